@@ -1,0 +1,107 @@
+"""What a feed hands to its application, and what a node reports of its receivers."""
+
+from typing import Generic, Literal, TypeVar
+
+from msgspec import Struct
+
+T = TypeVar("T")
+
+Policy = Literal["spool", "conflate", "drop", "block", "disconnect"]
+State = Literal["live", "slow", "paused", "gone"]
+
+ALERTS = "__seawall__:alerts"
+"""The topic on which a node publishes an `Alert` for each change of a receiver's state."""
+
+
+class Message(Struct, Generic[T], frozen=True):
+    """A value published to a topic."""
+
+    value: T
+    key: str | None
+    position: str
+
+
+class Put(Struct, Generic[T], frozen=True):
+    """A map's key has this value."""
+
+    key: str
+    value: T
+    position: str
+
+
+class Deleted(Struct, frozen=True):
+    """A map's key was deleted, or expired."""
+
+    key: str
+    position: str
+
+
+class Reset(Struct, frozen=True):
+    """Forget what you know of the map: a snapshot follows."""
+
+    reason: str = ""
+
+
+class Synced(Struct, frozen=True):
+    """The events since `Reset` add up to the whole map as it was at `position`."""
+
+    position: str
+
+
+class Loss(Struct, frozen=True):
+    """Messages were skipped here. `count` is `None` only where it cannot be known."""
+
+    count: int | None
+    reason: str
+    position: str = ""
+
+
+class Undecodable(Struct, frozen=True):
+    """Stands for a `Message` or `Put` whose value is not JSON, or not of the type asked for."""
+
+    raw: bytes
+    position: str
+    key: str | None = None
+
+
+class ReceiverInfo(Struct, frozen=True, kw_only=True):
+    """One receiver as its node sees it. Always, `offered == delivered + conflated + lost + lag_events`."""
+
+    id: int
+    name: str
+    role: str
+    address: str
+    kind: Literal["topic", "map"]
+    feed: str
+    durable: str | None
+    policy: Policy
+    state: State
+    reason: str
+    offered: int
+    delivered: int
+    conflated: int
+    lost: int
+    lag_events: int
+    lag_bytes: int
+    lag_seconds: float
+    send_seconds: float
+    """The trend of how long the receiver takes to make room for more."""
+
+
+class DurableInfo(Struct, frozen=True, kw_only=True):
+    """A durable receiver's stored position."""
+
+    topic: str
+    id: str
+    position: str
+    lag_events: int
+    connected: bool
+    expires_in: float
+
+
+class Alert(Struct, frozen=True, kw_only=True):
+    """A receiver changed state: `receiver.state` is the new one, and `receiver.reason` says why."""
+
+    time: float
+    previous: State
+    receiver: ReceiverInfo
