@@ -1,0 +1,1 @@
+"""Seawall: shared maps and live feeds that stay fast when a receiver is slow."""
