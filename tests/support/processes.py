@@ -1,0 +1,105 @@
+"""Real servers for tests, each in a process of its own that the test ends."""
+
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.waiting import wait_until
+
+SEAWALL = [sys.executable, "-m", "seawall"]
+
+
+def environment(**extra):
+    """This process's environment without the developer's own Seawall settings."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("SEAWALL_")} | extra
+
+
+def program(*names):
+    found = next(filter(None, map(shutil.which, names)), None)
+    assert found, f"{' or '.join(names)} is not on PATH: run the tests with `make test`"
+    return found
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class NodeProcess:
+    """`seawall serve` on a folder. It keeps its port and data across restarts."""
+
+    def __init__(self, folder: Path, *flags, config=None, env=None):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.data = folder / "data"
+        self.flags = [str(flag) for flag in flags]
+        self.port = 0
+        self.process = None
+        self._log = folder / "node.log"
+        self._env = environment(**(env or {}))
+        if config is not None:
+            (folder / "seawall.toml").write_text(config)
+            self.flags += ["--config", str(folder / "seawall.toml")]
+
+    @property
+    def url(self):
+        return f"seawall://127.0.0.1:{self.port}"
+
+    @property
+    def log(self):
+        """What the node has printed since it was last started."""
+        return self._log.read_text()
+
+    @property
+    def peak_mb(self):
+        return int(Path(f"/proc/{self.process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+
+    def start(self):
+        command = [*SEAWALL, "serve", "--port", str(self.port), "--data", str(self.data), *self.flags]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=self._env)
+
+        def listening():
+            assert self.process.poll() is None, self.log
+            return re.search(r"listening on \S+:(\d+)", self.log)
+
+        self.port = int(wait_until(listening)[1])
+        return self
+
+    def stop(self):
+        """SIGTERM. Returns the exit status."""
+        self.process.send_signal(signal.SIGTERM)
+        return self.process.wait(30)
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+
+class ValkeyProcess:
+    """A standalone Valkey, or Redis on a machine that has none."""
+
+    def __init__(self, folder: Path, *flags):
+        self.port = free_port()
+        command = [program("valkey-server", "redis-server"), "--bind", "127.0.0.1", "--port", str(self.port)]
+        self.process = subprocess.Popen([*command, "--save", "", "--dir", folder, *flags], stdout=subprocess.DEVNULL)
+        try:
+            wait_until(self._accepts)
+        except BaseException:
+            self.kill()
+            raise
+
+    def _accepts(self):
+        assert self.process.poll() is None, "Valkey did not start"
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
