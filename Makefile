@@ -1,0 +1,43 @@
+# Each target sets up what it needs: Python packages in .venv, other programs in .tools.
+
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin
+
+.PHONY: demo test lint bench valkey node nats-server cc
+.DELETE_ON_ERROR:
+
+demo: .venv/runtime.stamp
+	$(BIN)/seawall demo
+
+test: .venv/dev.stamp valkey .tools/npm/installed.stamp
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: .venv/dev.stamp valkey nats-server cc
+	$(BIN)/python -m bench $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/runtime.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/dev.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@ .venv/runtime.stamp
+
+.tools/npm/installed.stamp: tests/compat/node/package.json tests/compat/node/package-lock.json | node
+	mkdir -p $(@D)
+	cp $^ $(@D)
+	cd $(@D) && npm ci --ignore-scripts --no-audit --no-fund
+	@touch $@
+
+valkey node nats-server cc:
+	@scripts/install-program $@
