@@ -1,0 +1,215 @@
+"""Seeded random Redis commands, good and bad, over few enough keys and channels that they collide."""
+
+import random
+import re
+
+from tests.compat.comparing import TTL_STEP, Command
+
+KEYS = [
+    *(
+        b"a",
+        b"b",
+        b"ab",
+        b"A",
+        b"",
+        b":",
+        b":a",
+        b"::",
+        b"m",
+        b"m:",
+        b"m:a",
+        b"m:b",
+        b"m:a:b",
+        b"n:a",
+        b"mm:a",
+        b"m*:a",
+    ),
+    *(b"\x00", b"m:\x00", b"\xff\xfe", b"\xff:\xfe", b"a\r\nb", b"a b", b"*", b"[a]", b"a\\", b"-", b"]", b"^", b"'\""),
+    "caf\xe9:\u2603".encode(),
+]
+INTEGERS = [0, 1, -1, 7, -42, 2**31, 2**53 + 1, 2**63 - 2, 2**63 - 1, -(2**63) + 1, -(2**63)]
+NOT_INTEGERS = [b"", b" 1", b"1 ", b"+1", b"01", b"-0", b"-", b"1.0", b"1e3", b"0x10", b"1_0", b"1\n", b"1\x00", b"ten"]
+NOT_INTEGERS += [2**63, -(2**63) - 1, "\u0661".encode(), b"9" * 5000]
+VALUES = [b"x", b'{"bid": 1.5}', b"\x00\xff\r\n", b"$-1\r\n", b"*1\r\n$4\r\nPING\r\n", b"v" * 300, b"w" * 70_000]
+GLOB_PARTS = [b"*", b"*", b"*", b"?", b"a", b"b", b"m", b"m:", b":", b"[", b"]", b"^", b"-", b"\\", b"[a-m]", b"[^a]"]
+GLOB_PARTS += [b"[m-a]", b"[ab]", b"[]", b"\\*", b"[\\]]", b"\xff", b"\x00", b"\n", b".", b"A"]
+JUNK = [b"junk", b"", b"\xff\r\n"]
+
+
+def quoted(word, rng):
+    """A word as an inline command spells it."""
+    if re.fullmatch(rb"[\w:.\[\]^?-]+", word) and rng.random() < 0.8:
+        return word
+    if re.fullmatch(rb"[ -\[\]-~]*", word) and rng.random() < 0.5:
+        return b"'" + word.replace(b"'", b"\\'") + b"'"
+    escapes = {b"\n": b"\\n", b"\r": b"\\r", b'"': b'\\"', b"\\": b"\\\\"}
+    return b'"' + re.sub(rb'[^ -~]|["\\]', lambda it: escapes.get(it[0], b"\\x%02x" % it[0][0]), word) + b'"'
+
+
+class Sequence:
+    """`current` adds the cases in which older servers behave otherwise than the Valkey that a node follows."""
+
+    def __init__(self, seed, current):
+        self.rng = rng = random.Random(seed)
+        self._current = current
+        self._names = rng.sample(KEYS, rng.choice([2, 5, 12]))
+        self._patterns = [b"*", *(self.glob() for _ in range(4))]
+        # No TTL comes twice, so that no comparison of two deadlines hangs on a millisecond.
+        self._ttls = iter(rng.sample(range(1, 100_000), 10_000))
+        self._published = 0
+
+    def keys_pipeline(self):
+        """Runs of GET and of SET are frequent, as a node serves those apart from other commands."""
+        makers = [self.any_command, self.transaction, self.run_of_gets, self.run_of_sets, self.reconfiguring]
+        return self._pipeline(makers, [20, 3, 2, 2, 1])
+
+    def pubsub_pipeline(self):
+        makers = [self.subscribing, self.run_of_publishes, self.pubsub_query, self.transaction, self.any_command]
+        return self._pipeline([*makers, self.reconfiguring], [12, 12, 5, 2, 2, 1])
+
+    def _pipeline(self, makers, weights):
+        parts = self.rng.choices(makers, weights, k=self.rng.choice([1, 1, 3, 10]))
+        return [command for make in parts for command in make()]
+
+    def spell(self, name, *arguments, mistakes=0.08):
+        """A command in any case, at times inline, and at times with arguments missing or to spare."""
+        rng, arguments = self.rng, list(arguments)
+        if rng.random() < mistakes:
+            if arguments and rng.random() < 0.5:
+                del arguments[rng.randrange(len(arguments)) :]
+            else:
+                arguments.append(rng.choice(JUNK))
+        command = Command.of(self.case(name), *arguments)
+        if rng.random() < 0.1 and len(command.wire) < 1000:
+            line = rng.choice([b" ", b"  ", b"\t"]).join(quoted(word, rng) for word in command.words)
+            return Command(command.words, rng.choice([b"", b" ", b"\r\n"]) + line + rng.choice([b"\r\n", b"\n"]))
+        return command
+
+    def case(self, word):
+        return self.rng.choice([word, word, word.lower(), word.title()])
+
+    def name(self):
+        return self.rng.choice(self._names)
+
+    def names(self):
+        return [self.name() for _ in range(self.rng.randint(1, 4))]
+
+    def integer(self):
+        return self.rng.choice(INTEGERS if self.rng.random() < 0.8 else NOT_INTEGERS)
+
+    def value(self):
+        return self.integer() if self.rng.random() < 0.6 else self.rng.choice(VALUES)
+
+    def ttl(self, per_second):
+        if self.rng.random() < 0.75:
+            return next(self._ttls) * TTL_STEP * per_second
+        return self.rng.choice([0, -1, -(2**63), 2**63 - 1, (2**63 - 1) // 1000 * per_second, *NOT_INTEGERS[:8]])
+
+    def glob(self):
+        if self.rng.random() < 0.3:
+            name = self.name()
+            return name[: self.rng.randint(0, len(name))] + self.rng.choice([b"", b"*", b"?"])
+        return b"".join(self.rng.choices(GLOB_PARTS, k=self.rng.randint(1, 4)))
+
+    def options(self, *groups):
+        chosen = self.rng.choices(groups, k=self.rng.choice([0, 1, 1, 2, 3]))
+        return [word for first, *rest in chosen for word in (self.case(first), *rest)]
+
+    def set_options(self):
+        return self.options(["NX"], ["XX"], ["GET"], ["KEEPTTL"], ["EX", self.ttl(1)], ["PX", self.ttl(1000)])
+
+    def expire_options(self):
+        return self.options(["NX"], ["XX"], ["GT"], ["LT"]) if self.rng.random() < 0.5 else []
+
+    def scan_options(self):
+        count = self.rng.choice([1, 2, 1000])
+        return self.options(["MATCH", self.glob()], ["COUNT", str(count)], ["TYPE", "string"], ["TYPE", "list"])
+
+    def any_command(self):
+        rng, name = self.rng, self.name()
+        choices = [
+            (6, lambda: ["GET", name]),
+            (12, lambda: ["SET", name, self.value(), *self.set_options()]),
+            (2, lambda: ["SETNX", name, self.value()]),
+            (2, lambda: ["SETEX", name, self.ttl(1), self.value()]),
+            (2, lambda: ["PSETEX", name, self.ttl(1000), self.value()]),
+            (6, lambda: [rng.choice(["GETDEL", "TYPE", "PERSIST"]), name]),
+            (8, lambda: [rng.choice(["MGET", "DEL", "UNLINK", "EXISTS"]), *self.names()]),
+            (3, lambda: ["MSET", *(word for key in self.names() for word in (key, self.value()))]),
+            (4, lambda: [rng.choice(["INCR", "DECR"]), name]),
+            (4, lambda: [rng.choice(["INCRBY", "DECRBY"]), name, self.integer()]),
+            (3, lambda: ["EXPIRE", name, self.ttl(1), *self.expire_options()]),
+            (3, lambda: ["PEXPIRE", name, self.ttl(1000), *self.expire_options()]),
+            (6, lambda: [rng.choice(["TTL", "PTTL"]), name]),
+            (4, lambda: ["KEYS", self.glob()]),
+            (1, lambda: ["SCAN", rng.choice([0, 0, "x", 2**64]), *self.scan_options()]),
+            (1, lambda: ["SCAN", 0, "COUNT", rng.choice([0, -1, *NOT_INTEGERS])]),
+            (2, lambda: ["DBSIZE"]),
+            (1, lambda: [rng.choice(["FLUSHDB", "FLUSHALL"]), *self.options(["SYNC"], ["ASYNC"])]),
+            (2, lambda: ["SELECT", rng.choice([0, 0, 0, 1, 1, 15, 16, self.integer()])]),
+            (1, lambda: ["PING", *rng.choices(VALUES, k=rng.randint(0, 1))]),
+            (1, lambda: ["ECHO", self.value()]),
+            (1, lambda: ["INFO", *self.options(["SERVER"], ["KEYSPACE"], ["NOTHING"])]),
+            (2, lambda: ["CLIENT", *self.client_arguments()]),
+            (1, lambda: ["AUTH", *rng.choice([["secret"], ["default", "secret"], ["nobody", "secret"]])]),
+        ]
+        weights, makers = zip(*choices, strict=True)
+        return [self.spell(*rng.choices(makers, weights)[0]())]
+
+    def client_name(self):
+        return self.rng.choice([b"worker-1", b"w", b"", b"two words", b"line\n", b"\xff"])
+
+    def client_arguments(self):
+        choices = [["ID"], ["GETNAME"], ["GETNAME"], ["SETNAME", self.client_name()]]
+        if self._current:
+            choices.append(["SETINFO", self.case(self.rng.choice(["LIB-NAME", "LIB-VER", "LIB"])), self.client_name()])
+        subcommand, *rest = self.rng.choice(choices)
+        return [self.case(subcommand), *rest]
+
+    def reconfiguring(self):
+        if self.rng.random() < 0.3:
+            return [self.spell("RESET")]
+        options = self.options(["SETNAME", self.client_name()], ["AUTH", "default", "x"], ["AUTH", "nobody", "x"])
+        version = self.rng.choice([2, 2, 3, 3, 3, 1, 4, "three"])
+        if not self._current:
+            return [self.spell("HELLO", version)]
+        return [self.spell("HELLO", version, *options)]
+
+    def transaction(self):
+        rng = self.rng
+        # Redis 7.0 writes a connection's messages to itself into the middle of EXEC's reply.
+        makers, weights = [self.any_command, self.run_of_sets, self.run_of_publishes], [8, 1, 2 * self._current]
+        body = [command for make in rng.choices(makers, weights, k=rng.randint(0, 5)) for command in make()]
+        if self._current and rng.random() < 0.1:
+            body.insert(rng.randint(0, len(body)), self.spell("MULTI"))
+        ending = rng.choices(["EXEC", "DISCARD", "RESET"], [8, 2, 1])[0]
+        # The last EXEC ends a transaction whose ending was misspelt, and is otherwise one without a MULTI.
+        return [self.spell("MULTI"), *body, self.spell(ending), self.spell("EXEC", mistakes=0)]
+
+    def run_of_gets(self):
+        return [self.spell("GET", self.name(), mistakes=0.02) for _ in range(self.rng.randint(2, 12))]
+
+    def run_of_sets(self):
+        return [self.spell("SET", self.name(), self.value(), mistakes=0.02) for _ in range(self.rng.randint(2, 12))]
+
+    def run_of_publishes(self):
+        commands, channel = [], self.name()
+        for _ in range(self.rng.choice([1, 1, 2, 8])):
+            self._published += 1
+            channel = channel if self.rng.random() < 0.5 else self.name()
+            payload = b"%d" % self._published + self.rng.choice([b"", *VALUES[:-1]])
+            commands.append(self.spell("PUBLISH", channel, payload, mistakes=0.02))
+        return commands
+
+    def subscribing(self):
+        rng = self.rng
+        name = rng.choice(["SUBSCRIBE", "PSUBSCRIBE", "UNSUBSCRIBE", "PUNSUBSCRIBE"])
+        pool = self._patterns if name.startswith("P") else self._names
+        command = self.spell(name, *rng.choices(pool, k=rng.randint(0 if "UN" in name else 1, 3)))
+        return [command] if command.words[1:] else [command, Command.of("PING")]
+
+    def pubsub_query(self):
+        subcommand, *rest = self.rng.choice(
+            [["CHANNELS"], ["CHANNELS", self.glob()], ["NUMSUB"], ["NUMSUB", *self.names()], ["NUMPAT"]]
+        )
+        return [self.spell("PUBSUB", self.case(subcommand), *rest)]
