@@ -1,0 +1,294 @@
+"""What a node asks of an engine, and what every engine guarantees.
+
+A node submits batches of operations and hears of each log's new events. The calls take callbacks and not coroutines:
+the embedded engine answers a read before `read` returns, which costs no task and no turn of the loop.
+
+Keys are Redis keys (`prices:AAPL`). A TTL is in milliseconds. A stamp is in microseconds on the engine's clock, which
+never goes back. A key's version rises with each change of its value, even across a delete, so it can fence a lease.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+from msgspec import Struct
+
+from seawall.wire.records import Record
+
+TOPICS = -1
+KEEP_TTL = -1
+ANY, PRESENT, ABSENT = -2, -1, 0
+"""What a `Swap` may expect in place of a version."""
+
+LogId = tuple[int, bytes]
+"""`(TOPICS, name)` for a topic, and `(database, name)` for a map's changes."""
+
+
+class Op(Struct, gc=False):
+    """An operation. Each says what its result is; one that fails has done nothing, and its result is the `Error`."""
+
+
+# Reads
+
+
+class Get(Op):
+    """A list of values, `None` where absent."""
+
+    db: int
+    keys: Sequence[bytes]
+
+
+class Entry(NamedTuple):
+    value: bytes
+    version: int
+    ttl: int  # -1 for none
+
+
+class Inspect(Op):
+    """The key's `Entry`, or `None`."""
+
+    db: int
+    key: bytes
+
+
+class Count(Op):
+    """The entries in a map, or in the whole database. Those that expired a moment ago may count."""
+
+    db: int
+    map: bytes | None = None
+
+
+class Scan(Op):
+    """A `Page` of a map, or of the whole database, from about `count` places. Keys are whole Redis keys.
+
+    An entry that is there from cursor 0 to the last page comes exactly once. With `count` 0, all come in one page.
+    """
+
+    db: int
+    map: bytes | None
+    cursor: int
+    count: int
+
+
+class Snapshot(Op):
+    """A `Page` of a followed map, with the map's own keys.
+
+    The snapshot is cut at the last record that the listener heard before cursor 0 was asked for. Its pages hold each
+    entry that has not changed since, and no other. By the last page, the listener has heard the changes of those left
+    out.
+    """
+
+    log: LogId
+    cursor: int
+    count: int
+
+
+class Read(Op):
+    """A `Record` of about `size` that includes event `after + 1`, or the `Gap` that swallowed it."""
+
+    log: LogId
+    after: int
+    size: int
+
+
+class Place(NamedTuple):
+    """About where in a log an event lies."""
+
+    offset: int
+    stamp: int
+
+
+class Locate(Op):
+    """The `Place` of the event after a position, or `None` if the position is not of this log as it now stands."""
+
+    log: LogId
+    epoch: bytes
+    number: int
+
+
+class StoredCursor(NamedTuple):
+    topic: bytes
+    name: bytes
+    epoch: bytes
+    number: int
+    head: int
+    claim: int
+    expires: int  # a stamp
+
+
+class ListCursors(Op):
+    """Every `StoredCursor`."""
+
+
+# Writes
+
+
+class Set(Op):
+    """Sets the keys, with a `ttl` of 0 for none. The last version written."""
+
+    db: int
+    keys: Sequence[bytes]
+    values: Sequence[bytes]
+    ttl: int = 0
+
+
+class Swap(Op):
+    """Sets the key if it has the version expected. The new version, or 0 if it had another."""
+
+    db: int
+    key: bytes
+    value: bytes
+    expect: int
+    ttl: int = 0
+
+
+class Delete(Op):
+    """How many of the keys were there."""
+
+    db: int
+    keys: Sequence[bytes]
+
+
+class Increment(Op):
+    """The key's new value, a 64-bit integer. It keeps its TTL."""
+
+    db: int
+    key: bytes
+    amount: int
+
+
+class Expire(Op):
+    """Gives the key a TTL: none for `None`, and a delete for 0 or less. Whether anything changed.
+
+    `only` has the conditions of Redis's EXPIRE. The version stays as it is.
+    """
+
+    db: int
+    key: bytes
+    ttl: int | None
+    only: Sequence[Literal["NX", "XX", "GT", "LT"]] = ()
+
+
+class Clear(Op):
+    """Deletes every key of a database, or of all."""
+
+    db: int | None
+
+
+class Append(Op):
+    """Publishes messages to a topic. The position of the last."""
+
+    topic: bytes
+    values: Sequence[bytes]
+    keys: Sequence[bytes | None] | None = None
+
+
+class Once(Op):
+    """Applies a write unless this client's request was applied before, and gives its first result.
+
+    The client will not again send a request below `floor`.
+    """
+
+    client: bytes
+    request: int
+    floor: int
+    op: Op
+
+
+class Retire(Op):
+    """The client will send nothing again: its results can go."""
+
+    client: bytes
+
+
+class Extent(Struct):
+    """A log holds the events after `floor`, up to `head`."""
+
+    epoch: bytes
+    floor: int
+    floor_offset: int
+    head: int
+    head_offset: int
+
+
+class Follow(Op):
+    """The log's `Extent`. Once that is handed over, the listener hears each later record, until `release`.
+
+    A topic keeps its positions whether it is followed or not. A map's changes are logged only while it is.
+    """
+
+    log: LogId
+
+
+class FollowPatterns(Op):
+    """The listener also hears the records of every topic that one of these globs matches, and maybe of others."""
+
+    patterns: Sequence[bytes]
+
+
+class ClaimCursor(Op):
+    """Takes over a topic's stored cursor, making it at the head if need be. The `StoredCursor`, with a new claim.
+
+    With `claim`, it goes on under that claim instead, or fails with `TakenOver`. A cursor keeps the events after it in
+    the log, and lasts for `ttl` after its last use.
+    """
+
+    topic: bytes
+    name: bytes
+    ttl: int
+    claim: int = 0
+
+
+class SaveCursor(Op):
+    """Moves a stored cursor to `number`, or for `None` only renews it. Fails with `TakenOver` under an old claim."""
+
+    topic: bytes
+    name: bytes
+    claim: int
+    number: int | None
+
+
+class DropCursor(Op):
+    """Whether the stored cursor was there."""
+
+    topic: bytes
+    name: bytes
+
+
+Done = Callable[[list[Any]], None]
+
+
+class Listener(Protocol):
+    def appended(self, log: LogId, epoch: bytes, record: Record) -> None:
+        """A log has new events, which no single fault can undo. They come in order, with no gap."""
+
+    def trimmed(self, log: LogId, floor: int, offset: int) -> None:
+        """A log that is followed or pinned no longer holds the events up to `floor`."""
+
+
+class Engine(Protocol):
+    def start(self, listener: Listener) -> None: ...
+
+    def now(self) -> int:
+        """The engine's clock, as a stamp."""
+
+    def describe(self) -> dict[str, int | str]:
+        """The engine's kind, topology and use of room, for INFO."""
+
+    def read(self, ops: Sequence[Op], done: Done) -> None:
+        """Runs reads. They see every acknowledged write, and none that may yet be undone."""
+
+    def write(self, ops: Sequence[Op], done: Done) -> None:
+        """Runs writes, and any reads among them, in order and after those submitted earlier.
+
+        Nothing comes between the operations of a batch that share a partition. `done` is the acknowledgement: it is
+        called after `write` has returned, once the writes are durable.
+        """
+
+    def pin(self, log: LogId, after: int) -> None:
+        """Keeps the log's events after this number beyond its history, within the spool's age and the shared cap."""
+
+    def release(self, log: LogId) -> None:
+        """Stops following a log, and drops its pin."""
+
+    async def close(self) -> None:
+        """Finishes what was submitted, and makes it safe."""

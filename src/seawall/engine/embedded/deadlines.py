@@ -1,0 +1,44 @@
+"""Finds the slots whose TTL has run out.
+
+A key that is rewritten with a later deadline keeps its one place in the heap, so the heap grows with the keys and not
+with the writes.
+"""
+
+import heapq
+from array import array
+
+_SLOT_BITS = 32
+
+
+class Deadlines:
+    __slots__ = ("_heap", "_queued")
+
+    def __init__(self) -> None:
+        self._heap: list[int] = []
+        self._queued: array[int] = array("q")  # by slot, the time for which it is in the heap, or 0
+
+    def add(self, slot: int, deadline: int) -> None:
+        """Makes sure that the slot comes up by this time."""
+        queued = self._queued
+        if slot >= len(queued):
+            queued.frombytes(bytes(queued.itemsize * (slot + 1024 - len(queued))))
+        if 0 < queued[slot] <= deadline:
+            return
+        queued[slot] = deadline
+        heapq.heappush(self._heap, deadline << _SLOT_BITS | slot)
+        if len(self._heap) > 2 * len(queued):
+            self._heap = sorted(due << _SLOT_BITS | slot for slot, due in enumerate(queued) if due)
+
+    def any_due(self, now: int) -> bool:
+        return bool(self._heap) and self._heap[0] >> _SLOT_BITS <= now
+
+    def take_due(self, now: int, limit: int) -> list[int]:
+        """Slots that may have expired. The caller adds again those that have not."""
+        slots = []
+        while limit and self.any_due(now):
+            due, slot = divmod(heapq.heappop(self._heap), 1 << _SLOT_BITS)
+            limit -= 1
+            if self._queued[slot] == due:
+                self._queued[slot] = 0
+                slots.append(slot)
+        return slots

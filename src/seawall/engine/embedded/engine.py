@@ -1,0 +1,306 @@
+"""Runs the contract's operations, and commits them in groups.
+
+Writes wait for the end of the loop's turn. Then all of them are applied and committed in one go, or undone if the
+commit fails. Nothing else runs in between, so whatever a read or a feed can see is already durable.
+"""
+
+import asyncio
+import logging
+import sqlite3
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from seawall.engine import contract as ops
+from seawall.engine.embedded.bounds import Bounds
+from seawall.engine.embedded.clock import Clock
+from seawall.engine.embedded.cursors import Cursors
+from seawall.engine.embedded.journal import Journal
+from seawall.engine.embedded.logs import Log, Logs
+from seawall.engine.embedded.maps import Maps
+from seawall.engine.embedded.receipts import NOT_APPLIED, Receipts
+from seawall.engine.embedded.retention import Retention
+from seawall.engine.embedded.store import Store
+from seawall.engine.embedded.syncer import Syncer
+from seawall.errors import Error, Full, OutcomeUnknown, StorageError
+from seawall.wire.quantities import format_size
+from seawall.wire.records import Record
+
+logger = logging.getLogger("seawall.engine")
+
+TICK = 0.05
+SWEEP_KEYS = 1000
+SHRINK_WHEN_CALM_FOR = 5_000_000
+
+_Batch = tuple[Sequence[ops.Op], ops.Done]
+
+
+class EmbeddedEngine:
+    """With no folder, nothing outlives the engine."""
+
+    def __init__(self, folder: Path | None, bounds: Bounds) -> None:
+        self._bounds = bounds
+        self._clock = clock = Clock()
+        self._store = store = Store(folder)
+        self._logs = logs = Logs(store, clock)
+        self._maps = maps = Maps(clock, logs)
+        self._receipts = Receipts()
+        self._cursors = cursors = Cursors(store, clock, logs)
+        self._journal = Journal(store, clock, maps, self._receipts)
+        self._retention = Retention(store, clock, logs, cursors, bounds, self._trimmed)
+        try:
+            with store.opening():
+                self._journal.load()
+                self._retention.load(logs.load())
+        except Error:
+            store.close()
+            raise
+        clock.follow_wall_clock()
+        self.now = clock.now
+
+        self._reads: dict[type[ops.Op], Callable[[Any], Any]] = {
+            ops.Get: maps.get,
+            ops.Inspect: maps.inspect,
+            ops.Count: maps.count,
+            ops.Scan: maps.scan,
+            ops.Snapshot: maps.snapshot,
+            ops.Read: logs.read,
+            ops.Locate: logs.locate,
+            ops.ListCursors: cursors.all,
+        }
+        self._operations: dict[type[ops.Op], Callable[[Any], Any]] = {
+            **self._reads,
+            ops.Set: maps.set,
+            ops.Swap: maps.swap,
+            ops.Delete: maps.delete,
+            ops.Increment: maps.increment,
+            ops.Expire: maps.expire,
+            ops.Clear: maps.clear,
+            ops.Append: logs.append,
+            ops.Once: self._once,
+            ops.Retire: lambda op: self._receipts.retire(op.client),
+            ops.Follow: logs.follow,
+            ops.FollowPatterns: self._follow_patterns,
+            ops.ClaimCursor: cursors.claim,
+            ops.SaveCursor: cursors.save,
+            ops.DropCursor: cursors.drop,
+        }
+        self._queue: list[_Batch] = []
+        self._writing = threading.Lock()
+        self._syncer: Syncer | None = None
+        self._turn_due = self._chores_due = self._closed = self._hear_all = self._full = False
+        self._disk_keeps_up = True
+        self._last_busy = self._cursors_expired = self._failure_logged = 0
+
+    def start(self, listener: ops.Listener) -> None:
+        self._listener = listener
+        self._loop = loop = asyncio.get_running_loop()
+        if self._store.path:
+            self._syncer = Syncer(self._store.path, self._writing, lambda: loop.call_soon_threadsafe(self._disk_freed))
+        self._timer = loop.call_later(TICK, self._tick)
+
+    def describe(self) -> dict[str, int | str]:
+        return {
+            "engine": "embedded",
+            "used_memory": self._maps.size + self._logs.size,
+            "maxmemory": self._bounds.max_memory,
+            "logs": len(self._logs.by_key),
+            "log_bytes": self._retention.total,
+            "log_cap": self._retention.cap,
+        }
+
+    def read(self, batch: Sequence[ops.Op], done: ops.Done) -> None:
+        results = []
+        for op in batch:
+            try:
+                results.append(self._reads[type(op)](op))
+            except Error as error:
+                results.append(error)
+            except sqlite3.Error as error:
+                results.append(self._store.explain(error))
+        done(results)
+
+    def write(self, batch: Sequence[ops.Op], done: ops.Done) -> None:
+        self._queue.append((batch, done))
+        if not self._turn_due:
+            self._turn_soon()
+
+    def pin(self, log: ops.LogId, after: int) -> None:
+        if found := self._logs.by_key.get(log):
+            found.pin = after
+
+    def release(self, log: ops.LogId) -> None:
+        if found := self._logs.by_key.get(log):
+            found.followed, found.pin, found.used = False, None, self.now()
+            if log[0] != ops.TOPICS:
+                self._logs.forget(found)
+                self._retention.drop(found)
+
+    async def close(self) -> None:
+        self._timer.cancel()
+        self._closed = True
+        if self._syncer:
+            await asyncio.to_thread(self._syncer.close)
+        while self._queue:
+            self._commit_queue()
+        self._store.close()
+
+    def _tick(self) -> None:
+        self._timer = self._loop.call_later(TICK, self._tick)
+        self._clock.follow_wall_clock()
+        self._disk_keeps_up = not self._syncer or self._syncer.keeping_up()
+        self._chores_due = True
+        self._turn_soon()
+
+    def _disk_freed(self) -> None:
+        self._disk_keeps_up = True
+        self._turn_soon()
+
+    def _turn_soon(self) -> None:
+        if not self._turn_due:
+            self._turn_due = True
+            self._loop.call_soon(self._turn)
+
+    def _turn(self) -> None:
+        self._turn_due = False
+        if self._closed or not self._disk_keeps_up or not self._writing.acquire(blocking=False):
+            return  # the syncer calls back when it is done
+        try:
+            if self._queue:
+                self._commit_queue()
+            if self._chores_due or self._retention.total > self._retention.cap:
+                self._chores_due = False
+                self._do_chores()
+        finally:
+            self._writing.release()
+
+    def _commit_queue(self) -> None:
+        batches, self._queue = self._queue, []
+        self._full = self._maps.size + self._logs.size >= self._bounds.max_memory
+        try:
+            results = self._transaction(lambda: [[self._apply(op) for op in batch] for batch, _ in batches])
+        except Error as failure:
+            results = [[self._without_disk(op, failure) for op in batch] for batch, _ in batches]
+        except Exception:
+            logger.exception("a group of writes failed")
+            results = [[OutcomeUnknown("the node failed on this write: see its log")] * len(b) for b, _ in batches]
+        for (_, done), answers in zip(batches, results, strict=True):
+            try:
+                done(answers)
+            except Exception:
+                logger.exception("an acknowledgement failed")  # the other batches still get theirs
+
+    def _transaction(self, work: Callable[[], Any]) -> Any:
+        """Commits what `work` changes and tells the listener, or undoes all of it and raises the reason."""
+        if self._syncer and self._syncer.failure:
+            raise StorageError(f"the disk failed to sync {self._store.path} ({self._syncer.failure}): restart the node")
+        self._clock.saw(self.now())
+        try:
+            self._store.begin()
+            result = work()
+            self._journal.write()
+            written = self._logs.write()
+            self._store.commit()
+        except BaseException as error:
+            self._maps.undo()
+            self._logs.undo()
+            self._receipts.undo()
+            self._store.rollback()
+            if isinstance(error, sqlite3.Error):
+                raise self._failed(error) from error
+            raise
+        self._settle(written)
+        return result
+
+    def _settle(self, written: list[tuple[Log, Record]]) -> None:
+        if self._syncer:
+            self._syncer.unsynced = True
+        self._last_busy = self._clock.stamp
+        self._maps.settle()
+        self._receipts.new.clear()
+        for log in self._logs.created:
+            self._retention.created(log)
+        heard = [(log, record) for log, record in written if log.followed or self._hear_all]
+        self._logs.settle(written)
+        for log, record in written:
+            self._retention.grew(log, record.size)
+        for log, record in heard:
+            self._listener.appended(log.key, log.epoch, record)
+
+    def _apply(self, op: ops.Op) -> Any:
+        try:
+            if self._full and self._needs_memory(op):
+                limit = format_size(self._bounds.max_memory)
+                raise Full(f"the node's maps and topics fill its {limit} of memory: delete some, or raise max_memory")
+            return self._operations[type(op)](op)
+        except Error as error:
+            return error
+
+    def _needs_memory(self, op: ops.Op) -> bool:
+        if isinstance(op, ops.Append | ops.ClaimCursor):
+            return (ops.TOPICS, op.topic) not in self._logs.by_key
+        return isinstance(op, ops.Set | ops.Swap | ops.Increment)
+
+    def _once(self, op: ops.Once) -> Any:
+        result = self._receipts.look_up(op.client, op.request, op.floor, self._clock.stamp)
+        if result is NOT_APPLIED:
+            result = self._apply(op.op)
+            if not isinstance(result, Error):
+                self._receipts.add(op.client, op.request, result)
+        return result
+
+    def _follow_patterns(self, op: ops.FollowPatterns) -> None:
+        self._hear_all = bool(op.patterns)
+
+    def _without_disk(self, op: ops.Op, failure: Error) -> Any:
+        """The result of an operation whose group was not committed. What needs no disk still works."""
+        if isinstance(op, ops.Once):
+            known = self._receipts.result(op.client, op.request)
+            return failure if known is NOT_APPLIED else known
+        if isinstance(op, ops.Follow) and op.log in self._logs.by_key:
+            extent = self._logs.follow(op)
+            self._logs.settle([])
+            return extent
+        if isinstance(op, ops.FollowPatterns):
+            return self._follow_patterns(op)
+        results: list[Any] = []
+        if type(op) in self._reads:
+            self.read([op], results.extend)
+        return results[0] if results else failure
+
+    def _do_chores(self) -> None:
+        """Each chore does a millisecond or two of work a turn."""
+        now = self.now()
+        try:
+            self._retention.enforce_cap()
+            more = self._journal.fold() | self._retention.step()
+            if self._maps.any_expired():
+                self._transaction(lambda: self._maps.sweep(SWEEP_KEYS))
+                more = True
+            if now - self._cursors_expired > 60_000_000:
+                self._cursors_expired = now
+                self._cursors.expire()
+            if not more and now - self._last_busy > SHRINK_WHEN_CALM_FOR:
+                more = self._store.shrink()
+        except sqlite3.Error as error:
+            self._failed(error)
+        except Error:
+            pass  # reported when the transaction failed; the next tick tries again
+        else:
+            if more:
+                self._chores_due = True
+                self._turn_soon()
+
+    def _failed(self, error: sqlite3.Error) -> Error:
+        failure = self._store.explain(error)
+        if self.now() - self._failure_logged > 10_000_000:
+            self._failure_logged = self.now()
+            logger.error("%s", failure)
+        if self._syncer:
+            self._syncer.checkpoint_soon()  # an emptied WAL has room without growing
+        return failure
+
+    def _trimmed(self, log: Log) -> None:
+        if log.followed or log.pin is not None:
+            self._listener.trimmed(log.key, log.floor, log.floor_offset)

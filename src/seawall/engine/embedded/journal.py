@@ -1,0 +1,158 @@
+"""How maps reach the data file, and come back from it.
+
+A transaction's changes are one row of the journal, which is far cheaper than a row for each. In the background they are
+folded into the table of entries, and the journal rows that this covers are dropped. A change gives a slot's whole new
+state, so replaying any tail of the journal over the table gives the same maps, however far a fold had come.
+"""
+
+from array import array
+from zlib import crc32
+
+import msgspec
+from msgspec import Struct
+
+from seawall.engine.embedded.clock import Clock
+from seawall.engine.embedded.keyspace import Keyspace, Row
+from seawall.engine.embedded.maps import Maps
+from seawall.engine.embedded.receipts import Receipt, Receipts
+from seawall.engine.embedded.store import Store
+
+FOLD_AT_BYTES = 64 * 1024 * 1024
+FOLD_AFTER = 60_000_000
+STEP_ROWS = 500
+STEP_BYTES = 1024 * 1024
+_SLOT_BITS = 32
+
+
+class _Changes(Struct, array_like=True):
+    db: int
+    cleared: bool
+    slots: list[int]
+    rows: list[Row]
+
+
+class _Transaction(Struct, array_like=True):
+    stamp: int
+    changes: list[_Changes]
+    receipts: list[Receipt]
+
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class Journal:
+    def __init__(self, store: Store, clock: Clock, maps: Maps, receipts: Receipts) -> None:
+        self._store, self._clock, self._maps, self._receipts = store, clock, maps, receipts
+        self._unfolded = [bytearray() for _ in maps.spaces]  # by slot, 1 where the table is out of date
+        self._bytes = 0  # written since the last fold began
+        self._began = clock.now()
+        self._covers = 0  # the fold in progress covers the journal rows below this one
+        self._db = self._slot = 0  # how far it has come
+        self._owed_rows = self._owed_bytes = 0  # written since its last step
+
+    def write(self) -> None:
+        """Adds the open transaction's changes, if it has any."""
+        changes = []
+        for db in self._maps.changed:
+            space = self._maps.spaces[db]
+            slots = list(space.before)
+            changes.append(_Changes(db, db in self._maps.cleared, slots, list(map(space.row, slots))))
+            self._mark(changes[-1], len(space.keys))
+        if changes or self._receipts.new:
+            self._insert(changes, self._receipts.new)
+
+    def _mark(self, changes: _Changes, slot_count: int) -> None:
+        unfolded = self._unfolded[changes.db]
+        if changes.cleared:
+            unfolded[:] = b"\1" * len(unfolded)
+        if len(unfolded) < slot_count:
+            unfolded += bytes(slot_count - len(unfolded))
+        for slot in changes.slots:
+            unfolded[slot] = 1
+        self._owed_rows += len(changes.slots)
+
+    def _insert(self, changes: list[_Changes], receipts: list[Receipt]) -> int:
+        body = _encode(_Transaction(self._clock.stamp, changes, receipts))
+        self._bytes += len(body)
+        self._owed_bytes += len(body)
+        return self._store.db.execute("INSERT INTO journal VALUES (NULL, ?, ?)", (crc32(body), body)).lastrowid or 0
+
+    def fold(self) -> bool:
+        """Does a step of a fold, if one is due: enough to outrun the writes. Returns whether there is more to do."""
+        rows, size = STEP_ROWS + 2 * self._owed_rows, STEP_BYTES + 2 * self._owed_bytes
+        self._owed_rows = self._owed_bytes = 0
+        if not self._covers:
+            now = self._clock.now()
+            if self._bytes < FOLD_AT_BYTES and not (self._bytes and now - self._began > FOLD_AFTER):
+                return False
+            self._receipts.expire(now)
+            self._covers = self._insert([], self._receipts.all())
+            self._began = now
+            self._bytes = self._db = self._slot = 0
+        elif self._db < len(self._unfolded):
+            self._fold_entries(rows, size)
+        else:
+            self._drop_rows(rows, size)
+        return bool(self._covers)
+
+    def _fold_entries(self, max_rows: int, room: int) -> None:
+        space, unfolded, slot = self._maps.spaces[self._db], self._unfolded[self._db], self._slot - 1
+        slots, stored, deleted = array("i"), [], []
+        while len(slots) < max_rows and room > 0 and (slot := unfolded.find(1, slot + 1)) >= 0:
+            slots.append(slot)
+            row_id = self._db << _SLOT_BITS | slot
+            if slot < len(space.values) and space.values[slot] is not None:
+                body = _encode(space.row(slot))
+                stored.append((row_id, crc32(body), body))
+                room -= len(body)
+            else:
+                deleted.append((row_id,))
+        if slots:
+            with self._store.transaction() as db:
+                db.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", stored)
+                db.executemany("DELETE FROM entries WHERE id = ?", deleted)
+        for folded in slots:
+            unfolded[folded] = 0
+        self._db, self._slot = (self._db + 1, 0) if slot < 0 else (self._db, slot + 1)
+
+    def _drop_rows(self, max_rows: int, room: int) -> None:
+        db, last = self._store.db, 0
+        query = "SELECT id, length(body) FROM journal WHERE id < ? ORDER BY id LIMIT ?"
+        for row_id, size in db.execute(query, (self._covers, max_rows)).fetchall():
+            last, room = row_id, room - size
+            if room <= 0:
+                break
+        if last:
+            db.execute("DELETE FROM journal WHERE id <= ?", (last,))
+        else:
+            self._covers = 0
+
+    def load(self) -> None:
+        spaces = self._maps.spaces
+        decode_row = msgspec.msgpack.Decoder(Row).decode
+        for row_id, crc, body in self._store.db.execute("SELECT id, crc, body FROM entries"):
+            spaces[row_id >> _SLOT_BITS].restore(row_id % (1 << _SLOT_BITS), decode_row(self._checked(crc, body)))
+        self._unfolded = [bytearray(len(space.keys)) for space in spaces]
+
+        decode = msgspec.msgpack.Decoder(_Transaction).decode
+        for crc, body in self._store.db.execute("SELECT crc, body FROM journal ORDER BY id"):
+            transaction = decode(self._checked(crc, body))
+            self._bytes += len(body)
+            self._clock.saw(transaction.stamp)
+            self._receipts.restore(transaction.receipts, self._began)
+            for changes in transaction.changes:
+                if changes.cleared:
+                    spaces[changes.db] = Keyspace()
+                for slot, row in zip(changes.slots, changes.rows, strict=True):
+                    spaces[changes.db].restore(slot, row)
+                self._mark(changes, len(spaces[changes.db].keys))
+
+        for db, space in enumerate(spaces):
+            space.index()
+            self._maps.changed.add(db)
+        self._maps.settle()
+
+    def _checked(self, crc: int, body: object) -> bytes:
+        if not isinstance(body, bytes) or crc32(body) != crc:
+            raise self._store.damaged("an entry fails its checksum")
+        return body

@@ -1,0 +1,123 @@
+"""One database's entries in memory, and the way back from changes that could not be stored.
+
+Each entry has a slot, its index in a few parallel columns. The slot is also its row in SQLite and its place in a scan.
+A deleted entry keeps its slot, with no value, until the transaction is settled, so undoing it moves nothing.
+"""
+
+from array import array
+from collections.abc import Sequence
+
+from seawall.engine.embedded.deadlines import Deadlines
+from seawall.engine.embedded.members import Members
+from seawall.wire.names import map_of
+
+ENTRY_OVERHEAD = 200
+MAP_OVERHEAD = 170
+
+Row = tuple[bytes, bytes | None, int, int]
+"""Key, value, version, and the deadline in milliseconds or 0."""
+
+
+class Keyspace:
+    def __init__(self) -> None:
+        self.slots: dict[bytes, int] = {}
+        self.keys: list[bytes] = []
+        self.values: list[bytes | None] = []
+        self.versions: array[int] = array("q")
+        self.deadlines: array[int] = array("q")
+        self.members = Members()
+        self.expiring = Deadlines()
+        self.before: dict[int, tuple[bytes | None, int, int]] = {}
+        """The value, version and deadline that each slot had before this transaction changed it."""
+        self._places: array[int] = array("i")
+        self._free: array[int] = array("i")
+        self._bytes = 0
+
+    @property
+    def size(self) -> int:
+        return self._bytes + ENTRY_OVERHEAD * len(self.slots) + MAP_OVERHEAD * len(self.members)
+
+    def find(self, key: bytes, now: int) -> int | None:
+        """The key's slot, unless it is absent or expired."""
+        slot = self.slots.get(key)
+        if slot is None or self.values[slot] is None or 0 < self.deadlines[slot] <= now:
+            return None
+        return slot
+
+    def put(self, key: bytes, value: bytes | None, version: int, deadline: int) -> None:
+        slot = self.slots.get(key)
+        if slot is None:
+            slot = self._free.pop() if self._free else self._grow()
+            self._occupy(slot, key)
+        old = self.values[slot]
+        if slot not in self.before:
+            self.before[slot] = (old, self.versions[slot], self.deadlines[slot])
+        self._bytes += len(value or b"") - len(old or b"")
+        self.values[slot] = value
+        self.versions[slot] = version
+        self.deadlines[slot] = deadline
+        if deadline:
+            self.expiring.add(slot, deadline)
+
+    def row(self, slot: int) -> Row:
+        return self.keys[slot], self.values[slot], self.versions[slot], self.deadlines[slot]
+
+    def count(self, name: bytes | None) -> int:
+        deleted = [self.keys[slot] for slot in self.before if self.values[slot] is None]
+        if name is None:
+            return len(self.slots) - len(deleted)
+        return self.members.count(name) - sum(map_of(key) == name for key in deleted)
+
+    def page(self, name: bytes | None, cursor: int, count: int) -> tuple[Sequence[int], bool]:
+        """The slots at `count` places of a map or of the database, and whether more follow. Some hold nothing."""
+        if name is None:
+            return range(len(self.keys))[cursor : cursor + count], cursor + count < len(self.keys)
+        return self.members.page(name, cursor, count)
+
+    def undo(self) -> None:
+        for slot, old in list(self.before.items()):
+            self.put(self.keys[slot], *old)
+        self.settle()
+
+    def settle(self) -> None:
+        """Ends the transaction, and frees the slots that it left with no value."""
+        values = self.values
+        for slot in self.before:
+            if values[slot] is None:
+                key, self.keys[slot] = self.keys[slot], b""
+                del self.slots[key]
+                self.members.remove(map_of(key), self._places[slot])
+                self._bytes -= len(key)
+                self._free.append(slot)
+        self.before.clear()
+
+    def restore(self, slot: int, row: Row) -> None:
+        """Fills a slot from the data file. Nothing can be looked up until `index` is called."""
+        while len(self.keys) <= slot:
+            self._grow()
+        self.keys[slot], self.values[slot], self.versions[slot], self.deadlines[slot] = row
+
+    def index(self) -> None:
+        for slot, value in enumerate(self.values):
+            if value is None:
+                self.keys[slot] = b""
+                self._free.append(slot)
+                continue
+            self._occupy(slot, self.keys[slot])
+            self._bytes += len(value)
+            if self.deadlines[slot]:
+                self.expiring.add(slot, self.deadlines[slot])
+
+    def _grow(self) -> int:
+        self.keys.append(b"")
+        self.values.append(None)
+        self.versions.append(0)
+        self.deadlines.append(0)
+        self._places.append(0)
+        return len(self.keys) - 1
+
+    def _occupy(self, slot: int, key: bytes) -> None:
+        self.slots[key] = slot
+        self.keys[slot] = key
+        self._places[slot] = self.members.add(map_of(key), slot)
+        self._bytes += len(key)

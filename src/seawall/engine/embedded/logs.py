@@ -1,0 +1,249 @@
+"""The logs of topics, and of the maps that are followed: appending and reading.
+
+All that a transaction adds to one log is one row, or a few if it is large. Memory holds a few numbers for each log, and
+changes them only once the transaction is committed.
+"""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from zlib import crc32
+
+import msgspec
+
+from seawall.engine import contract as ops
+from seawall.engine.embedded.clock import Clock
+from seawall.engine.embedded.store import Store
+from seawall.errors import Invalid
+from seawall.wire.limits import DATABASES, MAX_KEY
+from seawall.wire.names import format_position, shown
+from seawall.wire.records import Gap, Record, weight, weights
+
+logger = logging.getLogger("seawall.engine")
+
+RECORD_BYTES = 384 * 1024
+LOG_OVERHEAD = 600
+TRIMMED = "the log no longer holds them"
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(tuple[list[int], list[bytes | None], list[bytes | None]]).decode
+
+
+class Log:
+    """It holds the events after `floor`, up to `head`."""
+
+    __slots__ = (
+        "epoch",
+        "floor",
+        "floor_offset",
+        "followed",
+        "head",
+        "head_offset",
+        "id",
+        "key",
+        "pin",
+        "rank",
+        "used",
+    )
+
+    def __init__(self, id: int, key: ops.LogId, run: int, now: int) -> None:
+        self.id = id
+        self.key = key
+        self.epoch = b"%x.%x" % (id, run)
+        self.floor = self.floor_offset = self.head = self.head_offset = 0
+        self.followed = False
+        self.pin: int | None = None
+        self.used = now
+        self.rank = 0  # Retention's: the bit length of the size
+
+    @property
+    def size(self) -> int:
+        return self.head_offset - self.floor_offset
+
+
+class Draft:
+    """What the open transaction adds to a log."""
+
+    __slots__ = ("keys", "stamps", "values")
+
+    def __init__(self) -> None:
+        self.stamps: list[int] = []
+        self.keys: list[bytes | None] = []
+        self.values: list[bytes | None] = []
+
+    def add(self, stamp: int, keys: Sequence[bytes | None], values: Sequence[bytes | None]) -> None:
+        self.stamps += [stamp] * len(values)
+        self.keys += keys
+        self.values += values
+
+    def records(self, after: int, offset: int) -> Iterator[Record]:
+        size = weight(self.keys, self.values)
+        if size <= RECORD_BYTES:
+            yield Record(after, offset, size, self.stamps, self.keys, self.values)
+            return
+        offsets, start = list(accumulate(weights(self.keys, self.values), initial=offset)), 0
+        while start < len(self.values):
+            end = min(bisect_left(offsets, offsets[start] + RECORD_BYTES, start), len(self.values))
+            columns = self.stamps[start:end], self.keys[start:end], self.values[start:end]
+            yield Record(after + start, offsets[start], offsets[end] - offsets[start], *columns)
+            start = end
+
+
+class Logs:
+    def __init__(self, store: Store, clock: Clock) -> None:
+        self.by_key: dict[ops.LogId, Log] = {}
+        self.followed_maps: list[dict[bytes, Log]] = [{} for _ in range(DATABASES)]
+        self.created: list[Log] = []
+        """By the open transaction."""
+        self.size = 0
+        """The memory that they take."""
+        self._store, self._clock = store, clock
+        self._drafts: dict[Log, Draft] = {}
+        self._opened: list[tuple[Log, ops.Extent]] = []
+
+    def load(self) -> list[Log]:
+        """Returns every log in the file. Those of maps died with their node, and are only to be deleted."""
+        db, now, logs = self._store.db, self._clock.now(), []
+        newest = "SELECT last, offset + size, stamp FROM records WHERE log = ? ORDER BY last DESC LIMIT 1"
+        for id, space, name, floor, offset in db.execute("SELECT id, db, name, floor, offset FROM logs").fetchall():
+            log = Log(id, (space, name), self._store.run, now)
+            log.floor, log.floor_offset = floor, offset
+            log.head, log.head_offset, stamp = db.execute(newest, (id,)).fetchone() or (floor, offset, id)
+            self._clock.saw(stamp)
+            logs.append(log)
+            if space == ops.TOPICS:
+                self._register(log)
+        return logs
+
+    def ensure(self, key: ops.LogId) -> Log:
+        log = self.by_key.get(key)
+        if log is None:
+            if len(key[1]) > MAX_KEY:
+                raise Invalid(f"a name may have {MAX_KEY:,} bytes, and this one has {len(key[1]):,}")
+            self._clock.stamp += 1
+            log = Log(self._clock.stamp, key, self._store.run, self._clock.stamp)
+            self._register(log)
+            self.created.append(log)
+        return log
+
+    def _register(self, log: Log) -> None:
+        self.by_key[log.key] = log
+        self.size += LOG_OVERHEAD + len(log.key[1])
+        if log.key[0] != ops.TOPICS:
+            self.followed_maps[log.key[0]][log.key[1]] = log
+
+    def forget(self, log: Log) -> None:
+        del self.by_key[log.key]
+        self.size -= LOG_OVERHEAD + len(log.key[1])
+        if log.key[0] != ops.TOPICS:
+            del self.followed_maps[log.key[0]][log.key[1]]
+
+    def draft(self, log: Log) -> Draft:
+        return self._drafts.get(log) or self._drafts.setdefault(log, Draft())
+
+    def head(self, log: Log) -> int:
+        """The log's last event, counting those of the open transaction."""
+        return log.head + (len(self._drafts[log].values) if log in self._drafts else 0)
+
+    def append(self, op: ops.Append) -> bytes:
+        log = self.ensure((ops.TOPICS, op.topic))
+        draft = self.draft(log)
+        self._clock.stamp += 1
+        draft.add(self._clock.stamp, op.keys or [None] * len(op.values), op.values)
+        return format_position(log.epoch, log.head + len(draft.values))
+
+    def follow(self, op: ops.Follow) -> ops.Extent:
+        """The extent is filled in when the transaction is settled."""
+        log = self.ensure(op.log)
+        self._opened.append((log, ops.Extent(log.epoch, 0, 0, 0, 0)))
+        return self._opened[-1][1]
+
+    def write(self) -> list[tuple[Log, Record]]:
+        """Adds the open transaction's logs and events to the file."""
+        db, run = self._store.db, self._store.run
+        if self.created:
+            db.executemany("INSERT INTO logs VALUES (?, ?, ?, 0, 0, 0)", [(log.id, *log.key) for log in self.created])
+        written, rows = [], []
+        for log, draft in self._drafts.items():
+            for record in draft.records(log.head, log.head_offset):
+                body, count = _encode((record.stamps, record.keys, record.values)), len(record.values)
+                last, stamp = record.after + count, record.stamps[-1]
+                rows.append((log.id, last, count, record.offset, record.size, stamp, run, crc32(body), body))
+                written.append((log, record))
+        if rows:
+            db.executemany("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+        return written
+
+    def settle(self, written: list[tuple[Log, Record]]) -> None:
+        for log, record in written:
+            log.head += len(record.values)
+            log.head_offset += record.size
+            log.used = record.stamps[-1]
+        for log, extent in self._opened:
+            log.followed = True
+            extent.floor, extent.floor_offset = log.floor, log.floor_offset
+            extent.head, extent.head_offset = log.head, log.head_offset
+        self._end_transaction()
+
+    def undo(self) -> None:
+        for log in self.created:
+            self.forget(log)
+        self._end_transaction()
+
+    def _end_transaction(self) -> None:
+        self._drafts.clear()
+        self._opened.clear()
+        self.created.clear()
+
+    def read(self, op: ops.Read) -> Record | Gap:
+        log = self.by_key.get(op.log)
+        if log is None or op.after >= log.head:
+            raise Invalid(f"the log of {shown(op.log[1])} has no event after {op.after}")
+        if op.after < log.floor:
+            return Gap(log.floor, log.floor_offset, TRIMMED)
+        query = "SELECT last, count, offset, size, crc, body FROM records WHERE log = ? AND last > ? ORDER BY last"
+        rows = self._store.db.execute(query, (log.id, op.after))
+        whole, resume = Record(0, 0, 0, [], [], []), (log.head, log.head_offset)
+        for last, count, offset, size, crc, body in rows:
+            if last - count > (whole.after + len(whole.values) if whole.size else op.after):
+                resume = last - count, offset
+                break
+            if not isinstance(body, bytes) or crc32(body) != crc:
+                resume = last, offset + size
+                break
+            if not whole.size:
+                whole.after, whole.offset = last - count, offset
+            stamps, keys, values = _decode(body)
+            whole.stamps += stamps
+            whole.keys += keys
+            whole.values += values
+            whole.size += size
+            if whole.size >= op.size:
+                break
+        rows.close()
+        if whole.size:
+            return whole
+        logger.error("%s", self._store.damaged(f"events {op.after + 1} to {resume[0]} of {shown(op.log[1])}"))
+        return Gap(*resume, "the node's data file is damaged")
+
+    def locate(self, op: ops.Locate) -> ops.Place | None:
+        """A power cut can take back the last events, and their numbers are then used again.
+
+        So an epoch names the run that gave the position out, and an event written by a later run cannot be the one
+        meant.
+        """
+        log = self.by_key.get(op.log)
+        id, _, run = op.epoch.partition(b".")
+        if log is None or id != b"%x" % log.id or op.number > log.head or not run or run.strip(b"0123456789abcdef"):
+            return None
+        db = self._store.db
+        query = "SELECT run, offset, stamp FROM records WHERE log = ? AND last >= ? ORDER BY last LIMIT 1"
+        if op.number > log.floor:
+            written_in = db.execute(query, (log.id, op.number)).fetchone()
+        else:
+            written_in = db.execute("SELECT run FROM logs WHERE id = ? AND floor = ?", (log.id, op.number)).fetchone()
+        if written_in and written_in[0] > int(run, 16):
+            return None
+        following = db.execute(query, (log.id, op.number + 1)).fetchone()
+        return ops.Place(*following[1:]) if following else ops.Place(log.head_offset, self._clock.now())

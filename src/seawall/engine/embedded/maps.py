@@ -1,0 +1,203 @@
+"""The contract's operations on maps. Each checks all that it can refuse before it changes anything."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import repeat
+
+from seawall.engine import contract as ops
+from seawall.engine.embedded.clock import Clock
+from seawall.engine.embedded.keyspace import Keyspace
+from seawall.engine.embedded.logs import Logs
+from seawall.errors import Invalid
+from seawall.wire.limits import DATABASES, MAX_KEY
+from seawall.wire.names import map_of, prefix_of
+from seawall.wire.records import Page
+
+PAGE_BYTES = 128 * 1024
+
+_INTEGER = re.compile(rb"0|-?[1-9]\d{0,18}")
+_INT64 = range(-(2**63), 2**63)
+_PLACE_BITS = 32
+
+
+class Maps:
+    def __init__(self, clock: Clock, logs: Logs) -> None:
+        self.spaces = [Keyspace() for _ in range(DATABASES)]
+        self.changed: set[int] = set()
+        """The databases that this transaction has written to."""
+        self.cleared: dict[int, Keyspace] = {}
+        """Those that it has cleared, as they were."""
+        self.size = 0
+        """The memory taken as of the last transaction."""
+        self._clock = clock
+        self._logs = logs
+        self._sizes = [0] * DATABASES
+
+    def get(self, op: ops.Get) -> list[bytes | None]:
+        space = self.spaces[op.db]
+        found: list[bytes | None] = []
+        for key in op.keys:
+            slot = space.slots.get(key)
+            if slot is None or ((deadline := space.deadlines[slot]) and deadline <= self._now()):
+                found.append(None)
+            else:
+                found.append(space.values[slot])
+        return found
+
+    def inspect(self, op: ops.Inspect) -> ops.Entry | None:
+        space, now = self.spaces[op.db], self._now()
+        slot = space.find(op.key, now)
+        if slot is None:
+            return None
+        _, value, version, deadline = space.row(slot)
+        return ops.Entry(value or b"", version, deadline - now if deadline else -1)
+
+    def count(self, op: ops.Count) -> int:
+        return self.spaces[op.db].count(op.map)
+
+    def scan(self, op: ops.Scan) -> Page:
+        if op.count:
+            return self._page(
+                op.db, op.map, op.cursor, op.count, self._clock.stamp, None if op.map is None else PAGE_BYTES
+            )
+        return self._page(op.db, op.map, 0, 1 << _PLACE_BITS, self._clock.stamp, None)
+
+    def snapshot(self, op: ops.Snapshot) -> Page:
+        """The cursor carries the stamp at which the snapshot was cut, above the place."""
+        db, name = op.log
+        cut, place = divmod(op.cursor, 1 << _PLACE_BITS) if op.cursor else (self._clock.stamp, 0)
+        page = self._page(db, name, place, op.count, cut, PAGE_BYTES)
+        skip = len(prefix_of(name))
+        return Page(page.cursor and cut << _PLACE_BITS | page.cursor, [key[skip:] for key in page.keys], page.values)
+
+    def _page(self, db: int, name: bytes | None, cursor: int, count: int, newest: int, room: int | None) -> Page:
+        space, now = self.spaces[db], self._now()
+        slots, more = space.page(name, cursor, count)
+        page, size = Page(cursor + count if more else 0, [], []), 0
+        for place, slot in enumerate(slots, cursor):
+            if room and size >= room:
+                page.cursor = place
+                break
+            if slot >= 0:
+                key, value, version, deadline = space.row(slot)
+                if value is not None and version <= newest and not 0 < deadline <= now:
+                    page.keys.append(key)
+                    page.values.append(value)
+                    size += len(key) + len(value)
+        return page
+
+    def set(self, op: ops.Set) -> int:
+        _check_keys(op.keys)
+        return self._write(op.db, op.keys, op.values, op.ttl and self._now() + op.ttl)
+
+    def swap(self, op: ops.Swap) -> int:
+        _check_keys([op.key])
+        space, now = self.spaces[op.db], self._now()
+        slot = space.find(op.key, now)
+        version, deadline = (ops.ABSENT, 0) if slot is None else (space.versions[slot], space.deadlines[slot])
+        if op.expect not in (ops.ANY, version) and not (op.expect == ops.PRESENT and slot is not None):
+            return 0
+        if op.ttl != ops.KEEP_TTL:
+            deadline = op.ttl and now + op.ttl
+        return self._write(op.db, [op.key], [op.value], deadline)
+
+    def delete(self, op: ops.Delete) -> int:
+        space, now = self.spaces[op.db], self._now()
+        present = [key for key in dict.fromkeys(op.keys) if space.find(key, now) is not None]
+        self._write(op.db, present, repeat(None), 0)
+        return len(present)
+
+    def increment(self, op: ops.Increment) -> int:
+        _check_keys([op.key])
+        space = self.spaces[op.db]
+        slot = space.find(op.key, self._now())
+        value, deadline = (b"0", 0) if slot is None else (space.values[slot] or b"", space.deadlines[slot])
+        if not _INTEGER.fullmatch(value) or int(value) not in _INT64:
+            raise Invalid("value is not an integer or out of range")
+        total = int(value) + op.amount
+        if total not in _INT64:
+            raise Invalid("increment or decrement would overflow")
+        self._write(op.db, [op.key], [b"%d" % total], deadline)
+        return total
+
+    def expire(self, op: ops.Expire) -> bool:
+        space, now = self.spaces[op.db], self._now()
+        slot = space.find(op.key, now)
+        if slot is None:
+            return False
+        _, value, version, old = space.row(slot)
+        new = 0 if op.ttl is None else now + op.ttl
+        holds = {"NX": not old, "XX": bool(old), "GT": bool(old) and new > old, "LT": not old or new < old}
+        if not all(holds[condition] for condition in op.only) or (op.ttl is None and not old):
+            return False
+        if op.ttl is not None and op.ttl <= 0:
+            self._write(op.db, [op.key], [None], 0)
+        else:
+            self.changed.add(op.db)
+            space.put(op.key, value, version, new)
+        return True
+
+    def clear(self, op: ops.Clear) -> None:
+        for db in range(DATABASES) if op.db is None else [op.db]:
+            space = self.spaces[db]
+            if not space.slots:
+                continue
+            for name in self._logs.followed_maps[db]:
+                slots, _ = space.page(name, 0, 1 << _PLACE_BITS)
+                keys = [space.keys[slot] for slot in slots if slot >= 0 and space.values[slot] is not None]
+                self._write(db, keys, repeat(None), 0)
+            self.changed.add(db)
+            self.cleared.setdefault(db, space)
+            self.spaces[db] = Keyspace()
+
+    def any_expired(self) -> bool:
+        now = self._now()
+        return any(space.expiring.any_due(now) for space in self.spaces)
+
+    def sweep(self, limit: int) -> None:
+        """Deletes up to `limit` expired entries of each database, as a client would."""
+        now = self._now()
+        for db, space in enumerate(self.spaces):
+            slots = [slot for slot in space.expiring.take_due(now, limit) if space.deadlines[slot]]
+            self._write(db, [space.keys[slot] for slot in slots if space.deadlines[slot] <= now], repeat(None), 0)
+            for slot in slots:
+                if space.deadlines[slot]:
+                    space.expiring.add(slot, space.deadlines[slot])
+
+    def _write(
+        self, db: int, keys: Sequence[bytes], values: Sequence[bytes | None] | Iterator[None], deadline: int
+    ) -> int:
+        if not keys:
+            return 0
+        self.changed.add(db)
+        put, followed, version = self.spaces[db].put, self._logs.followed_maps[db], self._clock.stamp
+        for key, value in zip(keys, values, strict=False):
+            version += 1
+            put(key, value, version, deadline)
+            if followed and (log := followed.get(name := map_of(key))):
+                self._logs.draft(log).add(version, [key[len(name) + 1 :] if name else key], [value])
+        self._clock.stamp = version
+        return version
+
+    def settle(self) -> None:
+        for db in self.changed:
+            space = self.spaces[db]
+            space.settle()
+            self.size += space.size - self._sizes[db]
+            self._sizes[db] = space.size
+        self.changed.clear()
+        self.cleared.clear()
+
+    def undo(self) -> None:
+        for db in self.changed:
+            self.spaces[db] = self.cleared.get(db, self.spaces[db])
+            self.spaces[db].undo()
+        self.settle()
+
+    def _now(self) -> int:
+        return self._clock.now() // 1000
+
+
+def _check_keys(keys: Sequence[bytes]) -> None:
+    if max(map(len, keys)) > MAX_KEY:
+        raise Invalid(f"a key may have {MAX_KEY:,} bytes, and this one has {max(map(len, keys)):,}")

@@ -1,0 +1,104 @@
+"""The results of writes that a client may still send again, so that each is applied once."""
+
+from typing import Any
+
+from seawall.errors import Invalid, Overloaded
+from seawall.wire.limits import MAX_TIMEOUT
+
+MAX_CLIENTS = 200_000
+MAX_PER_CLIENT = 100_000
+MAX_RESULTS = 2_000_000
+KEPT_FOR = int(2 * MAX_TIMEOUT * 1e6)
+
+Receipt = tuple[bytes, int, int, Any]
+"""Client, request, the client's floor, and result."""
+
+NOT_APPLIED = object()
+
+
+class _Client:
+    __slots__ = ("floor", "prune_at", "results", "seen")
+
+    def __init__(self) -> None:
+        self.results: dict[int, Any] = {}
+        self.floor = 0
+        self.seen = 0
+        self.prune_at = 4
+
+
+class Receipts:
+    def __init__(self) -> None:
+        self.new: list[Receipt] = []
+        """Those of this transaction. Request 0 says that the client has retired."""
+        self._clients: dict[bytes, _Client] = {}
+        self._count = 0
+
+    def look_up(self, name: bytes, request: int, floor: int, now: int) -> Any:
+        """The request's first result, or `NOT_APPLIED` if there is room to store one."""
+        client = self._clients.get(name)
+        if client is None:
+            if len(self._clients) >= MAX_CLIENTS:
+                raise Overloaded(f"{MAX_CLIENTS:,} clients have written lately without closing", retry_after=5)
+            client = self._clients[name] = _Client()
+        client.seen = now
+        if request in client.results:
+            return client.results[request]
+        if floor > client.floor:
+            self._raise_floor(client, floor)
+        if request < client.floor:
+            raise Invalid(f"request {request} is below the floor that its client gave in SW.DONE")
+        if len(client.results) >= MAX_PER_CLIENT or self._count >= MAX_RESULTS:
+            raise Overloaded("too many writes are waiting to be confirmed by their clients")
+        return NOT_APPLIED
+
+    def result(self, name: bytes, request: int) -> Any:
+        return self._clients[name].results.get(request, NOT_APPLIED) if name in self._clients else NOT_APPLIED
+
+    def _raise_floor(self, client: _Client, floor: int) -> None:
+        client.floor, results = floor, client.results
+        if len(results) >= client.prune_at:
+            client.results = {request: result for request, result in results.items() if request >= floor}
+            client.prune_at = min(MAX_PER_CLIENT, 4 + 2 * len(client.results))
+            self._count -= len(results) - len(client.results)
+
+    def add(self, name: bytes, request: int, result: Any) -> None:
+        client = self._clients[name]
+        client.results[request] = result
+        self._count += 1
+        self.new.append((name, request, client.floor, result))
+
+    def retire(self, name: bytes) -> None:
+        if name in self._clients:
+            self._count -= len(self._clients.pop(name).results)
+            self.new.append((name, 0, 0, None))
+
+    def expire(self, now: int) -> None:
+        for name in [name for name, client in self._clients.items() if now - client.seen > KEPT_FOR]:
+            self._count -= len(self._clients.pop(name).results)
+
+    def all(self) -> list[Receipt]:
+        return [
+            (name, request, client.floor, result)
+            for name, client in self._clients.items()
+            for request, result in client.results.items()
+            if request >= client.floor
+        ]
+
+    def restore(self, receipts: list[Receipt], now: int) -> None:
+        for name, request, floor, result in receipts:
+            if not request:
+                self.retire(name)
+                continue
+            client = self._clients.get(name) or self._clients.setdefault(name, _Client())
+            client.seen = now
+            self._count += request not in client.results
+            client.results[request] = result
+            if floor > client.floor:
+                self._raise_floor(client, floor)
+        self.new.clear()
+
+    def undo(self) -> None:
+        for name, request, _, _ in self.new:
+            if name in self._clients and self._clients[name].results.pop(request, NOT_APPLIED) is not NOT_APPLIED:
+                self._count -= 1
+        self.new.clear()

@@ -1,0 +1,131 @@
+"""Batches of events, encoded once for each wire format, and the spans of them that one write carries."""
+
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+from seawall.feeds.budget import Budget
+from seawall.wire.framing import Framing
+from seawall.wire.records import Record, weights
+
+BATCH_OVERHEAD = 700
+
+
+class Mark:
+    """A cursor: the place after event `number`, with the weight of the events up to it and the time of the next.
+
+    Receivers at the same place share one. The head's `stamp` is set when the next event comes, for all of them at once.
+    """
+
+    __slots__ = ("number", "offset", "stamp")
+
+    def __init__(self, number: int, offset: int, stamp: int) -> None:
+        self.number = number
+        self.offset = offset
+        self.stamp = stamp
+
+
+def between(start: Mark, end: Mark, number: int) -> Mark:
+    """A mark for an event that is not at hand. Its offset is an estimate, and its stamp no later than the true one."""
+    if number >= end.number:
+        return end
+    share = (number - start.number) / (end.number - start.number)
+    return Mark(number, start.offset + int(share * (end.offset - start.offset)), start.stamp)
+
+
+class Batch:
+    """A record in a feed's cache. It holds nothing particular to a receiver, and can be cut at any event."""
+
+    __slots__ = ("_budget", "_cuts", "_frames", "_offsets", "_on_evict", "after", "count", "end", "record")
+
+    def __init__(self, record: Record, end: Mark, budget: Budget, on_evict: Callable[["Batch"], None]) -> None:
+        self.record = record
+        self.after = record.after
+        self.count = len(record.values)
+        self.end = end
+        self._budget: Budget | None = budget
+        self._on_evict = on_evict
+        self._frames: dict[bytes, bytes] = {}
+        self._cuts: dict[bytes, Sequence[int]] = {}
+        self._offsets: Sequence[int] | None = None
+
+    def evict(self) -> None:
+        if self._budget:
+            self._budget.refund(self)
+            self._budget = None
+            self._on_evict(self)
+
+    def frame(self, framing: Framing, start: int, stop: int) -> bytes:
+        """The encoded events from index `start` to before `stop`."""
+        whole = stop - start == self.count
+        frame = self._frames.get(framing.format)
+        if frame is None or not (whole or framing.format in self._cuts):
+            pieces = framing.encode(self.record.stamps, self.record.keys, self.record.values)
+            if not whole:
+                self._cuts[framing.format] = array("q", accumulate(map(len, pieces), initial=0))
+            if frame is None:
+                frame = self._frames[framing.format] = b"".join(pieces)
+                if self._budget:
+                    self._budget.charge(self, len(frame))
+        if whole:
+            return frame
+        cuts = self._cuts[framing.format]
+        return frame[cuts[start] : cuts[stop]]
+
+    def offset(self, index: int) -> int:
+        if index == 0:
+            return self.record.offset
+        return self.end.offset if index == self.count else self._all_offsets()[index]
+
+    def mark(self, index: int) -> Mark:
+        """The place before the event at `index`."""
+        if index == self.count:
+            return self.end
+        return Mark(self.after + index, self.offset(index), self.record.stamps[index])
+
+    def stop_for(self, start: int, room: int, count: int, until: int) -> int:
+        """Where to stop so as to take at most `count` events, none later than `until`, of about `room` in weight."""
+        stop = min(self.count, start + count)
+        if self.record.stamps[stop - 1] > until:
+            stop = bisect_right(self.record.stamps, until, start, stop)
+        if stop - start > 1 and self.record.size > 2 * room:
+            offsets = self._all_offsets()
+            stop = bisect_left(offsets, offsets[start] + room, start, stop)
+        return stop
+
+    def _all_offsets(self) -> Sequence[int]:
+        if self._offsets is None:
+            record = self.record
+            self._offsets = array("q", accumulate(weights(record.keys, record.values), initial=record.offset))
+        return self._offsets
+
+
+class Span:
+    """Consecutive events from one or more batches. `numbers` is the first one's."""
+
+    __slots__ = ("_frames", "count", "end", "numbers", "parts", "size", "stamp")
+
+    def __init__(self, parts: list[tuple[Batch, int, int]]) -> None:
+        (first, start, _), (last, _, stop) = parts[0], parts[-1]
+        self.parts = parts
+        self.numbers = first.after + start + 1
+        self.stamp = first.record.stamps[start]
+        self.end = last.mark(stop)
+        self.count = self.end.number - self.numbers + 1
+        self.size = self.end.offset - first.offset(start)
+        self._frames: dict[bytes, bytes] = {}
+
+    def frame(self, framing: Framing) -> bytes:
+        frame = self._frames.get(framing.format)
+        if frame is None:
+            frame = b"".join([batch.frame(framing, start, stop) for batch, start, stop in self.parts])
+            self._frames[framing.format] = frame
+        return frame
+
+    def since(self, stamp: int) -> Mark:
+        """The place before the first of these events that is no older than `stamp`, or else their end."""
+        for batch, start, stop in self.parts:
+            if batch.record.stamps[stop - 1] >= stamp:
+                return batch.mark(bisect_left(batch.record.stamps, stamp, start, stop))
+        return self.end

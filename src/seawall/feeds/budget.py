@@ -1,0 +1,94 @@
+"""The one memory budget that all of a node's feeds share.
+
+Three things draw on it: cached batches, which can be read again and so give way first; conflation's indexes, which may
+take half; and frames that a full socket has not yet taken, which can only be kept small.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Protocol
+
+QUANTUM = 384 * 1024
+"""About the most that one connection is sent in one turn."""
+
+SMALL_WRITE = 8 * 1024
+
+
+class Cached(Protocol):
+    def evict(self) -> None: ...
+
+
+class Index(Protocol):
+    size: int
+
+    def clear(self) -> None: ...
+
+
+class Budget:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.cached = self.indexed = self.unsent = 0
+        self.tight = False
+        """Whether so much is stuck in sockets that further writes must be small."""
+        self._entries: OrderedDict[Cached, int] = OrderedDict()  # the least recently used first
+        self._unused: set[Cached] = set()
+        self._indexes: dict[Index, None] = {}
+        self._frames: dict[int, int] = {}  # how many sockets hold each frame, by its id
+
+    @property
+    def used(self) -> int:
+        return self.cached + self.indexed + self.unsent
+
+    def charge(self, entry: Cached, size: int) -> None:
+        self._entries[entry] = self._entries.get(entry, 0) + size
+        self.cached += size
+        self.touch(entry)
+        self._make_room()
+
+    def touch(self, entry: Cached) -> None:
+        self._entries.move_to_end(entry)
+        self._unused.discard(entry)
+
+    def refund(self, entry: Cached) -> None:
+        self.cached -= self._entries.pop(entry, 0)
+        self._unused.discard(entry)
+
+    def unused(self) -> list[Cached]:
+        """The entries that nobody has touched since the last call."""
+        unused, self._unused = self._unused, set(self._entries)
+        return [entry for entry in self._entries if entry in unused]
+
+    def resize_index(self, index: Index, change: int) -> None:
+        self.indexed += change
+        if index.size:
+            self._indexes[index] = None
+        else:
+            self._indexes.pop(index, None)
+        while change > 0 and self.indexed > self.limit // 2:
+            max(self._indexes, key=lambda index: index.size).clear()
+        self._make_room()
+
+    def hold(self, frames: Iterable[bytes]) -> None:
+        """Counts frames that a socket is stuck on: once each, however many sockets share them."""
+        for frame in frames:
+            holders = self._frames.get(id(frame), 0)
+            self._frames[id(frame)] = holders + 1
+            self.unsent += 0 if holders else len(frame)
+        self.tight = self.unsent > self.limit // 4
+        self._make_room()
+
+    def let_go(self, frames: Iterable[bytes]) -> None:
+        for frame in frames:
+            self._frames[id(frame)] -= 1
+            if not self._frames[id(frame)]:
+                del self._frames[id(frame)]
+                self.unsent -= len(frame)
+        self.tight = self.unsent > self.limit // 4
+
+    def _make_room(self) -> None:
+        """The cache keeps a quarter of the budget whatever is stuck, and always its newest entry."""
+        room = max(self.limit - self.indexed - self.unsent, self.limit // 4)
+        while self.cached > room and len(self._entries) > 1:
+            entry = next(iter(self._entries))
+            self.refund(entry)
+            entry.evict()

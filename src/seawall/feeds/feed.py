@@ -1,0 +1,181 @@
+"""A feed: a cache of encoded batches over a source, and the receivers that read from it.
+
+An append costs nothing for a receiver that is behind. Only those waiting at the head are woken.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
+
+from seawall.errors import Error
+from seawall.feeds.batch import Mark, Span
+from seawall.feeds.budget import QUANTUM
+from seawall.feeds.cache import Cache
+from seawall.feeds.latest import Latest
+from seawall.wire.records import Gap, Page, Record
+
+if TYPE_CHECKING:
+    from seawall.feeds.hub import Hub
+    from seawall.feeds.receiver import Receiver
+
+NEVER = 1 << 62
+
+
+class Source(Protocol):
+    """A log that can be read from any position. Callbacks may come at once or later. See the engine's contract."""
+
+    def read(self, after: int, size: int, done: Callable[[Record | Gap | Error], None]) -> None: ...
+
+    def snapshot(self, cursor: int, count: int, done: Callable[[Page | Error], None]) -> None: ...
+
+    def pin(self, after: int) -> None: ...
+
+
+class Feed:
+    __slots__ = (
+        "_cache",
+        "_conflating",
+        "_gap",
+        "_pinned",
+        "_reading",
+        "blockers",
+        "debt",
+        "floor",
+        "head",
+        "hub",
+        "idle",
+        "is_map",
+        "latest",
+        "receivers",
+        "source",
+    )
+
+    def __init__(self, hub: Hub, source: Source, is_map: bool, floor: Mark, head: Mark) -> None:
+        self.hub, self.source, self.is_map = hub, source, is_map
+        self.floor = floor
+        """The source holds the events after this."""
+        self.head = head
+        self.receivers: dict[Receiver, None] = {}
+        self.idle: dict[Receiver, None] = {}
+        """Those that have had everything."""
+        self.blockers: dict[Receiver, None] = {}
+        self.latest: Latest | None = None
+        self.debt = 0
+        """The weight that the scheduler has yet to offer to the receivers that keep up."""
+        self._cache = Cache(hub.budget)
+        self._conflating = 0
+        self._reading: dict[int, list[Receiver]] = {}
+        self._gap: tuple[int, Gap | Error] | None = None  # the last read's failure, and where it began
+        self._pin(head.number)
+
+    def add(self, receiver: Receiver) -> None:
+        self.receivers[receiver] = None
+        if receiver.policy.blocks:
+            self.blockers[receiver] = None
+            self.hub.gated.add(self)
+        if receiver.policy.conflates:
+            self._conflating += 1
+            self.latest = self.latest or Latest(self.hub.budget, self.head.number)
+        self.hub.active[self] = None
+        if receiver.mark.number < self._pinned:
+            self._pin(receiver.mark.number)
+
+    def remove(self, receiver: Receiver) -> None:
+        del self.receivers[receiver]
+        self.idle.pop(receiver, None)
+        if receiver.policy.blocks:
+            del self.blockers[receiver]
+            self.hub.ease(self)
+        if receiver.policy.conflates:
+            self._conflating -= 1
+            if self.latest and not self._conflating:
+                self.latest.clear()
+                self.latest = None
+        self.hub.active[self] = None
+
+    def append(self, record: Record) -> None:
+        self.head.stamp = record.stamps[0]
+        self.head = Mark(record.after + len(record.values), record.offset + record.size, record.stamps[-1])
+        self.hub.active[self] = None
+        if not self.receivers:
+            return
+        self._cache.append(record, self.head)
+        if self.latest:
+            self.latest.add(record)
+        self.hub.owe(self, record.size)
+        idle, self.idle = self.idle, {}
+        for receiver in idle:
+            receiver.link.wake(receiver, True)
+
+    def trimmed(self, floor: int, offset: int) -> None:
+        self.floor = Mark(floor, offset, self.floor.stamp)
+        self.hub.active[self] = None
+
+    def room(self) -> int:
+        """How many more events publishers may add now. The node's own backlog holds them, and so does `block`."""
+        if self.debt >= 2 * QUANTUM:
+            return 0
+        return min((receiver.policy.room(receiver) for receiver in self.blockers), default=NEVER)
+
+    def span(self, receiver: Receiver, room: int, count: int, until: int) -> Span | Mark | Gap | Error | None:
+        """What comes after the receiver's mark, as `Cache.span` gives it, or why it cannot be had.
+
+        `None` means that it is being read, and the receiver will be woken.
+        """
+        after = receiver.mark.number
+        if room == QUANTUM and until == NEVER:
+            shared = self.hub.spans.get((self, after))
+            if shared and shared.count <= count:
+                return shared
+        span = self._cache.span(after, room, count, until)
+        if span is None:
+            if not (self._gap and self._gap[0] == after) and not self._read(after, receiver):
+                return None
+            if self._gap and self._gap[0] == after:
+                return self._gap[1]
+            span = self._cache.span(after, room, count, until)
+        if isinstance(span, Span) and span.count < count and room == QUANTUM and until == NEVER:
+            self.hub.spans[self, after] = span
+        return span
+
+    def _read(self, after: int, receiver: Receiver) -> bool:
+        """Returns whether the source answered at once."""
+        if after not in self._reading:
+            self._reading[after] = []
+            self.source.read(after, QUANTUM, lambda result: self._was_read(after, result))
+        if after in self._reading:
+            self._reading[after].append(receiver)
+        return after not in self._reading
+
+    def _was_read(self, after: int, result: Record | Gap | Error) -> None:
+        if isinstance(result, Record):
+            self._cache.fill(result, after, self.head)
+        else:
+            self._gap = after, result
+        self.hub.active[self] = None
+        for receiver in self._reading.pop(after):
+            receiver.wake()
+
+    def tidy(self) -> None:
+        """Lets go of what no receiver needs, in memory and at the source."""
+        lowest = pinned = lowest_conflating = self.head.number
+        covered = self.latest.after if self.latest else NEVER
+        for receiver in self.receivers:
+            number = receiver.mark.number
+            if number < self.head.number:
+                lowest = min(lowest, number)
+                if receiver.policy.conflates:
+                    lowest_conflating = min(lowest_conflating, number)
+                if not (receiver.policy.conflates and number >= covered):
+                    pinned = min(pinned, number)
+        self._cache.drop_through(lowest)
+        if self.latest:
+            self.latest.drop_through(lowest_conflating)
+        if self._gap and isinstance(self._gap[1], Error):
+            self._gap = None  # it may not fail next time
+        self._pin(pinned)
+
+    def _pin(self, after: int) -> None:
+        self._pinned = after
+        self.source.pin(after)

@@ -1,0 +1,154 @@
+"""What a node's feeds share: the budget, and the order in which their work is done.
+
+Work is done in short slices, with a turn of the loop between them. Connections that keep up go first, so catching up
+never starves them. Whatever is appended while they are being served goes out together on the next pass: batches grow by
+themselves under load, with no timer.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Protocol
+
+from seawall.events import State
+from seawall.feeds.batch import Batch, Span
+from seawall.feeds.budget import QUANTUM, Budget
+
+if TYPE_CHECKING:
+    from seawall.feeds.feed import Feed
+    from seawall.feeds.link import Link
+    from seawall.feeds.receiver import Receiver
+
+TICK = 0.2
+"""Seconds between calls of `Hub.tick`."""
+
+LIVE_SLICE = 3000
+BACKGROUND_SLICE = 1000
+_TICKS_CACHED = 3
+_CHECKS_PER_STEP = 200
+
+
+class Observer(Protocol):
+    def state_changed(self, receiver: Receiver, previous: State) -> None: ...
+
+    def eased(self, feed: Feed) -> None:
+        """The feed may have room for publishers again."""
+
+
+class Hub:
+    def __init__(
+        self, limit: int, now: Callable[[], int], call_soon: Callable[[Callable[[], None]], object], observer: Observer
+    ) -> None:
+        self.budget = Budget(limit)
+        self.now = now
+        self.observer = observer
+        self.live: deque[Link] = deque()
+        self.background: deque[Link] = deque()
+        self.running = False
+        self.spans: dict[tuple[Feed, int], Span] = {}
+        """Spans that receivers at the same place can share, during this slice."""
+        self.active: dict[Feed, None] = {}
+        """The feeds that the next tick must check."""
+        self.gated: set[Feed] = set()
+        """The feeds whose publishers must ask for room."""
+        self.stuck: dict[Link, None] = {}
+        """The links whose sockets are full, the longest first."""
+        self._call_soon = call_soon
+        self._owed: dict[Feed, None] = {}
+        self._left_in_pass = 0
+        self._checks: Iterator[None] | None = None
+        self._ticks = 0
+
+    def start(self) -> None:
+        if not self.running:
+            self.running = True
+            self._call_soon(self._run)
+
+    def owe(self, feed: Feed, size: int) -> None:
+        """A pass offers each receiver a quantum. Publishers who outrun that wait, or healthy receivers would lag."""
+        feed.debt += size
+        self._owed[feed] = None
+        if feed.debt >= 2 * QUANTUM:
+            self.gated.add(feed)
+        self.start()
+
+    def ease(self, feed: Feed) -> None:
+        if feed.debt < 2 * QUANTUM:
+            if not feed.blockers:
+                self.gated.discard(feed)
+            self.observer.eased(feed)
+
+    def tick(self) -> None:
+        self._ticks += 1
+        if self._ticks % _TICKS_CACHED == 0:
+            for entry in self.budget.unused():
+                if isinstance(entry, Batch) or self._ticks % (20 * _TICKS_CACHED) == 0:
+                    self.budget.refund(entry)
+                    entry.evict()
+        for link in list(self.stuck):
+            link.check_room(self.now())
+        if self.active and not self._checks:
+            self._checks = self._check_feeds()
+            self.start()
+
+    def _run(self) -> None:
+        try:
+            self._serve_live()
+            self._serve_background()
+        finally:
+            self.spans.clear()
+            self.running = False
+            if self.live or self.background or self._owed or self._checks:
+                self.start()
+
+    def _serve_live(self) -> None:
+        live, clock = self.live, self.now
+        now = clock()
+        deadline = now + LIVE_SLICE
+        left = self._left_in_pass or len(live)
+        try:
+            while left and now < deadline:
+                left -= 1
+                live.popleft().step_live(now)
+                now = clock()
+        finally:
+            self._left_in_pass = left
+        if not left:
+            self._end_pass()
+
+    def _end_pass(self) -> None:
+        owed, self._owed = self._owed, {}
+        for feed in owed:
+            feed.debt = max(0, feed.debt - QUANTUM * 3 // 4) if self.live else 0
+            if feed.debt:
+                self._owed[feed] = None
+            if feed in self.gated:
+                self.ease(feed)
+
+    def _serve_background(self) -> None:
+        now = self.now()
+        deadline = now if self.live else now + BACKGROUND_SLICE
+        for _ in range(len(self.background)):
+            self.background.popleft().step_background(now)
+            if (now := self.now()) >= deadline:
+                break
+        deadline = now + BACKGROUND_SLICE
+        while self._checks and self.now() < deadline:
+            if next(self._checks, True):
+                self._checks = None
+
+    def _check_feeds(self) -> Iterator[None]:
+        """Looks at each receiver that is not at rest. A feed whose receivers all are is left alone until it changes."""
+        feeds, self.active = self.active, {}
+        for feed in feeds:
+            receivers = list(feed.receivers)
+            for start in range(0, len(receivers), _CHECKS_PER_STEP):
+                now = self.now()
+                for receiver in receivers[start : start + _CHECKS_PER_STEP]:
+                    if not receiver.at_rest():
+                        self.active[feed] = None
+                        receiver.check(now)
+                yield
+            feed.tidy()
+            yield

@@ -1,0 +1,131 @@
+"""Conflation: the newest event of each key, kept once for all of a feed's conflating receivers.
+
+A receiver that is behind goes through a round: a frozen copy of the index. Going by the index itself would starve a hot
+key, which is always at its far end. Leaving a round midway is safe, since whatever was passed over has a newer event
+ahead.
+"""
+
+from bisect import bisect_left, bisect_right
+from itertools import count as numbered
+from operator import itemgetter
+
+from seawall.feeds.batch import Mark, Span, between
+from seawall.feeds.budget import Budget
+from seawall.wire.framing import Framing
+from seawall.wire.records import EVENT_OVERHEAD, Record, weight
+
+Event = tuple[int, int, bytes | None, bytes | None]
+"""Number, stamp, key and value."""
+
+ROUND_SHARED_FOR = 250_000
+_INDEX_OVERHEAD = 250
+_number = itemgetter(0)
+
+
+class Digest:
+    """Some of a stretch of events: each one left out has a newer one with its key, by event `whole_at`."""
+
+    __slots__ = ("_keys", "_stamps", "_values", "count", "end", "numbers", "size", "stamp", "whole_at")
+
+    def __init__(self, events: list[Event], end: Mark, whole_at: int) -> None:
+        self.numbers = [event[0] for event in events]
+        self._stamps = [event[1] for event in events]
+        self._keys = [event[2] for event in events]
+        self._values = [event[3] for event in events]
+        self.count = len(events)
+        self.size = weight(self._keys, self._values)
+        self.stamp = self._stamps[0]
+        self.end = end
+        self.whole_at = whole_at
+
+    def frame(self, framing: Framing) -> bytes:
+        return b"".join(framing.encode(self._stamps, self._keys, self._values))
+
+
+class Round:
+    """Each key's newest event after `after` and up to `end`. Empty once the budget has taken it back."""
+
+    __slots__ = ("after", "end", "events", "made")
+
+    def __init__(self, events: list[Event], after: int, end: Mark, made: int) -> None:
+        self.events, self.after, self.end, self.made = events, after, end, made
+
+    @classmethod
+    def of_span(cls, span: Span) -> "Round":
+        newest: dict[bytes | None, Event] = {}
+        for batch, start, stop in span.parts:
+            record = batch.record
+            columns = record.stamps[start:stop], record.keys[start:stop], record.values[start:stop]
+            newest.update(zip(columns[1], zip(numbered(batch.after + start + 1), *columns), strict=False))
+        return cls(sorted(newest.values(), key=_number), span.numbers - 1, span.end, 0)
+
+    def evict(self) -> None:
+        self.events = []
+
+    def covers(self, number: int) -> bool:
+        return bool(self.events) and self.after <= number < self.end.number
+
+    def digest(self, mark: Mark, room: int, count: int, oldest: int) -> Digest:
+        """The next events after `mark`. If the first is older than `oldest`, just those that are."""
+        events = self.events
+        start = stop = bisect_right(events, mark.number, key=_number)
+        if events[start][1] < oldest:
+            count = bisect_left(events, oldest, start, key=itemgetter(1)) - start
+        while stop < len(events) and stop - start < count and room > 0:
+            room -= len(events[stop][3] or b"") + EVENT_OVERHEAD
+            stop += 1
+        end = self.end
+        if stop < len(events):
+            end = between(mark, self.end, events[stop - 1][0])
+            end.stamp = events[stop][1]
+        return Digest(events[start:stop], end, self.end.number)
+
+
+class Latest:
+    """Covers the events after `after`. When the budget clears it, receivers behind that point go by the log."""
+
+    __slots__ = ("_budget", "_events", "_last", "_round", "after", "size")
+
+    def __init__(self, budget: Budget, after: int) -> None:
+        self.after = self._last = after
+        self.size = 0
+        self._budget = budget
+        self._events: dict[bytes | None, Event] = {}  # in the order of their numbers
+        self._round: Round | None = None
+
+    def add(self, record: Record) -> None:
+        events, change = self._events, record.size + _INDEX_OVERHEAD * len(record.values)
+        for event in zip(numbered(record.after + 1), record.stamps, record.keys, record.values):
+            key = event[2]
+            if old := events.pop(key, None):
+                change -= len(key or b"") + len(old[3] or b"") + EVENT_OVERHEAD + _INDEX_OVERHEAD
+            events[key] = event
+        self._last = record.after + len(record.values)
+        self._resize(change)
+
+    def round(self, number: int, head: Mark, now: int) -> Round:
+        shared = self._round
+        if not (shared and shared.covers(number) and (shared.end is head or now - shared.made < ROUND_SHARED_FOR)):
+            shared = self._round = Round(list(self._events.values()), self.after, head, now)
+            self._budget.charge(shared, self.size)
+        return shared
+
+    def drop_through(self, number: int) -> None:
+        """No receiver needs the events up to this one. They go once they are half of the index."""
+        if number >= self._last:
+            self.clear()
+        elif number > self.after and next(iter(self._events.values()))[0] <= number:
+            events = list(self._events.values())
+            kept = events[bisect_right(events, number, key=_number) :]
+            if 2 * len(kept) <= len(events):
+                self._events, self.after = {event[2]: event for event in kept}, number
+                size = weight(self._events, [event[3] for event in kept]) + _INDEX_OVERHEAD * len(kept)
+                self._resize(size - self.size)
+
+    def clear(self) -> None:
+        self._events, self.after, self._round = {}, self._last, None
+        self._resize(-self.size)
+
+    def _resize(self, change: int) -> None:
+        self.size += change
+        self._budget.resize_index(self, change)

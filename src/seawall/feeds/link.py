@@ -1,0 +1,164 @@
+"""A connection as the feeds see it: the receivers on it that have something to send, and whether it can take more.
+
+Nothing is written to a link whose socket is full, so a stalled connection holds one write, and its receivers a cursor.
+"""
+
+from __future__ import annotations
+
+from heapq import heappop, heappush
+from typing import TYPE_CHECKING, Protocol
+
+from seawall.feeds.budget import QUANTUM, SMALL_WRITE
+from seawall.feeds.feed import NEVER
+
+if TYPE_CHECKING:
+    from seawall.feeds.hub import Hub
+    from seawall.feeds.receiver import Receiver
+
+TRUSTED_AFTER = 8 * 1024 * 1024
+MIN_STUCK_CAP = 256 * 1024 * 1024
+_LEAST_COST = 512  # of taking from a receiver, so that a step ends even if nothing is sent
+
+
+class Outlet(Protocol):
+    def send(self, frames: list[bytes]) -> bool:
+        """Returns whether the socket took it all. If not, `Link.unblock` must be called when it has."""
+
+    def cut_off(self, reason: str) -> None:
+        """Ends the connection."""
+
+
+class Link:
+    __slots__ = (
+        "_due",
+        "_frames",
+        "_held",
+        "_hub",
+        "_in_background",
+        "_in_live",
+        "_ordered",
+        "_outlet",
+        "_sent",
+        "_turns",
+        "blocked_since",
+        "last_wait",
+        "unblocked_at",
+    )
+
+    def __init__(self, hub: Hub, outlet: Outlet, ordered: bool) -> None:
+        """An ordered link merges its receivers' events by time. Otherwise they take turns."""
+        self._hub, self._outlet, self._ordered = hub, outlet, ordered
+        self.blocked_since = self.unblocked_at = self.last_wait = 0
+        self._due: list[tuple[int, int, Receiver]] = []
+        self._frames: list[bytes] = []
+        self._held: list[bytes] = []
+        self._in_live = self._in_background = False  # which of the hub's queues have it
+        self._turns = 0
+        self._sent = 0  # since it last stalled
+
+    def wake(self, receiver: Receiver, live: bool) -> None:
+        if not receiver.due:
+            receiver.due = True
+            self._turns = turn = self._turns + 1
+            heappush(self._due, (receiver.mark.stamp if self._ordered else turn, turn, receiver))
+        if self.blocked_since or self._in_live:
+            return
+        hub = self._hub
+        if live:
+            self._in_live = True
+            hub.live.append(self)
+        elif not self._in_background:
+            self._in_background = True
+            hub.background.append(self)
+        if not hub.running:
+            hub.start()
+
+    def step_live(self, now: int) -> None:
+        self._in_live = False
+        self.step(now)
+
+    def step_background(self, now: int) -> None:
+        self._in_background = False
+        self.step(now)
+
+    def step(self, now: int) -> None:
+        """Sends about a quantum, of whatever its receivers have."""
+        due, frames = self._due, self._frames
+        in_live, self._in_live = self._in_live, True  # a receiver with more to send must not queue the link just yet
+        left, write = QUANTUM, self._write_size() if self._hub.budget.tight else QUANTUM
+        try:
+            while due and left > QUANTUM // 4 and not self.blocked_since:
+                room = write
+                while due and room > write // 4:
+                    receiver = heappop(due)[2]
+                    receiver.due = False
+                    until = due[0][0] if due and self._ordered else NEVER
+                    room -= receiver.take(frames, room, until, now) + _LEAST_COST
+                left -= write - room
+                self._sent += write - room
+                if frames:
+                    self._flush(now)
+        finally:
+            self._in_live = in_live
+        if due:
+            self._requeue()
+
+    def say(self, frame: bytes) -> None:
+        """Sends a notice that needs no credit, after whatever this step has gathered."""
+        self._frames.append(frame)
+        self._flush(self._hub.now())
+
+    def cut_off(self, reason: str) -> None:
+        self._outlet.cut_off(reason)
+
+    def block(self) -> None:
+        """The socket is full."""
+        if not self.blocked_since:
+            self.blocked_since = self._hub.now()
+
+    def unblock(self) -> None:
+        if self.blocked_since:
+            self.unblocked_at = self._hub.now()
+            self.last_wait = self.unblocked_at - self.blocked_since
+            self.blocked_since = 0
+            if self.last_wait > 1_000_000:
+                self._sent = 0
+            self._let_go()
+            if self._due:
+                self._requeue()
+
+    def close(self) -> None:
+        self._let_go()
+        self._due.clear()
+
+    def check_room(self, now: int) -> None:
+        """A write is at least one event, so huge events can pass the budget. Past a cap, their holders are cut off."""
+        budget = self._hub.budget
+        stalled_on_much = now - self.blocked_since > 1_000_000 and sum(map(len, self._held)) > 2 * SMALL_WRITE
+        if budget.unsent > max(2 * budget.limit, MIN_STUCK_CAP) and stalled_on_much:
+            self._let_go()
+            self.cut_off("it stalled on a large write, and the node had no room left for those")
+
+    def _write_size(self) -> int:
+        """While the budget is tight, only a link that has long kept up is trusted with a large write."""
+        budget = self._hub.budget
+        return QUANTUM if self._sent > TRUSTED_AFTER and budget.unsent < budget.limit * 3 // 4 else SMALL_WRITE
+
+    def _requeue(self) -> None:
+        receiver = self._due[0][2]
+        self.wake(receiver, receiver.keeps_up())
+
+    def _flush(self, now: int) -> None:
+        frames = self._frames.copy()
+        self._frames.clear()
+        if not self._outlet.send(frames):
+            self.blocked_since = self.blocked_since or now
+            self._held += frames
+            self._hub.budget.hold(frames)
+            self._hub.stuck[self] = None
+
+    def _let_go(self) -> None:
+        if self._held:
+            self._hub.budget.let_go(self._held)
+            self._held.clear()
+            del self._hub.stuck[self]

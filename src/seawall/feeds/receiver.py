@@ -1,0 +1,426 @@
+"""One subscription or watch: a cursor in a feed, and the account of every event offered to it.
+
+Always, offered = delivered + conflated + lost + lag. The cursor only moves forward, and never past an event without
+sending it, counting it as conflated, or telling of its loss.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from seawall.errors import Error, TooSlow
+from seawall.events import State
+from seawall.feeds.batch import Mark, Span, between
+from seawall.feeds.budget import QUANTUM
+from seawall.feeds.feed import NEVER, Feed
+from seawall.feeds.latest import Digest, Round
+from seawall.feeds.policies import POLICIES
+from seawall.feeds.slowness import Sample, Slowness
+from seawall.feeds.snapshot import Snapshot
+from seawall.feeds.terms import Terms
+from seawall.feeds.window import Window
+from seawall.wire.framing import Framing, Notices
+from seawall.wire.records import EVENT_OVERHEAD, Gap, Page, weight
+
+if TYPE_CHECKING:
+    from seawall.feeds.link import Link
+
+NOT_HELD = "the log no longer holds them"
+_REPORT_EVERY = 1_000_000
+
+
+class Receiver:
+    __slots__ = (
+        "_age_check",
+        "_behind",
+        "_checked",
+        "_loss",
+        "_lost",
+        "_max_age",
+        "_notices",
+        "_reported",
+        "_round",
+        "_slowness",
+        "_snapshot",
+        "_start",
+        "_waited",
+        "_window",
+        "backlog",
+        "conflated",
+        "due",
+        "feed",
+        "framing",
+        "link",
+        "mark",
+        "policy",
+        "reason",
+        "state",
+        "terms",
+    )
+
+    def __init__(
+        self,
+        feed: Feed,
+        link: Link,
+        terms: Terms,
+        mark: Mark,
+        framing: Framing,
+        notices: Notices | None = None,
+        window: Window | None = None,
+    ) -> None:
+        """Without `notices` it cannot be told of a loss. Without a `window`, what its socket has taken is delivered."""
+        self.feed, self.link, self.terms = feed, link, terms
+        self.mark = feed.head if mark.number == feed.head.number else mark
+        self.policy = POLICIES[terms.policy](terms.max_lag)
+        self.state: State = "live"
+        self.reason = ""
+        self.due = False
+        """Whether its link has it in line."""
+        self.backlog = feed.head.number - mark.number
+        """How far behind it began."""
+        self.conflated = self._lost = 0
+        self.framing, self._notices, self._window = framing, notices, window
+        self._start = mark.number
+        self._max_age = int(terms.max_age * 1e6)
+        self._slowness = Slowness(terms.thresholds)
+        self._waited = bool(self.backlog)  # it has made the node wait since it was last at the head
+        self._behind = False  # and it was slow or paused meanwhile, so it may be conflated
+        self._loss: tuple[int | None, str] | None = None  # not yet told
+        self._snapshot: Snapshot | None = None
+        self._round: Round | None = None
+        self._age_check: tuple[Mark, int] | None = None
+        self._checked = self._reported = 0
+        feed.add(self)
+        self.wake()
+
+    # Its figures
+
+    @property
+    def offered(self) -> int:
+        return self.feed.head.number - self._start
+
+    @property
+    def lost(self) -> int:
+        return self._lost + (self._window.stale if self._window else 0)
+
+    @property
+    def delivered(self) -> int:
+        return self.offered - self.conflated - self.lost - self.lag_events
+
+    @property
+    def unsent(self) -> int:
+        return self.feed.head.number - self.mark.number
+
+    @property
+    def lag_events(self) -> int:
+        return self.unsent + (self._window.events if self._window else 0)
+
+    @property
+    def lag_bytes(self) -> int:
+        size = self.feed.head.offset - self.mark.offset + (self._window.size if self._window else 0)
+        return max(0, size - EVENT_OVERHEAD * self.lag_events)
+
+    @property
+    def send_seconds(self) -> float:
+        return self._slowness.trend
+
+    def lag_seconds(self, now: int) -> float:
+        oldest = self._window and self._window.oldest
+        if not oldest and self.mark is not self.feed.head:
+            oldest = self.mark.stamp
+        return max(0, now - oldest) / 1e6 if oldest else 0.0
+
+    # What its client and its node tell it
+
+    def start_afresh(self, reason: str) -> None:
+        """It has no position in this feed: a watcher gets a snapshot, and a subscriber a loss of unknown size."""
+        if self.feed.is_map:
+            self._snapshot = Snapshot(self.feed, reason, self.wake)
+        else:
+            self._loss = None, reason
+
+    def grant(self, taken: int, window: int, stale: int) -> None:
+        assert self._window
+        discarded = stale > self._window.stale
+        self._window.grant(taken, window, stale, self.feed.hub.now())
+        if discarded:
+            self._fell_behind("its client discarded events older than max_age")
+        if self.policy.blocks:
+            self.feed.hub.ease(self.feed)
+        if self not in self.feed.idle:
+            self.wake()
+
+    def conflate_now(self) -> None:
+        self._behind = True
+
+    def pause(self) -> None:
+        self._waited = self._behind = True
+        self._become("paused", "it paused itself")
+
+    def resume(self) -> None:
+        if self.state == "paused":
+            self._slowness.disturb()
+            self._become(*(("slow", "it is catching up after a pause") if self.lag_events else ("live", "it resumed")))
+            self.wake()
+
+    def close(self, reason: str) -> None:
+        if self.state != "gone":
+            self.feed.remove(self)
+            self._round = self._snapshot = None
+            self._become("gone", reason)
+
+    def end(self, error: Error) -> None:
+        """Closes it from this side, and says why."""
+        if self.state != "gone":
+            self.close(f"cut off: {error}")
+            if self._notices:
+                self.link.say(self._notices.end(error))
+            else:
+                self.link.cut_off(str(error))
+
+    # Sending
+
+    def wake(self) -> None:
+        self.feed.idle.pop(self, None)
+        self.link.wake(self, self.keeps_up())
+
+    def keeps_up(self) -> bool:
+        feed = self.feed
+        return feed.head.offset - self.mark.offset <= feed.debt + 2 * QUANTUM and not self._snapshot
+
+    def take(self, frames: list[bytes], room: int, until: int, now: int) -> int:
+        """Adds its next frames, of about `room` in weight and no later than `until`. Returns their weight.
+
+        It then waits at the head, or for credit, a read or `resume`; or else it is back in its link's line.
+        """
+        feed, window = self.feed, self._window
+        if self._waited and not self._snapshot and self.state != "gone":
+            self.policy.apply(self)
+        credit = window.credit if window else NEVER
+        if credit <= 0 or self.state == "paused" or self.state == "gone":
+            self._waited = True
+            return 0
+        if (self._loss or self._snapshot) and (size := self._take_notice(frames, credit, now)) is not None:
+            return size
+        if self.mark is feed.head:
+            self._rest()
+            return 0
+
+        events: Span | Digest | Mark | Gap | Error | None
+        if self._behind and self.policy.conflates:
+            events = self._conflate(room, credit, now)
+        else:
+            events = feed.span(self, room, credit, until)
+        if not isinstance(events, Span | Digest):
+            return self._miss(events)
+        if self._max_age and events.stamp < now - self._max_age and not self._snapshot:
+            return self._discard_stale(events, now - self._max_age)
+
+        if self._notices:
+            frames.append(self._notices.header(now, events.numbers, events.count))
+        frames.append(events.frame(self.framing))
+        if window:
+            window.spend(events.count, events.size, events.stamp, now)
+        elif self.policy.blocks:
+            feed.hub.ease(feed)
+        if isinstance(events, Digest):
+            self._count_conflated(events)
+        self.mark = events.end
+        if self.mark is feed.head and not self._snapshot:
+            self._rest()
+        else:
+            self.wake()
+        return events.size
+
+    def _rest(self) -> None:
+        self._waited = self._behind = False
+        self._round = None
+        self.feed.idle[self] = None
+
+    def _take_notice(self, frames: list[bytes], credit: int, now: int) -> int | None:
+        """Adds the notice or page that is due before any more events. `None` if there is none."""
+        notices, snapshot, count, size = self._notices, self._snapshot, 1, 0
+        assert notices
+        if self._loss:
+            frames.append(notices.loss(self._loss[0], self.mark.number, self._loss[1]))
+            self._loss = None
+        elif snapshot and not snapshot.begun:
+            self._pass_over(self.feed.head)
+            frames.append(notices.reset(self.mark.number, snapshot.reason))
+            snapshot.begin(credit - 1)
+        elif snapshot and snapshot.whole_at is None:
+            page = snapshot.next_page(credit)
+            if not isinstance(page, Page):
+                return self._miss(page)
+            count, size = len(page.keys), weight(page.keys, page.values)
+            if count:
+                frames.append(notices.entries(page.keys, page.values))
+        elif snapshot and snapshot.whole_at is not None and self.mark.number >= snapshot.whole_at:
+            frames.append(notices.synced(self.mark.number))
+            self._snapshot, self._waited = None, False
+        else:
+            return None
+        if self._window and count:
+            self._window.spend(count, size, 0, now)
+        self.wake()
+        return 4 * size  # entries are encoded for each watcher, which takes longer than sending a shared batch
+
+    def _miss(self, cause: Mark | Gap | Error | None) -> int:
+        if isinstance(cause, Error):
+            self.end(cause)
+        elif isinstance(cause, Gap):
+            self._lose_to(Mark(cause.after, cause.offset, self.mark.stamp), cause.reason)
+        elif cause:
+            self.mark = cause
+        if cause and self.state != "gone":
+            self.wake()
+        return 0
+
+    def _conflate(self, room: int, credit: int, now: int) -> Digest | Mark | Gap | Error | None:
+        feed, number = self.feed, self.mark.number
+        if self._round and self._round.covers(number):
+            feed.hub.budget.touch(self._round)
+        elif feed.latest and number >= feed.latest.after:
+            self._round = feed.latest.round(number, feed.head, now)
+        else:
+            span = feed.span(self, QUANTUM, NEVER, NEVER)
+            if not isinstance(span, Span):
+                return span
+            self._round = Round.of_span(span)
+            feed.hub.budget.charge(self._round, span.size)
+        oldest = now - self._max_age if self._max_age and not self._snapshot else 0
+        return self._round.digest(self.mark, room, credit, oldest)
+
+    def _count_conflated(self, digest: Digest) -> None:
+        if passed_over := digest.end.number - self.mark.number - digest.count:
+            self.conflated += passed_over
+            self._slowness.disturb()
+        if self._snapshot and self._snapshot.whole_at is not None and passed_over:
+            self._snapshot.whole_at = max(self._snapshot.whole_at, digest.whole_at)
+
+    # Losing
+
+    def skip(self, mark: Mark, reason: str) -> None:
+        """Moves the cursor forward, and owes the receiver word of it."""
+        if self.feed.is_map:
+            self._snapshot = Snapshot(self.feed, reason, self.wake)
+            self._pass_over(self.feed.head)
+        else:
+            count = mark.number - self.mark.number
+            if self._notices:
+                owed, reason = self._loss or (0, reason)
+                self._loss = None if owed is None else owed + count, reason
+            self._pass_over(mark)
+        self._fell_behind(f"it lost events: {reason}")
+
+    def _pass_over(self, mark: Mark) -> None:
+        if self._snapshot and not self._snapshot.reason:
+            self._start += mark.number - self.mark.number  # changes before a watcher's first snapshot are not offered
+        else:
+            self._lost += mark.number - self.mark.number
+        self.mark = self.feed.head if mark.number == self.feed.head.number else mark
+        if self.policy.blocks:
+            self.feed.hub.ease(self.feed)
+
+    def _lose_to(self, mark: Mark, reason: str) -> None:
+        """The source cannot give the events up to `mark`."""
+        latest = self.feed.latest
+        if self.policy.conflates and latest and latest.after < mark.number:
+            self._behind = True
+            if latest.after <= self.mark.number or (self._round and self._round.covers(self.mark.number)):
+                return
+            mark = between(self.mark, mark, latest.after)
+        if self.terms.policy == "disconnect" or not (self._notices or self.policy.skips):
+            self.end(TooSlow(f"the receiver is {self.lag_events:,} events behind, and {reason}"))
+        else:
+            self.skip(mark, reason)
+
+    def _discard_stale(self, events: Span | Digest, oldest: int) -> int:
+        self.skip(events.since(oldest) if isinstance(events, Span) else events.end, self._too_old())
+        self.wake()
+        return events.size
+
+    def _too_old(self) -> str:
+        return f"they were older than max_age, {self.terms.max_age:g} s"
+
+    # Being watched over
+
+    def at_rest(self) -> bool:
+        if self.state == "gone":
+            return True
+        return self.state == "live" and not (self.lag_events or self._slowness.trend or self.link.blocked_since)
+
+    def check(self, now: int) -> None:
+        """Applies the policy to a receiver that may never ask for more, and judges its state."""
+        if self.mark is not self.feed.head:
+            self._waited |= bool(self.link.blocked_since)
+            if self._waited:
+                self._shed(now)
+        if self.state == "gone":
+            return
+        verdict = self._slowness.judge(self._sample(now), now)
+        self._checked = now
+        if verdict and self.state == "live":
+            self._become("slow", verdict)
+        elif verdict == "" and self.state == "slow":
+            self._become("live", "it caught up")
+        if self.state != "live":
+            self._behind |= self._waited
+            if now - self._reported >= _REPORT_EVERY and not self.link.blocked_since:
+                self._report(now)
+
+    def _shed(self, now: int) -> None:
+        feed, snapshot = self.feed, self._snapshot
+        if snapshot and not snapshot.begun:
+            self._pass_over(feed.head)
+            return
+        if not snapshot:
+            self.policy.apply(self)
+        if self.state == "gone":
+            return
+        if self._max_age and not self._snapshot and not self.policy.conflates:
+            mark, seen = self._age_check or (feed.head, now)
+            self._age_check = mark, seen
+            if now - seen > self._max_age:
+                self._age_check = None
+                if mark.number > self.mark.number:
+                    self.skip(mark, self._too_old())
+        if self.mark.number < feed.floor.number:
+            self._lose_to(Mark(feed.floor.number, feed.floor.offset, self.mark.stamp), NOT_HELD)
+
+    def _sample(self, now: int) -> Sample:
+        link, window = self.link, self._window
+        for_socket = _longest_wait(link.blocked_since, link.last_wait, link.unblocked_at > self._checked, now)
+        for_credit = 0.0
+        if window:
+            for_credit = _longest_wait(window.full_since, window.last_wait, window.wait_ended > self._checked, now)
+        holding = self.policy.blocks and self.policy.room(self) <= 0
+        # Lag that the receiver did nothing to cause is the node's.
+        own = self._waited or (window and window.events)
+        lag = (self.lag_events, self.lag_bytes, self.lag_seconds(now)) if own else (0, 0, 0.0)
+        return Sample(*lag, max(for_socket, for_credit), for_credit > for_socket, holding)
+
+    def _fell_behind(self, reason: str) -> None:
+        self._slowness.disturb()
+        if self.state == "live":
+            self._become("slow", reason)
+
+    def _become(self, state: State, reason: str) -> None:
+        previous, hub = self.state, self.feed.hub
+        if state == previous or previous == "gone":
+            return
+        self.state, self.reason = state, reason
+        hub.active[self.feed] = None
+        if state != "gone":
+            self._report(hub.now())
+        hub.observer.state_changed(self, previous)
+
+    def _report(self, now: int) -> None:
+        self._reported = now
+        if self._notices:
+            lag = self.lag_events, self.lag_bytes, self.lag_seconds(now)
+            self.link.say(self._notices.state(self.state, self.reason, *lag))
+
+
+def _longest_wait(since: int, last: int, last_is_new: bool, now: int) -> float:
+    return max(now - since if since else 0, last if last_is_new else 0) / 1e6

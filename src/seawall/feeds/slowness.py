@@ -1,0 +1,66 @@
+"""Judges from periodic samples whether a receiver is slow.
+
+It takes two bad samples in a row to be marked, and a second under half of every threshold to be cleared. So a burst
+that is absorbed marks nobody, and a receiver on the edge does not flap.
+"""
+
+from typing import NamedTuple
+
+from seawall.feeds.terms import Thresholds
+from seawall.wire.quantities import format_size
+
+CALM_FOR = 1_000_000
+_BAD_SAMPLES = 2
+
+
+class Sample(NamedTuple):
+    lag_events: int
+    lag_bytes: int
+    lag_seconds: float
+    wait: float
+    """The longest that a send has waited for room since the last sample, finished or not."""
+    buffer_full: bool
+    """Whether the client's buffer, rather than the socket, made it wait."""
+    holding: bool
+    """Whether publishers are waiting for it."""
+
+
+class Slowness:
+    __slots__ = ("_bad", "_calm_since", "_held", "_thresholds", "trend")
+
+    def __init__(self, thresholds: Thresholds) -> None:
+        self.trend = 0.0
+        """The time to complete a send, in seconds, smoothed."""
+        self._thresholds = thresholds
+        self._bad = self._calm_since = self._held = 0
+
+    def judge(self, sample: Sample, now: int) -> str | None:
+        """The reason why it is slow, the empty string if it has been calm for long enough, and `None` in between."""
+        self.trend = (self.trend + sample.wait) / 2 if self.trend + sample.wait > 0.001 else 0.0
+        self._held = (self._held or now) if sample.holding else 0
+        reason = self._strain(sample, now, 1.0)
+        self._bad = self._bad + 1 if reason else 0
+        if reason or self._held or self._strain(sample, now, 0.5):
+            self.disturb()
+            return reason if self._bad >= _BAD_SAMPLES else None
+        self._calm_since = self._calm_since or now
+        return "" if now - self._calm_since >= CALM_FOR else None
+
+    def disturb(self) -> None:
+        """Something shows that it has not recovered, such as events that it had to skip."""
+        self._calm_since = 0
+
+    def _strain(self, sample: Sample, now: int, share: float) -> str | None:
+        limits = self._thresholds
+        if sample.lag_events and self.trend > share * limits.send_seconds:
+            cause = "its client's buffer is full" if sample.buffer_full else "its socket is full"
+            return f"{cause}: a send takes {self.trend:.1f} s"
+        if sample.lag_seconds > share * limits.seconds:
+            return f"it is {sample.lag_seconds:.1f} s behind"
+        if sample.lag_events > share * limits.events:
+            return f"it is {sample.lag_events:,} events behind"
+        if sample.lag_bytes > share * limits.size:
+            return f"it is {format_size(sample.lag_bytes)} behind"
+        if self._held and now - self._held > limits.seconds * 1e6:
+            return "publishers are waiting for it"
+        return None

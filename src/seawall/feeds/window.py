@@ -1,0 +1,93 @@
+"""A receiver's credit, and what it has been sent but has not yet handed to its application."""
+
+from collections import deque
+
+from seawall.errors import Invalid
+from seawall.wire.limits import MAX_UNTAKEN_BYTES, MAX_WINDOW
+
+_MERGE_WITHIN = 50_000
+_MERGE_BELOW = 32 * 1024
+_FEW_FLIGHTS = 32
+
+
+class _Flight:
+    """Items sent together: events if `stamp` is the first one's time, and entries or notices if it is 0."""
+
+    __slots__ = ("count", "size", "stamp")
+
+    def __init__(self, count: int, size: int, stamp: int) -> None:
+        self.count, self.size, self.stamp = count, size, stamp
+
+
+class Window:
+    __slots__ = (
+        "_flights",
+        "_limit",
+        "_sent",
+        "_taken",
+        "credit",
+        "events",
+        "full_since",
+        "last_wait",
+        "size",
+        "stale",
+        "wait_ended",
+    )
+
+    def __init__(self, credit: int) -> None:
+        self.credit = self._limit = min(credit, MAX_WINDOW)
+        """How many items may be sent now."""
+        self.events = self.size = 0
+        """The events not yet taken, and the weight of all items not yet taken."""
+        self.stale = 0
+        """The events that the client discarded for their age."""
+        self.full_since = self.last_wait = self.wait_ended = 0
+        self._sent = self._taken = 0
+        self._flights: deque[_Flight] = deque()
+
+    @property
+    def oldest(self) -> int | None:
+        """The time of the oldest event not yet taken, or a little before."""
+        return next((flight.stamp for flight in self._flights if flight.stamp), None)
+
+    def spend(self, count: int, size: int, stamp: int, now: int) -> None:
+        self._sent += count
+        self.size += size
+        if stamp:
+            self.events += count
+        flights = self._flights
+        last = flights[-1] if flights else None
+        if (
+            last
+            and last.size + size < _MERGE_BELOW
+            and bool(last.stamp) == bool(stamp)
+            and (stamp - last.stamp < _MERGE_WITHIN or len(flights) >= _FEW_FLIGHTS)
+        ):
+            last.count += count
+            last.size += size
+        else:
+            flights.append(_Flight(count, size, stamp))
+        self.credit = self._limit - self._sent if self.size < MAX_UNTAKEN_BYTES else 0
+        if self.credit <= 0:
+            self.full_since = now
+
+    def grant(self, taken: int, window: int, stale: int, now: int) -> None:
+        if not self._taken <= taken <= self._sent or not 0 <= stale - self.stale <= taken - self._taken:
+            raise Invalid(f"credit for {taken} items, {stale} of them stale, does not fit the {self._sent} sent")
+        newly = taken - self._taken
+        if newly and self.full_since:
+            self.last_wait, self.wait_ended, self.full_since = now - self.full_since, now, now
+        while newly:
+            flight = self._flights[0]
+            count = min(newly, flight.count)
+            size = flight.size * count // flight.count
+            flight.count -= count
+            flight.size -= size
+            self.size -= size
+            self.events -= count if flight.stamp else 0
+            newly -= count
+            if not flight.count:
+                self._flights.popleft()
+        self._taken, self._limit, self.stale = taken, taken + min(window, MAX_WINDOW), stale
+        self.credit = self._limit - self._sent if self.size < MAX_UNTAKEN_BYTES else 0
+        self.full_since = 0 if self.credit > 0 else self.full_since or now

@@ -1,0 +1,1 @@
+"""A node: maps, topics and their feeds over an engine. It knows no protocol."""

@@ -1,0 +1,22 @@
+"""Awaits what an engine does by callback."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from seawall.engine.contract import Done, Op
+from seawall.errors import Error
+
+
+async def call(submit: Callable[[Sequence[Op], Done], None], *ops: Op) -> list[Any]:
+    """The operations' results. Raises the first error among them."""
+    answer: asyncio.Future[list[Any]] = asyncio.get_running_loop().create_future()
+    submit(ops, lambda results: None if answer.done() else answer.set_result(results))
+    for result in await answer:
+        if isinstance(result, Error):
+            raise result
+    return answer.result()
+
+
+def ignore(results: list[Any]) -> None:
+    """The callback for a write that nobody waits for."""

@@ -1,0 +1,107 @@
+"""The logs that this node follows, each with its one feed, however many receivers it has.
+
+A feed outlives its last receiver for a while, so that a watcher who reconnects can resume without a snapshot.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from seawall.engine import contract as ops
+from seawall.errors import Error
+from seawall.feeds.batch import Mark
+from seawall.feeds.feed import Feed
+from seawall.feeds.hub import Hub
+from seawall.node.calls import call
+from seawall.wire.records import Gap, Page, Record
+
+LINGER = 30_000_000
+
+
+class Source:
+    """One of the engine's logs, as its feed reads it."""
+
+    __slots__ = ("_engine", "_released", "direct", "epoch", "followed", "log")
+
+    def __init__(self, engine: ops.Engine, log: ops.LogId, epoch: bytes) -> None:
+        self._engine, self.log, self.epoch = engine, log, epoch
+        self._released = self.followed = False
+        """By name. Otherwise it is heard only while a pattern matches it."""
+        self.direct = 0
+        """How many of its receivers asked for it by name."""
+
+    def read(self, after: int, size: int, done: Callable[[Record | Gap | Error], None]) -> None:
+        self._engine.read([ops.Read(self.log, after, size)], lambda results: done(results[0]))
+
+    def snapshot(self, cursor: int, count: int, done: Callable[[Page | Error], None]) -> None:
+        self._engine.read([ops.Snapshot(self.log, cursor, count)], lambda results: done(results[0]))
+
+    def pin(self, after: int) -> None:
+        if not self._released:
+            self._engine.pin(self.log, after)
+
+    def release(self) -> None:
+        self._released = True
+        self._engine.release(self.log)
+
+
+class Followed(Feed):
+    __slots__ = ()
+    source: Source
+
+
+class Following:
+    def __init__(self, engine: ops.Engine, hub: Hub) -> None:
+        self.feeds: dict[ops.LogId, Followed] = {}
+        self._engine, self._hub = engine, hub
+        self._unused: dict[Followed, int] = {}  # and when to let each go, the soonest first
+
+    async def open(self, logs: Sequence[ops.LogId]) -> list[Followed]:
+        def follow(batch: Sequence[ops.Op], done: ops.Done) -> None:
+            # The feeds are made in the callback: a record may come before this coroutine runs again.
+            self._engine.write(batch, lambda results: done(list(map(self._opened, missing, results))))
+
+        for feed in filter(None, map(self.feeds.get, logs)):
+            self.mark_unused(feed)
+        while missing := [log for log in logs if log not in self.feeds or not self.feeds[log].source.followed]:
+            await call(follow, *map(ops.Follow, missing))
+        return [self.feeds[log] for log in logs]
+
+    def _opened(self, log: ops.LogId, extent: Any) -> Any:
+        if isinstance(extent, ops.Extent):
+            feed = self.heard_of(log, extent.epoch, extent.head, extent.head_offset)
+            feed.trimmed(extent.floor, extent.floor_offset)
+            feed.source.followed = True
+            self.mark_unused(feed)
+        return extent
+
+    def heard_of(self, log: ops.LogId, epoch: bytes, head: int, offset: int) -> Followed:
+        """The feed of a log that is known to end at `head`."""
+        feed = self.feeds.get(log)
+        if feed is None or feed.head.number != head:  # one that only a pattern kept has missed records since that ended
+            mark, source = Mark(head, offset, self._hub.now()), Source(self._engine, log, epoch)
+            feed = self.feeds[log] = Followed(self._hub, source, log[0] != ops.TOPICS, Mark(0, 0, 0), mark)
+        return feed
+
+    def mark_unused(self, feed: Followed) -> None:
+        """Lets the feed go, sooner or later, unless it has receivers by then."""
+        self._unused.pop(feed, None)
+        if feed.source.followed:
+            self._unused[feed] = self._hub.now() + LINGER
+        elif not feed.receivers:
+            self._release(feed)
+
+    def tick(self) -> None:
+        now, due = self._hub.now(), []
+        for feed, time in self._unused.items():
+            if time > now:
+                break
+            due.append(feed)
+        for feed in due:
+            del self._unused[feed]
+            if not feed.receivers:
+                self._release(feed)
+
+    def _release(self, feed: Followed) -> None:
+        if self.feeds.get(feed.source.log) is feed:
+            del self.feeds[feed.source.log]
+            feed.source.release()

@@ -1,0 +1,59 @@
+"""A receiver as its node knows it: who it is, and what it follows."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from seawall.engine.contract import TOPICS, LogId
+from seawall.events import ReceiverInfo
+from seawall.feeds.link import Link
+from seawall.feeds.receiver import Receiver
+from seawall.node.rules import Kind, Wish
+from seawall.wire.names import readable
+
+
+class Caller(Struct):
+    """The connection that a subscription is for."""
+
+    link: Link
+    address: str
+    on_gone: Callable[["Subscription"], None] = lambda subscription: None
+
+
+class Subscription(Receiver):
+    __slots__ = ("caller", "claim", "durable", "id", "log", "pattern", "wish")
+
+    caller: Caller
+    id: int
+    log: LogId
+    wish: Wish
+    durable: bytes | None
+    claim: int
+    pattern: bytes | None
+    """Set if it stands for a pattern subscription on one topic, for as long as that topic is busy."""
+
+    def info(self, now: int) -> ReceiverInfo:
+        return ReceiverInfo(
+            id=self.id,
+            name=readable(self.wish.name),
+            role=readable(self.wish.role),
+            address=self.caller.address,
+            kind=kind_of(self.log),
+            feed=readable(self.log[1]),
+            durable=None if self.durable is None else readable(self.durable),
+            policy=self.terms.policy,
+            state=self.state,
+            reason=self.reason,
+            offered=self.offered,
+            delivered=self.delivered,
+            conflated=self.conflated,
+            lost=self.lost,
+            lag_events=self.lag_events,
+            lag_bytes=self.lag_bytes,
+            lag_seconds=round(self.lag_seconds(now), 3),
+            send_seconds=round(self.send_seconds, 3),
+        )
+
+
+def kind_of(log: LogId) -> Kind:
+    return "topic" if log[0] == TOPICS else "map"

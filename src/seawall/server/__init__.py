@@ -1,0 +1,1 @@
+"""A node's listeners and settings."""

@@ -1,0 +1,1 @@
+"""The RESP port: Redis's commands, and Seawall's own."""

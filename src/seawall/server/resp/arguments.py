@@ -1,0 +1,40 @@
+"""Reads the arguments of Redis commands, and refuses them in Valkey's words."""
+
+import re
+import time
+
+_INTEGER = re.compile(rb"0|-?[1-9]\d{0,18}")
+INT64 = range(-(2**63), 2**63)
+_DAY = 86_400_000
+
+
+class Refusal(Exception):
+    """An error reply. Its text opens with the code."""
+
+
+def syntax_error() -> Refusal:
+    return Refusal("ERR syntax error")
+
+
+def wrong_arity(name: str) -> Refusal:
+    return Refusal(f"ERR wrong number of arguments for '{name}' command")
+
+
+def text(argument: bytes) -> str:
+    """For quoting in an error, as Valkey does."""
+    return argument[:128].partition(b"\0")[0].decode(errors="surrogateescape")
+
+
+def integer(argument: bytes, fault: str = "value is not an integer or out of range") -> int:
+    if not _INTEGER.fullmatch(argument) or int(argument) not in INT64:
+        raise Refusal(f"ERR {fault}")
+    return int(argument)
+
+
+def ttl(argument: bytes, unit: int, command: str, positive: bool = True) -> int:
+    """Milliseconds, from a count of `unit` of them."""
+    milliseconds = integer(argument) * unit
+    deadline = milliseconds + time.time_ns() // 1_000_000 + _DAY  # the engine's clock may be ahead of this one
+    if (positive and milliseconds <= 0) or milliseconds not in INT64 or deadline not in INT64:
+        raise Refusal(f"ERR invalid expire time in '{command}' command")
+    return milliseconds

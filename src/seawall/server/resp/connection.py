@@ -1,0 +1,322 @@
+"""One socket of the RESP port: commands in, frames out, and a bound on what waits in either direction.
+
+The transport is given one write at a time and keeps no queue of its own. Replies wait in the outbox, by reference,
+while the socket is full; feeds do not write at all then.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol, cast
+
+from seawall.errors import ProtocolError
+from seawall.feeds.link import Link
+from seawall.server.resp.port import MAX_BUFFERED, Port
+from seawall.wire import resp
+from seawall.wire.commands import Command, CommandReader
+from seawall.wire.inline import HttpRequest
+from seawall.wire.limits import KIB, MAX_REQUEST, MAX_REQUEST_BEFORE_AUTH, MIB
+
+MAX_OUTBOX = 32 * MIB
+"""Past this much in unsent replies, a connection's requests wait."""
+
+STUCK_SECONDS = 30
+LINGER_SECONDS = 2
+UNSENT_IN_KERNEL = 128 * KIB
+_JOIN_BELOW = 64 * KIB
+
+_NOT_HTTP = (
+    b"HTTP/1.1 400 Bad Request\r\nContent-Type: text/plain\r\nConnection: close\r\n\r\n"
+    b"This is Seawall's RESP port, which does not speak HTTP.\n"
+)
+
+
+class Session(Protocol):
+    @property
+    def busy(self) -> bool:
+        """Whether it has taken commands that it has not yet answered."""
+
+    def received(self, commands: list[Command]) -> None: ...
+
+    def drained(self) -> None:
+        """The outbox has emptied."""
+
+    def closed(self, reason: str) -> None: ...
+
+
+class Connection(asyncio.Protocol):
+    __slots__ = (
+        "_blocked",
+        "_counted",
+        "_ended",
+        "_outbox",
+        "_reading",
+        "_reason",
+        "_timer",
+        "_tls",
+        "_transport",
+        "_unread",
+        "_unread_size",
+        "address",
+        "heard",
+        "holding",
+        "link",
+        "outbox_size",
+        "port",
+        "reader",
+        "session",
+    )
+
+    def __init__(self, port: Port, start_session: Callable[[Connection], Session]) -> None:
+        self.port = port
+        self.reader = CommandReader(MAX_REQUEST_BEFORE_AUTH if port.needs_token else MAX_REQUEST)
+        self.link: Link | None = None
+        self.holding = False
+        """Set by the session while it wants no more commands; it then calls `release`."""
+        self.heard = True
+        """Set whenever bytes come."""
+        self.outbox_size = 0
+        self._outbox: deque[bytes | memoryview] | None = None
+        self._unread: deque[bytes] | None = None
+        self._unread_size = self._counted = 0
+        self._blocked = self._ended = False
+        self._reading = True
+        self._reason = ""  # why it is closing
+        self._timer: asyncio.TimerHandle | None = None
+        self.session = start_session(self)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._tls = transport.get_extra_info("sslcontext") is not None
+        # TLS needs a limit above zero, or it is never resumed.
+        self._transport.set_write_buffer_limits(*((_JOIN_BELOW, 1) if self._tls else (0, 0)))
+        peer = transport.get_extra_info("peername")
+        self.address = f"{peer[0]}:{peer[1]}" if peer else "memory"
+        self.port.connections.add(self)
+        if self.port.stopping:
+            self.cut_off("the node stopped")
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._reason = self._reason or "its connection closed"
+        self._arm(None)
+        self._drop_input()
+        self.port.output -= self.outbox_size
+        self._outbox, self.outbox_size = None, 0
+        self.port.connections.discard(self)
+        self.session.closed(self._reason)
+        if self.link:
+            self.link.close()
+
+    @property
+    def open(self) -> bool:
+        return not self._reason
+
+    def open_link(self, ordered: bool) -> Link:
+        """Makes the connection fit for feeds. What waits in the kernel is beyond any policy, so little may."""
+        self.link = Link(self.port.node.hub, self, ordered)
+        if self._blocked:
+            self.link.block()
+        sock = self._transport.get_extra_info("socket")
+        with contextlib.suppress(OSError, AttributeError):  # not TCP, or not on this system
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_IN_KERNEL)
+            for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 4)):
+                sock.setsockopt(socket.IPPROTO_TCP, option, value)
+        return self.link
+
+    # Input
+
+    def data_received(self, data: bytes) -> None:
+        self.heard = True
+        if self.holding or self._unread or self._reason:
+            self._keep(data)
+            return
+        reader = self.reader
+        commands = reader.read(data)
+        if commands:
+            self.session.received(commands)
+        if reader.unfinished or self._counted:
+            self._after_partial_read()
+
+    def eof_received(self) -> bool:
+        """A client that has sent all its commands still gets their replies."""
+        self._ended = True
+        if self._reason:
+            self._transport.close()
+        else:
+            self.release()
+        return not self._tls
+
+    def release(self) -> None:
+        """The session can take commands again."""
+        self.holding = False
+        if self._unread or self._ended or self.reader.unfinished or not self._reading:
+            self._read_kept()
+
+    def _read_kept(self) -> None:
+        while self._unread and not (self.holding or self._reason or self.reader.failure):
+            data = self._unread.popleft()
+            self._unread_size -= len(data)
+            if commands := self.reader.read(data):
+                self.session.received(commands)
+        self._after_partial_read()
+        if self._reason:
+            return
+        if not self._reading and self._unread_size <= self._unread_limit():
+            self._reading = True
+            self._arm(None)
+            self._transport.resume_reading()
+        if self._ended and not self.holding:
+            self.finish("its connection closed")
+
+    def _keep(self, data: bytes) -> None:
+        if self._reason or self.reader.failure:
+            return
+        if self._unread is None:
+            self._unread = deque()
+        self._unread.append(data)
+        self._unread_size += len(data)
+        self._count_input()
+        if self._reading and self._unread_size > self._unread_limit():
+            self._reading = False
+            self._transport.pause_reading()
+            self._arm(STUCK_SECONDS, self._check_stuck, self.outbox_size)
+
+    def _unread_limit(self) -> int:
+        """Many clients send a whole pipeline before they read, so input is kept while the replies wait."""
+        roomy = self.outbox_size and self.port.input < MAX_BUFFERED and self.reader.max_request == MAX_REQUEST
+        return MAX_REQUEST if roomy else 256 * KIB
+
+    def _check_stuck(self, outbox_size: int) -> None:
+        if outbox_size and self.outbox_size == outbox_size:
+            self.cut_off("it sends commands and reads no replies")
+        else:
+            self._arm(STUCK_SECONDS, self._check_stuck, self.outbox_size)
+
+    def _after_partial_read(self) -> None:
+        reader = self.reader
+        while reader.read_again and not (self.holding or self._reason):
+            if commands := reader.read(b""):
+                self.session.received(commands)
+        if self._reason:
+            return
+        self._count_input()
+        if self.port.input > MAX_BUFFERED and reader.buffered > MIB:
+            reader.failure = ProtocolError("the node has too many large requests under way: try again")
+        if reader.failure and not self.holding:
+            http = isinstance(reader.failure, HttpRequest)
+            self.write(_NOT_HTTP if http else resp.error(f"ERR Protocol error: {reader.failure}"))
+            self.finish(f"it broke the protocol: {reader.failure}")
+
+    def _count_input(self) -> None:
+        size = self._unread_size + self.reader.buffered
+        self.port.input += size - self._counted
+        self._counted = size
+
+    def _drop_input(self) -> None:
+        self._unread, self._unread_size = None, 0
+        self.reader.discard()
+        self._count_input()
+
+    # Output
+
+    @property
+    def backed_up(self) -> bool:
+        return self.outbox_size > (MAX_OUTBOX if self.port.output < MAX_BUFFERED else 0)
+
+    def write(self, frame: bytes) -> None:
+        if self._blocked or self._reason or self._tls:
+            self.send([frame])
+        else:
+            self._transport.write(frame)
+
+    def send(self, frames: list[bytes]) -> bool:
+        """Returns whether the socket took it all. Large frames are not copied."""
+        if self._reason:
+            return True
+        if not (self._blocked or self._tls):
+            if len(frames) == 1:
+                self._transport.write(frames[0])
+                return not self._blocked
+            if sum(map(len, frames)) < _JOIN_BELOW:
+                self._transport.write(b"".join(frames))
+                return not self._blocked
+            if len(frames) < 64:
+                self._transport.writelines(frames)
+                return not self._blocked
+        if self._outbox is None:
+            self._outbox = deque()
+        self._outbox += frames
+        self._count_output(sum(map(len, frames)))
+        self._write_outbox()
+        return not self._blocked
+
+    def pause_writing(self) -> None:
+        self._blocked = True
+        if self.link:
+            self.link.block()
+
+    def resume_writing(self) -> None:
+        self._blocked = False
+        self._write_outbox()
+        if self._blocked:
+            return
+        if self._reason:
+            self._shut()
+            return
+        if self.link:
+            self.link.unblock()
+        self.session.drained()
+
+    def _write_outbox(self) -> None:
+        outbox = self._outbox
+        while outbox and not self._blocked and not self._transport.is_closing():
+            pieces, size = [], 0
+            while outbox and size < _JOIN_BELOW:
+                piece = outbox.popleft()
+                if len(piece) > 4 * _JOIN_BELOW:  # TLS would encrypt, and so copy, all of it at once
+                    outbox.appendleft(memoryview(piece)[2 * _JOIN_BELOW :])
+                    piece = memoryview(piece)[: 2 * _JOIN_BELOW]
+                pieces.append(piece)
+                size += len(piece)
+            self._count_output(-size)
+            self._transport.write(b"".join(pieces))
+
+    def _count_output(self, change: int) -> None:
+        self.outbox_size += change
+        self.port.output += change
+
+    # Ending
+
+    def finish(self, reason: str) -> None:
+        """Closes once the replies are out."""
+        if not self._reason:
+            self._reason = reason
+            self._drop_input()
+            self._arm(STUCK_SECONDS, self._transport.abort)
+            if not self._reading:
+                self._transport.resume_reading()
+            self.session.closed(reason)
+            if not self._blocked:
+                self._shut()
+
+    def cut_off(self, reason: str) -> None:
+        self._reason = self._reason or f"cut off: {reason}"
+        self._transport.abort()
+
+    def _shut(self) -> None:
+        """Closing with input unread would reset the connection, and the peer could lose the last reply."""
+        if self._ended or self._transport.is_closing() or not self._transport.can_write_eof():
+            self._transport.close()
+        else:
+            self._transport.write_eof()
+            self._arm(LINGER_SECONDS, self._transport.close)
+
+    def _arm(self, delay: float | None, *call: object) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None if delay is None else asyncio.get_running_loop().call_later(delay, *call)  # type: ignore[arg-type]

@@ -1,0 +1,221 @@
+"""A connection that speaks Seawall's own commands: requests with ids, answered in any order. See docs/protocol.md.
+
+It is always read, so that credit and heartbeats get through whatever its requests are waiting for.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from seawall.engine import contract as ops
+from seawall.errors import Error, Invalid, Overloaded
+from seawall.node.calls import ignore
+from seawall.node.holding import Waiter
+from seawall.server.resp.arguments import Refusal, integer
+from seawall.server.resp.connection import Connection
+from seawall.server.resp.native_feeds import NativeFeeds
+from seawall.server.resp.native_requests import READS, WRITES, MakeReply, number
+from seawall.wire import failures, resp
+from seawall.wire.commands import Command
+from seawall.wire.limits import DATABASES, MAX_ARGUMENTS, MAX_KEY, MAX_REQUEST, MAX_TIMEOUT, MAX_VALUE
+from seawall.wire.names import shown
+
+if TYPE_CHECKING:
+    from seawall.server.resp.session import RedisSession
+
+MAX_OPEN_REQUESTS = 50_000
+MAX_OPEN_BYTES = 2 * MAX_REQUEST
+_BEATS = 4
+_PING = resp.push("ping")
+
+
+def hello(session: RedisSession, command: Command) -> None:
+    _, version, client, db, silence = command
+    if version != b"1" or session.version != 3 or session.connection.link:
+        raise Refusal("NOPROTO this node speaks version 1 of Seawall's protocol, on a new connection after HELLO 3")
+    if not 8 <= len(client) <= 64 or integer(db) not in range(DATABASES) or not 100 <= integer(silence) <= 60_000:
+        raise Refusal("ERR SW.HELLO takes a client id of 8 to 64 bytes, a database, and 100 to 60,000 ms of silence")
+    session.connection.session = NativeSession(session.connection, client, int(db), int(silence) / 1000)
+    limits = {"max_value": MAX_VALUE, "max_key": MAX_KEY, "max_request": MAX_REQUEST, "max_arguments": MAX_ARGUMENTS}
+    session.say(resp.encode(limits))
+
+
+class NativeSession:
+    def __init__(self, connection: Connection, client: bytes, db: int, silence: float) -> None:
+        self._connection, self._port, self._node = connection, connection.port, connection.port.node
+        self._client, self._db, self._silence = client, db, silence
+        self._feeds = NativeFeeds(connection, db)
+        self._floor = 0
+        self._open = self._open_bytes = 0  # requests taken and not yet answered
+        self._deferred: list[Command] = []  # those that wait for the outbox to empty
+        self._waiters: dict[int, Waiter] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._quiet_beats = 0
+        self._loop = asyncio.get_running_loop()
+        self._timer = self._loop.call_later(silence / _BEATS, self._beat)
+        self._signals: dict[bytes, Callable[..., None]] = {
+            b"SW.PING": lambda: None,
+            b"SW.DONE": self._raise_floor,
+            b"SW.BYE": self._bye,
+            b"SW.CREDIT": self._feeds.credit,
+            b"SW.UNSUBSCRIBE": self._feeds.unsubscribe,
+        }
+        if older := self._port.clients.get(client):
+            older.finish("its client reconnected")
+        self._port.clients[client] = connection
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._open)
+
+    def received(self, commands: list[Command]) -> None:
+        reads, writes = _Batch(), _Batch()
+        for command in commands:
+            if signal := self._signals.get(command[0]):
+                self._signal(signal, command)
+            elif len(command) < 3 or not (command[1].isdigit() and command[2].isdigit()) or len(command[1]) > 18:
+                self._break_off(f"{shown(command[0])} is not followed by a request's id and timeout")
+            else:
+                try:
+                    self._take(command, reads, writes)
+                except Error as error:
+                    self._answer(int(command[1]), error)
+            if not self._connection.open:
+                break
+        if reads.ops:
+            self._open += len(reads.ops)
+            self._node.read(reads.ops, partial(self._finish, reads))
+        if writes.ops:
+            self._write(writes)
+
+    def drained(self) -> None:
+        if self._deferred:
+            deferred, self._deferred = self._deferred, []
+            self._open -= len(deferred)
+            self._open_bytes -= sum(sum(map(len, command)) for command in deferred)
+            self.received(deferred)
+
+    def closed(self, reason: str) -> None:
+        self._timer.cancel()
+        self._feeds.close(reason)
+        for waiter in self._waiters.values():
+            self._node.holding.cancel(waiter)
+        self._waiters.clear()
+        self._deferred.clear()
+        if self._port.clients.get(self._client) is self._connection:
+            del self._port.clients[self._client]
+
+    def _take(self, command: Command, reads: _Batch, writes: _Batch) -> None:
+        name, id = command[0], int(command[1])
+        if self._port.stopping:
+            return  # unanswered, so its client sends it again to the next node
+        if self._open >= MAX_OPEN_REQUESTS or self._open_bytes > MAX_OPEN_BYTES:
+            if self._connection.outbox_size > MAX_OPEN_BYTES:
+                self._connection.cut_off("it sends requests and reads no replies")
+            raise Overloaded("this connection has too many requests under way")
+        if self._deferred or (self._connection.outbox_size and self._connection.backed_up):
+            self._deferred.append(command)
+            self._open += 1
+            self._open_bytes += sum(map(len, command))
+        elif read := READS.get(name):
+            # After a write of the same read, it goes with that write, and so sees it.
+            (writes if writes.ops and not self._node.may_hold else reads).add(id, *read(self._db, command[3:]))
+        elif write := WRITES.get(name):
+            op, reply = write(self._db, command[3:])
+            writes.add(id, ops.Once(self._client, id, self._floor, op), reply)
+            writes.size += sum(map(len, command))
+            if self._node.may_hold:
+                self._write(writes.hand_over(), min(number(command[2]) / 1000, MAX_TIMEOUT))
+        elif request := self._feeds.requests.get(name):
+            self._open += 1
+            task = self._loop.create_task(self._await(id, request(id, command[3:])))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        else:
+            raise Invalid(f"unknown command {shown(name)}")
+
+    def _write(self, batch: _Batch, timeout: float = MAX_TIMEOUT) -> None:
+        self._open += len(batch.ops)
+        self._open_bytes += batch.size
+        if waiter := self._node.write(batch.ops, partial(self._finish, batch), timeout):
+            self._waiters[batch.ids[0]] = waiter
+
+    def _finish(self, batch: _Batch, results: list[Any]) -> None:
+        self._open -= len(results)
+        self._open_bytes -= batch.size
+        self._waiters.pop(batch.ids[0], None)
+        frames: list[bytes] = []
+        for id, make, result in zip(batch.ids, batch.replies, results, strict=True):
+            reply = resp.error(failures.to_text(result)) if isinstance(result, Error) else make(result)
+            if isinstance(reply, bytes):
+                frames.append(b"*2\r\n:%d\r\n%b" % (id, reply))
+            else:
+                frames += b"*2\r\n:%d\r\n" % id, *reply
+        self._connection.send(frames)
+
+    async def _await(self, id: int, work: Coroutine[Any, Any, resp.Value]) -> None:
+        try:
+            self._answer(id, await work)
+            self._feeds.answered(id)
+        except Error as error:
+            self._answer(id, error)
+        finally:
+            self._open -= 1
+
+    def _answer(self, id: int, result: resp.Value | Error) -> None:
+        reply = resp.error(failures.to_text(result)) if isinstance(result, Error) else resp.encode(result)
+        self._connection.write(b"*2\r\n:%d\r\n%b" % (id, reply))
+
+    def _signal(self, signal: Callable[..., None], command: Command) -> None:
+        try:
+            signal(*map(number, command[1:]))
+        except (Invalid, TypeError) as error:
+            self._break_off(f"bad {command[0].decode()}: {error if isinstance(error, Invalid) else 'wrong arguments'}")
+
+    def _raise_floor(self, floor: int) -> None:
+        self._floor = max(self._floor, floor)
+
+    def _bye(self) -> None:
+        self._connection.finish("its client closed")
+        self._loop.call_soon(self._node.engine.write, [ops.Retire(self._client)], ignore)
+
+    def _break_off(self, fault: str) -> None:
+        self._connection.write(resp.error(f"ERR Protocol error: {fault}"))
+        self._connection.finish(f"it broke the protocol: {fault}")
+
+    def _beat(self) -> None:
+        """Counts beats rather than time, so that a pause of the node's own does not look like the client's silence."""
+        connection = self._connection
+        self._quiet_beats = 0 if connection.heard else self._quiet_beats + 1
+        connection.heard = False
+        if self._quiet_beats >= _BEATS:
+            connection.cut_off(f"its client was silent for {self._silence:g} s")
+            return
+        if not connection.outbox_size:
+            connection.write(_PING)
+        self._timer = self._loop.call_later(self._silence / _BEATS, self._beat)
+
+
+class _Batch:
+    __slots__ = ("ids", "ops", "replies", "size")
+
+    def __init__(self) -> None:
+        self.ids: list[int] = []
+        self.ops: list[ops.Op] = []
+        self.replies: list[MakeReply] = []
+        self.size = 0
+
+    def add(self, id: int, op: ops.Op, reply: MakeReply) -> None:
+        self.ids.append(id)
+        self.ops.append(op)
+        self.replies.append(reply)
+
+    def hand_over(self) -> _Batch:
+        """Moves what it has to a new batch."""
+        batch = _Batch()
+        batch.ids, batch.ops, batch.replies, batch.size = self.ids, self.ops, self.replies, self.size
+        self.ids, self.ops, self.replies, self.size = [], [], [], 0
+        return batch

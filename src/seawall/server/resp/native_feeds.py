@@ -1,0 +1,137 @@
+"""A native connection's feeds, and its requests about receivers."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any, cast
+
+import msgspec
+
+from seawall.engine.contract import TOPICS, LogId
+from seawall.errors import Closed, Invalid
+from seawall.events import Policy
+from seawall.feeds.policies import POLICIES
+from seawall.feeds.window import Window
+from seawall.node.rules import Wish
+from seawall.node.subscription import Caller, Subscription
+from seawall.server.resp.connection import Connection
+from seawall.server.resp.native_requests import MAX_TTL, exactly, map_name, number
+from seawall.wire import resp
+from seawall.wire.framing import NativeFraming
+from seawall.wire.limits import MAX_LABEL
+from seawall.wire.names import shown
+
+RECEIVERS_PER_PAGE = 1000
+
+_LABELS = (b"name", b"role", b"durable")
+_OPTIONS = (*_LABELS, b"on_slow", b"max_lag", b"max_age", b"since", b"claim", b"paused", b"window")
+
+Answer = Coroutine[Any, Any, resp.Value]
+
+
+class NativeFeeds:
+    def __init__(self, connection: Connection, db: int) -> None:
+        self._connection, self._node = connection, connection.port.node
+        self._caller = Caller(connection.open_link(ordered=False), connection.address, self._gone)
+        self._by_id: dict[int, Subscription] = {}
+        self._ids: dict[Subscription, int] = {}
+        self._opening: dict[int, bool] = {}  # and whether each starts paused
+        self.requests: dict[bytes, Callable[[int, list[bytes]], Answer]] = {
+            b"SW.SUBSCRIBE": lambda id, arguments: self._open(id, TOPICS, arguments),
+            b"SW.WATCH": lambda id, arguments: self._open(id, db, arguments),
+            b"SW.PAUSE": lambda id, arguments: self._tell(Subscription.pause, arguments),
+            b"SW.RESUME": lambda id, arguments: self._tell(Subscription.resume, arguments),
+            b"SW.RECEIVERS": lambda id, arguments: self._receivers(arguments),
+            b"SW.DURABLES": lambda id, arguments: self._durables(),
+            b"SW.FORGET": lambda id, arguments: self._node.durables.remove(*exactly(2, arguments)),
+        }
+
+    def credit(self, id: int, taken: int, window: int, stale: int) -> None:
+        if subscription := self._by_id.get(id):
+            subscription.grant(taken, window, stale)
+
+    def unsubscribe(self, id: int) -> None:
+        self._opening.pop(id, None)
+        if subscription := self._by_id.get(id):
+            subscription.close("it unsubscribed")
+
+    def answered(self, id: int) -> None:
+        """Does for a new feed what may send it a push, now that the reply has gone ahead."""
+        subscription = self._by_id.get(id)
+        if subscription and id in self._opening:
+            if self._opening.pop(id):
+                subscription.pause()
+            if subscription.durable is not None:
+                self._node.durables.hold(subscription, subscription.durable)
+
+    def close(self, reason: str) -> None:
+        self._opening.clear()
+        for subscription in list(self._ids):
+            subscription.close(reason)
+
+    def _open(self, id: int, space: int, arguments: list[bytes]) -> Answer:
+        if len(arguments) % 2 == 0:
+            raise Invalid("the request takes a name, and then a value for each option")
+        if id in self._opening or id in self._by_id:
+            raise Invalid(f"feed {id} is already open")
+        log = space, arguments[0] if space == TOPICS else map_name(arguments[0])
+        options = dict(zip(arguments[1::2], arguments[2::2], strict=True))
+        wish, window = _read_wish(options), Window(number(options.get(b"window", b"0")))
+        claim = number(options.get(b"claim", b"0"))
+        self._opening[id] = options.get(b"paused") == b"1"
+        return self._attach(id, log, wish, window, options.get(b"since"), options.get(b"durable"), claim)
+
+    async def _attach(
+        self, id: int, log: LogId, wish: Wish, window: Window, since: bytes | None, durable: bytes | None, claim: int
+    ) -> resp.Value:
+        try:
+            start = await self._node.prepare(log, wish, since, durable, claim)
+        except BaseException:
+            self._opening.pop(id, None)
+            raise
+        if id not in self._opening:
+            raise Closed("the feed was ended before it was open")
+        framing = NativeFraming(id)
+        subscription = self._by_id[id] = self._node.attach(start, self._caller, wish, framing, framing, window)
+        self._ids[subscription] = id
+        return {
+            "epoch": start.feed.source.epoch,
+            "after": subscription.mark.number,
+            "on_slow": start.terms.policy,
+            "max_lag": start.terms.max_lag,
+            "max_age": round(start.terms.max_age * 1000),
+            "claim": start.claim,
+        }
+
+    def _gone(self, subscription: Subscription) -> None:
+        del self._by_id[self._ids.pop(subscription)]
+
+    async def _tell(self, action: Callable[[Subscription], None], arguments: list[bytes]) -> int:
+        subscription = self._by_id.get(number(exactly(1, arguments)[0]))
+        if subscription:
+            action(subscription)
+        return int(subscription is not None)
+
+    async def _receivers(self, arguments: list[bytes]) -> bytes:
+        return msgspec.json.encode(self._node.receivers(number(exactly(1, arguments)[0]), RECEIVERS_PER_PAGE))
+
+    async def _durables(self) -> bytes:
+        return msgspec.json.encode(await self._node.durables.all())
+
+
+def _read_wish(options: dict[bytes, bytes]) -> Wish:
+    for option, value in options.items():
+        if option not in _OPTIONS:
+            raise Invalid(f"{shown(option)} is not an option of a feed")
+        if option in _LABELS and len(value) > MAX_LABEL:
+            raise Invalid(f"{option.decode()} may have {MAX_LABEL} bytes")
+    name, role, on_slow = (
+        options.get(key, b"").decode(errors="surrogateescape") for key in (b"name", b"role", b"on_slow")
+    )
+    if b"on_slow" in options and on_slow not in POLICIES:
+        raise Invalid(f"on_slow={shown(on_slow)} is not a policy: choose one of {', '.join(POLICIES)}")
+    return Wish(
+        name=name,
+        role=role or "client",
+        on_slow=cast(Policy, on_slow) or None,
+        max_lag=number(options.get(b"max_lag", b"0")),
+        max_age=number(options.get(b"max_age", b"0"), high=MAX_TTL) / 1000,
+    )

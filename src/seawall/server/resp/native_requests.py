@@ -1,0 +1,115 @@
+"""The native requests that are one operation of the engine each: the operation, and the reply to its result."""
+
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+from seawall.engine import contract as ops
+from seawall.errors import Invalid
+from seawall.server.resp import replies
+from seawall.server.resp.replies import Reply
+from seawall.wire import resp
+from seawall.wire.limits import MAX_KEY
+from seawall.wire.names import SYSTEM_PREFIX, parse_position, prefix_of, shown
+from seawall.wire.records import Page
+
+SCAN_PLACES = 1000
+MAX_TTL = 2**53
+
+MakeReply = Callable[[Any], Reply]
+Request = tuple[ops.Op, MakeReply]
+
+_NULL = resp.NULL[3]
+
+
+def number(argument: bytes, low: int = 0, high: int = 2**63 - 1) -> int:
+    if len(argument) > 20 or not argument.removeprefix(b"-").isdigit() or not low <= int(argument) <= high:
+        raise Invalid(f"{shown(argument)} is not a whole number from {low} to {high}")
+    return int(argument)
+
+
+def exactly(count: int, arguments: list[bytes]) -> list[bytes]:
+    if len(arguments) != count:
+        raise Invalid(f"the request takes {count} arguments after its id and timeout, and has {len(arguments)}")
+    return arguments
+
+
+def map_name(name: bytes) -> bytes:
+    if b":" in name:
+        raise Invalid(f"a map's name has no colon, and {shown(name)} has")
+    return name
+
+
+def _pairs(arguments: list[bytes]) -> tuple[list[bytes], list[bytes]]:
+    if len(arguments) < 3 or len(arguments) % 2 == 0:
+        raise Invalid("the request needs a value for each key, and at least one key")
+    return arguments[1::2], arguments[2::2]
+
+
+def _values(found: list[bytes | None]) -> Reply:
+    if len(found) == 1 and (value := found[0]) is not None and len(value) < 16_384:
+        return b"*1\r\n$%d\r\n%b\r\n" % (len(value), value)
+    return replies.array(found, _NULL)
+
+
+def _entry(entry: ops.Entry | None) -> Reply:
+    return [b"*3\r\n$%d\r\n" % len(entry.value), entry.value, b"\r\n:%d\r\n:%d\r\n" % entry[1:]] if entry else _NULL
+
+
+def _scan(db: int, arguments: list[bytes]) -> Request:
+    name, cursor = exactly(2, arguments)
+    skip = len(prefix_of(name))
+
+    def reply(page: Page) -> Reply:
+        entries = chain.from_iterable(zip([key[skip:] for key in page.keys], page.values, strict=True))
+        return replies.array(list(entries), _NULL, b"*2\r\n:%d\r\n" % page.cursor)
+
+    return ops.Scan(db, map_name(name), number(cursor), SCAN_PLACES), reply
+
+
+def _set(db: int, arguments: list[bytes]) -> Request:
+    return ops.Set(db, *_pairs(arguments), number(arguments[0], high=MAX_TTL)), resp.integer
+
+
+def _swap(db: int, arguments: list[bytes]) -> Request:
+    key, version, ttl, value = exactly(4, arguments)
+    return ops.Swap(db, key, value, number(version), number(ttl, ops.KEEP_TTL, MAX_TTL)), resp.integer
+
+
+def _increment(db: int, arguments: list[bytes]) -> Request:
+    key, amount = exactly(2, arguments)
+    return ops.Increment(db, key, number(amount, -(2**63))), resp.integer
+
+
+def _publish(db: int, arguments: list[bytes]) -> Request:
+    keys, values = _pairs(arguments)
+    topic = arguments[0]
+    if topic.startswith(SYSTEM_PREFIX):
+        raise Invalid(f"only the node publishes to {shown(topic)}")
+    if not any(keys):
+        return ops.Append(topic, values), resp.bulk
+    if max(map(len, keys)) > MAX_KEY:
+        raise Invalid(f"a message's key may have {MAX_KEY:,} bytes")
+    return ops.Append(topic, values, [key or None for key in keys]), resp.bulk
+
+
+def _ack(db: int, arguments: list[bytes]) -> Request:
+    topic, name, claim, position = exactly(4, arguments)
+    return ops.SaveCursor(topic, name, number(claim), parse_position(position)[1]), resp.integer
+
+
+READS: dict[bytes, Callable[[int, list[bytes]], Request]] = {
+    b"SW.GET": lambda db, keys: (ops.Get(db, keys), _values),
+    b"SW.ENTRY": lambda db, arguments: (ops.Inspect(db, *exactly(1, arguments)), _entry),
+    b"SW.SCAN": _scan,
+    b"SW.COUNT": lambda db, arguments: (ops.Count(db, map_name(*exactly(1, arguments))), resp.integer),
+}
+
+WRITES: dict[bytes, Callable[[int, list[bytes]], Request]] = {
+    b"SW.SET": _set,
+    b"SW.SWAP": _swap,
+    b"SW.DEL": lambda db, keys: (ops.Delete(db, keys), resp.integer),
+    b"SW.INCR": _increment,
+    b"SW.PUBLISH": _publish,
+    b"SW.ACK": _ack,
+}

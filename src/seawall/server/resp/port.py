@@ -1,0 +1,49 @@
+"""What the connections of the RESP port share."""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import time
+from itertools import count
+from typing import TYPE_CHECKING
+
+from seawall.node.node import Node
+
+if TYPE_CHECKING:
+    from seawall.server.resp.connection import Connection
+
+MAX_BUFFERED = 1024 * 1024 * 1024
+"""For all connections' unread input, and again for all their unsent replies."""
+
+
+class Port:
+    def __init__(self, node: Node, token: str | None) -> None:
+        self.node = node
+        self.number = 0
+        self.started = time.monotonic()
+        self.stopping = False
+        self.connections: set[Connection] = set()
+        self.clients: dict[bytes, Connection] = {}
+        """The connection that each native client last opened."""
+        self.ids = count(1)
+        self.input = self.output = 0
+        self.needs_token = token is not None
+        self._token = (token or "").encode(errors="surrogateescape")
+
+    def accepts(self, token: bytes) -> bool:
+        return hmac.compare_digest(token, self._token)
+
+    def drained(self) -> bool:
+        return not any(connection.session.busy for connection in self.connections)
+
+    async def close(self) -> None:
+        for connection in list(self.connections):
+            connection.finish("the node stopped")
+        for _ in range(50):
+            if self.connections:
+                await asyncio.sleep(0.01)
+        for connection in list(self.connections):
+            connection.cut_off("the node stopped")
+        while self.connections:
+            await asyncio.sleep(0)

@@ -1,0 +1,169 @@
+"""Redis's pub/sub commands. A channel is a topic, and each subscription is an ordinary receiver."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
+from typing import TYPE_CHECKING
+
+from seawall.engine import contract as ops
+from seawall.node.calls import call
+from seawall.node.following import Followed
+from seawall.node.node import Start
+from seawall.node.patterns import PatternSubscription
+from seawall.node.rules import Wish
+from seawall.node.subscription import Caller, Subscription
+from seawall.server.resp.arguments import Refusal, text, wrong_arity
+from seawall.wire import glob, resp
+from seawall.wire.commands import Command
+from seawall.wire.framing import RedisFraming
+from seawall.wire.names import SYSTEM_PREFIX
+
+if TYPE_CHECKING:
+    from seawall.server.resp.session import RedisSession
+
+MAX_PATTERNS = 10_000
+
+_topic, _message = itemgetter(1), itemgetter(2)
+
+
+class Subscriber:
+    """One connection's channels and patterns."""
+
+    def __init__(self, session: RedisSession) -> None:
+        self.channels: dict[bytes, Subscription] = {}
+        self.patterns: dict[bytes, PatternSubscription] = {}
+        self._session, self._node = session, session.node
+        self._caller = Caller(session.connection.open_link(ordered=True), session.connection.address)
+
+    def __len__(self) -> int:
+        return len(self.channels) + len(self.patterns)
+
+    def catch_up(self) -> None:
+        """Sends what is ready, so that messages come before the reply to a command that followed them."""
+        self._caller.link.step(self._node.hub.now())
+
+    async def subscribe(self, topics: list[bytes]) -> None:
+        self._node.check_room(len(topics))
+        feeds = await self._node.following.open([(ops.TOPICS, topic) for topic in topics])
+        if self._session.connection.open:
+            for topic, feed in zip(topics, feeds, strict=True):
+                if topic not in self.channels:
+                    self.channels[topic] = self._attach(None, feed)
+                self._confirm(b"subscribe", topic)
+
+    async def psubscribe(self, patterns: list[bytes]) -> None:
+        registry = self._node.patterns
+        if len(registry.by_pattern.keys() | patterns) > MAX_PATTERNS:
+            raise Refusal(f"ERR a node may have {MAX_PATTERNS:,} patterns")
+        for pattern in patterns:
+            glob.matcher(pattern)
+        for pattern in patterns:
+            if pattern not in self.patterns:
+                self.patterns[pattern] = PatternSubscription(pattern, self._caller, partial(self._attach, pattern))
+                registry.add(self.patterns[pattern])
+            self._confirm(b"psubscribe", pattern)
+        await call(self._node.engine.write, registry.follow())
+
+    def unsubscribe(self, topics: list[bytes]) -> None:
+        self._leave(b"unsubscribe", topics or list(self.channels), self._drop_channel)
+
+    def punsubscribe(self, patterns: list[bytes]) -> None:
+        self._leave(b"punsubscribe", patterns or list(self.patterns), self._drop_pattern)
+
+    def use(self, version: int) -> None:
+        by_pattern = [receiver for each in self.patterns.values() for receiver in each.receivers.values()]
+        for receiver in [*self.channels.values(), *by_pattern]:
+            assert isinstance(receiver.framing, RedisFraming)
+            receiver.framing.use(version)
+
+    def close(self, reason: str) -> None:
+        for topic in list(self.channels):
+            self._drop_channel(topic, reason)
+        for pattern in list(self.patterns):
+            self._drop_pattern(pattern, reason)
+
+    def _attach(self, pattern: bytes | None, feed: Followed) -> Subscription:
+        topic = feed.source.log[1]
+        wish = Wish(name=self._session.name.decode(), role="redis")
+        start = Start(feed, self._node.rules.terms("topic", topic, wish))
+        framing = RedisFraming(self._session.version, topic, pattern)
+        return self._node.attach(start, self._caller, wish, framing, pattern=pattern)
+
+    def _leave(self, kind: bytes, names: list[bytes], drop: Callable[[bytes, str], None]) -> None:
+        for name in names:
+            drop(name, "it unsubscribed")
+            self._confirm(kind, name)
+        if not names:
+            self._confirm(kind, None)
+
+    def _drop_channel(self, topic: bytes, reason: str) -> None:
+        if subscription := self.channels.pop(topic, None):
+            subscription.close(reason)
+
+    def _drop_pattern(self, pattern: bytes, reason: str) -> None:
+        if subscription := self.patterns.pop(pattern, None):
+            self._node.patterns.remove(subscription, reason)
+
+    def _confirm(self, kind: bytes, name: bytes | None) -> None:
+        self._session.say(resp.push(kind, name, len(self), version=self._session.version))
+
+
+def publish_run(session: RedisSession, run: list[Command]) -> bool:
+    topics = list(map(_topic, run))
+    same = topics.count(topics[0]) == len(topics)
+    for topic, commands in [(topics[0], run)] if same else groupby(run, _topic):
+        _publish(session, topic, list(map(_message, commands)))
+    return True
+
+
+def _publish(session: RedisSession, topic: bytes, messages: list[bytes]) -> None:
+    count, audience = len(messages), session.node.audience
+    if topic.startswith(SYSTEM_PREFIX):
+        session.say(resp.error(f"ERR only the node publishes to {text(topic)}") * count)
+    else:
+        session.write(ops.Append(topic, messages), lambda _: b":%d\r\n" % audience(topic) * count, count)
+
+
+def publish(session: RedisSession, command: Command) -> None:
+    _publish(session, command[1], command[2:])
+
+
+def subscribe(session: RedisSession, command: Command) -> None:
+    session.wait_for(session.subscriber().subscribe(command[1:]))
+
+
+def psubscribe(session: RedisSession, command: Command) -> None:
+    session.wait_for(session.subscriber().psubscribe(command[1:]))
+
+
+def unsubscribe(session: RedisSession, command: Command) -> None:
+    session.subscriber().unsubscribe(command[1:])
+
+
+def punsubscribe(session: RedisSession, command: Command) -> None:
+    session.subscriber().punsubscribe(command[1:])
+
+
+def channels(session: RedisSession, command: Command) -> None:
+    if len(command) > 3:
+        raise wrong_arity("pubsub|channels")
+    matches = glob.matcher(command[2] if len(command) > 2 else b"*")
+    feeds = session.node.following.feeds.items()
+    session.say(
+        resp.encode([name for (db, name), f in feeds if db == ops.TOPICS and f.source.direct and matches(name)])
+    )
+
+
+def numsub(session: RedisSession, command: Command) -> None:
+    counts: list[bytes | int] = []
+    for topic in command[2:]:
+        feed = session.node.following.feeds.get((ops.TOPICS, topic))
+        counts += topic, feed.source.direct if feed else 0
+    session.say(resp.encode(counts))
+
+
+def numpat(session: RedisSession, command: Command) -> None:
+    session.say(resp.integer(len(session.node.patterns.by_pattern)))

@@ -1,0 +1,304 @@
+"""A Redis client's connection. Its commands become batches for the engine, and their replies go out in order.
+
+All the commands of one read make one batch, and one batch is under way at a time. A run of GETs, SETs or PUBLISHes is
+one operation, so that little Python runs for each.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+from seawall.engine.contract import Op
+from seawall.errors import Error, Overloaded
+from seawall.server.resp import replies
+from seawall.server.resp.arguments import Refusal
+from seawall.server.resp.connection import Connection
+from seawall.server.resp.pubsub import Subscriber
+from seawall.server.resp.replies import Reply
+from seawall.server.resp.table import RUNS, Spec, Trait, look_up
+from seawall.wire import resp
+from seawall.wire.commands import Command
+from seawall.wire.limits import MAX_ARGUMENTS, MAX_REQUEST, MAX_REQUEST_BEFORE_AUTH
+
+HOLD_SECONDS = 5.0
+"""How long a write waits for room in a feed. Redis's protocol carries no timeout."""
+
+_Pending = tuple[Callable[..., Reply], int, int]
+"""What makes a reply from results, how many results it takes, and how many commands it answers."""
+
+_name = itemgetter(0)
+
+
+class _Transaction:
+    __slots__ = ("arguments", "commands", "failed", "size")
+
+    def __init__(self) -> None:
+        self.commands: list[tuple[Spec, Command]] = []
+        self.size = self.arguments = 0
+        self.failed = False
+
+
+class RedisSession:
+    __slots__ = (
+        "_ops",
+        "_plain",
+        "_replies",
+        "_rest",
+        "_subscriber",
+        "_task",
+        "_transaction",
+        "_writes",
+        "authenticated",
+        "busy",
+        "connection",
+        "db",
+        "id",
+        "name",
+        "node",
+        "null",
+        "port",
+        "version",
+    )
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection, self.port, self.node = connection, connection.port, connection.port.node
+        self.id = next(self.port.ids)
+        self.busy = self._writes = False
+        self._ops: list[Op] = []
+        self._replies: list[bytes | _Pending] = []
+        self._rest: list[Command] = []  # read, and waiting for the batch under way
+        self._subscriber: Subscriber | None = None
+        self._task: asyncio.Task[None] | None = None
+        self.reset()
+
+    # What commands do
+
+    def say(self, reply: bytes) -> None:
+        self._replies.append(reply)
+
+    def read(self, op: Op, reply: Callable[[Any], Reply], commands: int = 1) -> None:
+        self._ops.append(op)
+        self._replies.append((reply, 1, commands))
+
+    def write(self, op: Op, reply: Callable[[Any], Reply], commands: int = 1) -> None:
+        self._writes = True
+        self._ops.append(op)
+        self._replies.append((reply, 1, commands))
+
+    def read_all(self, batch: list[Op], reply: Callable[..., Reply]) -> None:
+        self._ops += batch
+        self._replies.append((reply, len(batch), 1))
+
+    def write_all(self, batch: list[Op], reply: Callable[..., Reply]) -> None:
+        self._writes = True
+        self.read_all(batch, reply)
+
+    def wait_for(self, work: Coroutine[Any, Any, None]) -> None:
+        """Runs a command that has to await the node. Later commands wait for it."""
+        self._task = asyncio.create_task(self._await(work))
+
+    def subscriber(self) -> Subscriber:
+        if self._subscriber is None:
+            self._subscriber = Subscriber(self)
+        return self._subscriber
+
+    @property
+    def only_subscribing(self) -> bool:
+        return self.version == 2 and bool(self._subscriber)
+
+    def use(self, version: int) -> None:
+        self.version, self.null = version, resp.NULL[version]
+        if self._subscriber:
+            self._subscriber.use(version)
+
+    def set_authenticated(self, authenticated: bool) -> None:
+        self.authenticated = authenticated
+        self.connection.reader.max_request = MAX_REQUEST if authenticated else MAX_REQUEST_BEFORE_AUTH
+
+    def reset(self) -> None:
+        if self._subscriber:
+            self._subscriber.close("it reset its connection")
+        self.db, self.name = 0, b""
+        self._transaction: _Transaction | None = None
+        self.use(2)
+        self.set_authenticated(not self.port.needs_token)
+        self._note_mode()
+
+    def multi(self) -> None:
+        if self._transaction:
+            raise Refusal("ERR MULTI calls can not be nested")
+        self._transaction = _Transaction()
+        self.say(resp.OK)
+
+    def exec(self) -> None:
+        transaction = self._end_transaction("EXEC")
+        if transaction.failed:
+            raise Refusal("EXECABORT Transaction discarded because of previous errors.")
+        self.say(b"*%d\r\n" % len(transaction.commands))
+        for spec, command in transaction.commands:
+            self._handle(spec, command)
+
+    def discard(self) -> None:
+        self._end_transaction("DISCARD")
+        self.say(resp.OK)
+
+    # As the connection's session
+
+    def received(self, commands: list[Command]) -> None:
+        if self.port.stopping:
+            self._replies.append(replies.failure(Overloaded("the node is stopping", retry_after=1)) * len(commands))
+        elif len(commands) > 1:
+            self._plan_all(commands)
+        else:
+            run = RUNS.get(commands[0][0])
+            if not (run and self._plain and len(commands[0]) == run[0] and run[1](self, commands)):
+                self._plan(commands[0])
+
+        if self._task:
+            self.busy = self.connection.holding = True
+        elif self._writes:
+            self.busy = self.connection.holding = True
+            self.node.write(self._ops, self._finish, HOLD_SECONDS)
+        else:
+            replies_before = self._replies
+            self.node.read(self._ops, self._finish)
+            if self._replies is replies_before:
+                self.busy = self.connection.holding = True
+
+    def drained(self) -> None:
+        if self.connection.holding and not self.busy:
+            self._go_on()
+
+    def closed(self, reason: str) -> None:
+        self._rest = []
+        if self._subscriber:
+            self._subscriber.close(reason)
+
+    def _plan_all(self, commands: list[Command]) -> None:
+        planned = 0
+        for name, group in groupby(commands, _name):
+            same, run = list(group), RUNS.get(name)
+            if run and self._plain and set(map(len, same)) == {run[0]} and run[1](self, same):
+                planned += len(same)
+                continue
+            for command in same:
+                taken = self._plan(command)
+                planned += taken
+                if not taken or self._task or self.connection.session is not self or not self.connection.open:
+                    self._rest = commands[planned:]
+                    return
+
+    def _plan(self, command: Command) -> bool:
+        """Returns false if the command must first wait for the replies to those before it."""
+        transaction = self._transaction
+        try:
+            spec = look_up(command)
+            traits = spec.traits
+            if traits is not Trait.NONE and Trait.ALONE in traits and self._replies:
+                return False
+            if not self._plain:
+                self._check_mode(spec)
+            if transaction and Trait.NOT_QUEUED not in traits:
+                self._queue(transaction, spec, command)
+                return True
+        except Refusal as refusal:
+            if transaction:
+                transaction.failed = True
+            self.say(resp.error(str(refusal)))
+            return True
+        if self._subscriber and not self._replies:
+            self._subscriber.catch_up()
+        self._handle(spec, command)
+        if traits is not Trait.NONE:
+            self._note_mode()
+        return True
+
+    def _check_mode(self, spec: Spec) -> None:
+        if not self.authenticated and Trait.BEFORE_AUTH not in spec.traits:
+            raise Refusal("NOAUTH Authentication required.")
+        if self.only_subscribing and Trait.WHILE_SUBSCRIBED not in spec.traits:
+            raise Refusal(
+                f"ERR Can't execute '{spec.name}': only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET "
+                "are allowed in this context"
+            )
+
+    def _note_mode(self) -> None:
+        self._plain = self.authenticated and not self._transaction and not self.only_subscribing
+
+    def _queue(self, transaction: _Transaction, spec: Spec, command: Command) -> None:
+        if Trait.NOT_IN_MULTI in spec.traits:
+            raise Refusal("ERR Command not allowed inside a transaction")
+        transaction.size += sum(map(len, command))
+        transaction.arguments += len(command)
+        if transaction.size > MAX_REQUEST or transaction.arguments > MAX_ARGUMENTS:
+            transaction.commands.clear()
+            raise Refusal("ERR the transaction is larger than one command may be")
+        transaction.commands.append((spec, command))
+        self.say(b"+QUEUED\r\n")
+
+    def _end_transaction(self, name: str) -> _Transaction:
+        transaction, self._transaction = self._transaction, None
+        if not transaction:
+            raise Refusal(f"ERR {name} without MULTI")
+        return transaction
+
+    def _handle(self, spec: Spec, command: Command) -> None:
+        try:
+            spec.handler(self, command)
+        except (Refusal, Error) as error:
+            self._refuse(error)
+
+    def _refuse(self, error: Refusal | Error) -> None:
+        self.say(replies.failure(error) if isinstance(error, Error) else resp.error(str(error)))
+
+    async def _await(self, work: Coroutine[Any, Any, None]) -> None:
+        try:
+            await work
+        except (Refusal, Error) as error:
+            self._refuse(error)
+        self._task = None
+        self._note_mode()
+        self._finish([])
+
+    def _finish(self, results: list[Any]) -> None:
+        frames: list[bytes] = []
+        pending, at = self._replies, 0
+        self._ops, self._replies, self._writes = [], [], False
+        for item in pending:
+            if isinstance(item, bytes):
+                frames.append(item)
+                continue
+            make, count, commands = item
+            mine = results[at : at + count]
+            at += count
+            for result in mine:
+                if isinstance(result, Error):
+                    frames.append(replies.failure(result) * commands)
+                    break
+            else:
+                reply = make(*mine)
+                frames += (reply,) if isinstance(reply, bytes) else reply
+        if frames and not self.connection.send(frames) and self.connection.backed_up:
+            self.busy, self.connection.holding = False, True
+        elif self.busy or self._rest:
+            self._go_on()
+
+    def _go_on(self) -> None:
+        self.busy = False
+        if self._rest:
+            # On a later turn: a pipeline of commands that must each run alone would otherwise nest without end.
+            self.busy = self.connection.holding = True
+            asyncio.get_running_loop().call_soon(self._take_rest)
+        else:
+            self.connection.release()
+
+    def _take_rest(self) -> None:
+        commands, self._rest = self._rest, []
+        connection = self.connection
+        self.busy = connection.holding = False
+        if commands and connection.open:
+            connection.session.received(commands)
+        if not connection.holding:
+            connection.release()

@@ -1,0 +1,102 @@
+"""Builds a node from its settings, listens for it, and shuts it down in order."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import socket
+import ssl
+from pathlib import Path
+
+from seawall.engine.embedded import Bounds, EmbeddedEngine
+from seawall.errors import Invalid
+from seawall.feeds.terms import Thresholds
+from seawall.node.node import Node
+from seawall.node.rules import Rules
+from seawall.server.resp.connection import Connection
+from seawall.server.resp.port import Port
+from seawall.server.resp.session import RedisSession
+from seawall.server.settings import Settings
+from seawall.server.webhook import Webhook
+
+BACKLOG = 65_535  # the system may allow fewer
+DRAIN_SECONDS = 3.0
+
+
+class Server:
+    def __init__(self, settings: Settings, on_disk: bool = True) -> None:
+        self._settings = settings
+        self._tls = _tls_context(settings)
+        bounds = Bounds(
+            max_memory=settings.max_memory or _memory_available() // 2,
+            log_bytes=settings.log_bytes,
+            history_bytes=settings.history_bytes,
+            history_age=settings.history_age,
+            spool_age=settings.spool_age,
+        )
+        thresholds = Thresholds(
+            seconds=settings.slow_after,
+            send_seconds=settings.slow_send,
+            events=settings.slow_events,
+            size=settings.slow_bytes,
+        )
+        engine = EmbeddedEngine(settings.data if on_disk else None, bounds)
+        self.node = Node(engine, Rules(settings.rules, thresholds), settings.feed_memory, settings.durable_expiry)
+        self.port = Port(self.node, settings.token)
+        self._listener: asyncio.Server | None = None
+        self._webhook = Webhook(settings.alert_webhook) if settings.alert_webhook else None
+        if self._webhook:
+            self.node.alerts.listeners.append(self._webhook.post)
+
+    async def listen(self) -> str:
+        """Returns the URL at which clients reach the node."""
+        host, number = self._settings.host, self._settings.port
+        try:
+            self._listener = await asyncio.get_running_loop().create_server(
+                self._connection, host, number, backlog=BACKLOG, ssl=self._tls
+            )
+        except OSError as error:
+            advice = ": stop what is using it, or choose another with --port" if error.errno == errno.EADDRINUSE else ""
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise Invalid(f"cannot listen on {host} port {number}: {cause}{advice}") from None
+        self.port.number = self._listener.sockets[0].getsockname()[1]
+        return f"{'seawalls' if self._tls else 'seawall'}://{f'[{host}]' if ':' in host else host}:{self.port.number}"
+
+    async def adopt(self, sock: socket.socket) -> None:
+        """Serves a socket that is already connected."""
+        await asyncio.get_running_loop().connect_accepted_socket(self._connection, sock)
+
+    async def close(self) -> None:
+        """Takes no more requests, answers those it has taken, and makes the data safe."""
+        if self._listener:
+            self._listener.close()
+        self.port.stopping = True
+        if self.port.connections:
+            await self.node.drain(self.port.drained, DRAIN_SECONDS)
+        await self.port.close()
+        await self.node.close()
+        if self._webhook:
+            await self._webhook.close()
+
+    def _connection(self) -> Connection:
+        return Connection(self.port, RedisSession)
+
+
+def _tls_context(settings: Settings) -> ssl.SSLContext | None:
+    if not settings.tls_cert:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+    except OSError as error:
+        files = " and ".join(str(path) for path in (settings.tls_cert, settings.tls_key) if path)
+        raise Invalid(f"cannot load a PEM certificate and its unencrypted key from {files}: {error}") from None
+    return context
+
+
+def _memory_available() -> int:
+    """The machine's memory, or the container's limit if that is less."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with contextlib.suppress(OSError, ValueError):
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory

@@ -1,0 +1,188 @@
+"""A node's settings, defined once. A flag wins over its `SEAWALL_*` variable, and that over the TOML file."""
+
+# ruff: noqa: RUF009  (`_setting` makes a dataclass field, not a shared default)
+
+import difflib
+import ipaddress
+import os
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, get_args
+
+from seawall.errors import Invalid
+from seawall.events import Policy
+from seawall.node.rules import Kind, Rule
+from seawall.wire import glob
+from seawall.wire.limits import MIB
+from seawall.wire.names import shown
+from seawall.wire.quantities import parse_duration, parse_size
+
+GIB = 1024 * MIB
+Parser = Callable[[str], Any]
+
+
+def _whole(low: int, high: int) -> Parser:
+    def parse(text: str) -> int:
+        digits = text.strip()
+        if not (digits.isascii() and digits.isdigit() and len(digits) < 20 and low <= int(digits) <= high):
+            raise Invalid(f"{shown(text)} is not a whole number from {low:,} to {high:,}")
+        return int(digits)
+
+    return parse
+
+
+def _size(text: str) -> int:
+    if not 1024 <= (size := parse_size(text)) < 1 << 60:
+        raise Invalid(f"{shown(text)} is out of range: a size is at least 1KB, and needs its unit")
+    return size
+
+
+def _duration(text: str) -> float:
+    if not 0.001 <= (duration := parse_duration(text)) <= 3650 * 86400:
+        raise Invalid(f"{shown(text)} is out of range: a duration is from 1ms to 3650d")
+    return duration
+
+
+def _one_of(*choices: str) -> Parser:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise Invalid(f"{shown(text)} is not one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def _text(text: str) -> str:
+    if not text.strip():
+        raise Invalid("it is empty: give it a value, or leave it out")
+    return text
+
+
+def _path(text: str) -> Path:
+    return Path(_text(text)).expanduser()
+
+
+def _url(text: str) -> str:
+    if not text.startswith(("http://", "https://")):
+        raise Invalid("it must start with http:// or https://")
+    return text
+
+
+def _glob(text: str) -> str:
+    glob.matcher(text.encode())
+    return text
+
+
+def _setting(default: Any, parse: Parser, metavar: str, help: str, secret: bool = False) -> Any:
+    return field(default=default, repr=not secret, metadata={"parse": parse, "metavar": metavar, "help": help})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    host: str = _setting("127.0.0.1", _text, "ADDRESS", "The address to listen on. Any but loopback needs a token.")
+    port: int = _setting(7379, _whole(0, 65535), "PORT", "The port for RESP; 0 takes any free one.")
+    http_port: int = _setting(7380, _whole(0, 65535), "PORT", "Reserved for HTTP. Nothing listens on it.")
+    data: Path = _setting(Path("seawall-data"), _path, "DIR", "The data folder.")
+    token: str | None = _setting(None, _text, "TEXT", "What clients must give to AUTH.", secret=True)
+    tls_cert: Path | None = _setting(None, _path, "FILE", "A PEM certificate chain. With it, the port takes only TLS.")
+    tls_key: Path | None = _setting(None, _path, "FILE", "Its private key, unless that is in the same file.")
+    max_memory: int | None = _setting(
+        None, _size, "SIZE", "Memory for maps and topic names, past which writes are refused; by default half of all."
+    )
+    feed_memory: int = _setting(64 * MIB, _size, "SIZE", "The memory budget that all feeds share.")
+    history_age: float = _setting(3600, _duration, "TIME", "How long a topic keeps messages, and is kept when idle.")
+    history_bytes: int = _setting(256 * MIB, _size, "SIZE", "The most history that one topic keeps.")
+    spool_age: float = _setting(3600, _duration, "TIME", "How long events are kept for a receiver that lags.")
+    log_bytes: int = _setting(
+        4 * GIB, _size, "SIZE", "The cap on all history and spools; never over a quarter of the free disk."
+    )
+    durable_expiry: float = _setting(7 * 86400, _duration, "TIME", "How long an absent durable receiver is kept.")
+    slow_after: float = _setting(1, _duration, "TIME", "A receiver this far behind is slow.")
+    slow_send: float = _setting(0.5, _duration, "TIME", "So is one whose sends take this long.")
+    slow_events: int = _setting(1_000_000, _whole(1, 10**15), "N", "So is one this many events behind.")
+    slow_bytes: int = _setting(64 * MIB, _size, "SIZE", "So is one this many bytes behind.")
+    alert_webhook: str | None = _setting(None, _url, "URL", "Where to POST alerts about receivers.", secret=True)
+    log_level: str = _setting("info", _one_of("debug", "info", "warning", "error"), "LEVEL", "How much to log.")
+    rules: tuple[Rule, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.token and not _is_loopback(self.host):
+            raise Invalid(f"listening on {shown(self.host)} lets other machines in: set a token (SEAWALL_TOKEN)")
+        if self.tls_key and not self.tls_cert:
+            raise Invalid("tls_key is set without tls_cert: give both")
+
+
+FLAGS = {setting.name: setting for setting in fields(Settings) if setting.metadata}
+
+_PARSERS: dict[str, Parser] = {name: setting.metadata["parse"] for name, setting in FLAGS.items()}
+_RULE_PARSERS: dict[str, Parser] = {
+    "feed": _glob,
+    "name": _glob,
+    "role": _glob,
+    "kind": _one_of(*get_args(Kind)),
+    "on_slow": _one_of(*get_args(Policy)),
+    "max_lag": _whole(1, 10**15),
+    "max_age": _duration,
+    "allow_block": lambda text: _one_of("true", "false")(text) == "true",
+} | {name: parse for name, parse in _PARSERS.items() if name.startswith("slow_")}
+
+
+def load(flags: Mapping[str, str | None], config: Path | None, environment: Mapping[str, str] = os.environ) -> Settings:
+    values = _read_file(config) if config else {}
+    for name, parse in _PARSERS.items():
+        variable = f"SEAWALL_{name.upper()}"
+        if (text := flags.get(name)) is not None:
+            values[name] = _parsed(parse, text, f"--{name.replace('_', '-')}")
+        elif variable in environment:
+            values[name] = _parsed(parse, environment[variable], variable)
+    return Settings(**values)
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise Invalid(f"cannot read the settings file {path}: {error.strerror}") from None
+    except (UnicodeError, tomllib.TOMLDecodeError, RecursionError) as error:
+        raise Invalid(f"{path} is not TOML in UTF-8: {error}") from None
+    rules = table.pop("rules", [])
+    if not isinstance(rules, list) or not all(isinstance(rule, dict) for rule in rules):
+        raise Invalid(f"{path}: start each rule with the line [[rules]]")
+    values = _read_table(table, _PARSERS, str(path))
+    values = {name: path.parent / value if isinstance(value, Path) else value for name, value in values.items()}
+    rules = [Rule(**_read_table(rule, _RULE_PARSERS, f"{path}, rule {n}")) for n, rule in enumerate(rules, 1)]
+    return values | {"rules": tuple(rules)}
+
+
+def _read_table(table: dict[str, Any], parsers: dict[str, Parser], where: str) -> dict[str, Any]:
+    values = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name not in parsers:
+            close = difflib.get_close_matches(name.lower(), parsers, 1)
+            hint = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(parsers)}"
+            if name in _PARSERS:
+                hint = "move it above the first [[rules]]"
+            raise Invalid(f"{where}: {shown(key)} is not a setting here: {hint}")
+        if name in values:
+            raise Invalid(f"{where}: {name} is set twice")
+        if not isinstance(value, str | int | float) or (name == "token" and not isinstance(value, str)):
+            raise Invalid(f"{where}: {name} takes one value, with text in quotes")
+        values[name] = _parsed(parsers[name], str(value), f"{where}: {name}")
+    return values
+
+
+def _parsed(parse: Parser, text: str, where: str) -> Any:
+    try:
+        return parse(text)
+    except Invalid as error:
+        raise Invalid(f"{where}: {error}") from None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,72 @@
+"""POSTs alerts to the operator's URL, from a thread and a bounded queue, so that a slow hook cannot slow the node."""
+
+import asyncio
+import http.client
+import logging
+import threading
+import time
+import urllib.request
+from collections import deque
+
+import msgspec
+
+from seawall.events import Alert
+
+log = logging.getLogger("seawall.webhook")
+
+MAX_QUEUED = 10_000
+PER_POST = 500
+TIMEOUT = 5.0
+MAX_PAUSE = 30.0
+
+
+class Webhook:
+    """The body is `{"alerts": [...], "dropped": N}`, where N alerts before these did not fit the queue."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._queue: deque[Alert] = deque(maxlen=MAX_QUEUED)
+        self._dropped = 0
+        self._changed = threading.Condition()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def post(self, alerts: list[Alert]) -> None:
+        with self._changed:
+            self._dropped += max(0, len(self._queue) + len(alerts) - MAX_QUEUED)
+            self._queue.extend(alerts)
+            self._changed.notify()
+
+    async def close(self) -> None:
+        with self._changed:
+            self._closing.set()
+            self._changed.notify()
+        await asyncio.to_thread(self._thread.join, 1)
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue or self._closing.is_set())
+                alerts = [self._queue.popleft() for _ in range(min(PER_POST, len(self._queue)))]
+                dropped, self._dropped = self._dropped, 0
+            if not alerts or not self._deliver(msgspec.json.encode({"alerts": alerts, "dropped": dropped})):
+                return
+
+    def _deliver(self, body: bytes) -> bool:
+        """Tries until the hook takes it. Returns false if the node stops first."""
+        pause, logged = 0.25, -MAX_PAUSE
+        while True:
+            try:
+                request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
+                urllib.request.urlopen(request, timeout=TIMEOUT).close()
+                return True
+            except (OSError, ValueError, http.client.HTTPException) as error:
+                if time.monotonic() - logged >= MAX_PAUSE:
+                    logged = time.monotonic()
+                    # Not the error's own text, which can quote the URL and so a secret in it.
+                    cause = getattr(error, "reason", type(error).__name__)
+                    log.warning("the alert webhook failed (%s); trying again", cause)
+            if self._closing.wait(pause):
+                return False
+            pause = min(2 * pause, MAX_PAUSE)

@@ -1,0 +1,94 @@
+"""How a feed's events and notices look on the wire, for Redis subscribers and for Seawall's own clients."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Protocol
+
+from seawall.errors import Error
+from seawall.wire import failures, resp
+
+
+class Framing(Protocol):
+    format: bytes
+    """Framings with the same format encode an event to the same bytes, so they share them."""
+
+    def encode(self, stamps: list[int], keys: list[bytes | None], values: list[bytes | None]) -> list[bytes]:
+        """One piece for each event."""
+
+
+class Notices(Protocol):
+    """What a protocol that can tell its receiver more than the events has to say. Each call gives a frame."""
+
+    def header(self, now: int, numbers: int | Sequence[int], count: int) -> bytes:
+        """What goes before `count` encoded events."""
+
+    def loss(self, count: int | None, after: int, reason: str) -> bytes: ...
+
+    def reset(self, after: int, reason: str) -> bytes: ...
+
+    def entries(self, keys: list[bytes], values: list[bytes]) -> bytes: ...
+
+    def synced(self, number: int) -> bytes: ...
+
+    def state(self, state: str, reason: str, events: int, size: int, seconds: float) -> bytes: ...
+
+    def end(self, error: Error) -> bytes: ...
+
+
+class RedisFraming:
+    __slots__ = ("format",)
+
+    def __init__(self, version: int, topic: bytes, pattern: bytes | None = None) -> None:
+        words = (b"message", topic) if pattern is None else (b"pmessage", pattern, topic)
+        self.format = resp.push(*words, None).removesuffix(resp.NULL[3])
+        self.use(version)
+
+    def use(self, version: int) -> None:
+        self.format = (b">" if version == 3 else b"*") + self.format[1:]
+
+    def encode(self, stamps: list[int], keys: list[bytes | None], values: list[bytes | None]) -> list[bytes]:
+        start = self.format
+        return [b"%b$%d\r\n%b\r\n" % (start, len(value), value) for value in values if value is not None]
+
+
+class NativeFraming:
+    """Both the framing and the notices of docs/protocol.md."""
+
+    __slots__ = ("_feed", "_header")
+    format = b""
+
+    def __init__(self, feed: int) -> None:
+        self._feed = feed
+        self._header = b">5\r\n+events\r\n:%d\r\n" % feed
+
+    def encode(self, stamps: list[int], keys: list[bytes | None], values: list[bytes | None]) -> list[bytes]:
+        return [
+            b":%d\r\n_\r\n$%d\r\n%b\r\n" % (stamp, len(value), value)
+            if key is None and value is not None
+            else b":%d\r\n%b%b" % (stamp, resp.encode(key), resp.encode(value))
+            for stamp, key, value in zip(stamps, keys, values, strict=True)
+        ]
+
+    def header(self, now: int, numbers: int | Sequence[int], count: int) -> bytes:
+        if isinstance(numbers, int):
+            return b"%b:%d\r\n:%d\r\n*%d\r\n" % (self._header, now, numbers, 3 * count)
+        return b"%b:%d\r\n%b*%d\r\n" % (self._header, now, resp.encode(numbers), 3 * count)
+
+    def loss(self, count: int | None, after: int, reason: str) -> bytes:
+        return resp.push("loss", self._feed, count, after, reason)
+
+    def reset(self, after: int, reason: str) -> bytes:
+        return resp.push("reset", self._feed, after, reason)
+
+    def entries(self, keys: list[bytes], values: list[bytes]) -> bytes:
+        body = b"".join(map(resp.bulk, chain.from_iterable(zip(keys, values, strict=True))))
+        return b">3\r\n+entries\r\n:%d\r\n*%d\r\n%b" % (self._feed, 2 * len(keys), body)
+
+    def synced(self, number: int) -> bytes:
+        return resp.push("synced", self._feed, number)
+
+    def state(self, state: str, reason: str, events: int, size: int, seconds: float) -> bytes:
+        return resp.push("state", self._feed, state, reason, events, size, round(seconds * 1000))
+
+    def end(self, error: Error) -> bytes:
+        return resp.push("end", self._feed, failures.to_text(error))

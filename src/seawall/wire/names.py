@@ -1,0 +1,44 @@
+"""How names and positions are spelt: Redis keys as maps and keys, positions as epochs and numbers."""
+
+import re
+
+from seawall.errors import Invalid
+
+SYSTEM_PREFIX = b"__seawall__:"
+NO_POSITION = "0-0"
+
+_POSITION = re.compile(rb"([0-9a-z.]{1,40})-(\d{1,18})")
+
+
+def map_of(key: bytes) -> bytes:
+    """The map that a Redis key belongs to. The default map's name is empty."""
+    name, colon, _ = key.partition(b":")
+    return name if colon else b""
+
+
+def prefix_of(map_name: bytes) -> bytes:
+    """What the Redis keys of a map's entries have before the entry's own key."""
+    return map_name + b":" if map_name else b""
+
+
+def format_position(epoch: bytes, number: int) -> bytes:
+    return b"%b-%d" % (epoch, number)
+
+
+def parse_position(position: bytes) -> tuple[bytes, int]:
+    match = _POSITION.fullmatch(position)
+    if not match:
+        raise Invalid(f"{shown(position)} is not a position: pass an event's position, unchanged")
+    return match[1], int(match[2])
+
+
+def shown(text: bytes | str) -> str:
+    """A user's text, quoted and cut short, so that it is safe in a log line or an error."""
+    start = text[:100].decode(errors="backslashreplace") if isinstance(text, bytes) else text[:100]
+    return repr(start) + ("..." if len(text) > 100 else "")
+
+
+def readable(text: bytes | str) -> str:
+    """A user's text as valid Unicode, for a report. Bytes that are not UTF-8 are escaped."""
+    raw = text if isinstance(text, bytes) else text.encode(errors="surrogateescape")
+    return raw.decode(errors="backslashreplace")
