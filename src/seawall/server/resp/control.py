@@ -91,6 +91,8 @@ def hello(session: RedisSession, command: Command) -> None:
 
 def select(session: RedisSession, command: Command) -> None:
     db = arguments.integer(command[1])
+    if db not in range(-(2**31), 2**31):
+        raise Refusal("ERR value is out of range, value must between -2147483648 and 2147483647")
     if db not in range(DATABASES):
         raise Refusal("ERR DB index is out of range")
     session.db = db

@@ -118,7 +118,7 @@ def expire(session: RedisSession, command: Command) -> None:
     only: set[Any] = set()
     for option in command[3:]:
         if option.upper() not in (b"NX", b"XX", b"GT", b"LT"):
-            raise Refusal(f"ERR Unsupported option {arguments.text(option)}")
+            raise Refusal(f"ERR Unsupported option {arguments.text(option)}".strip("\r\n"))
         only.add(option.upper().decode())
     if "NX" in only and len(only) > 1:
         raise Refusal("ERR NX and XX, GT or LT options at the same time are not compatible")
@@ -152,9 +152,7 @@ def scan(session: RedisSession, command: Command) -> None:
     if not command[1].isdigit() or len(command[1]) > 20 or int(command[1]) >= 2**64:
         raise Refusal("ERR invalid cursor")
     pattern, count, kind = b"*", 10, b"string"
-    if len(command) % 2:
-        raise syntax_error()
-    for option, argument in zip(command[2::2], command[3::2], strict=True):
+    for option, argument in zip(command[2::2], command[3::2], strict=False):
         match option.upper():
             case b"MATCH":
                 pattern = argument
@@ -164,6 +162,8 @@ def scan(session: RedisSession, command: Command) -> None:
                 kind = argument.lower()
             case _:
                 raise syntax_error()
+    if len(command) % 2:
+        raise syntax_error()
     matches = glob.matcher(pattern)
 
     def reply(page: Page) -> Reply:

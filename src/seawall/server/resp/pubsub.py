@@ -15,7 +15,7 @@ from seawall.node.node import Start
 from seawall.node.patterns import PatternSubscription
 from seawall.node.rules import Wish
 from seawall.node.subscription import Caller, Subscription
-from seawall.server.resp.arguments import Refusal, text, wrong_arity
+from seawall.server.resp.arguments import Refusal, text
 from seawall.wire import glob, resp
 from seawall.wire.commands import Command
 from seawall.wire.framing import RedisFraming
@@ -149,7 +149,7 @@ def punsubscribe(session: RedisSession, command: Command) -> None:
 
 def channels(session: RedisSession, command: Command) -> None:
     if len(command) > 3:
-        raise wrong_arity("pubsub|channels")
+        raise Refusal(f"ERR unknown subcommand or wrong number of arguments for '{text(command[1])}'. Try PUBSUB HELP.")
     matches = glob.matcher(command[2] if len(command) > 2 else b"*")
     feeds = session.node.following.feeds.items()
     session.say(

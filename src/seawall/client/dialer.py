@@ -1,0 +1,61 @@
+"""Opens connections to a fabric's nodes, one after another."""
+
+import asyncio
+import os
+import random
+import secrets
+
+from seawall.client import memory
+from seawall.client.address import Address
+from seawall.client.stream import Owner, Stream, pack
+from seawall.errors import Denied, Unavailable
+
+
+class Dialer:
+    def __init__(self, address: Address, silence: float, timeout: float) -> None:
+        self.address = address
+        self._silence = silence
+        self._timeout = min(timeout, silence) / max(1, len(address.nodes))
+        self._private = None if address.nodes else memory.start()
+        self._next = random.SystemRandom().randrange(len(address.nodes) or 1)
+        login = (b"AUTH", b"default", address.token.encode(errors="surrogateescape")) if address.token else ()
+        hello = pack((b"SW.HELLO", 1, secrets.token_bytes(16), address.db, round(silence * 1000)))
+        self._greeting = pack((b"HELLO", 3, *login)) + hello
+
+    async def dial(self, owner: Owner) -> Stream:
+        """Tries each node once."""
+        for _ in self.address.nodes or [None]:
+            try:
+                async with asyncio.timeout(self._timeout):
+                    return await self._open(owner)
+            except TimeoutError:
+                cause = f"no answer in {self._timeout:g} s"
+            except ConnectionRefusedError as error:
+                cause = f"{os.strerror(error.errno or 0)}; is `seawall serve` running?"
+            except (OSError, Unavailable) as error:
+                cause = str(error) or "the connection was closed; does the URL's scheme match the node's use of TLS?"
+            except Denied as error:
+                raise Denied(f"{self.address}: {error}") from None
+        raise Unavailable(f"cannot connect to {self.address}: {cause}")
+
+    async def close(self) -> None:
+        if self._private:
+            await self._private.close()
+
+    async def _open(self, owner: Owner) -> Stream:
+        loop, stream = asyncio.get_running_loop(), Stream(owner, self._greeting, self._silence)
+        if self._private:
+            transport, _ = await loop.create_connection(lambda: stream, sock=await self._private.dial())
+        else:
+            self._next = (self._next + 1) % len(self.address.nodes)
+            host, port = self.address.nodes[self._next]
+            transport, _ = await loop.create_connection(lambda: stream, host, port, ssl=self.address.tls)
+        try:
+            if error := await stream.ready:
+                raise error
+            if stream.lost.is_set():
+                raise Unavailable("the node closed the connection")
+        except BaseException:
+            transport.abort()
+            raise
+        return stream

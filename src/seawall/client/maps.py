@@ -1,0 +1,177 @@
+"""Maps: read, write, and watch."""
+
+import asyncio
+import copy
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping
+from itertools import count
+from time import monotonic
+from typing import Any, Generic, TypeVar, overload
+from weakref import WeakValueDictionary
+
+from seawall.client import backoff
+from seawall.client.codec import Codec, to_bytes, to_text
+from seawall.client.feed import Feed
+from seawall.client.options import FeedOptions, milliseconds
+from seawall.client.session import Session
+from seawall.errors import Invalid, Overloaded
+from seawall.events import Deleted, Policy, Put, Reset, Synced, Undecodable
+from seawall.wire.limits import MAX_KEY
+from seawall.wire.names import map_of, prefix_of, shown
+from seawall.wire.quantities import Duration
+
+T = TypeVar("T")
+D = TypeVar("D")
+
+_KEEP_TTL = -1
+
+_updating: WeakValueDictionary[tuple[Session, bytes], asyncio.Lock] = WeakValueDictionary()
+
+
+class Map(Generic[T]):
+    __slots__ = ("_codec", "_feeds", "_name", "_prefix", "_session", "name")
+
+    def __init__(self, session: Session, feeds: set[Feed[Any]], name: str | None, codec: Codec) -> None:
+        self.name = name
+        self._name = b"" if name is None else to_bytes(name, "a map's name")
+        if name is not None and (not name or ":" in name):
+            raise Invalid(f"a map's name is not empty and has no colon, unlike {shown(name)}")
+        self._prefix = prefix_of(self._name)
+        self._session, self._feeds, self._codec = session, feeds, codec
+
+    @overload
+    async def get(self, key: str, *, timeout: Duration | None = None) -> T | None: ...
+    @overload
+    async def get(self, key: str, default: D, *, timeout: Duration | None = None) -> T | D: ...
+
+    async def get(self, key: str, default: Any = None, *, timeout: Duration | None = None) -> Any:
+        (raw,) = await self._session.call(b"SW.GET", (self._key(key),), False, timeout)
+        return default if raw is None else self._codec.decode(raw, key)
+
+    async def get_many(self, keys: Iterable[str], *, timeout: Duration | None = None) -> dict[str, T]:
+        """The values of those keys that are there."""
+        if isinstance(keys, str):
+            raise Invalid("get_many takes a list of keys, not one str: use get")
+        listed = list(keys)
+        raws = await self._session.call(b"SW.GET", list(map(self._key, listed)), False, timeout)
+        return {key: self._codec.decode(raw, key) for key, raw in zip(listed, raws, strict=True) if raw is not None}
+
+    async def set(self, key: str, value: T, *, ttl: Duration | None = None, timeout: Duration | None = None) -> None:
+        arguments = milliseconds(ttl, "ttl"), self._key(key), self._codec.encode(value)
+        await self._session.call(b"SW.SET", arguments, True, timeout)
+
+    async def set_many(
+        self,
+        entries: Mapping[str, T] | Iterable[tuple[str, T]],
+        *,
+        ttl: Duration | None = None,
+        timeout: Duration | None = None,
+    ) -> None:
+        """Sets all of the entries, in order, or none."""
+        arguments: list[bytes | int] = [milliseconds(ttl, "ttl")]
+        for key, value in entries.items() if isinstance(entries, Mapping) else entries:
+            arguments += self._key(key), self._codec.encode(value)
+        if len(arguments) > 1:
+            await self._session.call(b"SW.SET", arguments, True, timeout)
+
+    async def delete(self, key: str, *, timeout: Duration | None = None) -> bool:
+        """Whether the key was there."""
+        return bool(await self._session.call(b"SW.DEL", (self._key(key),), True, timeout))
+
+    async def incr(self, key: str, amount: int = 1, *, timeout: Duration | None = None) -> int:
+        """Adds to a 64-bit integer, which starts at 0 and keeps its TTL. Returns the sum."""
+        if type(amount) is not int or not -(2**63) <= amount < 2**63:
+            raise Invalid(f"amount must be a 64-bit integer, not {amount!r}")
+        total: int = await self._session.call(b"SW.INCR", (self._key(key), amount), True, timeout)
+        return total
+
+    async def update(
+        self,
+        key: str,
+        fn: Callable[[Any], T | Awaitable[T]],
+        *,
+        default: T | None = None,
+        ttl: Duration | None = None,
+        timeout: Duration | None = None,
+    ) -> T:
+        """Sets the key to `fn(its value, or default)`, and returns that. The key keeps its TTL unless `ttl` is given.
+
+        If another client changes the key meanwhile, `fn` runs again on the newer value.
+        """
+        raw_key, new_ttl = self._key(key), milliseconds(ttl, "ttl") or _KEEP_TTL
+        session, deadline = self._session, self._session.deadline(timeout)
+        contended = Overloaded(f"{shown(key)} kept changing until the timeout: nothing was written")
+        turn = _updating.setdefault((session, raw_key), asyncio.Lock())  # this client's tasks need not race each other
+        try:
+            await asyncio.wait_for(turn.acquire(), deadline - monotonic())
+        except TimeoutError:
+            raise contended from None
+        try:
+            for attempt in count():
+                entry = await session.request(b"SW.ENTRY", (raw_key,), False, deadline).answer
+                result = fn(copy.deepcopy(default) if entry is None else self._codec.decode(entry[0], key))
+                value: T = await result if inspect.isawaitable(result) else result
+                arguments = raw_key, entry[1] if entry else 0, new_ttl, self._codec.encode(value)
+                if monotonic() < deadline and await session.request(b"SW.SWAP", arguments, True, deadline).answer:
+                    return value
+                pause = backoff.delay(attempt, first=0.001, cap=0.05)
+                if monotonic() + pause + 0.05 > deadline:
+                    break
+                await asyncio.sleep(pause)
+        finally:
+            turn.release()
+        raise contended
+
+    async def count(self, *, timeout: Duration | None = None) -> int:
+        entries: int = await self._session.call(b"SW.COUNT", (self._name,), False, timeout)
+        return entries
+
+    def items(self, *, timeout: Duration | None = None) -> "Items[T]":
+        """Every `(key, value)`, a page at a time, in no set order. An entry that is there throughout comes once."""
+        return Items(self._scan(timeout))
+
+    async def _scan(self, timeout: Duration | None) -> AsyncIterator[tuple[str, T]]:
+        cursor = 0
+        while True:
+            cursor, flat = await self._session.call(b"SW.SCAN", (self._name, cursor), False, timeout)
+            for key, raw in zip(map(to_text, flat[::2]), flat[1::2], strict=True):
+                yield key, self._codec.decode(raw, key)
+            if not cursor:
+                return
+
+    def watch(
+        self,
+        *,
+        name: str | None = None,
+        role: str | None = None,
+        on_slow: Policy | None = None,
+        max_lag: int | None = None,
+        max_age: Duration | None = None,
+        since: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Feed[Reset | Put[T] | Deleted | Synced | Undecodable]:
+        """`Reset`, a `Put` for each entry, `Synced`, and then each change. docs/receivers.md explains the options."""
+        options = FeedOptions(self._name, True, name, role, on_slow, max_lag, max_age, since, timeout)
+        return Feed(self._session, self._feeds, self._codec, options)
+
+    def _key(self, key: str) -> bytes:
+        raw = self._prefix + to_bytes(key, "a key", MAX_KEY - len(self._prefix))
+        if not self._name and map_of(raw):
+            raise Invalid(f"{shown(key)} names an entry of the map {shown(map_of(raw))}, and not of the default map")
+        return raw
+
+
+class Items(Generic[T]):
+    """Iterate over it with `async for`, or await it for a list."""
+
+    def __init__(self, pairs: AsyncIterator[tuple[str, T]]) -> None:
+        self._pairs = pairs
+
+    def __aiter__(self) -> AsyncIterator[tuple[str, T]]:
+        return self._pairs
+
+    def __await__(self) -> Generator[Any, None, list[tuple[str, T]]]:
+        return self._listed().__await__()
+
+    async def _listed(self) -> list[tuple[str, T]]:
+        return [pair async for pair in self._pairs]

@@ -1,0 +1,267 @@
+"""A client's requests and feeds, carried over one connection after another.
+
+Requests made in one turn of the loop go out in one write. One that is unanswered when the connection is lost is sent
+again with the same id, by which the node applies it once. Every request ends by its deadline, and its error says
+whether anything may have been done.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any, Protocol
+
+import hiredis
+
+from seawall.client import backoff
+from seawall.client.dialer import Dialer
+from seawall.client.stream import Stream, pack
+from seawall.errors import Closed, Denied, Error, Invalid, OutcomeUnknown, Overloaded, Unavailable
+from seawall.wire import failures
+from seawall.wire.limits import MAX_ARGUMENTS, MAX_REQUEST, MAX_TIMEOUT
+from seawall.wire.quantities import Duration, format_size, seconds
+
+log = logging.getLogger("seawall.client")
+
+MAX_WAITING = 1_000_000
+MAX_SENT = 40_000
+MAX_SENT_BYTES = MAX_REQUEST
+_WRITE_BYTES = 256 * 1024
+_TIMER_SLACK = 0.01
+
+Arguments = Sequence[bytes | str | int]
+
+
+class Receiver(Protocol):
+    """An open feed."""
+
+    def pushed(self, frame: list[Any]) -> None: ...
+
+    def disconnected(self) -> None: ...
+
+
+class Request:
+    __slots__ = ("answer", "arguments", "deadline", "id", "name", "on_reply", "sends", "size", "writes")
+
+    id: int
+    name: bytes
+    arguments: Arguments
+    writes: bool
+    deadline: float
+    answer: asyncio.Future[Any]
+    sends: int
+    size: int
+    """Its bytes, while it is out on the current connection, else 0."""
+    on_reply: Callable[[Any], None] | None
+    """Called with a good reply before any later frame is read."""
+
+
+class Session:
+    def __init__(self, dialer: Dialer, timeout: float) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.timeout = timeout
+        self.feeds: dict[int, Receiver] = {}
+        self.closed = False
+        self._dialer = dialer
+        self._stream: Stream | None = None
+        self._cause = ""  # why there is no stream
+        self._last_id = 0
+        self._open: dict[int, Request] = {}  # by id, rising
+        self._unsent: deque[Request] = deque()
+        self._sent = self._sent_bytes = 0
+        self._flush_due = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
+        self._keeper: asyncio.Task[None] | None = None
+
+    @property
+    def connected(self) -> bool:
+        return self._stream is not None
+
+    async def open(self) -> None:
+        self._stream = await self._dialer.dial(self)
+        self._keeper = self.loop.create_task(self._keep_connected(self._stream))
+
+    async def close(self) -> None:
+        """Lets the requests under way finish first."""
+        self.closed = True
+        try:
+            if self._stream and (answers := [r.answer for r in self._open.values() if r.deadline < math.inf]):
+                await asyncio.wait(answers)
+        finally:
+            for request in list(self._open.values()):
+                self._give_up(request, Closed("the fabric was closed"))
+            for pending in (self._timer, self._keeper):
+                if pending:
+                    pending.cancel()
+            if stream := self._stream:
+                self.signal(b"SW.BYE")
+                stream.close()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(stream.lost.wait(), 1)
+                stream.abort("the fabric was closed")
+            await self._dialer.close()
+
+    def deadline(self, timeout: Duration | None) -> float:
+        return monotonic() + (self.timeout if timeout is None else checked_timeout(timeout))
+
+    def call(self, name: bytes, arguments: Arguments, writes: bool, timeout: Duration | None) -> asyncio.Future[Any]:
+        limit = self.timeout if timeout is None else checked_timeout(timeout)
+        return self.request(name, arguments, writes, monotonic() + limit).answer
+
+    def request(self, name: bytes, arguments: Arguments, writes: bool, deadline: float) -> Request:
+        if self.closed:
+            raise Closed("the fabric is closed")
+        if len(self._open) >= MAX_WAITING:
+            raise Overloaded(f"this client has {MAX_WAITING:,} calls waiting")
+        request = Request()
+        request.id = self._last_id = self._last_id + 1
+        request.name, request.arguments, request.writes, request.deadline = name, arguments, writes, deadline
+        request.answer = self.loop.create_future()
+        request.sends = request.size = 0
+        request.on_reply = None
+        self._open[request.id] = request
+        self._unsent.append(request)
+        if deadline < self._timer_at:
+            self._arm(deadline)
+        if not self._flush_due:
+            self._flush_due = True
+            self.loop.call_soon(self.can_write)
+        return request
+
+    def signal(self, *command: bytes | int) -> None:
+        """Sends a command that has no reply, ahead of the requests that wait, on this connection or not at all."""
+        if self._stream:
+            self._stream.write(pack(command))
+
+    # As the stream's owner
+
+    def can_write(self) -> None:
+        self._flush_due = False
+        stream, unsent = self._stream, self._unsent
+        while stream and unsent and not stream.blocked and self._sent < MAX_SENT and self._sent_bytes < MAX_SENT_BYTES:
+            frames, enough, writes, now = [], self._sent_bytes + _WRITE_BYTES, False, monotonic()
+            while unsent and self._sent < MAX_SENT and self._sent_bytes < enough:
+                request = unsent.popleft()
+                if frame := self._frame(request, now):
+                    frames.append(frame)
+                    writes |= request.writes
+            if writes:
+                frames.insert(0, pack((b"SW.DONE", next(iter(self._open)))))
+            stream.write(b"".join(frames))
+
+    def _frame(self, request: Request, now: float) -> bytes | None:
+        if request.answer.done():
+            self._open.pop(request.id, None)
+            return None
+        # The node gives up a little before the client does, so that its "nothing was done" arrives in time.
+        left = request.deadline - now
+        allowed = int(1000 * min(left - (left / 5 if left < 2.5 else 0.5), MAX_TIMEOUT)) if left > 0 else 0
+        frame = pack((request.name, request.id, allowed, *request.arguments))
+        if len(frame) > MAX_REQUEST or len(request.arguments) + 3 > MAX_ARGUMENTS:
+            limit = f"{format_size(MAX_REQUEST)} and a million entries"
+            self._give_up(request, Invalid(f"one call may carry {limit}: split this one"))
+            return None
+        request.sends += 1
+        request.size = len(frame)
+        self._sent += 1
+        self._sent_bytes += request.size
+        return frame
+
+    def frames_received(self, frames: list[Any]) -> None:
+        for frame in frames:
+            if type(frame[0]) is not int:
+                if len(frame) > 1 and (feed := self.feeds.get(frame[1])):
+                    feed.pushed(frame)
+            elif request := self._open.pop(frame[0], None):
+                self._sent -= 1
+                self._sent_bytes -= request.size
+                if request.answer.done():
+                    continue
+                result = frame[1]
+                if type(result) is hiredis.ReplyError:
+                    request.answer.set_exception(_failure(request, str(result)))
+                    continue
+                if request.on_reply:
+                    request.on_reply(result)
+                request.answer.set_result(result)
+        if self._unsent and not self._flush_due:
+            self.can_write()
+
+    def stream_lost(self, stream: Stream, cause: str) -> None:
+        if stream is not self._stream:
+            return
+        self._stream, self._cause = None, cause
+        self._sent = self._sent_bytes = 0
+        for request in self._open.values():
+            request.size = 0
+        self._unsent = deque(self._open.values())
+        feeds, self.feeds = self.feeds, {}
+        if not self.closed:
+            for feed in feeds.values():
+                feed.disconnected()
+
+    async def _keep_connected(self, stream: Stream) -> None:
+        attempt = 0
+        while True:
+            since = monotonic()
+            await stream.lost.wait()
+            log.warning("lost the connection to %s (%s); reconnecting", self._dialer.address, self._cause)
+            attempt = 0 if monotonic() - since > backoff.CAP else attempt
+            while not self._stream:
+                await asyncio.sleep(backoff.delay(attempt))
+                attempt += 1
+                try:
+                    self._stream = stream = await self._dialer.dial(self)
+                except Unavailable as error:
+                    self._cause = str(error)
+                except Denied as error:
+                    self._cause = str(error)
+                    for request in list(self._open.values()):
+                        self._give_up(request, Denied(self._cause))
+            log.info("reconnected to %s", self._dialer.address)
+            self.can_write()
+
+    def _arm(self, deadline: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer_at = deadline
+        self._timer = self.loop.call_later(max(deadline - monotonic(), _TIMER_SLACK), self._expire)
+
+    def _expire(self) -> None:
+        now, self._timer_at = monotonic(), math.inf
+        cause = "the node did not answer in time" if self._stream else f"there is no connection ({self._cause})"
+        for request in [request for request in self._open.values() if request.deadline <= now]:
+            self._give_up(request, Unavailable(cause))
+        if len(self._unsent) > 2 * len(self._open):
+            self._unsent = deque(request for request in self._unsent if request.id in self._open)
+        if (soonest := min((request.deadline for request in self._open.values()), default=math.inf)) < math.inf:
+            self._arm(max(soonest, now + len(self._open) / 1e6))
+        self.can_write()
+
+    def _give_up(self, request: Request, error: Error) -> None:
+        del self._open[request.id]
+        self._sent -= bool(request.size)
+        self._sent_bytes -= request.size
+        if request.writes and request.sends:
+            error = OutcomeUnknown(f"{error}, so the write may or may not have been applied")
+        if not request.answer.done():
+            request.answer.set_exception(error)
+
+
+def checked_timeout(timeout: Duration) -> float:
+    if (limit := seconds(timeout, "timeout")) > MAX_TIMEOUT:
+        raise Invalid(f"timeout may be {MAX_TIMEOUT:g} seconds at most, and is {limit:g}")
+    return limit
+
+
+def _failure(request: Request, text: str) -> Error:
+    error = failures.from_text(text)
+    if isinstance(error, Overloaded) and request.writes and request.sends > 1:
+        return OutcomeUnknown(
+            f"the write was sent on a connection that was lost, and was refused when sent again: {error}"
+        )
+    return error

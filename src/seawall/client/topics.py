@@ -1,0 +1,76 @@
+"""Topics: publish, and subscribe."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, Literal, TypeVar
+
+from seawall.client.codec import Codec, to_bytes
+from seawall.client.feed import Feed
+from seawall.client.options import FeedOptions
+from seawall.client.session import Session
+from seawall.errors import Invalid
+from seawall.events import Loss, Message, Policy, Undecodable
+from seawall.wire.quantities import Duration
+
+T = TypeVar("T")
+
+
+class Topic(Generic[T]):
+    __slots__ = ("_codec", "_feeds", "_name", "_session", "name")
+
+    def __init__(self, session: Session, feeds: set[Feed[Any]], name: str, codec: Codec) -> None:
+        self.name = name
+        self._name = to_bytes(name, "a topic's name")
+        self._session, self._feeds, self._codec = session, feeds, codec
+
+    async def publish(self, value: T, *, key: str | None = None, timeout: Duration | None = None) -> str:
+        """Returns the message's position, once it is stored. Conflation keeps the newest message of each key."""
+        arguments = self._name, _key(key), self._codec.encode(value)
+        position: bytes = await self._session.call(b"SW.PUBLISH", arguments, True, timeout)
+        return position.decode()
+
+    async def publish_many(
+        self,
+        values: Iterable[T],
+        *,
+        key: str | Callable[[T], str | None] | None = None,
+        timeout: Duration | None = None,
+    ) -> str | None:
+        """Publishes all of the values, in order, or none. Returns the last one's position.
+
+        `key` is one key for all, or a function that gives each value's.
+        """
+        if isinstance(values, str | bytes | dict):
+            raise Invalid(f"publish_many takes a list of values, not one {type(values).__name__}: use publish")
+        listed = list(values)
+        if not listed:
+            return None
+        arguments = [self._name] * (1 + 2 * len(listed))
+        arguments[1::2] = [_key(key(value)) for value in listed] if callable(key) else [_key(key)] * len(listed)
+        arguments[2::2] = map(self._codec.encode, listed)
+        position: bytes = await self._session.call(b"SW.PUBLISH", arguments, True, timeout)
+        return position.decode()
+
+    def subscribe(
+        self,
+        *,
+        name: str | None = None,
+        role: str | None = None,
+        on_slow: Policy | None = None,
+        max_lag: int | None = None,
+        max_age: Duration | None = None,
+        since: str | None = None,
+        durable: str | None = None,
+        transport: Literal["tcp"] = "tcp",
+        timeout: Duration | None = None,
+    ) -> Feed[Message[T] | Loss | Undecodable]:
+        """The messages published from now on, or after the position `since`. docs/receivers.md explains the rest."""
+        if transport != "tcp":
+            raise Invalid(f"transport={transport!r} is not available: the only transport is 'tcp'")
+        options = FeedOptions(self._name, False, name, role, on_slow, max_lag, max_age, since, timeout, durable)
+        return Feed(self._session, self._feeds, self._codec, options)
+
+
+def _key(key: str | None) -> bytes:
+    if key == "":
+        raise Invalid("a message's key must not be empty: leave it out for none")
+    return b"" if key is None else to_bytes(key, "a message's key")
