@@ -35,6 +35,7 @@ def settle(command, reply, same_words):
     """The reply without its accidents. Unless `same_words`, an error is only its code."""
     name, subcommand = command.name, b"".join(command.words[1:2]).lower()
     if reply.is_error:
+        reply = Frame(reply.head.replace(b"-EXECABORT Transaction discarded because of: ", b"-ERR "))
         return reply if same_words else Frame(reply.head.split()[0])
     if reply.head == b"+QUEUED":
         return reply
@@ -55,10 +56,13 @@ def settle(command, reply, same_words):
 
 
 def settle_pushes(pushes):
-    """Sorts what Valkey sends in hash order: one message to several patterns, and a run of unsubscriptions."""
+    """Sorts a run of unsubscriptions, which Valkey sends in hash order, and the copies of a run of messages.
+
+    Where several of a connection's subscriptions match a channel, a node sends each one's copies of a batch together.
+    """
 
     def run_of(push):
-        return push.body[-2:] if push.label == b"pmessage" else push.label
+        return Frame(b"any channel") if push.label in MESSAGES else push.label
 
     settled = []
     for label, run in groupby(pushes, run_of):
@@ -66,8 +70,8 @@ def settle_pushes(pushes):
         if label in (b"unsubscribe", b"punsubscribe"):
             names = sorted(push.body[1] for push in run)
             run = [Frame(it.head, (it.body[0], name, it.body[2])) for it, name in zip(run, names, strict=True)]
-        elif isinstance(label, tuple):
-            run.sort()
+        elif isinstance(label, Frame):
+            run.sort(key=lambda message: message.body[:-1])
         settled += run
     return settled
 

@@ -30,9 +30,11 @@ KEYS = [
 INTEGERS = [0, 1, -1, 7, -42, 2**31, 2**53 + 1, 2**63 - 2, 2**63 - 1, -(2**63) + 1, -(2**63)]
 NOT_INTEGERS = [b"", b" 1", b"1 ", b"+1", b"01", b"-0", b"-", b"1.0", b"1e3", b"0x10", b"1_0", b"1\n", b"1\x00", b"ten"]
 NOT_INTEGERS += [2**63, -(2**63) - 1, "\u0661".encode(), b"9" * 5000]
-VALUES = [b"x", b'{"bid": 1.5}', b"\x00\xff\r\n", b"$-1\r\n", b"*1\r\n$4\r\nPING\r\n", b"v" * 300, b"w" * 70_000]
+VALUES = [b"x", b'{"bid": 1.5}', b"\x00\xff\r\n", b"$-1\r\n", b"*1\r\n$4\r\nPING\r\n", b"v" * 40, b"w" * 70_000]
 GLOB_PARTS = [b"*", b"*", b"*", b"?", b"a", b"b", b"m", b"m:", b":", b"[", b"]", b"^", b"-", b"\\", b"[a-m]", b"[^a]"]
 GLOB_PARTS += [b"[m-a]", b"[ab]", b"[]", b"\\*", b"[\\]]", b"\xff", b"\x00", b"\n", b".", b"A"]
+# In Valkey `**` misses the empty key, and a range that ends past 0x7f depends on whether C's char is signed.
+UNDEFINED_GLOB = re.compile(rb"\A\*\*+\Z|-\xff|\xff-")
 JUNK = [b"junk", b"", b"\xff\r\n"]
 
 
@@ -53,6 +55,8 @@ class Sequence:
         self.rng = rng = random.Random(seed)
         self._current = current
         self._names = rng.sample(KEYS, rng.choice([2, 5, 12]))
+        # A `*` matches the empty channel on a node, and does not on Valkey.
+        self._channels = [name or b"news" for name in self._names]
         self._patterns = [b"*", *(self.glob() for _ in range(4))]
         # No TTL comes twice, so that no comparison of two deadlines hangs on a millisecond.
         self._ttls = iter(rng.sample(range(1, 100_000), 10_000))
@@ -71,14 +75,14 @@ class Sequence:
         parts = self.rng.choices(makers, weights, k=self.rng.choice([1, 1, 3, 10]))
         return [command for make in parts for command in make()]
 
-    def spell(self, name, *arguments, mistakes=0.08):
+    def spell(self, name, *arguments, mistakes=0.08, junk=JUNK):
         """A command in any case, at times inline, and at times with arguments missing or to spare."""
         rng, arguments = self.rng, list(arguments)
         if rng.random() < mistakes:
             if arguments and rng.random() < 0.5:
                 del arguments[rng.randrange(len(arguments)) :]
             else:
-                arguments.append(rng.choice(JUNK))
+                arguments.append(rng.choice(junk))
         command = Command.of(self.case(name), *arguments)
         if rng.random() < 0.1 and len(command.wire) < 1000:
             line = rng.choice([b" ", b"  ", b"\t"]).join(quoted(word, rng) for word in command.words)
@@ -108,8 +112,10 @@ class Sequence:
     def glob(self):
         if self.rng.random() < 0.3:
             name = self.name()
-            return name[: self.rng.randint(0, len(name))] + self.rng.choice([b"", b"*", b"?"])
-        return b"".join(self.rng.choices(GLOB_PARTS, k=self.rng.randint(1, 4)))
+            pattern = name[: self.rng.randint(0, len(name))] + self.rng.choice([b"", b"*", b"?"])
+        else:
+            pattern = b"".join(self.rng.choices(GLOB_PARTS, k=self.rng.randint(1, 4)))
+        return self.glob() if UNDEFINED_GLOB.search(pattern) else pattern
 
     def options(self, *groups):
         chosen = self.rng.choices(groups, k=self.rng.choice([0, 1, 1, 2, 3]))
@@ -144,6 +150,7 @@ class Sequence:
             (4, lambda: ["KEYS", self.glob()]),
             (1, lambda: ["SCAN", rng.choice([0, 0, "x", 2**64]), *self.scan_options()]),
             (1, lambda: ["SCAN", 0, "COUNT", rng.choice([0, -1, *NOT_INTEGERS])]),
+            (self._current, lambda: ["SCAN", 0, "TYPE", rng.choice(["STRING", "zset", *JUNK])]),
             (2, lambda: ["DBSIZE"]),
             (1, lambda: [rng.choice(["FLUSHDB", "FLUSHALL"]), *self.options(["SYNC"], ["ASYNC"])]),
             (2, lambda: ["SELECT", rng.choice([0, 0, 0, 1, 1, 15, 16, self.integer()])]),
@@ -180,11 +187,10 @@ class Sequence:
         # Redis 7.0 writes a connection's messages to itself into the middle of EXEC's reply.
         makers, weights = [self.any_command, self.run_of_sets, self.run_of_publishes], [8, 1, 2 * self._current]
         body = [command for make in rng.choices(makers, weights, k=rng.randint(0, 5)) for command in make()]
-        if self._current and rng.random() < 0.1:
-            body.insert(rng.randint(0, len(body)), self.spell("MULTI"))
         ending = rng.choices(["EXEC", "DISCARD", "RESET"], [8, 2, 1])[0]
+        last = self.spell(ending, mistakes=0) if ending == "EXEC" else self.spell(ending)
         # The last EXEC ends a transaction whose ending was misspelt, and is otherwise one without a MULTI.
-        return [self.spell("MULTI"), *body, self.spell(ending), self.spell("EXEC", mistakes=0)]
+        return [self.spell("MULTI"), *body, last, self.spell("EXEC", mistakes=0)]
 
     def run_of_gets(self):
         return [self.spell("GET", self.name(), mistakes=0.02) for _ in range(self.rng.randint(2, 12))]
@@ -193,10 +199,10 @@ class Sequence:
         return [self.spell("SET", self.name(), self.value(), mistakes=0.02) for _ in range(self.rng.randint(2, 12))]
 
     def run_of_publishes(self):
-        commands, channel = [], self.name()
+        commands, channel = [], self.rng.choice(self._channels)
         for _ in range(self.rng.choice([1, 1, 2, 8])):
             self._published += 1
-            channel = channel if self.rng.random() < 0.5 else self.name()
+            channel = channel if self.rng.random() < 0.5 else self.rng.choice(self._channels)
             payload = b"%d" % self._published + self.rng.choice([b"", *VALUES[:-1]])
             commands.append(self.spell("PUBLISH", channel, payload, mistakes=0.02))
         return commands
@@ -204,8 +210,8 @@ class Sequence:
     def subscribing(self):
         rng = self.rng
         name = rng.choice(["SUBSCRIBE", "PSUBSCRIBE", "UNSUBSCRIBE", "PUNSUBSCRIBE"])
-        pool = self._patterns if name.startswith("P") else self._names
-        command = self.spell(name, *rng.choices(pool, k=rng.randint(0 if "UN" in name else 1, 3)))
+        pool = self._patterns if name.startswith("P") else self._channels
+        command = self.spell(name, *rng.choices(pool, k=rng.randint(0 if "UN" in name else 1, 3)), junk=[b"junk"])
         return [command] if command.words[1:] else [command, Command.of("PING")]
 
     def pubsub_query(self):

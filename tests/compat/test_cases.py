@@ -20,8 +20,17 @@ def test_an_expired_key_is_absent_to_every_command(node, reference, protocol):
         for server in (node, reference):
             with Connection(server.port) as connection:
                 wait_until(lambda: connection.ask("EXISTS", "m:a", "m:b", "c") == Frame(b":0"))
-        comparison.run(0, commands("MGET m:a m:b c; TTL c; TYPE c; KEYS *; DBSIZE; PERSIST c; DEL c; SET c 1 XX"))
+        comparison.run(0, commands("MGET m:a m:b c; TTL c; TYPE c; KEYS *; PERSIST c; DEL c; SET c 1 XX"))
         comparison.run(0, commands("INCR m:a; TTL m:a; SET m:b 1 NX KEEPTTL GET; TTL m:b"))
+    with Connection(node.port) as connection:
+        wait_until(lambda: connection.ask("DBSIZE") == Frame(b":3"))
+
+
+def test_a_channel_may_have_an_empty_name(node, reference, protocol):
+    with Comparison(node, reference, "empty name", [protocol] * 2) as comparison:
+        comparison.run(0, [Command.of("SUBSCRIBE", ""), Command.of("PSUBSCRIBE", "")])
+        comparison.run(1, [Command.of("PUBLISH", "", "x"), *commands("PUBLISH a y; PUBSUB CHANNELS")])
+        comparison.compare_pushes()
 
 
 def test_others_see_a_transaction_only_after_exec(node, reference, protocol):
@@ -89,3 +98,12 @@ def test_another_command_gets_an_error_that_names_it(node, protocol, line):
         assert connection.ask(*words).is_error
         assert connection.ask("EXEC").head.startswith(b"-EXECABORT ")
         assert connection.ask("DBSIZE") == Frame(b":0")
+
+
+@pytest.mark.parametrize("line", ["HELLO 3", "SUBSCRIBE a", "PSUBSCRIBE a", "UNSUBSCRIBE", "PUNSUBSCRIBE"])
+def test_a_transaction_cannot_change_the_protocol_or_the_subscriptions(node, protocol, line):
+    with Connection(node.port) as connection:
+        connection.ask("HELLO", str(protocol))
+        connection.ask("MULTI")
+        assert b"not allowed inside a transaction" in connection.ask(*line.split()).head
+        assert connection.ask("EXEC").head.startswith(b"-EXECABORT ")

@@ -10,8 +10,8 @@ from seawall.server.resp import arguments, replies
 from seawall.server.resp.arguments import Refusal, syntax_error, wrong_arity
 from seawall.server.resp.replies import Reply
 from seawall.wire import glob, resp
-from seawall.wire.commands import Command
 from seawall.wire.limits import MAX_KEY
+from seawall.wire.parser import Command
 from seawall.wire.records import Page
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 MAX_SCAN_COUNT = 100_000
 
+_TYPES = (b"string", b"list", b"set", b"zset", b"hash", b"stream")
 _key, _value = itemgetter(1), itemgetter(2)
 
 
@@ -159,7 +160,8 @@ def scan(session: RedisSession, command: Command) -> None:
             case b"COUNT" if (count := arguments.integer(argument)) >= 1:
                 pass
             case b"TYPE":
-                kind = argument.lower()
+                if (kind := argument.lower()) not in _TYPES:
+                    raise Refusal(f"ERR unknown type name '{arguments.text(argument)}'")
             case _:
                 raise syntax_error()
     if len(command) % 2:
