@@ -1,0 +1,1 @@
+"""Seawall's benchmarks. README.md says what they measure, and how."""

@@ -1,0 +1,23 @@
+/* What the generator says to a server on 127.0.0.1, about the topic `t`. Sockets come back non-blocking. */
+#include <stddef.h>
+#include <stdint.h>
+
+enum protocol { RESP, NATS, NATIVE };
+
+/* A payload opens with MARK, the time it was due in hex, a space, its number in hex, a space.
+ * No protocol's framing holds MARK, so counting it counts messages. */
+enum { MARK = 1, NUMBER_AT = 18, HEADER = 27 };
+enum { CREDIT_WINDOW = 65536, MAX_FRAMING = 128 };
+
+void die(const char *what);
+
+int open_receiver(enum protocol protocol, int port);
+int open_publisher(enum protocol protocol, int port);
+
+/* Tells a node how many messages a native receiver has taken. It also serves as the heartbeat. */
+void send_credit(int fd, long taken);
+
+/* These write at `at`, and return the end of what they wrote. */
+char *put_publish(char *at, enum protocol protocol, int size, int64_t due, long number);
+char *put_native_batch(char *at, long count); /* `count` keyed messages must follow */
+char *put_keyed(char *at, long key, int size, int64_t due, long number);

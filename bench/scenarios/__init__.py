@@ -1,0 +1,15 @@
+"""Every scenario, in the order of a full run."""
+
+from bench.scenarios import catch_up, client, commands, fanout, flagging, scale, snapshot, spool, stalled_mix
+
+SCENARIOS = [
+    *fanout.SCENARIOS,
+    *commands.SCENARIOS,
+    client.SCENARIO,
+    spool.SCENARIO,
+    *scale.SCENARIOS,
+    snapshot.SCENARIO,
+    *stalled_mix.SCENARIOS,
+    flagging.SCENARIO,
+    catch_up.SCENARIO,
+]

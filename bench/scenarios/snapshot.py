@@ -1,0 +1,78 @@
+"""What a watcher's snapshot of a big map costs another client."""
+
+import asyncio
+import multiprocessing
+import os
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+
+import uvloop
+
+import seawall
+from bench.payloads import number_of, numbered
+from bench.resp import Connection, chunks
+from bench.scenario import Figures, Scenario, Target, figure
+from bench.servers import running
+from seawall import Put, Synced
+
+COUNT, SIZE = 1_000_000, 100
+PROBE_EVERY = 0.001
+PATIENCE = 60
+
+
+def snapshot() -> Figures:
+    # The watcher shares the load's core, so it yields that to the client whose latency is measured.
+    watcher = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.nice, (19,))
+    with watcher, running("seawall") as server, Connection(server.port) as connection:
+        watcher.submit(_watch, None).result()
+        connection.pipeline(chunks(("SET", f"big:{n}", numbered(n, SIZE)) for n in range(COUNT)))
+        until = time.monotonic() + 1
+        before = _probe(connection, lambda: time.monotonic() > until)
+        watching = watcher.submit(_watch, server.url)
+        during = _probe(connection, watching.done)
+        figures = {f"{name} before": value for name, value in before.items()} | during
+        return figures | {"peak MB": server.peak_mb()} | watching.result()
+
+
+def _probe(connection: Connection, finished: Callable[[], bool]) -> Figures:
+    """Latency counts from when a GET was due, so that a pause is charged for each one that it holds up."""
+    waits, due = [], time.monotonic()
+    while len(waits) < 100 or not finished():
+        due += PROBE_EVERY
+        time.sleep(max(0, due - time.monotonic()))
+        number = len(waits) % COUNT
+        if connection.call("GET", f"big:{number}") != numbered(number, SIZE):
+            raise ValueError(f"GET big:{number} gave a wrong value")
+        waits.append(1000 * (time.monotonic() - due))
+    return {"p99 ms": statistics.quantiles(waits, n=100)[-1], "worst ms": max(waits)}
+
+
+def _watch(url: str | None) -> Figures:
+    """With no URL it only gets the watcher's process started."""
+    return uvloop.run(_take_snapshot(url)) if url else {}
+
+
+async def _take_snapshot(url: str) -> Figures:
+    seen, wrong, start = bytearray(COUNT), 0, time.monotonic()
+    async with asyncio.timeout(PATIENCE), seawall.connect(url) as fabric, fabric.map("big", type=bytes).watch() as feed:
+        async for event in feed:
+            if isinstance(event, Put):
+                number = int(event.key)
+                wrong += seen[number] or number_of(event.value) != number
+                seen[number] = 1
+            elif isinstance(event, Synced):
+                break
+    return {"snapshot s": time.monotonic() - start, "missing": seen.count(0), "wrong": wrong}
+
+
+SCENARIO = Scenario(
+    "scale-snapshot",
+    "One client sends 1,000 GETs a second, before and while a watcher takes a snapshot of a million keys.",
+    {"seawall": snapshot},
+    [
+        Target("the other client's p99, ms", figure("p99 ms"), "under", 10),
+        Target("its worst, ms", figure("worst ms"), "under", 50),
+    ],
+)

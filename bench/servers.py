@@ -1,0 +1,86 @@
+"""Starts a node or a peer on loopback, on the server's core, and reads what it uses from /proc."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.machine import SERVER_CORE, program
+
+LOOPBACK = "127.0.0.1"
+START_SECONDS = 60
+
+_VALKEYS = {
+    "valkey": [],
+    "valkey-aof": ["--appendonly", "yes"],
+    "valkey-1mb-limit": ["--client-output-buffer-limit", "pubsub 1mb 0 0"],
+    "valkey-no-limit": ["--client-output-buffer-limit", "pubsub 0 0 0"],
+}
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+    pid: int
+
+    @property
+    def url(self) -> str:
+        return f"seawall://{LOOPBACK}:{self.port}"
+
+    def peak_mb(self) -> float:
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) / 1024
+
+    def cpu_seconds(self) -> float:
+        threads = Path(f"/proc/{self.pid}/task").glob("*/schedstat")
+        return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+
+@contextlib.contextmanager
+def running(name: str, data: str | None = None, flags: Sequence[str] = ()) -> Iterator[Server]:
+    """Yields once the port accepts, and ends the server with `kill -9`."""
+    port = _free_port()
+    with tempfile.TemporaryDirectory(prefix="seawall-bench-") as fresh, tempfile.TemporaryFile() as log:
+        command = ["taskset", "-c", str(SERVER_CORE), *_command(name, port, data or fresh), *flags]
+        process = subprocess.Popen(command, stdout=log, stderr=log)
+        try:
+            _wait_for(port, process)
+            yield Server(port, process.pid)
+            if process.poll() is not None:
+                raise ChildProcessError(f"{name} exited with status {process.returncode}")
+        except Exception as error:
+            log.seek(0)
+            error.add_note(f"The log of {name} ends:\n{log.read()[-1500:].decode(errors='replace')}")
+            raise
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _command(name: str, port: int, data: str) -> list[str]:
+    if name == "seawall":
+        return [sys.executable, "-m", "seawall", "serve", "--port", str(port), "--http-port", "0", "--data", data]
+    if name == "nats":
+        return [program("nats-server"), "-a", LOOPBACK, "-p", str(port)]
+    place = ["--bind", LOOPBACK, "--port", str(port), "--dir", data]
+    return [program("valkey-server", "redis-server"), *place, "--save", "", *_VALKEYS[name]]
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return probe.getsockname()[1]
+
+
+def _wait_for(port: int, process: subprocess.Popen[bytes]) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(OSError), socket.create_connection((LOOPBACK, port), 1):
+            return
+        time.sleep(0.01)
+    raise ChildProcessError("the server did not start")
