@@ -1,24 +1,36 @@
-"""The `seawall` command. Each subcommand has a module."""
+"""The `seawall` command. Each subcommand has a module, and none imports Rich until it has something to draw."""
 
 import sys
+from typing import Any
 
 import typer
 
+from seawall.cli.load import load
+from seawall.cli.publish import publish
 from seawall.cli.serve import serve
+from seawall.cli.tail import tail
+from seawall.cli.terminal import printable
+from seawall.cli.watch import watch
 from seawall.errors import Error
+
+# Click's, or that of the copy inside newer Typers, which do not export it.
+_UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(
     help="Shared maps and live feeds that stay fast when a receiver is slow.",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.callback()(lambda: None)
-app.command()(serve)
+for command in (serve, publish, tail, load, watch):
+    app.command()(command)
 
 
 def main() -> None:
     try:
-        app(prog_name="seawall")
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="seawall", standalone_mode=False))
+    except _UsageError as error:
+        path = error.ctx.command_path if error.ctx else "seawall"
+        print(printable(f"seawall: {error.format_message().rstrip('.')} (see `{path} --help`)"), file=sys.stderr)
+        sys.exit(2)
     except Error as error:
-        sys.exit(f"seawall: {error}")
+        sys.exit(printable(f"seawall: {'; '.join([str(error), *getattr(error, '__notes__', ())])}"))

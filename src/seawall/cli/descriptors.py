@@ -1,0 +1,87 @@
+"""Reads and writes on files, pipes and terminals, which may wait for ever, kept off the event loop.
+
+Other processes share these descriptors, so they cannot be made non-blocking. Each gets a daemon thread instead: an
+executor's thread would keep the process from ending.
+"""
+
+import asyncio
+import contextlib
+import os
+import select
+import stat
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+
+class Descriptor:
+    """Its user awaits each call before making the next."""
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+        self._loop = asyncio.get_running_loop()
+        self._calls: SimpleQueue[tuple[Callable[[Any], Any], Any, asyncio.Future[Any]]] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._poll = select.poll()
+        self._poll.register(number, select.POLLOUT)
+        mode = os.fstat(number).st_mode
+        self._is_pipe, self._is_file = stat.S_ISFIFO(mode), stat.S_ISREG(mode)
+
+    @property
+    def reader_left(self) -> bool:
+        return self._is_pipe and bool(self._events() & (select.POLLERR | select.POLLHUP))
+
+    def read(self, size: int) -> asyncio.Future[bytes]:
+        """Whatever is there, up to `size`, as soon as there is any. Empty at the end."""
+        return self._call(self._read, size)
+
+    def write(self, data: bytes) -> asyncio.Future[None]:
+        return self._call(self._write, data)
+
+    def write_at_once(self, data: bytes) -> bool:
+        """Spares the thread where a short write need not wait: to a file, or to a pipe with room. False if it may."""
+        if len(data) > select.PIPE_BUF or not (self._is_file or (self._is_pipe and self._events() == select.POLLOUT)):
+            return False
+        self._write(data)
+        return True
+
+    def _events(self) -> int:
+        return sum(events for _, events in self._poll.poll(0))
+
+    def _read(self, size: int) -> bytes:
+        while True:
+            try:
+                return os.read(self._number, size)
+            except BlockingIOError:  # another process made it non-blocking
+                select.select([self._number], [], [])
+
+    def _write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[os.write(self._number, rest) :]
+            except BlockingIOError:
+                select.select([], [self._number], [])
+
+    def _call(self, function: Callable[[Any], Any], argument: Any) -> asyncio.Future[Any]:
+        if not self._thread.ident:
+            self._thread.start()
+        answer = self._loop.create_future()
+        self._calls.put((function, argument, answer))
+        return answer
+
+    def _serve(self) -> None:
+        while True:
+            function, argument, answer = self._calls.get()
+            try:
+                outcome = function(argument)
+            except OSError as error:
+                outcome = error
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(_settle, answer, outcome)
+
+
+def _settle(answer: asyncio.Future[Any], outcome: Any) -> None:
+    if not answer.done():
+        (answer.set_exception if isinstance(outcome, OSError) else answer.set_result)(outcome)

@@ -1,0 +1,67 @@
+"""The options that several commands share."""
+
+import math
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, get_args
+
+import typer
+
+from seawall.errors import Invalid
+from seawall.events import Policy
+from seawall.wire.names import shown
+from seawall.wire.quantities import parse_duration
+
+POLICIES = get_args(Policy)
+
+
+class Format(StrEnum):
+    AUTO = "auto"
+    JSON = "json"
+    TEXT = "text"
+
+
+def duration(text: str) -> float:
+    try:
+        if not 0 < (seconds := parse_duration(text)) < math.inf:
+            raise Invalid(f"{shown(text)} is out of range: it must be above zero")
+    except Invalid as error:
+        raise typer.BadParameter(str(error)) from None
+    return seconds
+
+
+def rate(text: str) -> float:
+    try:
+        if 0.001 <= (number := float(text)) <= 1e9:
+            return number
+    except ValueError:
+        pass
+    raise typer.BadParameter(f"{shown(text)} is not a number from 0.001 to 1000000000")
+
+
+def _policy(text: str) -> str:
+    if text not in POLICIES:
+        raise typer.BadParameter(f"{shown(text)} is not one of {', '.join(POLICIES)}")
+    return text
+
+
+Url = Annotated[
+    str | None,
+    typer.Option("--url", metavar="URL", help="The node. By default SEAWALL_URL, or else seawall://127.0.0.1:7379."),
+]
+TopicName = Annotated[str, typer.Argument(metavar="TOPIC", help="The topic's name.")]
+MapName = Annotated[str, typer.Argument(metavar="MAP", help="The map's name.")]
+File = Annotated[Path | None, typer.Argument(metavar="[FILE]", help="Without it, or with -, standard input.")]
+OnSlow = Annotated[
+    str | None,
+    typer.Option(parser=_policy, metavar="POLICY", help=f"What to do on falling behind: {', '.join(POLICIES)}."),
+]
+MaxLag = Annotated[int | None, typer.Option(min=1, metavar="N", help="The policy acts this many events behind.")]
+MaxAge = Annotated[
+    float | None, typer.Option(parser=duration, metavar="TIME", help="Skip events older than this, such as 500ms.")
+]
+Since = Annotated[str | None, typer.Option(metavar="POSITION", help="Start after this position.")]
+Name = Annotated[
+    str, typer.Option("--name", metavar="NAME", help="A label, for `seawall status` and the node's rules.")
+]
+Count = Annotated[int | None, typer.Option(min=1, metavar="N", help="End after this many events.")]

@@ -1,0 +1,27 @@
+"""A progress bar on standard error, if that is a terminal."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+
+@contextlib.contextmanager
+def progress_bar(size: int | None, wanted: bool) -> Iterator[Callable[[float, int], None]]:
+    """Gives a function to call with the bytes and the lines done. `size` is in bytes, and `None` for a pipe."""
+    if not (wanted and sys.stderr.isatty()):
+        yield lambda done, lines: None
+        return
+
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("{task.fields[lines]:,} lines"),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn() if size else progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=size, lines=0)
+        yield lambda done, lines: bar.update(task, completed=done, lines=lines)

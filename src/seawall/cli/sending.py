@@ -1,0 +1,116 @@
+"""Sends a file or a pipe to a node, for `publish` and `load`.
+
+One batch is under way at a time, and a batch is stored whole or not at all. So the lines stay in order, memory holds
+one read and one line, and whatever stops it can say exactly which lines were stored.
+"""
+
+import asyncio
+import os
+import stat
+import sys
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from seawall.cli.descriptors import Descriptor
+from seawall.cli.lines import Splitter
+from seawall.cli.pacing import TICK, Pacer
+from seawall.cli.progress import progress_bar
+from seawall.cli.records import Parser, Record
+from seawall.cli.terminal import counted, printable
+from seawall.errors import Error, Invalid, OutcomeUnknown
+from seawall.wire.limits import KIB, MAX_VALUE
+
+READ_BYTES = 256 * KIB
+BATCH_LINES = 4096
+
+Store = Callable[[list[Record]], Awaitable[object]]
+
+
+class Source:
+    """Open it before the loop runs: a named pipe waits here for its writer."""
+
+    def __init__(self, path: Path | None) -> None:
+        named = path if path != Path("-") else None
+        self.name = str(named or "standard input")
+        try:
+            self.number = os.open(named, os.O_RDONLY) if named else 0
+            about = os.fstat(self.number)
+        except OSError as error:
+            raise self.unreadable(error) from None
+        self.size = about.st_size if stat.S_ISREG(about.st_mode) else None
+        self.is_terminal = os.isatty(self.number)
+
+    def unreadable(self, error: OSError) -> Invalid:
+        return Invalid(f"cannot read {self.name}: {error.strerror}")
+
+
+class Sender:
+    def __init__(self, source: Source, parser: Parser, verb: str, rate: float | None = None) -> None:
+        """`verb` says what became of a line: "published" or "loaded"."""
+        self._source, self._parser, self._verb, self._rate = source, parser, verb, rate
+        self._batch_lines = min(BATCH_LINES, max(1, int(rate * TICK))) if rate else BATCH_LINES
+        self._pacer = Pacer()
+        self._stored = self._last_line = 0
+
+    async def send(self, store: Store, where: str) -> None:
+        if self._source.is_terminal:
+            _say("Reading lines from the terminal. End with Ctrl-D.")
+        try:
+            await self._send_all(store)
+        except Error as error:
+            error.add_note(self._so_far())
+            raise
+        except asyncio.CancelledError:
+            _say(f"Stopped: {self._so_far()}")
+            raise
+        kind = {"json": " of JSON", "text": " of text"}.get(self._parser.format, "")
+        skipped = f", and skipped {counted(self._parser.blank, 'blank line')}" if self._parser.blank else ""
+        _say(f"{self._verb.capitalize()} {counted(self._stored, 'line')}{kind} {where}{skipped}")
+
+    async def _send_all(self, store: Store) -> None:
+        source, splitter = self._source, Splitter(MAX_VALUE)
+        descriptor, done = Descriptor(source.number), 0
+        with progress_bar(source.size, wanted=not source.is_terminal) as show:
+            while True:
+                try:
+                    chunk = await descriptor.read(READ_BYTES)
+                except OSError as error:
+                    raise source.unreadable(error) from None
+                records, fault = self._parser.parse(splitter.feed(chunk))
+                for start in range(0, len(records), self._batch_lines):
+                    batch = records[start : start + self._batch_lines]
+                    await self._send_batch(store, batch)
+                    show(done + len(chunk) * (start + len(batch)) / len(records), self._stored)
+                if fault:
+                    raise Invalid(f"{source.name}: {fault}")
+                if not chunk:
+                    return
+                done += len(chunk)
+
+    async def _send_batch(self, store: Store, batch: list[Record]) -> None:
+        async def stored() -> None:
+            try:
+                await store(batch)
+            except OutcomeUnknown as error:
+                error.add_note(f"that write held lines {batch[0].line} to {batch[-1].line}")
+                raise
+            self._stored += len(batch)
+            self._last_line = batch[-1].line
+
+        if self._rate:
+            await self._pacer.wait(len(batch) / self._rate)
+        storing = asyncio.create_task(stored())
+        try:
+            await asyncio.shield(storing)
+        except asyncio.CancelledError:
+            await storing  # the node has it already, and only its answer makes the count exact
+            raise
+
+    def _so_far(self) -> str:
+        if not self._stored:
+            return f"no line was {self._verb} before that"
+        return f"everything up to line {self._last_line} was {self._verb} ({counted(self._stored, 'line')})"
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr)

@@ -1,0 +1,76 @@
+"""`seawall` commands as real processes, with their output on a pipe, in a file or on a terminal."""
+
+import contextlib
+import os
+import pty
+import select
+import subprocess
+from pathlib import Path
+
+from tests.support.processes import SEAWALL, environment
+from tests.support.waiting import PATIENCE, wait_until
+
+
+class Command:
+    """Output goes to files, unless `stdout` or `stderr` says otherwise."""
+
+    def __init__(self, stem: Path, arguments, env, **streams):
+        self._out, self._err = stem.with_suffix(".out"), stem.with_suffix(".err")
+        with self._out.open("wb") as out, self._err.open("wb") as err:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err} | streams
+            self.process = subprocess.Popen([*SEAWALL, *map(str, arguments)], env=environment(**env), **streams)
+
+    @property
+    def out(self):
+        return self._out.read_bytes()
+
+    @property
+    def err(self):
+        return self._err.read_text()
+
+    @property
+    def peak_mb(self):
+        return int(Path(f"/proc/{self.process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+
+    def subscribed(self):
+        wait_until(lambda: self.process.poll() is not None or "Subscribed" in self.err)
+        assert "Subscribed" in self.err, self.err
+        return self
+
+    def write(self, data):
+        self.process.stdin.write(data)
+        self.process.stdin.flush()
+
+    def ended(self, status=0):
+        assert self.process.wait(PATIENCE) == status, self.err
+        return self
+
+    def failed(self, status=1):
+        """The one line of its error."""
+        (line,) = self.ended(status).err.splitlines()
+        assert line.startswith("seawall: ")
+        return line
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        for pipe in filter(None, (self.process.stdin, self.process.stdout)):
+            with contextlib.suppress(BrokenPipeError):
+                pipe.close()
+
+
+class Terminal:
+    """Give `device` to a command as one of its streams."""
+
+    def __init__(self):
+        self._screen, self.device = pty.openpty()
+        self._shown = b""
+
+    def shown(self):
+        while select.select([self._screen], [], [], 0)[0]:
+            self._shown += os.read(self._screen, 65536)
+        return self._shown.decode(errors="replace")
+
+    def close(self):
+        os.close(self._screen)
+        os.close(self.device)
