@@ -63,7 +63,9 @@ class Batch:
         if frame is None or not (whole or framing.format in self._cuts):
             pieces = framing.encode(self.record.stamps, self.record.keys, self.record.values)
             if not whole:
-                self._cuts[framing.format] = array("q", accumulate(map(len, pieces), initial=0))
+                self._cuts[framing.format] = array("q", accumulate(map(len, pieces), initial=0))[
+                    :: len(pieces) // self.count
+                ]
             if frame is None:
                 frame = self._frames[framing.format] = b"".join(pieces)
                 if self._budget:

@@ -13,7 +13,8 @@ from seawall.feeds.batch import Mark, Span
 from seawall.feeds.budget import QUANTUM
 from seawall.feeds.cache import Cache
 from seawall.feeds.latest import Latest
-from seawall.wire.records import Gap, Page, Record
+from seawall.feeds.wave import WAVE_RECEIVERS, Wave
+from seawall.wire.records import EVENT_OVERHEAD, Gap, Page, Record
 
 if TYPE_CHECKING:
     from seawall.feeds.hub import Hub
@@ -95,7 +96,8 @@ class Feed:
         self.hub.active[self] = None
 
     def append(self, record: Record) -> None:
-        self.head.stamp = record.stamps[0]
+        start = self.head
+        start.stamp = record.stamps[0]
         self.head = Mark(record.after + len(record.values), record.offset + record.size, record.stamps[-1])
         self.hub.active[self] = None
         if not self.receivers:
@@ -104,9 +106,14 @@ class Feed:
         if self.latest:
             self.latest.add(record)
         self.hub.owe(self, record.size)
-        idle, self.idle = self.idle, {}
+        idle, self.idle, alone = self.idle, {}, []
         for receiver in idle:
-            receiver.link.wake(receiver, True)
+            if receiver.link.lane:
+                alone.append(receiver)
+            else:
+                receiver.link.wake(receiver, True)
+        for first in range(0, len(alone), WAVE_RECEIVERS):
+            self.hub.live.append(Wave(self, start, alone[first : first + WAVE_RECEIVERS]))
 
     def trimmed(self, floor: int, offset: int) -> None:
         self.floor = Mark(floor, offset, self.floor.stamp)
@@ -124,8 +131,8 @@ class Feed:
         `None` means that it is being read, and the receiver will be woken.
         """
         after = receiver.mark.number
-        if room == QUANTUM and until == NEVER:
-            shared = self.hub.spans.get((self, after))
+        if room == QUANTUM and until == NEVER and count >= min(self.head.number - after, QUANTUM // EVENT_OVERHEAD):
+            shared = self.shared_span(after)
             if shared and shared.count <= count:
                 return shared
         span = self._cache.span(after, room, count, until)
@@ -135,8 +142,13 @@ class Feed:
             if self._gap and self._gap[0] == after:
                 return self._gap[1]
             span = self._cache.span(after, room, count, until)
-        if isinstance(span, Span) and span.count < count and room == QUANTUM and until == NEVER:
-            self.hub.spans[self, after] = span
+        return span
+
+    def shared_span(self, after: int) -> Span | None:
+        """A quantum of the cached events after this one: the same object for all who ask during a slice."""
+        span = self.hub.spans.get((self, after))
+        if span is None and isinstance(found := self._cache.span(after, QUANTUM, NEVER, NEVER), Span):
+            span = self.hub.spans[self, after] = found
         return span
 
     def _read(self, after: int, receiver: Receiver) -> bool:

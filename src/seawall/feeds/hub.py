@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from seawall.feeds.feed import Feed
     from seawall.feeds.link import Link
     from seawall.feeds.receiver import Receiver
+    from seawall.feeds.wave import Wave
 
 TICK = 0.2
 """Seconds between calls of `Hub.tick`."""
@@ -43,7 +44,7 @@ class Hub:
         self.budget = Budget(limit)
         self.now = now
         self.observer = observer
-        self.live: deque[Link] = deque()
+        self.live: deque[Link | Wave] = deque()
         self.background: deque[Link] = deque()
         self.running = False
         self.spans: dict[tuple[Feed, int], Span] = {}

@@ -5,6 +5,7 @@ Nothing is written to a link whose socket is full, so a stalled connection holds
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from heapq import heappop, heappush
 from typing import TYPE_CHECKING, Protocol
 
@@ -24,6 +25,9 @@ class Outlet(Protocol):
     def send(self, frames: list[bytes]) -> bool:
         """Returns whether the socket took it all. If not, `Link.unblock` must be called when it has."""
 
+    def direct(self) -> Callable[[bytes], None] | None:
+        """What writes a frame with the least ado, if the socket is free. It calls `Link.block` if that fills."""
+
     def cut_off(self, reason: str) -> None:
         """Ends the connection."""
 
@@ -38,10 +42,12 @@ class Link:
         "_in_live",
         "_ordered",
         "_outlet",
-        "_sent",
+        "_receivers",
         "_turns",
         "blocked_since",
+        "lane",
         "last_wait",
+        "sent",
         "unblocked_at",
     )
 
@@ -53,8 +59,21 @@ class Link:
         self._frames: list[bytes] = []
         self._held: list[bytes] = []
         self._in_live = self._in_background = False  # which of the hub's queues have it
+        self._receivers: dict[Receiver, None] = {}
+        self.lane: Callable[[bytes], None] | None = None
+        """Writes a frame, while the link has one receiver and a free socket."""
         self._turns = 0
-        self._sent = 0  # since it last stalled
+        self.sent = 0  # since it last stalled
+
+    def add(self, receiver: Receiver) -> None:
+        if len(self._receivers) == 1:
+            next(iter(self._receivers)).wake()  # it may be in a wave, where its events would not be merged in order
+        self._receivers[receiver] = None
+        self._open_lane()
+
+    def remove(self, receiver: Receiver) -> None:
+        del self._receivers[receiver]
+        self._open_lane()
 
     def wake(self, receiver: Receiver, live: bool) -> None:
         if not receiver.due:
@@ -85,7 +104,7 @@ class Link:
         """Sends about a quantum, of whatever its receivers have."""
         due, frames = self._due, self._frames
         in_live, self._in_live = self._in_live, True  # a receiver with more to send must not queue the link just yet
-        left, write = QUANTUM, self._write_size() if self._hub.budget.tight else QUANTUM
+        left, write = QUANTUM, SMALL_WRITE if self._hub.budget.tight and not self.trusted() else QUANTUM
         try:
             while due and left > QUANTUM // 4 and not self.blocked_since:
                 room = write
@@ -95,9 +114,9 @@ class Link:
                     until = due[0][0] if due and self._ordered else NEVER
                     room -= receiver.take(frames, room, until, now) + _LEAST_COST
                 left -= write - room
-                self._sent += write - room
+                self.sent += write - room
                 if frames:
-                    self._flush(now)
+                    self._flush()
         finally:
             self._in_live = in_live
         if due:
@@ -106,15 +125,22 @@ class Link:
     def say(self, frame: bytes) -> None:
         """Sends a notice that needs no credit, after whatever this step has gathered."""
         self._frames.append(frame)
-        self._flush(self._hub.now())
+        self._flush()
 
     def cut_off(self, reason: str) -> None:
+        self.lane = None
         self._outlet.cut_off(reason)
 
     def block(self) -> None:
         """The socket is full."""
         if not self.blocked_since:
-            self.blocked_since = self._hub.now()
+            self.blocked_since, self.lane = self._hub.now(), None
+
+    def hold(self, frames: list[bytes]) -> None:
+        """The socket is stuck on these."""
+        self._held += frames
+        self._hub.budget.hold(frames)
+        self._hub.stuck[self] = None
 
     def unblock(self) -> None:
         if self.blocked_since:
@@ -122,12 +148,14 @@ class Link:
             self.last_wait = self.unblocked_at - self.blocked_since
             self.blocked_since = 0
             if self.last_wait > 1_000_000:
-                self._sent = 0
+                self.sent = 0
             self._let_go()
+            self._open_lane()
             if self._due:
                 self._requeue()
 
     def close(self) -> None:
+        self.lane = None
         self._let_go()
         self._due.clear()
 
@@ -139,23 +167,24 @@ class Link:
             self._let_go()
             self.cut_off("it stalled on a large write, and the node had no room left for those")
 
-    def _write_size(self) -> int:
+    def trusted(self) -> bool:
         """While the budget is tight, only a link that has long kept up is trusted with a large write."""
         budget = self._hub.budget
-        return QUANTUM if self._sent > TRUSTED_AFTER and budget.unsent < budget.limit * 3 // 4 else SMALL_WRITE
+        return self.sent > TRUSTED_AFTER and budget.unsent < budget.limit * 3 // 4
+
+    def _open_lane(self) -> None:
+        self.lane = self._outlet.direct() if len(self._receivers) == 1 and not self.blocked_since else None
 
     def _requeue(self) -> None:
         receiver = self._due[0][2]
         self.wake(receiver, receiver.keeps_up())
 
-    def _flush(self, now: int) -> None:
+    def _flush(self) -> None:
         frames = self._frames.copy()
         self._frames.clear()
         if not self._outlet.send(frames):
-            self.blocked_since = self.blocked_since or now
-            self._held += frames
-            self._hub.budget.hold(frames)
-            self._hub.stuck[self] = None
+            self.block()
+            self.hold(frames)
 
     def _let_go(self) -> None:
         if self._held:

@@ -37,14 +37,12 @@ class Receiver:
         "_loss",
         "_lost",
         "_max_age",
-        "_notices",
         "_reported",
         "_round",
         "_slowness",
         "_snapshot",
         "_start",
         "_waited",
-        "_window",
         "backlog",
         "conflated",
         "due",
@@ -52,10 +50,13 @@ class Receiver:
         "framing",
         "link",
         "mark",
+        "notices",
+        "plain",
         "policy",
         "reason",
         "state",
         "terms",
+        "window",
     )
 
     def __init__(
@@ -79,7 +80,7 @@ class Receiver:
         self.backlog = feed.head.number - mark.number
         """How far behind it began."""
         self.conflated = self._lost = 0
-        self.framing, self._notices, self._window = framing, notices, window
+        self.framing, self.notices, self.window = framing, notices, window
         self._start = mark.number
         self._max_age = int(terms.max_age * 1e6)
         self._slowness = Slowness(terms.thresholds)
@@ -90,6 +91,8 @@ class Receiver:
         self._round: Round | None = None
         self._age_check: tuple[Mark, int] | None = None
         self._checked = self._reported = 0
+        self._note_plain()
+        link.add(self)
         feed.add(self)
         self.wake()
 
@@ -101,7 +104,7 @@ class Receiver:
 
     @property
     def lost(self) -> int:
-        return self._lost + (self._window.stale if self._window else 0)
+        return self._lost + (self.window.stale if self.window else 0)
 
     @property
     def delivered(self) -> int:
@@ -113,11 +116,11 @@ class Receiver:
 
     @property
     def lag_events(self) -> int:
-        return self.unsent + (self._window.events if self._window else 0)
+        return self.unsent + (self.window.events if self.window else 0)
 
     @property
     def lag_bytes(self) -> int:
-        size = self.feed.head.offset - self.mark.offset + (self._window.size if self._window else 0)
+        size = self.feed.head.offset - self.mark.offset + (self.window.size if self.window else 0)
         return max(0, size - EVENT_OVERHEAD * self.lag_events)
 
     @property
@@ -125,7 +128,7 @@ class Receiver:
         return self._slowness.trend
 
     def lag_seconds(self, now: int) -> float:
-        oldest = self._window and self._window.oldest
+        oldest = self.window and self.window.oldest
         if not oldest and self.mark is not self.feed.head:
             oldest = self.mark.stamp
         return max(0, now - oldest) / 1e6 if oldest else 0.0
@@ -140,9 +143,9 @@ class Receiver:
             self._loss = None, reason
 
     def grant(self, taken: int, window: int, stale: int) -> None:
-        assert self._window
-        discarded = stale > self._window.stale
-        self._window.grant(taken, window, stale, self.feed.hub.now())
+        assert self.window
+        discarded = stale > self.window.stale
+        self.window.grant(taken, window, stale, self.feed.hub.now())
         if discarded:
             self._fell_behind("its client discarded events older than max_age")
         if self.policy.blocks:
@@ -166,6 +169,7 @@ class Receiver:
     def close(self, reason: str) -> None:
         if self.state != "gone":
             self.feed.remove(self)
+            self.link.remove(self)
             self._round = self._snapshot = None
             self._become("gone", reason)
 
@@ -173,8 +177,8 @@ class Receiver:
         """Closes it from this side, and says why."""
         if self.state != "gone":
             self.close(f"cut off: {error}")
-            if self._notices:
-                self.link.say(self._notices.end(error))
+            if self.notices:
+                self.link.say(self.notices.end(error))
             else:
                 self.link.cut_off(str(error))
 
@@ -193,7 +197,7 @@ class Receiver:
 
         It then waits at the head, or for credit, a read or `resume`; or else it is back in its link's line.
         """
-        feed, window = self.feed, self._window
+        feed, window = self.feed, self.window
         if self._waited and not self._snapshot and self.state != "gone":
             self.policy.apply(self)
         credit = window.credit if window else NEVER
@@ -216,8 +220,8 @@ class Receiver:
         if self._max_age and events.stamp < now - self._max_age and not self._snapshot:
             return self._discard_stale(events, now - self._max_age)
 
-        if self._notices:
-            frames.append(self._notices.header(now, events.numbers, events.count))
+        if self.notices:
+            frames.append(self.notices.header(now, events.numbers, events.count))
         frames.append(events.frame(self.framing))
         if window:
             window.spend(events.count, events.size, events.stamp, now)
@@ -239,7 +243,7 @@ class Receiver:
 
     def _take_notice(self, frames: list[bytes], credit: int, now: int) -> int | None:
         """Adds the notice or page that is due before any more events. `None` if there is none."""
-        notices, snapshot, count, size = self._notices, self._snapshot, 1, 0
+        notices, snapshot, count, size = self.notices, self._snapshot, 1, 0
         assert notices
         if self._loss:
             frames.append(notices.loss(self._loss[0], self.mark.number, self._loss[1]))
@@ -260,8 +264,8 @@ class Receiver:
             self._snapshot, self._waited = None, False
         else:
             return None
-        if self._window and count:
-            self._window.spend(count, size, 0, now)
+        if self.window and count:
+            self.window.spend(count, size, 0, now)
         self.wake()
         return 4 * size  # entries are encoded for each watcher, which takes longer than sending a shared batch
 
@@ -307,7 +311,7 @@ class Receiver:
             self._pass_over(self.feed.head)
         else:
             count = mark.number - self.mark.number
-            if self._notices:
+            if self.notices:
                 owed, reason = self._loss or (0, reason)
                 self._loss = None if owed is None else owed + count, reason
             self._pass_over(mark)
@@ -330,7 +334,7 @@ class Receiver:
             if latest.after <= self.mark.number or (self._round and self._round.covers(self.mark.number)):
                 return
             mark = between(self.mark, mark, latest.after)
-        if self.terms.policy == "disconnect" or not (self._notices or self.policy.skips):
+        if self.terms.policy == "disconnect" or not (self.notices or self.policy.skips):
             self.end(TooSlow(f"the receiver is {self.lag_events:,} events behind, and {reason}"))
         else:
             self.skip(mark, reason)
@@ -389,7 +393,7 @@ class Receiver:
             self._lose_to(Mark(feed.floor.number, feed.floor.offset, self.mark.stamp), NOT_HELD)
 
     def _sample(self, now: int) -> Sample:
-        link, window = self.link, self._window
+        link, window = self.link, self.window
         for_socket = _longest_wait(link.blocked_since, link.last_wait, link.unblocked_at > self._checked, now)
         for_credit = 0.0
         if window:
@@ -410,16 +414,21 @@ class Receiver:
         if state == previous or previous == "gone":
             return
         self.state, self.reason = state, reason
+        self._note_plain()
         hub.active[self.feed] = None
         if state != "gone":
             self._report(hub.now())
         hub.observer.state_changed(self, previous)
 
+    def _note_plain(self) -> None:
+        """A plain receiver that has had everything takes the next events as they are, so a wave may serve it."""
+        self.plain = self.state == "live" and not (self._max_age or self.policy.blocks)
+
     def _report(self, now: int) -> None:
         self._reported = now
-        if self._notices:
+        if self.notices:
             lag = self.lag_events, self.lag_bytes, self.lag_seconds(now)
-            self.link.say(self._notices.state(self.state, self.reason, *lag))
+            self.link.say(self.notices.state(self.state, self.reason, *lag))
 
 
 def _longest_wait(since: int, last: int, last_is_new: bool, now: int) -> float:

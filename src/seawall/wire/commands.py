@@ -1,28 +1,21 @@
 """Turns the bytes that a client sends into commands, within the limits.
 
-hiredis does the parsing, but it is made for replies: it takes any type at any depth, and allocates whatever length a
-header claims. So it sees only bytes that cannot hold a huge header, and its result counts only if it packs back to the
-same bytes. Everything else, such as a command cut in two by a read, is measured first and parsed once it is whole.
+Whatever `Parser` does not take as it comes, such as a command cut in two by a read, is measured header by header, and
+parsed once it is whole and within the limits.
 """
 
 import re
-from typing import Any
-
-import hiredis
 
 from seawall.errors import ProtocolError
 from seawall.wire.inline import split_line
 from seawall.wire.limits import MAX_ARGUMENTS, MAX_INLINE, MAX_REQUEST, MAX_VALUE
+from seawall.wire.parser import Command, Parser
 from seawall.wire.quantities import format_size
 
-Command = list[bytes]
-
-_SHAPE = bytes.maketrans(b"123456789%~>|", b"000000000****")
-_HUGE_HEADER = b"*00000"
+_SMALL = 1024
 _ARRAY = re.compile(rb"\*(0|-?[1-9]\d{0,17})\r\n")
 _BULK = re.compile(rb"\$(0|[1-9]\d{0,17})\r\n")
 _HEADER_SO_FAR = re.compile(rb"[*$]-?\d{0,18}\r?")
-_pack: Any = hiredis.pack_command
 
 
 class CommandReader:
@@ -30,14 +23,14 @@ class CommandReader:
 
     __slots__ = ("_buffer", "_measured", "_parser", "_unmeasured", "failure", "max_request", "read_again", "unfinished")
 
-    def __init__(self, max_request: int = MAX_REQUEST) -> None:
+    def __init__(self, parser: Parser, max_request: int = MAX_REQUEST) -> None:
         self.max_request = max_request
         self.failure: ProtocolError | None = None
         self.unfinished = False
         """Whether the last read ended in a fault, or within a command."""
         self.read_again = False
         """Whether to read again, with no new bytes, once the commands so far have run."""
-        self._parser: Any = hiredis.Reader()
+        self._parser = parser
         self._buffer = bytearray()
         self._measured = 0  # how far into the first command of the buffer its headers are checked
         self._unmeasured = 0  # how many of its arguments lie past that
@@ -61,25 +54,16 @@ class CommandReader:
             self.unfinished = False
             return commands + self.read(data) if data else commands
 
-        commands, used = [], 0
-        if data.translate(_SHAPE).find(_HUGE_HEADER) < 0 and self.max_request == MAX_REQUEST:
-            parser = self._parser
-            parser.feed(data)
-            try:
-                commands = [parser.gets()]
-                packed = _pack(tuple(commands[0]))
-                if packed == data and commands[0]:
-                    return commands
-                commands += iter(parser.gets, False)
-                packed = b"".join(map(_pack, map(tuple, commands)))
-                used = len(packed) if data.startswith(packed) and all(commands) else 0
-            except (hiredis.ProtocolError, TypeError, ValueError):
-                pass  # measuring names the fault, if there is one
+        if self.max_request == MAX_REQUEST:
+            if len(data) < _SMALL and (commands := self._parser.one(data)):
+                return commands
+            commands, used = self._parser.many(data)
             if used == len(data):
-                return commands if used else []
-            self._parser = hiredis.Reader()
-        self._buffer += memoryview(data)[used:]
-        return (commands if used else []) + self._measured_commands()
+                return commands
+            self._buffer += memoryview(data)[used:]
+            return commands + self._measured_commands()
+        self._buffer += data
+        return self._measured_commands()
 
     def _measured_commands(self, limit: int = MAX_ARGUMENTS) -> list[Command]:
         commands: list[Command] = []
@@ -127,10 +111,7 @@ class CommandReader:
         while self._unmeasured:
             if not self._measure_argument():
                 return None
-        self._parser.feed(buffer, 0, self._measured)
-        command: Command = self._parser.gets()
-        if self._measured > MAX_INLINE:
-            self._parser = hiredis.Reader()  # hiredis keeps its buffer
+        command = self._parser.measured(buffer, self._measured)
         self._consume(self._measured)
         return command
 

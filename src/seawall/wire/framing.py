@@ -1,8 +1,8 @@
 """How a feed's events and notices look on the wire, for Redis subscribers and for Seawall's own clients."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Protocol
+from typing import Protocol, cast
 
 from seawall.errors import Error
 from seawall.wire import failures, resp
@@ -13,7 +13,7 @@ class Framing(Protocol):
     """Framings with the same format encode an event to the same bytes, so they share them."""
 
     def encode(self, stamps: list[int], keys: list[bytes | None], values: list[bytes | None]) -> list[bytes]:
-        """One piece for each event."""
+        """Pieces to be joined, the same number for each event."""
 
 
 class Notices(Protocol):
@@ -47,8 +47,13 @@ class RedisFraming:
         self.format = (b">" if version == 3 else b"*") + self.format[1:]
 
     def encode(self, stamps: list[int], keys: list[bytes | None], values: list[bytes | None]) -> list[bytes]:
-        start = self.format
-        return [b"%b$%d\r\n%b\r\n" % (start, len(value), value) for value in values if value is not None]
+        messages = cast(list[bytes], values)  # a topic has no deletes
+        if len(messages) == 1:
+            return [b"%b$%d\r\n%b\r\n" % (self.format, len(messages[0]), messages[0])]
+        pieces = [b"\r\n"] * (3 * len(messages))
+        pieces[::3] = _each(list(map(len, messages)), b"$%d\r\n", self.format)
+        pieces[1::3] = messages
+        return pieces
 
 
 class NativeFraming:
@@ -62,6 +67,13 @@ class NativeFraming:
         self._header = b">5\r\n+events\r\n:%d\r\n" % feed
 
     def encode(self, stamps: list[int], keys: list[bytes | None], values: list[bytes | None]) -> list[bytes]:
+        if len(values) > 8 and keys.count(None) == len(keys):
+            messages = cast(list[bytes], values)
+            pieces = [b"\r\n"] * (4 * len(messages))
+            pieces[::4] = _each(stamps, b":%d\r\n_\r\n")
+            pieces[1::4] = _each(list(map(len, messages)), b"$%d\r\n")
+            pieces[2::4] = messages
+            return pieces
         return [
             b":%d\r\n_\r\n$%d\r\n%b\r\n" % (stamp, len(value), value)
             if key is None and value is not None
@@ -92,3 +104,8 @@ class NativeFraming:
 
     def end(self, error: Error) -> bytes:
         return resp.push("end", self._feed, failures.to_text(error))
+
+
+def _each(numbers: list[int], template: bytes, before: bytes = b"") -> Iterator[bytes]:
+    """The template filled with each number. A batch has few different ones, so each is written once."""
+    return map({number: before + template % number for number in set(numbers)}.__getitem__, numbers)

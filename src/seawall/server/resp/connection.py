@@ -17,9 +17,10 @@ from seawall.errors import ProtocolError
 from seawall.feeds.link import Link
 from seawall.server.resp.port import MAX_BUFFERED, Port
 from seawall.wire import resp
-from seawall.wire.commands import Command, CommandReader
+from seawall.wire.commands import CommandReader
 from seawall.wire.inline import HttpRequest
 from seawall.wire.limits import KIB, MAX_REQUEST, MAX_REQUEST_BEFORE_AUTH, MIB
+from seawall.wire.parser import Command
 
 MAX_OUTBOX = 32 * MIB
 """Past this much in unsent replies, a connection's requests wait."""
@@ -50,10 +51,14 @@ class Session(Protocol):
 
 class Connection(asyncio.Protocol):
     __slots__ = (
+        "_backlog",
         "_blocked",
         "_counted",
+        "_direct",
         "_ended",
         "_outbox",
+        "_put_back",
+        "_read_due",
         "_reading",
         "_reason",
         "_timer",
@@ -73,17 +78,20 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, port: Port, start_session: Callable[[Connection], Session]) -> None:
         self.port = port
-        self.reader = CommandReader(MAX_REQUEST_BEFORE_AUTH if port.needs_token else MAX_REQUEST)
+        self.reader = CommandReader(port.parser, MAX_REQUEST_BEFORE_AUTH if port.needs_token else MAX_REQUEST)
         self.link: Link | None = None
         self.holding = False
-        """Set by the session while it wants no more commands; it then calls `release`."""
+        """Set by the session while it wants no more commands; it then calls `answer`."""
         self.heard = True
         """Set whenever bytes come."""
         self.outbox_size = 0
         self._outbox: deque[bytes | memoryview] | None = None
         self._unread: deque[bytes] | None = None
         self._unread_size = self._counted = 0
-        self._blocked = self._ended = False
+        self._put_back: list[Command] | None = None
+        self._backlog = False  # whether anything comes before new input: commands put back, bytes kept, or the end
+        self._direct = False  # whether a frame can go straight to the transport
+        self._blocked = self._ended = self._read_due = False
         self._reading = True
         self._reason = ""  # why it is closing
         self._timer: asyncio.TimerHandle | None = None
@@ -92,6 +100,7 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._tls = transport.get_extra_info("sslcontext") is not None
+        self._direct = not self._tls
         # TLS needs a limit above zero, or it is never resumed.
         self._transport.set_write_buffer_limits(*((_JOIN_BELOW, 1) if self._tls else (0, 0)))
         peer = transport.get_extra_info("peername")
@@ -132,7 +141,7 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self.heard = True
-        if self.holding or self._unread or self._reason:
+        if self.holding or self._backlog:
             self._keep(data)
             return
         reader = self.reader
@@ -141,6 +150,8 @@ class Connection(asyncio.Protocol):
             self.session.received(commands)
         if reader.unfinished or self._counted:
             self._after_partial_read()
+        if len(data) > _JOIN_BELOW and commands:
+            self._read_later()  # the loop would otherwise read many more of these before it turns to anyone else
 
     def eof_received(self) -> bool:
         """A client that has sent all its commands still gets their replies."""
@@ -148,21 +159,47 @@ class Connection(asyncio.Protocol):
         if self._reason:
             self._transport.close()
         else:
-            self.release()
+            self._read_later()
         return not self._tls
 
-    def release(self) -> None:
-        """The session can take commands again."""
-        self.holding = False
-        if self._unread or self._ended or self.reader.unfinished or not self._reading:
-            self._read_kept()
+    def put_back(self, commands: list[Command]) -> None:
+        """Takes back commands that must wait for the session's answer to those before them."""
+        if commands:
+            self._put_back = commands
+            self._backlog = True
 
-    def _read_kept(self) -> None:
-        while self._unread and not (self.holding or self._reason or self.reader.failure):
+    def answer(self, frames: list[bytes]) -> None:
+        """Sends the replies to what the session was holding for, and lets it have more commands."""
+        if len(frames) == 1 and self._direct:
+            self._transport.write(frames[0])
+        elif frames:
+            self.send(frames)
+        if not (self.outbox_size and self.backed_up):
+            self.holding = False
+            if self._backlog:
+                self._read_later()
+
+    def _read_later(self) -> None:
+        """On a later turn: others get theirs, and answers that come at once do not nest."""
+        self._backlog = True
+        if not self._read_due:
+            self._read_due = True
+            asyncio.get_running_loop().call_soon(self._read_backlog)
+
+    def _read_backlog(self) -> None:
+        self._read_due = False
+        if self.holding or self._reason:
+            return
+        self._backlog = False
+        commands, self._put_back = self._put_back, None
+        if not commands and self.reader.read_again:
+            commands = self.reader.read(b"")
+        elif not commands and self._unread and not self.reader.failure:
             data = self._unread.popleft()
             self._unread_size -= len(data)
-            if commands := self.reader.read(data):
-                self.session.received(commands)
+            commands = self.reader.read(data)
+        if commands:
+            self.session.received(commands)
         self._after_partial_read()
         if self._reason:
             return
@@ -170,7 +207,9 @@ class Connection(asyncio.Protocol):
             self._reading = True
             self._arm(None)
             self._transport.resume_reading()
-        if self._ended and not self.holding:
+        if self._unread or (self._ended and (self.holding or self._backlog)):
+            self._read_later()
+        elif self._ended:
             self.finish("its connection closed")
 
     def _keep(self, data: bytes) -> None:
@@ -178,6 +217,7 @@ class Connection(asyncio.Protocol):
             return
         if self._unread is None:
             self._unread = deque()
+        self._backlog = True
         self._unread.append(data)
         self._unread_size += len(data)
         self._count_input()
@@ -198,19 +238,18 @@ class Connection(asyncio.Protocol):
             self._arm(STUCK_SECONDS, self._check_stuck, self.outbox_size)
 
     def _after_partial_read(self) -> None:
-        reader = self.reader
-        while reader.read_again and not (self.holding or self._reason):
-            if commands := reader.read(b""):
-                self.session.received(commands)
         if self._reason:
             return
         self._count_input()
+        reader = self.reader
         if self.port.input > MAX_BUFFERED and reader.buffered > MIB:
             reader.failure = ProtocolError("the node has too many large requests under way: try again")
-        if reader.failure and not self.holding:
+        if reader.failure and not (self.holding or self._put_back):
             http = isinstance(reader.failure, HttpRequest)
             self.write(_NOT_HTTP if http else resp.error(f"ERR Protocol error: {reader.failure}"))
             self.finish(f"it broke the protocol: {reader.failure}")
+        elif reader.failure or reader.read_again:
+            self._read_later()
 
     def _count_input(self) -> None:
         size = self._unread_size + self.reader.buffered
@@ -218,7 +257,8 @@ class Connection(asyncio.Protocol):
         self._counted = size
 
     def _drop_input(self) -> None:
-        self._unread, self._unread_size = None, 0
+        self._unread, self._unread_size, self._put_back = None, 0, None
+        self._backlog, self._direct = True, False
         self.reader.discard()
         self._count_input()
 
@@ -228,17 +268,15 @@ class Connection(asyncio.Protocol):
     def backed_up(self) -> bool:
         return self.outbox_size > (MAX_OUTBOX if self.port.output < MAX_BUFFERED else 0)
 
+    def direct(self) -> Callable[[bytes], None] | None:
+        return self._transport.write if self._direct else None
+
     def write(self, frame: bytes) -> None:
-        if self._blocked or self._reason or self._tls:
-            self.send([frame])
-        else:
-            self._transport.write(frame)
+        self.send([frame])
 
     def send(self, frames: list[bytes]) -> bool:
         """Returns whether the socket took it all. Large frames are not copied."""
-        if self._reason:
-            return True
-        if not (self._blocked or self._tls):
+        if self._direct:
             if len(frames) == 1:
                 self._transport.write(frames[0])
                 return not self._blocked
@@ -248,6 +286,8 @@ class Connection(asyncio.Protocol):
             if len(frames) < 64:
                 self._transport.writelines(frames)
                 return not self._blocked
+        if self._reason:
+            return True
         if self._outbox is None:
             self._outbox = deque()
         self._outbox += frames
@@ -256,7 +296,7 @@ class Connection(asyncio.Protocol):
         return not self._blocked
 
     def pause_writing(self) -> None:
-        self._blocked = True
+        self._blocked, self._direct = True, False
         if self.link:
             self.link.block()
 
@@ -268,6 +308,7 @@ class Connection(asyncio.Protocol):
         if self._reason:
             self._shut()
             return
+        self._direct = not self._tls
         if self.link:
             self.link.unblock()
         self.session.drained()
@@ -306,6 +347,7 @@ class Connection(asyncio.Protocol):
 
     def cut_off(self, reason: str) -> None:
         self._reason = self._reason or f"cut off: {reason}"
+        self._drop_input()
         self._transport.abort()
 
     def _shut(self) -> None:

@@ -11,8 +11,8 @@ from seawall.engine import contract as ops
 from seawall.server.resp import arguments
 from seawall.server.resp.arguments import Refusal, syntax_error, text, wrong_arity
 from seawall.wire import resp
-from seawall.wire.commands import Command
 from seawall.wire.limits import DATABASES, MAX_LABEL
+from seawall.wire.parser import Command
 
 if TYPE_CHECKING:
     from seawall.server.resp.session import RedisSession

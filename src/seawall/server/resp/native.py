@@ -19,9 +19,9 @@ from seawall.server.resp.connection import Connection
 from seawall.server.resp.native_feeds import NativeFeeds
 from seawall.server.resp.native_requests import READS, WRITES, MakeReply, number
 from seawall.wire import failures, resp
-from seawall.wire.commands import Command
 from seawall.wire.limits import DATABASES, MAX_ARGUMENTS, MAX_KEY, MAX_REQUEST, MAX_TIMEOUT, MAX_VALUE
 from seawall.wire.names import shown
+from seawall.wire.parser import Command
 
 if TYPE_CHECKING:
     from seawall.server.resp.session import RedisSession

@@ -9,6 +9,7 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 from seawall.node.node import Node
+from seawall.wire.parser import Parser
 
 if TYPE_CHECKING:
     from seawall.server.resp.connection import Connection
@@ -20,6 +21,7 @@ MAX_BUFFERED = 1024 * 1024 * 1024
 class Port:
     def __init__(self, node: Node, token: str | None) -> None:
         self.node = node
+        self.parser = Parser()
         self.number = 0
         self.started = time.monotonic()
         self.stopping = False

@@ -17,9 +17,9 @@ from seawall.node.rules import Wish
 from seawall.node.subscription import Caller, Subscription
 from seawall.server.resp.arguments import Refusal, text
 from seawall.wire import glob, resp
-from seawall.wire.commands import Command
 from seawall.wire.framing import RedisFraming
 from seawall.wire.names import SYSTEM_PREFIX
+from seawall.wire.parser import Command
 
 if TYPE_CHECKING:
     from seawall.server.resp.session import RedisSession

@@ -10,7 +10,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from seawall.engine.contract import Op
+from seawall.engine.contract import Get, Op, Set
 from seawall.errors import Error, Overloaded
 from seawall.server.resp import replies
 from seawall.server.resp.arguments import Refusal
@@ -19,8 +19,8 @@ from seawall.server.resp.pubsub import Subscriber
 from seawall.server.resp.replies import Reply
 from seawall.server.resp.table import RUNS, Spec, Trait, look_up
 from seawall.wire import resp
-from seawall.wire.commands import Command
 from seawall.wire.limits import MAX_ARGUMENTS, MAX_REQUEST, MAX_REQUEST_BEFORE_AUTH
+from seawall.wire.parser import Command
 
 HOLD_SECONDS = 5.0
 """How long a write waits for room in a feed. Redis's protocol carries no timeout."""
@@ -28,6 +28,7 @@ HOLD_SECONDS = 5.0
 _Pending = tuple[Callable[..., Reply], int, int]
 """What makes a reply from results, how many results it takes, and how many commands it answers."""
 
+_COPIED = 64 * 1024
 _name = itemgetter(0)
 
 
@@ -45,7 +46,6 @@ class RedisSession:
         "_ops",
         "_plain",
         "_replies",
-        "_rest",
         "_subscriber",
         "_task",
         "_transaction",
@@ -68,7 +68,6 @@ class RedisSession:
         self.busy = self._writes = False
         self._ops: list[Op] = []
         self._replies: list[bytes | _Pending] = []
-        self._rest: list[Command] = []  # read, and waiting for the batch under way
         self._subscriber: Subscriber | None = None
         self._task: asyncio.Task[None] | None = None
         self.reset()
@@ -147,32 +146,34 @@ class RedisSession:
     # As the connection's session
 
     def received(self, commands: list[Command]) -> None:
+        command = commands[0]
         if self.port.stopping:
             self._replies.append(replies.failure(Overloaded("the node is stopping", retry_after=1)) * len(commands))
         elif len(commands) > 1:
             self._plan_all(commands)
+        # Most clients send one command and wait. For a lone GET or SET, making a plan costs more than the work.
+        elif self._plain and command[0] in (b"GET", b"get") and len(command) == 2:
+            self.busy = self.connection.holding = True
+            self.node.read((Get(self.db, (command[1],)),), self._got)
+            return
+        elif self._plain and command[0] in (b"SET", b"set") and len(command) == 3:
+            self.busy = self.connection.holding = True
+            self.node.write((Set(self.db, (command[1],), (command[2],)),), self._stored, HOLD_SECONDS)
+            return
         else:
-            run = RUNS.get(commands[0][0])
-            if not (run and self._plain and len(commands[0]) == run[0] and run[1](self, commands)):
-                self._plan(commands[0])
+            self._plan(command)
 
-        if self._task:
-            self.busy = self.connection.holding = True
-        elif self._writes:
-            self.busy = self.connection.holding = True
+        self.busy = self.connection.holding = True
+        if self._writes:
             self.node.write(self._ops, self._finish, HOLD_SECONDS)
-        else:
-            replies_before = self._replies
+        elif not self._task:
             self.node.read(self._ops, self._finish)
-            if self._replies is replies_before:
-                self.busy = self.connection.holding = True
 
     def drained(self) -> None:
         if self.connection.holding and not self.busy:
-            self._go_on()
+            self.connection.answer([])
 
     def closed(self, reason: str) -> None:
-        self._rest = []
         if self._subscriber:
             self._subscriber.close(reason)
 
@@ -187,7 +188,7 @@ class RedisSession:
                 taken = self._plan(command)
                 planned += taken
                 if not taken or self._task or self.connection.session is not self or not self.connection.open:
-                    self._rest = commands[planned:]
+                    self.connection.put_back(commands[planned:])
                     return
 
     def _plan(self, command: Command) -> bool:
@@ -280,25 +281,18 @@ class RedisSession:
             else:
                 reply = make(*mine)
                 frames += (reply,) if isinstance(reply, bytes) else reply
-        if frames and not self.connection.send(frames) and self.connection.backed_up:
-            self.busy, self.connection.holding = False, True
-        elif self.busy or self._rest:
-            self._go_on()
-
-    def _go_on(self) -> None:
         self.busy = False
-        if self._rest:
-            # On a later turn: a pipeline of commands that must each run alone would otherwise nest without end.
-            self.busy = self.connection.holding = True
-            asyncio.get_running_loop().call_soon(self._take_rest)
-        else:
-            self.connection.release()
+        self.connection.answer(frames)
 
-    def _take_rest(self) -> None:
-        commands, self._rest = self._rest, []
-        connection = self.connection
-        self.busy = connection.holding = False
-        if commands and connection.open:
-            connection.session.received(commands)
-        if not connection.holding:
-            connection.release()
+    def _got(self, results: list[Any]) -> None:
+        found = results[0]
+        if type(found) is list and len(found[0] or b"") < _COPIED:
+            self.busy = False
+            self.connection.answer([self.null if found[0] is None else b"$%d\r\n%b\r\n" % (len(found[0]), found[0])])
+        else:
+            self._replies.append((lambda found: replies.values(found, self.null), 1, 1))
+            self._finish(results)
+
+    def _stored(self, results: list[Any]) -> None:
+        self.busy = False
+        self.connection.answer([resp.OK if type(results[0]) is int else replies.failure(results[0])])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from seawall.server.resp import control, keys, native, pubsub
 from seawall.server.resp.arguments import Refusal, text, wrong_arity
-from seawall.wire.commands import Command
+from seawall.wire.parser import Command
 
 if TYPE_CHECKING:
     from seawall.server.resp.session import RedisSession

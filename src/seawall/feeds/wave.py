@@ -1,0 +1,70 @@
+"""The short way to receivers that keep up: one shared frame, and one write for each.
+
+It serves a receiver that is alone on its connection, is where the others are, and has room. Any other is handed to its
+link, which is the general way and several times as costly.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from seawall.feeds.batch import Mark, Span
+from seawall.feeds.budget import SMALL_WRITE
+
+if TYPE_CHECKING:
+    from seawall.feeds.feed import Feed
+    from seawall.feeds.receiver import Receiver
+
+WAVE_RECEIVERS = 32
+_COPIED_BELOW = 64 * 1024
+
+
+class Wave:
+    __slots__ = ("_feed", "_mark", "_receivers")
+
+    def __init__(self, feed: Feed, mark: Mark, receivers: list[Receiver]) -> None:
+        self._feed, self._mark, self._receivers = feed, mark, receivers
+
+    def step_live(self, now: int) -> None:
+        feed, mark = self._feed, self._mark
+        span = feed.shared_span(mark.number)
+        if span is None:
+            for receiver in self._receivers:
+                receiver.wake()
+            return
+        served = self._send(span, now)
+        if span.end is feed.head:
+            feed.idle.update(dict.fromkeys(served))
+        elif served and served[0].keeps_up():
+            feed.hub.live.append(Wave(feed, span.end, served))
+        else:
+            for receiver in served:
+                receiver.wake()
+
+    def _send(self, span: Span, now: int) -> list[Receiver]:
+        mark, end, size, count = self._mark, span.end, span.size, span.count
+        wary = self._feed.hub.budget.tight and size > SMALL_WRITE
+        served, format, frame = [], None, b""
+        for receiver in self._receivers:
+            link, window = receiver.link, receiver.window
+            if (
+                receiver.mark is not mark
+                or not receiver.plain
+                or not (write := link.lane)
+                or (window and (window.credit < count or size > _COPIED_BELOW))
+                or (wary and not link.trusted())
+            ):
+                receiver.wake()
+                continue
+            if receiver.framing.format != format:
+                format, frame = receiver.framing.format, span.frame(receiver.framing)
+            data = receiver.notices.header(now, span.numbers, count) + frame if receiver.notices else frame
+            write(data)
+            link.sent += size
+            if link.blocked_since:
+                link.hold([data])
+            if window:
+                window.spend(count, size, span.stamp, now)
+            receiver.mark = end
+            served.append(receiver)
+        return served

@@ -1,0 +1,70 @@
+"""Parses commands with hiredis, which is made for replies: it takes any type at any depth, and trusts every header.
+
+So it is given no bytes that could hold a huge header, and its result counts only if it is all arrays of bulk strings.
+It keeps nothing between calls, so one parser serves all the connections of a loop.
+"""
+
+from typing import Any
+
+import hiredis
+
+Command = list[bytes]
+
+_SHAPE = bytes.maketrans(b"123456789%~>|", b"000000000****")
+_HUGE_HEADER = b"*00000"
+_NOT_COMMANDS = (hiredis.ProtocolError, TypeError, ValueError)
+_KEPT_BUFFER = 1024 * 1024
+_pack: Any = hiredis.pack_command
+
+
+class Parser:
+    __slots__ = ("_reader",)
+
+    def __init__(self) -> None:
+        self._reader: Any = hiredis.Reader()
+
+    def one(self, data: bytes) -> list[Command]:
+        """The command, if the bytes are exactly one."""
+        if data.translate(_SHAPE).find(_HUGE_HEADER) < 0:
+            reader = self._reader
+            reader.feed(data)
+            try:
+                command = reader.gets()
+                if command and _pack(tuple(command)) == data:
+                    return [command]
+            except _NOT_COMMANDS:
+                pass
+            self._reader = hiredis.Reader()
+        return []
+
+    def many(self, data: bytes) -> tuple[list[Command], int]:
+        """The commands that the bytes plainly start with, and how many bytes those take. It may find too few.
+
+        They are parsed as one array, which hiredis does four times as fast as it gives them singly.
+        """
+        if not data.startswith(b"*") or data.translate(_SHAPE).find(_HUGE_HEADER) >= 0:
+            return [], 0
+        count, last = data.count(b"\r\n*"), data.rfind(b"\r\n*") + 2
+        if not count:
+            return [], 0
+        reader = self._reader
+        reader.feed(b"*%d\r\n" % count)
+        reader.feed(data, 0, last)
+        try:
+            commands = reader.gets()
+            if commands and not reader.has_data() and all(commands) and set(map(type, commands)) == {list}:
+                list(map(b"".join, commands))  # a TypeError unless every argument is a string
+                if data.count(b"\r\n$", 0, last) == sum(map(len, commands)):
+                    final = self.one(data[last:]) if data.endswith(b"\r\n") else []
+                    return commands + final, len(data) if final else last
+        except _NOT_COMMANDS:
+            pass
+        self._reader = hiredis.Reader()
+        return [], 0
+
+    def measured(self, buffer: bytearray, size: int) -> Command:
+        """The command at the start of the buffer, whose headers have all been checked."""
+        reader: Any = self._reader if size < _KEPT_BUFFER else hiredis.Reader()
+        reader.feed(buffer, 0, size)
+        command: Command = reader.gets()
+        return command
