@@ -10,14 +10,17 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-if sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2:
-    sys.exit("the benchmarks need Linux and two cores")
+if sys.platform != "linux":
+    sys.exit("the benchmarks need Linux")
 
-SERVER_CORE, LOAD_CORE = sorted(os.sched_getaffinity(0))[:2]
+_CORES = sorted(os.sched_getaffinity(0))[:2]
+SERVER_CORE, LOAD_CORE = _CORES[0], _CORES[-1]
 
 
 def prepare() -> None:
     """Makes this process, and whatever it starts but a server, the load."""
+    if SERVER_CORE == LOAD_CORE:
+        sys.exit("the benchmarks need two cores")
     os.sched_setaffinity(0, {LOAD_CORE})
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
