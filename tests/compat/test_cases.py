@@ -41,6 +41,22 @@ def test_others_see_a_transaction_only_after_exec(node, reference, protocol):
         comparison.compare_pushes()
 
 
+def test_a_message_that_was_counted_comes_before_the_unsubscription(node, protocol):
+    with Connection(node.port) as publisher, Connection(node.port) as subscriber:
+        subscriber.ask("HELLO", str(protocol))
+        for _ in range(300):
+            subscriber.ask("SUBSCRIBE", "news")
+            # Only in RESP3 can a subscriber publish, and so unsubscribe in the very same read.
+            if protocol == 3:
+                subscriber.send(b"PUBLISH news x\r\nUNSUBSCRIBE\r\n")
+                frames = [subscriber.read() for _ in range(2)]
+                assert {frame.label or frame.head for frame in frames} == {b":1", b"message"}
+            else:
+                assert publisher.ask("PUBLISH", "news", "x") == Frame(b":1")
+                assert subscriber.ask("UNSUBSCRIBE").label == b"message"
+            assert subscriber.read().label == b"unsubscribe"
+
+
 def test_a_closed_connection_stops_counting_as_a_subscriber(node, protocol):
     with Connection(node.port) as publisher:
         with Connection(node.port) as subscriber:

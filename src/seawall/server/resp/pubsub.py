@@ -43,7 +43,12 @@ class Subscriber:
 
     def catch_up(self) -> None:
         """Sends what is ready, so that messages come before the reply to a command that followed them."""
-        self._caller.link.step(self._node.hub.now())
+        link = self._caller.link
+        if link.lane:  # its one receiver may be waiting for a wave, and not in the link's line
+            for receiver in self._receivers():
+                if receiver.unsent:
+                    receiver.wake()
+        link.step(self._node.hub.now())
 
     async def subscribe(self, topics: list[bytes]) -> None:
         self._node.check_room(len(topics))
@@ -74,8 +79,7 @@ class Subscriber:
         self._leave(b"punsubscribe", patterns or list(self.patterns), self._drop_pattern)
 
     def use(self, version: int) -> None:
-        by_pattern = [receiver for each in self.patterns.values() for receiver in each.receivers.values()]
-        for receiver in [*self.channels.values(), *by_pattern]:
+        for receiver in self._receivers():
             assert isinstance(receiver.framing, RedisFraming)
             receiver.framing.use(version)
 
@@ -84,6 +88,10 @@ class Subscriber:
             self._drop_channel(topic, reason)
         for pattern in list(self.patterns):
             self._drop_pattern(pattern, reason)
+
+    def _receivers(self) -> list[Subscription]:
+        by_pattern = [receiver for each in self.patterns.values() for receiver in each.receivers.values()]
+        return [*self.channels.values(), *by_pattern]
 
     def _attach(self, pattern: bytes | None, feed: Followed) -> Subscription:
         topic = feed.source.log[1]
