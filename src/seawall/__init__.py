@@ -1,8 +1,10 @@
 """Seawall: shared maps and live feeds that stay fast when a receiver is slow."""
 
+from seawall import sync
 from seawall.client.fabric import Fabric, connect
 from seawall.client.feed import Feed, FeedStats
 from seawall.client.maps import Map
+from seawall.client.mirror import Mirror
 from seawall.client.topics import Topic
 from seawall.errors import (
     Closed,
@@ -50,6 +52,7 @@ __all__ = [
     "Loss",
     "Map",
     "Message",
+    "Mirror",
     "OutcomeUnknown",
     "Overloaded",
     "ProtocolError",
@@ -64,4 +67,5 @@ __all__ = [
     "Unavailable",
     "Undecodable",
     "connect",
+    "sync",
 ]

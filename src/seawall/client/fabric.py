@@ -53,6 +53,16 @@ class Fabric:
     def connected(self) -> bool:
         return bool(self._opened and self._opened.connected)
 
+    @property
+    def private(self) -> bool:
+        """Whether it is a `memory://` fabric."""
+        return not self._where.nodes
+
+    def disown(self) -> None:
+        """In a forked child: gives up the parent's connection without a word to the node."""
+        if self._opened:
+            self._opened.disown()
+
     @overload
     def map(self, name: str | None = None, *, type: builtins.type[T]) -> Map[T]: ...
     @overload

@@ -17,6 +17,7 @@ from seawall.client.session import Request, Session
 from seawall.errors import Closed, Error, Full, Invalid, Overloaded, TooSlow
 from seawall.events import Policy, State
 from seawall.wire import failures
+from seawall.wire.quantities import Duration, seconds
 
 E = TypeVar("E")
 
@@ -80,6 +81,34 @@ class Feed(Generic[E]):
             lag_events=inbox.buffered if state == "live" else lag_events,
             lag_seconds=0.0 if state == "live" else lag_seconds,
         )
+
+    @property
+    def current(self) -> bool:
+        """Whether it is connected and live, and has handed over what it missed while it was not."""
+        return bool(self._id) and self._state[0] == "live" and self._inbox.caught_up and not self._session.quiet
+
+    async def next(self, timeout: Duration | None = None) -> E:
+        """The next event. Raises `TimeoutError` if none comes in time, and `Closed` if the feed is closed."""
+        while (event := self.poll()) is None:
+            await self.wait(timeout)
+        return event
+
+    def poll(self) -> E | None:
+        """The next event if it is at hand. After `None`, call `wait`. It may be called from another thread."""
+        self._finished = self._handed
+        if not self._ready or monotonic() > self._yield_at or self._closed:
+            return None
+        event: E = self._ready.popleft()
+        self._handed = event
+        return event
+
+    async def wait(self, timeout: Duration | None = None) -> None:
+        """Waits until an event is at hand. It raises as `next` does."""
+        try:
+            async with asyncio.timeout(None if timeout is None else seconds(timeout, "timeout")):
+                await self._get_ready()
+        except StopAsyncIteration:
+            raise Closed("the feed is closed") from None
 
     def pause(self) -> asyncio.Future[None]:
         """Asks the node to send nothing until `resume`; the policy covers the interval. Awaiting it is optional."""
@@ -175,12 +204,12 @@ class Feed(Generic[E]):
     def _report(self) -> None:
         self._timer = None
         self._yield_at = 0.0  # so that the next event taken sets this timer again
+        unacked = self._claim and self._finished is not self._acked and not (self._error or self._session.closed)
+        if unacked or self._inbox.unreported:
+            self._timer = self._session.loop.call_later(REPORT_EVERY, self._report)
         self._inbox.report(monotonic())
-        if self._claim and self._finished is not self._acked and not (self._error or self._session.closed):
-            if self._ack and not self._ack.done():
-                self._timer = self._session.loop.call_later(REPORT_EVERY, self._report)
-            else:
-                self._store_position()
+        if unacked and (not self._ack or self._ack.done()):
+            self._store_position()
 
     def _send_credit(self, taken: int, window: int, stale: int) -> None:
         if self._id:

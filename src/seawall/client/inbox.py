@@ -50,6 +50,8 @@ class Inbox:
         self._events, self._ready_are_events = 0, False
         self._reported, self._reported_at, self._unreported_bytes = 0, 0.0, 0
         self._starved = False
+        self._head = 0  # the node's last event when the subscription was made
+        self._backlog_end: int | None = None  # how many items it took to get there
 
     @property
     def taken(self) -> int:
@@ -65,6 +67,11 @@ class Inbox:
         return self._events - len(self.ready) * self._ready_are_events
 
     @property
+    def caught_up(self) -> bool:
+        """Whether the application has had all that there was when the subscription was made."""
+        return self._backlog_end is not None and self.taken >= self._backlog_end
+
+    @property
     def unreported(self) -> bool:
         return self.taken != self._reported
 
@@ -78,6 +85,8 @@ class Inbox:
         self._earlier, self._stale = self._received, 0
         self.window = min(self.window, self._max_window)
         self._reported_at = now
+        self._head = reply[b"head"]
+        self._backlog_end = None if reply[b"afresh"] or self._number < self._head else self._received
         self._grant()
 
     def receive(self, frame: list[Any], now: float) -> None:
@@ -101,6 +110,10 @@ class Inbox:
         self._runs.append(item)
         self._received += item.count if isinstance(item, _Run) else 1
         self.resume_after = f"{self._prefix}{self._number}" if self._whole else None
+        if not self._whole:
+            self._backlog_end = None
+        elif self._backlog_end is None and self._number >= self._head:
+            self._backlog_end = self._received
 
     def refill(self, now: float) -> bool:
         """Decodes some more. Returns false if there is nothing, and the application has to wait."""

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping
+from functools import partial
 from itertools import count
 from time import monotonic
 from typing import Any, Generic, TypeVar, overload
@@ -12,6 +13,7 @@ from weakref import WeakValueDictionary
 from seawall.client import backoff
 from seawall.client.codec import Codec, to_bytes, to_text
 from seawall.client.feed import Feed
+from seawall.client.mirror import Mirror
 from seawall.client.options import FeedOptions, milliseconds
 from seawall.client.session import Session
 from seawall.errors import Invalid, Overloaded
@@ -153,6 +155,11 @@ class Map(Generic[T]):
         """`Reset`, a `Put` for each entry, `Synced`, and then each change. docs/receivers.md explains the options."""
         options = FeedOptions(self._name, True, name, role, on_slow, max_lag, max_age, since, timeout)
         return Feed(self._session, self._feeds, self._codec, options)
+
+    def mirror(self, *, name: str | None = None, role: str | None = None, timeout: Duration | None = None) -> Mirror[T]:
+        """A read-only local copy that follows the map."""
+        watch = partial(self.watch, name=name, role=role, on_slow="conflate", timeout=timeout)
+        return Mirror(watch, self._session.deadline(timeout) - monotonic())
 
     def _key(self, key: str) -> bytes:
         raw = self._prefix + to_bytes(key, "a key", MAX_KEY - len(self._prefix))

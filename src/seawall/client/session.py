@@ -81,6 +81,16 @@ class Session:
     def connected(self) -> bool:
         return self._stream is not None
 
+    @property
+    def quiet(self) -> bool:
+        """Whether the node has missed a heartbeat."""
+        stream = self._stream
+        return stream is None or stream.quiet
+
+    def disown(self) -> None:
+        if self._stream:
+            self._stream.disown()
+
     async def open(self) -> None:
         self._stream = await self._dialer.dial(self)
         self._keeper = self.loop.create_task(self._keep_connected(self._stream))

@@ -1,7 +1,9 @@
 """One connection to a node: the handshake, frames in and out, and heartbeats."""
 
 import asyncio
+import os
 from collections.abc import Callable
+from time import monotonic
 from typing import Any, Protocol, cast
 
 import hiredis
@@ -32,7 +34,7 @@ class Stream(asyncio.Protocol):
         self._owner, self._greeting, self._silence = owner, greeting, silence
         self._reader: Any = hiredis.Reader()
         self._unanswered = 2
-        self._quiet_beats = 0
+        self._quiet_beats, self._heard = 0, monotonic()
         self._cause = "the node closed the connection"
         self._timer: asyncio.TimerHandle | None = None
 
@@ -50,7 +52,7 @@ class Stream(asyncio.Protocol):
         self._owner.stream_lost(self, cause)
 
     def data_received(self, data: bytes) -> None:
-        self._quiet_beats = 0
+        self._quiet_beats, self._heard = 0, monotonic()
         self._reader.feed(data)
         try:
             frames = list(iter(self._reader.gets, False))
@@ -71,6 +73,17 @@ class Stream(asyncio.Protocol):
     def resume_writing(self) -> None:
         self.blocked = False
         self._owner.can_write()
+
+    @property
+    def quiet(self) -> bool:
+        return monotonic() - self._heard > 1.5 * self._silence / _BEATS
+
+    def disown(self) -> None:
+        """Puts the null device in the socket's place, so that nothing this process does can reach the node."""
+        sock = self._transport.get_extra_info("socket")
+        if sock and sock.fileno() >= 0:
+            with open(os.devnull, "wb") as null:
+                os.dup2(null.fileno(), sock.fileno(), inheritable=False)
 
     def write(self, data: bytes) -> None:
         if not self._transport.is_closing():

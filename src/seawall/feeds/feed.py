@@ -115,6 +115,12 @@ class Feed:
         for first in range(0, len(alone), WAVE_RECEIVERS):
             self.hub.live.append(Wave(self, start, alone[first : first + WAVE_RECEIVERS]))
 
+    def rest(self, receivers: list[Receiver]) -> None:
+        """These have had everything. Once all have, the cache's memory is best reused while it is warm."""
+        self.idle.update(dict.fromkeys(receivers))
+        if len(self.idle) == len(self.receivers):
+            self._cache.drop_through(self.head.number)
+
     def trimmed(self, floor: int, offset: int) -> None:
         self.floor = Mark(floor, offset, self.floor.stamp)
         self.hub.active[self] = None

@@ -239,7 +239,7 @@ class Receiver:
     def _rest(self) -> None:
         self._waited = self._behind = False
         self._round = None
-        self.feed.idle[self] = None
+        self.feed.rest([self])
 
     def _take_notice(self, frames: list[bytes], credit: int, now: int) -> int | None:
         """Adds the notice or page that is due before any more events. `None` if there is none."""

@@ -34,7 +34,7 @@ class Wave:
             return
         served = self._send(span, now)
         if span.end is feed.head:
-            feed.idle.update(dict.fromkeys(served))
+            feed.rest(served)
         elif served and served[0].keeps_up():
             feed.hub.live.append(Wave(feed, span.end, served))
         else:

@@ -4,6 +4,7 @@ So it is given no bytes that could hold a huge header, and its result counts onl
 It keeps nothing between calls, so one parser serves all the connections of a loop.
 """
 
+import re
 from typing import Any
 
 import hiredis
@@ -12,6 +13,7 @@ Command = list[bytes]
 
 _SHAPE = bytes.maketrans(b"123456789%~>|", b"000000000****")
 _HUGE_HEADER = b"*00000"
+_HUGE_ARRAY = re.compile(rb"\*\d{5}")
 _NOT_COMMANDS = (hiredis.ProtocolError, TypeError, ValueError)
 _KEPT_BUFFER = 1024 * 1024
 _pack: Any = hiredis.pack_command
@@ -42,7 +44,7 @@ class Parser:
 
         They are parsed as one array, which hiredis does four times as fast as it gives them singly.
         """
-        if not data.startswith(b"*") or data.translate(_SHAPE).find(_HUGE_HEADER) >= 0:
+        if not data.startswith(b"*") or _may_hold_huge_header(data):
             return [], 0
         count, last = data.count(b"\r\n*"), data.rfind(b"\r\n*") + 2
         if not count:
@@ -68,3 +70,9 @@ class Parser:
         reader.feed(buffer, 0, size)
         command: Command = reader.gets()
         return command
+
+
+def _may_hold_huge_header(data: bytes) -> bool:
+    if any(kind in data for kind in b"%~>|"):
+        return _HUGE_HEADER in data.translate(_SHAPE)
+    return _HUGE_ARRAY.search(data) is not None  # a third of the time, for the usual bytes

@@ -95,6 +95,8 @@ class NativeFeeds:
         return {
             "epoch": start.feed.source.epoch,
             "after": subscription.mark.number,
+            "head": start.feed.head.number,
+            "afresh": int(start.afresh is not None),
             "on_slow": start.terms.policy,
             "max_lag": start.terms.max_lag,
             "max_age": round(start.terms.max_age * 1000),

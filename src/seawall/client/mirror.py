@@ -1,0 +1,110 @@
+"""A local copy of a map, kept up to date by a watch. It always answers, and says when it may be out of date."""
+
+import asyncio
+from collections.abc import Callable, Generator, ItemsView, Iterator, Mapping, ValuesView
+from typing import Any, Self, TypeVar
+
+from seawall.client import backoff
+from seawall.client.feed import Feed
+from seawall.errors import Closed, DecodeError, Error, Unavailable
+from seawall.events import Deleted, Put, Reset, Synced, Undecodable
+from seawall.wire.names import shown
+
+T = TypeVar("T")
+
+
+class Mirror(Mapping[str, T]):
+    """Open it with `async with`. The values are shared with every reader of the mirror: do not change them."""
+
+    def __init__(self, watch: Callable[[], Feed[Any]], timeout: float) -> None:
+        self._watch, self._timeout = watch, timeout
+        self._feed = watch()
+        self._entries: dict[str, T | Undecodable] = {}
+        self._draft: dict[str, T | Undecodable] | None = {}  # a snapshot on its way, unseen until it is whole
+        self._task: asyncio.Task[None] | None = None
+
+    @property
+    def stale(self) -> bool:
+        """True while it is cut off, behind, being rebuilt or closed. It then has the map as it last knew it."""
+        return self._draft is not None or not self._feed.current
+
+    def __getitem__(self, key: str) -> T:
+        return _value(self._entries[key])
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._entries
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._entries))
+
+    def copy(self) -> dict[str, T]:
+        """The map at one moment. `items()` and `values()` are views of such a copy."""
+        return {key: _value(value) for key, value in self._entries.copy().items()}
+
+    def items(self) -> ItemsView[str, T]:
+        return self.copy().items()
+
+    def values(self) -> ValuesView[T]:
+        return self.copy().values()
+
+    async def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        await self._feed.close()
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        """Waits for the whole map, for as long as it keeps coming."""
+        if self._task is None:
+            try:
+                await self._feed
+                while self._draft is not None:
+                    self._apply(await self._feed.next(self._timeout))
+            except BaseException as error:
+                await self._feed.close()
+                if isinstance(error, TimeoutError):
+                    raise Unavailable("the node stopped sending the map's snapshot") from None
+                raise
+            self._task = asyncio.create_task(self._follow())
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _follow(self) -> None:
+        while True:
+            try:
+                async with self._feed as feed:
+                    async for event in feed:
+                        self._apply(event)
+                return
+            except Closed:
+                return
+            except Error:
+                self._draft, self._feed = {}, self._watch()
+                await asyncio.sleep(backoff.delay(3))
+
+    def _apply(self, event: object) -> None:
+        entries = self._entries if self._draft is None else self._draft
+        if isinstance(event, Put):
+            entries[event.key] = event.value
+        elif isinstance(event, Deleted):
+            entries.pop(event.key, None)
+        elif isinstance(event, Undecodable):
+            entries[event.key or ""] = event
+        elif isinstance(event, Reset):
+            self._draft = {}
+        elif isinstance(event, Synced):
+            self._entries, self._draft = entries, None
+
+
+def _value(value: T | Undecodable) -> T:
+    if isinstance(value, Undecodable):
+        raise DecodeError(f"the value of {shown(value.key or '')} does not decode; type=bytes reads it", value.raw)
+    return value

@@ -1,0 +1,6 @@
+"""The client without `await`. Each fabric runs the asyncio client on a thread of its own, and works after a fork."""
+
+from seawall.sync.fabric import Fabric, Map, Topic, connect
+from seawall.sync.feed import Feed, Mirror
+
+__all__ = ["Fabric", "Feed", "Map", "Mirror", "Topic", "connect"]

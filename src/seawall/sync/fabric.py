@@ -1,0 +1,229 @@
+"""The fabric, maps and topics without `await`. Each method is the asyncio client's, and is documented there."""
+
+import builtins
+import ssl
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Generic, Literal, Self, TypeVar, overload
+
+from seawall.client import fabric, maps, topics
+from seawall.events import Deleted, DurableInfo, Loss, Message, Policy, Put, ReceiverInfo, Reset, Synced, Undecodable
+from seawall.sync.feed import Feed, Mirror
+from seawall.sync.runner import Runner
+from seawall.wire.quantities import Duration
+
+T = TypeVar("T")
+D = TypeVar("D")
+
+_ITEMS_AT_ONCE = 1000
+
+
+def connect(
+    url: str | None = None,
+    *,
+    token: str | None = None,
+    tls: ssl.SSLContext | None = None,
+    timeout: Duration = 10,
+    dead_after: Duration = 10,
+) -> "Fabric":
+    """Connects at once. Any number of threads may share the fabric."""
+    return Fabric(Runner(lambda: fabric.connect(url, token=token, tls=tls, timeout=timeout, dead_after=dead_after)))
+
+
+class Fabric:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    @property
+    def connected(self) -> bool:
+        return self._runner.worker.fabric.connected
+
+    @overload
+    def map(self, name: str | None = None, *, type: builtins.type[T]) -> "Map[T]": ...
+    @overload
+    def map(self, name: str | None = None, *, type: Any = Any) -> "Map[Any]": ...
+
+    def map(self, name: str | None = None, *, type: Any = Any) -> "Map[Any]":
+        self._runner.worker.fabric.map(name, type=type)  # refuses a bad name or type now
+        return Map(self._runner, name, type)
+
+    @overload
+    def topic(self, name: str, *, type: builtins.type[T]) -> "Topic[T]": ...
+    @overload
+    def topic(self, name: str, *, type: Any = Any) -> "Topic[Any]": ...
+
+    def topic(self, name: str, *, type: Any = Any) -> "Topic[Any]":
+        self._runner.worker.fabric.topic(name, type=type)
+        return Topic(self._runner, name, type)
+
+    def receivers(self, *, timeout: Duration | None = None) -> list[ReceiverInfo]:
+        worker = self._runner.worker
+        return worker.call(lambda: worker.fabric.receivers(timeout=timeout))
+
+    def durables(self, *, timeout: Duration | None = None) -> list[DurableInfo]:
+        worker = self._runner.worker
+        return worker.call(lambda: worker.fabric.durables(timeout=timeout))
+
+    def remove_durable(self, topic: str, id: str, *, timeout: Duration | None = None) -> bool:
+        worker = self._runner.worker
+        return worker.call(lambda: worker.fabric.remove_durable(topic, id, timeout=timeout))
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Map(Generic[T]):
+    """Iterables that it is given are read on the caller's thread, where they may block."""
+
+    def __init__(self, runner: Runner, name: str | None, type: Any) -> None:
+        self.name = name
+        self._runner, self._type = runner, type
+
+    @property
+    def _inner(self) -> maps.Map[T]:
+        return self._runner.worker.fabric.map(self.name, type=self._type)
+
+    @overload
+    def get(self, key: str, *, timeout: Duration | None = None) -> T | None: ...
+    @overload
+    def get(self, key: str, default: D, *, timeout: Duration | None = None) -> T | D: ...
+
+    def get(self, key: str, default: Any = None, *, timeout: Duration | None = None) -> Any:
+        return self._runner.worker.call(lambda: self._inner.get(key, default, timeout=timeout))
+
+    def get_many(self, keys: Iterable[str], *, timeout: Duration | None = None) -> dict[str, T]:
+        keys = _read(keys)
+        return self._runner.worker.call(lambda: self._inner.get_many(keys, timeout=timeout))
+
+    def set(self, key: str, value: T, *, ttl: Duration | None = None, timeout: Duration | None = None) -> None:
+        self._runner.worker.call(lambda: self._inner.set(key, value, ttl=ttl, timeout=timeout))
+
+    def set_many(
+        self,
+        entries: Mapping[str, T] | Iterable[tuple[str, T]],
+        *,
+        ttl: Duration | None = None,
+        timeout: Duration | None = None,
+    ) -> None:
+        entries = _read(entries)
+        self._runner.worker.call(lambda: self._inner.set_many(entries, ttl=ttl, timeout=timeout))
+
+    def delete(self, key: str, *, timeout: Duration | None = None) -> bool:
+        return self._runner.worker.call(lambda: self._inner.delete(key, timeout=timeout))
+
+    def incr(self, key: str, amount: int = 1, *, timeout: Duration | None = None) -> int:
+        return self._runner.worker.call(lambda: self._inner.incr(key, amount, timeout=timeout))
+
+    def update(
+        self,
+        key: str,
+        fn: Callable[[Any], T],
+        *,
+        default: T | None = None,
+        ttl: Duration | None = None,
+        timeout: Duration | None = None,
+    ) -> T:
+        """`fn` runs on the caller's thread."""
+        return self._runner.worker.call_with_errands(
+            lambda errand: self._inner.update(
+                key, lambda old: errand(lambda: fn(old)), default=default, ttl=ttl, timeout=timeout
+            )
+        )
+
+    def count(self, *, timeout: Duration | None = None) -> int:
+        return self._runner.worker.call(lambda: self._inner.count(timeout=timeout))
+
+    def items(self, *, timeout: Duration | None = None) -> Iterator[tuple[str, T]]:
+        worker, pairs = self._runner.worker, aiter(self._inner.items(timeout=timeout))
+
+        async def some() -> list[tuple[str, T]]:
+            found: list[tuple[str, T]] = []
+            while len(found) < _ITEMS_AT_ONCE and (pair := await anext(pairs, None)):
+                found.append(pair)
+            return found
+
+        while found := worker.call(some):
+            yield from found
+
+    def watch(
+        self,
+        *,
+        name: str | None = None,
+        role: str | None = None,
+        on_slow: Policy | None = None,
+        max_lag: int | None = None,
+        max_age: Duration | None = None,
+        since: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Feed[Reset | Put[T] | Deleted | Synced | Undecodable]:
+        inner = self._inner.watch(
+            name=name, role=role, on_slow=on_slow, max_lag=max_lag, max_age=max_age, since=since, timeout=timeout
+        )
+        return Feed(self._runner, inner)
+
+    def mirror(self, *, name: str | None = None, role: str | None = None, timeout: Duration | None = None) -> Mirror[T]:
+        return Mirror(self._runner, self._inner.mirror(name=name, role=role, timeout=timeout))
+
+
+class Topic(Generic[T]):
+    def __init__(self, runner: Runner, name: str, type: Any) -> None:
+        self.name = name
+        self._runner, self._type = runner, type
+
+    @property
+    def _inner(self) -> topics.Topic[T]:
+        return self._runner.worker.fabric.topic(self.name, type=self._type)
+
+    def publish(self, value: T, *, key: str | None = None, timeout: Duration | None = None) -> str:
+        return self._runner.worker.call(lambda: self._inner.publish(value, key=key, timeout=timeout))
+
+    def publish_many(
+        self,
+        values: Iterable[T],
+        *,
+        key: str | Callable[[T], str | None] | None = None,
+        timeout: Duration | None = None,
+    ) -> str | None:
+        """`values` is read, and `key` called, on the caller's thread."""
+        values = _read(values)
+        keys = iter(list(map(key, values))) if callable(key) else None
+        chosen = (lambda _: next(keys)) if keys else key
+        return self._runner.worker.call(lambda: self._inner.publish_many(values, key=chosen, timeout=timeout))
+
+    def subscribe(
+        self,
+        *,
+        name: str | None = None,
+        role: str | None = None,
+        on_slow: Policy | None = None,
+        max_lag: int | None = None,
+        max_age: Duration | None = None,
+        since: str | None = None,
+        durable: str | None = None,
+        transport: Literal["tcp"] = "tcp",
+        timeout: Duration | None = None,
+    ) -> Feed[Message[T] | Loss | Undecodable]:
+        inner = self._inner.subscribe(
+            name=name,
+            role=role,
+            on_slow=on_slow,
+            max_lag=max_lag,
+            max_age=max_age,
+            since=since,
+            durable=durable,
+            transport=transport,
+            timeout=timeout,
+        )
+        return Feed(self._runner, inner)
+
+
+def _read(items: Any) -> Any:
+    """Text and dicts stay as they are, for the asyncio client to take or refuse."""
+    if isinstance(items, str | bytes | dict):
+        return items
+    return dict(items.items()) if isinstance(items, Mapping) else list(items)

@@ -1,0 +1,127 @@
+"""Feeds and mirrors without `await`."""
+
+import contextlib
+import threading
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
+from typing import Generic, Self, TypeVar
+
+from seawall.client import feed, mirror
+from seawall.errors import Closed
+from seawall.sync.runner import Runner
+from seawall.wire.quantities import Duration
+
+E = TypeVar("E")
+T = TypeVar("T")
+
+
+class Feed(Generic[E]):
+    """It is open from the start. Read it with `for`, and close it, or use it in `with`."""
+
+    def __init__(self, runner: Runner, inner: feed.Feed[E]) -> None:
+        self._runner = runner  # which lives, and keeps the connection open, for as long as its feeds do
+        self._worker, self._inner = runner.worker, inner
+        self._taking = threading.Lock()
+        self._worker.call(inner.__aenter__)
+
+    @property
+    def stats(self) -> feed.FeedStats:
+        async def read() -> feed.FeedStats:
+            return self._inner.stats
+
+        try:
+            return self._worker.call(read)
+        except Closed:
+            return self._inner.stats
+
+    @property
+    def current(self) -> bool:
+        return not self._worker.inherited and self._inner.current
+
+    def next(self, timeout: Duration | None = None) -> E:
+        while True:
+            if not self._worker.inherited:
+                with self._taking:
+                    event = self._inner.poll()
+                if event is not None:
+                    return event
+            # Only the waiting is done on the other thread, so an interrupt here never loses an event.
+            self._worker.call(lambda: self._inner.wait(timeout))
+
+    def pause(self) -> None:
+        self._worker.call(self._inner.pause)
+
+    def resume(self) -> None:
+        self._worker.call(self._inner.resume)
+
+    def ack(self) -> None:
+        self._worker.call(self._inner.ack)
+
+    def close(self) -> None:
+        with contextlib.suppress(Closed):
+            self._worker.call(self._inner.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> E:
+        try:
+            return self.next()
+        except Closed:
+            if self._worker.inherited:
+                raise
+            raise StopIteration from None
+
+    def __del__(self) -> None:
+        self._worker.soon(self._inner.close)
+
+
+class Mirror(Mapping[str, T]):
+    """It has the whole map from the start. Reads never wait, on any thread."""
+
+    def __init__(self, runner: Runner, inner: mirror.Mirror[T]) -> None:
+        self._runner, self._worker, self._inner = runner, runner.worker, inner
+        self._worker.call(inner.__aenter__)
+
+    @property
+    def stale(self) -> bool:
+        return self._worker.inherited or self._inner.stale
+
+    def __getitem__(self, key: str) -> T:
+        return self._inner[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._inner
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._inner)
+
+    def copy(self) -> dict[str, T]:
+        return self._inner.copy()
+
+    def items(self) -> ItemsView[str, T]:
+        return self._inner.items()
+
+    def values(self) -> ValuesView[T]:
+        return self._inner.values()
+
+    def close(self) -> None:
+        with contextlib.suppress(Closed):
+            self._worker.call(self._inner.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self._worker.soon(self._inner.close)

@@ -1,0 +1,141 @@
+"""Runs an asyncio fabric on a private thread, so that heartbeats go on while the application blocks.
+
+A thread does not survive a fork, and a socket must not be shared across one. So a child lets go of its parent's
+connection, and opens its own when it first needs it.
+"""
+
+import asyncio
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+from seawall.client.fabric import Fabric
+from seawall.errors import Closed
+
+R = TypeVar("R")
+
+Errand = Callable[[Callable[[], Any]], Awaitable[Any]]
+"""Has the waiting thread call a function, and gives its result."""
+
+
+class Worker:
+    """One process's thread, loop and connection."""
+
+    def __init__(self, fabric: Fabric) -> None:
+        self.fabric = fabric
+        self.inherited = False
+        self._loop = asyncio.SelectorEventLoop()  # whatever the application's policy: uvloop's cannot be inherited
+        self._stopping = False
+        self._lock = threading.RLock()
+        self._thread = threading.Thread(target=self._run, name="seawall", daemon=True)
+        self._thread.start()
+        try:
+            self.call(fabric.__aenter__)
+        except BaseException:
+            self.stop()
+            raise
+
+    def call(self, work: Callable[[], Awaitable[R]]) -> R:
+        return self.call_with_errands(lambda _: work())
+
+    def call_with_errands(self, work: Callable[[Errand], Awaitable[R]]) -> R:
+        """Calls `work` on the loop, and awaits its result there. An interrupt cancels it."""
+        mail: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+        async def errand(function: Callable[[], Any]) -> Any:
+            answer = self._loop.create_future()
+            mail.put((function, answer))
+            return await answer
+
+        async def run() -> R:
+            return await work(errand)
+
+        if self.inherited:
+            raise Closed("this was opened before the process forked: open it again in the child")
+        with self._lock:
+            if self._stopping:
+                raise Closed("the fabric is closed")
+            outcome = asyncio.run_coroutine_threadsafe(run(), self._loop)
+        outcome.add_done_callback(mail.put)
+        try:
+            while (letter := mail.get()) is not outcome:
+                function, answer = letter
+                self._loop.call_soon_threadsafe(_answer, answer, function())
+        except BaseException:
+            outcome.cancel()
+            raise
+        if outcome.cancelled():
+            raise Closed("the fabric was closed")
+        result: R = outcome.result()
+        return result
+
+    def soon(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """For a finaliser, which may run on any thread and must not wait."""
+        if not (self.inherited or self._stopping):
+            self._loop.call_soon_threadsafe(lambda: self._stopping or self._loop.create_task(work()))
+
+    def stop(self) -> None:
+        if self.inherited:
+            return
+        with self._lock:
+            if not self._stopping:
+                self._stopping = True
+                self._loop.call_soon_threadsafe(self._loop.stop)
+        if threading.current_thread() is not self._thread:  # the collector may finalise a fabric on any thread
+            self._thread.join()
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.get_loop().run_forever()
+            runner.run(self.fabric.close())
+
+
+class Runner:
+    def __init__(self, connect: Callable[[], Fabric]) -> None:
+        self._connect = connect
+        self._lock = threading.Lock()
+        self._closed = False
+        self._worker = self._start()
+        _runners.add(self)
+
+    @property
+    def worker(self) -> Worker:
+        if self._worker.inherited:
+            with self._lock:
+                if self._closed or self._worker.fabric.private:
+                    raise Closed("the fabric is closed, or is a memory:// fabric of the parent process")
+                if self._worker.inherited:
+                    self._worker = self._start()
+        return self._worker
+
+    def close(self) -> None:
+        self._closed = True
+        self._worker.stop()
+
+    def forked(self) -> None:
+        self._lock = threading.Lock()
+        if not self._worker.inherited:
+            self._worker.inherited = True
+            self._worker.fabric.disown()
+
+    def _start(self) -> Worker:
+        worker = Worker(self._connect())
+        weakref.finalize(self, worker.stop)
+        return worker
+
+
+def _answer(future: asyncio.Future[Any], result: Any) -> None:
+    if not future.done():
+        future.set_result(result)
+
+
+def _after_fork() -> None:
+    for runner in _runners:
+        runner.forked()
+
+
+_runners: weakref.WeakSet[Runner] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)
