@@ -1,6 +1,7 @@
 """A blocking RESP connection, light enough that the server is what is measured."""
 
 import itertools
+import select
 import socket
 import time
 from collections.abc import Iterable, Iterator
@@ -44,6 +45,10 @@ class Connection:
         if isinstance(reply, hiredis.ReplyError):
             raise reply
         return reply
+
+    def has_reply(self, within: float) -> bool:
+        """Whether a reply has begun to arrive."""
+        return self._reader.has_data() or bool(select.select([self.socket], [], [], within)[0])
 
     def call(self, *command: Word) -> Any:
         self.send(*command)

@@ -37,16 +37,18 @@ def snapshot() -> Figures:
 
 
 def _probe(connection: Connection, finished: Callable[[], bool]) -> Figures:
-    """Latency counts from when a GET was due, so that a pause is charged for each one that it holds up."""
-    waits, due = [], time.monotonic()
-    while len(waits) < 100 or not finished():
-        due += PROBE_EVERY
-        time.sleep(max(0, due - time.monotonic()))
-        number = len(waits) % COUNT
-        if connection.call("GET", f"big:{number}") != numbered(number, SIZE):
-            raise ValueError(f"GET big:{number} gave a wrong value")
-        waits.append(1000 * (time.monotonic() - due))
-    return {"p99 ms": statistics.quantiles(waits, n=100)[-1], "worst ms": max(waits)}
+    """Sends each GET when it is due, answered or not, so that a pause is charged for every one that it holds up."""
+    waits, sent, start = [], 0, time.monotonic()
+    while (sending := not finished()) or len(waits) < sent:
+        until_due = start + sent * PROBE_EVERY - time.monotonic()
+        if sending and until_due <= 0:
+            connection.send("GET", f"big:{sent}")
+            sent += 1
+        elif not sending or connection.has_reply(until_due):
+            if connection.read() != numbered(len(waits), SIZE):
+                raise ValueError(f"GET big:{len(waits)} gave a wrong value")
+            waits.append(1000 * (time.monotonic() - start - len(waits) * PROBE_EVERY))
+    return {"p99 ms": statistics.quantiles(waits, n=100, method="inclusive")[-1], "worst ms": max(waits)}
 
 
 def _watch(url: str | None) -> Figures:
