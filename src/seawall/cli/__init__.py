@@ -5,9 +5,12 @@ from typing import Any
 
 import typer
 
+from seawall.cli.demo import demo
+from seawall.cli.forget import forget
 from seawall.cli.load import load
 from seawall.cli.publish import publish
 from seawall.cli.serve import serve
+from seawall.cli.status import status
 from seawall.cli.tail import tail
 from seawall.cli.terminal import printable
 from seawall.cli.watch import watch
@@ -21,7 +24,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, publish, tail, load, watch):
+for command in (demo, serve, publish, tail, load, watch, status, forget):
     app.command()(command)
 
 

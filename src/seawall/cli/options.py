@@ -51,7 +51,7 @@ Url = Annotated[
 ]
 TopicName = Annotated[str, typer.Argument(metavar="TOPIC", help="The topic's name.")]
 MapName = Annotated[str, typer.Argument(metavar="MAP", help="The map's name.")]
-File = Annotated[Path | None, typer.Argument(metavar="[FILE]", help="Without it, or with -, standard input.")]
+File = Annotated[Path | None, typer.Argument(metavar="FILE", help="Without it, or with -, standard input.")]
 OnSlow = Annotated[
     str | None,
     typer.Option(parser=_policy, metavar="POLICY", help=f"What to do on falling behind: {', '.join(POLICIES)}."),

@@ -59,7 +59,7 @@ class Parser:
         try:
             text = line.decode()
         except UnicodeDecodeError as error:
-            raise Invalid(f"is not UTF-8 (byte {error.start + 1}): save or convert the input as UTF-8") from None
+            raise Invalid(f"is not UTF-8 (byte {error.start}): save or convert the input as UTF-8") from None
         if "\0" in text:
             raise Invalid("has a NUL byte, as UTF-16 and binary files do: the input must be text in UTF-8")
         if self.format is Format.AUTO:

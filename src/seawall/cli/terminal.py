@@ -1,4 +1,4 @@
-"""Text for people: users' text made safe for a terminal, and counts in words."""
+"""Text for people: users' text made safe for a terminal, and figures made short."""
 
 import re
 
@@ -13,3 +13,19 @@ def printable(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def brief_count(count: int) -> str:
+    """At most six characters: exact below 100,000."""
+    if count < 100_000:
+        return f"{count:,}"
+    rounded = int(float(f"{count:.3g}"))
+    power = (len(str(rounded)) - 1) // 3
+    return f"{rounded / 1000**power:g}{' kMGTPE'[power]}"
+
+
+def brief_time(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{seconds:.1f} s"

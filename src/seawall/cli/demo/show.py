@@ -1,0 +1,85 @@
+"""Runs the demo, and checks its accounts."""
+
+import asyncio
+import contextlib
+import sys
+from collections.abc import Mapping, Sequence
+
+from seawall.cli.demo.market import Clock, Publisher
+from seawall.cli.demo.node import temporary_node
+from seawall.cli.demo.receivers import Receiver, cast
+from seawall.cli.demo.view import View
+from seawall.cli.output import Output
+from seawall.cli.screen import Screen
+from seawall.errors import Error
+
+_FRAME_SECONDS = 0.1
+_OVERTIME_SECONDS = 15
+_SETTINGS = """\
+log_level = "error"
+slow_after = {slow_after}
+
+[[rules]]
+feed = "orders"
+allow_block = true
+"""
+
+
+async def show(seconds: int) -> None:
+    out = Output(sys.stdout)
+    screen, clock = Screen(out), Clock(seconds)
+    publishers = Publisher("prices", 2000), Publisher("orders", 200)
+    receivers = cast(*publishers, seconds)
+    view = View(clock, publishers, receivers)
+
+    async with contextlib.AsyncExitStack() as stack:
+        await stack.enter_async_context(out.watched())
+        connect = await stack.enter_async_context(temporary_node(_SETTINGS.format(slow_after=min(1, seconds / 20))))
+        fabric = await stack.enter_async_context(connect())
+        own = {receiver: await stack.enter_async_context(connect()) for receiver in receivers}
+        for receiver in receivers:
+            await receiver.subscribe(own[receiver])
+        clock.start()
+        tasks = [asyncio.create_task(receiver.run(own[receiver], clock)) for receiver in receivers]
+        tasks += [asyncio.create_task(publisher.run(fabric, clock)) for publisher in publishers]
+        try:
+            await _follow(screen, view, clock, receivers, tasks)
+            pending = {info.name: info.lag_events for info in await fabric.receivers()}
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    await screen.print(view.accounts(pending, screen.width, alone=screen.can_redraw))
+    check(receivers, pending)
+    await screen.print(view.verdict())
+
+
+def check(receivers: Sequence[Receiver], pending: Mapping[str, int]) -> None:
+    """Three parties count: the publisher what it offered, the receiver what it got, and the node what is pending."""
+    for receiver in receivers:
+        if missing := receiver.unaccounted - pending.get(receiver.name, 0):
+            raise Error(f"the counts of {receiver.name} do not add up: they are out by {missing:,}")
+        if not receiver.in_order:
+            raise Error(f"{receiver.name} got a message twice, or out of order")
+        if (receiver.lost and receiver.policy != "drop") or (receiver.conflated and receiver.policy != "conflate"):
+            raise Error(f"{receiver.name} missed messages, which on_slow={receiver.policy} does not allow")
+
+
+async def _follow(
+    screen: Screen, view: View, clock: Clock, receivers: Sequence[Receiver], tasks: Sequence[asyncio.Task[None]]
+) -> None:
+    """Draws until everyone has caught up."""
+    if not screen.can_redraw:
+        await screen.print(view.opening(screen.width))
+    while clock.elapsed < clock.seconds + _OVERTIME_SECONDS:
+        for task in tasks:
+            if task.done():
+                task.result()
+        if screen.can_redraw:
+            await screen.redraw(view.live(screen.width, screen.height))
+        else:
+            await screen.print(view.changes())
+        if all(r.source.finished and r.unaccounted <= 0 and r.state[0] == "live" for r in receivers):
+            return
+        await asyncio.sleep(_FRAME_SECONDS)

@@ -1,0 +1,68 @@
+"""`seawall status`: each receiver's state, lag and counts, the troubled ones first."""
+
+import asyncio
+import sys
+from typing import Annotated
+
+import msgspec
+import typer
+
+from seawall.cli import options
+from seawall.cli.output import Output
+from seawall.cli.running import run
+from seawall.client.fabric import Fabric, connect
+from seawall.errors import Unavailable
+from seawall.events import DurableInfo, ReceiverInfo
+
+ROWS = 20
+REFRESH_SECONDS = 1
+
+
+def status(
+    watch: Annotated[bool, typer.Option("--watch", help="Show it afresh every second.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="Print every figure of every receiver, as JSON.")] = False,
+    all: Annotated[bool, typer.Option("--all", help=f"List every receiver, and not just the first {ROWS}.")] = False,
+    url: options.Url = None,
+) -> None:
+    """Show each receiver's state, lag and counts, the troubled ones first."""
+    run(_status(url, watch, json, None if all else ROWS))
+
+
+async def _status(url: str | None, watch: bool, json: bool, rows: int | None) -> None:
+    from seawall.cli import report
+    from seawall.cli.screen import Screen
+
+    out = Output(sys.stdout)
+    screen = Screen(out)
+    in_place = watch and screen.can_redraw and not json
+    async with connect(url) as fabric, out.watched():
+        while True:
+            try:
+                receivers, durables = await _figures(fabric)
+            except Unavailable as error:
+                if not in_place:
+                    raise
+                await screen.redraw(report.unavailable(error))
+            else:
+                if json:
+                    await out.write(msgspec.json.encode({"receivers": receivers, "durables": durables}))
+                elif in_place:
+                    await screen.redraw(report.fitted(receivers, durables, screen.width, screen.height))
+                else:
+                    await screen.print(report.tables(receivers, durables, screen.width, rows), gap=watch)
+            if not watch:
+                return
+            await asyncio.sleep(REFRESH_SECONDS)
+
+
+async def _figures(fabric: Fabric) -> tuple[list[ReceiverInfo], list[DurableInfo]]:
+    receivers, durables = await asyncio.gather(fabric.receivers(), fabric.durables())
+    receivers.sort(key=_trouble)
+    durables.sort(key=lambda durable: (durable.connected, -durable.lag_events, durable.topic, durable.id))
+    return receivers, durables
+
+
+def _trouble(receiver: ReceiverInfo) -> tuple[int, int, int, int]:
+    """A live receiver's lag is left out: it comes and goes, and would shuffle the table."""
+    live = receiver.state == "live"
+    return live + (receiver.state != "slow"), 0 if live else -receiver.lag_events, -receiver.lost, receiver.id

@@ -1,0 +1,84 @@
+import asyncio
+import json
+import signal
+
+import pytest
+from rich.cells import cell_len
+
+from seawall import TakenOver
+from seawall.cli.terminal import brief_count
+from tests.support.waiting import take, until, wait_until
+
+
+async def troubled(fabric):
+    """A live receiver, then a paused one, then a slow one that has lost messages."""
+    topic = fabric.topic("prices")
+    await fabric.map("flags").watch(name="healthy")
+    await (await topic.subscribe(name="resting")).pause()
+    await topic.subscribe(name="[red]\x1b[2J", on_slow="drop", max_lag=10)
+    await topic.publish_many(range(500))
+
+    async def slow():
+        return any(receiver.lost for receiver in await fabric.receivers())
+
+    await until(slow)
+
+
+async def test_the_troubled_come_first_with_their_reasons_and_counts(cli, fabric):
+    await troubled(fabric)
+    summary, _, heading, slow, why, paused, _, live = cli("status").ended().out.decode().splitlines()
+    assert summary == "3 receivers: 1 slow, 1 paused, 1 live"
+    assert heading.split() == ["RECEIVER", "FEED", "POLICY", "STATE", "LAG", "DELIVERED", "CONFLATED", "LOST"]
+    name, feed, policy, state, *counts = slow.split()
+    assert (name, feed, policy, state, sum(map(int, counts))) == ("[red]\\u001b[2J", "prices", "drop", "slow", 500)
+    assert "max_lag" in why
+    assert paused.split() == ["resting", "prices", "spool", "paused", "500", "0", "0", "0"]
+    assert live.split()[:5] == ["healthy", "map", "flags", "conflate", "live"]
+
+    figures = json.loads(cli("status", "--json").ended().out)
+    assert [receiver["state"] for receiver in figures["receivers"]] == ["slow", "paused", "live"]
+
+
+async def test_ten_thousand_receivers_fit_a_small_screen(cli, fabric):
+    topic = fabric.topic("a-topic-with-a-very-long-name-" + "価格" * 20)
+    feeds = await asyncio.gather(*[topic.subscribe(name=f"{'dashboard-' * 9}{n}") for n in range(10_000)])
+    await feeds[7777].pause()
+    lines = cli("status", env={"COLUMNS": "80"}).ended().out.decode().splitlines()
+    assert lines[0] == "10,000 receivers: 1 paused, 9,999 live"
+    assert lines[3].split()[0].endswith("7777")
+    assert lines[-1].startswith("and 9,980 more (9,980 live)")
+    assert len(lines) == 25
+    assert max(map(cell_len, lines)) <= 80
+
+
+async def test_watch_redraws_a_terminal_and_prints_json_lines(cli, fabric, terminal):
+    drawn = cli("status", "--watch", stdout=terminal.device, env={"TERM": "xterm", "COLUMNS": "80", "LINES": "24"})
+    printed = cli("status", "--watch", "--json")
+    wait_until(lambda: "No receivers" in terminal.shown() and printed.out)
+    await fabric.topic("t").subscribe(name="newcomer")
+    wait_until(lambda: "newcomer" in terminal.shown() and b"newcomer" in printed.out)
+    assert "\x1b[1A" in terminal.shown()
+    assert json.loads(printed.out.splitlines()[0]) == {"receivers": [], "durables": []}
+    drawn.process.send_signal(signal.SIGINT)
+    assert drawn.ended(130).err == ""
+
+
+async def test_durable_receivers_are_listed_and_removed(cli, fabric):
+    topic = fabric.topic("orders")
+    await (await topic.subscribe(durable="billing")).close()
+    await topic.publish_many(range(3))
+    connected = await topic.subscribe(durable="audit")
+    away, here = cli("status").ended().out.decode().splitlines()[-2:]
+    assert away.split() == ["orders", "billing", "away", "3", "7", "d"]
+    assert here.split() == ["orders", "audit", "connected", "0"]
+
+    cli("forget", "orders", "audit").ended()
+    with pytest.raises(TakenOver):
+        await take(connected, 1)
+    assert [durable.id for durable in await fabric.durables()] == ["billing"]
+    assert "has no durable receiver 'audit'" in cli("forget", "orders", "audit").failed()
+
+
+def test_large_counts_take_six_characters():
+    counts = 99_999, 100_000, 999_499, 999_500, 12_345_678, 2**63
+    assert list(map(brief_count, counts)) == ["99,999", "100k", "999k", "1M", "12.3M", "9.22E"]
