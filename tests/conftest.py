@@ -1,5 +1,6 @@
 import pytest
 
+import seawall
 from tests.support.processes import NodeProcess, ValkeyProcess
 
 
@@ -29,3 +30,10 @@ def valkey(tmp_path):
     server = ValkeyProcess(tmp_path)
     yield server
     server.kill()
+
+
+@pytest.fixture
+async def fabric():
+    """A client of a private node."""
+    async with seawall.connect("memory://") as fabric:
+        yield fabric

@@ -35,7 +35,6 @@ def settle(command, reply, same_words):
     """The reply without its accidents. Unless `same_words`, an error is only its code."""
     name, subcommand = command.name, b"".join(command.words[1:2]).lower()
     if reply.is_error:
-        reply = Frame(reply.head.replace(b"-EXECABORT Transaction discarded because of: ", b"-ERR "))
         return reply if same_words else Frame(reply.head.split()[0])
     if reply.head == b"+QUEUED":
         return reply
@@ -62,7 +61,7 @@ def settle_pushes(pushes):
     """
 
     def run_of(push):
-        return Frame(b"any channel") if push.label in MESSAGES else push.label
+        return push.body[-2] if push.label in MESSAGES else push.label
 
     settled = []
     for label, run in groupby(pushes, run_of):

@@ -187,10 +187,11 @@ class Sequence:
         # Redis 7.0 writes a connection's messages to itself into the middle of EXEC's reply.
         makers, weights = [self.any_command, self.run_of_sets, self.run_of_publishes], [8, 1, 2 * self._current]
         body = [command for make in rng.choices(makers, weights, k=rng.randint(0, 5)) for command in make()]
+        if self._current and rng.random() < 0.1:
+            body.insert(rng.randint(0, len(body)), self.spell("MULTI"))
         ending = rng.choices(["EXEC", "DISCARD", "RESET"], [8, 2, 1])[0]
-        last = self.spell(ending, mistakes=0) if ending == "EXEC" else self.spell(ending)
         # The last EXEC ends a transaction whose ending was misspelt, and is otherwise one without a MULTI.
-        return [self.spell("MULTI"), *body, last, self.spell("EXEC", mistakes=0)]
+        return [self.spell("MULTI"), *body, self.spell(ending), self.spell("EXEC", mistakes=0)]
 
     def run_of_gets(self):
         return [self.spell("GET", self.name(), mistakes=0.02) for _ in range(self.rng.randint(2, 12))]

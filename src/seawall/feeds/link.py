@@ -66,8 +66,7 @@ class Link:
         self.sent = 0  # since it last stalled
 
     def add(self, receiver: Receiver) -> None:
-        if len(self._receivers) == 1:
-            next(iter(self._receivers)).wake()  # it may be in a wave, where its events would not be merged in order
+        self._leave_wave()  # where its events would not be merged with the newcomer's
         self._receivers[receiver] = None
         self._open_lane()
 
@@ -122,6 +121,11 @@ class Link:
         if due:
             self._requeue()
 
+    def send_now(self) -> None:
+        """Takes a step out of turn."""
+        self._leave_wave()
+        self.step(self._hub.now())
+
     def say(self, frame: bytes) -> None:
         """Sends a notice that needs no credit, after whatever this step has gathered."""
         self._frames.append(frame)
@@ -171,6 +175,10 @@ class Link:
         """While the budget is tight, only a link that has long kept up is trusted with a large write."""
         budget = self._hub.budget
         return self.sent > TRUSTED_AFTER and budget.unsent < budget.limit * 3 // 4
+
+    def _leave_wave(self) -> None:
+        if len(self._receivers) == 1 and (only := next(iter(self._receivers))).unsent:
+            only.wake()
 
     def _open_lane(self) -> None:
         self.lane = self._outlet.direct() if len(self._receivers) == 1 and not self.blocked_since else None

@@ -13,9 +13,9 @@ from seawall.events import State
 from seawall.feeds.batch import Mark, Span, between
 from seawall.feeds.budget import QUANTUM
 from seawall.feeds.feed import NEVER, Feed
+from seawall.feeds.health import Health
 from seawall.feeds.latest import Digest, Round
 from seawall.feeds.policies import POLICIES
-from seawall.feeds.slowness import Sample, Slowness
 from seawall.feeds.snapshot import Snapshot
 from seawall.feeds.terms import Terms
 from seawall.feeds.window import Window
@@ -26,20 +26,17 @@ if TYPE_CHECKING:
     from seawall.feeds.link import Link
 
 NOT_HELD = "the log no longer holds them"
-_REPORT_EVERY = 1_000_000
+DEAD_AFTER = 10_000_000
 
 
 class Receiver:
     __slots__ = (
         "_age_check",
         "_behind",
-        "_checked",
         "_loss",
         "_lost",
         "_max_age",
-        "_reported",
         "_round",
-        "_slowness",
         "_snapshot",
         "_start",
         "_waited",
@@ -48,13 +45,12 @@ class Receiver:
         "due",
         "feed",
         "framing",
+        "health",
         "link",
         "mark",
         "notices",
         "plain",
         "policy",
-        "reason",
-        "state",
         "terms",
         "window",
     )
@@ -73,8 +69,7 @@ class Receiver:
         self.feed, self.link, self.terms = feed, link, terms
         self.mark = feed.head if mark.number == feed.head.number else mark
         self.policy = POLICIES[terms.policy](terms.max_lag)
-        self.state: State = "live"
-        self.reason = ""
+        self.health = Health(self)
         self.due = False
         """Whether its link has it in line."""
         self.backlog = feed.head.number - mark.number
@@ -83,15 +78,13 @@ class Receiver:
         self.framing, self.notices, self.window = framing, notices, window
         self._start = mark.number
         self._max_age = int(terms.max_age * 1e6)
-        self._slowness = Slowness(terms.thresholds)
         self._waited = bool(self.backlog)  # it has made the node wait since it was last at the head
         self._behind = False  # and it was slow or paused meanwhile, so it may be conflated
         self._loss: tuple[int | None, str] | None = None  # not yet told
         self._snapshot: Snapshot | None = None
         self._round: Round | None = None
         self._age_check: tuple[Mark, int] | None = None
-        self._checked = self._reported = 0
-        self._note_plain()
+        self.note_plain()
         link.add(self)
         feed.add(self)
         self.wake()
@@ -124,8 +117,8 @@ class Receiver:
         return max(0, size - EVENT_OVERHEAD * self.lag_events)
 
     @property
-    def send_seconds(self) -> float:
-        return self._slowness.trend
+    def state(self) -> State:
+        return self.health.state
 
     def lag_seconds(self, now: int) -> float:
         oldest = self.window and self.window.oldest
@@ -147,7 +140,7 @@ class Receiver:
         discarded = stale > self.window.stale
         self.window.grant(taken, window, stale, self.feed.hub.now())
         if discarded:
-            self._fell_behind("its client discarded events older than max_age")
+            self.health.fell_behind("its client discarded events older than max_age")
         if self.policy.blocks:
             self.feed.hub.ease(self.feed)
         if self not in self.feed.idle:
@@ -158,12 +151,14 @@ class Receiver:
 
     def pause(self) -> None:
         self._waited = self._behind = True
-        self._become("paused", "it paused itself")
+        self.health.become("paused", "it paused itself")
 
     def resume(self) -> None:
         if self.state == "paused":
-            self._slowness.disturb()
-            self._become(*(("slow", "it is catching up after a pause") if self.lag_events else ("live", "it resumed")))
+            self.health.slowness.disturb()
+            self.health.become(
+                *(("slow", "it is catching up after a pause") if self.lag_events else ("live", "it resumed"))
+            )
             self.wake()
 
     def close(self, reason: str) -> None:
@@ -171,7 +166,7 @@ class Receiver:
             self.feed.remove(self)
             self.link.remove(self)
             self._round = self._snapshot = None
-            self._become("gone", reason)
+            self.health.become("gone", reason)
 
     def end(self, error: Error) -> None:
         """Closes it from this side, and says why."""
@@ -197,11 +192,11 @@ class Receiver:
 
         It then waits at the head, or for credit, a read or `resume`; or else it is back in its link's line.
         """
-        feed, window = self.feed, self.window
-        if self._waited and not self._snapshot and self.state != "gone":
+        feed, window, health = self.feed, self.window, self.health
+        if self._waited and not self._snapshot and health.state != "gone":
             self.policy.apply(self)
         credit = window.credit if window else NEVER
-        if credit <= 0 or self.state == "paused" or self.state == "gone":
+        if credit <= 0 or health.state in ("paused", "gone"):
             self._waited = True
             return 0
         if (self._loss or self._snapshot) and (size := self._take_notice(frames, credit, now)) is not None:
@@ -298,7 +293,7 @@ class Receiver:
     def _count_conflated(self, digest: Digest) -> None:
         if passed_over := digest.end.number - self.mark.number - digest.count:
             self.conflated += passed_over
-            self._slowness.disturb()
+            self.health.slowness.disturb()
         if self._snapshot and self._snapshot.whole_at is not None and passed_over:
             self._snapshot.whole_at = max(self._snapshot.whole_at, digest.whole_at)
 
@@ -315,7 +310,7 @@ class Receiver:
                 owed, reason = self._loss or (0, reason)
                 self._loss = None if owed is None else owed + count, reason
             self._pass_over(mark)
-        self._fell_behind(f"it lost events: {reason}")
+        self.health.fell_behind(f"it lost events: {reason}")
 
     def _pass_over(self, mark: Mark) -> None:
         if self._snapshot and not self._snapshot.reason:
@@ -334,7 +329,7 @@ class Receiver:
             if latest.after <= self.mark.number or (self._round and self._round.covers(self.mark.number)):
                 return
             mark = between(self.mark, mark, latest.after)
-        if self.terms.policy == "disconnect" or not (self.notices or self.policy.skips):
+        if not (self.notices or self.policy.skips):
             self.end(TooSlow(f"the receiver is {self.lag_events:,} events behind, and {reason}"))
         else:
             self.skip(mark, reason)
@@ -352,26 +347,20 @@ class Receiver:
     def at_rest(self) -> bool:
         if self.state == "gone":
             return True
-        return self.state == "live" and not (self.lag_events or self._slowness.trend or self.link.blocked_since)
+        return self.state == "live" and not (self.lag_events or self.health.slowness.trend or self.link.blocked_since)
 
     def check(self, now: int) -> None:
         """Applies the policy to a receiver that may never ask for more, and judges its state."""
-        if self.mark is not self.feed.head:
-            self._waited |= bool(self.link.blocked_since)
+        blocked_for = now - self.link.blocked_since if self.link.blocked_since else 0
+        if self.policy.blocks and not self.window and blocked_for > DEAD_AFTER:
+            # With no heartbeat, a frozen process looks just like this.
+            self.end(TooSlow(f"the receiver held up publishers, and read nothing for {DEAD_AFTER / 1e6:g} s"))
+        elif self.mark is not self.feed.head:
+            self._waited |= bool(blocked_for)
             if self._waited:
                 self._shed(now)
-        if self.state == "gone":
-            return
-        verdict = self._slowness.judge(self._sample(now), now)
-        self._checked = now
-        if verdict and self.state == "live":
-            self._become("slow", verdict)
-        elif verdict == "" and self.state == "slow":
-            self._become("live", "it caught up")
-        if self.state != "live":
-            self._behind |= self._waited
-            if now - self._reported >= _REPORT_EVERY and not self.link.blocked_since:
-                self._report(now)
+        self.health.check(now, self._waited)
+        self._behind |= self._waited and self.state != "live"
 
     def _shed(self, now: int) -> None:
         feed, snapshot = self.feed, self._snapshot
@@ -392,44 +381,6 @@ class Receiver:
         if self.mark.number < feed.floor.number:
             self._lose_to(Mark(feed.floor.number, feed.floor.offset, self.mark.stamp), NOT_HELD)
 
-    def _sample(self, now: int) -> Sample:
-        link, window = self.link, self.window
-        for_socket = _longest_wait(link.blocked_since, link.last_wait, link.unblocked_at > self._checked, now)
-        for_credit = 0.0
-        if window:
-            for_credit = _longest_wait(window.full_since, window.last_wait, window.wait_ended > self._checked, now)
-        holding = self.policy.blocks and self.policy.room(self) <= 0
-        # Lag that the receiver did nothing to cause is the node's.
-        own = self._waited or (window and window.events)
-        lag = (self.lag_events, self.lag_bytes, self.lag_seconds(now)) if own else (0, 0, 0.0)
-        return Sample(*lag, max(for_socket, for_credit), for_credit > for_socket, holding)
-
-    def _fell_behind(self, reason: str) -> None:
-        self._slowness.disturb()
-        if self.state == "live":
-            self._become("slow", reason)
-
-    def _become(self, state: State, reason: str) -> None:
-        previous, hub = self.state, self.feed.hub
-        if state == previous or previous == "gone":
-            return
-        self.state, self.reason = state, reason
-        self._note_plain()
-        hub.active[self.feed] = None
-        if state != "gone":
-            self._report(hub.now())
-        hub.observer.state_changed(self, previous)
-
-    def _note_plain(self) -> None:
+    def note_plain(self) -> None:
         """A plain receiver that has had everything takes the next events as they are, so a wave may serve it."""
         self.plain = self.state == "live" and not (self._max_age or self.policy.blocks)
-
-    def _report(self, now: int) -> None:
-        self._reported = now
-        if self.notices:
-            lag = self.lag_events, self.lag_bytes, self.lag_seconds(now)
-            self.link.say(self.notices.state(self.state, self.reason, *lag))
-
-
-def _longest_wait(since: int, last: int, last_is_new: bool, now: int) -> float:
-    return max(now - since if since else 0, last if last_is_new else 0) / 1e6

@@ -161,6 +161,7 @@ class Node:
         feed = self.following.feeds.get(log)
         if self.patterns.by_pattern and log[0] == ops.TOPICS and (matching := self.patterns.matching(log[1])):
             feed = self.following.heard_of(log, epoch, record.after, record.offset)
+            feed.head.stamp = record.stamps[0]  # a new receiver takes its place in its link's line by this
             self.patterns.attach(feed, matching)
         if feed and feed.head.number == record.after:
             feed.append(record)
@@ -174,7 +175,7 @@ class Node:
     def state_changed(self, receiver: Receiver, previous: State) -> None:
         assert isinstance(receiver, Subscription) and isinstance(receiver.feed, Followed)
         now = self.hub.now()
-        if receiver.reason:  # a pattern's receiver on a topic that has gone quiet leaves without one
+        if receiver.health.reason:  # a pattern's receiver on a topic that has gone quiet leaves without one
             self.alerts.raise_alert(Alert(time=now / 1e6, previous=previous, receiver=receiver.info(now)))
         if receiver.state == "gone":
             del self.subscriptions[receiver.id]

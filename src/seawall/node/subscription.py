@@ -43,7 +43,7 @@ class Subscription(Receiver):
             durable=None if self.durable is None else readable(self.durable),
             policy=self.terms.policy,
             state=self.state,
-            reason=self.reason,
+            reason=self.health.reason,
             offered=self.offered,
             delivered=self.delivered,
             conflated=self.conflated,
@@ -51,7 +51,7 @@ class Subscription(Receiver):
             lag_events=self.lag_events,
             lag_bytes=self.lag_bytes,
             lag_seconds=round(self.lag_seconds(now), 3),
-            send_seconds=round(self.send_seconds, 3),
+            send_seconds=round(self.health.slowness.trend, 3),
         )
 
 

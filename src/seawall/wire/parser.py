@@ -5,6 +5,7 @@ It keeps nothing between calls, so one parser serves all the connections of a lo
 """
 
 import re
+from itertools import chain
 from typing import Any
 
 import hiredis
@@ -55,8 +56,10 @@ class Parser:
         try:
             commands = reader.gets()
             if commands and not reader.has_data() and all(commands) and set(map(type, commands)) == {list}:
-                list(map(b"".join, commands))  # a TypeError unless every argument is a string
-                if data.count(b"\r\n$", 0, last) == sum(map(len, commands)):
+                # If no argument looks like a header, counting headers shows that each is of its kind and in its place.
+                words = b"\r\n".join(chain([b""], *commands))
+                plain = not any(kind in words and b"\r\n" + kind in words for kind in (b"*", b"$"))
+                if plain and data.count(b"\r\n$", 0, last) == sum(map(len, commands)):
                     final = self.one(data[last:]) if data.endswith(b"\r\n") else []
                     return commands + final, len(data) if final else last
         except _NOT_COMMANDS:

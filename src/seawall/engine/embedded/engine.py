@@ -53,6 +53,7 @@ class EmbeddedEngine:
             with store.opening():
                 self._journal.load()
                 self._retention.load(logs.load())
+                store.start_run()
         except Error:
             store.close()
             raise

@@ -54,11 +54,14 @@ class Store:
                 self.db = connect(self.path)
             cleanup.callback(self.db.close)
             self._check_format()
-            self.db.execute("PRAGMA journal_mode = WAL")
-            self.db.execute("UPDATE meta SET runs = runs + 1")
-            self.run: int = self.db.execute("SELECT runs FROM meta").fetchone()[0]
-            """How many times the data has been opened."""
+            self.run: int = self.db.execute("SELECT ifnull(max(runs), 0) + 1 FROM meta").fetchone()[0]
+            """How many times the data has been opened, with this one."""
             self._cleanup = cleanup.pop_all()
+
+    def start_run(self) -> None:
+        """The first write. It comes once the data is loaded, so that a damaged file is left as it was found."""
+        self.db.execute("PRAGMA journal_mode = WAL")
+        self.db.execute("UPDATE meta SET runs = ?", (self.run,))
 
     def _check_format(self) -> None:
         if self.db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:

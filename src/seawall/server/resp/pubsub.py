@@ -43,12 +43,7 @@ class Subscriber:
 
     def catch_up(self) -> None:
         """Sends what is ready, so that messages come before the reply to a command that followed them."""
-        link = self._caller.link
-        if link.lane:  # its one receiver may be waiting for a wave, and not in the link's line
-            for receiver in self._receivers():
-                if receiver.unsent:
-                    receiver.wake()
-        link.step(self._node.hub.now())
+        self._caller.link.send_now()
 
     async def subscribe(self, topics: list[bytes]) -> None:
         self._node.check_room(len(topics))

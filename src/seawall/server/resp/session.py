@@ -126,8 +126,6 @@ class RedisSession:
         self._note_mode()
 
     def multi(self) -> None:
-        if self._transaction:
-            raise Refusal("ERR MULTI calls can not be nested")
         self._transaction = _Transaction()
         self.say(resp.OK)
 
@@ -205,9 +203,7 @@ class RedisSession:
                 self._queue(transaction, spec, command)
                 return True
         except Refusal as refusal:
-            if transaction:
-                transaction.failed = True
-            self.say(resp.error(str(refusal)))
+            self._reject(command, str(refusal))
             return True
         if self._subscriber and not self._replies:
             self._subscriber.catch_up()
@@ -215,6 +211,16 @@ class RedisSession:
         if traits is not Trait.NONE:
             self._note_mode()
         return True
+
+    def _reject(self, command: Command, reason: str) -> None:
+        """A command that cannot even start spoils a transaction. If it is the EXEC, it also ends it."""
+        if command[0].lower() == b"exec":
+            self._transaction = None
+            self._note_mode()
+            reason = f"EXECABORT Transaction discarded because of: {reason.removeprefix('ERR ')}"
+        elif self._transaction:
+            self._transaction.failed = True
+        self.say(resp.error(reason))
 
     def _check_mode(self, spec: Spec) -> None:
         if not self.authenticated and Trait.BEFORE_AUTH not in spec.traits:
@@ -230,7 +236,7 @@ class RedisSession:
 
     def _queue(self, transaction: _Transaction, spec: Spec, command: Command) -> None:
         if Trait.NOT_IN_MULTI in spec.traits:
-            raise Refusal("ERR Command not allowed inside a transaction")
+            raise Refusal(f"ERR Command '{spec.name}' not allowed inside a transaction")
         transaction.size += sum(map(len, command))
         transaction.arguments += len(command)
         if transaction.size > MAX_REQUEST or transaction.arguments > MAX_ARGUMENTS:

@@ -49,7 +49,7 @@ _SPECS = [
     Spec("client|setname", 3, control.client_setname),
     Spec("client|getname", 2, control.client_getname),
     Spec("client|setinfo", 4, control.client_setinfo),
-    Spec("multi", 1, lambda session, _: session.multi(), Trait.NOT_QUEUED),
+    Spec("multi", 1, lambda session, _: session.multi(), Trait.NOT_IN_MULTI),
     Spec("exec", 1, lambda session, _: session.exec(), Trait.NOT_QUEUED),
     Spec("discard", 1, lambda session, _: session.discard(), Trait.NOT_QUEUED),
     Spec("get", 2, keys.get),

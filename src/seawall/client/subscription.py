@@ -1,0 +1,120 @@
+"""A feed's place on the node: made on one connection, and made again from the same position on the next."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, NamedTuple
+
+from seawall.client import backoff
+from seawall.client.codec import Codec, to_text
+from seawall.client.inbox import Inbox
+from seawall.client.options import FeedOptions
+from seawall.client.session import Request, Session
+from seawall.errors import Error, Full, Overloaded, TooSlow
+from seawall.events import Policy, State
+from seawall.wire import failures
+
+
+class Standing(NamedTuple):
+    """What the node last said of the receiver."""
+
+    state: State = "live"
+    reason: str = ""
+    lag_events: int = 0
+    lag_seconds: float = 0.0
+
+
+class Subscription:
+    def __init__(self, session: Session, options: FeedOptions, codec: Codec, on_news: Callable[[], None]) -> None:
+        self.inbox = Inbox(codec, options.is_map, self._send_credit)
+        self.standing = Standing()
+        self.policy: Policy | None = None
+        """Known once the node has first answered."""
+        self.claim = 0
+        self.error: Error | None = None
+        """Why the feed has ended, for the application to get once the inbox is empty."""
+        self._session, self._options, self._on_news = session, options, on_news
+        self._id = 0  # on the current connection
+        self._request: Request | None = None
+        self._paused = self._ended = False
+
+    @property
+    def connected(self) -> bool:
+        return bool(self._id)
+
+    def open(self, deadline: float) -> asyncio.Future[Any]:
+        since, paused = self.inbox.resume_after if self.policy else self._options.since, self._paused
+        name, arguments = self._options.command(since, self.claim, paused)
+        self._request = request = self._session.request(name, arguments, False, deadline)
+
+        def opened(reply: dict[bytes, Any]) -> None:
+            self._id, self.policy, self.claim = request.id, reply[b"on_slow"].decode(), reply[b"claim"]
+            self.standing = Standing()
+            self._session.feeds[request.id] = self
+            self.inbox.resume_after = since
+            self.inbox.opened(reply, monotonic())
+            if paused != self._paused:
+                self.set_paused(self._paused)
+
+        request.on_reply = opened
+        return request.answer
+
+    def set_paused(self, paused: bool) -> asyncio.Future[None]:
+        self._paused = paused
+        if not self._id:
+            return done()  # the next subscription carries it
+        return optional(self._session.call(b"SW.PAUSE" if paused else b"SW.RESUME", [self._id], False, None))
+
+    def end(self) -> None:
+        if request := self._request:
+            request.answer.cancel()
+            self._session.feeds.pop(request.id, None)
+            self._session.signal(b"SW.UNSUBSCRIBE", request.id)
+        self._id, self._request, self._ended = 0, None, True
+
+    def pushed(self, frame: list[Any]) -> None:
+        if frame[0] == b"state":
+            self.standing = Standing(frame[2].decode(), to_text(frame[3]), frame[4], frame[6] / 1000)
+        elif frame[0] == b"end":
+            self._fail(failures.from_text(to_text(frame[2])))
+        else:
+            self.inbox.receive(frame, monotonic())
+            self._on_news()
+
+    def disconnected(self, attempt: int = 0) -> None:
+        self._id = 0
+        if self._ended or self._session.closed:
+            return
+
+        def answered(answer: asyncio.Future[Any]) -> None:
+            error = None if answer.cancelled() else answer.exception()
+            if isinstance(error, Overloaded | Full):
+                self._session.loop.call_later(backoff.delay(attempt + 1), self.disconnected, attempt + 1)
+            elif isinstance(error, Error):
+                self._fail(error)
+
+        self.open(math.inf).add_done_callback(answered)
+
+    def _send_credit(self, taken: int, window: int, stale: int) -> None:
+        if self._id:
+            self._session.signal(b"SW.CREDIT", self._id, taken, window, stale)
+
+    def _fail(self, error: Error) -> None:
+        if isinstance(error, TooSlow):
+            error.position = self.inbox.resume_after
+        self.error = error
+        self.end()
+        self._on_news()
+
+
+def done() -> asyncio.Future[None]:
+    future = asyncio.get_running_loop().create_future()
+    future.set_result(None)
+    return future
+
+
+def optional(future: asyncio.Future[Any]) -> asyncio.Future[Any]:
+    """For a future that the caller need not await: its failure is not logged as never retrieved."""
+    future.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+    return future

@@ -1,0 +1,183 @@
+"""Simulated applications. Each checks every event that it is handed against the log, and counts for itself."""
+
+from itertools import count
+
+from seawall.client.codec import Codec
+from seawall.client.inbox import Inbox
+from seawall.events import Deleted, Loss, Message, Put, Reset, Synced
+from seawall.feeds.batch import Mark
+from seawall.feeds.policies import POLICIES
+from seawall.feeds.receiver import Receiver
+from seawall.feeds.terms import Terms
+from seawall.feeds.window import Window
+from seawall.wire.framing import NativeFraming, RedisFraming
+
+_ids = count(1)
+
+
+def random_terms(rng, policies):
+    policy = rng.choice(policies)
+    max_lag = rng.choice([1, 7, 100, POLICIES[policy].default_max_lag]) if POLICIES[policy].default_max_lag else 0
+    return Terms(policy=policy, max_lag=max_lag, max_age=rng.choice([0, 0, 0, 0, 0.3, 2]))
+
+
+def number_of(position):
+    return int(position.rpartition("-")[2])
+
+
+class NativeApp:
+    """The client's real inbox, read by an application that may be slow."""
+
+    def __init__(self, world, log):
+        self.world, self.log = world, log
+        self.terms = random_terms(world.rng, list(POLICIES))
+        self.inbox = Inbox(Codec(bytes), log.is_map, self._send_credit)
+        self.wire = self.receiver = None
+        self.paused = self.ended = False
+        self.start = self.last = log.head
+        self.delivered = self.lost = self.skipped = 0
+        self.unsuperseded = {}  # keys that were passed over, and not since seen with a newer event
+        self.state, self.versions, self.synced = {}, {}, False
+
+    def connect(self, wire):
+        log, self.wire, id = self.log, wire, next(_ids)
+        since = self.inbox.resume_after
+        number = number_of(since) if since else log.head
+        afresh = log.is_map and not (since and since.startswith(f"{log.epoch}-") and number >= log.floor)
+        number = log.head if afresh else number
+        framing = NativeFraming(id)
+        mark = Mark(number, log.offsets[number], log.events[number][0] if number < log.head else self.world.time)
+        self.receiver = Receiver(log.feed, wire.link, self.terms, mark, framing, framing, Window(0))
+        if afresh:
+            self.receiver.start_afresh("elsewhere" if since else "")
+        if self.paused:
+            self.receiver.pause()
+        wire.apps[id], self.ended = self, False
+        self.undisturbed = self.inbox.taken == self.inbox.buffered == 0
+        reply = {b"epoch": b"%d" % log.epoch, b"after": number, b"head": log.head, b"afresh": afresh}
+        limits = {b"max_lag": self.terms.max_lag, b"max_age": self.terms.max_age * 1000}
+        self.inbox.opened(reply | limits, self.world.seconds)
+
+    def _send_credit(self, *credit):
+        self.wire.upstream.append((self.receiver, credit))
+
+    def receive(self, frame):
+        if frame[0] == b"end":
+            assert self.terms.policy == "disconnect", frame
+            self.ended = True
+        elif frame[0] != b"state":
+            self.inbox.receive(frame, self.world.seconds)
+
+    def toggle_pause(self):
+        self.paused = not self.paused
+        (self.receiver.pause if self.paused else self.receiver.resume)()
+
+    def work(self, limit):
+        inbox = self.inbox
+        while limit and (inbox.ready or inbox.refill(self.world.seconds)):
+            (self._watched if self.log.is_map else self._subscribed)(inbox.ready.popleft())
+            limit -= 1
+        inbox.report(self.world.seconds)
+
+    def _subscribed(self, event):
+        number = number_of(event.position)
+        assert number > self.last, "a repeat, or out of order"
+        if isinstance(event, Loss):
+            assert self.terms.max_age or self.terms.policy == "drop" or self.world.may_lose, event
+            assert 0 < event.count <= number - self.last
+            self.lost += event.count
+            passed_over = number - self.last - event.count
+            self.unsuperseded.clear()
+        else:
+            assert isinstance(event, Message)
+            _, key, value = self.log.events[number - 1]
+            assert (event.key and event.key.encode(), event.value) == (key, value)
+            self.unsuperseded |= {key: None for _, key, _ in self.log.events[self.last : number - 1]}
+            self.unsuperseded.pop(key, None)
+            self.delivered += 1
+            passed_over = number - self.last - 1
+        assert not passed_over or self.terms.policy == "conflate", "a gap in silence"
+        self.skipped += passed_over
+        self.last = number
+
+    def _watched(self, event):
+        if isinstance(event, Reset):
+            self.state, self.versions, self.synced, self.last = {}, {}, False, 0
+        elif isinstance(event, Synced):
+            assert self.state == self.log.state_at(number_of(event.position))
+            self.synced, self.last = True, number_of(event.position)
+        else:
+            key, number = event.key.encode(), number_of(event.position)
+            if number:
+                assert number > self.last, "a repeat, or out of order"
+                assert not self.last or number == self.last + 1 or self.terms.policy == "conflate", "a gap in silence"
+                assert self.log.events[number - 1][1:] == (key, getattr(event, "value", None))
+                self.last = number
+                self.delivered += 1
+            else:
+                assert key not in self.state and not self.synced
+            if isinstance(event, Put):
+                version = int(event.value.split()[0])
+                assert version > self.versions.get(key, 0), "a key went back in time"
+                self.state[key], self.versions[key] = event.value, version
+            else:
+                assert isinstance(event, Deleted)
+                self.state.pop(key, None)
+
+    def check_account(self):
+        """With nothing on the wire, the node's account is the application's."""
+        receiver, inbox = self.receiver, self.inbox
+        assert inbox.delivered == self.delivered
+        if self.undisturbed and receiver.state != "gone":
+            assert receiver.delivered == self.delivered
+            assert receiver.offered == self.delivered + receiver.conflated + receiver.lost + receiver.lag_events
+            assert self.log.is_map or receiver.offered == self.log.head - self.start
+
+    def check_end(self):
+        assert self.receiver.lag_events == 0 and self.receiver.state == "live"
+        if self.log.is_map:
+            assert self.synced and self.state == self.log.state_at(self.log.head)
+        else:
+            assert (self.inbox.conflated, self.inbox.lost) == (self.skipped, self.lost)
+            assert self.log.head - self.start == self.delivered + self.skipped + self.lost
+            assert not self.unsuperseded, "conflation did not end right"
+
+
+class RedisApp:
+    """A plain subscriber: it cannot be told of a loss, so it has none unless a rule says so."""
+
+    ended = paused = False
+
+    def __init__(self, world, log):
+        self.world, self.log = world, log
+        self.terms = random_terms(world.rng, ["spool", "spool", "spool", "drop", "block", "disconnect", "conflate"])
+
+    def connect(self, wire):
+        self.wire, name = wire, b"%d" % self.world.logs.index(self.log)
+        self.receiver = Receiver(self.log.feed, wire.link, self.terms, self.log.feed.head, RedisFraming(2, name))
+        wire.apps[name] = self
+        self.last, self.delivered = self.log.head, 0
+
+    def receive(self, frame):
+        number = int(frame[2].split()[0])
+        stamp, _, value = self.log.events[number - 1]
+        may_skip = self.terms.max_age or self.terms.policy in ("drop", "conflate")
+        assert frame[2] == value and (number == self.last + 1 or (may_skip and number > self.last))
+        self.last = number
+        self.delivered += 1
+        if self.world.answers_at_once and not any(app.terms.policy == "conflate" for app in self.wire.apps.values()):
+            assert stamp >= getattr(self.wire, "stamp", 0), "out of order across channels"
+            self.wire.stamp = stamp
+
+    def work(self, limit):
+        pass
+
+    def toggle_pause(self):
+        pass
+
+    def check_account(self):
+        assert self.receiver.delivered == self.delivered
+
+    def check_end(self):
+        assert self.receiver.lag_events == 0
+        assert self.receiver.offered == self.delivered + self.receiver.conflated + self.receiver.lost

@@ -1,0 +1,69 @@
+"""A source for simulated feeds. It answers late when it likes, and trims by history, pins and a cap."""
+
+from bisect import bisect_left
+from itertools import accumulate
+
+from seawall.wire.records import Gap, Page, Record, weights
+
+
+class Log:
+    def __init__(self, world, is_map):
+        self.world, self.is_map = world, is_map
+        self.epoch = 1
+        self.events = []  # (stamp, key, value); event n is at index n - 1
+        self.offsets = [0]
+        self.floor = self.pinned = 0
+        self.entries = {}  # key: (value, number); a key keeps its place, as in the engine
+        self.feed = None
+
+    @property
+    def head(self):
+        return len(self.events)
+
+    def append(self, changes):
+        after = self.head
+        for key, value in changes:
+            self.world.time += 1
+            self.events.append((self.world.time, key, value))
+            self.entries[key] = value, self.head
+        self.offsets += list(accumulate(weights(*zip(*changes, strict=True)), initial=self.offsets[-1]))[1:]
+        self.feed.append(self._record(after, self.head))
+
+    def trim(self, history, cap):
+        floor = max(self.floor, min(self.head - history, self.pinned), self.head - cap)
+        if floor > self.floor:
+            self.floor = floor
+            self.feed.trimmed(floor, self.offsets[floor])
+
+    def state_at(self, number):
+        state = {key: value for _, key, value in self.events[:number]}
+        return {key: value for key, value in state.items() if value is not None}
+
+    def pin(self, after):
+        self.pinned = after
+
+    def read(self, after, size, done):
+        def answer():
+            if after < self.floor:
+                return done(Gap(self.floor, self.offsets[self.floor], "trimmed"))
+            rng = self.world.rng
+            start = max(self.floor, after - rng.choice([0, 0, 3, 10]))
+            enough = bisect_left(self.offsets, self.offsets[after] + rng.choice([1, size // 50, size]))
+            return done(self._record(start, min(self.head, enough)))
+
+        self.world.now_or_later(answer)
+
+    def snapshot(self, cursor, count, done):
+        cut, place = divmod(cursor - 1, 1 << 20) if cursor else (self.head, 0)
+
+        def answer():
+            places = list(self.entries.items())
+            found = [(k, v) for k, (v, number) in places[place : place + count] if v is not None and number <= cut]
+            more = place + count < len(places)
+            done(Page((cut << 20 | place + count) + 1 if more else 0, [k for k, _ in found], [v for _, v in found]))
+
+        self.world.now_or_later(answer)
+
+    def _record(self, start, stop):
+        stamps, keys, values = map(list, zip(*self.events[start:stop], strict=True))
+        return Record(start, self.offsets[start], self.offsets[stop] - self.offsets[start], stamps, keys, values)

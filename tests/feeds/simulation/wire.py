@@ -1,0 +1,62 @@
+"""A simulated connection: a socket buffer that fills, and credit that takes time to come back."""
+
+from collections import deque
+
+import hiredis
+
+from seawall.feeds.link import Link
+
+
+class Wire:
+    def __init__(self, world, ordered):
+        self.world = world
+        self.link = Link(world.hub, self, ordered)
+        self.capacity = world.rng.choice([200, 5_000, 200_000, 10**9])
+        self.unread = bytearray()
+        self.upstream = deque()
+        self.reader = hiredis.Reader()
+        self.apps = {}
+        self.open = True
+        self.cut_off_for = None
+
+    def send(self, frames):
+        for frame in frames:
+            self._write(frame)
+        return not self.link.blocked_since
+
+    def direct(self):
+        return self._write
+
+    def cut_off(self, reason):
+        self.cut_off_for = reason
+
+    def _write(self, frame):
+        assert not (self.link.blocked_since and len(frame) > 300 and self._was_blocked), "events for a full socket"
+        self.unread += frame
+        if len(self.unread) > self.capacity:
+            self.link.block()
+
+    @property
+    def _was_blocked(self):
+        return self.link.blocked_since < self.world.time
+
+    def carry(self, size):
+        """Moves up to `size` bytes to the client, and all its credit to the node."""
+        self.reader.feed(bytes(self.unread[:size]))
+        del self.unread[:size]
+        for frame in iter(self.reader.gets, False):
+            app = self.apps.get(frame[1])
+            if app:
+                app.receive(frame)
+        if len(self.unread) <= self.capacity:
+            self.link.unblock()
+        while self.upstream:
+            receiver, credit = self.upstream.popleft()
+            if receiver.state != "gone":
+                receiver.grant(*credit)
+
+    def drop(self):
+        self.open = False
+        for app in self.apps.values():
+            app.receiver.close("dropped")
+        self.link.close()

@@ -1,0 +1,190 @@
+"""Runs the production feed code under a seeded clock, source and network."""
+
+import random
+from collections import Counter, deque
+
+from seawall.feeds.batch import Mark
+from seawall.feeds.feed import Feed
+from seawall.feeds.hub import TICK, Hub
+from seawall.wire.limits import MAX_UNTAKEN_BYTES
+from tests.feeds.simulation.apps import NativeApp, RedisApp
+from tests.feeds.simulation.log import Log
+from tests.feeds.simulation.wire import Wire
+
+NO_LIMIT = 10**9
+LARGEST_BATCH = 1_500_000
+
+
+class World:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.time = self._ticked = 1_000_000
+        self.seen = Counter()
+        self.answers_at_once = rng.random() < 0.5
+        self.budget = rng.choice([2_000, 50_000, 1_000_000, 64_000_000])
+        self.history = rng.choice([0, 50, NO_LIMIT])
+        self.cap = rng.choice([30, 400, NO_LIMIT, NO_LIMIT])
+        self.keys = rng.choice([1, 5, 60, 1000])
+        self.breaks = rng.random() < 0.6
+        self.logs = [Log(self, is_map) for is_map in rng.choice([[False], [True], [False, False, True]])]
+        self._start_node()
+        for log in self.logs:
+            self.publish(log)
+        self.groups = [self._new_group() for _ in range(rng.randint(1, 5))]
+        self.wires = [self._connect(group) for group in self.groups]
+        self.speeds = [None] * len(self.groups)
+
+    @property
+    def seconds(self):
+        return self.time / 1e6
+
+    @property
+    def may_lose(self):
+        """A pin holds a receiver's place while it is connected. A conflating one has none while it is indexed."""
+        return self.cap < NO_LIMIT or (self.history < NO_LIMIT and (self.breaks or self.seen["unpinned"]))
+
+    def now_or_later(self, answer):
+        if self.answers_at_once or self.rng.random() < 0.3:
+            answer()
+        else:
+            self._answers.append(answer)
+
+    def run(self, steps):
+        rng = self.rng
+        for _ in range(steps):
+            index, roll = rng.randrange(len(self.groups)), rng.random()
+            if roll < 0.45:
+                self.publish(rng.choice(self.logs))
+            elif roll < 0.55:
+                self.speeds[index] = rng.choice([None, None, 0, 0, 1, 5])
+            elif roll < 0.59:
+                rng.choice(self.groups[index]).toggle_pause()
+            elif roll < 0.62 and self.breaks:
+                self._reconnect(index)
+            elif roll < 0.63 and self.breaks:
+                self._restart()
+            elif roll < 0.66:
+                self._check_accounts()
+            self._turn(rng.choice([10, 1000, 30_000, 200_000]))
+        self._finish()
+
+    def publish(self, log):
+        rng, changes = self.rng, []
+        count = min(rng.choice([1, 1, 1, 2, 5, 10, 60]), log.feed.room())
+        padding = 20_000 if rng.random() < 0.04 else rng.choice([0, 100])
+        for number in range(log.head + 1, log.head + 1 + count):
+            key = b"k%d" % rng.randrange(self.keys) if log.is_map or rng.random() < 0.9 else None
+            changes.append((key, None if log.is_map and rng.random() < 0.2 else b"%d %b" % (number, b"x" * padding)))
+        if changes:
+            log.append(changes)
+            log.trim(self.history, self.cap)
+
+    def state_changed(self, receiver, previous):
+        self.seen[receiver.state] += 1
+
+    def eased(self, feed):
+        pass
+
+    def _start_node(self):
+        self._soon, self._answers = deque(), deque()
+        self.hub = Hub(self.budget, self._read_clock, self._soon.append, self)
+        for log in self.logs:
+            floor, head = (Mark(number, log.offsets[number], self.time) for number in (log.floor, log.head))
+            log.feed = Feed(self.hub, log, log.is_map, floor, head)
+
+    def _read_clock(self):
+        return self.time
+
+    def _new_group(self):
+        """The applications that share one connection."""
+        topics = [log for log in self.logs if not log.is_map]
+        if topics and self.rng.random() < 0.3:
+            return [RedisApp(self, log) for log in self.rng.sample(topics, self.rng.randint(1, len(topics)))]
+        group = [NativeApp(self, self.rng.choice(self.logs)) for _ in range(self.rng.choice([1, 1, 3]))]
+        self.seen["unpinned"] += any(app.terms.policy in ("conflate", "disconnect") for app in group)
+        return group
+
+    def _connect(self, group):
+        wire = Wire(self, ordered=isinstance(group[0], RedisApp))
+        for app in group:
+            app.connect(wire)
+        return wire
+
+    def _reconnect(self, index):
+        self.wires[index].drop()
+        self.wires[index] = self._connect(self.groups[index])
+
+    def _restart(self):
+        for wire in self.wires:
+            wire.drop()
+        for log in self.logs:
+            log.epoch += log.is_map
+        self._start_node()
+        self.wires = [self._connect(group) for group in self.groups]
+
+    def _turn(self, elapsed):
+        self.time += elapsed
+        if self.time - self._ticked >= TICK * 1e6:
+            self._ticked = self.time
+            self.hub.tick()
+        for _ in range(self.rng.randint(0, len(self._answers))):
+            self._answers.popleft()()
+        for _ in range(self.rng.choice([1, 1, 4])):
+            if self._soon:
+                self._soon.popleft()()
+        for index, (group, wire, speed) in enumerate(zip(self.groups, self.wires, self.speeds, strict=True)):
+            reads_socket = speed is None or (isinstance(group[0], NativeApp) and index % 2)
+            wire.carry(NO_LIMIT if reads_socket else speed * 3000)
+            for app in group:
+                app.work(-1 if speed is None else speed)
+            if wire.cut_off_for or any(app.ended for app in group):
+                self.seen["cut off"] += 1
+                self.seen["unpinned"] += 1
+                self._reconnect(index)
+        self._check_bounds()
+
+    def _check_bounds(self):
+        budget = self.hub.budget
+        assert 0 <= budget.indexed <= budget.limit // 2
+        assert 0 <= budget.cached <= max(budget.limit, 3 * LARGEST_BATCH)
+        assert 0 <= budget.unsent <= len(self.wires) * 3 * LARGEST_BATCH
+        for receiver in [app.receiver for group in self.groups for app in group]:
+            assert min(receiver.delivered, receiver.conflated, receiver.lost, receiver.lag_events) >= 0
+            if receiver.window:
+                assert receiver.window.size <= MAX_UNTAKEN_BYTES + LARGEST_BATCH
+                assert not receiver.terms.max_lag or receiver.window.events <= receiver.terms.max_lag
+
+    def _check_accounts(self):
+        for group, wire in zip(self.groups, self.wires, strict=True):
+            wire.carry(NO_LIMIT)
+            wire.carry(NO_LIMIT)
+            for app in group:
+                app.check_account()
+
+    def _finish(self):
+        """Everyone reads again, and must end right, live, and holding nothing."""
+        self.speeds = [None] * len(self.groups)
+        apps = [app for group in self.groups for app in group]
+        for app in apps:
+            if app.paused:
+                app.toggle_pause()
+        calm = 0
+        for _ in range(20_000):
+            self._turn(100_000 if calm else 5000)
+            calm = calm + 1 if not any(app.receiver.lag_events or app.wire.unread for app in apps) else 0
+            if (
+                calm > 40
+                and not self._answers
+                and all(getattr(app, "synced", True) or not app.log.is_map for app in apps)
+            ):
+                break
+        self._check_accounts()
+        for app in apps:
+            app.check_end()
+            self.seen["conflated"] += bool(app.receiver.conflated)
+            self.seen["lost"] += bool(app.receiver.lost)
+        for wire in self.wires:
+            wire.drop()
+        for _ in range(130):
+            self.hub.tick()
+        assert self.hub.budget.used == 0 and not self.hub.stuck

@@ -1,0 +1,66 @@
+from pathlib import Path
+
+import pytest
+
+from seawall import Invalid
+from seawall.node.rules import Rule
+from seawall.server.settings import FLAGS, Settings, load
+
+
+def from_file(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "seawall.toml").write_bytes(text.encode(encoding))
+    return load({}, tmp_path / "seawall.toml", {})
+
+
+def test_a_flag_wins_over_a_variable_and_that_over_the_file(tmp_path):
+    (tmp_path / "s.toml").write_text('port = 1\nhistory-age = "2m"\nfeed_memory = "8MB"\ndata = "here"')
+    settings = load({"port": "3"}, tmp_path / "s.toml", {"SEAWALL_PORT": "2", "SEAWALL_HISTORY_AGE": "5s"})
+    assert settings == Settings(port=3, history_age=5, feed_memory=8 << 20, data=tmp_path / "here")
+
+
+def test_a_file_saved_on_windows_reads_the_same(tmp_path):
+    text = 'port = 1\n\n[[rules]]\nfeed = "é*"\non_slow = "Drop"\nmax_age = "500ms"\nallow_block = true\n'
+    expected = Settings(port=1, rules=(Rule(feed="é*", on_slow="drop", max_age=0.5, allow_block=True),))
+    assert from_file(tmp_path, text) == from_file(tmp_path, text.replace("\n", "\r\n"), "utf-8-sig") == expected
+    with pytest.raises(Invalid, match="UTF-8"):
+        from_file(tmp_path, text, "utf-16")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("prot = 1", "did you mean port"),
+        ("port = 70000", "port: '70000' is not a whole number"),
+        ("port = \n", "line 1"),
+        ("port = [1]", "takes one value"),
+        ("feed_memory = 64", "needs its unit"),
+        ("token = ''", "empty"),
+        ("token = 0123.0", "not TOML"),
+        ("token = 1.10", "in quotes"),
+        ("host = '0.0.0.0'", "set a token"),
+        ("tls_key = 'k.pem'", "without tls_cert"),
+        ("[rules]\nfeed = 'a'", r"\[\[rules\]\]"),
+        ("[[rules]]\n[[rules]]\non_slow = 'skip'", "rule 2: on_slow: 'skip' is not one of"),
+        ("[[rules]]\nmax_lag = -1", "rule 1: max_lag"),
+        ("[[rules]]\nport = 1", "move it above"),
+    ],
+)
+def test_a_bad_setting_is_named(tmp_path, text, cause):
+    with pytest.raises(Invalid, match=cause):
+        from_file(tmp_path, text)
+
+
+def test_a_bad_flag_or_variable_is_named():
+    with pytest.raises(Invalid, match="--history-age: 'soon' is not a duration"):
+        load({"history_age": "soon"}, None, {})
+    with pytest.raises(Invalid, match="SEAWALL_TOKEN: it is empty"):
+        load({}, None, {"SEAWALL_TOKEN": ""})
+
+
+def test_secrets_are_not_in_the_settings_text():
+    assert "s3cret" not in repr(Settings(token="s3cret", alert_webhook="https://example.org/s3cret"))
+
+
+def test_every_setting_is_documented():
+    page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
+    assert [name for name in (*FLAGS, *Rule.__struct_fields__) if f"`{name}`" not in page] == []
