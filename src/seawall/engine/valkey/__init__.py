@@ -1,0 +1,1 @@
+"""The Valkey engine: any number of nodes over one Valkey, standalone or Cluster."""

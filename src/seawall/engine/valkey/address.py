@@ -1,0 +1,83 @@
+"""Where Valkey is: `valkey://[[USER]:PASSWORD@]HOST[:PORT][,HOST[:PORT]...][/DATABASE]`, or `valkeys://` for TLS."""
+
+import re
+import ssl
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from seawall.errors import Invalid
+
+DEFAULT_PORT = 6379
+
+_USES_TLS = {"valkey": False, "redis": False, "valkeys": True, "rediss": True}
+_FORM = "write it like valkey://HOST:PORT or valkey://:PASSWORD@HOST:PORT, with valkeys:// for TLS"
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Address:
+    seeds: tuple[Endpoint, ...]
+    user: str = "default"
+    password: str | None = field(default=None, repr=False)
+    tls: ssl.SSLContext | None = None
+    db: int = 0
+    prefix: str = "seawall"
+    """What all of the fabric's keys and channels start with."""
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self.seeds))
+
+
+def parse(url: str) -> Address:
+    """No error quotes the URL, which may hold a password."""
+    scheme, _, rest = url.strip().partition("://")
+    if scheme not in _USES_TLS:
+        raise Invalid(f"the URL does not start with one of Valkey's schemes: {_FORM}")
+    login, _, rest = rest.rpartition("@")
+    rest, _, query = rest.partition("?")
+    hosts, _, db = rest.partition("/")
+    if not re.fullmatch(r"[0-9]{0,6}", db):
+        raise Invalid("the URL's path must be the number of a database")
+    options = dict(parse_qsl(query, keep_blank_values=True))
+    prefix = options.pop("prefix", Address.prefix)
+    if not re.fullmatch(r"[\w.:-]{1,64}", prefix, re.ASCII):
+        raise Invalid("the URL's prefix may have up to 64 letters, digits, and any of _.:-")
+    if options.keys() - ({"ca", "cert", "key"} if _USES_TLS[scheme] else set()):
+        raise Invalid("the URL's options are prefix and, after valkeys://, ca, cert and key")
+    user, _, password = login.partition(":") if ":" in login else ("", "", login)
+    return Address(
+        seeds=tuple(map(_endpoint, hosts.split(","))),
+        user=unquote(user) or Address.user,
+        password=unquote(password) or None,
+        tls=_tls_context(options) if _USES_TLS[scheme] else None,
+        db=int(db or 0),
+        prefix=prefix,
+    )
+
+
+def _endpoint(text: str) -> Endpoint:
+    try:
+        parts = urlsplit(f"//{text.strip()}")
+        if parts.hostname and parts.hostname.encode("idna"):
+            return Endpoint(parts.hostname, parts.port or DEFAULT_PORT)
+    except ValueError:
+        pass
+    raise Invalid(f"the URL has a missing or bad host or port: {_FORM}")
+
+
+def _tls_context(files: dict[str, str]) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=files.get("ca"))
+        if "cert" in files:
+            context.load_cert_chain(files["cert"], files.get("key"), password="")
+    except OSError as error:
+        raise Invalid(f"cannot load {' and '.join(files.values())}: {error}") from None
+    return context
