@@ -1,0 +1,86 @@
+"""A server's configuration file. All servers get the same one but for their address, since any may become a primary."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from seawall.cluster.program import Program
+from seawall.engine.valkey.address import Endpoint
+
+NODE_TIMEOUT = 2.0
+BUS_OFFSET = 10_000
+"""Servers talk to each other this far above the port on which they serve."""
+
+VALIDITY_FACTOR = 10
+"""A replica that has been without its primary for this many node timeouts may no longer replace it."""
+
+MEMBERS_FILE = "nodes.conf"
+AOF_FOLDER = "appendonlydir"
+
+_MIB = 1024 * 1024
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True)
+class Config:
+    program: Program
+    max_memory: int
+    """Bytes, for each server."""
+    node_timeout: float = NODE_TIMEOUT
+    password: str | None = field(default=None, repr=False)
+    extra: Mapping[str, object] = field(default_factory=dict)
+    """Directives to add or replace, in the file's own syntax."""
+
+    def text(self, endpoint: Endpoint) -> str:
+        directives: dict[str, object] = {
+            "bind": endpoint.host,
+            "port": endpoint.port,
+            "bind-source-addr": endpoint.host,
+            "cluster-announce-ip": endpoint.host,
+            "replica-announce-ip": endpoint.host,
+            # It would turn away the other servers, whose source is not 127.0.0.1.
+            "protected-mode": "no",
+            "appendonly": "yes",
+            "appendfsync": "everysec",
+            "appenddirname": AOF_FOLDER,
+            "auto-aof-rewrite-min-size": max(64 * _MIB, self.max_memory // 2),
+            "save": '""',
+            "shutdown-on-sigterm": "now force",
+            "maxmemory": self.max_memory,
+            "maxmemory-policy": "noeviction",
+            "cluster-enabled": "yes",
+            "cluster-config-file": MEMBERS_FILE,
+            "cluster-node-timeout": round(self.node_timeout * 1000),
+            "cluster-replica-validity-factor": VALIDITY_FACTOR,
+            # Valkey's own migration ignores hosts.
+            "cluster-allow-replica-migration": "no",
+            "cluster-require-full-coverage": "no",
+            "repl-diskless-sync-delay": 0,
+            # CLUSTER SLOTS leaves out a replica until something has been replicated, if only a ping.
+            "repl-ping-replica-period": 1,
+            # The backlog counts towards maxmemory. Each of the other buffers holds several values of 64 MiB.
+            "repl-backlog-size": min(256 * _MIB, self.max_memory // 4),
+            "client-output-buffer-limit replica": f"{max(512 * _MIB, self.max_memory)} 0 0",
+            "client-output-buffer-limit pubsub": f"{256 * _MIB} 0 0",
+            "cluster-link-sendbuf-limit": 256 * _MIB,
+        }
+        if self.program.has_slot_stats:
+            directives["cluster-slot-stats-enabled"] = "yes"
+        if self.password:
+            directives["requirepass"] = directives["masterauth"] = _quoted(self.password)
+        return "".join(f"{name} {value}\n" for name, value in {**directives, **self.extra}.items())
+
+
+def memory_share(servers: int) -> int:
+    """A `maxmemory` for each of so many servers here. Half of the memory is left for buffers, forks and the rest."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for limit in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            memory = min(memory, int(Path(limit).read_text()))
+    return memory // (2 * servers) // _MIB * _MIB
+
+
+def _quoted(text: str) -> str:
+    return '"' + "".join(f"\\x{byte:02x}" for byte in text.encode()) + '"'

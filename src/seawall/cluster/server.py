@@ -1,0 +1,99 @@
+"""One server: its folder, its process and calls to it. It keeps its address and its data across restarts."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from seawall.cluster import members
+from seawall.cluster.config import AOF_FOLDER, MEMBERS_FILE, Config
+from seawall.cluster.tether import tethered
+from seawall.engine.valkey.address import Address, Endpoint
+from seawall.engine.valkey.connection import CONNECT_SECONDS, Argument, connect, fields
+from seawall.errors import StorageError
+
+_TAIL_BYTES = 4096
+
+
+class Server:
+    def __init__(self, endpoint: Endpoint, folder: Path, config: Config, prefix: Sequence[str] = ()) -> None:
+        """`prefix` is a command to run the program under, which must `exec` it."""
+        self.endpoint = endpoint
+        self.folder = folder
+        self.log = folder / "server.log"
+        self.process: subprocess.Popen[bytes] | None = None
+        self._config = config
+        self._prefix = prefix
+
+    def __str__(self) -> str:
+        return str(self.endpoint)
+
+    @property
+    def running(self) -> bool:
+        return self.process is not None and self.process.poll() is None
+
+    @property
+    def has_data(self) -> bool:
+        return (self.folder / MEMBERS_FILE).exists() and (self.folder / AOF_FOLDER).exists()
+
+    def start(self) -> None:
+        """Returns before the server listens. On Linux it does not outlive the calling thread."""
+        settings = self.folder / "server.conf"
+        command = [*self._prefix, os.path.abspath(self._config.program.path), settings.name]
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            settings.touch(0o600)
+            settings.write_text(self._config.text(self.endpoint))
+            if self.log.exists():
+                self.log.replace(self.log.with_suffix(".log.1"))
+            with self.log.open("wb") as log:
+                # Its own process group keeps a terminal's Ctrl-C from it: servers must stop in order.
+                self.process = subprocess.Popen(
+                    tethered(command),
+                    cwd=self.folder,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    process_group=0,
+                    umask=0o077,
+                )
+        except OSError as error:
+            raise StorageError(f"cannot start the server {self} in {self.folder}: {error.strerror}") from None
+
+    def signal(self, number: int) -> None:
+        if self.process:
+            self.process.send_signal(number)
+
+    def kill(self) -> None:
+        """Also ends a child that is writing a snapshot, which would go on holding the server's files."""
+        if self.process and self.running:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+
+    def why_ended(self) -> str:
+        status = self.process.returncode if self.process else 0
+        if status < 0:
+            return f"the server {self} was ended by signal {-status}"
+        try:
+            with self.log.open("rb") as log:
+                log.seek(max(0, self.log.stat().st_size - _TAIL_BYTES))
+                last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        except OSError:
+            last = ""
+        return f"the server {self} exited with status {status}, and {self.log} ends with {last!r}"
+
+    async def call(self, *command: Argument, timeout: float = CONNECT_SECONDS) -> Any:
+        """One command on a connection of its own. Raises `Unavailable`."""
+        connection = await connect(Address((self.endpoint,), password=self._config.password), self.endpoint)
+        try:
+            return await connection.call(*command, timeout=timeout)
+        finally:
+            connection.close()
+
+    async def info(self, section: str) -> dict[str, str]:
+        return fields(await self.call("INFO", section))
+
+    async def view(self) -> members.View:
+        return members.parse(await self.call("CLUSTER", "NODES"))
