@@ -67,6 +67,22 @@ def _scan(db: int, arguments: list[bytes]) -> Request:
     return ops.Scan(db, map_name(name), number(cursor), SCAN_PLACES), reply
 
 
+def _map_or_all(arguments: list[bytes]) -> bytes | None:
+    if len(arguments) > 1:
+        raise Invalid("the request takes one map, or none for the whole database")
+    return map_name(arguments[0]) if arguments else None
+
+
+def _keys(db: int, arguments: list[bytes]) -> Request:
+    (cursor,) = exactly(1, arguments[:1])
+
+    def reply(page: Page) -> Reply:
+        sized = [b"$%d\r\n%b\r\n:%d\r\n" % (len(k), k, len(v)) for k, v in zip(page.keys, page.values, strict=True)]
+        return b"*2\r\n:%d\r\n*%d\r\n%b" % (page.cursor, 2 * len(sized), b"".join(sized))
+
+    return ops.Scan(db, _map_or_all(arguments[1:]), number(cursor), SCAN_PLACES), reply
+
+
 def _set(db: int, arguments: list[bytes]) -> Request:
     return ops.Set(db, *_pairs(arguments), number(arguments[0], high=MAX_TTL)), resp.integer
 
@@ -102,7 +118,8 @@ READS: dict[bytes, Callable[[int, list[bytes]], Request]] = {
     b"SW.GET": lambda db, keys: (ops.Get(db, keys), _values),
     b"SW.ENTRY": lambda db, arguments: (ops.Inspect(db, *exactly(1, arguments)), _entry),
     b"SW.SCAN": _scan,
-    b"SW.COUNT": lambda db, arguments: (ops.Count(db, map_name(*exactly(1, arguments))), resp.integer),
+    b"SW.KEYS": _keys,
+    b"SW.COUNT": lambda db, arguments: (ops.Count(db, _map_or_all(arguments)), resp.integer),
 }
 
 WRITES: dict[bytes, Callable[[int, list[bytes]], Request]] = {
