@@ -6,9 +6,11 @@ from typing import Any
 import typer
 
 from seawall.cli.demo import demo
+from seawall.cli.dump import dump
 from seawall.cli.forget import forget
 from seawall.cli.load import load
 from seawall.cli.publish import publish
+from seawall.cli.restore import restore
 from seawall.cli.serve import serve
 from seawall.cli.status import status
 from seawall.cli.tail import tail
@@ -24,7 +26,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, serve, publish, tail, load, watch, status, forget):
+for command in (demo, serve, publish, tail, load, watch, status, forget, dump, restore):
     app.command()(command)
 
 

@@ -6,8 +6,13 @@ from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
-def progress_bar(size: int | None, wanted: bool) -> Iterator[Callable[[float, int], None]]:
-    """Gives a function to call with the bytes and the lines done. `size` is in bytes, and `None` for a pipe."""
+def progress_bar(
+    size: int | None, wanted: bool, label: str = "", in_bytes: bool = True
+) -> Iterator[Callable[[float, int], None]]:
+    """Gives a function to call with the bytes and the lines done. `size` is in bytes, and `None` for a pipe.
+
+    Without `in_bytes`, the size and what is done are in any unit, and no speed is shown.
+    """
     if not (wanted and sys.stderr.isatty()):
         yield lambda done, lines: None
         return
@@ -16,10 +21,11 @@ def progress_bar(size: int | None, wanted: bool) -> Iterator[Callable[[float, in
     from rich.console import Console
 
     columns = (
+        *([progress.TextColumn(label)] if label else []),
         progress.BarColumn(),
         progress.TaskProgressColumn(),
         progress.TextColumn("{task.fields[lines]:,} lines"),
-        progress.TransferSpeedColumn(),
+        *([progress.TransferSpeedColumn()] if in_bytes else []),
         progress.TimeRemainingColumn() if size else progress.TimeElapsedColumn(),
     )
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:

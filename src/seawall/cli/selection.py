@@ -1,0 +1,56 @@
+"""Which databases and maps `dump` and `restore` work on."""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+import typer
+
+from seawall.client import address
+from seawall.client.codec import to_bytes
+from seawall.client.databases import Entry
+from seawall.errors import Invalid
+from seawall.wire.limits import DATABASES
+from seawall.wire.names import map_of, shown
+
+Maps = Annotated[
+    list[str] | None,
+    typer.Option("--map", metavar="MAP", help="Only this map; '' is the default map. May be repeated."),
+]
+Dbs = Annotated[
+    list[int] | None,
+    typer.Option("--db", min=0, max=DATABASES - 1, metavar="N", help="Only this database. May be repeated."),
+]
+
+
+class Selection:
+    def __init__(self, url: str | None, dbs: list[int] | None, maps: list[str] | None) -> None:
+        self.node = address.parse(url, None, None)
+        self.dbs = sorted(set(dbs or range(DATABASES)))
+        self.maps = {to_bytes(name, "a map's name") for name in maps or ()}
+        """Empty for all."""
+        self._unseen = set(self.maps)
+        self._all = not (dbs or maps)
+        if (db := self.node.db) and self.dbs != [db]:
+            raise Invalid(
+                f"the URL names database {db}, but a dump spans databases, and each entry stays in its own: "
+                f"take /{db} off the URL, or pass --db {db} for that database's entries alone"
+            )
+        for name in self.maps:
+            if b":" in name:
+                raise Invalid(f"a map's name has no colon, unlike {shown(name)}")
+
+    def among(self, entries: list[Entry]) -> list[Entry]:
+        if self._all:
+            return entries
+        chosen = [e for e in entries if e.db in self.dbs and (not self.maps or map_of(e.key) in self.maps)]
+        if self._unseen:
+            self._unseen -= {map_of(entry.key) for entry in chosen}
+        return chosen
+
+    def remarks(self) -> Iterable[str]:
+        """On the maps of which `among` met no entry, since their names may be misspelt."""
+        return [f"found no entry of the map {shown(name)}" for name in sorted(self._unseen)]
+
+
+def entries_counted(count: int) -> str:
+    return f"{count:,} {'entry' if count == 1 else 'entries'}"

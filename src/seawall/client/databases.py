@@ -1,0 +1,166 @@
+"""A node's entries as they are stored, in every database, for backups: Redis keys, raw values and expiry times.
+
+The node deals in TTLs. They become times, and TTLs again, by this machine's clock, so nodes' clocks need not agree.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from msgspec import Struct
+
+from seawall.client.address import Address
+from seawall.client.dialer import Dialer
+from seawall.client.options import MAX_MILLISECONDS
+from seawall.client.session import Arguments, Session
+from seawall.errors import Overloaded
+from seawall.wire.limits import MIB
+
+BATCH_BYTES = MIB
+TIMEOUT = 30.0
+_SILENCE = 10.0
+
+
+class Entry(Struct, gc=False):
+    db: int
+    key: bytes
+    value: bytes
+    expires: int | None
+    """In milliseconds since 1970."""
+
+
+@dataclass
+class Tally:
+    """What became of the entries given to `write`."""
+
+    written: int = 0
+    expired: int = 0
+    kept: int = 0
+
+
+class Databases:
+    """Opens a connection for each database that is used. Its user awaits each call before making the next."""
+
+    def __init__(self, where: Address) -> None:
+        self.tally = Tally()
+        self._where = where
+        self._sessions: dict[int, Session] = {}
+        self._closing = contextlib.AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._session(self._where.db)
+        except BaseException:
+            await self._closing.aclose()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._closing.aclose()
+
+    async def count(self, db: int, map: bytes | None) -> int:
+        """The entries of a map, or of the whole database."""
+        entries: int = await self._call(db, b"SW.COUNT", () if map is None else (map,))
+        return entries
+
+    async def read(self, db: int, map: bytes | None) -> AsyncIterator[list[Entry]]:
+        """Batches of about `BATCH_BYTES`, or one large entry. Each value comes with the expiry time that it had."""
+        cursor = 0
+        while True:
+            cursor, sized = await self._call(db, b"SW.KEYS", (cursor,) if map is None else (cursor, map))
+            for keys in _batches(sized[::2], sized[1::2]):
+                yield [
+                    Entry(db, key, found[0], None if found[2] < 0 else _now() + found[2])
+                    async for (key,), found in self._call_each(db, b"SW.ENTRY", [(key,) for key in keys], False)
+                    if found
+                ]
+            if not cursor:
+                return
+
+    async def write(self, entries: Iterable[Entry], keep_existing: bool) -> None:
+        """Stores those that have not expired. Of two with the same key, the later counts."""
+        by_db: dict[int, dict[bytes, Entry]] = defaultdict(dict)
+        for entry in entries:
+            by_db[entry.db][entry.key] = entry
+        for db, latest in by_db.items():
+            await self._session(db)  # before the TTLs are worked out, since it may take a while
+            by_ttl = self._by_ttl(latest.values())
+            if keep_existing:
+                swaps = [(entry.key, 0, ttl, entry.value) for ttl, group in by_ttl.items() for entry in group]
+                async for _, version in self._call_each(db, b"SW.SWAP", swaps, True):
+                    self.tally.written += bool(version)
+                    self.tally.kept += not version
+            else:
+                sets: list[Arguments] = [
+                    (ttl, *[part for e in group for part in (e.key, e.value)]) for ttl, group in by_ttl.items()
+                ]
+                async for arguments, _ in self._call_each(db, b"SW.SET", sets, True):
+                    self.tally.written += len(arguments) // 2
+
+    def _by_ttl(self, entries: Iterable[Entry]) -> dict[int, list[Entry]]:
+        groups, now = defaultdict(list), _now()
+        for entry in entries:
+            if entry.expires is None:
+                groups[0].append(entry)
+            elif entry.expires > now:
+                groups[min(entry.expires - now, MAX_MILLISECONDS)].append(entry)
+            else:
+                self.tally.expired += 1
+        return groups
+
+    async def _call(self, db: int, name: bytes, arguments: Arguments) -> Any:
+        (result,) = [result async for _, result in self._call_each(db, name, [arguments], False)]
+        return result
+
+    async def _call_each(
+        self, db: int, name: bytes, calls: Sequence[Arguments], writes: bool
+    ) -> AsyncIterator[tuple[Any, Any]]:
+        """Sends the calls together, and gives each with its result. A busy node is asked again, until the timeout."""
+        session = await self._session(db)
+        deadline = session.deadline(None)
+        while calls:
+            answers = [session.request(name, arguments, writes, deadline).answer for arguments in calls]
+            refused, pause = [], 0.0
+            for arguments, answer in zip(calls, answers, strict=True):
+                try:
+                    yield arguments, await answer
+                except BaseException as error:
+                    if not isinstance(error, Overloaded) or time.monotonic() + error.retry_after + 1 > deadline:
+                        _abandon(answers)
+                        raise
+                    refused.append(arguments)
+                    pause = max(pause, error.retry_after)
+            if calls := refused:
+                await asyncio.sleep(pause)
+
+    async def _session(self, db: int) -> Session:
+        if db not in self._sessions:
+            session = Session(Dialer(replace(self._where, db=db), _SILENCE, TIMEOUT), TIMEOUT)
+            self._closing.push_async_callback(session.close)
+            await session.open()
+            self._sessions[db] = session
+        return self._sessions[db]
+
+
+def _batches(keys: list[bytes], sizes: list[int]) -> Iterator[list[bytes]]:
+    start = total = 0
+    for end, (key, size) in enumerate(zip(keys, sizes, strict=True), 1):
+        total += len(key) + size
+        if total >= BATCH_BYTES or end == len(keys):
+            yield keys[start:end]
+            start, total = end, 0
+
+
+def _abandon(answers: list[asyncio.Future[Any]]) -> None:
+    """asyncio would log each error that nobody looked at."""
+    for answer in answers:
+        if not answer.cancel() and not answer.cancelled():
+            answer.exception()
+
+
+def _now() -> int:
+    return time.time_ns() // 1_000_000
