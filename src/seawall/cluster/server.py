@@ -34,9 +34,13 @@ class Server:
     def running(self) -> bool:
         return self.process is not None and self.process.poll() is None
 
-    @property
-    def has_data(self) -> bool:
-        return (self.folder / MEMBERS_FILE).exists() and (self.folder / AOF_FOLDER).exists()
+    def require_data(self) -> None:
+        """For a server that has run before."""
+        for path in (self.folder / MEMBERS_FILE, self.folder / AOF_FOLDER):
+            if not os.path.exists(path):
+                raise StorageError(
+                    f"{path} is missing, and an empty server can wipe its shard: restore it from a backup"
+                )
 
     def start(self) -> None:
         """Returns before the server listens. On Linux it does not outlive the calling thread."""
