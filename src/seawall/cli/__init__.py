@@ -5,6 +5,7 @@ from typing import Any
 
 import typer
 
+from seawall.cli.cluster import cluster
 from seawall.cli.demo import demo
 from seawall.cli.dump import dump
 from seawall.cli.forget import forget
@@ -28,6 +29,7 @@ app = typer.Typer(
 )
 for command in (demo, serve, publish, tail, load, watch, status, forget, dump, restore):
     app.command()(command)
+app.add_typer(cluster, name="cluster")
 
 
 def main() -> None:

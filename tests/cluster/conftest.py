@@ -1,0 +1,29 @@
+import pytest
+
+from tests.cli.commands import Command
+from tests.cluster.supervised import Supervised
+from tests.support.cluster import reserved_ports
+
+
+@pytest.fixture
+def port():
+    with reserved_ports() as first:
+        yield first
+
+
+@pytest.fixture
+def up(tmp_path, port):
+    """Starts `seawall cluster up --local` on the test's folder and ports. Later flags override earlier ones."""
+    started = []
+
+    def start(*flags, env=None):
+        arguments = ["cluster", "up", "--local", "--data", tmp_path / "data", "--port", port, *flags]
+        command = Command(tmp_path / f"up{len(started)}", arguments, env or {}, process_group=0)
+        started.append(Supervised(command, port))
+        return started[-1]
+
+    yield start
+    for cluster in started:
+        cluster.end()
+    for cluster in started:
+        assert "Traceback" not in cluster.command.err, cluster.command.err
