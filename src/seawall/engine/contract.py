@@ -14,6 +14,9 @@ from msgspec import Struct
 
 from seawall.wire.records import Record
 
+TIMEOUT = 5.0
+"""Seconds, for a batch whose caller names none."""
+
 TOPICS = -1
 KEEP_TTL = -1
 ANY, PRESENT, ABSENT = -2, -1, 0
@@ -24,7 +27,10 @@ LogId = tuple[int, bytes]
 
 
 class Op(Struct, gc=False):
-    """An operation. Each says what its result is; one that fails has done nothing, and its result is the `Error`."""
+    """An operation. Each says what its result is.
+
+    One that fails has the `Error` as its result, and has done nothing unless that is `OutcomeUnknown`.
+    """
 
 
 # Reads
@@ -98,7 +104,10 @@ class Place(NamedTuple):
 
 
 class Locate(Op):
-    """The `Place` of the event after a position, or `None` if the position is not of this log as it now stands."""
+    """The `Place` of the event after a position, or `None` if the position is not of this log as it now stands.
+
+    If the log is followed, the listener has by then heard up to that position, whichever node gave it out.
+    """
 
     log: LogId
     epoch: bytes
@@ -213,7 +222,8 @@ class Extent(Struct):
 class Follow(Op):
     """The log's `Extent`. Once that is handed over, the listener hears each later record, until `release`.
 
-    A topic keeps its positions whether it is followed or not. A map's changes are logged only while it is.
+    A topic keeps its positions whether it is followed or not. A map's changes are logged only while it is, and their
+    numbers are this node's own.
     """
 
     log: LogId
@@ -255,17 +265,52 @@ class DropCursor(Op):
 
 
 Done = Callable[[list[Any]], None]
+Early = Callable[[dict[int, Any]], None]
+"""Gets some of a batch's results, by index, while the rest are held up. `done` still gets them all."""
+
+
+class Replica(NamedTuple):
+    """A copy of some of the engine's data that is behind, or gone."""
+
+    address: str
+    primary: str
+    reason: str
+    lag_bytes: int
+    lag_seconds: float
+
+
+class Standing(NamedTuple):
+    """How well the node keeps up with its engine, and the engine with itself."""
+
+    lag: float = 0.0
+    """For how many seconds the listener may have been missing events."""
+    reason: str = ""
+    cut_off: bool = False
+    """No part of the engine answers."""
+    replicas: Sequence[Replica] = ()
 
 
 class Listener(Protocol):
     def appended(self, log: LogId, epoch: bytes, record: Record) -> None:
-        """A log has new events, which no single fault can undo. They come in order, with no gap."""
+        """A log has new events, which no single fault can undo. They come in order, with no gap.
+
+        The epoch changes after a failover. The new one serves for the earlier events too.
+        """
 
     def trimmed(self, log: LogId, floor: int, offset: int) -> None:
         """A log that is followed or pinned no longer holds the events up to `floor`."""
 
+    def broken(self, log: LogId | None, reason: str) -> None:
+        """The log cannot go on from what was heard, and is released. `None` stands for what the patterns match."""
+
+    def told(self, message: bytes) -> None:
+        """What a node, maybe this one, gave to `tell`."""
+
 
 class Engine(Protocol):
+    node: str
+    """Names this node among those that share the engine. Empty if none can."""
+
     def start(self, listener: Listener) -> None: ...
 
     def now(self) -> int:
@@ -274,14 +319,19 @@ class Engine(Protocol):
     def describe(self) -> dict[str, int | str]:
         """The engine's kind, topology and use of room, for INFO."""
 
-    def read(self, ops: Sequence[Op], done: Done) -> None:
+    def standing(self) -> Standing: ...
+
+    def tell(self, message: bytes, node: str = "") -> None:
+        """Sends a message to one node, or to all. It may be lost, or overtaken."""
+
+    def read(self, ops: Sequence[Op], done: Done, timeout: float = TIMEOUT, early: Early | None = None) -> None:
         """Runs reads. They see every acknowledged write, and none that may yet be undone."""
 
-    def write(self, ops: Sequence[Op], done: Done) -> None:
-        """Runs writes, and any reads among them, in order and after those submitted earlier.
+    def write(self, ops: Sequence[Op], done: Done, timeout: float = TIMEOUT, early: Early | None = None) -> None:
+        """Runs writes, and any reads among them: in each partition, in order and after those submitted earlier.
 
         Nothing comes between the operations of a batch that share a partition. `done` is the acknowledgement: it is
-        called after `write` has returned, once the writes are durable.
+        called after `write` has returned, once the writes are durable or `timeout` has passed.
         """
 
     def pin(self, log: LogId, after: int) -> None:

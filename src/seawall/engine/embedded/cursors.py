@@ -1,7 +1,7 @@
 """Stored cursors: the positions of durable receivers. They live in SQLite alone, inside the open transaction."""
 
 from seawall.engine import contract as ops
-from seawall.engine.embedded.clock import Clock
+from seawall.engine.clock import Clock
 from seawall.engine.embedded.logs import Log, Logs
 from seawall.engine.embedded.store import Store
 from seawall.errors import Full, TakenOver

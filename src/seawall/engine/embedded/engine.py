@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from seawall.engine import contract as ops
-from seawall.engine.embedded.bounds import Bounds
-from seawall.engine.embedded.clock import Clock
+from seawall.engine.bounds import Bounds
+from seawall.engine.clock import Clock
 from seawall.engine.embedded.cursors import Cursors
 from seawall.engine.embedded.journal import Journal
 from seawall.engine.embedded.logs import Log, Logs
@@ -38,6 +38,8 @@ _Batch = tuple[Sequence[ops.Op], ops.Done]
 
 class EmbeddedEngine:
     """With no folder, nothing outlives the engine."""
+
+    node = ""
 
     def __init__(self, folder: Path | None, bounds: Bounds) -> None:
         self._bounds = bounds
@@ -111,7 +113,13 @@ class EmbeddedEngine:
             "log_cap": self._retention.cap,
         }
 
-    def read(self, batch: Sequence[ops.Op], done: ops.Done) -> None:
+    def standing(self) -> ops.Standing:
+        return ops.Standing()
+
+    def tell(self, message: bytes, node: str = "") -> None:
+        self._listener.told(message)
+
+    def read(self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = 0, early: ops.Early | None = None) -> None:
         results = []
         for op in batch:
             try:
@@ -122,7 +130,9 @@ class EmbeddedEngine:
                 results.append(self._store.explain(error))
         done(results)
 
-    def write(self, batch: Sequence[ops.Op], done: ops.Done) -> None:
+    def write(
+        self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = 0, early: ops.Early | None = None
+    ) -> None:
         self._queue.append((batch, done))
         if not self._turn_due:
             self._turn_soon()

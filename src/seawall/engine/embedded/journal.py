@@ -11,7 +11,7 @@ from zlib import crc32
 import msgspec
 from msgspec import Struct
 
-from seawall.engine.embedded.clock import Clock
+from seawall.engine.clock import Clock
 from seawall.engine.embedded.keyspace import Keyspace, Row
 from seawall.engine.embedded.maps import Maps
 from seawall.engine.embedded.receipts import Receipt, Receipts

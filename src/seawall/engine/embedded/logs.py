@@ -13,7 +13,7 @@ from zlib import crc32
 import msgspec
 
 from seawall.engine import contract as ops
-from seawall.engine.embedded.clock import Clock
+from seawall.engine.clock import Clock
 from seawall.engine.embedded.store import Store
 from seawall.errors import Invalid
 from seawall.wire.limits import DATABASES, MAX_KEY

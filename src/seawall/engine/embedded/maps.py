@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import repeat
 
 from seawall.engine import contract as ops
-from seawall.engine.embedded.clock import Clock
+from seawall.engine.clock import Clock
 from seawall.engine.embedded.keyspace import Keyspace
 from seawall.engine.embedded.logs import Logs
 from seawall.errors import Invalid

@@ -8,8 +8,8 @@ import heapq
 from collections.abc import Callable
 from typing import NamedTuple
 
-from seawall.engine.embedded.bounds import Bounds
-from seawall.engine.embedded.clock import Clock
+from seawall.engine.bounds import Bounds
+from seawall.engine.clock import Clock
 from seawall.engine.embedded.cursors import Cursors
 from seawall.engine.embedded.logs import Log, Logs
 from seawall.engine.embedded.store import Store

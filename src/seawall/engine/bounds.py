@@ -1,4 +1,4 @@
-"""How much the embedded engine may hold."""
+"""How much an engine may hold."""
 
 from msgspec import Struct
 

@@ -1,4 +1,4 @@
-"""The embedded engine's clock: wall time that never goes back, and a unique stamp for each change."""
+"""A node's clock: wall time that never goes back, and a unique stamp for each change."""
 
 import time
 
