@@ -76,3 +76,31 @@ async def test_a_redis_subscriber_that_blocks_by_rule_cannot_hold_publishers_onc
         with Raw(node.port, small_buffer=True) as raw:
             await stall_redis_subscriber(node, fabric, raw)
     assert info(node.port, "receivers_cut_off") == 1
+
+
+def test_an_explicit_ban_on_block_wins_over_a_rule_that_makes_it_the_default():
+    rules = Rules([Rule(name="guest", allow_block=False), Rule(on_slow="block")], Thresholds())
+    with pytest.raises(Denied):
+        rules.terms("topic", b"t", Wish(name="guest", on_slow="block"))
+    assert rules.terms("topic", b"t", Wish(name="guest")).policy == "spool"
+    assert rules.terms("map", b"m", Wish(name="guest")).policy == "conflate"
+    assert rules.terms("topic", b"t", Wish(name="ledger")).policy == "block"
+
+
+async def test_a_pattern_subscriber_keeps_one_row_and_its_counts_when_its_topics_go_quiet(start_node):
+    node = start_node(config='[[rules]]\nrole = "redis"\non_slow = "drop"\nmax_lag = 10')
+    async with seawall.connect(node.url) as fabric:
+        with Raw(node.port, small_buffer=True) as raw:
+            raw.call("CLIENT SETNAME plain")
+            raw.call("PSUBSCRIBE p.*")
+            await in_state(fabric, "plain", "live", feed="p.*", policy="drop", offered=0)
+            for n in range(300):
+                await fabric.topic(f"p.{n % 2}", type=bytes).publish(b"%20000d" % n)
+            lost = (await in_state(fabric, "plain", "slow", lag_events=20)).lost
+            for _ in range(300 - lost):
+                raw.reply()
+            await until(lambda: info(node.port, "receivers") == 0)
+            (row,) = await fabric.receivers()
+            assert lost and (row.state, row.offered, row.delivered, row.lost) == ("live", 300, 300 - lost, lost)
+            raw.call("PUNSUBSCRIBE")
+            assert await fabric.receivers() == []

@@ -104,6 +104,10 @@ class Feed(Generic[E]):
         except StopAsyncIteration:
             raise Closed("the feed is closed") from None
 
+    def note_handler(self) -> None:
+        """For a thread that reads by `poll`, and has another call `wait`."""
+        self._subscription.note_handler()
+
     def pause(self) -> asyncio.Future[None]:
         """Asks the node to send nothing until `resume`; the policy covers the interval. Awaiting it is optional."""
         return self._subscription.set_paused(True)
@@ -169,6 +173,7 @@ class Feed(Generic[E]):
     async def _get_ready(self) -> None:
         if not self._started:
             raise Invalid("the feed is not open: use it in `async with`, or await it")
+        self.note_handler()
         if monotonic() > self._yield_at:
             await asyncio.sleep(0)  # a full buffer must not keep the loop from heartbeats and other tasks
             self._yield_at = monotonic() + YIELD_EVERY

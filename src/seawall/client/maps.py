@@ -15,7 +15,8 @@ from seawall.client.codec import Codec, to_bytes, to_text
 from seawall.client.feed import Feed
 from seawall.client.mirror import Mirror
 from seawall.client.options import FeedOptions, milliseconds
-from seawall.client.session import Session
+from seawall.client.session import Arguments, Session
+from seawall.client.subscription import write
 from seawall.errors import Invalid, Overloaded
 from seawall.events import Deleted, Policy, Put, Reset, Synced, Undecodable
 from seawall.wire.limits import MAX_KEY
@@ -60,7 +61,7 @@ class Map(Generic[T]):
 
     async def set(self, key: str, value: T, *, ttl: Duration | None = None, timeout: Duration | None = None) -> None:
         arguments = milliseconds(ttl, "ttl"), self._key(key), self._codec.encode(value)
-        await self._session.call(b"SW.SET", arguments, True, timeout)
+        await self._write(b"SW.SET", arguments, self._session.deadline(timeout))
 
     async def set_many(
         self,
@@ -74,17 +75,17 @@ class Map(Generic[T]):
         for key, value in entries.items() if isinstance(entries, Mapping) else entries:
             arguments += self._key(key), self._codec.encode(value)
         if len(arguments) > 1:
-            await self._session.call(b"SW.SET", arguments, True, timeout)
+            await self._write(b"SW.SET", arguments, self._session.deadline(timeout))
 
     async def delete(self, key: str, *, timeout: Duration | None = None) -> bool:
         """Whether the key was there."""
-        return bool(await self._session.call(b"SW.DEL", (self._key(key),), True, timeout))
+        return bool(await self._write(b"SW.DEL", (self._key(key),), self._session.deadline(timeout)))
 
     async def incr(self, key: str, amount: int = 1, *, timeout: Duration | None = None) -> int:
         """Adds to a 64-bit integer, which starts at 0 and keeps its TTL. Returns the sum."""
         if type(amount) is not int or not -(2**63) <= amount < 2**63:
             raise Invalid(f"amount must be a 64-bit integer, not {amount!r}")
-        total: int = await self._session.call(b"SW.INCR", (self._key(key), amount), True, timeout)
+        total: int = await self._write(b"SW.INCR", (self._key(key), amount), self._session.deadline(timeout))
         return total
 
     async def update(
@@ -114,7 +115,7 @@ class Map(Generic[T]):
                 result = fn(copy.deepcopy(default) if entry is None else self._codec.decode(entry[0], key))
                 value: T = await result if inspect.isawaitable(result) else result
                 arguments = raw_key, entry[1] if entry else 0, new_ttl, self._codec.encode(value)
-                if monotonic() < deadline and await session.request(b"SW.SWAP", arguments, True, deadline).answer:
+                if monotonic() < deadline and await self._write(b"SW.SWAP", arguments, deadline):
                     return value
                 pause = backoff.delay(attempt, first=0.001, cap=0.05)
                 if monotonic() + pause + 0.05 > deadline:
@@ -160,6 +161,9 @@ class Map(Generic[T]):
         """A read-only local copy that follows the map."""
         watch = partial(self.watch, name=name, role=role, on_slow="conflate", timeout=timeout)
         return Mirror(watch, self._session.deadline(timeout) - monotonic())
+
+    def _write(self, name: bytes, arguments: Arguments, deadline: float) -> asyncio.Future[Any]:
+        return write(self._session, True, self._name, name, arguments, deadline)
 
     def _key(self, key: str) -> bytes:
         raw = self._prefix + to_bytes(key, "a key", MAX_KEY - len(self._prefix))

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -10,10 +11,13 @@ from seawall.client import backoff
 from seawall.client.codec import Codec, to_text
 from seawall.client.inbox import Inbox
 from seawall.client.options import FeedOptions
-from seawall.client.session import Request, Session
+from seawall.client.session import Arguments, Request, Session
 from seawall.errors import Error, Full, Overloaded, TooSlow
 from seawall.events import Policy, State
 from seawall.wire import failures
+
+_handling: ContextVar[tuple["Subscription", ...]] = ContextVar("handling", default=())
+"""The `block` feeds that this task or thread reads."""
 
 
 class Standing(NamedTuple):
@@ -37,7 +41,7 @@ class Subscription:
         self._session, self._options, self._on_news = session, options, on_news
         self._id = 0  # on the current connection
         self._request: Request | None = None
-        self._paused = self._ended = False
+        self._paused = self.ended = False
 
     @property
     def connected(self) -> bool:
@@ -66,12 +70,23 @@ class Subscription:
             return done()  # the next subscription carries it
         return optional(self._session.call(b"SW.PAUSE" if paused else b"SW.RESUME", [self._id], False, None))
 
+    def note_handler(self) -> None:
+        """The caller reads this feed, so the feed stands still while the caller waits for a write."""
+        if self.policy == "block" and self not in (handled := _handling.get()):
+            _handling.set((*(each for each in handled if not each.ended), self))
+
+    def awaits(self, session: Session, is_map: bool, feed: bytes, request: Request) -> None:
+        """Its handler has made a write. If this feed could hold that up, the node must first hear what was taken."""
+        if self._id and (session, is_map, feed) == (self._session, self._options.is_map, self._options.feed):
+            self.inbox.report(monotonic())
+            session.signal(b"SW.AHEAD", self._id, request.id)
+
     def end(self) -> None:
         if request := self._request:
             request.answer.cancel()
             self._session.feeds.pop(request.id, None)
             self._session.signal(b"SW.UNSUBSCRIBE", request.id)
-        self._id, self._request, self._ended = 0, None, True
+        self._id, self._request, self.ended = 0, None, True
 
     def pushed(self, frame: list[Any]) -> None:
         if frame[0] == b"state":
@@ -84,7 +99,7 @@ class Subscription:
 
     def disconnected(self, attempt: int = 0) -> None:
         self._id = 0
-        if self._ended or self._session.closed:
+        if self.ended or self._session.closed:
             return
 
         def answered(answer: asyncio.Future[Any]) -> None:
@@ -106,6 +121,16 @@ class Subscription:
         self.error = error
         self.end()
         self._on_news()
+
+
+def write(
+    session: Session, is_map: bool, feed: bytes, name: bytes, arguments: Arguments, deadline: float
+) -> asyncio.Future[Any]:
+    """Requests a write to a map or topic, in such a way that the caller's own `block` feed cannot deadlock it."""
+    request = session.request(name, arguments, True, deadline)
+    for subscription in _handling.get():
+        subscription.awaits(session, is_map, feed, request)
+    return request.answer
 
 
 def done() -> asyncio.Future[None]:

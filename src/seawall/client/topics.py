@@ -7,6 +7,7 @@ from seawall.client.codec import Codec, to_bytes
 from seawall.client.feed import Feed
 from seawall.client.options import FeedOptions
 from seawall.client.session import Session
+from seawall.client.subscription import write
 from seawall.errors import Invalid
 from seawall.events import Loss, Message, Policy, Undecodable
 from seawall.wire.quantities import Duration
@@ -25,7 +26,8 @@ class Topic(Generic[T]):
     async def publish(self, value: T, *, key: str | None = None, timeout: Duration | None = None) -> str:
         """Returns the message's position, once it is stored. Conflation keeps the newest message of each key."""
         arguments = self._name, _key(key), self._codec.encode(value)
-        position: bytes = await self._session.call(b"SW.PUBLISH", arguments, True, timeout)
+        session = self._session
+        position: bytes = await write(session, False, self._name, b"SW.PUBLISH", arguments, session.deadline(timeout))
         return position.decode()
 
     async def publish_many(
@@ -47,7 +49,8 @@ class Topic(Generic[T]):
         arguments = [self._name] * (1 + 2 * len(listed))
         arguments[1::2] = [_key(key(value)) for value in listed] if callable(key) else [_key(key)] * len(listed)
         arguments[2::2] = map(self._codec.encode, listed)
-        position: bytes = await self._session.call(b"SW.PUBLISH", arguments, True, timeout)
+        session = self._session
+        position: bytes = await write(session, False, self._name, b"SW.PUBLISH", arguments, session.deadline(timeout))
         return position.decode()
 
     def subscribe(

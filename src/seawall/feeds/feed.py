@@ -5,7 +5,7 @@ An append costs nothing for a receiver that is behind. Only those waiting at the
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Protocol
 
 from seawall.errors import Error
@@ -125,11 +125,11 @@ class Feed:
         self.floor = Mark(floor, offset, self.floor.stamp)
         self.hub.active[self] = None
 
-    def room(self) -> int:
+    def room(self, stretched: Container[Receiver] = ()) -> int:
         """How many more events publishers may add now. The node's own backlog holds them, and so does `block`."""
         if self.debt >= 2 * QUANTUM:
             return 0
-        return min((receiver.policy.room(receiver) for receiver in self.blockers), default=NEVER)
+        return min((each.policy.room(each, each in stretched) for each in self.blockers), default=NEVER)
 
     def span(self, receiver: Receiver, room: int, count: int, until: int) -> Span | Mark | Gap | Error | None:
         """What comes after the receiver's mark, as `Cache.span` gives it, or why it cannot be had.

@@ -29,8 +29,13 @@ class Spool:
     def apply(self, receiver: Receiver) -> None:
         """Acts on a receiver that has made the node wait."""
 
-    def room(self, receiver: Receiver) -> int:
-        """How many more events publishers may add. Asked only of a policy that blocks."""
+    def room(self, receiver: Receiver, stretched: bool = False) -> int:
+        """How many more events publishers may add. Asked only of a policy that blocks.
+
+        The limits are stretched for a write that the receiver itself is waiting for.
+        """
+        if stretched:
+            return 2 * self.max_lag + 1 - receiver.lag_events if receiver.lag_bytes < 2 * MAX_BLOCKED_BYTES else 0
         return self.max_lag - receiver.lag_events if receiver.lag_bytes < MAX_BLOCKED_BYTES else 0
 
 

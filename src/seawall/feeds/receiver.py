@@ -146,6 +146,12 @@ class Receiver:
         if self not in self.feed.idle:
             self.wake()
 
+    def resync(self) -> None:
+        """A watcher's client has discarded changes for their age. It needs a snapshot, unless one is on its way."""
+        if self.feed.is_map and not self._snapshot and not (self.window and self.window.holds_notices):
+            self.skip(self.feed.head, self._too_old())
+            self.wake()
+
     def conflate_now(self) -> None:
         self._behind = True
 

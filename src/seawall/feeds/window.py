@@ -50,6 +50,11 @@ class Window:
         """The time of the oldest event not yet taken, or a little before."""
         return next((flight.stamp for flight in self._flights if flight.stamp), None)
 
+    @property
+    def holds_notices(self) -> bool:
+        """Whether anything other than events is not yet taken."""
+        return any(not flight.stamp for flight in self._flights)
+
     def spend(self, count: int, size: int, stamp: int, now: int) -> None:
         self._sent += count
         self.size += size

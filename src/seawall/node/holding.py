@@ -1,6 +1,9 @@
 """Makes writers wait while a feed has no room: a `block` receiver is behind, or the node itself is.
 
 They wait in order, for each feed. One whose time runs out gets `Overloaded`, with nothing written.
+
+A `block` receiver's handler frees no room while it waits for a write of its own, so that write goes ahead of the line,
+behind only its connection's earlier writes.
 """
 
 import asyncio
@@ -12,14 +15,15 @@ from seawall.engine import contract as ops
 from seawall.errors import Overloaded
 from seawall.feeds.feed import Feed
 from seawall.feeds.hub import Hub
+from seawall.node.subscription import Caller, Subscription
 from seawall.wire.names import map_of
 
 
 class Waiter:
-    __slots__ = ("batch", "done", "feeds", "line", "timer")
+    __slots__ = ("batch", "caller", "done", "feeds", "line", "timer")
 
-    def __init__(self, batch: Sequence[ops.Op], done: ops.Done, feeds: dict[Feed, int]) -> None:
-        self.batch, self.done = batch, done
+    def __init__(self, batch: Sequence[ops.Op], done: ops.Done, feeds: dict[Feed, int], caller: Caller | None) -> None:
+        self.batch, self.done, self.caller = batch, done, caller
         self.feeds = feeds
         """How many events it would add to each feed that is short of room."""
         self.line: Feed | None = None
@@ -31,25 +35,34 @@ class Holding:
         self.lines: dict[Feed, dict[Waiter, None]] = {}
         self._engine, self._hub, self._feeds = engine, hub, feeds
         self._incoming: Counter[Feed] = Counter()  # let through, and not yet in the feed
+        self._ahead: dict[Feed, dict[Subscription, Waiter]] = {}  # each handler's latest write in that line
         self._eased: set[Feed] = set()
         self._loop = asyncio.get_running_loop()
 
-    def write(self, batch: Sequence[ops.Op], done: ops.Done, timeout: float) -> Waiter | None:
-        """Returns a waiter, for `cancel`, if the batch has to wait."""
-        waiter = Waiter(batch, done, self._tight_feeds(batch))
+    def write(
+        self,
+        batch: Sequence[ops.Op],
+        done: ops.Done,
+        timeout: float,
+        caller: Caller | None,
+        handlers: Sequence[Subscription],
+    ) -> Waiter | None:
+        """Returns a waiter, for `cancel`, if the batch has to wait. `handlers` are the receivers that wait for it."""
+        waiter = Waiter(batch, done, self._tight_feeds(batch), caller)
+        earned = [each for each in handlers if each.feed in waiter.feeds and each.answer(waiter.feeds[each.feed])]
         if self._admit(waiter):
             return None
+        for handler in earned:
+            if handler.feed is waiter.line:
+                self._ahead.setdefault(handler.feed, {})[handler] = waiter
+                self.ease(handler.feed)
         waiter.timer = self._loop.call_later(timeout, self._refuse, waiter)
         return waiter
 
     def cancel(self, waiter: Waiter) -> None:
         if waiter.timer:
             waiter.timer.cancel()
-        if feed := waiter.line:
-            waiter.line = None
-            del self.lines[feed][waiter]
-            if not self.lines[feed]:
-                del self.lines[feed]
+        self._leave_line(waiter)
 
     def ease(self, feed: Feed) -> None:
         if feed in self.lines and feed not in self._eased:
@@ -83,21 +96,41 @@ class Holding:
         self._engine.write(waiter.batch, written if waiter.feeds else waiter.done)
         return True
 
+    def _leave_line(self, waiter: Waiter) -> None:
+        if feed := waiter.line:
+            waiter.line = None
+            del self.lines[feed][waiter]
+            if not self.lines[feed]:
+                del self.lines[feed]
+                self._ahead.pop(feed, None)
+
     def _has_room(self, feed: Feed) -> bool:
         return feed.room() > self._incoming[feed]
 
     def _release(self, feed: Feed) -> None:
         self._eased.discard(feed)
+        if feed in self._ahead:
+            self._release_handlers(feed)
         line = self.lines.get(feed, {})
         for waiter in list(line) if line and self._has_room(feed) else ():
             if not self._has_room(feed):
                 return
-            del line[waiter]
-            waiter.line = None
-            if not line:
-                del self.lines[feed]
-            if self._admit(waiter, first_at=feed):
-                self.cancel(waiter)
+            self._let_through(waiter, feed)
+
+    def _release_handlers(self, feed: Feed) -> None:
+        waiting = self._ahead[feed] = {each: last for each, last in self._ahead[feed].items() if last.line is feed}
+        for last in waiting.values():
+            if last.line is feed:
+                own = [each for each in self.lines[feed] if each.caller is last.caller]
+                earlier = own[: own.index(last)]
+                if feed.room(stretched=waiting) > self._incoming[feed] + sum(each.feeds[feed] for each in earlier):
+                    for waiter in (*earlier, last):
+                        self._let_through(waiter, feed)
+
+    def _let_through(self, waiter: Waiter, feed: Feed) -> None:
+        self._leave_line(waiter)
+        if self._admit(waiter, first_at=feed):
+            self.cancel(waiter)
 
     def _refuse(self, waiter: Waiter, feed: Feed | None = None) -> None:
         feed = feed or waiter.line

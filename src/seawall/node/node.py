@@ -20,7 +20,7 @@ from seawall.node.calls import call
 from seawall.node.durables import Durables
 from seawall.node.following import Followed, Following
 from seawall.node.holding import Holding, Waiter
-from seawall.node.patterns import Patterns
+from seawall.node.patterns import Patterns, PatternSubscription
 from seawall.node.rules import Rules, Wish
 from seawall.node.subscription import Caller, Subscription, kind_of
 from seawall.wire.framing import Framing, Notices
@@ -54,6 +54,7 @@ class Node:
         self.durables = Durables(engine, durable_expiry)
         self.alerts = Alerts(engine)
         self.subscriptions: dict[int, Subscription] = {}
+        self._listed: dict[int, Subscription | PatternSubscription] = {}  # by id, rising
         self._ids = count(1)
         engine.start(self)
         self._timer = self._loop.call_later(TICK, self._tick)
@@ -63,9 +64,16 @@ class Node:
         """Whether some writes may have to wait."""
         return bool(self.hub.gated or self.holding.lines)
 
-    def write(self, batch: Sequence[ops.Op], done: ops.Done, timeout: float) -> Waiter | None:
+    def write(
+        self,
+        batch: Sequence[ops.Op],
+        done: ops.Done,
+        timeout: float,
+        caller: Caller | None = None,
+        handlers: Sequence[Subscription] = (),
+    ) -> Waiter | None:
         if self.hub.gated or self.holding.lines:
-            return self.holding.write(batch, done, timeout)
+            return self.holding.write(batch, done, timeout, caller, handlers)
         self.engine.write(batch, done)
         return None
 
@@ -78,7 +86,17 @@ class Node:
 
     def receivers(self, after: int, limit: int) -> list[ReceiverInfo]:
         now = self.hub.now()
-        return [self.subscriptions[id].info(now) for id in islice(filter(after.__lt__, self.subscriptions), limit)]
+        return [self._listed[id].info(now) for id in islice(filter(after.__lt__, self._listed), limit)]
+
+    def add_pattern(self, subscription: PatternSubscription) -> None:
+        """The engine must then be told, by `patterns.follow`."""
+        subscription.id = next(self._ids)
+        self._listed[subscription.id] = subscription
+        self.patterns.add(subscription)
+
+    def remove_pattern(self, subscription: PatternSubscription, reason: str) -> None:
+        del self._listed[subscription.id]
+        self.patterns.remove(subscription, reason)
 
     def check_room(self, more: int) -> None:
         if len(self.subscriptions) + more > MAX_RECEIVERS:
@@ -130,8 +148,11 @@ class Node:
         receiver = Subscription(feed, caller.link, start.terms, start.mark or feed.head, framing, notices, window)
         receiver.id, receiver.log, receiver.caller, receiver.wish = next(self._ids), feed.source.log, caller, wish
         receiver.durable, receiver.claim, receiver.pattern = start.durable, start.claim, pattern
+        receiver.answered = 0
         self.subscriptions[receiver.id] = receiver
-        feed.source.direct += pattern is None
+        if pattern is None:
+            self._listed[receiver.id] = receiver
+            feed.source.direct += 1
         if start.afresh is not None:
             receiver.start_afresh(start.afresh)
         return receiver
@@ -179,7 +200,9 @@ class Node:
             self.alerts.raise_alert(Alert(time=now / 1e6, previous=previous, receiver=receiver.info(now)))
         if receiver.state == "gone":
             del self.subscriptions[receiver.id]
-            receiver.feed.source.direct -= receiver.pattern is None
+            if receiver.pattern is None:
+                del self._listed[receiver.id]
+                receiver.feed.source.direct -= 1
             if receiver.durable is not None:
                 self.durables.let_go(receiver, receiver.durable)
             if not receiver.feed.receivers:

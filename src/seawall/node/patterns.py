@@ -6,23 +6,81 @@ The receiver is made just before the topic's feed takes a record, so a new topic
 from collections.abc import Callable
 
 from seawall.engine import contract as ops
+from seawall.events import Policy, ReceiverInfo
 from seawall.feeds.hub import Hub
 from seawall.node.calls import ignore
 from seawall.node.following import Followed
+from seawall.node.rules import Wish
 from seawall.node.subscription import Caller, Subscription
 from seawall.wire import glob
-from seawall.wire.names import SYSTEM_PREFIX
+from seawall.wire.names import SYSTEM_PREFIX, readable, shown
 
 MAX_TOPICS = 200_000
 QUIET_FOR = 1_000_000
 
 
 class PatternSubscription:
-    __slots__ = ("attach", "caller", "pattern", "receivers")
+    __slots__ = (
+        "_conflated",
+        "_delivered",
+        "_lost",
+        "_policy",
+        "_wish",
+        "attach",
+        "caller",
+        "id",
+        "pattern",
+        "receivers",
+    )
 
-    def __init__(self, pattern: bytes, caller: Caller, attach: Callable[[Followed], Subscription]) -> None:
+    id: int
+
+    def __init__(
+        self, pattern: bytes, caller: Caller, wish: Wish, policy: Policy, attach: Callable[[Followed], Subscription]
+    ) -> None:
         self.pattern, self.caller, self.attach = pattern, caller, attach
         self.receivers: dict[Followed, Subscription] = {}
+        self._wish, self._policy = wish, policy
+        self._delivered = self._conflated = self._lost = 0  # on topics that have gone quiet
+
+    def retire(self, feed: Followed) -> None:
+        """Closes its receiver on a quiet topic, and keeps the counts."""
+        receiver = self.receivers.pop(feed)
+        self._delivered += receiver.delivered
+        self._conflated += receiver.conflated
+        self._lost += receiver.lost
+        self._policy = receiver.terms.policy
+        receiver.close("")
+
+    def info(self, now: int) -> ReceiverInfo:
+        """The sum over all its topics, with the state and policy of the one on which it fares worst."""
+        busy = self.receivers.values()
+        worst = max(busy, key=lambda each: (each.state == "slow", each.lag_events), default=None)
+        slow = worst if worst and worst.state == "slow" else None
+        delivered = self._delivered + sum(each.delivered for each in busy)
+        conflated = self._conflated + sum(each.conflated for each in busy)
+        lost = self._lost + sum(each.lost for each in busy)
+        lag_events = sum(each.lag_events for each in busy)
+        return ReceiverInfo(
+            id=self.id,
+            name=readable(self._wish.name),
+            role=readable(self._wish.role),
+            address=self.caller.address,
+            kind="topic",
+            feed=readable(self.pattern),
+            durable=None,
+            policy=worst.terms.policy if worst else self._policy,
+            state="slow" if slow else "live",
+            reason=f"on {shown(slow.log[1])}, {slow.health.reason}" if slow else "",
+            offered=delivered + conflated + lost + lag_events,
+            delivered=delivered,
+            conflated=conflated,
+            lost=lost,
+            lag_events=lag_events,
+            lag_bytes=sum(each.lag_bytes for each in busy),
+            lag_seconds=round(max((each.lag_seconds(now) for each in busy), default=0.0), 3),
+            send_seconds=round(worst.health.slowness.trend, 3) if worst else 0.0,
+        )
 
 
 class Patterns:
@@ -85,6 +143,6 @@ class Patterns:
             _, attached = self._busy.pop(feed)
             for subscription in [each for each in attached if each.receivers[feed].at_rest()]:
                 del attached[subscription]
-                subscription.receivers.pop(feed).close("")
+                subscription.retire(feed)
             if attached:
                 self._busy[feed] = now, attached

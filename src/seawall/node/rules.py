@@ -62,8 +62,11 @@ class Rules:
                 said |= {field: value for field, value in structs.asdict(rule).items() if value is not None}
 
         default: Policy = said.get("on_slow", DEFAULT_POLICY[kind])
+        may_block = said.get("allow_block", default == "block")
+        if default == "block" and not may_block:
+            default = DEFAULT_POLICY[kind]
         policy = wish.on_slow or default
-        if policy == "block" and default != "block" and not said.get("allow_block"):
+        if policy == "block" and not may_block:
             raise Denied(
                 f"on_slow='block' lets a receiver hold up everyone who writes to {shown(feed)}, "
                 "so it needs a rule with allow_block = true in the node's settings"

@@ -21,7 +21,7 @@ class Caller(Struct):
 
 
 class Subscription(Receiver):
-    __slots__ = ("caller", "claim", "durable", "id", "log", "pattern", "wish")
+    __slots__ = ("answered", "caller", "claim", "durable", "id", "log", "pattern", "wish")
 
     caller: Caller
     id: int
@@ -31,6 +31,15 @@ class Subscription(Receiver):
     claim: int
     pattern: bytes | None
     """Set if it stands for a pattern subscription on one topic, for as long as that topic is busy."""
+    answered: int
+    """How many of its delivered events no longer earn its handler a write ahead of the line."""
+
+    def answer(self, count: int) -> bool:
+        """Counts the events of a write by its handler. Returns whether it had earned that write."""
+        delivered = self.delivered
+        answered = max(self.answered, delivered - self.terms.max_lag)
+        self.answered = min(delivered, answered + count)
+        return answered < delivered
 
     def info(self, now: int) -> ReceiverInfo:
         return ReceiverInfo(

@@ -44,6 +44,7 @@ class Feed(Generic[E]):
                     event = self._inner.poll()
                 if event is not None:
                     return event
+            self._inner.note_handler()
             # Only the waiting is done on the other thread, so an interrupt here never loses an event.
             self._worker.call(lambda: self._inner.wait(timeout))
 

@@ -61,6 +61,8 @@ class NativeSession:
             b"SW.DONE": self._raise_floor,
             b"SW.BYE": self._bye,
             b"SW.CREDIT": self._feeds.credit,
+            b"SW.AHEAD": self._feeds.ahead,
+            b"SW.RESYNC": self._feeds.resync,
             b"SW.UNSUBSCRIBE": self._feeds.unsubscribe,
         }
         if older := self._port.clients.get(client):
@@ -140,7 +142,8 @@ class NativeSession:
     def _write(self, batch: _Batch, timeout: float = MAX_TIMEOUT) -> None:
         self._open += len(batch.ops)
         self._open_bytes += batch.size
-        if waiter := self._node.write(batch.ops, partial(self._finish, batch), timeout):
+        handlers = self._feeds.handlers(batch.ids[-1]) if self._node.may_hold else ()
+        if waiter := self._node.write(batch.ops, partial(self._finish, batch), timeout, self._feeds.caller, handlers):
             self._waiters[batch.ids[0]] = waiter
 
     def _finish(self, batch: _Batch, results: list[Any]) -> None:

@@ -30,10 +30,11 @@ Answer = Coroutine[Any, Any, resp.Value]
 class NativeFeeds:
     def __init__(self, connection: Connection, db: int) -> None:
         self._connection, self._node = connection, connection.port.node
-        self._caller = Caller(connection.open_link(ordered=False), connection.address, self._gone)
+        self.caller = Caller(connection.open_link(ordered=False), connection.address, self._gone)
         self._by_id: dict[int, Subscription] = {}
         self._ids: dict[Subscription, int] = {}
         self._opening: dict[int, bool] = {}  # and whether each starts paused
+        self._awaited: dict[Subscription, int] = {}  # the latest write of each one's handler
         self.requests: dict[bytes, Callable[[int, list[bytes]], Answer]] = {
             b"SW.SUBSCRIBE": lambda id, arguments: self._open(id, TOPICS, arguments),
             b"SW.WATCH": lambda id, arguments: self._open(id, db, arguments),
@@ -47,6 +48,18 @@ class NativeFeeds:
     def credit(self, id: int, taken: int, window: int, stale: int) -> None:
         if subscription := self._by_id.get(id):
             subscription.grant(taken, window, stale)
+
+    def ahead(self, id: int, request: int) -> None:
+        if (subscription := self._by_id.get(id)) and subscription.policy.blocks:
+            self._awaited[subscription] = request
+
+    def handlers(self, request: int) -> list[Subscription]:
+        """The `block` receivers whose handlers wait for this write."""
+        return [subscription for subscription, awaited in self._awaited.items() if awaited == request]
+
+    def resync(self, id: int) -> None:
+        if subscription := self._by_id.get(id):
+            subscription.resync()
 
     def unsubscribe(self, id: int) -> None:
         self._opening.pop(id, None)
@@ -90,7 +103,7 @@ class NativeFeeds:
         if id not in self._opening:
             raise Closed("the feed was ended before it was open")
         framing = NativeFraming(id)
-        subscription = self._by_id[id] = self._node.attach(start, self._caller, wish, framing, framing, window)
+        subscription = self._by_id[id] = self._node.attach(start, self.caller, wish, framing, framing, window)
         self._ids[subscription] = id
         return {
             "epoch": start.feed.source.epoch,
@@ -105,6 +118,7 @@ class NativeFeeds:
 
     def _gone(self, subscription: Subscription) -> None:
         del self._by_id[self._ids.pop(subscription)]
+        self._awaited.pop(subscription, None)
 
     async def _tell(self, action: Callable[[Subscription], None], arguments: list[bytes]) -> int:
         subscription = self._by_id.get(number(exactly(1, arguments)[0]))

@@ -62,8 +62,10 @@ class Subscriber:
             glob.matcher(pattern)
         for pattern in patterns:
             if pattern not in self.patterns:
-                self.patterns[pattern] = PatternSubscription(pattern, self._caller, partial(self._attach, pattern))
-                registry.add(self.patterns[pattern])
+                wish, attach = self._wish(), partial(self._attach, pattern)
+                policy = self._node.rules.terms("topic", pattern, wish).policy
+                self.patterns[pattern] = PatternSubscription(pattern, self._caller, wish, policy, attach)
+                self._node.add_pattern(self.patterns[pattern])
             self._confirm(b"psubscribe", pattern)
         await call(self._node.engine.write, registry.follow())
 
@@ -88,9 +90,11 @@ class Subscriber:
         by_pattern = [receiver for each in self.patterns.values() for receiver in each.receivers.values()]
         return [*self.channels.values(), *by_pattern]
 
+    def _wish(self) -> Wish:
+        return Wish(name=self._session.name.decode(), role="redis")
+
     def _attach(self, pattern: bytes | None, feed: Followed) -> Subscription:
-        topic = feed.source.log[1]
-        wish = Wish(name=self._session.name.decode(), role="redis")
+        topic, wish = feed.source.log[1], self._wish()
         start = Start(feed, self._node.rules.terms("topic", topic, wish))
         framing = RedisFraming(self._session.version, topic, pattern)
         return self._node.attach(start, self._caller, wish, framing, pattern=pattern)
@@ -108,7 +112,7 @@ class Subscriber:
 
     def _drop_pattern(self, pattern: bytes, reason: str) -> None:
         if subscription := self.patterns.pop(pattern, None):
-            self._node.patterns.remove(subscription, reason)
+            self._node.remove_pattern(subscription, reason)
 
     def _confirm(self, kind: bytes, name: bytes | None) -> None:
         self._session.say(resp.push(kind, name, len(self), version=self._session.version))
