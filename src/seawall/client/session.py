@@ -69,6 +69,7 @@ class Session:
         self._stream: Stream | None = None
         self._cause = ""  # why there is no stream
         self._last_id = 0
+        self._written = self._confirmed = 0  # no write sent is above the first; the node has the second as the floor
         self._open: dict[int, Request] = {}  # by id, rising
         self._unsent: deque[Request] = deque()
         self._sent = self._sent_bytes = 0
@@ -160,8 +161,16 @@ class Session:
                     frames.append(frame)
                     writes |= request.writes
             if writes:
-                frames.insert(0, pack((b"SW.DONE", next(iter(self._open)))))
+                self._written, self._confirmed = self._last_id, next(iter(self._open))
+                frames.insert(0, pack((b"SW.DONE", self._confirmed)))
             stream.write(b"".join(frames))
+
+    def heartbeat(self) -> None:
+        """Lets the node drop the results of the last writes, which it would otherwise keep until the next."""
+        floor = next(iter(self._open), self._last_id + 1)
+        if self._written and self._confirmed <= self._written and self._confirmed < floor:
+            self._confirmed = floor
+            self.signal(b"SW.DONE", floor)
 
     def _frame(self, request: Request, now: float) -> bytes | None:
         if request.answer.done():
@@ -205,7 +214,7 @@ class Session:
         if stream is not self._stream:
             return
         self._stream, self._cause = None, cause
-        self._sent = self._sent_bytes = 0
+        self._sent = self._sent_bytes = self._confirmed = 0
         for request in self._open.values():
             request.size = 0
         self._unsent = deque(self._open.values())

@@ -21,6 +21,8 @@ class Owner(Protocol):
 
     def can_write(self) -> None: ...
 
+    def heartbeat(self) -> None: ...
+
     def stream_lost(self, stream: "Stream", cause: str) -> None: ...
 
 
@@ -118,6 +120,7 @@ class Stream(asyncio.Protocol):
             self.abort(f"the node was silent for {self._silence:g} s")
             return
         if not self.blocked:
+            self._owner.heartbeat()
             self.write(_PING)
         self._timer = self._loop.call_later(self._silence / _BEATS, self._beat)
 

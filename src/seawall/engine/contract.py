@@ -204,9 +204,10 @@ class Once(Op):
 
 
 class Retire(Op):
-    """The client will send nothing again: its results can go."""
+    """The client will not again send a request below `floor`, or for `None` any at all: those results can go."""
 
     client: bytes
+    floor: int | None = None
 
 
 class Extent(Struct):

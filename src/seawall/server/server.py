@@ -67,16 +67,21 @@ class Server:
         await asyncio.get_running_loop().connect_accepted_socket(self._connection, sock)
 
     async def close(self) -> None:
-        """Takes no more requests, answers those it has taken, and makes the data safe."""
+        """Takes no more requests, answers those it has taken, and makes the data safe.
+
+        Raises `StorageError` if the data folder could not be left in order.
+        """
         if self._listener:
             self._listener.close()
         self.port.stopping = True
         if self.port.connections:
             await self.node.drain(self.port.drained, DRAIN_SECONDS)
         await self.port.close()
-        await self.node.close()
-        if self._webhook:
-            await self._webhook.close()
+        try:
+            await self.node.close()
+        finally:
+            if self._webhook:
+                await self._webhook.close()
 
     def _connection(self) -> Connection:
         return Connection(self.port, RedisSession)

@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF009  (`_setting` makes a dataclass field, not a shared default)
 
+import contextlib
 import difflib
 import ipaddress
 import os
@@ -61,7 +62,19 @@ def _text(text: str) -> str:
 
 
 def _path(text: str) -> Path:
-    return Path(_text(text)).expanduser()
+    if "\0" in text:
+        raise Invalid("a path cannot hold a NUL character")
+    try:
+        return Path(_text(text)).expanduser()
+    except RuntimeError:
+        raise Invalid(f"{shown(text)} starts with the home folder of an unknown user") from None
+
+
+def _host(text: str) -> str:
+    with contextlib.suppress(UnicodeError):
+        if b"\0" not in _text(text).encode("idna"):
+            return text
+    raise Invalid(f"{shown(text)} is not an address or a host name")
 
 
 def _url(text: str) -> str:
@@ -81,7 +94,7 @@ def _setting(default: Any, parse: Parser, metavar: str, help: str, secret: bool 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    host: str = _setting("127.0.0.1", _text, "ADDRESS", "The address to listen on. Any but loopback needs a token.")
+    host: str = _setting("127.0.0.1", _host, "ADDRESS", "The address to listen on. Any but loopback needs a token.")
     port: int = _setting(7379, _whole(0, 65535), "PORT", "The port for RESP; 0 takes any free one.")
     http_port: int = _setting(7380, _whole(0, 65535), "PORT", "Reserved for HTTP. Nothing listens on it.")
     data: Path = _setting(Path("seawall-data"), _path, "DIR", "The data folder.")

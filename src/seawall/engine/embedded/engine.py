@@ -82,7 +82,7 @@ class EmbeddedEngine:
             ops.Clear: maps.clear,
             ops.Append: logs.append,
             ops.Once: self._once,
-            ops.Retire: lambda op: self._receipts.retire(op.client),
+            ops.Retire: lambda op: self._receipts.retire(op.client, op.floor),
             ops.Follow: logs.follow,
             ops.FollowPatterns: self._follow_patterns,
             ops.ClaimCursor: cursors.claim,
@@ -160,6 +160,7 @@ class EmbeddedEngine:
     def _tick(self) -> None:
         self._timer = self._loop.call_later(TICK, self._tick)
         self._clock.follow_wall_clock()
+        self._receipts.expire(self.now())
         self._disk_keeps_up = not self._syncer or self._syncer.keeping_up()
         self._chores_due = True
         self._turn_soon()

@@ -85,7 +85,6 @@ class Journal:
             now = self._clock.now()
             if self._bytes < FOLD_AT_BYTES and not (self._bytes and now - self._began > FOLD_AFTER):
                 return False
-            self._receipts.expire(now)
             self._covers = self._insert([], self._receipts.all())
             self._began = now
             self._bytes = self._db = self._slot = 0

@@ -31,7 +31,7 @@ class Receipts:
         self.new: list[Receipt] = []
         """Those of this transaction. Request 0 says that the client has retired."""
         self._clients: dict[bytes, _Client] = {}
-        self._count = 0
+        self._count = self._expired = 0
 
     def look_up(self, name: bytes, request: int, floor: int, now: int) -> Any:
         """The request's first result, or `NOT_APPLIED` if there is room to store one."""
@@ -55,11 +55,15 @@ class Receipts:
         return self._clients[name].results.get(request, NOT_APPLIED) if name in self._clients else NOT_APPLIED
 
     def _raise_floor(self, client: _Client, floor: int) -> None:
-        client.floor, results = floor, client.results
-        if len(results) >= client.prune_at:
-            client.results = {request: result for request, result in results.items() if request >= floor}
-            client.prune_at = min(MAX_PER_CLIENT, 4 + 2 * len(client.results))
-            self._count -= len(results) - len(client.results)
+        client.floor = floor
+        if len(client.results) >= client.prune_at:
+            self._prune(client)
+
+    def _prune(self, client: _Client) -> None:
+        results = client.results
+        client.results = {request: result for request, result in results.items() if request >= client.floor}
+        client.prune_at = min(MAX_PER_CLIENT, 4 + 2 * len(client.results))
+        self._count -= len(results) - len(client.results)
 
     def add(self, name: bytes, request: int, result: Any) -> None:
         client = self._clients[name]
@@ -67,12 +71,21 @@ class Receipts:
         self._count += 1
         self.new.append((name, request, client.floor, result))
 
-    def retire(self, name: bytes) -> None:
-        if name in self._clients:
+    def retire(self, name: bytes, floor: int | None = None) -> None:
+        """A floor is not stored: after a restart, its client gives it again."""
+        client = self._clients.get(name)
+        if client and floor is not None:
+            client.floor = max(client.floor, floor)
+            self._prune(client)
+        elif client:
             self._count -= len(self._clients.pop(name).results)
             self.new.append((name, 0, 0, None))
 
     def expire(self, now: int) -> None:
+        """Forgets the clients that have not written lately. Most calls return at once."""
+        if now - self._expired < KEPT_FOR // 60:
+            return
+        self._expired = now
         for name in [name for name, client in self._clients.items() if now - client.seen > KEPT_FOR]:
             self._count -= len(self._clients.pop(name).results)
 

@@ -48,7 +48,7 @@ class NativeSession:
         self._connection, self._port, self._node = connection, connection.port, connection.port.node
         self._client, self._db, self._silence = client, db, silence
         self._feeds = NativeFeeds(connection, db)
-        self._floor = 0
+        self._floor = self._retired = 0
         self._open = self._open_bytes = 0  # requests taken and not yet answered
         self._deferred: list[Command] = []  # those that wait for the outbox to empty
         self._waiters: dict[int, Waiter] = {}
@@ -199,6 +199,9 @@ class NativeSession:
             return
         if not connection.outbox_size:
             connection.write(_PING)
+        if self._retired < self._floor:
+            self._retired = self._floor
+            self._node.engine.write([ops.Retire(self._client, self._floor)], ignore)
         self._timer = self._loop.call_later(self._silence / _BEATS, self._beat)
 
 

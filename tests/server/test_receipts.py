@@ -1,0 +1,55 @@
+"""The results kept for writes that may be sent again do not crowd out other clients' writes."""
+
+import asyncio
+
+import pytest
+
+import seawall
+from seawall.engine import contract as ops
+from seawall.engine.embedded import receipts
+from seawall.server.server import Server
+from seawall.server.settings import Settings
+from tests.engine.driver import embedded
+from tests.support.waiting import until
+
+
+@pytest.fixture
+async def engine(monkeypatch):
+    monkeypatch.setattr(receipts, "MAX_RESULTS", 3)
+    engine = embedded(None)
+    await engine.write(*(increment(b"first", request) for request in (1, 2, 3)))
+    assert isinstance(await engine.write(increment(b"second", 1)), seawall.Overloaded)
+    yield engine
+    await engine.close()
+
+
+def increment(client, request):
+    return ops.Once(client, request, 1, ops.Increment(0, b"n", 1))
+
+
+async def test_a_floor_drops_only_the_results_below_it(engine):
+    await engine.write(ops.Retire(b"first", 3))
+    assert await engine.write(increment(b"first", 3), increment(b"second", 1)) == [3, 4]
+
+
+async def test_results_expire_though_nothing_is_written(engine, monkeypatch):
+    async def accepted():
+        return await engine.write(increment(b"second", 1)) == 4
+
+    monkeypatch.setattr(receipts, "KEPT_FOR", 1)
+    await until(accepted)
+
+
+async def test_an_idle_client_confirms_its_last_writes(monkeypatch):
+    async def accepted():
+        return await asyncio.gather(other.map("m").set("k", 1), return_exceptions=True) == [None]
+
+    monkeypatch.setattr(receipts, "MAX_RESULTS", 100)
+    server = Server(Settings(port=0), on_disk=False)
+    url = await server.listen()
+    try:
+        async with seawall.connect(url, dead_after=1) as idle, seawall.connect(url) as other:
+            await asyncio.gather(*(idle.map("m").incr("n") for _ in range(100)))
+            await until(accepted)
+    finally:
+        await server.close()
