@@ -35,7 +35,8 @@ class Folder:
     def held(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             with self._explained():
-                self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                with contextlib.suppress(FileExistsError):  # if it is a file, listing it says so
+                    self.path.mkdir(mode=0o700, parents=True)
                 names = set(os.listdir(self.path))
                 if _RECORD not in names and names - {_LOCK, _DRAFT, "lost+found"}:
                     raise StorageError(f"{self} holds files, but no cluster: give --data a new or empty folder")

@@ -79,7 +79,7 @@ class Server:
     def why_ended(self) -> str:
         status = self.process.returncode if self.process else 0
         if status < 0:
-            return f"the server {self} was ended by signal {-status}"
+            return f"the server {self} was ended by signal {-status}: see {self.log}"
         try:
             with self.log.open("rb") as log:
                 log.seek(max(0, self.log.stat().st_size - _TAIL_BYTES))
