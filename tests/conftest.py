@@ -1,6 +1,9 @@
+import secrets
+
 import pytest
 
 import seawall
+from tests.support.cluster import ValkeyCluster
 from tests.support.processes import NodeProcess, ValkeyProcess
 
 
@@ -30,6 +33,31 @@ def valkey(tmp_path):
     server = ValkeyProcess(tmp_path)
     yield server
     server.kill()
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(tmp_path_factory):
+    """For tests that do it no harm. Its timeout is long, so that a busy machine causes no failover."""
+    with ValkeyCluster(tmp_path_factory.mktemp("cluster"), node_timeout=15) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def shared_standalone(tmp_path_factory):
+    with ValkeyProcess(tmp_path_factory.mktemp("primary")) as primary, primary.replica():
+        yield primary
+
+
+@pytest.fixture
+def cluster_url(shared_cluster):
+    """A new fabric on a cluster."""
+    return f"{shared_cluster.url}?prefix={secrets.token_hex(4)}"
+
+
+@pytest.fixture
+def standalone_url(shared_standalone):
+    """A new fabric on a standalone Valkey that has a replica."""
+    return f"{shared_standalone.url}?prefix={secrets.token_hex(4)}"
 
 
 @pytest.fixture

@@ -68,10 +68,13 @@ class ReceiverInfo(Struct, frozen=True, kw_only=True):
     """One receiver as its node sees it. Always, `offered == delivered + conflated + lost + lag_events`."""
 
     id: int
+    node: str = ""
+    """Where a fabric has several nodes, the one that lists it. An id is unique within its node."""
     name: str
     role: str
     address: str
-    kind: Literal["topic", "map"]
+    kind: Literal["topic", "map", "node", "replica"]
+    """What it receives; or it is a node or a Valkey replica that lags, with `feed` as its source."""
     feed: str
     durable: str | None
     policy: Policy

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.engine.driver import embedded
+from tests.engine.driver import embedded, on_valkey
 
 
 @pytest.fixture
@@ -17,7 +17,32 @@ async def open_embedded(tmp_path):
         await driver.close()
 
 
-@pytest.fixture(params=["embedded", "embedded in memory"])
-async def engine(request, open_embedded):
-    """Each kind of engine, for the contract suite."""
-    return open_embedded() if request.param == "embedded" else open_embedded(None)
+@pytest.fixture
+async def open_valkey():
+    """Opens a Valkey engine, as one more node would."""
+    opened = []
+
+    async def start(url, **options):
+        opened.append(await on_valkey(url, **options))
+        return opened[-1]
+
+    yield start
+    for driver in opened:
+        await driver.close()
+
+
+@pytest.fixture(params=["embedded", "embedded in memory", "standalone", "cluster"])
+async def open_engine(request, open_embedded, open_valkey):
+    """Opens each kind of engine, for the contract suite."""
+
+    async def start(**bounds):
+        if request.param.startswith("embedded"):
+            return open_embedded(**bounds) if request.param == "embedded" else open_embedded(None, **bounds)
+        return await open_valkey(request.getfixturevalue(f"{request.param}_url"), **bounds)
+
+    return start
+
+
+@pytest.fixture
+async def engine(open_engine):
+    return await open_engine()

@@ -5,6 +5,9 @@ from collections import defaultdict
 
 from seawall.engine import contract as ops
 from seawall.engine.embedded import Bounds, EmbeddedEngine
+from seawall.engine.valkey import address
+from seawall.engine.valkey.engine import ValkeyEngine
+from tests.support.waiting import PATIENCE
 
 ROOMY = {"max_memory": 1 << 30, "log_bytes": 1 << 30, "history_bytes": 1 << 30, "history_age": 3600, "spool_age": 3600}
 TOPIC = (ops.TOPICS, b"t")
@@ -15,6 +18,8 @@ class Driver:
         self.engine = engine
         self.heard = defaultdict(list)
         self.floors = {}
+        self.breaks = []
+        self.messages_told = []
         self.closed = False
         engine.start(self)
 
@@ -25,16 +30,22 @@ class Driver:
     def trimmed(self, log, floor, offset):
         self.floors[log] = floor
 
-    async def write(self, *batch):
-        return await self._submit(self.engine.write, batch)
+    def broken(self, log, reason):
+        self.breaks.append((log, reason))
 
-    async def read(self, *batch):
-        return await self._submit(self.engine.read, batch)
+    def told(self, message):
+        self.messages_told.append(message)
 
-    async def _submit(self, submit, batch):
+    async def write(self, *batch, timeout=PATIENCE):
+        return await self._submit(self.engine.write, batch, timeout)
+
+    async def read(self, *batch, timeout=PATIENCE):
+        return await self._submit(self.engine.read, batch, timeout)
+
+    async def _submit(self, submit, batch, timeout):
         """The results, or the only one."""
         answer = asyncio.get_running_loop().create_future()
-        submit(batch, answer.set_result)
+        submit(batch, answer.set_result, timeout)
         return (await answer)[0] if len(batch) == 1 else await answer
 
     async def contents(self, db=0):
@@ -59,3 +70,9 @@ class Driver:
 
 def embedded(folder, **bounds):
     return Driver(EmbeddedEngine(folder, Bounds(**ROOMY | bounds)))
+
+
+async def on_valkey(url, copies=None, **bounds):
+    engine = ValkeyEngine(address.parse(url), Bounds(**ROOMY | bounds), 1 << 26)
+    await engine.open(copies)
+    return Driver(engine)

@@ -89,7 +89,7 @@ async def test_a_follower_hears_exactly_what_comes_after_its_extent(engine):
 async def test_a_pattern_hears_a_new_topics_first_message(engine):
     await engine.write(ops.FollowPatterns([b"t*"]))
     await engine.write(ops.Append(b"t", [b"first"]))
-    assert engine.heard[TOPIC] == [(1, None, b"first")]
+    assert await until(lambda: engine.heard[TOPIC]) == [(1, None, b"first")]
 
 
 async def test_only_a_position_that_the_log_gave_out_is_located(engine):

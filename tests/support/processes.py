@@ -9,6 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import redis
+
 from tests.support.waiting import wait_until
 
 SEAWALL = [sys.executable, "-m", "seawall"]
@@ -83,17 +85,44 @@ class NodeProcess:
 
 
 class ValkeyProcess:
-    """A standalone Valkey, or Redis on a machine that has none."""
+    """A standalone Valkey, or Redis on a machine that has none. It keeps its port and folder across restarts."""
 
     def __init__(self, folder: Path, *flags):
-        self.port = free_port()
+        folder.mkdir(parents=True, exist_ok=True)
+        self.port, self.folder, self.flags = free_port(), folder, [str(flag) for flag in flags]
+        self.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.kill()
+
+    @property
+    def url(self):
+        return f"valkey://127.0.0.1:{self.port}"
+
+    def start(self):
         command = [program("valkey-server", "redis-server"), "--bind", "127.0.0.1", "--port", str(self.port)]
-        self.process = subprocess.Popen([*command, "--save", "", "--dir", folder, *flags], stdout=subprocess.DEVNULL)
+        command += ["--save", "", "--repl-diskless-sync-delay", "0", "--dir", self.folder, *self.flags]
+        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         try:
             wait_until(self._accepts)
         except BaseException:
             self.kill()
             raise
+
+    def call(self, *command):
+        with redis.Redis("127.0.0.1", self.port, protocol=2) as client:
+            return client.execute_command(*command)
+
+    def replica(self):
+        """Starts one, and waits until it takes writes."""
+        count = self.call("INFO")["connected_slaves"] + 1
+        replica = ValkeyProcess(self.folder / f"replica{count}", "--replicaof", "127.0.0.1", self.port)
+        with redis.Redis("127.0.0.1", self.port, single_connection_client=True) as client:
+            wait_until(lambda: client.set("probe", 1) and client.delete("probe") and client.wait(count, 50) >= count)
+        return replica
 
     def _accepts(self):
         assert self.process.poll() is None, "Valkey did not start"

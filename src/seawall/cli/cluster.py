@@ -93,6 +93,22 @@ def up(
     uvloop.run(_until_stopped(data, port, config))
 
 
+@cluster.command()
+def copies(
+    url: Annotated[str, typer.Argument(metavar="URL", envvar="SEAWALL_ENGINE", help="valkey://HOST:PORT")],
+    count: Annotated[
+        int | None, typer.Argument(min=1, max=9, metavar="[N]", help="Left out, it is only shown.")
+    ] = None,
+) -> None:
+    """Show or change how many servers must have each of a fabric's writes. Its nodes follow within seconds."""
+    from seawall.engine.valkey import address, charter
+
+    stored = uvloop.run(charter.amend(address.parse(url), count))
+    if count == 1:
+        print(f"With one copy, {charter.ONE_COPY}", file=sys.stderr)
+    print(stored)
+
+
 async def _until_stopped(data: Path, port: int | None, config: Config) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -1,12 +1,7 @@
 """`seawall serve`: runs a node until SIGTERM or Ctrl-C."""
 
-import asyncio
-import contextlib
-import gc
 import inspect
 import logging
-import resource
-import signal
 import sys
 from collections.abc import Callable
 from dataclasses import Field
@@ -14,10 +9,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-import uvloop
 
-from seawall.server import settings
-from seawall.server.server import Server
+from seawall.server import running, settings, workers
 from seawall.wire.quantities import format_size
 
 log = logging.getLogger("seawall")
@@ -26,28 +19,14 @@ log = logging.getLogger("seawall")
 def serve(config: Path | None = None, **flags: str | None) -> None:
     """Run a node. Each option is also a SEAWALL_* variable and a key of the settings file."""
     chosen = settings.load(flags, config)
-    logging.basicConfig(level=chosen.log_level.upper(), format="%(asctime)s %(levelname)s %(message)s")
-    with contextlib.suppress(ValueError):  # macOS reports a hard limit that it will not grant
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    uvloop.run(_run(chosen))
+    running.start_logging(chosen)
 
+    def listening(url: str) -> None:
+        more = f" and {chosen.workers} workers" if chosen.workers > 1 else ""
+        data = f"Valkey at {chosen.valkey}" if chosen.engine else chosen.data
+        print(f"Seawall is listening on {url} with its data in {data}{more}", file=sys.stderr)
 
-async def _run(chosen: settings.Settings) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    gc.disable()
-    server = Server(chosen)
-    # A batch is thousands of short-lived lists. At the usual threshold they would reach the oldest generation, and each
-    # collection of that walks every key.
-    gc.freeze()
-    gc.set_threshold(50_000, 10, 50)
-    gc.enable()
-    try:
-        print(f"Seawall is listening on {await server.listen()} with its data in {chosen.data}", file=sys.stderr)
-        await stop.wait()
-    finally:
-        await server.close()
+    (workers.run if chosen.workers > 1 else running.run)(chosen, listening)
     log.info("stopped cleanly")
 
 

@@ -15,7 +15,7 @@ class Dialer:
     def __init__(self, address: Address, silence: float, timeout: float) -> None:
         self.address = address
         self._silence = silence
-        self._timeout = min(timeout, silence) / max(1, len(address.nodes))
+        self._timeout = min(timeout, silence) / (1 if len(address.nodes) < 2 else 5)
         self._private = None if address.nodes else memory.start()
         self._next = random.SystemRandom().randrange(len(address.nodes) or 1)
         login = (b"AUTH", b"default", address.token.encode(errors="surrogateescape")) if address.token else ()
@@ -43,7 +43,10 @@ class Dialer:
             await self._private.close()
 
     async def _open(self, owner: Owner) -> Stream:
-        loop, stream = asyncio.get_running_loop(), Stream(owner, self._greeting, self._silence)
+        loop, stream = (
+            asyncio.get_running_loop(),
+            Stream(owner, self._greeting, self._silence, len(self.address.nodes) < 2),
+        )
         if self._private:
             transport, _ = await loop.create_connection(lambda: stream, sock=await self._private.dial())
         else:

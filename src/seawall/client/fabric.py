@@ -81,10 +81,12 @@ class Fabric:
         return Topic(self._session, self._feeds, name, codec_for(type))
 
     async def receivers(self, *, timeout: Duration | None = None) -> list[ReceiverInfo]:
-        """Every receiver of the node, with its state, lag and counts."""
+        """Every receiver of every node, with its state, lag and counts."""
         found: list[ReceiverInfo] = []
         while True:
-            page = await self._session.call(b"SW.RECEIVERS", (found[-1].id if found else 0,), False, timeout)
+            page = await self._session.call(
+                b"SW.RECEIVERS", (found[-1].node, found[-1].id) if found else ("", 0), False, timeout
+            )
             if not (more := msgspec.json.decode(page, type=list[ReceiverInfo])):
                 return found
             found += more

@@ -73,6 +73,7 @@ class Session:
         self._open: dict[int, Request] = {}  # by id, rising
         self._unsent: deque[Request] = deque()
         self._sent = self._sent_bytes = 0
+        self._retries = backoff.RetryBudget(monotonic())
         self._flush_due = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
@@ -84,7 +85,7 @@ class Session:
 
     @property
     def quiet(self) -> bool:
-        """Whether the node has missed a heartbeat."""
+        """Whether the node has missed a heartbeat, or says that it is behind its engine."""
         stream = self._stream
         return stream is None or stream.quiet
 
@@ -191,9 +192,12 @@ class Session:
         return frame
 
     def frames_received(self, frames: list[Any]) -> None:
+        sent = self._sent
         for frame in frames:
             if type(frame[0]) is not int:
-                if len(frame) > 1 and (feed := self.feeds.get(frame[1])):
+                if len(frame) == 1:
+                    self._node_says(frame[0])
+                elif feed := self.feeds.get(frame[1]):
                     feed.pushed(frame)
             elif request := self._open.pop(frame[0], None):
                 self._sent -= 1
@@ -207,13 +211,24 @@ class Session:
                 if request.on_reply:
                     request.on_reply(result)
                 request.answer.set_result(result)
+        self._retries.answers += max(0, sent - self._sent)
         if self._unsent and not self._flush_due:
             self.can_write()
+
+    def _node_says(self, word: bytes) -> None:
+        if stream := self._stream:
+            stream.behind = word != b"ping"
+            if word == b"cut-off" and len(self._dialer.address.nodes) > 1:
+                stream.abort("the node cannot reach its engine")
 
     def stream_lost(self, stream: Stream, cause: str) -> None:
         if stream is not self._stream:
             return
         self._stream, self._cause = None, cause
+        unanswered = [request for request in self._open.values() if request.size and request.deadline < math.inf]
+        if unanswered and not self._retries.spend(monotonic()):
+            for request in unanswered:
+                self._give_up(request, Unavailable(f"too many connections in a row were lost ({cause})"))
         self._sent = self._sent_bytes = self._confirmed = 0
         for request in self._open.values():
             request.size = 0
@@ -279,7 +294,7 @@ def checked_timeout(timeout: Duration) -> float:
 
 def _failure(request: Request, text: str) -> Error:
     error = failures.from_text(text)
-    if isinstance(error, Overloaded) and request.writes and request.sends > 1:
+    if isinstance(error, Overloaded | Unavailable) and request.writes and request.sends > 1:
         return OutcomeUnknown(
             f"the write was sent on a connection that was lost, and was refused when sent again: {error}"
         )

@@ -27,12 +27,16 @@ class Owner(Protocol):
 
 
 class Stream(asyncio.Protocol):
-    def __init__(self, owner: Owner, greeting: bytes, silence: float) -> None:
-        """`greeting` is two commands, and `ready` is done when both are answered."""
+    def __init__(self, owner: Owner, greeting: bytes, silence: float, alone: bool) -> None:
+        """`greeting` is two commands, and `ready` is done when both are answered.
+
+        Unless the node is `alone`, it is given up in half the time, so that calls can still be answered by another.
+        """
         self._loop = asyncio.get_running_loop()
         self.ready: asyncio.Future[Error | None] = self._loop.create_future()
         self.lost = asyncio.Event()
-        self.blocked = False
+        self.blocked = self.behind = False
+        self._patience = _BEATS if alone else _BEATS // 2
         self._owner, self._greeting, self._silence = owner, greeting, silence
         self._reader: Any = hiredis.Reader()
         self._unanswered = 2
@@ -78,7 +82,7 @@ class Stream(asyncio.Protocol):
 
     @property
     def quiet(self) -> bool:
-        return monotonic() - self._heard > 1.5 * self._silence / _BEATS
+        return self.behind or monotonic() - self._heard > 1.5 * self._silence / _BEATS
 
     def disown(self) -> None:
         """Puts the null device in the socket's place, so that nothing this process does can reach the node."""
@@ -116,8 +120,8 @@ class Stream(asyncio.Protocol):
     def _beat(self) -> None:
         """Counts beats rather than time, so that a pause of this process does not look like the node's silence."""
         self._quiet_beats += 1
-        if self._quiet_beats > _BEATS:
-            self.abort(f"the node was silent for {self._silence:g} s")
+        if self._quiet_beats > self._patience:
+            self.abort(f"the node was silent for {self._silence * self._patience / _BEATS:g} s")
             return
         if not self.blocked:
             self._owner.heartbeat()

@@ -7,7 +7,7 @@ Keys are Redis keys (`prices:AAPL`). A TTL is in milliseconds. A stamp is in mic
 never goes back. A key's version rises with each change of its value, even across a delete, so it can fence a lease.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from msgspec import Struct
@@ -271,11 +271,11 @@ Early = Callable[[dict[int, Any]], None]
 
 
 class Replica(NamedTuple):
-    """A copy of some of the engine's data that is behind, or gone."""
+    """A copy of some of the engine's data."""
 
-    address: str
     primary: str
     reason: str
+    """Why it is slow, if it is."""
     lag_bytes: int
     lag_seconds: float
 
@@ -288,7 +288,8 @@ class Standing(NamedTuple):
     reason: str = ""
     cut_off: bool = False
     """No part of the engine answers."""
-    replicas: Sequence[Replica] = ()
+    replicas: Mapping[str, Replica] = {}
+    """By address."""
 
 
 class Listener(Protocol):

@@ -11,6 +11,7 @@ import msgspec
 from seawall.engine import contract as ops
 from seawall.events import ALERTS, Alert
 from seawall.node.calls import ignore
+from seawall.wire.limits import MAX_TIMEOUT
 from seawall.wire.names import shown
 
 log = logging.getLogger("seawall.receivers")
@@ -54,13 +55,17 @@ class Alerts:
             self._period_began = self._engine.now()
         self._lines += 1
         r = alert.receiver
+        if r.kind in ("node", "replica"):
+            log.log(level, "the %s at %s is %s: %s", r.kind, r.address, r.state, r.reason)
+            return
         who = f"receiver {shown(r.name) if r.name else r.id} at {r.address} of {r.kind} {shown(r.feed)}"
         counts = f"{r.policy}; delivered {r.delivered}, conflated {r.conflated}, lost {r.lost}, behind {r.lag_events}"
         log.log(level, "%s is %s: %s (%s)", who, r.state, r.reason, counts)
 
     def _publish(self) -> None:
         alerts, self._pending = self._pending, []
-        keys = [b"%d" % alert.receiver.id for alert in alerts]
-        self._engine.write([ops.Append(ALERTS.encode(), list(map(msgspec.json.encode, alerts)), keys)], ignore)
+        keys = [f"{alert.receiver.node} {alert.receiver.id}".lstrip().encode() for alert in alerts]
+        append = ops.Append(ALERTS.encode(), list(map(msgspec.json.encode, alerts)), keys)
+        self._engine.write([append], ignore, MAX_TIMEOUT)
         for listener in self.listeners:
             listener(alerts)

@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from seawall.engine.contract import Done, Op
+from seawall.engine.contract import TIMEOUT, Done, Op
 from seawall.errors import Error
 
 
-async def call(submit: Callable[[Sequence[Op], Done], None], *ops: Op) -> list[Any]:
+async def call(submit: Callable[[Sequence[Op], Done, float], None], *ops: Op, timeout: float = TIMEOUT) -> list[Any]:
     """The operations' results. Raises the first error among them."""
     answer: asyncio.Future[list[Any]] = asyncio.get_running_loop().create_future()
-    submit(ops, lambda results: None if answer.done() else answer.set_result(results))
+    submit(ops, lambda results: None if answer.done() else answer.set_result(results), timeout)
     for result in await answer:
         if isinstance(result, Error):
             raise result

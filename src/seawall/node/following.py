@@ -3,18 +3,21 @@
 A feed outlives its last receiver for a while, so that a watcher who reconnects can resume without a snapshot.
 """
 
+import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from seawall.engine import contract as ops
-from seawall.errors import Error
+from seawall.errors import Error, Overloaded, Unavailable
 from seawall.feeds.batch import Mark
 from seawall.feeds.feed import Feed
 from seawall.feeds.hub import Hub
 from seawall.node.calls import call
+from seawall.wire.limits import MAX_TIMEOUT
 from seawall.wire.records import Gap, Page, Record
 
 LINGER = 30_000_000
+READ_AGAIN_AFTER = 0.2
 
 
 class Source:
@@ -30,18 +33,27 @@ class Source:
         """How many of its receivers asked for it by name."""
 
     def read(self, after: int, size: int, done: Callable[[Record | Gap | Error], None]) -> None:
-        self._engine.read([ops.Read(self.log, after, size)], lambda results: done(results[0]))
+        """Outlasts an outage of the engine: the events are still there, and the receiver is only late."""
+
+        def answered(results: list[Any]) -> None:
+            if isinstance(results[0], Unavailable | Overloaded) and not self._released:
+                asyncio.get_running_loop().call_later(READ_AGAIN_AFTER, self.read, after, size, done)
+            else:
+                done(results[0])
+
+        self._engine.read([ops.Read(self.log, after, size)], answered)
 
     def snapshot(self, cursor: int, count: int, done: Callable[[Page | Error], None]) -> None:
-        self._engine.read([ops.Snapshot(self.log, cursor, count)], lambda results: done(results[0]))
+        self._engine.read([ops.Snapshot(self.log, cursor, count)], lambda results: done(results[0]), MAX_TIMEOUT)
 
     def pin(self, after: int) -> None:
         if not self._released:
             self._engine.pin(self.log, after)
 
-    def release(self) -> None:
+    def release(self, tell_engine: bool = True) -> None:
         self._released = True
-        self._engine.release(self.log)
+        if tell_engine:
+            self._engine.release(self.log)
 
 
 class Followed(Feed):
@@ -55,15 +67,15 @@ class Following:
         self._engine, self._hub = engine, hub
         self._unused: dict[Followed, int] = {}  # and when to let each go, the soonest first
 
-    async def open(self, logs: Sequence[ops.LogId]) -> list[Followed]:
-        def follow(batch: Sequence[ops.Op], done: ops.Done) -> None:
+    async def open(self, logs: Sequence[ops.LogId], timeout: float = ops.TIMEOUT) -> list[Followed]:
+        def follow(batch: Sequence[ops.Op], done: ops.Done, timeout: float) -> None:
             # The feeds are made in the callback: a record may come before this coroutine runs again.
-            self._engine.write(batch, lambda results: done(list(map(self._opened, missing, results))))
+            self._engine.write(batch, lambda results: done(list(map(self._opened, missing, results))), timeout)
 
         for feed in filter(None, map(self.feeds.get, logs)):
             self.mark_unused(feed)
         while missing := [log for log in logs if log not in self.feeds or not self.feeds[log].source.followed]:
-            await call(follow, *map(ops.Follow, missing))
+            await call(follow, *map(ops.Follow, missing), timeout=timeout)
         return [self.feeds[log] for log in logs]
 
     def _opened(self, log: ops.LogId, extent: Any) -> Any:
@@ -81,6 +93,13 @@ class Following:
             mark, source = Mark(head, offset, self._hub.now()), Source(self._engine, log, epoch)
             feed = self.feeds[log] = Followed(self._hub, source, log[0] != ops.TOPICS, Mark(0, 0, 0), mark)
         return feed
+
+    def break_off(self, log: ops.LogId, reason: str) -> None:
+        """The engine has let go of the log. Receivers that can resume do so, and learn then what they have lost."""
+        if feed := self.feeds.pop(log, None):
+            feed.source.release(tell_engine=False)
+            for receiver in list(feed.receivers):
+                receiver.end(Unavailable(reason))
 
     def mark_unused(self, feed: Followed) -> None:
         """Lets the feed go, sooner or later, unless it has receivers by then."""

@@ -1,6 +1,6 @@
-"""Makes writers wait while a feed has no room: a `block` receiver is behind, or the node itself is.
+"""Makes writers wait while a log has no room: a `block` receiver on any node is behind, or this node itself is.
 
-They wait in order, for each feed. One whose time runs out gets `Overloaded`, with nothing written.
+They wait in order, for each log. One whose time runs out gets `Overloaded`, with nothing written.
 
 A `block` receiver's handler frees no room while it waits for a write of its own, so that write goes ahead of the line,
 behind only its connection's earlier writes.
@@ -8,35 +8,46 @@ behind only its connection's earlier writes.
 
 import asyncio
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from seawall.engine import contract as ops
 from seawall.errors import Overloaded
-from seawall.feeds.feed import Feed
+from seawall.feeds.feed import NEVER, Feed
 from seawall.feeds.hub import Hub
+from seawall.feeds.receiver import Receiver
+from seawall.node.allowances import Allowance
 from seawall.node.subscription import Caller, Subscription
 from seawall.wire.names import map_of
 
 
 class Waiter:
-    __slots__ = ("batch", "caller", "done", "feeds", "line", "timer")
+    __slots__ = ("batch", "caller", "deadline", "done", "line", "logs", "timer")
 
-    def __init__(self, batch: Sequence[ops.Op], done: ops.Done, feeds: dict[Feed, int], caller: Caller | None) -> None:
-        self.batch, self.done, self.caller = batch, done, caller
-        self.feeds = feeds
-        """How many events it would add to each feed that is short of room."""
-        self.line: Feed | None = None
+    def __init__(
+        self,
+        batch: Sequence[ops.Op],
+        done: ops.Done,
+        deadline: float,
+        logs: dict[ops.LogId, int],
+        caller: Caller | None,
+    ) -> None:
+        self.batch, self.done, self.deadline, self.caller = batch, done, deadline, caller
+        self.logs = logs
+        """How many events it would add to each log that is short of room."""
+        self.line: ops.LogId | None = None
         self.timer: asyncio.TimerHandle | None = None
 
 
 class Holding:
-    def __init__(self, engine: ops.Engine, hub: Hub, feeds: Mapping[ops.LogId, Feed]) -> None:
-        self.lines: dict[Feed, dict[Waiter, None]] = {}
-        self._engine, self._hub, self._feeds = engine, hub, feeds
-        self._incoming: Counter[Feed] = Counter()  # let through, and not yet in the feed
-        self._ahead: dict[Feed, dict[Subscription, Waiter]] = {}  # each handler's latest write in that line
-        self._eased: set[Feed] = set()
+    def __init__(
+        self, engine: ops.Engine, hub: Hub, feeds: Mapping[ops.LogId, Feed], allowances: Mapping[ops.LogId, Allowance]
+    ) -> None:
+        self.lines: dict[ops.LogId, dict[Waiter, None]] = {}
+        self._engine, self._hub, self._feeds, self._allowances = engine, hub, feeds, allowances
+        self._incoming: Counter[ops.LogId] = Counter()  # let through, and not yet in the log
+        self._ahead: dict[ops.LogId, dict[Subscription, Waiter]] = {}  # each handler's latest write in that line
+        self._eased: set[ops.LogId] = set()
         self._loop = asyncio.get_running_loop()
 
     def write(
@@ -48,14 +59,14 @@ class Holding:
         handlers: Sequence[Subscription],
     ) -> Waiter | None:
         """Returns a waiter, for `cancel`, if the batch has to wait. `handlers` are the receivers that wait for it."""
-        waiter = Waiter(batch, done, self._tight_feeds(batch), caller)
-        earned = [each for each in handlers if each.feed in waiter.feeds and each.answer(waiter.feeds[each.feed])]
+        waiter = Waiter(batch, done, self._loop.time() + timeout, self._tight_logs(batch), caller)
+        earned = [each for each in handlers if each.log in waiter.logs and each.answer(waiter.logs[each.log])]
         if self._admit(waiter):
             return None
         for handler in earned:
-            if handler.feed is waiter.line:
-                self._ahead.setdefault(handler.feed, {})[handler] = waiter
-                self.ease(handler.feed)
+            if handler.log == waiter.line:
+                self._ahead.setdefault(handler.log, {})[handler] = waiter
+                self.ease(handler.log)
         waiter.timer = self._loop.call_later(timeout, self._refuse, waiter)
         return waiter
 
@@ -64,87 +75,94 @@ class Holding:
             waiter.timer.cancel()
         self._leave_line(waiter)
 
-    def ease(self, feed: Feed) -> None:
-        if feed in self.lines and feed not in self._eased:
-            self._eased.add(feed)
-            self._loop.call_soon(self._release, feed)
+    def ease(self, log: ops.LogId) -> None:
+        if log in self.lines and log not in self._eased:
+            self._eased.add(log)
+            self._loop.call_soon(self._release, log)
 
     def close(self) -> None:
         """Lets through whoever waits only for the node, and refuses whoever waits for a receiver."""
-        for feed, line in list(self.lines.items()):
+        for line in list(self.lines.values()):
             for waiter in list(line):
-                if any(feed.blockers for feed in waiter.feeds):
-                    self._refuse(waiter, feed)
+                if any(map(self._is_blocked, waiter.logs)):
+                    self._refuse(waiter)
                 else:
                     self.cancel(waiter)
                     self._engine.write(waiter.batch, waiter.done)
 
-    def _admit(self, waiter: Waiter, first_at: Feed | None = None) -> bool:
-        for feed in waiter.feeds:
-            if feed is not first_at and (feed in self.lines or not self._has_room(feed)):
-                waiter.line = feed
-                self.lines.setdefault(feed, {})[waiter] = None
+    def _admit(self, waiter: Waiter, first_at: ops.LogId | None = None) -> bool:
+        for log in waiter.logs:
+            if log != first_at and (log in self.lines or self._room(log) <= 0):
+                waiter.line = log
+                self.lines.setdefault(log, {})[waiter] = None
                 return False
 
         def written(results: list[Any]) -> None:
-            self._incoming -= Counter(waiter.feeds)
-            for feed in waiter.feeds:
-                self.ease(feed)
+            self._incoming -= Counter(waiter.logs)
+            for log, events in waiter.logs.items():
+                if allowance := self._allowances.get(log):
+                    allowance.wrote(events, waiter.batch, results)
+                self.ease(log)
             waiter.done(results)
 
-        self._incoming.update(waiter.feeds)
-        self._engine.write(waiter.batch, written if waiter.feeds else waiter.done)
+        self._incoming.update(waiter.logs)
+        self._engine.write(waiter.batch, written if waiter.logs else waiter.done, waiter.deadline - self._loop.time())
         return True
 
     def _leave_line(self, waiter: Waiter) -> None:
-        if feed := waiter.line:
+        if log := waiter.line:
             waiter.line = None
-            del self.lines[feed][waiter]
-            if not self.lines[feed]:
-                del self.lines[feed]
-                self._ahead.pop(feed, None)
+            del self.lines[log][waiter]
+            if not self.lines[log]:
+                del self.lines[log]
+                self._ahead.pop(log, None)
 
-    def _has_room(self, feed: Feed) -> bool:
-        return feed.room() > self._incoming[feed]
+    def _room(self, log: ops.LogId, stretched: Container[Receiver] = ()) -> int:
+        feed, allowance = self._feeds.get(log), self._allowances.get(log)
+        return (
+            min(feed.room(stretched) if feed else NEVER, allowance.room() if allowance else NEVER) - self._incoming[log]
+        )
 
-    def _release(self, feed: Feed) -> None:
-        self._eased.discard(feed)
-        if feed in self._ahead:
-            self._release_handlers(feed)
-        line = self.lines.get(feed, {})
-        for waiter in list(line) if line and self._has_room(feed) else ():
-            if not self._has_room(feed):
+    def _is_blocked(self, log: ops.LogId) -> bool:
+        return log in self._allowances or (log in self._feeds and bool(self._feeds[log].blockers))
+
+    def _release(self, log: ops.LogId) -> None:
+        self._eased.discard(log)
+        if log in self._ahead:
+            self._release_handlers(log)
+        line = self.lines.get(log, {})
+        for waiter in list(line) if line and self._room(log) > 0 else ():
+            if self._room(log) <= 0:
                 return
-            self._let_through(waiter, feed)
+            self._let_through(waiter, log)
 
-    def _release_handlers(self, feed: Feed) -> None:
-        waiting = self._ahead[feed] = {each: last for each, last in self._ahead[feed].items() if last.line is feed}
+    def _release_handlers(self, log: ops.LogId) -> None:
+        waiting = self._ahead[log] = {each: last for each, last in self._ahead[log].items() if last.line == log}
         for last in waiting.values():
-            if last.line is feed:
-                own = [each for each in self.lines[feed] if each.caller is last.caller]
+            if last.line == log:
+                own = [each for each in self.lines[log] if each.caller is last.caller]
                 earlier = own[: own.index(last)]
-                if feed.room(stretched=waiting) > self._incoming[feed] + sum(each.feeds[feed] for each in earlier):
+                if self._room(log, stretched=waiting) > sum(each.logs[log] for each in earlier):
                     for waiter in (*earlier, last):
-                        self._let_through(waiter, feed)
+                        self._let_through(waiter, log)
 
-    def _let_through(self, waiter: Waiter, feed: Feed) -> None:
+    def _let_through(self, waiter: Waiter, log: ops.LogId) -> None:
         self._leave_line(waiter)
-        if self._admit(waiter, first_at=feed):
+        if self._admit(waiter, first_at=log):
             self.cancel(waiter)
 
-    def _refuse(self, waiter: Waiter, feed: Feed | None = None) -> None:
-        feed = feed or waiter.line
+    def _refuse(self, waiter: Waiter) -> None:
         self.cancel(waiter)
-        cause = "a receiver with on_slow='block' is behind" if feed and feed.blockers else "the node is behind"
+        blocked = any(map(self._is_blocked, waiter.logs))
+        cause = "a receiver with on_slow='block' is behind" if blocked else "the node is behind"
         waiter.done([Overloaded(f"{cause}, and did not make room in time: nothing was written")] * len(waiter.batch))
 
-    def _tight_feeds(self, batch: Sequence[ops.Op]) -> dict[Feed, int]:
-        tight: dict[Feed, int] = {}
+    def _tight_logs(self, batch: Sequence[ops.Op]) -> dict[ops.LogId, int]:
+        tight: dict[ops.LogId, int] = {}
         for op in batch:
             for log, count in _events(op).items():
-                feed = self._feeds.get(log)
-                if feed and (feed in self._hub.gated or feed in self.lines):
-                    tight[feed] = tight.get(feed, 0) + count
+                if self._feeds.get(log) in self._hub.gated or log in self.lines or log in self._allowances:
+                    tight[log] = tight.get(log, 0) + count
         return tight
 
 

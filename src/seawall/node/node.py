@@ -2,13 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from itertools import count, islice
 
 from msgspec import Struct
 
 from seawall.engine import contract as ops
 from seawall.errors import Invalid, Overloaded
-from seawall.events import Alert, ReceiverInfo, State
+from seawall.events import Alert, State
 from seawall.feeds.batch import Mark
 from seawall.feeds.feed import Feed
 from seawall.feeds.hub import TICK, Hub
@@ -16,11 +15,15 @@ from seawall.feeds.receiver import Receiver
 from seawall.feeds.terms import Terms
 from seawall.feeds.window import Window
 from seawall.node.alerts import Alerts
+from seawall.node.allowances import Allowances
 from seawall.node.calls import call
 from seawall.node.durables import Durables
 from seawall.node.following import Followed, Following
 from seawall.node.holding import Holding, Waiter
+from seawall.node.laggards import Laggards
 from seawall.node.patterns import Patterns, PatternSubscription
+from seawall.node.peers import Peers
+from seawall.node.roster import Roster
 from seawall.node.rules import Rules, Wish
 from seawall.node.subscription import Caller, Subscription, kind_of
 from seawall.wire.framing import Framing, Notices
@@ -50,19 +53,23 @@ class Node:
         self.hub = hub = Hub(feed_memory, engine.now, self._loop.call_soon, self)
         self.following = Following(engine, hub)
         self.patterns = Patterns(engine, hub)
-        self.holding = Holding(engine, hub, self.following.feeds)
-        self.durables = Durables(engine, durable_expiry)
+        self.peers = peers = Peers(engine)
+        self.allowances = allowances = Allowances(engine, hub, peers)
+        self.holding = Holding(engine, hub, self.following.feeds, allowances.by_log)
+        self.durables = Durables(engine, peers, durable_expiry)
         self.alerts = Alerts(engine)
+        self.roster = Roster(engine, peers)
+        laggards = Laggards(engine, peers, self.roster, self.alerts)
+        allowances.on_eased = self.holding.ease
+        self._ticking = peers, hub, self.patterns, self.following, allowances, self.durables, laggards, self.alerts
         self.subscriptions: dict[int, Subscription] = {}
-        self._listed: dict[int, Subscription | PatternSubscription] = {}  # by id, rising
-        self._ids = count(1)
         engine.start(self)
         self._timer = self._loop.call_later(TICK, self._tick)
 
     @property
     def may_hold(self) -> bool:
         """Whether some writes may have to wait."""
-        return bool(self.hub.gated or self.holding.lines)
+        return bool(self.hub.gated or self.holding.lines or self.allowances.by_log)
 
     def write(
         self,
@@ -71,10 +78,11 @@ class Node:
         timeout: float,
         caller: Caller | None = None,
         handlers: Sequence[Subscription] = (),
+        early: ops.Early | None = None,
     ) -> Waiter | None:
-        if self.hub.gated or self.holding.lines:
+        if self.hub.gated or self.holding.lines or self.allowances.by_log:
             return self.holding.write(batch, done, timeout, caller, handlers)
-        self.engine.write(batch, done)
+        self.engine.write(batch, done, timeout, early)
         return None
 
     def audience(self, topic: bytes) -> int:
@@ -84,18 +92,13 @@ class Node:
             len(self.patterns.matching(topic)) if self.patterns.by_pattern else 0
         )
 
-    def receivers(self, after: int, limit: int) -> list[ReceiverInfo]:
-        now = self.hub.now()
-        return [self._listed[id].info(now) for id in islice(filter(after.__lt__, self._listed), limit)]
-
     def add_pattern(self, subscription: PatternSubscription) -> None:
-        """The engine must then be told, by `patterns.follow`."""
-        subscription.id = next(self._ids)
-        self._listed[subscription.id] = subscription
+        """`patterns.prepare` comes first."""
+        self.roster.add(subscription)
         self.patterns.add(subscription)
 
     def remove_pattern(self, subscription: PatternSubscription, reason: str) -> None:
-        del self._listed[subscription.id]
+        self.roster.remove(subscription)
         self.patterns.remove(subscription, reason)
 
     def check_room(self, more: int) -> None:
@@ -103,7 +106,7 @@ class Node:
             raise Overloaded(f"the node has its limit of {MAX_RECEIVERS:,} receivers", retry_after=5)
 
     async def prepare(
-        self, log: ops.LogId, wish: Wish, since: bytes | None, durable: bytes | None, claim: int
+        self, log: ops.LogId, wish: Wish, since: bytes | None, durable: bytes | None, claim: int, timeout: float
     ) -> Start:
         """Does all that a subscription has to wait for. `attach` must follow at once."""
         position = None if since is None else parse_position(since)
@@ -111,14 +114,16 @@ class Node:
         if durable is not None and log[0] != ops.TOPICS:
             raise Invalid("only a topic can have a durable receiver: a watcher gets the whole map when it starts")
         self.check_room(1)
-        (feed,) = await self.following.open([log])
-        cursor = None if durable is None else await self.durables.claim(log[1], durable, claim)
+        (feed,) = await self.following.open([log], timeout)
+        if terms.policy == "block":
+            await self.allowances.reserve(feed, terms.max_lag)
+        cursor = None if durable is None else await self.durables.claim(log[1], durable, claim, timeout)
         if cursor and not position:
             position = cursor.epoch, cursor.number
 
         mark, afresh = None, "" if feed.is_map else None
         if position:
-            (place,) = await call(self.read, ops.Locate(log, *position))
+            (place,) = await call(self.read, ops.Locate(log, *position), timeout=timeout)
             if place and position[1] < feed.floor.number and feed.is_map:
                 place = None
             if place:
@@ -126,7 +131,8 @@ class Node:
             else:
                 mark, afresh = None if feed.is_map else feed.floor, "the node does not hold that position"
         if cursor and mark and not claim and mark.number != cursor.number:
-            await call(self.engine.write, ops.SaveCursor(log[1], cursor.name, cursor.claim, mark.number))
+            moved = ops.SaveCursor(log[1], cursor.name, cursor.claim, mark.number)
+            await call(self.engine.write, moved, timeout=timeout)
         if self.following.feeds.get(log) is not feed:
             raise Overloaded("the node took too long to open the feed")
         if mark is feed.floor:
@@ -146,13 +152,16 @@ class Node:
         """Nothing is sent to it before the next turn of the loop."""
         feed = start.feed
         receiver = Subscription(feed, caller.link, start.terms, start.mark or feed.head, framing, notices, window)
-        receiver.id, receiver.log, receiver.caller, receiver.wish = next(self._ids), feed.source.log, caller, wish
+        receiver.log, receiver.caller, receiver.wish = feed.source.log, caller, wish
         receiver.durable, receiver.claim, receiver.pattern = start.durable, start.claim, pattern
         receiver.answered = 0
-        self.subscriptions[receiver.id] = receiver
         if pattern is None:
-            self._listed[receiver.id] = receiver
+            self.roster.add(receiver)
             feed.source.direct += 1
+        else:
+            receiver.id = next(self.roster.ids)
+        self.subscriptions[receiver.id] = receiver
+        self.allowances.eased(feed)
         if start.afresh is not None:
             receiver.start_afresh(start.afresh)
         return receiver
@@ -169,11 +178,12 @@ class Node:
     async def close(self) -> None:
         self._timer.cancel()
         self.alerts.tick()
+        self.peers.leave()
         await self.engine.close()
 
     def _tick(self) -> None:
         self._timer = self._loop.call_later(TICK, self._tick)
-        for part in (self.hub, self.patterns, self.following, self.durables, self.alerts):
+        for part in self._ticking:
             part.tick()
 
     # As the engine's listener
@@ -185,11 +195,26 @@ class Node:
             feed.head.stamp = record.stamps[0]  # a new receiver takes its place in its link's line by this
             self.patterns.attach(feed, matching)
         if feed and feed.head.number == record.after:
+            if epoch != feed.source.epoch:
+                feed.source.epoch = epoch
+                for receiver in feed.receivers:
+                    if receiver.notices:
+                        receiver.link.say(receiver.notices.epoch(epoch))
             feed.append(record)
 
     def trimmed(self, log: ops.LogId, floor: int, offset: int) -> None:
         if feed := self.following.feeds.get(log):
             feed.trimmed(floor, offset)
+
+    def broken(self, log: ops.LogId | None, reason: str) -> None:
+        if log:
+            self.following.break_off(log, reason)
+            self.holding.ease(log)
+        if not log or log[0] == ops.TOPICS:
+            self.patterns.cut_off(log and log[1], reason)
+
+    def told(self, message: bytes) -> None:
+        self.peers.told(message)
 
     # As the feeds' observer
 
@@ -197,11 +222,13 @@ class Node:
         assert isinstance(receiver, Subscription) and isinstance(receiver.feed, Followed)
         now = self.hub.now()
         if receiver.health.reason:  # a pattern's receiver on a topic that has gone quiet leaves without one
-            self.alerts.raise_alert(Alert(time=now / 1e6, previous=previous, receiver=receiver.info(now)))
+            self.alerts.raise_alert(
+                Alert(time=now / 1e6, previous=previous, receiver=receiver.info(self.engine.node, now))
+            )
         if receiver.state == "gone":
             del self.subscriptions[receiver.id]
             if receiver.pattern is None:
-                del self._listed[receiver.id]
+                self.roster.remove(receiver)
                 receiver.feed.source.direct -= 1
             if receiver.durable is not None:
                 self.durables.let_go(receiver, receiver.durable)
@@ -210,4 +237,6 @@ class Node:
             receiver.caller.on_gone(receiver)
 
     def eased(self, feed: Feed) -> None:
-        self.holding.ease(feed)
+        assert isinstance(feed, Followed)
+        self.holding.ease(feed.source.log)
+        self.allowances.eased(feed)

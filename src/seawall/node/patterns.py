@@ -3,12 +3,13 @@
 The receiver is made just before the topic's feed takes a record, so a new topic's first message is caught.
 """
 
+from collections import Counter
 from collections.abc import Callable
 
 from seawall.engine import contract as ops
 from seawall.events import Policy, ReceiverInfo
 from seawall.feeds.hub import Hub
-from seawall.node.calls import ignore
+from seawall.node.calls import call, ignore
 from seawall.node.following import Followed
 from seawall.node.rules import Wish
 from seawall.node.subscription import Caller, Subscription
@@ -52,7 +53,7 @@ class PatternSubscription:
         self._policy = receiver.terms.policy
         receiver.close("")
 
-    def info(self, now: int) -> ReceiverInfo:
+    def info(self, node: str, now: int) -> ReceiverInfo:
         """The sum over all its topics, with the state and policy of the one on which it fares worst."""
         busy = self.receivers.values()
         worst = max(busy, key=lambda each: (each.state == "slow", each.lag_events), default=None)
@@ -63,6 +64,7 @@ class PatternSubscription:
         lag_events = sum(each.lag_events for each in busy)
         return ReceiverInfo(
             id=self.id,
+            node=node,
             name=readable(self._wish.name),
             role=readable(self._wish.role),
             address=self.caller.address,
@@ -88,16 +90,28 @@ class Patterns:
         self.by_pattern: dict[bytes, tuple[glob.Matcher, dict[PatternSubscription, None]]] = {}
         self._engine, self._hub = engine, hub
         self._busy: dict[Followed, tuple[int, dict[PatternSubscription, None]]] = {}  # the longest quiet first
+        self._coming: Counter[bytes] = Counter()
+        self._told: set[bytes] = set()
+        self._check_due = False  # of whether the engine still follows patterns that nobody has
+
+    async def prepare(self, patterns: list[bytes]) -> None:
+        """Has the engine follow these too. `add` must come at once."""
+        self._coming.update(patterns)
+        try:
+            await call(self._engine.write, self._follow())
+        finally:
+            self._coming -= Counter(patterns)
+            self._check_due = True
 
     def add(self, subscription: PatternSubscription) -> None:
-        """The engine must then be told, by `follow`."""
         pattern = subscription.pattern
         if pattern not in self.by_pattern:
             self.by_pattern[pattern] = glob.matcher(pattern), {}
         self.by_pattern[pattern][1][subscription] = None
 
-    def follow(self) -> ops.FollowPatterns:
-        return ops.FollowPatterns(list(self.by_pattern))
+    def _follow(self) -> ops.FollowPatterns:
+        self._told = self.by_pattern.keys() | self._coming.keys()
+        return ops.FollowPatterns(list(self._told))
 
     def remove(self, subscription: PatternSubscription, reason: str) -> None:
         _, subscriptions = self.by_pattern[subscription.pattern]
@@ -108,8 +122,7 @@ class Patterns:
         subscription.receivers.clear()
         if not subscriptions:
             del self.by_pattern[subscription.pattern]
-            if not self.by_pattern:
-                self._engine.write([self.follow()], ignore)
+            self._check_due = True
 
     def matching(self, topic: bytes) -> list[PatternSubscription]:
         """The node's own topics match only a pattern that spells out their prefix."""
@@ -120,6 +133,12 @@ class Patterns:
             if matches(topic) and (not system or pattern.startswith(SYSTEM_PREFIX))
             for subscription in subscriptions
         ]
+
+    def cut_off(self, topic: bytes | None, reason: str) -> None:
+        """Ends those that may have missed messages: of this topic, or of any."""
+        everyone = [each for _, subscriptions in self.by_pattern.values() for each in subscriptions]
+        for subscription in everyone if topic is None else self.matching(topic):
+            subscription.caller.link.cut_off(reason)
 
     def attach(self, feed: Followed, subscriptions: list[PatternSubscription]) -> None:
         _, attached = self._busy.pop(feed, (0, {}))
@@ -134,6 +153,9 @@ class Patterns:
                 subscription.receivers[feed] = subscription.attach(feed)
 
     def tick(self) -> None:
+        if self._check_due and self._told - self.by_pattern.keys() - self._coming.keys():
+            self._engine.write([self._follow()], ignore)
+        self._check_due = False
         now, quiet = self._hub.now(), []
         for feed, (since, _) in self._busy.items():
             if now - since < QUIET_FOR:

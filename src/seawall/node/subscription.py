@@ -41,9 +41,10 @@ class Subscription(Receiver):
         self.answered = min(delivered, answered + count)
         return answered < delivered
 
-    def info(self, now: int) -> ReceiverInfo:
+    def info(self, node: str, now: int) -> ReceiverInfo:
         return ReceiverInfo(
             id=self.id,
+            node=node,
             name=readable(self.wish.name),
             role=readable(self.wish.role),
             address=self.caller.address,

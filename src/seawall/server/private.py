@@ -2,7 +2,9 @@
 
 import socket
 
+from seawall.engine.embedded import EmbeddedEngine
 from seawall.node.rules import Rule
+from seawall.server.engines import bounds_of
 from seawall.server.server import Server
 from seawall.server.settings import Settings
 from seawall.wire.limits import MIB
@@ -10,7 +12,8 @@ from seawall.wire.limits import MIB
 
 class PrivateNode:
     def __init__(self) -> None:
-        self._server = Server(Settings(log_bytes=512 * MIB, rules=(Rule(allow_block=True),)), on_disk=False)
+        settings = Settings(log_bytes=512 * MIB, rules=(Rule(allow_block=True),))
+        self._server = Server(settings, EmbeddedEngine(None, bounds_of(settings)))
 
     async def dial(self) -> socket.socket:
         ours, theirs = socket.socketpair()

@@ -1,14 +1,12 @@
 """Builds a node from its settings, listens for it, and shuts it down in order."""
 
 import asyncio
-import contextlib
 import errno
 import os
 import socket
 import ssl
-from pathlib import Path
 
-from seawall.engine.embedded import Bounds, EmbeddedEngine
+from seawall.engine.contract import Engine
 from seawall.errors import Invalid
 from seawall.feeds.terms import Thresholds
 from seawall.node.node import Node
@@ -24,23 +22,14 @@ DRAIN_SECONDS = 3.0
 
 
 class Server:
-    def __init__(self, settings: Settings, on_disk: bool = True) -> None:
-        self._settings = settings
-        self._tls = _tls_context(settings)
-        bounds = Bounds(
-            max_memory=settings.max_memory or _memory_available() // 2,
-            log_bytes=settings.log_bytes,
-            history_bytes=settings.history_bytes,
-            history_age=settings.history_age,
-            spool_age=settings.spool_age,
-        )
+    def __init__(self, settings: Settings, engine: Engine, tls: ssl.SSLContext | None = None) -> None:
+        self._settings, self._tls = settings, tls
         thresholds = Thresholds(
             seconds=settings.slow_after,
             send_seconds=settings.slow_send,
             events=settings.slow_events,
             size=settings.slow_bytes,
         )
-        engine = EmbeddedEngine(settings.data if on_disk else None, bounds)
         self.node = Node(engine, Rules(settings.rules, thresholds), settings.feed_memory, settings.durable_expiry)
         self.port = Port(self.node, settings.token)
         self._listener: asyncio.Server | None = None
@@ -50,17 +39,18 @@ class Server:
 
     async def listen(self) -> str:
         """Returns the URL at which clients reach the node."""
-        host, number = self._settings.host, self._settings.port
+        host, number, shared = self._settings.host, self._settings.port, self._settings.workers > 1
+        await self.node.peers.join()
         try:
             self._listener = await asyncio.get_running_loop().create_server(
-                self._connection, host, number, backlog=BACKLOG, ssl=self._tls
+                self._connection, host, number, backlog=BACKLOG, ssl=self._tls, reuse_port=shared
             )
         except OSError as error:
-            advice = ": stop what is using it, or choose another with --port" if error.errno == errno.EADDRINUSE else ""
-            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-            raise Invalid(f"cannot listen on {host} port {number}: {cause}{advice}") from None
+            raise cannot_listen(self._settings, error) from None
         self.port.number = self._listener.sockets[0].getsockname()[1]
-        return f"{'seawalls' if self._tls else 'seawall'}://{f'[{host}]' if ':' in host else host}:{self.port.number}"
+        where = f"{f'[{host}]' if ':' in host else host}:{self.port.number}"
+        self.node.peers.address = f"{socket.gethostname()}:{self.port.number}" if host in ("0.0.0.0", "::") else where
+        return f"{'seawalls' if self._tls else 'seawall'}://{where}"
 
     async def adopt(self, sock: socket.socket) -> None:
         """Serves a socket that is already connected."""
@@ -87,7 +77,13 @@ class Server:
         return Connection(self.port, RedisSession)
 
 
-def _tls_context(settings: Settings) -> ssl.SSLContext | None:
+def cannot_listen(settings: Settings, error: OSError) -> Invalid:
+    advice = ": stop what is using it, or choose another with --port" if error.errno == errno.EADDRINUSE else ""
+    cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+    return Invalid(f"cannot listen on {settings.host} port {settings.port}: {cause}{advice}")
+
+
+def tls_context(settings: Settings) -> ssl.SSLContext | None:
     if not settings.tls_cert:
         return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
@@ -97,11 +93,3 @@ def _tls_context(settings: Settings) -> ssl.SSLContext | None:
         files = " and ".join(str(path) for path in (settings.tls_cert, settings.tls_key) if path)
         raise Invalid(f"cannot load a PEM certificate and its unencrypted key from {files}: {error}") from None
     return context
-
-
-def _memory_available() -> int:
-    """The machine's memory, or the container's limit if that is less."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with contextlib.suppress(OSError, ValueError):
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return memory

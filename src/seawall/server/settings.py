@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_args
 
+from seawall.engine.valkey import address
 from seawall.errors import Invalid
 from seawall.events import Policy
 from seawall.node.rules import Kind, Rule
@@ -83,6 +84,13 @@ def _url(text: str) -> str:
     return text
 
 
+def _engine(text: str) -> str | None:
+    if text.strip() == "embedded":
+        return None
+    address.parse(text)
+    return text
+
+
 def _glob(text: str) -> str:
     glob.matcher(text.encode())
     return text
@@ -98,6 +106,17 @@ class Settings:
     port: int = _setting(7379, _whole(0, 65535), "PORT", "The port for RESP; 0 takes any free one.")
     http_port: int = _setting(7380, _whole(0, 65535), "PORT", "Reserved for HTTP. Nothing listens on it.")
     data: Path = _setting(Path("seawall-data"), _path, "DIR", "The data folder.")
+    engine: str | None = _setting(
+        None,
+        _engine,
+        "URL",
+        "valkey://HOST:PORT, to share a fabric with other nodes; by default embedded.",
+        secret=True,
+    )
+    copies: int | None = _setting(
+        None, _whole(1, 9), "N", "How many Valkey servers must have a write. A new fabric stores it; by default 2."
+    )
+    workers: int = _setting(1, _whole(1, 256), "N", "Processes behind the one port. More than one needs --engine.")
     token: str | None = _setting(None, _text, "TEXT", "What clients must give to AUTH.", secret=True)
     tls_cert: Path | None = _setting(None, _path, "FILE", "A PEM certificate chain. With it, the port takes only TLS.")
     tls_key: Path | None = _setting(None, _path, "FILE", "Its private key, unless that is in the same file.")
@@ -125,6 +144,17 @@ class Settings:
             raise Invalid(f"listening on {shown(self.host)} lets other machines in: set a token (SEAWALL_TOKEN)")
         if self.tls_key and not self.tls_cert:
             raise Invalid("tls_key is set without tls_cert: give both")
+        if self.workers > 1 and not self.engine:
+            raise Invalid(
+                "the embedded engine holds its data in one process, so it cannot have several workers: "
+                "run on Valkey, with --engine valkey://HOST:PORT"
+            )
+        if self.copies and not self.engine:
+            raise Invalid("copies is for Valkey, and the embedded engine keeps one: leave it out, or add --engine")
+
+    @property
+    def valkey(self) -> address.Address:
+        return address.parse(self.engine or "")
 
 
 FLAGS = {setting.name: setting for setting in fields(Settings) if setting.metadata}

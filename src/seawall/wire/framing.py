@@ -32,6 +32,8 @@ class Notices(Protocol):
 
     def state(self, state: str, reason: str, events: int, size: int, seconds: float) -> bytes: ...
 
+    def epoch(self, epoch: bytes) -> bytes: ...
+
     def end(self, error: Error) -> bytes: ...
 
 
@@ -101,6 +103,9 @@ class NativeFraming:
 
     def state(self, state: str, reason: str, events: int, size: int, seconds: float) -> bytes:
         return resp.push("state", self._feed, state, reason, events, size, round(seconds * 1000))
+
+    def epoch(self, epoch: bytes) -> bytes:
+        return resp.push("epoch", self._feed, epoch)
 
     def end(self, error: Error) -> bytes:
         return resp.push("end", self._feed, failures.to_text(error))

@@ -21,7 +21,7 @@ Argument = bytes | str | int | float
 Replies = Callable[[list[Any] | None], None]
 """Gets the replies to some commands, or `None` if the connection ended first."""
 
-pack: Callable[[tuple[Argument, ...]], bytes] = hiredis.pack_command
+pack: Callable[[Any], bytes] = hiredis.pack_command
 
 
 class Refused(Unavailable):
@@ -72,8 +72,8 @@ class Connection(asyncio.Protocol):
             raise Refused(f"Valkey at {self.endpoint} says: {replies[0]}")
         return replies[0]
 
-    async def info(self, *sections: str) -> dict[str, str]:
-        return fields(await self.call("INFO", *sections))
+    async def info(self, *sections: str, timeout: float = CONNECT_SECONDS) -> dict[str, str]:
+        return fields(await self.call("INFO", *sections, timeout=timeout))
 
     def close(self, cause: str = "the connection was closed") -> None:
         """Whoever waits for a reply hears at once that none will come."""

@@ -154,7 +154,9 @@ def info(session: RedisSession, command: Command) -> None:
         ).encode()
         return b"=%d\r\ntxt:%b\r\n" % (len(body) + 4, body) if protocol == 3 else resp.bulk(body)
 
-    session.read_all([ops.Count(db) for db in range(DATABASES)], reply)
+    # Clients ask as they connect, which must not wait for every shard of a shared engine.
+    counted = b"keyspace" in wanted or not session.node.engine.node
+    session.read_all([ops.Count(db) for db in range(DATABASES) if counted], reply)
 
 
 def _sections(session: RedisSession, counts: tuple[int, ...]) -> dict[str, dict[str, int | str]]:

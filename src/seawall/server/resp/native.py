@@ -6,7 +6,7 @@ It is always read, so that credit and heartbeats get through whatever its reques
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 MAX_OPEN_REQUESTS = 50_000
 MAX_OPEN_BYTES = 2 * MAX_REQUEST
 _BEATS = 4
-_PING = resp.push("ping")
+_BEHIND_AFTER = 1.0
+_PING, _BEHIND, _CUT_OFF = map(resp.push, ("ping", "behind", "cut-off"))
 
 
 def hello(session: RedisSession, command: Command) -> None:
@@ -49,6 +50,7 @@ class NativeSession:
         self._client, self._db, self._silence = client, db, silence
         self._feeds = NativeFeeds(connection, db)
         self._floor = self._retired = 0
+        self._timeout, self._timeout_text = MAX_TIMEOUT, b""  # of the requests in the batches being gathered
         self._open = self._open_bytes = 0  # requests taken and not yet answered
         self._deferred: list[Command] = []  # those that wait for the outbox to empty
         self._waiters: dict[int, Waiter] = {}
@@ -78,7 +80,7 @@ class NativeSession:
         for command in commands:
             if signal := self._signals.get(command[0]):
                 self._signal(signal, command)
-            elif len(command) < 3 or not (command[1].isdigit() and command[2].isdigit()) or len(command[1]) > 18:
+            elif len(command) < 3 or not (command[1].isdigit() and command[2].isdigit()) or len(command[1]) > 15:
                 self._break_off(f"{shown(command[0])} is not followed by a request's id and timeout")
             else:
                 try:
@@ -87,11 +89,7 @@ class NativeSession:
                     self._answer(int(command[1]), error)
             if not self._connection.open:
                 break
-        if reads.ops:
-            self._open += len(reads.ops)
-            self._node.read(reads.ops, partial(self._finish, reads))
-        if writes.ops:
-            self._write(writes)
+        self._submit(reads, writes)
 
     def drained(self) -> None:
         if self._deferred:
@@ -118,40 +116,71 @@ class NativeSession:
             if self._connection.outbox_size > MAX_OPEN_BYTES:
                 self._connection.cut_off("it sends requests and reads no replies")
             raise Overloaded("this connection has too many requests under way")
+        if command[2] != self._timeout_text:
+            self._set_timeout(command[2], reads, writes)
         if self._deferred or (self._connection.outbox_size and self._connection.backed_up):
             self._deferred.append(command)
             self._open += 1
             self._open_bytes += sum(map(len, command))
         elif read := READS.get(name):
             # After a write of the same read, it goes with that write, and so sees it.
-            (writes if writes.ops and not self._node.may_hold else reads).add(id, *read(self._db, command[3:]))
+            (writes if writes.used and not self._node.may_hold else reads).add(id, *read(self._db, command[3:]))
         elif write := WRITES.get(name):
             op, reply = write(self._db, command[3:])
             writes.add(id, ops.Once(self._client, id, self._floor, op), reply)
             writes.size += sum(map(len, command))
+            writes.used = True
             if self._node.may_hold:
-                self._write(writes.hand_over(), min(number(command[2]) / 1000, MAX_TIMEOUT))
+                self._write(writes.hand_over())
         elif request := self._feeds.requests.get(name):
             self._open += 1
+            self._feeds.timeout = self._timeout
             task = self._loop.create_task(self._await(id, request(id, command[3:])))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
         else:
             raise Invalid(f"unknown command {shown(name)}")
 
-    def _write(self, batch: _Batch, timeout: float = MAX_TIMEOUT) -> None:
+    def _set_timeout(self, text: bytes, reads: _Batch, writes: _Batch) -> None:
+        """A batch has one timeout, so it takes only requests whose own are about the same."""
+        timeout = min(number(text) / 1000, MAX_TIMEOUT)
+        if abs(timeout - self._timeout) > min(timeout / 20, 0.1):
+            self._submit(reads.hand_over(), writes.hand_over())
+            self._timeout = timeout
+        self._timeout_text = text
+
+    def _submit(self, reads: _Batch, writes: _Batch) -> None:
+        if reads.ops:
+            self._open += len(reads.ops)
+            self._node.read(reads.ops, partial(self._finish, reads), self._timeout, partial(self._answer_early, reads))
+        if writes.ops:
+            self._write(writes)
+
+    def _write(self, batch: _Batch) -> None:
         self._open += len(batch.ops)
         self._open_bytes += batch.size
         handlers = self._feeds.handlers(batch.ids[-1]) if self._node.may_hold else ()
-        if waiter := self._node.write(batch.ops, partial(self._finish, batch), timeout, self._feeds.caller, handlers):
+        done, early = partial(self._finish, batch), partial(self._answer_early, batch)
+        if waiter := self._node.write(batch.ops, done, self._timeout, self._feeds.caller, handlers, early):
             self._waiters[batch.ids[0]] = waiter
 
     def _finish(self, batch: _Batch, results: list[Any]) -> None:
         self._open -= len(results)
         self._open_bytes -= batch.size
         self._waiters.pop(batch.ids[0], None)
+        if batch.answered:
+            self._answer_early(batch, dict(enumerate(results)))
+        else:
+            self._reply(zip(batch.ids, batch.replies, results, strict=True))
+
+    def _answer_early(self, batch: _Batch, results: dict[int, Any]) -> None:
+        news = results.keys() - batch.answered
+        batch.answered = batch.answered | news
+        self._reply((batch.ids[index], batch.replies[index], results[index]) for index in sorted(news))
+
+    def _reply(self, answers: Iterable[tuple[int, MakeReply, Any]]) -> None:
         frames: list[bytes] = []
-        for id, make, result in zip(batch.ids, batch.replies, results, strict=True):
+        for id, make, result in answers:
             reply = resp.error(failures.to_text(result)) if isinstance(result, Error) else make(result)
             if isinstance(reply, bytes):
                 frames.append(b"*2\r\n:%d\r\n%b" % (id, reply))
@@ -198,7 +227,8 @@ class NativeSession:
             connection.cut_off(f"its client was silent for {self._silence:g} s")
             return
         if not connection.outbox_size:
-            connection.write(_PING)
+            standing = self._node.peers.standing
+            connection.write(_PING if standing.lag < _BEHIND_AFTER else _CUT_OFF if standing.cut_off else _BEHIND)
         if self._retired < self._floor:
             self._retired = self._floor
             self._node.engine.write([ops.Retire(self._client, self._floor)], ignore)
@@ -206,13 +236,17 @@ class NativeSession:
 
 
 class _Batch:
-    __slots__ = ("ids", "ops", "replies", "size")
+    __slots__ = ("answered", "ids", "ops", "replies", "size", "used")
 
     def __init__(self) -> None:
         self.ids: list[int] = []
         self.ops: list[ops.Op] = []
         self.replies: list[MakeReply] = []
         self.size = 0
+        self.used = False
+        """Whether it has had a write, even one since handed over."""
+        self.answered: frozenset[int] = frozenset()
+        """The requests answered ahead of the rest."""
 
     def add(self, id: int, op: ops.Op, reply: MakeReply) -> None:
         self.ids.append(id)

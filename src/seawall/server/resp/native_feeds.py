@@ -1,15 +1,17 @@
 """A native connection's feeds, and its requests about receivers."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, cast
 
 import msgspec
 
-from seawall.engine.contract import TOPICS, LogId
+from seawall.engine.contract import TIMEOUT, TOPICS
 from seawall.errors import Closed, Invalid
 from seawall.events import Policy
 from seawall.feeds.policies import POLICIES
 from seawall.feeds.window import Window
+from seawall.node.node import Start
 from seawall.node.rules import Wish
 from seawall.node.subscription import Caller, Subscription
 from seawall.server.resp.connection import Connection
@@ -17,9 +19,7 @@ from seawall.server.resp.native_requests import MAX_TTL, exactly, map_name, numb
 from seawall.wire import resp
 from seawall.wire.framing import NativeFraming
 from seawall.wire.limits import MAX_LABEL
-from seawall.wire.names import shown
-
-RECEIVERS_PER_PAGE = 1000
+from seawall.wire.names import readable, shown
 
 _LABELS = (b"name", b"role", b"durable")
 _OPTIONS = (*_LABELS, b"on_slow", b"max_lag", b"max_age", b"since", b"claim", b"paused", b"window")
@@ -35,6 +35,8 @@ class NativeFeeds:
         self._ids: dict[Subscription, int] = {}
         self._opening: dict[int, bool] = {}  # and whether each starts paused
         self._awaited: dict[Subscription, int] = {}  # the latest write of each one's handler
+        self.timeout = TIMEOUT
+        """Of the request that is being taken."""
         self.requests: dict[bytes, Callable[[int, list[bytes]], Answer]] = {
             b"SW.SUBSCRIBE": lambda id, arguments: self._open(id, TOPICS, arguments),
             b"SW.WATCH": lambda id, arguments: self._open(id, db, arguments),
@@ -90,13 +92,14 @@ class NativeFeeds:
         wish, window = _read_wish(options), Window(number(options.get(b"window", b"0")))
         claim = number(options.get(b"claim", b"0"))
         self._opening[id] = options.get(b"paused") == b"1"
-        return self._attach(id, log, wish, window, options.get(b"since"), options.get(b"durable"), claim)
+        since, durable = options.get(b"since"), options.get(b"durable")
+        return self._attach(
+            id, wish, window, partial(self._node.prepare, log, wish, since, durable, claim, self.timeout)
+        )
 
-    async def _attach(
-        self, id: int, log: LogId, wish: Wish, window: Window, since: bytes | None, durable: bytes | None, claim: int
-    ) -> resp.Value:
+    async def _attach(self, id: int, wish: Wish, window: Window, prepare: Callable[[], Awaitable[Start]]) -> resp.Value:
         try:
-            start = await self._node.prepare(log, wish, since, durable, claim)
+            start = await prepare()
         except BaseException:
             self._opening.pop(id, None)
             raise
@@ -127,7 +130,8 @@ class NativeFeeds:
         return int(subscription is not None)
 
     async def _receivers(self, arguments: list[bytes]) -> bytes:
-        return msgspec.json.encode(self._node.receivers(number(exactly(1, arguments)[0]), RECEIVERS_PER_PAGE))
+        node, after = exactly(2, arguments)
+        return msgspec.json.encode(await self._node.roster.page(readable(node), number(after)))
 
     async def _durables(self) -> bytes:
         return msgspec.json.encode(await self._node.durables.all())

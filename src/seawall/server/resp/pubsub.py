@@ -9,7 +9,6 @@ from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from seawall.engine import contract as ops
-from seawall.node.calls import call
 from seawall.node.following import Followed
 from seawall.node.node import Start
 from seawall.node.patterns import PatternSubscription
@@ -60,14 +59,14 @@ class Subscriber:
             raise Refusal(f"ERR a node may have {MAX_PATTERNS:,} patterns")
         for pattern in patterns:
             glob.matcher(pattern)
+        await registry.prepare(patterns)
         for pattern in patterns:
-            if pattern not in self.patterns:
+            if pattern not in self.patterns and self._session.connection.open:
                 wish, attach = self._wish(), partial(self._attach, pattern)
                 policy = self._node.rules.terms("topic", pattern, wish).policy
                 self.patterns[pattern] = PatternSubscription(pattern, self._caller, wish, policy, attach)
                 self._node.add_pattern(self.patterns[pattern])
             self._confirm(b"psubscribe", pattern)
-        await call(self._node.engine.write, registry.follow())
 
     def unsubscribe(self, topics: list[bytes]) -> None:
         self._leave(b"unsubscribe", topics or list(self.channels), self._drop_channel)

@@ -1,0 +1,222 @@
+"""Takes jobs, queues their groups by partition, and ends each with its results or by its deadline."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable, Iterable, Sequence
+from struct import Struct
+from time import monotonic
+from typing import Any
+
+from hiredis import ReplyError
+
+from seawall.engine.bounds import Bounds
+from seawall.engine.valkey.address import Address
+from seawall.engine.valkey.connection import Argument
+from seawall.engine.valkey.jobs import PENDING, Group, Job
+from seawall.engine.valkey.partitions import PARTITIONS, Partition, Queue
+from seawall.engine.valkey.routes import Routes
+from seawall.errors import Error, Full, OutcomeUnknown, Overloaded, Unavailable
+from seawall.wire import failures
+from seawall.wire.limits import MIB
+
+log = logging.getLogger("seawall.engine")
+
+TICK = 0.05
+MAX_QUEUED = 256 * MIB
+"""For all partitions. One whose shard is in trouble may start no more once a quarter is taken."""
+
+NOTHING_DONE = ": nothing was done"
+MAYBE_DONE = ": the write may or may not have been applied"
+
+News = list[tuple[Partition, int, list[Any]]]
+"""For each partition, the era and the log entries of a confirmed call."""
+
+_header = Struct(">dddd").pack
+_trailer = Struct(">ddddddB").unpack
+
+
+class Dispatcher:
+    def __init__(self, address: Address, bounds: Bounds, node: bytes, now: Callable[[], int]) -> None:
+        self.partitions = [Partition(index, address.prefix) for index in range(PARTITIONS)]
+        self.routes = Routes(self, address)
+        self.now = now
+        self.copies = 1
+        self.started = False
+        self.unfit = ""
+        """Why no data may be written, if Valkey is set up so as to lose it."""
+        self.jobs: dict[Job, None] = {}
+        self.on_news: Callable[[News], None] = lambda news: None
+        self.on_lost: Callable[[Partition], None] = lambda partition: None
+        ages = round(bounds.history_age * 1e6), round(bounds.spool_age * 1e6)
+        self._header_end = Struct(">ddd").pack(bounds.history_bytes, *ages) + node
+        self._queued = 0
+        self._timer = asyncio.get_running_loop().call_later(TICK, self._tick)
+
+    def submit(self, job: Job) -> None:
+        """`job.done` is called later, never from here."""
+        if not job.left:
+            asyncio.get_running_loop().call_soon(job.done, job.results)
+            return
+        self.jobs[job] = None
+        crowded = self._queued > MAX_QUEUED // 4 and job.deadline < math.inf
+        if crowded and (cause := self._no_room(job)):
+            self._queued += sum(group.size for group in job.groups.values())
+            refusal = Overloaded(f"{cause}, and the node has no room for more that waits: nothing was done", 1)
+            asyncio.get_running_loop().call_soon(self.fail, list(job.groups.values()), refusal)
+            return
+        for partition, group in job.groups.items():
+            self._queued += group.size
+            queue = partition.writes if job.writes else partition.reads
+            queue.groups.append(group)
+            if len(queue.groups) == 1:
+                self.wake(queue)
+
+    def ask(
+        self, partition: Partition, step: bytes, arguments: Sequence[Argument], then: Callable[[Any], None]
+    ) -> None:
+        """Runs one read of the engine's own, however long that takes."""
+        job = Job(False, math.inf)
+        job.read(partition, step, arguments)
+        job.done = lambda results: then(results[0])
+        self.submit(job)
+
+    def order(
+        self,
+        partition: Partition,
+        step: bytes,
+        arguments: Sequence[Argument],
+        then: Callable[[Any], None] | None = None,
+    ) -> None:
+        """Runs one write of the engine's own, however long that takes."""
+        job = Job(True, math.inf)
+        job.write(partition, step, arguments)
+        job.done = lambda results: then(results[0]) if then else None
+        self.submit(job)
+
+    async def run(self, job: Job) -> list[Any]:
+        """The job's results. Raises the first error among them."""
+        answer: asyncio.Future[list[Any]] = asyncio.get_running_loop().create_future()
+        job.done = lambda results: None if answer.done() else answer.set_result(results)
+        self.submit(job)
+        for result in await answer:
+            if isinstance(result, Error):
+                raise result
+        return answer.result()
+
+    def wake(self, queue: Queue) -> None:
+        partition = queue.partition
+        if shard := partition.shard:
+            (shard.writes if queue is partition.writes else shard.reads).wake(queue)
+
+    def wake_all(self) -> None:
+        for partition in self.partitions:
+            for queue in (partition.reads, partition.writes):
+                while queue.groups and not queue.groups[0].arguments:
+                    queue.groups.popleft()
+                queue.resting = False
+                if queue.groups:
+                    self.wake(queue)
+
+    def trouble(self, partition: Partition) -> str:
+        if not partition.shard:
+            return f"no server of the Valkey cluster has slot {partition.slot}"
+        return partition.shard.trouble or partition.refusal
+
+    def close(self) -> None:
+        self._timer.cancel()
+        self.routes.close()
+
+    def _tick(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(TICK, self._tick)
+        now = monotonic()
+        for job in list(self.jobs):
+            if job.deadline <= now:
+                self._give_up(job)
+            elif job.late:
+                job.late()
+        self.wake_all()
+        if any(map(self.trouble, self.partitions)):
+            self.routes.refresh_soon()
+
+    def _give_up(self, job: Job) -> None:
+        for group in list(job.groups.values()):
+            cause = self.trouble(group.partition) or "Valkey did not answer in time"
+            if job.writes and (group.sent or group.uncertain):
+                self.fail([group], OutcomeUnknown(cause + MAYBE_DONE))
+            else:
+                self.fail([group], Unavailable(cause + NOTHING_DONE))
+
+    # For the lanes
+
+    def header(self, run: int, partition: Partition, floor: int) -> bytes:
+        return _header(run, partition.confirmed, partition.era, floor) + self._header_end
+
+    def fail(self, groups: Iterable[Group], error: Error) -> None:
+        for group in groups:
+            self._end(group, [error] * len(group.places))
+
+    def settle(self, calls: list[tuple[Queue, list[Group], Any]], wrote: bool, sent_at: int, answered_at: int) -> None:
+        """Takes the replies to a round. Followers hear of its events before its writers are answered."""
+        news: News = []
+        good = []
+        for queue, groups, (results, entries, trailer) in calls:
+            partition = queue.partition
+            now, seen, era, due, log_bytes, pattern_nodes, lost = map(int, _trailer(trailer))
+            partition.skew = max(now - answered_at, min(partition.skew, now - sent_at))
+            partition.due, partition.log_bytes, partition.refusal = due, log_bytes, ""
+            if lost:
+                partition.confirmed = partition.era = 0
+                self.on_lost(partition)
+            if wrote or self.copies == 1:
+                partition.confirmed, partition.era = max(partition.confirmed, seen), max(partition.era, era)
+                partition.pattern_nodes = pattern_nodes
+            elif seen > partition.confirmed:
+                self._read_again(partition, groups)
+                continue
+            if entries:
+                news.append((partition, era, entries))
+            good.append((groups, results))
+        if news:
+            self.on_news(news)
+        for groups, results in good:
+            if ReplyError in map(type, results):
+                results = [self._error(groups[0], each) if type(each) is ReplyError else each for each in results]
+            remaining = iter(results)
+            for group in groups:
+                self._end(group, remaining)
+
+    def _read_again(self, partition: Partition, groups: list[Group]) -> None:
+        """They saw a write that may yet be undone. Among the writes, they are answered once it cannot be."""
+        for group in groups:
+            group.sent = False
+            group.first = partition.requests + 1
+        partition.writes.groups += groups
+        self.wake(partition.writes)
+
+    def _end(self, group: Group, results: Iterable[Any]) -> None:
+        job, places = group.job, group.places
+        for place, result in zip(places, results):  # noqa: B905  (`results` may go on to the next group's)
+            if job.results[place] is PENDING:
+                job.results[place] = result
+        if group.arguments:
+            group.arguments = []
+            self._queued -= group.size
+            job.left -= 1
+            if not job.left:
+                del self.jobs[job]
+                job.groups.clear()
+                try:
+                    job.done(job.results)
+                except Exception:
+                    log.exception("an acknowledgement failed")  # the other jobs still get theirs
+
+    def _error(self, group: Group, reply: ReplyError) -> Error:
+        if (text := str(reply)) == "FULL of data":
+            where = group.partition.shard and group.partition.shard.endpoint
+            return Full(f"Valkey at {where} has reached its maxmemory: delete some data, or raise that")
+        return failures.from_text(text)
+
+    def _no_room(self, job: Job) -> str:
+        cause = next(filter(None, map(self.trouble, job.groups)), "")
+        return cause or ("Valkey is behind" if self._queued > MAX_QUEUED else "")

@@ -1,0 +1,154 @@
+"""Puts the Valkey engine together. docs/architecture.md follows a write through it."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+from collections.abc import Sequence
+from time import monotonic
+
+from seawall.engine import contract as ops
+from seawall.engine.bounds import Bounds
+from seawall.engine.clock import Clock
+from seawall.engine.valkey import charter
+from seawall.engine.valkey.address import Address
+from seawall.engine.valkey.batches import Batch
+from seawall.engine.valkey.channels import Channels
+from seawall.engine.valkey.dispatcher import TICK, Dispatcher
+from seawall.engine.valkey.following import Following
+from seawall.engine.valkey.jobs import Job
+from seawall.engine.valkey.log_plans import LogPlans
+from seawall.engine.valkey.map_plans import MapPlans
+from seawall.engine.valkey.partitions import Partition
+from seawall.engine.valkey.repair import TOOK_BACK
+from seawall.engine.valkey.upkeep import POLL_EVERY, Upkeep
+from seawall.errors import Error
+
+log = logging.getLogger("seawall.engine")
+
+CLOSE_SECONDS = 2.0
+_TICKS_PER_PIN = 40
+
+
+class ValkeyEngine:
+    def __init__(self, address: Address, bounds: Bounds, ring_bytes: int) -> None:
+        """`ring_bytes` bounds the changes held for watchers that lag. `open` must be awaited before `start`."""
+        self.node = secrets.token_hex(4)
+        self._clock = Clock()
+        self.now = self._clock.now
+        self._dispatcher = dispatcher = Dispatcher(address, bounds, self.node.encode(), self.now)
+        self._shards = dispatcher.routes.shards
+        self._channels = Channels(dispatcher.routes, dispatcher.partitions, address.db, self._may_have_missed)
+        self._following = following = Following(dispatcher, self._channels, ring_bytes)
+        self._upkeep = Upkeep(dispatcher, following, bounds)
+        self._planners = MapPlans(dispatcher).planners | LogPlans(dispatcher, following, self._upkeep).planners
+        self.pin, self.release = following.pin, following.release
+        self._ticks = 0
+        self._timer = asyncio.get_running_loop().call_later(TICK, self._tick)
+        self._charter_keeper: asyncio.Task[None] | None = None
+        dispatcher.on_lost = self._lost
+
+    @property
+    def copies(self) -> int:
+        return self._dispatcher.copies
+
+    async def open(self, copies: int | None = None) -> None:
+        """Joins the fabric, or makes it. `copies` must be what the fabric has stored."""
+        try:
+            await charter.join(self._dispatcher, copies)
+        except BaseException:
+            self._stop()
+            raise
+
+    def start(self, listener: ops.Listener) -> None:
+        self._following.listener = listener
+        self._dispatcher.started = True
+        for partition in self._dispatcher.partitions:
+            for name in (b"nodes", b"node:" + self.node.encode()):
+                self._channels.subscribe(partition, name, listener.told)
+        self._upkeep.tick()
+        self._charter_keeper = asyncio.create_task(charter.follow(self._dispatcher))
+        if self.copies == 1:
+            log.warning("this fabric keeps one copy, so %s", charter.ONE_COPY)
+
+    def describe(self) -> dict[str, int | str]:
+        shards = self._shards.values()
+        return {
+            "engine": "valkey",
+            "node": self.node,
+            "copies": self.copies,
+            "shards": len(shards),
+            "shards_in_trouble": sum(bool(shard.trouble) for shard in shards),
+            "used_memory": sum(int(shard.info.get("used_memory", 0)) for shard in shards),
+            "maxmemory": sum(int(shard.info.get("maxmemory", 0)) for shard in shards),
+            "logs_followed": len(self._following.logs),
+            "log_bytes": sum(partition.log_bytes for partition in self._dispatcher.partitions),
+            "log_cap": sum(map(self._upkeep.cap, shards)),
+        }
+
+    def standing(self) -> ops.Standing:
+        stalest = min(self._upkeep.keepers, key=lambda keeper: keeper.polled_at)
+        lag = max(self._following.repair.lag(), monotonic() - stalest.polled_at - POLL_EVERY - TICK, 0)
+        shards = self._shards.values()
+        return ops.Standing(
+            lag=lag,
+            reason=self._dispatcher.trouble(stalest.partition),
+            cut_off=not any(shard.responsive for shard in shards),
+            replicas={at: replica for shard in shards for at, replica in shard.replicas.by_address.items()},
+        )
+
+    def tell(self, message: bytes, node: str = "") -> None:
+        for partition in self._dispatcher.partitions:
+            if partition.shard and partition.shard.responsive and not partition.refusal:
+                self._channels.publish([(partition, b"node:" + node.encode() if node else b"nodes", message)])
+                return
+
+    def read(
+        self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = ops.TIMEOUT, early: ops.Early | None = None
+    ) -> None:
+        Batch(False, done, timeout, early).run(self._dispatcher, self._planners, batch)
+
+    def write(
+        self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = ops.TIMEOUT, early: ops.Early | None = None
+    ) -> None:
+        Batch(True, done, timeout, early).run(self._dispatcher, self._planners, batch)
+
+    async def close(self) -> None:
+        """Gives up the node's leases, behind whatever is still to be written."""
+        leaving = Job(True, monotonic() + CLOSE_SECONDS)
+        for partition in self._dispatcher.partitions if self._dispatcher.started else ():
+            leaving.write(partition, b"lease", (0, 0))
+        self._dispatcher.started = False
+        try:
+            with contextlib.suppress(Error):
+                await self._dispatcher.run(leaving)
+        finally:
+            self._stop()
+
+    def _stop(self) -> None:
+        self._timer.cancel()
+        if self._charter_keeper:
+            self._charter_keeper.cancel()
+        self._dispatcher.close()
+
+    def _tick(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(TICK, self._tick)
+        self._ticks += 1
+        self._clock.follow_wall_clock()
+        self._channels.tick()
+        if self._dispatcher.started:
+            unfit = next(filter(None, (charter.unfit(shard, self.copies) for shard in self._shards.values())), "")
+            if unfit and not self._dispatcher.unfit:
+                log.error("writes are refused: %s", unfit)
+            self._dispatcher.unfit = unfit
+            self._upkeep.tick()
+            self._following.tick(raise_pins=self._ticks % _TICKS_PER_PIN == 0)
+
+    def _may_have_missed(self) -> None:
+        self._upkeep.poll_soon()
+
+    def _lost(self, partition: Partition) -> None:
+        if self._dispatcher.started:
+            log.error("%s, in slot %d", TOOK_BACK, partition.slot)
+            self._upkeep.keepers[partition.index].lost()
+            self._following.break_all(partition, TOOK_BACK)

@@ -1,0 +1,152 @@
+"""Sends a shard's reads, or its writes, in rounds: one call for each partition that has work, and one round at a time.
+
+A round of writes ends with `WAIT` on the same connection, and nothing of it is believed until enough replicas have it.
+Whatever is cut short is sent again, to whichever server then has the partition, where its receipts make that safe.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from typing import TYPE_CHECKING, Any
+
+from hiredis import ReplyError
+
+from seawall.engine.valkey import scripts
+from seawall.engine.valkey.connection import Argument, Connection, pack
+from seawall.engine.valkey.jobs import Group
+from seawall.engine.valkey.partitions import Queue
+from seawall.errors import OutcomeUnknown, Unavailable
+
+if TYPE_CHECKING:
+    from seawall.engine.valkey.dispatcher import Dispatcher
+    from seawall.engine.valkey.shard import Shard
+
+log = logging.getLogger("seawall.engine")
+
+CALL_BYTES = 512 * 1024
+ROUND_BYTES = 8 * 1024 * 1024
+WAIT_MS = 250
+FIRST_NUDGE = 0.002
+
+Call = tuple[Queue, list[Group]]
+
+
+class Lane:
+    def __init__(self, dispatcher: Dispatcher, shard: Shard, writes: bool) -> None:
+        self.connection: Connection | None = None
+        self.copies_short = ""
+        """Why the round that is out is not confirmed, once that has taken a while."""
+        self._dispatcher, self._shard, self._writes = dispatcher, shard, writes
+        self._script = scripts.WRITE if writes else scripts.READ
+        self._loop = asyncio.get_running_loop()
+        self._ready: dict[Queue, None] = {}
+        self._round: list[Call] = []
+        self._replies: list[Any] = []
+        self._sent_at = self._answered_at = 0
+        self._due = False
+        self._nudge: asyncio.TimerHandle | None = None
+
+    def wake(self, queue: Queue) -> None:
+        self._ready[queue] = None
+        if not (self._due or self._round):
+            self._due = True
+            self._loop.call_soon(self._send)
+
+    def _send(self) -> None:
+        self._due = False
+        connection, shard = self.connection, self._shard
+        if self._round or not connection:
+            return
+        commands, room = [], ROUND_BYTES
+        for queue in list(self._ready):
+            del self._ready[queue]
+            if queue.partition.shard is shard and not (queue.out or queue.resting) and (groups := _take(queue)):
+                self._round.append((queue, groups))
+                commands.append(self._command(queue, groups))
+                if (room := room - len(commands[-1])) <= 0:
+                    break
+        if not commands:
+            return
+        self._sent_at, self._replies = self._dispatcher.now(), []
+        if self._writes and (replicas := self._dispatcher.copies - 1):
+            commands.append(pack(("WAIT", replicas, WAIT_MS)))
+            self._nudge = self._loop.call_later(FIRST_NUDGE, self._hurry, FIRST_NUDGE)
+        connection.send(commands, self._answered)
+
+    def _command(self, queue: Queue, groups: list[Group]) -> bytes:
+        partition = queue.partition
+        script = scripts.WRITE_WHEN_FULL if self._writes and self._shard.full else self._script
+        header = self._dispatcher.header(self._shard.run, partition, groups[0].first)
+        command: list[Argument] = [b"EVALSHA", script.sha, b"1", partition.prefix, header]
+        for group in groups:
+            command += group.arguments
+        return pack(tuple(command))
+
+    def _hurry(self, delay: float) -> None:
+        """Valkey sometimes sits on a `WAIT` for 40 ms, until its next write."""
+        self._shard.nudge(self._round[0][0].partition)
+        self._nudge = self._loop.call_later(4 * delay, self._hurry, 4 * delay) if delay < 0.03 else None
+
+    def _answered(self, replies: list[Any] | None) -> None:
+        if self._nudge:
+            self._nudge.cancel()
+            self._nudge = None
+        if replies is None:
+            self._end(confirmed=False)
+            return
+        if not self._replies:
+            self._answered_at = self._dispatcher.now()
+            self._replies, replies = replies[: len(self._round)], replies[len(self._round) :]
+        replicas = self._dispatcher.copies - 1
+        if not replies or (type(replies[0]) is int and replies[0] >= replicas):
+            self._end(confirmed=True)
+        elif type(replies[0]) is int and self.connection and list in map(type, self._replies):
+            self.copies_short = (
+                f"the shard at {self._shard.endpoint} has too few copies: "
+                f"a write needs {replicas + 1}, and only {replies[0] + 1} took it"
+            )
+            self.connection.send([pack(("WAIT", replicas, WAIT_MS))], self._answered)
+        else:
+            self._shard.refused(self._round[0][0].partition, str(replies[0]))
+            self._end(confirmed=False)
+
+    def _end(self, confirmed: bool) -> None:
+        calls, self._round, self.copies_short = self._round, [], ""
+        dispatcher, answered = self._dispatcher, []
+        for (queue, groups), reply in zip(calls, self._replies or [None] * len(calls), strict=True):
+            queue.out = False
+            if type(reply) is not ReplyError:
+                if confirmed:
+                    answered.append((queue, groups, reply))
+                else:
+                    _put_back(queue, groups, uncertain=self._writes)
+            elif "user_script" in str(reply):
+                log.error("a script failed on Valkey at %s: %s", self._shard.endpoint, reply)
+                failure = OutcomeUnknown if self._writes else Unavailable
+                dispatcher.fail(groups, failure(f"Valkey at {self._shard.endpoint} says: {reply}"))
+            else:
+                queue.resting = not self._shard.refused(queue.partition, str(reply))
+                _put_back(queue, groups, uncertain=False)
+        dispatcher.settle(answered, self._writes, self._sent_at, self._answered_at)
+        for queue in [*self._ready, *(queue for queue, _ in calls)]:
+            if queue.groups:
+                dispatcher.wake(queue)
+
+
+def _take(queue: Queue) -> list[Group]:
+    groups, waiting, room = [], queue.groups, CALL_BYTES
+    while waiting and room > 0:
+        group = waiting.popleft()
+        if group.arguments:
+            group.sent = queue.out = True
+            groups.append(group)
+            room -= group.size + group.reply
+    return groups
+
+
+def _put_back(queue: Queue, groups: list[Group], uncertain: bool) -> None:
+    for group in groups:
+        group.sent = False
+        group.uncertain |= uncertain
+    queue.groups.extendleft(reversed(groups))

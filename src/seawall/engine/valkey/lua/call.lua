@@ -1,0 +1,77 @@
+-- One call: some steps on one partition, run as one atomic script. This part reads the header and the partition's
+-- state, and run.lua ends the call. docs/architecture.md lists the keys.
+--
+-- KEYS[1] is what the partition's keys start with, and never exists. So Valkey refuses the whole call while the slot is
+-- being moved key by key, and a call never sees half of a partition.
+
+local call, pack, unpack_struct, format = redis.call, struct.pack, struct.unpack, string.format
+local PREFIX = KEYS[1]
+local STATE = '>ddddddddddddd'
+local NEVER = 2 ^ 53
+
+local run, confirmed, known_era, node_floor, history_bytes, history_age, spool_age, node_at =
+  unpack_struct('>ddddddd', ARGV[1])
+local node = ARGV[1]:sub(node_at)
+
+local time = call('TIME')
+local now = time[1] * 1000000 + time[2]
+local now_ms = math.floor(now / 1000)
+
+local stored = call('GET', PREFIX .. 'state') or pack(STATE, 0, 0, 0, 0, 0, 0, 0, 0, NEVER, 0, 0, 0, 0)
+local last, -- the last stamp given out
+  born, -- the stamp at which a key was last made
+  gone, -- and at which one was last deleted or given a TTL
+  safe, -- a stamp up to which everything is known to be replicated
+  era, -- the stamp at which this server's process first wrote here
+  era_run, -- which process that is
+  previous_era,
+  previous_last, -- the last stamp that it inherited
+  due, -- when there are next chores
+  log_bytes,
+  watched, -- how many maps are followed
+  pattern_nodes,
+  cursor_count = unpack_struct(STATE, stored)
+
+-- Whether something that the node saw confirmed is not here, as after a second fault.
+local lost = confirmed > last
+if known_era > 0 and known_era ~= era then
+  lost = lost or known_era ~= previous_era or confirmed > previous_last
+end
+if confirmed > safe and not lost then
+  safe = confirmed
+end
+
+if WRITES then
+  local first = math.max(now, last + 1)
+  if run ~= era_run then
+    era, era_run, previous_era, previous_last = first, run, era, last
+  end
+  last = first
+end
+
+local steps = {}
+local seen = 0 -- the newest stamp on which the results depend
+
+local function see(stamp)
+  if stamp > seen then
+    seen = stamp
+  end
+end
+
+local function next_stamp()
+  last = last + 1
+  return last
+end
+
+local function chores_at(stamp)
+  if stamp < due then
+    due = stamp
+  end
+end
+
+-- Lua's `unpack` fails at a few thousand items.
+local function call_with_all(command, key, items)
+  for first = 1, #items, 2000 do
+    call(command, key, unpack(items, first, math.min(first + 1999, #items)))
+  end
+end

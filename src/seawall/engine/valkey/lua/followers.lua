@@ -1,0 +1,106 @@
+-- The nodes that use this partition, each under a lease, and the logs that they follow, each with its pin.
+
+local function pins_of(log)
+  return log.followers > 0 and cmsgpack.unpack(call('HGET', PREFIX .. 'followers', log.name)) or {}
+end
+
+local function delete_log(log)
+  call('UNLINK', PREFIX .. 'log:' .. log.name)
+  for _, hash in ipairs({ 'logs', 'followers' }) do
+    call('HDEL', PREFIX .. hash, log.name)
+  end
+  for _, set in ipairs({ 'visits', 'sizes', 'recent' }) do
+    call('ZREM', PREFIX .. set, log.name)
+  end
+  watched = watched - call('SREM', PREFIX .. 'watched', log.name)
+  log_bytes = log_bytes - log.held
+  logs[log.name], log.deleted = false, true
+end
+
+-- A map's changes are logged only while someone follows it.
+local function save_pins(log, pins)
+  touch(log)
+  log.followers = 0
+  for _ in pairs(pins) do
+    log.followers = log.followers + 1
+  end
+  if log.followers > 0 then
+    call('HSET', PREFIX .. 'followers', log.name, cmsgpack.pack(pins))
+  elseif is_topic(log.name) then
+    call('HDEL', PREFIX .. 'followers', log.name)
+    log.used = last
+  else
+    delete_log(log)
+  end
+end
+
+function steps.follow(at)
+  local log = ensure_log(ARGV[at])
+  if log.count > 0 then
+    write_entry(log)
+  end
+  if not is_topic(log.name) then
+    watched = watched + call('SADD', PREFIX .. 'watched', log.name)
+  end
+  local pins = pins_of(log)
+  pins[node] = pins[node] or log.head
+  save_pins(log, pins)
+  return { extent_of(log), era, last }
+end
+
+-- With no number, the node stops following.
+function steps.pin(at)
+  local log = find_log(ARGV[at])
+  if log then
+    local pins = pins_of(log)
+    pins[node] = tonumber(ARGV[at + 1])
+    save_pins(log, pins)
+  end
+  return 0
+end
+
+-- Renews the node's lease, or with a length of 0 ends it, and drops those that have run out.
+-- Gives whether it still had one, the partition's last stamp, and about how many nodes there are.
+function steps.lease(at)
+  local nodes, length = PREFIX .. 'nodes', tonumber(ARGV[at])
+  local had = 1 - call('HSET', nodes, node, pack('>dB', now + length, tonumber(ARGV[at + 1])))
+  local leases = call('HGETALL', nodes)
+  pattern_nodes = 0
+  for i = 1, #leases, 2 do
+    local ends, has_patterns = unpack_struct('>dB', leases[i + 1])
+    if ends <= now then
+      call('HDEL', nodes, leases[i])
+    else
+      pattern_nodes = pattern_nodes + has_patterns
+    end
+  end
+  return { had, last, #leases / 2 }
+end
+
+-- Gives the stamp to ask from next time, and the extents of the node's logs that changed after the one given. With no
+-- lease, it gives nothing: the node may have missed anything.
+function steps.poll(at)
+  local lease = call('HGET', PREFIX .. 'nodes', node)
+  if not lease then
+    return false
+  end
+  local has_patterns = lease:byte(9) == 1
+  local found = { math.max(tonumber(ARGV[at]), safe) }
+  local changed = call('ZRANGEBYSCORE', PREFIX .. 'recent', '(' .. ARGV[at], '+inf', 'WITHSCORES')
+  for i = 1, #changed, 2 do
+    local log, stamp = find_log(changed[i]), tonumber(changed[i + 1])
+    if log and ((has_patterns and is_topic(log.name)) or pins_of(log)[node]) then
+      found[1], found[#found + 1] = math.max(found[1], stamp), extent_of(log)
+      see(stamp)
+    end
+  end
+  return found
+end
+
+-- What is stored of the fabric itself. A value given is stored if there is none, or if the next argument is 1.
+function steps.fabric(at, stop)
+  if at < stop then
+    call(ARGV[at + 1] == '1' and 'SET' or 'SETNX', PREFIX .. 'fabric', ARGV[at])
+  end
+  return call('GET', PREFIX .. 'fabric')
+end

@@ -1,0 +1,110 @@
+-- Logs: a stream for each topic, and for each followed map's changes in this partition.
+--
+-- All that a call adds to a log is one entry, or a few if it is large. An entry's id is the number of its last event,
+-- and its body is each event's key and value in MessagePack.
+
+local LOG, ENTRY = '>dddddddddd', '>ddddd'
+local ENTRY_BYTES, ECHO_BYTES, MAP_HISTORY_AGE = 384 * 1024, 1024 * 1024, 60 * 1000000
+
+local logs, touched, news = {}, {}, {}
+
+local function is_topic(name)
+  return name:byte() == 116 -- 't'
+end
+
+local function age_of(log)
+  return is_topic(log.name) and history_age or MAP_HISTORY_AGE
+end
+
+local function log_from(name, ...)
+  local log = { name = name, count = 0, size = 0, bodies = {} }
+  log.birth, log.head, log.head_offset, log.floor, log.floor_offset, log.floor_era, log.floor_stamp, log.used, log.visit,
+    log.followers = ...
+  log.held = log.head_offset - log.floor_offset
+  return log
+end
+
+local function find_log(name)
+  local log = logs[name]
+  if log == nil then
+    local state = call('HGET', PREFIX .. 'logs', name)
+    log = state and log_from(name, unpack_struct(LOG, state))
+    logs[name] = log
+  end
+  return log
+end
+
+local function touch(log)
+  if not log.touched then
+    log.touched, touched[#touched + 1] = true, log
+  end
+end
+
+local function visit_at(log, stamp)
+  touch(log)
+  log.visit = stamp
+  call('ZADD', PREFIX .. 'visits', stamp, log.name)
+  chores_at(stamp)
+end
+
+local function ensure_log(name)
+  local log = find_log(name)
+  if not log then
+    log = log_from(name, next_stamp(), 0, 0, 0, 0, 0, 0, last, 0, 0)
+    logs[name] = log
+    visit_at(log, now + age_of(log))
+  end
+  return log
+end
+
+local function write_entry(log)
+  local stamp, body = next_stamp(), table.concat(log.bodies)
+  local header = pack(ENTRY, log.head, log.head_offset, log.size, stamp, era)
+  call('XADD', PREFIX .. 'log:' .. log.name, format('%d-0', log.head + log.count), 'h', header, 'b', body)
+  if log.followers > 0 or pattern_nodes > 0 then
+    local echo = #body <= ECHO_BYTES and body
+    news[#news + 1] = { log.followers, log.name, log.birth, log.head, log.count, log.head_offset, log.size, stamp, echo }
+    log.has_news = true
+  end
+  if log.head == log.floor and log.visit > stamp + age_of(log) then
+    visit_at(log, stamp + age_of(log))
+  end
+  log.head, log.head_offset, log.used = log.head + log.count, log.head_offset + log.size, stamp
+  log.count, log.size, log.bodies = 0, 0, {}
+end
+
+local function add_events(log, count, size, body)
+  touch(log)
+  log.count, log.size, log.bodies[#log.bodies + 1] = log.count + count, log.size + size, body
+  if log.size >= ENTRY_BYTES then
+    write_entry(log)
+  end
+end
+
+local function save_log(log)
+  if log.count > 0 then
+    write_entry(log)
+  end
+  local held = log.head_offset - log.floor_offset
+  log_bytes = log_bytes + held - log.held
+  if select(2, math.frexp(held)) ~= select(2, math.frexp(log.held)) then
+    call('ZADD', PREFIX .. 'sizes', held, log.name)
+  end
+  if held > history_bytes and log.visit > now + 1000000 then
+    visit_at(log, now)
+  end
+  if log.has_news then
+    call('ZADD', PREFIX .. 'recent', next_stamp(), log.name)
+  end
+  local state = pack(LOG, log.birth, log.head, log.head_offset, log.floor, log.floor_offset, log.floor_era,
+    log.floor_stamp, log.used, log.visit, log.followers)
+  call('HSET', PREFIX .. 'logs', log.name, state)
+end
+
+function steps.append(at, stop)
+  local log = ensure_log(ARGV[at])
+  for i = at + 1, stop, 3 do
+    add_events(log, tonumber(ARGV[i]), tonumber(ARGV[i + 1]), ARGV[i + 2])
+  end
+  return format('%x.%x-%d', log.birth, era, log.head + log.count)
+end

@@ -1,0 +1,170 @@
+-- Maps: one hash of entries for each database. An entry is its version, its deadline in milliseconds, and its value.
+-- Each step checks all that it can refuse before it changes anything, since a script that fails keeps its writes.
+
+local EVENT_OVERHEAD = 64
+local KEEP_TTL, ANY, PRESENT = -1, -2, -1
+
+local function map_of(key)
+  local colon = key:find(':', 1, true)
+  return colon and key:sub(1, colon - 1) or ''
+end
+
+-- Keys are scanned in an order that is the same on every server: by the hash of the map, and then of the key.
+local function first_place(map)
+  return tonumber(redis.sha1hex(map):sub(1, 6), 16) * 2 ^ 28
+end
+
+local function own_key(map, key)
+  return map == '' and key or key:sub(#map + 2)
+end
+
+-- The entry as it is stored, its version and its deadline; or nothing if it is absent or has expired.
+local function find_entry(db, key)
+  local entry = call('HGET', PREFIX .. 'entries:' .. db, key)
+  if entry then
+    local version, deadline = unpack_struct('>dd', entry)
+    if deadline == 0 or deadline > now_ms then
+      see(version)
+      return entry, version, deadline
+    end
+  end
+  see(gone)
+end
+
+local function log_change(db, key, value)
+  local map = map_of(key)
+  local log = find_log(db .. ':' .. map)
+  if log then
+    key = own_key(map, key)
+    local body = pack('>BI4', 0xc6, #key) .. key .. (value and pack('>BI4', 0xc6, #value) .. value or '\192')
+    add_events(log, 1, #key + (value and #value or 0) + EVENT_OVERHEAD, body)
+  end
+end
+
+local function store(db, key, value, version, deadline)
+  if deadline > 0 then
+    call('ZADD', PREFIX .. 'expiry:' .. db, deadline, key)
+    chores_at(deadline * 1000)
+  end
+  return call('HSET', PREFIX .. 'entries:' .. db, key, pack('>dd', version, deadline) .. value) == 1
+end
+
+local function put(db, key, value, deadline)
+  local version = next_stamp()
+  if store(db, key, value, version, deadline) then
+    local map = map_of(key)
+    call('ZADD', PREFIX .. 'order:' .. db, first_place(map) + tonumber(redis.sha1hex(key):sub(1, 7), 16), key)
+    call('HINCRBY', PREFIX .. 'counts:' .. db, map, 1)
+    born = version
+  end
+  if watched > 0 then
+    log_change(db, key, value)
+  end
+  return version
+end
+
+local function remove(db, key)
+  call('HDEL', PREFIX .. 'entries:' .. db, key)
+  call('ZREM', PREFIX .. 'order:' .. db, key)
+  call('ZREM', PREFIX .. 'expiry:' .. db, key)
+  if call('HINCRBY', PREFIX .. 'counts:' .. db, map_of(key), -1) == 0 then
+    call('HDEL', PREFIX .. 'counts:' .. db, map_of(key))
+  end
+  gone = next_stamp()
+  if watched > 0 then
+    log_change(db, key, nil)
+  end
+end
+
+local reply_room = 256 * 1024 * 1024
+
+function steps.get(at, stop)
+  local values = {}
+  for i = at + 1, stop do
+    if reply_room < 0 then
+      return { err = 'OVERLOADED 100 too much is being read at once: ask for fewer values' }
+    end
+    local entry = find_entry(ARGV[at], ARGV[i])
+    reply_room = reply_room - (entry and #entry or 0)
+    values[i - at] = entry and entry:sub(17) or false
+  end
+  return values
+end
+
+function steps.inspect(at)
+  local entry, version, deadline = find_entry(ARGV[at], ARGV[at + 1])
+  see(gone)
+  return entry and { entry:sub(17), version, deadline > 0 and deadline - now_ms or -1 } or false
+end
+
+function steps.set(at, stop)
+  local ttl, version = tonumber(ARGV[at + 1]), 0
+  for i = at + 2, stop, 2 do
+    version = put(ARGV[at], ARGV[i], ARGV[i + 1], ttl > 0 and now_ms + ttl or 0)
+  end
+  return version
+end
+
+function steps.swap(at)
+  local db, key, expect, ttl = ARGV[at], ARGV[at + 1], tonumber(ARGV[at + 2]), tonumber(ARGV[at + 3])
+  local entry, version, deadline = find_entry(db, key)
+  if expect ~= ANY and expect ~= (version or 0) and not (expect == PRESENT and entry) then
+    return 0
+  end
+  if ttl ~= KEEP_TTL then
+    deadline = ttl > 0 and now_ms + ttl
+  end
+  return put(db, key, ARGV[at + 4], deadline or 0)
+end
+
+function steps.delete(at, stop)
+  local count = 0
+  for i = at + 1, stop do
+    if find_entry(ARGV[at], ARGV[i]) then
+      remove(ARGV[at], ARGV[i])
+      count = count + 1
+    end
+  end
+  return count
+end
+
+function steps.increment(at)
+  local db, key, amount = ARGV[at], ARGV[at + 1], ARGV[at + 2]
+  local entry, _, deadline = find_entry(db, key)
+  local value, total = entry and entry:sub(17) or '0', nil
+  if #value < 16 and #amount < 16 and (value == '0' or value:find('^%-?[1-9]%d*$')) then
+    total = format('%d', value + amount)
+  else -- Lua's numbers have 53 bits, so Valkey does the sum
+    local scratch = PREFIX .. 'sum'
+    call('SET', scratch, value:sub(1, 32))
+    local sum = redis.pcall('INCRBY', scratch, amount)
+    total = call('GETDEL', scratch)
+    if type(sum) == 'table' then
+      return { err = 'INVALID ' .. sum.err:gsub('^ERR ', '') }
+    end
+  end
+  put(db, key, total, deadline or 0)
+  return total
+end
+
+function steps.expire(at)
+  local db, key, ttl, only = ARGV[at], ARGV[at + 1], tonumber(ARGV[at + 2]), ARGV[at + 3]
+  local entry, version, old = find_entry(db, key)
+  if not entry or (not ttl and old == 0) then
+    return 0
+  end
+  local new = ttl and now_ms + ttl or 0
+  local holds = { NX = old == 0, XX = old > 0, GT = old > 0 and new > old, LT = old == 0 or new < old }
+  for condition in only:gmatch('..') do
+    if not holds[condition] then
+      return 0
+    end
+  end
+  if ttl and ttl <= 0 then
+    remove(db, key)
+  else
+    store(db, key, entry:sub(17), version, new)
+    gone = next_stamp()
+  end
+  return 1
+end

@@ -1,0 +1,90 @@
+-- Reading a log, by number or by time.
+
+-- The entry that has this event, or else the first after it.
+local function entry_at(log, number)
+  local row = call('XRANGE', PREFIX .. 'log:' .. log.name, format('%d', number), '+', 'COUNT', 1)[1]
+  if row then
+    local entry = { last = tonumber(row[1]:match('%d+')), body = row[2][4] }
+    entry.after, entry.offset, entry.size, entry.stamp, entry.era = unpack_struct(ENTRY, row[2][2])
+    return entry
+  end
+end
+
+-- The last entry that passes a test, where all that pass come before all that do not.
+local function last_entry_that(log, passes)
+  local found, low, high, middle = nil, log.floor + 1, log.head, log.floor + 1
+  while low <= high do
+    local entry = entry_at(log, middle)
+    if passes(entry) then
+      found, low = entry, entry.last + 1
+    else
+      high = entry.after
+    end
+    middle = math.floor((low + high) / 2)
+  end
+  return found
+end
+
+-- After a second fault an event's number may have been used again, but only in a later era than the position's.
+local function holds(log, birth, position_era, number)
+  if not log or log.birth ~= birth or number > log.head then
+    return false
+  elseif position_era >= era then
+    return true
+  elseif number > log.floor then
+    return entry_at(log, number).era <= position_era
+  end
+  return number < log.floor or log.floor_era <= position_era
+end
+
+local function extent_of(log)
+  return { log.name, log.birth, log.floor, log.floor_offset, log.head, log.head_offset }
+end
+
+-- The log's extent, and entries of about `room` that have the events after a position, up to a number.
+function steps.read(at)
+  local log, birth, position_era = find_log(ARGV[at]), tonumber(ARGV[at + 1]), tonumber(ARGV[at + 2])
+  local after, up_to, room = tonumber(ARGV[at + 3]), tonumber(ARGV[at + 4]), tonumber(ARGV[at + 5])
+  if not holds(log, birth or (log and log.birth), position_era or era, after) then
+    return false
+  end
+  local found, wanted = { extent_of(log), era }, 1
+  up_to = math.min(up_to or NEVER, log.head)
+  while after >= log.floor and after < up_to and room > 0 do
+    local rows = call('XRANGE', PREFIX .. 'log:' .. log.name, format('%d', after + 1), '+', 'COUNT', wanted)
+    for _, row in ipairs(rows) do
+      if after < up_to and room > 0 then
+        local first, offset, size, stamp = unpack_struct(ENTRY, row[2][2])
+        after, room = tonumber(row[1]:match('%d+')), room - size
+        found[#found + 1] = { first, after - first, offset, size, stamp, row[2][4] }
+        see(stamp)
+        wanted = math.min(4 * #rows, 256, math.ceil(room / size))
+      end
+    end
+  end
+  return found
+end
+
+function steps.locate(at)
+  local log, number = find_log(ARGV[at]), tonumber(ARGV[at + 3])
+  if not holds(log, tonumber(ARGV[at + 1]), tonumber(ARGV[at + 2]), number) then
+    return false
+  end
+  local entry = entry_at(log, number + 1)
+  see(entry and entry.stamp or log.used)
+  return { entry and entry.offset or log.head_offset, entry and entry.stamp or now }
+end
+
+-- Where the log stood at a stamp, unless events since then have been trimmed.
+function steps.seek(at)
+  local log, stamp = find_log(ARGV[at]), tonumber(ARGV[at + 1])
+  if not log or log.floor_stamp > stamp then
+    return false
+  end
+  local entry = last_entry_that(log, function(each)
+    return each.stamp <= stamp
+  end)
+  see(log.used)
+  local number, offset = entry and entry.last or log.floor, entry and entry.offset + entry.size or log.floor_offset
+  return { extent_of(log), era, number, offset }
+end

@@ -1,0 +1,73 @@
+-- The results of steps that may be sent again, by a client through any node, or by a node after a failover.
+-- Each sender has a hash of them, which Valkey drops some minutes after its last write here.
+
+local SUMMARY = '>ddddd' -- floor, highest request, results held, how many there may be before pruning, when renewed
+local KEPT_MS, RENEW_MS, MAX_RESULTS = 660000, 60000, 100000
+
+local senders = {}
+
+local function sender_of(name)
+  local sender = senders[name]
+  if not sender then
+    local key = PREFIX .. 'receipts:' .. name
+    local summary = call('HGET', key, '') or pack(SUMMARY, 0, 0, 0, 16, 0)
+    sender = { key = key, fields = {}, results = {} }
+    sender.floor, sender.highest, sender.count, sender.prune_at, sender.renewed = unpack_struct(SUMMARY, summary)
+    senders[name] = sender
+  end
+  return sender
+end
+
+local function prune(sender)
+  local old = {}
+  for _, field in ipairs(call('HKEYS', sender.key)) do
+    if field ~= '' and unpack_struct('>d', field) < sender.floor then
+      old[#old + 1] = field
+    end
+  end
+  call_with_all('HDEL', sender.key, old)
+  sender.count = sender.count - #old
+  sender.prune_at = math.min(16 + 2 * sender.count, MAX_RESULTS)
+end
+
+local function once(name, request, floor, step, at, stop)
+  local sender, field = sender_of(name), pack('>d', request)
+  if request <= sender.highest then
+    local earlier = sender.results[field] or call('HGET', sender.key, field)
+    if earlier and request >= sender.floor then
+      return cmsgpack.unpack(earlier)
+    end
+  end
+  if floor > sender.floor then
+    sender.floor = floor
+    if sender.count >= sender.prune_at then
+      prune(sender)
+    end
+  end
+  if request < sender.floor then
+    return { err = format('INVALID request %d is below the floor that its client gave in SW.DONE', request) }
+  elseif name ~= node and sender.count >= MAX_RESULTS then
+    return { err = 'OVERLOADED 100 too many writes are waiting to be confirmed by their client' }
+  end
+  local result = step(at, stop)
+  if type(result) ~= 'table' or not result.err then
+    local packed, fields = cmsgpack.pack(result), sender.fields
+    sender.results[field], fields[#fields + 1], fields[#fields + 2] = packed, field, packed
+    sender.highest, sender.count = math.max(sender.highest, request), sender.count + 1
+    if #packed > 1024 then
+      sender.prune_at = 0
+    end
+  end
+  return result
+end
+
+local function save_receipts(sender)
+  local fields, renew = sender.fields, now_ms - sender.renewed > RENEW_MS
+  fields[#fields + 1] = ''
+  fields[#fields + 1] =
+    pack(SUMMARY, sender.floor, sender.highest, sender.count, sender.prune_at, renew and now_ms or sender.renewed)
+  call_with_all('HSET', sender.key, fields)
+  if renew then
+    call('PEXPIRE', sender.key, KEPT_MS)
+  end
+end

@@ -1,0 +1,44 @@
+-- Runs the steps, stores what they changed, and replies. Each step is its name, a header, and its arguments.
+
+if FULL then
+  local function refuse()
+    return { err = 'FULL of data' }
+  end
+  steps.set, steps.swap, steps.increment, steps.append = refuse, refuse, refuse, refuse
+end
+
+local results, at, argument_count = {}, 2, #ARGV
+while at <= argument_count do
+  local name, header = ARGV[at], ARGV[at + 1]
+  if not steps[name] then
+    define_other_steps()
+  end
+  local count, request, floor, client_at = unpack_struct('>I4dd', header)
+  local first, stop = at + 2, at + 1 + count
+  if request == 0 then
+    results[#results + 1] = steps[name](first, stop)
+  elseif client_at > #header then
+    results[#results + 1] = once(node, request, node_floor, steps[name], first, stop)
+  else
+    results[#results + 1] = once('client:' .. header:sub(client_at), request, floor, steps[name], first, stop)
+  end
+  at = stop + 1
+end
+
+if WRITES then
+  for _, log in ipairs(touched) do
+    if not log.deleted then
+      save_log(log)
+    end
+  end
+  for _, sender in pairs(senders) do
+    save_receipts(sender)
+  end
+  -- Written even if nothing else was: a WAIT covers what came before only on a connection that has just written.
+  call('SET', PREFIX .. 'state', pack(STATE, last, born, gone, safe, era, era_run, previous_era, previous_last, due,
+    log_bytes, watched, pattern_nodes, cursor_count))
+  seen = last
+elseif seen <= safe then
+  seen = 0
+end
+return { results, news, pack('>ddddddB', now, seen, era, due, log_bytes, pattern_nodes, lost and 1 or 0) }

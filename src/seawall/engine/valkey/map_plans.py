@@ -1,0 +1,127 @@
+"""The contract's operations on maps, as steps."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any
+
+from seawall.engine import contract as ops
+from seawall.engine.valkey.batches import Changes, Plan, Planner, Stages
+from seawall.engine.valkey.connection import Argument
+from seawall.engine.valkey.dispatcher import Dispatcher
+from seawall.engine.valkey.jobs import Job
+from seawall.engine.valkey.paging import Pager
+from seawall.engine.valkey.partitions import partition_of
+from seawall.errors import Invalid, Unavailable
+from seawall.wire.limits import DATABASES, MAX_KEY
+
+MAX_TTL = 2**52
+"""Lua's numbers are exact a little beyond this. It is over 100,000 years."""
+
+only = itemgetter(0)
+
+_LAST_VERSION, _TOTAL, _NOTHING = Changes(max), Changes(sum), Changes(lambda replies: None)
+
+
+class MapPlans:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher, self._partitions = dispatcher, dispatcher.partitions
+        self.planners: dict[type[ops.Op], Planner] = {
+            ops.Get: self._get,
+            ops.Inspect: self._inspect,
+            ops.Count: self._count,
+            ops.Scan: self._scan,
+            ops.Set: self._set,
+            ops.Swap: self._swap,
+            ops.Delete: self._delete,
+            ops.Increment: self._increment,
+            ops.Expire: self._expire,
+            ops.Clear: self._clear,
+        }
+
+    def _get(self, job: Job, op: ops.Get, once: ops.Once | None) -> Plan:
+        if len(op.keys) == 1:
+            job.read(self._partitions[partition_of(op.keys[0])], b"get", (op.db, op.keys[0]))
+            return only
+        places = _places(op.keys)
+        for index, mine in places.items():
+            job.read(self._partitions[index], b"get", (op.db, *[op.keys[place] for place in mine]))
+
+        def in_order(replies: list[list[bytes | None]]) -> list[bytes | None]:
+            found: list[bytes | None] = [None] * len(op.keys)
+            for mine, values in zip(places.values(), replies, strict=True):
+                for place, value in zip(mine, values, strict=True):
+                    found[place] = value
+            return found
+
+        return in_order
+
+    def _inspect(self, job: Job, op: ops.Inspect, once: ops.Once | None) -> Plan:
+        job.read(self._partitions[partition_of(op.key)], b"inspect", (op.db, op.key))
+        return lambda replies: replies[0] and ops.Entry(*replies[0])
+
+    def _count(self, job: Job, op: ops.Count, once: ops.Once | None) -> Plan:
+        for partition in self._partitions:
+            job.read(partition, b"count", (op.db,) if op.map is None else (op.db, op.map))
+        return sum
+
+    def _scan(self, job: Job, op: ops.Scan, once: ops.Once | None) -> Plan:
+        pager = Pager(self._dispatcher, op.db, op.map, op.cursor, op.count)
+        pager.begin(job)
+        return Stages(lambda replies: pager.page, lambda replies: pager.finish(replies, job.deadline))
+
+    def _set(self, job: Job, op: ops.Set, once: ops.Once | None) -> Plan:
+        keys, values, ttl = op.keys, op.values, min(op.ttl, MAX_TTL)
+        self._check(keys)
+        if len(keys) == 1:
+            partition = self._partitions[partition_of(keys[0])]
+            job.write(partition, b"set", (op.db, ttl, keys[0], values[0]), len(keys[0]) + len(values[0]), once)
+            return only
+        for index, mine in _places(keys).items():
+            pairs: list[Any] = [item for place in mine for item in (keys[place], values[place])]
+            job.write(
+                self._partitions[index], b"set", (op.db, ttl, *pairs), sum(map(len, pairs)) + 50 * len(mine), once
+            )
+        return _LAST_VERSION
+
+    def _swap(self, job: Job, op: ops.Swap, once: ops.Once | None) -> Plan:
+        self._check([op.key])
+        arguments = op.db, op.key, op.expect, min(op.ttl, MAX_TTL), op.value
+        job.write(self._partitions[partition_of(op.key)], b"swap", arguments, len(op.key) + len(op.value), once)
+        return only
+
+    def _delete(self, job: Job, op: ops.Delete, once: ops.Once | None) -> Plan:
+        for index, mine in _places(op.keys).items():
+            keys = [op.keys[place] for place in mine]
+            job.write(self._partitions[index], b"delete", (op.db, *keys), sum(map(len, keys)) + 50 * len(keys), once)
+        return _TOTAL
+
+    def _increment(self, job: Job, op: ops.Increment, once: ops.Once | None) -> Plan:
+        self._check([op.key])
+        job.write(self._partitions[partition_of(op.key)], b"increment", (op.db, op.key, op.amount), len(op.key), once)
+        return lambda replies: int(replies[0])
+
+    def _expire(self, job: Job, op: ops.Expire, once: ops.Once | None) -> Plan:
+        ttl: Argument = b"" if op.ttl is None else max(-1, min(op.ttl, MAX_TTL))
+        arguments = op.db, op.key, ttl, "".join(op.only)
+        job.write(self._partitions[partition_of(op.key)], b"expire", arguments, len(op.key), once)
+        return lambda replies: bool(replies[0])
+
+    def _clear(self, job: Job, op: ops.Clear, once: ops.Once | None) -> Plan:
+        for partition in self._partitions:
+            job.write(partition, b"clear", range(DATABASES) if op.db is None else [op.db], 0, once)
+        return _NOTHING
+
+    def _check(self, keys: Sequence[bytes]) -> None:
+        if self._dispatcher.unfit:
+            raise Unavailable(self._dispatcher.unfit)
+        if (longest := max(map(len, keys))) > MAX_KEY:
+            raise Invalid(f"a key may have {MAX_KEY:,} bytes, and this one has {longest:,}")
+
+
+def _places(keys: Sequence[bytes]) -> dict[int, list[int]]:
+    """For each partition, where its keys are among these."""
+    places = defaultdict(list)
+    for place, index in enumerate(map(partition_of, keys)):
+        places[index].append(place)
+    return places

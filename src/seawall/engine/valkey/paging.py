@@ -1,0 +1,68 @@
+"""Scans and snapshots: a page at a time, partition by partition.
+
+A cursor is a partition and a place in its order. Where partitions hold little, one page takes many of them at once.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from seawall.engine.valkey.dispatcher import Dispatcher
+from seawall.engine.valkey.jobs import Job
+from seawall.engine.valkey.partitions import NEVER, PARTITIONS
+from seawall.wire.records import Page
+
+PAGE_BYTES = 128 * 1024
+PLACE_BITS = 52
+CURSOR_BITS = 64
+
+
+class Pager:
+    def __init__(
+        self, dispatcher: Dispatcher, db: int, map: bytes | None, cursor: int, count: int, cut: Sequence[int] = ()
+    ) -> None:
+        """With a `cut`, a stamp for each partition, it leaves out the entries written since."""
+        self.page = Page(0, [], [])
+        self.heads: dict[int, int] = {}
+        """How far the map's log went in each partition that was read."""
+        self._dispatcher, self._db, self._map, self._cut = dispatcher, db, map, cut
+        self._index, self._place = divmod(cursor, 1 << PLACE_BITS)
+        self._count, self._room = (count, PAGE_BYTES) if count else (2**31, NEVER)
+        self._everything = not count
+
+    def begin(self, job: Job) -> None:
+        for index in range(self._index, PARTITIONS)[: PARTITIONS if self._everything else 1]:
+            self._ask(job, index, whole=False)
+
+    async def finish(self, replies: list[Any], deadline: float) -> None:
+        read = 0
+        while self._take(replies) and self._index < PARTITIONS:
+            read += len(replies)
+            job, width = Job(False, deadline), self._count * read // (len(self.page.keys) + 1) + 1
+            for index in range(self._index, PARTITIONS)[:width]:
+                self._ask(job, index, whole=True)
+            replies = await self._dispatcher.run(job)
+        self.page.cursor = (self._index << PLACE_BITS | self._place) if self._index < PARTITIONS else 0
+
+    def _ask(self, job: Job, index: int, whole: bool) -> None:
+        cut = self._cut[index] if self._cut else b""
+        arguments = self._db, self._place, self._count, self._room, cut, int(whole)
+        of_map = () if self._map is None else (self._map,)
+        job.read(self._dispatcher.partitions[index], b"scan", (*arguments, *of_map), min(self._room, 50 * self._count))
+
+    def _take(self, replies: list[Any]) -> bool:
+        """Returns whether the page has room for more."""
+        for number, reply in enumerate(replies):
+            if not reply or (number and len(reply) // 2 - 1 > self._count):
+                return False
+            self.heads[self._index] = reply[1]
+            self.page.keys += reply[2::2]
+            self.page.values += reply[3::2]
+            if reply[0] >= 0:
+                self._place = reply[0]
+                return False
+            self._index, self._place = self._index + 1, 0
+            self._count -= len(reply) // 2 - 1
+            self._room -= sum(map(len, reply[2:]))
+            if self._count <= 0 or self._room <= 0:
+                return False
+        return True

@@ -1,0 +1,76 @@
+"""The fixed partitions that keys and topics hash to, and what a node knows of each."""
+
+from __future__ import annotations
+
+from binascii import crc_hqx
+from collections import deque
+from itertools import count
+from typing import TYPE_CHECKING
+from zlib import crc32
+
+from seawall.engine.contract import TOPICS, LogId
+
+if TYPE_CHECKING:
+    from seawall.engine.valkey.jobs import Group
+    from seawall.engine.valkey.shard import Shard
+
+PARTITIONS = 64
+SLOTS = 16384
+NEVER = 2**53
+
+
+def partition_of(name: bytes) -> int:
+    """Of a Redis key, or of a topic's or map's name."""
+    return crc32(name) % PARTITIONS
+
+
+def slot_of(tag: bytes) -> int:
+    return crc_hqx(tag, 0) % SLOTS
+
+
+def log_name(log: LogId) -> bytes:
+    return b"t:" + log[1] if log[0] == TOPICS else b"%d:%b" % log
+
+
+def _tag(index: int) -> bytes:
+    """Partition n has a slot near the middle of the nth stretch of slots, so even shards get even shares."""
+    width = SLOTS // PARTITIONS
+    tags = (b"%d.%d" % (index, n) for n in count())
+    return next(tag for tag in tags if abs(slot_of(tag) - index * width - width // 2) < width // 4)
+
+
+class Queue:
+    """A partition's reads, or its writes. One call of them is out at a time, which keeps them in order."""
+
+    __slots__ = ("groups", "out", "partition", "resting")
+
+    def __init__(self, partition: Partition) -> None:
+        self.partition = partition
+        self.groups: deque[Group] = deque()
+        self.out = False
+        self.resting = False
+        """Valkey refused its last call, so it waits for the next tick."""
+
+
+class Partition:
+    def __init__(self, index: int, prefix: str) -> None:
+        tag = _tag(index)
+        self.index = index
+        self.slot = slot_of(tag)
+        self.prefix = b"%b:{%b}:" % (prefix.encode(), tag)
+        self.shard: Shard | None = None
+        self.reads, self.writes = Queue(self), Queue(self)
+        self.requests = 0
+        """The last number that this node gave to a step here."""
+        self.refusal = ""
+        """Why Valkey refused the last call, if it did."""
+
+        # As of Valkey's last reply. Stamps are on the clock of the partition's primary.
+        self.confirmed = 0
+        """A stamp up to which nothing can be undone by a single fault."""
+        self.era = 0
+        self.skew = 0
+        """How far that clock is ahead of the node's."""
+        self.due = NEVER
+        self.log_bytes = 0
+        self.pattern_nodes = 0

@@ -1,0 +1,31 @@
+"""The Lua in `lua/`, put together as the three scripts that a node runs."""
+
+from hashlib import sha1
+from importlib.resources import files
+from typing import NamedTuple
+
+
+class Script(NamedTuple):
+    source: str
+    sha: bytes
+
+
+def _lua(*names: str) -> str:
+    return "".join((files("seawall.engine.valkey") / "lua" / f"{name}.lua").read_text() for name in names)
+
+
+def _script(flags: str, writes: bool, full: bool) -> Script:
+    # Lua makes each function anew on each run, so the rare steps are defined only when one is asked for.
+    source = (
+        f"#!lua {flags}\nlocal WRITES, FULL = {str(writes).lower()}, {str(full).lower()}\n"
+        + _lua("call", "logs", "maps", "receipts")
+        + f"local function define_other_steps()\n{_lua('scans', 'reading', 'followers', 'cursors', 'chores')}end\n"
+        + _lua("run")
+    )
+    return Script(source, sha1(source.encode(), usedforsecurity=False).hexdigest().encode())
+
+
+READ = _script("flags=no-writes", writes=False, full=False)
+WRITE = _script("", writes=True, full=False)
+WRITE_WHEN_FULL = _script("flags=allow-oom", writes=True, full=True)
+"""For when Valkey has refused `WRITE` for want of memory. It refuses the steps that add data, and runs the rest."""

@@ -1,0 +1,155 @@
+"""A node's connections to one primary, kept open for as long as it has partitions.
+
+`WAIT` holds up whatever is behind it, so writes, reads and subscriptions each have their own.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import random
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from seawall.engine.valkey import scripts
+from seawall.engine.valkey.address import Address, Endpoint
+from seawall.engine.valkey.connection import Connection, Refused, connect, pack
+from seawall.engine.valkey.lane import Lane
+from seawall.engine.valkey.partitions import Partition
+from seawall.engine.valkey.replicas import Replicas
+from seawall.errors import Error, Unavailable
+
+if TYPE_CHECKING:
+    from seawall.engine.valkey.dispatcher import Dispatcher
+    from seawall.engine.valkey.routes import Routes
+
+log = logging.getLogger("seawall.engine")
+
+CHECK_EVERY = 0.25
+QUIET_AFTER = 0.6
+DEAD_AFTER = 10.0
+
+_jitter = random.SystemRandom()
+
+
+class Shard:
+    def __init__(self, dispatcher: Dispatcher, routes: Routes, address: Address, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.reads, self.writes = Lane(dispatcher, self, False), Lane(dispatcher, self, True)
+        self.subscriber: Connection | None = None
+        self.info: dict[str, str] = {}
+        """Its latest INFO, or empty while it is not connected."""
+        self.run = 0
+        """Names the server's process."""
+        self.full = False
+        self.failure: Error | None = None
+        """Why it is not connected."""
+        self.tried = asyncio.Event()
+        """Set once it has first connected, or failed to."""
+        self.replicas = Replicas(str(endpoint))
+        self._dispatcher, self._routes, self._address = dispatcher, routes, address
+        self._connections: list[Connection] = []
+        self._keeper = asyncio.create_task(self._keep_connected())
+
+    @property
+    def responsive(self) -> bool:
+        return self.reads.connection is not None and self.reads.connection.silence < QUIET_AFTER
+
+    @property
+    def trouble(self) -> str:
+        """Why a call to it may be held up, if it may."""
+        if not self.reads.connection:
+            return str(self.failure or f"the node is connecting to Valkey at {self.endpoint}")
+        if any(connection.silence >= QUIET_AFTER for connection in self._connections[:2]):
+            return f"Valkey at {self.endpoint} is not answering"
+        return self.writes.copies_short
+
+    def tell(self, commands: list[bytes]) -> None:
+        """Sends commands that need not arrive."""
+        if self.reads.connection and self.responsive:
+            self.reads.connection.send(commands, lambda replies: None)
+
+    def nudge(self, partition: Partition) -> None:
+        self.tell([pack((b"SET", partition.prefix + b"nudge", b"", b"PX", 1000))])
+
+    def refused(self, partition: Partition, reply: str) -> bool:
+        """Acts on an error that kept a call from running. Returns whether to send it again at once."""
+        code = reply.partition(" ")[0]
+        if code == "OOM":
+            was_full, self.full = self.full, True
+            return not was_full
+        partition.refusal = f"Valkey at {self.endpoint} says: {reply}"
+        if code == "ASK":
+            partition.refusal = f"slot {partition.slot} is being moved from Valkey at {self.endpoint}"
+        elif code == "NOSCRIPT":
+            asyncio.get_running_loop().call_soon(self._drop, "its scripts were flushed")
+        self._routes.refresh_soon()
+        return False
+
+    def close(self) -> None:
+        self._keeper.cancel()
+        self._drop("it no longer has any of the fabric's partitions")
+
+    def _drop(self, cause: str) -> None:
+        connections, self._connections = self._connections, []
+        self.reads.connection = self.writes.connection = self.subscriber = None
+        self.info = {}
+        for connection in connections:
+            connection.close(cause)
+
+    async def _keep_connected(self) -> None:
+        pause = 0.02
+        while True:
+            try:
+                await self._connect()
+                self.tried.set()
+                pause = 0.02
+                await self._watch()
+            except Error as error:
+                if not self.failure and self._dispatcher.started:
+                    log.warning("%s", error)
+                self.failure = error
+                self._drop(str(error))
+                self.tried.set()
+            self._routes.refresh_soon()
+            await asyncio.sleep(_jitter.uniform(pause / 2, pause))
+            pause = min(2 * pause, 0.5)
+
+    async def _connect(self) -> None:
+        for _ in range(3):
+            self._connections.append(await connect(self._address, self.endpoint))
+        reader, writer, subscriber = self._connections
+        with contextlib.suppress(Refused):  # where it is known, a demoted standalone server then serves no stale reads
+            await reader.call("CLIENT", "CAPA", "redirect")
+        for script in (scripts.READ, scripts.WRITE, scripts.WRITE_WHEN_FULL):
+            await writer.call("SCRIPT", "LOAD", script.source)
+        self.run = int((await writer.info("server"))["run_id"][:12], 16)
+        await self._check(reader)
+        if self.failure and self._dispatcher.started:
+            log.info("reconnected to Valkey at %s", self.endpoint)
+        self.reads.connection, self.writes.connection, self.subscriber, self.failure = reader, writer, subscriber, None
+        self._routes.connected(self)
+
+    async def _watch(self) -> None:
+        lost = asyncio.Event()
+        reader, _, subscriber = connections = list(self._connections)
+        for connection in connections:
+            connection.on_lost = lost.set
+        while True:
+            subscriber.send([pack(("PING",))])
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(lost.wait(), CHECK_EVERY)
+            await self._check(reader)
+            for connection in connections:
+                if connection.silence > DEAD_AFTER:
+                    connection.close(f"it was silent for {DEAD_AFTER:g} s")
+                if connection.cause:
+                    raise Unavailable(connection.cause)
+
+    async def _check(self, reader: Connection) -> None:
+        info = await reader.info("replication", "memory", "persistence", timeout=DEAD_AFTER)
+        if info["role"] != "master":
+            raise Unavailable(f"Valkey at {self.endpoint} is a replica")
+        self.info, self.full = info, False  # if it still is, the next write finds that out
+        self.replicas.judge(info, monotonic())

@@ -1,0 +1,130 @@
+"""What a node does for each partition unasked: renews its lease, polls for missed changes, and shares in the chores.
+
+None of it has a deadline, and at most one of each kind is under way, so an outage builds up nothing.
+"""
+
+import random
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from seawall.engine.bounds import Bounds
+from seawall.engine.valkey.connection import Argument
+from seawall.engine.valkey.dispatcher import Dispatcher
+from seawall.engine.valkey.entries import Report
+from seawall.engine.valkey.following import Following
+from seawall.engine.valkey.partitions import Partition
+from seawall.engine.valkey.shard import Shard
+from seawall.errors import Error
+
+LEASE = 60_000_000
+RENEW_EVERY = 10.0
+POLL_EVERY = 0.5
+CHORES_EVERY = 0.1
+"""For a partition, by all nodes together."""
+
+LAPSED = "the node was out of touch with Valkey for too long"
+
+_jitter = random.SystemRandom()
+
+
+class Keeper:
+    """One partition's upkeep."""
+
+    def __init__(self, dispatcher: Dispatcher, following: Following, partition: Partition) -> None:
+        self.partition = partition
+        self.polled_at = monotonic()
+        """When the last poll that was answered was sent."""
+        self.poll_at = self._renew_at = self._chores_at = 0.0
+        self._dispatcher, self._following = dispatcher, following
+        self._under_way: set[bytes] = set()
+        self._leased = False
+        self._nodes = 1
+
+    def tick(self, now: float) -> None:
+        if now >= self._renew_at:
+            self._start(self._dispatcher.order, b"lease", self.lease(), self.renewed)
+        if now >= self.poll_at and self._leased:
+            since = self._following.patterns.polled[self.partition.index]
+            if self._start(self._dispatcher.ask, b"poll", (since,), lambda reply: self._polled(reply, now)):
+                self.poll_at = now + POLL_EVERY
+        if now >= self._chores_at and self.partition.due <= self._dispatcher.now() + self.partition.skew:
+            self._start(self._dispatcher.order, b"chores", (), self._chores_done)
+
+    def lease(self) -> tuple[Argument, ...]:
+        return LEASE, int(bool(self._following.patterns.wanted))
+
+    def renewed(self, reply: list[int]) -> None:
+        had_one, _, self._nodes = reply
+        if self._leased and not had_one:
+            self._following.break_all(self.partition, LAPSED)
+        self._leased, self._renew_at = True, monotonic() + RENEW_EVERY
+
+    def shrink(self, size: int) -> None:
+        self._start(self._dispatcher.order, b"shrink", (size,), lambda reply: None)
+
+    def lost(self) -> None:
+        self._following.patterns.polled[self.partition.index] = 0
+        self._leased, self._renew_at = False, 0
+        self.tick(monotonic())  # the lease goes ahead of whatever is followed afresh
+
+    def _start(self, run: Callable[..., None], step: bytes, arguments: Any, then: Callable[[Any], None]) -> bool:
+        def answered(reply: Any) -> None:
+            self._under_way.remove(step)
+            if not isinstance(reply, Error):
+                then(reply)
+
+        if step in self._under_way:
+            return False
+        self._under_way.add(step)
+        run(self.partition, step, arguments, answered)
+        return True
+
+    def _polled(self, reply: Any, sent_at: float) -> None:
+        if not reply:
+            self._renew_at = 0
+            return
+        for report in reply[1:]:
+            self._following.changed(self.partition, Report(*report))
+        self._following.patterns.polled[self.partition.index], self.polled_at = reply[0], sent_at
+
+    def _chores_done(self, more: int) -> None:
+        self._chores_at = 0 if more else monotonic() + CHORES_EVERY * self._nodes * _jitter.uniform(0.5, 1.5)
+        self.tick(monotonic())
+
+
+class Upkeep:
+    def __init__(self, dispatcher: Dispatcher, following: Following, bounds: Bounds) -> None:
+        self.keepers = [Keeper(dispatcher, following, partition) for partition in dispatcher.partitions]
+        self._shards, self._log_bytes = dispatcher.routes.shards, bounds.log_bytes
+
+    def tick(self) -> None:
+        now = monotonic()
+        for keeper in self.keepers:
+            keeper.tick(now)
+        for shard in self._shards.values():
+            keepers = [keeper for keeper in self.keepers if keeper.partition.shard is shard]
+            cap, total = self.cap(shard), sum(keeper.partition.log_bytes for keeper in keepers)
+            if cap and total > cap:
+                self._shrink(keepers, total - cap + cap // 64)
+
+    def poll_soon(self) -> None:
+        for keeper in self.keepers:
+            keeper.poll_at = 0
+
+    def cap(self, shard: Shard) -> int:
+        """On the shard's history and spools, well below its room so that they never cost a write. 0 if not known."""
+        room = int(shard.info.get("maxmemory", 0)) or int(shard.info.get("total_system_memory", 0)) // 4
+        return min(self._log_bytes, room // 4 or self._log_bytes) if shard.info else 0
+
+    @staticmethod
+    def _shrink(keepers: list[Keeper], excess: int) -> None:
+        """Brings the largest partitions down to a common level."""
+        keepers.sort(key=lambda keeper: -keeper.partition.log_bytes)
+        sizes = [keeper.partition.log_bytes for keeper in keepers]
+        for count, next_size in enumerate([*sizes[1:], 0], 1):
+            level = (sum(sizes[:count]) - excess) // count
+            if level >= next_size:
+                break
+        for keeper in keepers[:count]:
+            keeper.shrink(max(0, level))

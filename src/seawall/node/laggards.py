@@ -1,0 +1,102 @@
+"""A node or a replica that lags is a slow receiver too. The first live node lists them and raises the alerts."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from seawall.engine import contract as ops
+from seawall.events import Alert, ReceiverInfo, State
+from seawall.node.alerts import Alerts
+from seawall.node.peers import Peers
+from seawall.node.roster import Roster
+
+SLOW_AFTER = 2.0
+
+
+class Laggard(Struct):
+    kind: Literal["node", "replica"]
+    name: str
+    address: str
+    source: str
+    reason: str
+    lag_bytes: int
+    lag_seconds: float
+    state: State = "slow"
+    id: int = 0
+
+    def info(self, node: str, now: int) -> ReceiverInfo:
+        return ReceiverInfo(
+            id=self.id,
+            node=node,
+            name=self.name,
+            role=self.kind,
+            address=self.address,
+            kind=self.kind,
+            feed=self.source,
+            durable=None,
+            policy="spool",
+            state=self.state,
+            reason=self.reason,
+            offered=0,
+            delivered=0,
+            conflated=0,
+            lost=0,
+            lag_events=0,
+            lag_bytes=self.lag_bytes,
+            lag_seconds=round(self.lag_seconds, 3),
+            send_seconds=0.0,
+        )
+
+
+class Laggards:
+    def __init__(self, engine: ops.Engine, peers: Peers, roster: Roster, alerts: Alerts) -> None:
+        self._engine, self._peers, self._roster, self._alerts = engine, peers, roster, alerts
+        self._slow: dict[str, Laggard] = {}
+
+    def tick(self) -> None:
+        if not self._engine.node:
+            return
+        leads = self._peers.live()[0] == self._engine.node
+        found = {laggard.name: laggard for laggard in self._find()} if leads else {}
+        for name in self._slow.keys() - found.keys():
+            laggard = self._slow.pop(name)
+            self._roster.remove(laggard)
+            if leads:
+                there = name in (self._peers.known if laggard.kind == "node" else self._peers.standing.replicas)
+                laggard.state, laggard.reason = ("live", "it caught up") if there else ("gone", "it has left")
+                laggard.lag_bytes, laggard.lag_seconds = 0, 0.0
+                self._alert(laggard, "slow")
+        for name, laggard in found.items():
+            if known := self._slow.get(name):
+                known.reason, known.lag_bytes, known.lag_seconds = (
+                    laggard.reason,
+                    laggard.lag_bytes,
+                    laggard.lag_seconds,
+                )
+            else:
+                self._slow[name] = laggard
+                self._roster.add(laggard)
+                self._alert(laggard, "live")
+
+    def _find(self) -> list[Laggard]:
+        found = [
+            Laggard(
+                "replica", address, address, replica.primary, replica.reason, replica.lag_bytes, replica.lag_seconds
+            )
+            for address, replica in self._peers.standing.replicas.items()
+            if replica.reason
+        ]
+        for node, peer in self._peers.known.items():
+            if silence := self._peers.silence(node):
+                reason = f"it has sent no heartbeat for {silence:.0f} s"
+                found.append(Laggard("node", node, peer.address, "the engine", reason, 0, silence))
+            elif peer.lag > (SLOW_AFTER / 2 if node in self._slow else SLOW_AFTER):
+                reason = f"it is {peer.lag:.1f} s behind" + (f": {peer.reason}" if peer.reason else "")
+                found.append(Laggard("node", node, peer.address, "the engine", reason, 0, peer.lag))
+        return found
+
+    def _alert(self, laggard: Laggard, previous: State) -> None:
+        now = self._engine.now()
+        self._alerts.raise_alert(
+            Alert(time=now / 1e6, previous=previous, receiver=laggard.info(self._engine.node, now))
+        )

@@ -1,0 +1,125 @@
+"""`--workers`: several nodes behind one port, each in its own process. The kernel shares out the connections."""
+
+import contextlib
+import dataclasses
+import logging
+import multiprocessing
+import signal
+import socket
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+
+from seawall.errors import Error
+from seawall.server import running
+from seawall.server.server import cannot_listen
+from seawall.server.settings import Settings
+
+log = logging.getLogger("seawall")
+
+MAX_PAUSE = 10.0
+STOP_SECONDS = 15.0
+
+_context = multiprocessing.get_context("spawn")
+
+
+class _Stopped(BaseException):
+    """A signal came."""
+
+
+class Worker:
+    def __init__(self, settings: Settings) -> None:
+        self._news, theirs = _context.Pipe(duplex=False)
+        self.process = _context.Process(target=_work, args=(settings, theirs))
+        self.process.start()
+        self.started = time.monotonic()
+        theirs.close()
+
+    def url(self) -> str:
+        """Waits until it listens, or raises why it does not."""
+        with self._news:
+            try:
+                news = self._news.recv()
+            except EOFError:
+                news = Error("a worker ended as it started")
+        if isinstance(news, Error):
+            raise news
+        return str(news)
+
+
+def run(settings: Settings, on_listening: Callable[[str], None]) -> None:
+    """Replaces a worker that dies. Returns once a signal has stopped them all."""
+    workers: list[Worker] = []
+    for number in running.STOP_SIGNALS:
+        signal.signal(number, _stop)
+    with _reserve(settings) as reserved, contextlib.suppress(_Stopped):
+        settings = dataclasses.replace(settings, port=reserved.getsockname()[1])
+        try:
+            workers.append(Worker(settings))
+            url = workers[0].url()  # alone, since it may have to make the fabric
+            for _ in range(settings.workers - 1):
+                workers.append(Worker(settings))
+            for worker in workers[1:]:
+                worker.url()
+            on_listening(url)
+            _supervise(settings, workers)
+        finally:
+            _stop_all(workers)
+
+
+def _supervise(settings: Settings, workers: list[Worker]) -> None:
+    pause = 0.0
+    while True:
+        wait([worker.process.sentinel for worker in workers])
+        for place, worker in enumerate(workers):
+            if not worker.process.is_alive():
+                log.warning(
+                    "worker %s ended with status %s; starting another", worker.process.pid, worker.process.exitcode
+                )
+                pause = min(2 * pause + 0.1, MAX_PAUSE) if time.monotonic() - worker.started < MAX_PAUSE else 0
+                time.sleep(pause)
+                workers[place] = Worker(settings)
+                try:
+                    workers[place].url()
+                except Error as error:
+                    log.error("%s", error)
+
+
+def _stop(number: int, frame: object) -> None:
+    raise _Stopped
+
+
+def _stop_all(workers: list[Worker]) -> None:
+    for number in running.STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    for worker in workers:
+        worker.process.terminate()
+    deadline = time.monotonic() + STOP_SECONDS
+    for worker in workers:
+        worker.process.join(max(0, deadline - time.monotonic()))
+        worker.process.kill()
+
+
+def _reserve(settings: Settings) -> socket.socket:
+    """Holds the port for the workers. It is first bound unshared, so that one in use is not joined by mistake."""
+    try:
+        family, *_, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
+        with socket.create_server(address[:2], family=family) as probe:
+            address = probe.getsockname()
+        reserved = socket.socket(family)
+        for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+            reserved.setsockopt(socket.SOL_SOCKET, option, 1)
+        reserved.bind(address)
+    except OSError as error:
+        raise cannot_listen(settings, error) from None
+    return reserved
+
+
+def _work(settings: Settings, news: Connection) -> None:
+    running.start_logging(settings)
+    supervisor = multiprocessing.parent_process()
+    assert supervisor
+    try:
+        running.run(settings, news.send, supervisor.sentinel)
+    except Error as error:
+        news.send(error)
