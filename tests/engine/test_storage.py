@@ -125,6 +125,28 @@ async def test_full_memory_refuses_what_would_add_and_evicts_nothing(open_embedd
     assert await engine.write(ops.Increment(0, b"k", 1)) == 1
 
 
+async def test_full_memory_takes_writes_that_add_nothing(open_embedded):
+    engine = open_embedded(max_memory=100_000)
+    await engine.write(ops.Set(0, [b"big", b"n", b"k"], [b"x" * 200_000, b"9", b"four"]))
+    assert await engine.write(ops.Increment(0, b"n", 1), ops.Swap(0, b"k", b"longer", ops.ABSENT)) == [10, 0]
+    await engine.write(ops.Set(0, [b"big"], [b"x" * 150_000]), ops.Swap(0, b"k", b"same", ops.PRESENT))
+    growing = ops.Set(0, [b"k"], [b"longer"]), ops.Swap(0, b"k", b"longer", ops.ANY), ops.Increment(0, b"new", 1)
+    assert all(isinstance(result, Full) for result in await engine.write(*growing))
+    assert await engine.contents() == {b"big": b"x" * 150_000, b"n": b"10", b"k": b"same"}
+
+
+async def test_a_position_from_after_a_restored_backup_is_not_held(tmp_path, open_embedded):
+    engine = open_embedded()
+    kept = await engine.write(ops.Append(b"t", [b"first"]))
+    await engine.close()
+    backup = crash_copy(tmp_path, "backup")
+    taken_back = await open_embedded().write(ops.Append(b"t", [b"old"] * 5))
+    restored = open_embedded(backup)
+    await restored.write(ops.Append(b"t", [b"new"] * 7))
+    assert await restored.read(ops.Locate(TOPIC, *parse_position(kept)))
+    assert await restored.read(ops.Locate(TOPIC, *parse_position(taken_back))) is None
+
+
 async def test_the_folder_is_private_and_takes_one_node(tmp_path, open_embedded):
     await open_embedded().write(ops.Set(0, [b"k"], [b"v"]))
     folder = tmp_path / "data"

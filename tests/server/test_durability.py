@@ -112,3 +112,12 @@ async def test_a_full_disk_refuses_writes_by_name_loses_nothing_and_is_recovered
         node.kill()
         node.start()
         assert dict(await m.items()) == stored
+
+
+def test_a_node_that_cannot_empty_its_wal_says_so_as_it_stops(node):
+    with Raw(node.port) as raw:
+        raw.call([b"SET", b"k", bytes(1 << 20)])
+    resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (1 << 19, resource.RLIM_INFINITY))
+    assert node.stop() == 1 and "keep the whole folder" in node.log and "cleanly" not in node.log
+    with Raw(node.start().port) as raw:
+        assert raw.call("GET k") == bytes(1 << 20)

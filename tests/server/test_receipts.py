@@ -6,10 +6,10 @@ import pytest
 
 import seawall
 from seawall.engine import contract as ops
-from seawall.engine.embedded import receipts
+from seawall.engine.embedded import Bounds, EmbeddedEngine, receipts
 from seawall.server.server import Server
 from seawall.server.settings import Settings
-from tests.engine.driver import embedded
+from tests.engine.driver import ROOMY, embedded
 from tests.support.waiting import until
 
 
@@ -45,7 +45,7 @@ async def test_an_idle_client_confirms_its_last_writes(monkeypatch):
         return await asyncio.gather(other.map("m").set("k", 1), return_exceptions=True) == [None]
 
     monkeypatch.setattr(receipts, "MAX_RESULTS", 100)
-    server = Server(Settings(port=0), on_disk=False)
+    server = Server(Settings(port=0), EmbeddedEngine(None, Bounds(**ROOMY)))
     url = await server.listen()
     try:
         async with seawall.connect(url, dead_after=1) as idle, seawall.connect(url) as other:

@@ -2,12 +2,19 @@
 
 from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
+from seawall.engine.embedded.checksums import checksum
 from seawall.engine.embedded.logs import Log, Logs
 from seawall.engine.embedded.store import Store
 from seawall.errors import Full, TakenOver
 from seawall.wire.names import shown
 
 MAX_CURSORS = 100_000
+
+_SAVE = """
+UPDATE cursors SET number = ifnull(:number, number), expires = :now + ttl,
+                   crc = checksum(log, name, ifnull(:number, number), claim, ttl, :now + ttl)
+WHERE log = :log AND name = :name AND claim = :claim
+"""
 
 
 class Cursors:
@@ -25,15 +32,15 @@ class Cursors:
         self._clock.stamp += 1
         claim, ttl = op.claim or max(self._clock.stamp, claim + 1), op.ttl * 1000
         row = (log.id, op.name, number, claim, ttl, now + ttl)
-        self._db.execute("INSERT OR REPLACE INTO cursors VALUES (?, ?, ?, ?, ?, ?)", row)
+        self._db.execute("INSERT OR REPLACE INTO cursors VALUES (?, ?, ?, ?, ?, ?, ?)", (*row, checksum(*row)))
         return ops.StoredCursor(op.topic, op.name, log.epoch, number, self._logs.head(log), claim, now + ttl)
 
     def save(self, op: ops.SaveCursor) -> int:
         log = self._logs.by_key.get((ops.TOPICS, op.topic))
-        change = "UPDATE cursors SET number = ifnull(min(?, ?), number), expires = ? + ttl"
         if log:
-            values = (op.number, self._logs.head(log), self._clock.now(), log.id, op.name, op.claim)
-            if self._db.execute(f"{change} WHERE log = ? AND name = ? AND claim = ?", values).rowcount:
+            number = None if op.number is None else min(op.number, self._logs.head(log))
+            values = {"number": number, "now": self._clock.now(), "log": log.id, "name": op.name, "claim": op.claim}
+            if self._db.execute(_SAVE, values).rowcount:
                 return 1
         raise _taken_over(op.name)
 

@@ -6,6 +6,7 @@ with the writes.
 
 import heapq
 from array import array
+from collections.abc import Iterator
 
 _SLOT_BITS = 32
 
@@ -31,6 +32,15 @@ class Deadlines:
 
     def any_due(self, now: int) -> bool:
         return bool(self._heap) and self._heap[0] >> _SLOT_BITS <= now
+
+    def due(self, now: int) -> Iterator[int]:
+        """Slots that may have expired, left in the heap."""
+        places = [0]
+        while places:
+            place = places.pop()
+            if place < len(self._heap) and self._heap[place] >> _SLOT_BITS <= now:
+                yield self._heap[place] % (1 << _SLOT_BITS)
+                places += 2 * place + 1, 2 * place + 2
 
     def take_due(self, now: int, limit: int) -> list[int]:
         """Slots that may have expired. The caller adds again those that have not."""

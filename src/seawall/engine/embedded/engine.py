@@ -9,6 +9,7 @@ import logging
 import sqlite3
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from seawall.engine.embedded.maps import Maps
 from seawall.engine.embedded.receipts import NOT_APPLIED, Receipts
 from seawall.engine.embedded.retention import Retention
 from seawall.engine.embedded.store import Store
-from seawall.engine.embedded.syncer import Syncer
+from seawall.engine.embedded.syncer import MAX_WAL_BYTES, Syncer
 from seawall.errors import Error, Full, OutcomeUnknown, StorageError
 from seawall.wire.quantities import format_size
 from seawall.wire.records import Record
@@ -32,6 +33,8 @@ logger = logging.getLogger("seawall.engine")
 TICK = 0.05
 SWEEP_KEYS = 1000
 SHRINK_WHEN_CALM_FOR = 5_000_000
+COMMIT_BYTES = 32 * 1024  # about what a commit adds to the WAL beyond its data
+CHORE_BYTES = 2 * 1024 * 1024  # and a turn of chores
 
 _Batch = tuple[Sequence[ops.Op], ops.Done]
 
@@ -45,6 +48,7 @@ class EmbeddedEngine:
         self._bounds = bounds
         self._clock = clock = Clock()
         self._store = store = Store(folder)
+        self._disk = store.disk
         self._logs = logs = Logs(store, clock)
         self._maps = maps = Maps(clock, logs)
         self._receipts = Receipts()
@@ -55,7 +59,7 @@ class EmbeddedEngine:
             with store.opening():
                 self._journal.load()
                 self._retention.load(logs.load())
-                store.start_run()
+                store.start_run(logs.appended)
         except Error:
             store.close()
             raise
@@ -94,13 +98,17 @@ class EmbeddedEngine:
         self._syncer: Syncer | None = None
         self._turn_due = self._chores_due = self._closed = self._hear_all = self._full = False
         self._disk_keeps_up = True
-        self._last_busy = self._cursors_expired = self._failure_logged = 0
+        self._unsealed = False
+        self._allowance = 0  # the bytes that may be written before the disk is looked at again
+        self._last_busy = self._cursors_expired = self._failure_logged = self._watchers_checked = 0
 
     def start(self, listener: ops.Listener) -> None:
         self._listener = listener
         self._loop = loop = asyncio.get_running_loop()
-        if self._store.path:
-            self._syncer = Syncer(self._store.path, self._writing, lambda: loop.call_soon_threadsafe(self._disk_freed))
+        if path := self._store.path:
+            freed = partial(loop.call_soon_threadsafe, self._disk_freed)
+            self._syncer = Syncer(path, self._store.seal, self._writing, freed)
+        self._chore(self._look_at_disk)
         self._timer = loop.call_later(TICK, self._tick)
 
     def describe(self) -> dict[str, int | str]:
@@ -155,13 +163,14 @@ class EmbeddedEngine:
             await asyncio.to_thread(self._syncer.close)
         while self._queue:
             self._commit_queue()
+        self._chore(self._seal)
         self._store.close()
 
     def _tick(self) -> None:
         self._timer = self._loop.call_later(TICK, self._tick)
         self._clock.follow_wall_clock()
         self._receipts.expire(self.now())
-        self._disk_keeps_up = not self._syncer or self._syncer.keeping_up()
+        self._allowance = 0
         self._chores_due = True
         self._turn_soon()
 
@@ -184,12 +193,35 @@ class EmbeddedEngine:
             if self._chores_due or self._retention.total > self._retention.cap:
                 self._chores_due = False
                 self._do_chores()
+            if self._allowance <= 0:
+                self._chore(self._look_at_disk)
         finally:
             self._writing.release()
+
+    def _look_at_disk(self) -> None:
+        """Seals what was committed, and fits the WAL and the logs to the room that is left."""
+        disk, syncer = self._disk, self._syncer
+        limit = MAX_WAL_BYTES
+        if syncer:
+            disk.refill(syncer.wal_size())
+            if syncer.stuck and disk.free < syncer.wal_size():
+                disk.release()
+            limit = disk.share(limit)
+            self._disk_keeps_up = syncer.keeping_up(limit)
+        self._allowance = limit // 4
+        self._retention.fit_cap()
+        self._seal()
+
+    def _seal(self) -> None:
+        if self._syncer and self._unsealed:
+            self._store.add_seal(self._logs.appended)
+            self._syncer.seal, self._unsealed = self._store.seal, False
 
     def _commit_queue(self) -> None:
         batches, self._queue = self._queue, []
         self._full = self._maps.size + self._logs.size >= self._bounds.max_memory
+        if self._disk.full and self._syncer and not self._closed:
+            self._disk.refill(self._syncer.wal_size())
         try:
             results = self._transaction(lambda: [[self._apply(op) for op in batch] for batch, _ in batches])
         except Error as failure:
@@ -205,14 +237,28 @@ class EmbeddedEngine:
 
     def _transaction(self, work: Callable[[], Any]) -> Any:
         """Commits what `work` changes and tells the listener, or undoes all of it and raises the reason."""
+        had_reserve = not self._disk.full
+        try:
+            return self._attempt(work)
+        except Full:
+            if not (had_reserve and self._disk.full):
+                raise
+        return self._attempt(work)  # what adds nothing now has the reserve's room
+
+    def _attempt(self, work: Callable[[], Any]) -> Any:
         if self._syncer and self._syncer.failure:
             raise StorageError(f"the disk failed to sync {self._store.path} ({self._syncer.failure}): restart the node")
         self._clock.saw(self.now())
         try:
             self._store.begin()
             result = work()
-            self._journal.write()
+            size = self._journal.write()
             written = self._logs.write()
+            for _, record in written:
+                size += record.size
+            self._allowance -= size + COMMIT_BYTES
+            if self._allowance < 0:
+                self._check_room(size)
             self._store.commit()
         except BaseException as error:
             self._maps.undo()
@@ -225,9 +271,16 @@ class EmbeddedEngine:
         self._settle(written)
         return result
 
+    def _check_room(self, size: int) -> None:
+        """A commit that fits in the WAL but not also in the file would leave the WAL stuck, and the disk full."""
+        self._disk.measure()
+        if not self._disk.full and 2 * size > self._disk.free + self._store.reusable_bytes():
+            self._disk.release()
+            raise self._store.no_room(f"{format_size(size)} must fit twice")
+
     def _settle(self, written: list[tuple[Log, Record]]) -> None:
         if self._syncer:
-            self._syncer.unsynced = True
+            self._syncer.unsynced = self._unsealed = True
         self._last_busy = self._clock.stamp
         self._maps.settle()
         self._receipts.new.clear()
@@ -245,6 +298,8 @@ class EmbeddedEngine:
             if self._full and self._needs_memory(op):
                 limit = format_size(self._bounds.max_memory)
                 raise Full(f"the node's maps and topics fill its {limit} of memory: delete some, or raise max_memory")
+            if self._disk.full and isinstance(op, ops.Set | ops.Swap | ops.Increment | ops.Append):
+                raise self._store.no_room("what is left is kept for deletes")
             return self._operations[type(op)](op)
         except Error as error:
             return error
@@ -252,7 +307,7 @@ class EmbeddedEngine:
     def _needs_memory(self, op: ops.Op) -> bool:
         if isinstance(op, ops.Append | ops.ClaimCursor):
             return (ops.TOPICS, op.topic) not in self._logs.by_key
-        return isinstance(op, ops.Set | ops.Swap | ops.Increment)
+        return isinstance(op, ops.Set | ops.Swap | ops.Increment) and self._maps.would_grow(op)
 
     def _once(self, op: ops.Once) -> Any:
         result = self._receipts.look_up(op.client, op.request, op.floor, self._clock.stamp)
@@ -282,30 +337,57 @@ class EmbeddedEngine:
         return results[0] if results else failure
 
     def _do_chores(self) -> None:
-        """Each chore does a millisecond or two of work a turn."""
-        now = self.now()
+        """Each chore does a millisecond or two of work a turn. One that fails is tried again at the next tick."""
+        chores = self._trim, self._sweep, self._journal.fold, self._expire_cursors, self._shrink
+        if sum(map(self._chore, chores)):
+            self._allowance -= CHORE_BYTES
+            self._chores_due = True
+            self._turn_soon()
+
+    def _chore(self, chore: Callable[[], bool | None]) -> bool:
+        """Returns whether it has more to do."""
         try:
-            self._retention.enforce_cap()
-            more = self._journal.fold() | self._retention.step()
-            if self._maps.any_expired():
-                self._transaction(lambda: self._maps.sweep(SWEEP_KEYS))
-                more = True
-            if now - self._cursors_expired > 60_000_000:
-                self._cursors_expired = now
-                self._cursors.expire()
-            if not more and now - self._last_busy > SHRINK_WHEN_CALM_FOR:
-                more = self._store.shrink()
+            return bool(chore())
         except sqlite3.Error as error:
             self._failed(error)
-        except Error:
-            pass  # reported when the transaction failed; the next tick tries again
-        else:
-            if more:
-                self._chores_due = True
-                self._turn_soon()
+            return False
+
+    def _trim(self) -> bool:
+        self._retention.enforce_cap()
+        return self._retention.step()
+
+    def _sweep(self) -> bool:
+        if not self._maps.any_expired():
+            return False
+        try:
+            self._transaction(lambda: self._maps.sweep(SWEEP_KEYS))
+        except Error as error:
+            self._break_watches(f"an entry expired, and that could not be logged: {error}")
+            return False
+        return True
+
+    def _break_watches(self, reason: str) -> None:
+        if self.now() - self._watchers_checked > 1_000_000:
+            self._watchers_checked = self.now()
+            for log in self._maps.misled():
+                self.release(log.key)
+                self._listener.broken(log.key, reason)
+
+    def _expire_cursors(self) -> None:
+        if self.now() - self._cursors_expired > 60_000_000:
+            self._cursors_expired = self.now()
+            self._cursors.expire()
+
+    def _shrink(self) -> bool:
+        if self._syncer and self._disk.low and self._store.reusable_bytes():
+            self._syncer.checkpoint_soon()  # the file gets shorter only then
+            return self._store.shrink()
+        return self.now() - self._last_busy > SHRINK_WHEN_CALM_FOR and self._store.shrink()
 
     def _failed(self, error: sqlite3.Error) -> Error:
         failure = self._store.explain(error)
+        if isinstance(failure, Full):
+            self._disk.release()
         if self.now() - self._failure_logged > 10_000_000:
             self._failure_logged = self.now()
             logger.error("%s", failure)

@@ -19,6 +19,7 @@ from seawall.engine.embedded.store import Store
 
 FOLD_AT_BYTES = 64 * 1024 * 1024
 FOLD_AFTER = 60_000_000
+FOLD_AFTER_WHEN_FULL = 1_000_000
 STEP_ROWS = 500
 STEP_BYTES = 1024 * 1024
 _SLOT_BITS = 32
@@ -50,8 +51,9 @@ class Journal:
         self._db = self._slot = 0  # how far it has come
         self._owed_rows = self._owed_bytes = 0  # written since its last step
 
-    def write(self) -> None:
-        """Adds the open transaction's changes, if it has any."""
+    def write(self) -> int:
+        """Adds the open transaction's changes, if it has any. Returns their size."""
+        before = self._bytes
         changes = []
         for db in self._maps.changed:
             space = self._maps.spaces[db]
@@ -60,6 +62,7 @@ class Journal:
             self._mark(changes[-1], len(space.keys))
         if changes or self._receipts.new:
             self._insert(changes, self._receipts.new)
+        return self._bytes - before
 
     def _mark(self, changes: _Changes, slot_count: int) -> None:
         unfolded = self._unfolded[changes.db]
@@ -81,20 +84,22 @@ class Journal:
         """Does a step of a fold, if one is due: enough to outrun the writes. Returns whether there is more to do."""
         rows, size = STEP_ROWS + 2 * self._owed_rows, STEP_BYTES + 2 * self._owed_bytes
         self._owed_rows = self._owed_bytes = 0
+        disk = self._store.disk
         if not self._covers:
-            now = self._clock.now()
-            if self._bytes < FOLD_AT_BYTES and not (self._bytes and now - self._began > FOLD_AFTER):
+            now, wait = self._clock.now(), FOLD_AFTER_WHEN_FULL if disk.full else FOLD_AFTER
+            if self._bytes < disk.share(FOLD_AT_BYTES) and not (self._bytes and now - self._began > wait):
                 return False
             self._covers = self._insert([], self._receipts.all())
             self._began = now
             self._bytes = self._db = self._slot = 0
         elif self._db < len(self._unfolded):
-            self._fold_entries(rows, size)
+            return self._fold_entries(rows, disk.share(size))
         else:
             self._drop_rows(rows, size)
         return bool(self._covers)
 
-    def _fold_entries(self, max_rows: int, room: int) -> None:
+    def _fold_entries(self, max_rows: int, room: int) -> bool:
+        """False if it must wait for room: the last of a full disk's is kept for deletes and expiry."""
         space, unfolded, slot = self._maps.spaces[self._db], self._unfolded[self._db], self._slot - 1
         slots, stored, deleted = array("i"), [], []
         while len(slots) < max_rows and room > 0 and (slot := unfolded.find(1, slot + 1)) >= 0:
@@ -102,10 +107,13 @@ class Journal:
             row_id = self._db << _SLOT_BITS | slot
             if slot < len(space.values) and space.values[slot] is not None:
                 body = _encode(space.row(slot))
-                stored.append((row_id, crc32(body), body))
+                stored.append((row_id, _crc(row_id, body), body))
                 room -= len(body)
             else:
                 deleted.append((row_id,))
+        disk = self._store.disk
+        if stored and disk.full and disk.free + self._store.reusable_bytes() < disk.reserve // 2:
+            return False
         if slots:
             with self._store.transaction() as db:
                 db.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", stored)
@@ -113,6 +121,7 @@ class Journal:
         for folded in slots:
             unfolded[folded] = 0
         self._db, self._slot = (self._db + 1, 0) if slot < 0 else (self._db, slot + 1)
+        return True
 
     def _drop_rows(self, max_rows: int, room: int) -> None:
         db, last = self._store.db, 0
@@ -130,7 +139,8 @@ class Journal:
         spaces = self._maps.spaces
         decode_row = msgspec.msgpack.Decoder(Row).decode
         for row_id, crc, body in self._store.db.execute("SELECT id, crc, body FROM entries"):
-            spaces[row_id >> _SLOT_BITS].restore(row_id % (1 << _SLOT_BITS), decode_row(self._checked(crc, body)))
+            row = decode_row(self._checked(crc, body, row_id))
+            spaces[row_id >> _SLOT_BITS].restore(row_id % (1 << _SLOT_BITS), row)
         self._unfolded = [bytearray(len(space.keys)) for space in spaces]
 
         decode = msgspec.msgpack.Decoder(_Transaction).decode
@@ -151,7 +161,12 @@ class Journal:
             self._maps.changed.add(db)
         self._maps.settle()
 
-    def _checked(self, crc: int, body: object) -> bytes:
-        if not isinstance(body, bytes) or crc32(body) != crc:
+    def _checked(self, crc: int, body: object, row_id: int = 0) -> bytes:
+        if not isinstance(body, bytes) or _crc(row_id, body) != crc:
             raise self._store.damaged("an entry fails its checksum")
         return body
+
+
+def _crc(row_id: int, body: bytes) -> int:
+    """It covers the id too, which is an entry's database and slot."""
+    return crc32(body, row_id % 0xFFFFFFFF)

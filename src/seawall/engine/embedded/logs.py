@@ -14,6 +14,7 @@ import msgspec
 
 from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
+from seawall.engine.embedded.checksums import RECORD_INTACT, checksum
 from seawall.engine.embedded.store import Store
 from seawall.errors import Invalid
 from seawall.wire.limits import DATABASES, MAX_KEY
@@ -47,10 +48,10 @@ class Log:
         "used",
     )
 
-    def __init__(self, id: int, key: ops.LogId, run: int, now: int) -> None:
+    def __init__(self, id: int, key: ops.LogId, run: bytes, now: int) -> None:
         self.id = id
         self.key = key
-        self.epoch = b"%x.%x" % (id, run)
+        self.epoch = b"%x.%b" % (id, run)
         self.floor = self.floor_offset = self.head = self.head_offset = 0
         self.followed = False
         self.pin: int | None = None
@@ -98,6 +99,8 @@ class Logs:
         """By the open transaction."""
         self.size = 0
         """The memory that they take."""
+        self.appended = 0
+        """The events that all logs have ever had. Each record carries this, so a missing last one is noticed."""
         self._store, self._clock = store, clock
         self._drafts: dict[Log, Draft] = {}
         self._opened: list[tuple[Log, ops.Extent]] = []
@@ -105,15 +108,23 @@ class Logs:
     def load(self) -> list[Log]:
         """Returns every log in the file. Those of maps died with their node, and are only to be deleted."""
         db, now, logs = self._store.db, self._clock.now(), []
-        newest = "SELECT last, offset + size, stamp FROM records WHERE log = ? ORDER BY last DESC LIMIT 1"
+        columns = f"last, offset + size, stamp, {RECORD_INTACT}"
+        newest = f"SELECT {columns} FROM records WHERE log = ? ORDER BY last DESC LIMIT 1"
         for id, space, name, floor, offset in db.execute("SELECT id, db, name, floor, offset FROM logs").fetchall():
-            log = Log(id, (space, name), self._store.run, now)
+            log = Log(id, (space, name), self._store.run_name, now)
             log.floor, log.floor_offset = floor, offset
-            log.head, log.head_offset, stamp = db.execute(newest, (id,)).fetchone() or (floor, offset, id)
+            log.head, log.head_offset, stamp, intact = db.execute(newest, (id,)).fetchone() or (floor, offset, id, True)
+            if not intact:
+                raise self._store.damaged(f"the last record of {shown(name)} fails its checksum")
             self._clock.saw(stamp)
             logs.append(log)
             if space == ops.TOPICS:
                 self._register(log)
+        trimmed_at, forgotten = db.execute("SELECT appended, forgotten FROM meta").fetchone()
+        (written_at,) = db.execute("SELECT appended FROM records ORDER BY rowid DESC LIMIT 1").fetchone() or (0,)
+        self.appended = max(trimmed_at, written_at)
+        if self.appended != forgotten + sum(log.head for log in logs):
+            raise self._store.damaged("the end of a topic's history is missing")
         return logs
 
     def ensure(self, key: ops.LogId) -> Log:
@@ -122,7 +133,7 @@ class Logs:
             if len(key[1]) > MAX_KEY:
                 raise Invalid(f"a name may have {MAX_KEY:,} bytes, and this one has {len(key[1]):,}")
             self._clock.stamp += 1
-            log = Log(self._clock.stamp, key, self._store.run, self._clock.stamp)
+            log = Log(self._clock.stamp, key, self._store.run_name, self._clock.stamp)
             self._register(log)
             self.created.append(log)
         return log
@@ -163,20 +174,23 @@ class Logs:
         """Adds the open transaction's logs and events to the file."""
         db, run = self._store.db, self._store.run
         if self.created:
-            db.executemany("INSERT INTO logs VALUES (?, ?, ?, 0, 0, 0)", [(log.id, *log.key) for log in self.created])
-        written, rows = [], []
+            new = [(log.id, *log.key, 0, 0, 0) for log in self.created]
+            db.executemany("INSERT INTO logs VALUES (?, ?, ?, ?, ?, ?, ?)", [(*row, checksum(*row)) for row in new])
+        written, rows, appended = [], [], self.appended
         for log, draft in self._drafts.items():
             for record in draft.records(log.head, log.head_offset):
                 body, count = _encode((record.stamps, record.keys, record.values)), len(record.values)
-                last, stamp = record.after + count, record.stamps[-1]
-                rows.append((log.id, last, count, record.offset, record.size, stamp, run, crc32(body), body))
+                header = log.id, record.after + count, count, record.offset, record.size, record.stamps[-1], run
+                appended += count
+                rows.append((*header, checksum(*header), appended, crc32(body), body))
                 written.append((log, record))
         if rows:
-            db.executemany("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+            db.executemany("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
         return written
 
     def settle(self, written: list[tuple[Log, Record]]) -> None:
         for log, record in written:
+            self.appended += len(record.values)
             log.head += len(record.values)
             log.head_offset += record.size
             log.used = record.stamps[-1]
@@ -202,11 +216,16 @@ class Logs:
             raise Invalid(f"the log of {shown(op.log[1])} has no event after {op.after}")
         if op.after < log.floor:
             return Gap(log.floor, log.floor_offset, TRIMMED)
-        query = "SELECT last, count, offset, size, crc, body FROM records WHERE log = ? AND last > ? ORDER BY last"
-        rows = self._store.db.execute(query, (log.id, op.after))
+        query = (
+            f"SELECT last, count, offset, size, crc, body FROM records WHERE log = ? AND last > ? AND {RECORD_INTACT}"
+        )
+        rows = self._store.db.execute(f"{query} ORDER BY last", (log.id, op.after))
         whole, resume = Record(0, 0, 0, [], [], []), (log.head, log.head_offset)
         for last, count, offset, size, crc, body in rows:
-            if last - count > (whole.after + len(whole.values) if whole.size else op.after):
+            reached = whole.after + len(whole.values) if whole.size else op.after
+            if last <= reached:  # only a damaged index gives rows out of order
+                continue
+            if last - count > reached:
                 resume = last - count, offset
                 break
             if not isinstance(body, bytes) or crc32(body) != crc:
@@ -228,22 +247,24 @@ class Logs:
         return Gap(*resume, "the node's data file is damaged")
 
     def locate(self, op: ops.Locate) -> ops.Place | None:
-        """A power cut can take back the last events, and their numbers are then used again.
+        """A power cut or a restored backup takes back the last events, and their numbers are then used again.
 
-        So an epoch names the run that gave the position out, and an event written by a later run cannot be the one
-        meant.
+        So an epoch names the run that gave the position out. That must be one of this file's, and an event written by a
+        later run cannot be the one meant.
         """
         log = self.by_key.get(op.log)
-        id, _, run = op.epoch.partition(b".")
-        if log is None or id != b"%x" % log.id or op.number > log.head or not run or run.strip(b"0123456789abcdef"):
+        id, _, name = op.epoch.partition(b".")
+        run = self._store.runs.get(name)
+        if log is None or id != b"%x" % log.id or op.number > log.head or not run:
             return None
         db = self._store.db
-        query = "SELECT run, offset, stamp FROM records WHERE log = ? AND last >= ? ORDER BY last LIMIT 1"
+        rows = f"records WHERE log = ? AND last >= ? AND {RECORD_INTACT}"
+        query = f"SELECT run, offset, stamp FROM {rows} ORDER BY last LIMIT 1"
         if op.number > log.floor:
             written_in = db.execute(query, (log.id, op.number)).fetchone()
         else:
             written_in = db.execute("SELECT run FROM logs WHERE id = ? AND floor = ?", (log.id, op.number)).fetchone()
-        if written_in and written_in[0] > int(run, 16):
+        if written_in and written_in[0] > run:
             return None
         following = db.execute(query, (log.id, op.number + 1)).fetchone()
         return ops.Place(*following[1:]) if following else ops.Place(log.head_offset, self._clock.now())

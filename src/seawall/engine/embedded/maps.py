@@ -6,8 +6,8 @@ from itertools import repeat
 
 from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
-from seawall.engine.embedded.keyspace import Keyspace
-from seawall.engine.embedded.logs import Logs
+from seawall.engine.embedded.keyspace import ENTRY_OVERHEAD, Keyspace
+from seawall.engine.embedded.logs import Log, Logs
 from seawall.errors import Invalid
 from seawall.wire.limits import DATABASES, MAX_KEY
 from seawall.wire.names import map_of, prefix_of
@@ -95,9 +95,9 @@ class Maps:
         _check_keys([op.key])
         space, now = self.spaces[op.db], self._now()
         slot = space.find(op.key, now)
-        version, deadline = (ops.ABSENT, 0) if slot is None else (space.versions[slot], space.deadlines[slot])
-        if op.expect not in (ops.ANY, version) and not (op.expect == ops.PRESENT and slot is not None):
+        if not _as_expected(op, space, slot):
             return 0
+        deadline = 0 if slot is None else space.deadlines[slot]
         if op.ttl != ops.KEEP_TTL:
             deadline = op.ttl and now + op.ttl
         return self._write(op.db, [op.key], [op.value], deadline)
@@ -151,6 +151,26 @@ class Maps:
             self.cleared.setdefault(db, space)
             self.spaces[db] = Keyspace()
 
+    def would_grow(self, op: ops.Set | ops.Swap | ops.Increment) -> bool:
+        """Whether the write would take more memory. A counter's few digits do not count."""
+        space = self.spaces[op.db]
+        if isinstance(op, ops.Set):
+            return _growth(space, dict(zip(op.keys, op.values, strict=True))) > 0
+        if isinstance(op, ops.Swap):
+            expected = _as_expected(op, space, space.find(op.key, self._now()))
+            return expected and _growth(space, {op.key: op.value}) > 0
+        return op.key not in space.slots
+
+    def misled(self) -> list[Log]:
+        """The logs of the maps in which an entry has expired, unswept, since they were followed."""
+        now, logs = self._now(), {}
+        for space, followed in zip(self.spaces, self._logs.followed_maps, strict=True):
+            for slot in space.expiring.due(now) if followed else ():
+                log = followed.get(map_of(space.keys[slot]))
+                if log and log.id // 1000 <= space.deadlines[slot] <= now:
+                    logs[log.key] = log
+        return list(logs.values())
+
     def any_expired(self) -> bool:
         now = self._now()
         return any(space.expiring.any_due(now) for space in self.spaces)
@@ -197,6 +217,18 @@ class Maps:
 
     def _now(self) -> int:
         return self._clock.now() // 1000
+
+
+def _as_expected(op: ops.Swap, space: Keyspace, slot: int | None) -> bool:
+    return op.expect in ((ops.ANY, ops.ABSENT) if slot is None else (ops.ANY, ops.PRESENT, space.versions[slot]))
+
+
+def _growth(space: Keyspace, entries: dict[bytes, bytes]) -> int:
+    growth = sum(map(len, entries.values()))
+    for key in entries:
+        slot = space.slots.get(key)
+        growth += ENTRY_OVERHEAD + len(key) if slot is None else -len(space.values[slot] or b"")
+    return growth
 
 
 def _check_keys(keys: Sequence[bytes]) -> None:

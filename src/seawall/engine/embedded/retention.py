@@ -1,7 +1,8 @@
 """Keeps the logs within their bounds, and forgets idle ones.
 
 A log keeps its history, by age and bytes. Beyond that it keeps what a lagging receiver pins, up to the spool's age, and
-what a stored cursor pins. All logs share one cap, which nothing pins: there the largest log is trimmed.
+what a stored cursor pins. All logs share one cap, which nothing pins: there the largest log is trimmed. The cap
+follows the room on the disk, so that a backlog gives way before a write is refused.
 """
 
 import heapq
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from seawall.engine.bounds import Bounds
 from seawall.engine.clock import Clock
+from seawall.engine.embedded.checksums import RECORD_INTACT, checksum
 from seawall.engine.embedded.cursors import Cursors
 from seawall.engine.embedded.logs import Log, Logs
 from seawall.engine.embedded.store import Store
@@ -17,7 +19,7 @@ from seawall.engine.embedded.store import Store
 STEP_ROWS = 500
 STEP_BYTES = 2 * 1024 * 1024
 STEP_LOGS = 100
-MIN_CAP = 32 * 1024 * 1024
+MIN_CAP = 1024 * 1024
 _SECOND = 1_000_000
 
 
@@ -35,7 +37,7 @@ class Retention:
         self, store: Store, clock: Clock, logs: Logs, cursors: Cursors, bounds: Bounds, on_trim: Callable[[Log], None]
     ) -> None:
         self.total = 0
-        self.cap = bounds.log_bytes
+        self.cap = self._log_bytes = bounds.log_bytes
         self._store, self._clock, self._logs, self._cursors, self._on_trim = store, clock, logs, cursors, on_trim
         self._history_bytes = bounds.history_bytes
         self._history_age = int(bounds.history_age * _SECOND)
@@ -53,9 +55,12 @@ class Retention:
                 heapq.heappush(self._visits, (now, log.id, log))
             else:
                 self.drop(log)
-        free = self._store.free_bytes()
-        if free is not None:  # a disk that has filled up is no reason to drop what is held
-            self.cap = min(self.cap, max(MIN_CAP, self.total, (free + self.total) // 4))
+
+    def fit_cap(self) -> None:
+        """Logs may grow to a quarter of their room. What they hold beyond that goes only as the disk runs out."""
+        disk = self._store.disk
+        room = disk.spare + self._store.reusable_bytes() + self.total
+        self.cap = min(self._log_bytes, max(MIN_CAP, room // 4, min(self.total, room - disk.reserve)))
 
     def created(self, log: Log) -> None:
         heapq.heappush(self._visits, (log.used + self._history_age, log.id, log))
@@ -131,7 +136,8 @@ class Retention:
         now, floor, offset, run = self._clock.now(), log.floor, log.floor_offset, 0
         stored = self._cursors.lowest(log) if to_offset is None else None
         soon = now + max(_SECOND, self._history_age // 60)
-        query = "SELECT last, offset + size, stamp, run FROM records WHERE log = ? ORDER BY last LIMIT ?"
+        rows = f"records WHERE log = ? AND {RECORD_INTACT}"
+        query = f"SELECT last, offset + size, stamp, run FROM {rows} ORDER BY last LIMIT ?"
         for last, end, stamp, written_in in self._store.db.execute(query, (log.id, STEP_ROWS)):
             if to_offset is not None:
                 if offset >= to_offset:
@@ -156,8 +162,11 @@ class Retention:
         with self._store.transaction() as db:
             for log, cut in cuts.items():
                 db.execute("DELETE FROM records WHERE log = ? AND last <= ?", (log.id, cut.floor))
-                db.execute("UPDATE logs SET floor = ?, offset = ?, run = ? WHERE id = ?", (*cut[:3], log.id))
+                row = (*cut[:3], checksum(log.id, *log.key, *cut[:3]), log.id)
+                db.execute("UPDATE logs SET floor = ?, offset = ?, run = ?, crc = ? WHERE id = ?", row)
             db.executemany("DELETE FROM logs WHERE id = ?", [(log.id,) for log in gone])
+            counts = self._logs.appended, sum(log.head for log in gone)
+            db.execute("UPDATE meta SET appended = ?, forgotten = forgotten + ?", counts)
         for log, cut in cuts.items():
             freed = cut.offset - log.floor_offset
             log.floor, log.floor_offset = cut.floor, cut.offset

@@ -1,38 +1,46 @@
 """The data folder and its SQLite file: the lock, the format, transactions, and what a failure is called.
 
 A commit is a write to SQLite's WAL with no fsync, so it survives the process and takes microseconds. `Syncer` takes it
-on to the disk. SQLite does not checksum its pages, so each row that holds users' data has a CRC.
+on to the disk. All but the topics' history is checked when the file is opened, and history as it is read.
 """
 
 import contextlib
 import fcntl
 import os
-import shutil
+import secrets
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
+
+from seawall.engine.embedded.checksums import ROW_CHECKSUMS, checksum
+from seawall.engine.embedded.disk import Disk
+from seawall.engine.embedded.mark import Mark
 from seawall.errors import Error, Full, StorageError
 
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"SWAL")
-WAL_BYTES = 16 * 1024 * 1024  # the size to which the WAL is cut back, and past which it is emptied
+PAGE_BYTES = 8192
+KEPT_RUNS = 10_000
 
 _SCHEMA = f"""
-PRAGMA page_size = 8192;
+PRAGMA page_size = {PAGE_BYTES};
 PRAGMA auto_vacuum = INCREMENTAL;
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT};
 BEGIN;
-CREATE TABLE meta (runs INTEGER, checkpoints INTEGER);
-INSERT INTO meta VALUES (0, 0);
+CREATE TABLE meta (seal INTEGER, checkpoints INTEGER, appended INTEGER, forgotten INTEGER);
+INSERT INTO meta VALUES (0, 0, 0, 0);
+CREATE TABLE runs (id INTEGER PRIMARY KEY, name BLOB, crc INTEGER);
 CREATE TABLE entries (id INTEGER PRIMARY KEY, crc INTEGER, body BLOB);
 CREATE TABLE journal (id INTEGER PRIMARY KEY, crc INTEGER, body BLOB);
-CREATE TABLE logs (id INTEGER PRIMARY KEY, db INTEGER, name BLOB, floor INTEGER, offset INTEGER, run INTEGER);
+CREATE TABLE logs (id INTEGER PRIMARY KEY, db INTEGER, name BLOB, floor INTEGER, offset INTEGER, run INTEGER,
+                   crc INTEGER);
 CREATE TABLE records (log INTEGER, last INTEGER, count INTEGER, offset INTEGER, size INTEGER, stamp INTEGER,
-                      run INTEGER, crc INTEGER, body BLOB);
+                      run INTEGER, header_crc INTEGER, appended INTEGER, crc INTEGER, body BLOB);
 CREATE UNIQUE INDEX records_by_log ON records (log, last);
-CREATE TABLE cursors (log INTEGER, name BLOB, number INTEGER, claim INTEGER, ttl INTEGER, expires INTEGER,
+CREATE TABLE cursors (log INTEGER, name BLOB, number INTEGER, claim INTEGER, ttl INTEGER, expires INTEGER, crc INTEGER,
                       PRIMARY KEY (log, name)) WITHOUT ROWID;
 COMMIT;
 """
@@ -43,25 +51,44 @@ class Store:
 
     def __init__(self, folder: Path | None) -> None:
         self.path = folder / "seawall.db" if folder else None
+        self.mark = Mark(folder) if folder else None
+        self._running = False
         with self.opening(), contextlib.ExitStack() as cleanup:
             if self.path is None:
-                self.db = sqlite3.connect(":memory:", isolation_level=None)
-                self.db.executescript(_SCHEMA)
+                self.db = _blank()
             else:
                 cleanup.callback(os.close, _lock(self.path.parent))
                 if not self.path.exists():
                     _create(self.path)
                 self.db = connect(self.path)
-            cleanup.callback(self.db.close)
+            cleanup.callback(self._disconnect)
+            self.db.create_function("checksum", -1, checksum, deterministic=True)
             self._check_format()
-            self.run: int = self.db.execute("SELECT ifnull(max(runs), 0) + 1 FROM meta").fetchone()[0]
-            """How many times the data has been opened, with this one."""
+            self._check_tables()
+            self.seal: int = self.db.execute("SELECT seal FROM meta").fetchone()[0]
+            self._check_mark()
+            self.runs: dict[bytes, int] = dict(self.db.execute("SELECT name, id FROM runs"))
+            """The number of each time that the data was opened, by its name. Copies of a file share no later names."""
+            self.run_name = secrets.token_hex(6).encode()
+            self.run = self.runs[self.run_name] = max(self.runs.values(), default=0) + 1
+            self.disk = cleanup.enter_context(contextlib.closing(Disk(folder)))
             self._cleanup = cleanup.pop_all()
 
-    def start_run(self) -> None:
+    def start_run(self, appended: int) -> None:
         """The first write. It comes once the data is loaded, so that a damaged file is left as it was found."""
         self.db.execute("PRAGMA journal_mode = WAL")
-        self.db.execute("UPDATE meta SET runs = ?", (self.run,))
+        with self.transaction() as db:
+            db.execute(
+                "INSERT INTO runs VALUES (?, ?, ?)", (self.run, self.run_name, checksum(self.run, self.run_name))
+            )
+            db.execute("DELETE FROM runs WHERE id <= ?", (self.run - KEPT_RUNS,))
+            self.add_seal(appended)
+        self._running = True
+
+    def add_seal(self, appended: int) -> None:
+        """A WAL that has this commit has all earlier ones. See `Mark`."""
+        self.db.execute("UPDATE meta SET seal = ?, appended = ?", (self.seal + 1, appended))
+        self.seal += 1
 
     def _check_format(self) -> None:
         if self.db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
@@ -69,6 +96,26 @@ class Store:
         (version,) = self.db.execute("PRAGMA user_version").fetchone()
         if version != FORMAT:
             raise StorageError(f"{self.path} has format {version}, and this Seawall reads {FORMAT}: upgrade Seawall")
+
+    def _check_tables(self) -> None:
+        """Leaves out `records`, which may hold gigabytes. The check of `sqlite_master` covers the free pages."""
+        schema = "SELECT * FROM sqlite_master"
+        with contextlib.closing(_blank()) as blank:
+            if not set(self.db.execute(schema)) >= set(blank.execute(schema)):
+                raise self.damaged("its tables are not those of its format")
+        for table in ("sqlite_master", "meta", "entries", "journal", *ROW_CHECKSUMS):
+            if self.db.execute(f"PRAGMA quick_check({table})").fetchall() != [("ok",)]:
+                raise self.damaged(f"the table {table} is malformed")
+        for table, expected in ROW_CHECKSUMS.items():
+            if self.db.execute(f"SELECT count(*) FROM {table} WHERE crc IS NOT {expected}").fetchone()[0]:
+                raise self.damaged(f"a row of {table} fails its checksum")
+
+    def _check_mark(self) -> None:
+        if self.mark and self.seal < self.mark.read():
+            raise StorageError(
+                f"{self.path}-wal is damaged or missing, and writes that were synced to it are lost: restore the "
+                f"folder from a backup, or delete {self.mark.path} to accept the loss and start without them"
+            )
 
     @contextlib.contextmanager
     def opening(self) -> Iterator[None]:
@@ -80,6 +127,10 @@ class Store:
         except OSError as error:
             folder = self.path and self.path.parent
             raise StorageError(f"cannot use {folder} as the data folder: {error.strerror}") from error
+        except Error:
+            raise
+        except (TypeError, ValueError, LookupError, OverflowError, msgspec.DecodeError) as error:
+            raise self.damaged(f"it holds what no node wrote: {error}") from error
 
     def begin(self) -> None:
         self.db.execute("BEGIN")
@@ -100,15 +151,21 @@ class Store:
             self.rollback()
             raise
 
-    def shrink(self, spare_pages: int = 2048, step: int = 256) -> bool:
-        """Gives some free pages back to the file system. Returns whether there are more to give."""
-        free: int = self.db.execute("PRAGMA freelist_count").fetchone()[0]
-        if free > spare_pages:
-            self.db.executescript(f"PRAGMA incremental_vacuum({step})")
-        return free - step > spare_pages
+    def reusable_bytes(self) -> int:
+        """The room in the file that holds nothing."""
+        pages: int = self.db.execute("PRAGMA freelist_count").fetchone()[0]
+        return pages * PAGE_BYTES
 
-    def free_bytes(self) -> int | None:
-        return shutil.disk_usage(self.path.parent).free if self.path else None
+    def shrink(self) -> bool:
+        """Gives some free pages back to the file system. Returns whether there are more to give."""
+        kept, step = (0, 32) if self.disk.low else (2048, 256)
+        free = self.reusable_bytes() // PAGE_BYTES
+        if free > kept:
+            self.db.executescript(f"PRAGMA incremental_vacuum({step})")
+        return free - step > kept
+
+    def no_room(self, detail: str) -> Full:
+        return Full(f"cannot write to {self.path}: the disk is full or failing ({detail}); free some space")
 
     def damaged(self, detail: str) -> StorageError:
         return StorageError(f"the data file {self.path} is damaged ({detail}): restore the folder from a backup")
@@ -116,7 +173,7 @@ class Store:
     def explain(self, error: sqlite3.Error) -> Error:
         name = getattr(error, "sqlite_errorname", "SQLITE_CORRUPT")  # Python raises some itself, on text it cannot read
         if name in ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE"):
-            return Full(f"cannot write to {self.path}: the disk is full or failing ({error}); free some space")
+            return self.no_room(str(error))
         if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")):
             return self.damaged(str(error))
         return StorageError(f"cannot use the data file {self.path}: {error}")
@@ -124,18 +181,53 @@ class Store:
     def close(self) -> None:
         self._cleanup.close()
 
+    def _disconnect(self) -> None:
+        """SQLite copies the WAL into the file as its last connection closes, and does not say if that fails."""
+        if not self.path or not self.mark:
+            self.db.close()
+        elif self._running:
+            self.db.close()
+            if wal_of(self.path).exists():
+                raise StorageError(
+                    f"stopped with writes still in {wal_of(self.path)}, as the disk is full or another program has the "
+                    "file open: nothing is lost, but keep the whole folder together"
+                )
+            self.mark.remove()
+        else:
+            _close_untouched(self.db, self.path)
+
+
+def wal_of(path: Path) -> Path:
+    return path.with_name(path.name + "-wal")
+
 
 def connect(path: Path) -> sqlite3.Connection:
     db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
     try:
         db.executescript(
             "PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0; PRAGMA secure_delete = OFF;"
-            f"PRAGMA cache_size = -4096; PRAGMA journal_size_limit = {WAL_BYTES};"
+            "PRAGMA cache_size = -4096;"
         )
     except sqlite3.Error:
         db.close()
         raise
     return db
+
+
+def _blank() -> sqlite3.Connection:
+    db = sqlite3.connect(":memory:", isolation_level=None)
+    db.executescript(_SCHEMA)
+    return db
+
+
+def _close_untouched(db: sqlite3.Connection, path: Path) -> None:
+    """Keeps the WAL as it is, by having a read-only connection be the last."""
+    with contextlib.ExitStack() as readers:
+        with contextlib.suppress(OSError, sqlite3.Error):
+            if wal_of(path).stat().st_size:
+                reader = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)
+                readers.enter_context(contextlib.closing(reader)).execute("PRAGMA user_version")
+        db.close()
 
 
 def _lock(folder: Path) -> int:
@@ -151,7 +243,7 @@ def _lock(folder: Path) -> int:
 
 def _create(path: Path) -> None:
     """The file appears whole or not at all, so one without a schema is damaged and never taken for new."""
-    if path.with_name(path.name + "-wal").exists():
+    if wal_of(path).exists():
         raise StorageError(f"the data file {path} is missing, but its WAL is there: restore the folder from a backup")
     draft = path.with_suffix(".new")
     draft.unlink(missing_ok=True)

@@ -12,69 +12,88 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from seawall.engine.embedded.store import WAL_BYTES, connect
+from seawall.engine.embedded.mark import Mark
+from seawall.engine.embedded.store import connect, wal_of
 
 log = logging.getLogger("seawall.engine")
 
 SYNC_EVERY = 0.5
+WAL_BYTES = 16 * 1024 * 1024  # on a roomy disk, the size to which the WAL is cut back, and past which it is emptied
 MAX_WAL_BYTES = 16 * WAL_BYTES
+RETRY_AFTER = 0.25
 _FEW_PAGES = 128
 
 
 class Syncer:
-    def __init__(self, path: Path, writing: threading.Lock, on_free: Callable[[], object]) -> None:
+    def __init__(self, path: Path, seal: int, writing: threading.Lock, on_free: Callable[[], object]) -> None:
         """`writing` is held by whoever writes to the file. `on_free` is called from the thread on giving it up."""
         self.unsynced = False
         """Set by the engine after each commit."""
+        self.seal = seal
+        """Set by the engine once it has committed that seal."""
+        self.stuck = False
+        """Whether the last checkpoint failed."""
         self.failure: OSError | None = None
         """After a failed fsync, the system may have dropped the pages: no later write can be trusted."""
         self._writing = writing
         self._on_free = on_free
         self._db = connect(path)
-        self._wal = os.open(path.with_name(path.name + "-wal"), os.O_RDONLY)
-        os.fsync(self._wal)  # this run's number must be safe before any position carries it
+        self._wal = os.open(wal_of(path), os.O_RDONLY)
+        os.fsync(self._wal)  # this run's name must be safe before any position carries it
+        self._mark, self._marked = Mark(path.parent), 0
+        self._write_mark(seal)
+        self._wal_bytes = WAL_BYTES
         self._checkpoint_due = threading.Event()
         self._closing = threading.Event()
-        self._copying = False
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._syncs, self._checkpoints)]
         for thread in self._threads:
             thread.start()
 
-    def keeping_up(self) -> bool:
-        """Starts a checkpoint if one is due. False while the disk is so far behind that commits should wait."""
-        size = os.fstat(self._wal).st_size
-        if size > WAL_BYTES and not self._copying:
+    def wal_size(self) -> int:
+        return os.fstat(self._wal).st_size
+
+    def keeping_up(self, limit: int) -> bool:
+        """Starts a checkpoint if one is due. False if the WAL is past `limit`, and commits should wait for that."""
+        size, self._wal_bytes = self.wal_size(), min(WAL_BYTES, limit // 4)
+        if size > self._wal_bytes:
             self.checkpoint_soon()
-        return size < MAX_WAL_BYTES or not self._copying
+        return size < limit or self.stuck
 
     def checkpoint_soon(self) -> None:
         self._checkpoint_due.set()
 
     def _syncs(self) -> None:
         while not self._closing.wait(SYNC_EVERY):
-            if self.unsynced:
+            seal = self.seal
+            if (self.unsynced or seal > self._marked) and not self.failure:
                 self.unsynced = False
                 try:
                     os.fsync(self._wal)
                 except OSError as error:
                     self.failure = error
+                else:
+                    self._write_mark(seal)
+
+    def _write_mark(self, seal: int) -> None:
+        with contextlib.suppress(OSError):  # an older mark is still true, and the next sync tries again
+            self._mark.write(seal)
+            self._marked = seal
 
     def _checkpoints(self) -> None:
         while self._checkpoint_due.wait() and not self._closing.is_set():
-            self._copying = True
             try:
                 self._checkpoint()
-                failed = False
+                self.stuck = False
             except sqlite3.Error as error:
                 log.debug("could not empty the WAL: %s", error)  # commits fail too, and say why
-                failed = True
+                self.stuck = True
             self._checkpoint_due.clear()
-            self._copying = False
             self._on_free()
-            if self._closing.wait(1 if failed else 0):
+            if self._closing.wait(RETRY_AFTER if self.stuck else 0):
                 return
 
     def _checkpoint(self) -> None:
+        self._db.execute(f"PRAGMA journal_size_limit = {self._wal_bytes}")
         copied = 0
         for _ in range(3):
             before, copied = copied, self._copy()

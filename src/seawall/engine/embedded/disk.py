@@ -1,0 +1,81 @@
+"""The room on the data folder's disk, and a reserve of it for when that runs out.
+
+In SQLite even a delete needs room before it gives any back. So the node holds some in a file with no name, and lets go
+of it when the disk fills. Until it can take it again, nothing that adds data may be written.
+"""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from seawall.wire.limits import KIB, MIB
+
+MIN_RESERVE = 4 * MIB
+MAX_RESERVE = 64 * MIB
+_BOUNDLESS = 1 << 62
+
+
+class Disk:
+    """With no folder, there is always room."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.free = _BOUNDLESS
+        """As last measured."""
+        self.reserve = 0
+        self.full = bool(folder)
+        """Whether the reserve is let go."""
+        self._folder = folder
+        self._file = tempfile.TemporaryFile(dir=folder, buffering=0) if folder else None  # noqa: SIM115
+        if folder:
+            self.measure()
+            held = sum(path.stat().st_size for path in folder.glob("seawall.db*"))
+            self.reserve = min(max((self.free + held) // 8, MIN_RESERVE), MAX_RESERVE)
+
+    def measure(self) -> None:
+        if self._folder:
+            self.free = shutil.disk_usage(self._folder).free
+
+    @property
+    def spare(self) -> int:
+        """What is free beyond the reserve. It may be negative."""
+        return self.free - self.reserve if self.full else self.free
+
+    @property
+    def low(self) -> bool:
+        return self.spare < self.reserve
+
+    def share(self, most: int) -> int:
+        """The bound for something that must be copied before it can be freed, as the WAL and the journal must."""
+        return min(max(self.spare // 4, 512 * KIB), most)
+
+    def release(self) -> bool:
+        """Returns whether there was a reserve to let go."""
+        if self.full or not self._file:
+            return False
+        self._file.truncate(0)
+        self.full = True
+        self.measure()
+        return True
+
+    def refill(self, needed: int) -> None:
+        """Takes the reserve again, if that leaves `needed` bytes free and some to spare."""
+        self.measure()
+        if self._file and self.full and self.spare >= needed + self.reserve // 4:
+            try:
+                _allocate(self._file.fileno(), self.reserve)
+                self.full = False
+            except OSError:
+                self._file.truncate(0)
+            self.measure()
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+
+def _allocate(file: int, size: int) -> None:
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file, 0, size)
+    else:  # macOS
+        os.pwrite(file, bytes(size), 0)
