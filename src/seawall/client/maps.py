@@ -99,23 +99,24 @@ class Map(Generic[T]):
     ) -> T:
         """Sets the key to `fn(its value, or default)`, and returns that. The key keeps its TTL unless `ttl` is given.
 
-        If another client changes the key meanwhile, `fn` runs again on the newer value.
+        If another client changes the key meanwhile, `fn` runs again on the newer value. An async `fn` that is still
+        running at the timeout is cancelled.
         """
         raw_key, new_ttl = self._key(key), milliseconds(ttl, "ttl") or _KEEP_TTL
         session, deadline = self._session, self._session.deadline(timeout)
-        contended = Overloaded(f"{shown(key)} kept changing until the timeout: nothing was written")
         turn = _updating.setdefault((session, raw_key), asyncio.Lock())  # this client's tasks need not race each other
         try:
-            await asyncio.wait_for(turn.acquire(), deadline - monotonic())
+            async with asyncio.timeout(deadline - monotonic()):
+                await turn.acquire()
         except TimeoutError:
-            raise contended from None
+            raise _not_updated(key, "this client's earlier updates of it were still running") from None
         try:
             for attempt in count():
                 entry = await session.request(b"SW.ENTRY", (raw_key,), False, deadline).answer
                 result = fn(copy.deepcopy(default) if entry is None else self._codec.decode(entry[0], key))
-                value: T = await result if inspect.isawaitable(result) else result
+                value: T = await _in_time(result, key, deadline)
                 arguments = raw_key, entry[1] if entry else 0, new_ttl, self._codec.encode(value)
-                if monotonic() < deadline and await self._write(b"SW.SWAP", arguments, deadline):
+                if await self._write(b"SW.SWAP", arguments, deadline):
                     return value
                 pause = backoff.delay(attempt, first=0.001, cap=0.05)
                 if monotonic() + pause + 0.05 > deadline:
@@ -123,7 +124,7 @@ class Map(Generic[T]):
                 await asyncio.sleep(pause)
         finally:
             turn.release()
-        raise contended
+        raise _not_updated(key, "it kept changing")
 
     async def count(self, *, timeout: Duration | None = None) -> int:
         entries: int = await self._session.call(b"SW.COUNT", (self._name,), False, timeout)
@@ -170,6 +171,24 @@ class Map(Generic[T]):
         if not self._name and map_of(raw):
             raise Invalid(f"{shown(key)} names an entry of the map {shown(map_of(raw))}, and not of the default map")
         return raw
+
+
+async def _in_time(result: T | Awaitable[T], key: str, deadline: float) -> T:
+    """What an update's function returned, awaited if need be."""
+    limit = asyncio.timeout(deadline - monotonic())
+    try:
+        async with limit:
+            value: T = await result if inspect.isawaitable(result) else result
+        if monotonic() < deadline:
+            return value
+    except TimeoutError:
+        if not limit.expired():
+            raise
+    raise _not_updated(key, "the function was still running")
+
+
+def _not_updated(key: str, cause: str) -> Overloaded:
+    return Overloaded(f"the update of {shown(key)} timed out, as {cause}: nothing was written")
 
 
 class Items(Generic[T]):

@@ -354,8 +354,14 @@ class Connection(asyncio.Protocol):
         """Closing with input unread would reset the connection, and the peer could lose the last reply."""
         if self._ended or self._transport.is_closing() or not self._transport.can_write_eof():
             self._transport.close()
-        else:
+            return
+        try:
             self._transport.write_eof()
+        except OSError:
+            self._transport.abort()
+        except RuntimeError:  # uvloop closes a transport whose opening is cancelled, and does not tell its protocol
+            self.connection_lost(None)
+        else:
             self._arm(LINGER_SECONDS, self._transport.close)
 
     def _arm(self, delay: float | None, *call: object) -> None:
