@@ -137,3 +137,10 @@ def test_breaking_the_native_protocol_ends_that_connection_with_the_reason(node,
         raw.go_native().call("SW.SUBSCRIBE 1 1000 t")
         assert raw.call(command).startswith("ERR Protocol error")
         assert raw.rest() == b""
+
+
+@pytest.mark.parametrize(("command", "subcommand"), [("CLIENT", b"SETNAME"), ("PUBSUB", b"NUMSUB")])
+def test_the_help_that_an_unknown_subcommand_points_to_is_there(node, command, subcommand):
+    with Raw(node.port) as raw:
+        assert f"Try {command} HELP" in raw.call(f"{command} NOTHING")
+        assert subcommand in raw.call(f"{command} HELP")

@@ -1,5 +1,6 @@
 """The `seawall` command. Each subcommand has a module, and none imports Rich until it has something to draw."""
 
+import errno
 import sys
 from typing import Any
 
@@ -7,6 +8,7 @@ import typer
 
 from seawall.cli.cluster import cluster
 from seawall.cli.demo import demo
+from seawall.cli.descriptors import fill_standard_descriptors
 from seawall.cli.dump import dump
 from seawall.cli.forget import forget
 from seawall.cli.load import load
@@ -33,11 +35,16 @@ app.add_typer(cluster, name="cluster")
 
 
 def main() -> None:
+    fill_standard_descriptors()
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="seawall", standalone_mode=False))
     except _UsageError as error:
         path = error.ctx.command_path if error.ctx else "seawall"
         print(printable(f"seawall: {error.format_message().rstrip('.')} (see `{path} --help`)"), file=sys.stderr)
         sys.exit(2)
+    except OSError as error:
+        if error.errno != errno.ENOSPC or error.filename:
+            raise
+        sys.exit(f"seawall: cannot write the output: {error.strerror}")  # Rich writes to it too, and not through Output
     except Error as error:
         sys.exit(printable(f"seawall: {'; '.join([str(error), *getattr(error, '__notes__', ())])}"))

@@ -9,10 +9,25 @@ import contextlib
 import os
 import select
 import stat
+import sys
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
+
+
+def fill_standard_descriptors() -> None:
+    """Takes any of 0, 1 and 2 that is closed, which a socket would otherwise get, and libuv abort on closing.
+
+    Input and output are opened the wrong way round, so that using them still fails and no data is lost in silence.
+    """
+    for number, mode in enumerate((os.O_WRONLY, os.O_RDONLY, os.O_WRONLY)):
+        try:
+            os.fstat(number)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, mode), True)
+    if sys.stderr is None:
+        sys.stderr = os.fdopen(2, "w", errors="backslashreplace", closefd=False)
 
 
 class Descriptor:

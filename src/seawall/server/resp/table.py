@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from seawall.server.resp import control, keys, native, pubsub
 from seawall.server.resp.arguments import Refusal, text, wrong_arity
+from seawall.wire import resp
 from seawall.wire.parser import Command
 
 if TYPE_CHECKING:
@@ -33,6 +34,12 @@ class Spec(NamedTuple):
     traits: Trait = Trait.NONE
 
 
+def _help(session: RedisSession, command: Command) -> None:
+    prefix = command[0].lower() + b"|"
+    names = [name.removeprefix(prefix).upper() for name in _BY_NAME if name.startswith(prefix)]
+    session.say(resp.encode([b"%b <subcommand> [<arg> ...]. Subcommands are:" % command[0].upper(), *names]))
+
+
 _SUBSCRIBING = Trait.ALONE | Trait.WHILE_SUBSCRIBED | Trait.NOT_IN_MULTI
 _ENDING = Trait.ALONE | Trait.BEFORE_AUTH | Trait.WHILE_SUBSCRIBED | Trait.NOT_QUEUED
 
@@ -49,6 +56,7 @@ _SPECS = [
     Spec("client|setname", 3, control.client_setname),
     Spec("client|getname", 2, control.client_getname),
     Spec("client|setinfo", 4, control.client_setinfo),
+    Spec("client|help", 2, _help),
     Spec("multi", 1, lambda session, _: session.multi(), Trait.NOT_IN_MULTI),
     Spec("exec", 1, lambda session, _: session.exec(), Trait.NOT_QUEUED),
     Spec("discard", 1, lambda session, _: session.discard(), Trait.NOT_QUEUED),
@@ -86,6 +94,7 @@ _SPECS = [
     Spec("pubsub|channels", -2, pubsub.channels),
     Spec("pubsub|numsub", -2, pubsub.numsub),
     Spec("pubsub|numpat", 2, pubsub.numpat),
+    Spec("pubsub|help", 2, _help),
     Spec("sw.hello", 5, native.hello, Trait.ALONE | Trait.NOT_IN_MULTI),
 ]
 _BY_NAME = {spec.name.encode(): spec for spec in _SPECS}
