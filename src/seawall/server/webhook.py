@@ -5,6 +5,7 @@ import http.client
 import logging
 import threading
 import time
+import urllib.error
 import urllib.request
 from collections import deque
 
@@ -20,11 +21,19 @@ TIMEOUT = 5.0
 MAX_PAUSE = 30.0
 
 
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """Following one would turn the POST into a GET, which succeeds without the alerts."""
+
+    def redirect_request(self, *arguments: object, **options: object) -> None:
+        return None
+
+
 class Webhook:
     """The body is `{"alerts": [...], "dropped": N}`, where N alerts before these did not fit the queue."""
 
     def __init__(self, url: str) -> None:
         self._url = url
+        self._opener = urllib.request.build_opener(_NoRedirects)
         self._queue: deque[Alert] = deque(maxlen=MAX_QUEUED)
         self._dropped = 0
         self._changed = threading.Condition()
@@ -59,14 +68,22 @@ class Webhook:
         while True:
             try:
                 request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
-                urllib.request.urlopen(request, timeout=TIMEOUT).close()
+                self._opener.open(request, timeout=TIMEOUT).close()
                 return True
             except (OSError, ValueError, http.client.HTTPException) as error:
+                cause = _cause(error)
                 if time.monotonic() - logged >= MAX_PAUSE:
                     logged = time.monotonic()
-                    # Not the error's own text, which can quote the URL and so a secret in it.
-                    cause = getattr(error, "reason", type(error).__name__)
                     log.warning("the alert webhook failed (%s); trying again", cause)
             if self._closing.wait(pause):
                 return False
             pause = min(2 * pause, MAX_PAUSE)
+
+
+def _cause(error: Exception) -> object:
+    """Not the error's own text, which can quote the URL and so a secret in it."""
+    if isinstance(error, urllib.error.HTTPError):
+        error.close()
+        advice = ": redirects are not followed, so set alert_webhook to the final URL" if error.code < 400 else ""
+        return f"HTTP {error.code}{advice}"
+    return getattr(error, "reason", type(error).__name__)
