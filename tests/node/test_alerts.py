@@ -93,3 +93,42 @@ async def test_a_webhook_that_hangs_holds_up_neither_requests_nor_shutdown(start
                     await asyncio.gather(feed.resume(), feed.pause())
                     assert await fabric.map("m").incr("n", timeout=4) == n
                 assert node.stop() == 0
+
+
+async def test_a_redirect_from_the_webhook_is_a_failure_and_the_alerts_are_sent_again(start_node):
+    requests = []
+
+    class Hook(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            requests.append((self.command, self.path, self.rfile.read(int(self.headers.get("Content-Length", 0)))))
+            self.send_response(301 if len(requests) == 1 else 204)
+            self.send_header("Location", "/moved")
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_POST()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hook) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            node = start_node("--alert-webhook", f"http://127.0.0.1:{server.server_port}/hook")
+            async with seawall.connect(node.url) as fabric:
+                await (await fabric.topic("t").subscribe()).pause()
+                await until(lambda: len(requests) == 2)
+        finally:
+            server.shutdown()
+    assert requests[0] == requests[1] and "HTTP 301" in node.log
+
+
+async def test_the_reason_stays_current_while_a_receiver_is_slow(fabric):
+    async def says(text):
+        return text in (await fabric.receivers())[0].reason
+
+    async with fabric.topic("t").subscribe(on_slow="drop", max_lag=10) as feed:
+        await fabric.topic("t").publish(0)
+        await until(lambda: says("s behind"))
+        first = (await fabric.receivers())[0].reason
+        await until(lambda: feed.stats.reason not in ("", first) and feed.stats.lag_seconds > 2)
+        await fabric.topic("t").publish_many(range(100))
+        await until(lambda: says("it lost events"))
+        await until(lambda: says("buffer is full"))

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 import seawall
@@ -97,3 +99,15 @@ async def test_past_the_cap_a_durable_receiver_is_told_what_it_lost(start_node):
 async def test_ack_needs_a_durable_receiver(fabric):
     with pytest.raises(Invalid, match="durable="):
         (await fabric.topic("t").subscribe()).ack()
+
+
+async def test_a_second_task_waiting_on_a_durable_feed_is_refused(fabric):
+    async with fabric.topic("t").subscribe(durable="d") as feed:
+        with pytest.raises(TimeoutError):
+            await feed.next(0.01)
+        tasks = [asyncio.create_task(feed.next(30)) for _ in range(2)]
+        (refused,), (waiting,) = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        with pytest.raises(seawall.Invalid, match="one consumer"):
+            await refused
+        await fabric.topic("t").publish(1)
+        assert (await waiting).value == 1

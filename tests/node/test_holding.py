@@ -80,3 +80,11 @@ def test_a_handler_on_a_thread_goes_ahead_too(url):
         for n in range(20):
             assert feed.next(30).value == n
             fabric.topic("t").publish(n + MAX_LAG + 2)
+
+
+async def test_a_handler_that_reads_through_tasks_of_their_own_goes_ahead_too(fabric):
+    async with fabric.topic("t").subscribe(on_slow="block", max_lag=MAX_LAG) as feed:
+        await fabric.topic("t").publish_many(range(MAX_LAG + 2))
+        for n in range(20):
+            assert (await asyncio.create_task(feed.next(30))).value == n
+            await fabric.topic("t").publish(n + MAX_LAG + 2)

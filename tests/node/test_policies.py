@@ -93,6 +93,25 @@ async def test_conflation_ends_right_even_when_the_log_has_been_trimmed(start_no
         assert [event.value.strip() for event in await take(feed, 2)] == ["only once", "199"]
 
 
+async def test_conflation_loses_no_key_when_its_index_is_cleared_and_history_is_short(start_node):
+    node = start_node("--history-bytes", "300KB", "--feed-memory", "1MB")
+    async with seawall.connect(node.url) as fabric:
+        topic = fabric.topic("t")
+        feed = await topic.subscribe(name="r", on_slow="conflate")
+        await feed.pause()
+        await topic.publish("only once", key="rare")
+
+        async def outlived_history():
+            await topic.publish_many(["x" * 1000] * 20, key="busy")
+            return (await receiver(fabric, "r")).lag_seconds > 2.5
+
+        await until(outlived_history)
+        await topic.publish_many(range(3000), key=str)
+        await feed.resume()
+        events = await read_until(feed, lambda event: isinstance(event, Loss) or event.key == "2999")
+    assert events[0].key == "rare" and feed.stats.lost == 0
+
+
 async def test_losing_10000_messages_is_counted_exactly_named_and_logged_in_a_few_lines(node):
     async with seawall.connect(node.url) as fabric:
         topic = fabric.topic("t")

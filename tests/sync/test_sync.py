@@ -11,7 +11,7 @@ import seawall
 from seawall import Put, Reset, Synced, sync
 from tests.support.waiting import wait_until
 
-FOR_DRIVERS_ONLY = {"disown", "private", "poll", "wait"}
+FOR_DRIVERS_ONLY = {"disown", "note_handler", "private", "poll", "wait"}
 
 
 def parameters(member):
@@ -131,3 +131,11 @@ def test_forked_children_get_connections_of_their_own_and_leave_the_parents_alon
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", FORKING, node.url]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (result.stdout, result.stderr) == ("300\n", "")
+
+
+def test_max_age_reaches_messages_that_were_already_decoded():
+    with seawall.sync.connect("memory://") as fabric, fabric.topic("t").subscribe(max_age=1) as feed:
+        fabric.topic("t").publish_many(range(5))
+        assert feed.next(30).value == 0
+        wait_until(lambda: fabric.receivers()[0].lag_seconds > 1.2)
+        assert feed.next(30).count == 4

@@ -46,8 +46,7 @@ def _receivers(receivers: Sequence[ReceiverInfo], width: int, rows: int | None) 
     for receiver, line in zip(listed, table, strict=True):
         lines.append(line)
         if receiver.state != "live":
-            behind = f"; now {brief_time(receiver.lag_seconds)} behind" if receiver.lag_events else ""
-            reason = Text(f"  {printable(receiver.reason)}{behind}", "dim")
+            reason = Text(f"  {printable(receiver.reason)}", "dim")
             reason.truncate(width, overflow="ellipsis")
             lines.append(reason)
     if rest := receivers[len(listed) :]:

@@ -92,7 +92,10 @@ class Feed(Generic[E]):
         self._finished = self._handed
         if not self._ready or monotonic() > self._yield_at or self._closed:
             return None
-        event: E = self._ready.popleft()
+        try:
+            event: E = self._ready.popleft()
+        except IndexError:  # they expired just now
+            return None
         self._handed = event
         return event
 
@@ -180,10 +183,19 @@ class Feed(Generic[E]):
         while not self._closed:
             if not self._timer:
                 self._timer = self._session.loop.call_later(REPORT_EVERY, self._report)
-            if self._ready or self._inbox.refill(monotonic()):
+            inbox, now = self._inbox, monotonic()
+            if now > inbox.expires:
+                inbox.put_back()
+            if self._ready or inbox.refill(now):
+                self._yield_at = min(self._yield_at, inbox.expires)  # one look at the clock serves for both
                 return
             if self._subscription.error:
                 raise self._subscription.error
+            if self._acks and not all(waiter.done() for waiter in self._waiters):
+                raise Invalid(
+                    "a durable feed has one consumer, since asking for an event acknowledges the last: "
+                    "another task or thread is already waiting on this one"
+                )
             waiter = self._session.loop.create_future()
             self._waiters.append(waiter)
             try:

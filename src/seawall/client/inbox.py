@@ -4,6 +4,8 @@ The window follows the application's pace, so that the buffer holds about a fift
 stays on the node, where the receiver's policy can reach it.
 """
 
+import contextlib
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,34 +19,52 @@ MIN_WINDOW = 2
 MAX_WINDOW = 16_384
 BUFFER_SECONDS = 0.2
 REPORT_BYTES = 256 * 1024
+AGE_CHECKED_EVERY = 0.005
+"""At most: else an application right at `max_age` could be handed nothing but losses."""
 _DECODED_AT_ONCE = 512
 
 
 class _Run:
     """Events or entries as they came, flat, of which those from `start` on are still to be decoded."""
 
-    __slots__ = ("born", "count", "flat", "numbers", "prefix", "start")
+    __slots__ = ("born", "count", "decoded", "flat", "numbers", "prefix", "start")
 
     def __init__(self, flat: list[Any], numbers: Sequence[int] | None, prefix: str, born: float) -> None:
         self.flat, self.numbers, self.prefix = flat, numbers, prefix
         self.born = born  # added to an event's time in seconds, gives that time on the client's clock
         self.count = len(flat) // (2 if numbers is None else 3)
         self.start = 0
+        self.decoded: deque[Any] | None = None  # some from `start` on, taken back from `ready`
+
+    @property
+    def time(self) -> float:
+        """Of the event at `start`, on the client's clock."""
+        stamp: int = self.flat[3 * self.start]
+        return stamp / 1e6 + self.born
 
 
 class Inbox:
-    def __init__(self, codec: Codec, is_map: bool, send_credit: Callable[[int, int, int], None]) -> None:
+    def __init__(
+        self, codec: Codec, is_map: bool, send_credit: Callable[[int, int, int], None], resync: Callable[[], None]
+    ) -> None:
         self.ready: deque[Any] = deque()
         """Decoded events. The application takes from the left, and `refill` is called only once it is empty."""
+        self.expires = math.inf
+        """After this time `ready` may hold events older than `max_age`, and must be put back."""
         self.resume_after: str | None = None
         """The last position received, if the feed can go on from it."""
         self.window = FIRST_WINDOW
         self.conflated = self.lost = self.resets = 0
-        self._codec, self._is_map, self._send_credit = codec, is_map, send_credit
+        self._codec, self._is_map, self._send_credit, self._resync = codec, is_map, send_credit, resync
         self._runs: deque[_Run | Loss | Reset | Synced] = deque()
         self._prefix, self._number = "", 0
         self._max_window, self._max_age = MAX_WINDOW, 0.0
         self._whole = not is_map  # false while a snapshot is arriving
+        self._in_snapshot = False  # the application has had `Reset`, and not yet `Synced`
+        self._lapsed = False  # changes were discarded, and so is all up to the next `Reset`
+        self._discarded_at = -math.inf
+        self._ready_run: _Run | None = None  # where `ready` came from, if it can expire
+        self._stand_in = False  # `ready` is a loss that stands for the last of `_stale`
         self._received = self._earlier = 0  # items: in all, and before this subscription
         self._released = self._stale = 0  # items moved to `ready` or discarded; those discarded on this subscription
         self._events, self._ready_are_events = 0, False
@@ -81,13 +101,16 @@ class Inbox:
         if not self._is_map and self.resume_after is None:
             self.resume_after = f"{self._prefix}{self._number}"
         self._max_window = min(MAX_WINDOW, reply[b"max_lag"] or MAX_WINDOW)
-        self._max_age = 0 if self._is_map else reply[b"max_age"] / 1000
-        self._earlier, self._stale = self._received, 0
+        self._max_age = reply[b"max_age"] / 1000
+        self._earlier, self._stale, self._stand_in = self._received, 0, False
+        self._whole = self._whole or not reply[b"afresh"]
         self.window = min(self.window, self._max_window)
         self._reported_at = now
         self._head = reply[b"head"]
         self._backlog_end = None if reply[b"afresh"] or self._number < self._head else self._received
         self._grant()
+        if self._lapsed:
+            self._ask_for_reset()
 
     def receive(self, frame: list[Any], now: float) -> None:
         kind = frame[0]
@@ -119,17 +142,42 @@ class Inbox:
         """Decodes some more. Returns false if there is nothing, and the application has to wait."""
         if self.taken - self._reported >= self.window // 2 or self._unreported_bytes >= REPORT_BYTES:
             self.report(now)
+        self.expires, self._ready_run, self._stand_in = math.inf, None, False
+        judged = now if now > self._discarded_at + AGE_CHECKED_EVERY else self._discarded_at
+        if self._max_age and not self._in_snapshot:
+            (self._discard_changes if self._is_map else self._discard_messages)(judged)
+            if self.ready:
+                return True
         if not self._runs:
             self._starved = True
+            if not self._whole:
+                self.report(now)  # the node may be waiting for this to send `Reset` or `Synced`
+                self._starved = True
             return False
         run = self._runs[0]
         if not isinstance(run, _Run):
             self._release_notice(run)
             self._runs.popleft()
             self._released += 1
-        elif not (self._max_age and self._discard_stale(now)):
-            self._decode(run, 1 if self._max_age else min(_DECODED_AT_ONCE, max(1, self.window // 4)))
+            return True
+        if self._max_age and not self._in_snapshot:
+            self.expires, self._ready_run = max(run.time + self._max_age, judged + AGE_CHECKED_EVERY), run
+        self._decode(run, min(_DECODED_AT_ONCE, max(1, self.window // 4)))
         return True
+
+    def put_back(self) -> None:
+        """Empties `ready` once it has expired, so that `refill` judges its events again."""
+        run, events = self._ready_run, deque[Any]()
+        assert run
+        with contextlib.suppress(IndexError):  # one at a time, since another thread may be taking from the left
+            while True:
+                events.appendleft(self.ready.pop())
+        if events:
+            if run.start == run.count:
+                self._runs.appendleft(run)
+            run.start, run.decoded = run.start - len(events), events
+            self._released -= len(events)
+            self._events -= len(events)
 
     def report(self, now: float) -> None:
         """Tells the node how far the application has come, and fits the window to its pace."""
@@ -148,30 +196,59 @@ class Inbox:
 
     def _grant(self) -> None:
         """What is left from an earlier connection goes first, so reconnecting never enlarges the buffer."""
-        if self.taken >= self._earlier:
-            self._send_credit(self.taken - self._earlier, self.window, self._stale)
+        waiting = len(self.ready)
+        if (taken := self._released - waiting - self._earlier) >= 0:
+            self._send_credit(taken, self.window, self._stale - waiting * self._stand_in)
 
     def _release_notice(self, notice: Loss | Reset | Synced) -> None:
         self.ready.append(notice)
         self._ready_are_events = False
         if isinstance(notice, Loss):
             self.lost += notice.count or 0
-        self.resets += isinstance(notice, Reset)
+        else:
+            self._in_snapshot, self._lapsed = isinstance(notice, Reset), False
+            self.resets += self._in_snapshot
 
-    def _discard_stale(self, now: float) -> bool:
+    def _discard_messages(self, now: float) -> None:
         count, position = 0, ""
-        while self._runs and isinstance(run := self._runs[0], _Run) and run.numbers:
-            if now - (run.flat[3 * run.start] / 1e6 + run.born) <= self._max_age:
-                break
+        while self._runs and isinstance(run := self._runs[0], _Run) and run.numbers and now - run.time > self._max_age:
             count, position = count + 1, f"{run.prefix}{run.numbers[run.start]}"
-            self._stale += self._released >= self._earlier
-            self._advance(run, run.start + 1)
+            if run.decoded:
+                run.decoded.popleft()
+            self._discard(run, run.start + 1)
         if count:
             # It stands for the last of them as an item, and the application takes it at once.
             self._release_notice(Loss(count, f"they were older than max_age, {self._max_age:g} s", position))
-        return bool(count)
+            self._stand_in, self._discarded_at = self._released > self._earlier, now
+
+    def _discard_changes(self, now: float) -> None:
+        """A watcher that misses one change has no use for the rest."""
+        runs, lapsed = self._runs, self._lapsed
+        if not (lapsed or (runs and isinstance(runs[0], _Run) and now - runs[0].time > self._max_age)):
+            return
+        while runs and isinstance(run := runs[0], _Run):
+            self._discard(run, run.count)
+        self._lapsed = True
+        self.report(now)
+        if not lapsed:
+            self._ask_for_reset()
+
+    def _ask_for_reset(self) -> None:
+        if not any(isinstance(item, Reset) for item in self._runs):
+            self._whole, self.resume_after, self._backlog_end = False, None, None
+            self._resync()
+
+    def _discard(self, run: _Run, to: int) -> None:
+        if self._released >= self._earlier:
+            self._stale += to - run.start
+        self._advance(run, to)
 
     def _decode(self, run: _Run, count: int) -> None:
+        if events := run.decoded:
+            self.ready += events
+            self._events, self._ready_are_events, run.decoded = self._events + len(events), True, None
+            self._advance(run, run.start + len(events))
+            return
         start, stop = run.start, min(run.count, run.start + count)
         if run.numbers is None:
             keys, raws = run.flat[2 * start : 2 * stop : 2], run.flat[2 * start + 1 : 2 * stop : 2]

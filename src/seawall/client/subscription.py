@@ -1,6 +1,7 @@
 """A feed's place on the node: made on one connection, and made again from the same position on the next."""
 
 import asyncio
+import contextlib
 import math
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -19,6 +20,9 @@ from seawall.wire import failures
 _handling: ContextVar[tuple["Subscription", ...]] = ContextVar("handling", default=())
 """The `block` feeds that this task or thread reads."""
 
+_new_readers: dict["Subscription", asyncio.Task[Any]] = {}
+"""Those last read by a task new to them. If it has ended, as `asyncio.wait_for`'s do, any writer may be the handler."""
+
 
 class Standing(NamedTuple):
     """What the node last said of the receiver."""
@@ -31,7 +35,7 @@ class Standing(NamedTuple):
 
 class Subscription:
     def __init__(self, session: Session, options: FeedOptions, codec: Codec, on_news: Callable[[], None]) -> None:
-        self.inbox = Inbox(codec, options.is_map, self._send_credit)
+        self.inbox = Inbox(codec, options.is_map, self._send_credit, self._resync)
         self.standing = Standing()
         self.policy: Policy | None = None
         """Known once the node has first answered."""
@@ -72,8 +76,14 @@ class Subscription:
 
     def note_handler(self) -> None:
         """The caller reads this feed, so the feed stands still while the caller waits for a write."""
-        if self.policy == "block" and self not in (handled := _handling.get()):
+        if self.policy != "block" or self.ended:
+            return
+        _new_readers.pop(self, None)
+        if self not in (handled := _handling.get()):
             _handling.set((*(each for each in handled if not each.ended), self))
+            with contextlib.suppress(RuntimeError):  # a thread with no loop
+                if task := asyncio.current_task():
+                    _new_readers[self] = task
 
     def awaits(self, session: Session, is_map: bool, feed: bytes, request: Request) -> None:
         """Its handler has made a write. If this feed could hold that up, the node must first hear what was taken."""
@@ -82,6 +92,7 @@ class Subscription:
             session.signal(b"SW.AHEAD", self._id, request.id)
 
     def end(self) -> None:
+        _new_readers.pop(self, None)
         if request := self._request:
             request.answer.cancel()
             self._session.feeds.pop(request.id, None)
@@ -115,6 +126,12 @@ class Subscription:
         if self._id:
             self._session.signal(b"SW.CREDIT", self._id, taken, window, stale)
 
+    def _resync(self) -> None:
+        if self._id:
+            self._session.signal(b"SW.RESYNC", self._id)
+        elif isinstance(self.error, TooSlow):
+            self.error.position = None  # resuming there would skip what was discarded
+
     def _fail(self, error: Error) -> None:
         if isinstance(error, TooSlow):
             error.position = self.inbox.resume_after
@@ -128,7 +145,10 @@ def write(
 ) -> asyncio.Future[Any]:
     """Requests a write to a map or topic, in such a way that the caller's own `block` feed cannot deadlock it."""
     request = session.request(name, arguments, True, deadline)
-    for subscription in _handling.get():
+    handled = _handling.get()
+    if _new_readers:
+        handled = (*handled, *(each for each, task in _new_readers.copy().items() if task.done()))
+    for subscription in handled:
         subscription.awaits(session, is_map, feed, request)
     return request.answer
 

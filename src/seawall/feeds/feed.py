@@ -176,23 +176,23 @@ class Feed:
             receiver.wake()
 
     def tidy(self) -> None:
-        """Lets go of what no receiver needs, in memory and at the source."""
-        lowest = pinned = lowest_conflating = self.head.number
-        covered = self.latest.after if self.latest else NEVER
+        """Lets go of what no receiver needs, in memory and at the source.
+
+        A conflating receiver pins the log like any other, since the budget may clear the index at any time.
+        """
+        lowest = lowest_conflating = self.head.number
         for receiver in self.receivers:
             number = receiver.mark.number
             if number < self.head.number:
                 lowest = min(lowest, number)
                 if receiver.policy.conflates:
                     lowest_conflating = min(lowest_conflating, number)
-                if not (receiver.policy.conflates and number >= covered):
-                    pinned = min(pinned, number)
         self._cache.drop_through(lowest)
         if self.latest:
             self.latest.drop_through(lowest_conflating)
         if self._gap and isinstance(self._gap[1], Error):
             self._gap = None  # it may not fail next time
-        self._pin(pinned)
+        self._pin(lowest)
 
     def _pin(self, after: int) -> None:
         self._pinned = after

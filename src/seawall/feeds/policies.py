@@ -22,6 +22,8 @@ class Spool:
     conflates: ClassVar[bool] = False
     skips: ClassVar[bool] = False
     """Whether a receiver that cannot be told of a loss may be skipped, rather than cut off."""
+    limits_lag: ClassVar[bool] = False
+    """Whether passing `max_lag` costs the receiver its place."""
 
     def __init__(self, max_lag: int) -> None:
         self.max_lag = max_lag
@@ -55,7 +57,7 @@ class Drop(Spool):
 
     __slots__ = ()
     default_max_lag = 10_000
-    skips = True
+    skips = limits_lag = True
 
     def apply(self, receiver: Receiver) -> None:
         head = receiver.feed.head
@@ -77,6 +79,7 @@ class Disconnect(Spool):
 
     __slots__ = ("_backlog",)
     default_max_lag = 10_000
+    limits_lag = True
 
     def __init__(self, max_lag: int) -> None:
         super().__init__(max_lag)

@@ -1,7 +1,7 @@
-"""One subscription or watch: a cursor in a feed, and the account of every event offered to it.
+"""One subscription or watch: what it is sent, and what it loses.
 
-Always, offered = delivered + conflated + lost + lag. The cursor only moves forward, and never past an event without
-sending it, counting it as conflated, or telling of its loss.
+Its cursor only moves forward, and never past an event without sending it, counting it as conflated, or telling of its
+loss.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from seawall.errors import Error, TooSlow
 from seawall.events import State
+from seawall.feeds.account import Account
 from seawall.feeds.batch import Mark, Span, between
 from seawall.feeds.budget import QUANTUM
 from seawall.feeds.feed import NEVER, Feed
@@ -20,7 +21,7 @@ from seawall.feeds.snapshot import Snapshot
 from seawall.feeds.terms import Terms
 from seawall.feeds.window import Window
 from seawall.wire.framing import Framing, Notices
-from seawall.wire.records import EVENT_OVERHEAD, Gap, Page, weight
+from seawall.wire.records import Gap, Page, weight
 
 if TYPE_CHECKING:
     from seawall.feeds.link import Link
@@ -29,30 +30,24 @@ NOT_HELD = "the log no longer holds them"
 DEAD_AFTER = 10_000_000
 
 
-class Receiver:
+class Receiver(Account):
     __slots__ = (
         "_age_check",
         "_behind",
         "_loss",
-        "_lost",
         "_max_age",
         "_round",
         "_snapshot",
-        "_start",
         "_waited",
         "backlog",
-        "conflated",
         "due",
-        "feed",
         "framing",
         "health",
         "link",
-        "mark",
         "notices",
         "plain",
         "policy",
         "terms",
-        "window",
     )
 
     def __init__(
@@ -66,17 +61,15 @@ class Receiver:
         window: Window | None = None,
     ) -> None:
         """Without `notices` it cannot be told of a loss. Without a `window`, what its socket has taken is delivered."""
-        self.feed, self.link, self.terms = feed, link, terms
-        self.mark = feed.head if mark.number == feed.head.number else mark
+        super().__init__(feed, mark, window)
+        self.link, self.terms = link, terms
         self.policy = POLICIES[terms.policy](terms.max_lag)
         self.health = Health(self)
         self.due = False
         """Whether its link has it in line."""
         self.backlog = feed.head.number - mark.number
         """How far behind it began."""
-        self.conflated = self._lost = 0
-        self.framing, self.notices, self.window = framing, notices, window
-        self._start = mark.number
+        self.framing, self.notices = framing, notices
         self._max_age = int(terms.max_age * 1e6)
         self._waited = bool(self.backlog)  # it has made the node wait since it was last at the head
         self._behind = False  # and it was slow or paused meanwhile, so it may be conflated
@@ -89,49 +82,16 @@ class Receiver:
         feed.add(self)
         self.wake()
 
-    # Its figures
-
-    @property
-    def offered(self) -> int:
-        return self.feed.head.number - self._start
-
-    @property
-    def lost(self) -> int:
-        return self._lost + (self.window.stale if self.window else 0)
-
-    @property
-    def delivered(self) -> int:
-        return self.offered - self.conflated - self.lost - self.lag_events
-
-    @property
-    def unsent(self) -> int:
-        return self.feed.head.number - self.mark.number
-
-    @property
-    def lag_events(self) -> int:
-        return self.unsent + (self.window.events if self.window else 0)
-
-    @property
-    def lag_bytes(self) -> int:
-        size = self.feed.head.offset - self.mark.offset + (self.window.size if self.window else 0)
-        return max(0, size - EVENT_OVERHEAD * self.lag_events)
-
     @property
     def state(self) -> State:
         return self.health.state
-
-    def lag_seconds(self, now: int) -> float:
-        oldest = self.window and self.window.oldest
-        if not oldest and self.mark is not self.feed.head:
-            oldest = self.mark.stamp
-        return max(0, now - oldest) / 1e6 if oldest else 0.0
 
     # What its client and its node tell it
 
     def start_afresh(self, reason: str) -> None:
         """It has no position in this feed: a watcher gets a snapshot, and a subscriber a loss of unknown size."""
         if self.feed.is_map:
-            self._snapshot = Snapshot(self.feed, reason, self.wake)
+            self._snapshot = Snapshot(self, reason)
         else:
             self._loss = None, reason
 
@@ -208,7 +168,10 @@ class Receiver:
         if (self._loss or self._snapshot) and (size := self._take_notice(frames, credit, now)) is not None:
             return size
         if self.mark is feed.head:
-            self._rest()
+            if self._snapshot:
+                self._waited = True  # for the credit that shows it has caught up
+            else:
+                self._rest()
             return 0
 
         events: Span | Digest | Mark | Gap | Error | None
@@ -260,7 +223,7 @@ class Receiver:
             count, size = len(page.keys), weight(page.keys, page.values)
             if count:
                 frames.append(notices.entries(page.keys, page.values))
-        elif snapshot and snapshot.whole_at is not None and self.mark.number >= snapshot.whole_at:
+        elif snapshot and snapshot.finished(now):
             frames.append(notices.synced(self.mark.number))
             self._snapshot, self._waited = None, False
         else:
@@ -308,7 +271,7 @@ class Receiver:
     def skip(self, mark: Mark, reason: str) -> None:
         """Moves the cursor forward, and owes the receiver word of it."""
         if self.feed.is_map:
-            self._snapshot = Snapshot(self.feed, reason, self.wake)
+            self._snapshot = Snapshot(self, reason)
             self._pass_over(self.feed.head)
         else:
             count = mark.number - self.mark.number
@@ -353,6 +316,8 @@ class Receiver:
     def at_rest(self) -> bool:
         if self.state == "gone":
             return True
+        if self._snapshot or (self.window and self.window.size):
+            return False
         return self.state == "live" and not (self.lag_events or self.health.slowness.trend or self.link.blocked_since)
 
     def check(self, now: int) -> None:
@@ -365,6 +330,8 @@ class Receiver:
             self._waited |= bool(blocked_for)
             if self._waited:
                 self._shed(now)
+            if self._snapshot and self._snapshot.whole_at is not None:
+                self.wake()  # one that waits at the head for `Synced` is not woken by new changes
         self.health.check(now, self._waited)
         self._behind |= self._waited and self.state != "live"
 
@@ -373,7 +340,7 @@ class Receiver:
         if snapshot and not snapshot.begun:
             self._pass_over(feed.head)
             return
-        if not snapshot:
+        if not snapshot or snapshot.stalled(now):
             self.policy.apply(self)
         if self.state == "gone":
             return

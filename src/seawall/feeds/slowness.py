@@ -23,6 +23,8 @@ class Sample(NamedTuple):
     """Whether the client's buffer, rather than the socket, made it wait."""
     holding: bool
     """Whether publishers are waiting for it."""
+    entries: bool = False
+    """Whether it has yet to take entries of a snapshot, which are not lag."""
 
 
 class Slowness:
@@ -52,7 +54,7 @@ class Slowness:
 
     def _strain(self, sample: Sample, now: int, share: float) -> str | None:
         limits = self._thresholds
-        if sample.lag_events and self.trend > share * limits.send_seconds:
+        if (sample.lag_events or sample.entries) and self.trend > share * limits.send_seconds:
             cause = "its client's buffer is full" if sample.buffer_full else "its socket is full"
             return f"{cause}: a send takes {self.trend:.1f} s"
         if sample.lag_seconds > share * limits.seconds:

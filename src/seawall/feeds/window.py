@@ -29,6 +29,7 @@ class Window:
         "events",
         "full_since",
         "last_wait",
+        "moved",
         "size",
         "stale",
         "wait_ended",
@@ -42,6 +43,8 @@ class Window:
         self.stale = 0
         """The events that the client discarded for their age."""
         self.full_since = self.last_wait = self.wait_ended = 0
+        self.moved = 0
+        """When it last took something, or was last sent something other than events with nothing before it."""
         self._sent = self._taken = 0
         self._flights: deque[_Flight] = deque()
 
@@ -55,11 +58,21 @@ class Window:
         """Whether anything other than events is not yet taken."""
         return any(not flight.stamp for flight in self._flights)
 
+    @property
+    def holds_entries(self) -> bool:
+        return any(flight.size and not flight.stamp for flight in self._flights)
+
+    @property
+    def empty(self) -> bool:
+        return not self._flights
+
     def spend(self, count: int, size: int, stamp: int, now: int) -> None:
         self._sent += count
         self.size += size
         if stamp:
             self.events += count
+        elif not self._flights:
+            self.moved = now
         flights = self._flights
         last = flights[-1] if flights else None
         if (
@@ -80,6 +93,8 @@ class Window:
         if not self._taken <= taken <= self._sent or not 0 <= stale - self.stale <= taken - self._taken:
             raise Invalid(f"credit for {taken} items, {stale} of them stale, does not fit the {self._sent} sent")
         newly = taken - self._taken
+        if newly:
+            self.moved = now
         if newly and self.full_since:
             self.last_wait, self.wait_ended, self.full_since = now - self.full_since, now, now
         while newly:

@@ -3,7 +3,7 @@
 from itertools import count
 
 from seawall.client.codec import Codec
-from seawall.client.inbox import Inbox
+from seawall.client.inbox import AGE_CHECKED_EVERY, Inbox
 from seawall.events import Deleted, Loss, Message, Put, Reset, Synced
 from seawall.feeds.batch import Mark
 from seawall.feeds.policies import POLICIES
@@ -11,13 +11,16 @@ from seawall.feeds.receiver import Receiver
 from seawall.feeds.terms import Terms
 from seawall.feeds.window import Window
 from seawall.wire.framing import NativeFraming, RedisFraming
+from tests.feeds.simulation.referee import Referee
 
 _ids = count(1)
 
 
 def random_terms(rng, policies):
     policy = rng.choice(policies)
-    max_lag = rng.choice([1, 7, 100, POLICIES[policy].default_max_lag]) if POLICIES[policy].default_max_lag else 0
+    max_lag = rng.choice([1, 7, 100, POLICIES[policy].default_max_lag])
+    if not POLICIES[policy].default_max_lag:
+        max_lag = rng.choice([0, 0, 2, 7])
     return Terms(policy=policy, max_lag=max_lag, max_age=rng.choice([0, 0, 0, 0, 0.3, 2]))
 
 
@@ -30,14 +33,15 @@ class NativeApp:
 
     def __init__(self, world, log):
         self.world, self.log = world, log
-        self.terms = random_terms(world.rng, list(POLICIES))
-        self.inbox = Inbox(Codec(bytes), log.is_map, self._send_credit)
+        self.terms = random_terms(world.rng, [*POLICIES, *["conflate"] * 2 * log.is_map])
+        self.inbox = Inbox(Codec(bytes), log.is_map, self._send_credit, self._resync)
         self.wire = self.receiver = None
         self.paused = self.ended = False
         self.start = self.last = log.head
         self.delivered = self.lost = self.skipped = 0
         self.unsuperseded = {}  # keys that were passed over, and not since seen with a newer event
         self.state, self.versions, self.synced = {}, {}, False
+        self.transit = {}  # each event's time on the wire, which the client cannot see
 
     def connect(self, wire):
         log, self.wire, id = self.log, wire, next(_ids)
@@ -48,6 +52,7 @@ class NativeApp:
         framing = NativeFraming(id)
         mark = Mark(number, log.offsets[number], log.events[number][0] if number < log.head else self.world.time)
         self.receiver = Receiver(log.feed, wire.link, self.terms, mark, framing, framing, Window(0))
+        self.referee = Referee(self, afresh)
         if afresh:
             self.receiver.start_afresh("elsewhere" if since else "")
         if self.paused:
@@ -59,7 +64,24 @@ class NativeApp:
         self.inbox.opened(reply | limits, self.world.seconds)
 
     def _send_credit(self, *credit):
-        self.wire.upstream.append((self.receiver, credit))
+        def arrive():
+            self.referee.granted(credit[0])
+            self.receiver.grant(*credit)
+
+        self.wire.upstream.append((self, arrive))
+
+    def _resync(self):
+        def arrive():
+            self.referee.owed_reset = self.referee.was_behind = True
+            self.receiver.resync()
+
+        assert self.referee.too_old(self.last + 1), "a resync without cause"
+        self.wire.upstream.append((self, arrive))
+
+    def _check_age(self, number):
+        if self.terms.max_age:
+            age = self.referee.age(number) - self.transit[number]
+            assert age <= (self.terms.max_age + AGE_CHECKED_EVERY) * 1e6 + 1, "handed over past max_age"
 
     def receive(self, frame):
         if frame[0] == b"end":
@@ -67,13 +89,18 @@ class NativeApp:
             self.ended = True
         elif frame[0] != b"state":
             self.inbox.receive(frame, self.world.seconds)
+        if frame[0] == b"events" and self.terms.max_age:
+            numbers = range(frame[3], frame[3] + len(frame[4]) // 3) if isinstance(frame[3], int) else frame[3]
+            self.transit |= dict.fromkeys(numbers, self.world.time - frame[2])
 
     def toggle_pause(self):
-        self.paused = not self.paused
+        self.paused, self.referee.was_behind = not self.paused, True
         (self.receiver.pause if self.paused else self.receiver.resume)()
 
     def work(self, limit):
         inbox = self.inbox
+        if self.world.seconds > inbox.expires:
+            inbox.put_back()
         while limit and (inbox.ready or inbox.refill(self.world.seconds)):
             (self._watched if self.log.is_map else self._subscribed)(inbox.ready.popleft())
             limit -= 1
@@ -83,7 +110,7 @@ class NativeApp:
         number = number_of(event.position)
         assert number > self.last, "a repeat, or out of order"
         if isinstance(event, Loss):
-            assert self.terms.max_age or self.terms.policy == "drop" or self.world.may_lose, event
+            assert self.referee.may_lose(number), event
             assert 0 < event.count <= number - self.last
             self.lost += event.count
             passed_over = number - self.last - event.count
@@ -94,6 +121,7 @@ class NativeApp:
             assert (event.key and event.key.encode(), event.value) == (key, value)
             self.unsuperseded |= {key: None for _, key, _ in self.log.events[self.last : number - 1]}
             self.unsuperseded.pop(key, None)
+            self._check_age(number)
             self.delivered += 1
             passed_over = number - self.last - 1
         assert not passed_over or self.terms.policy == "conflate", "a gap in silence"
@@ -114,6 +142,8 @@ class NativeApp:
                 assert self.log.events[number - 1][1:] == (key, getattr(event, "value", None))
                 self.last = number
                 self.delivered += 1
+                if self.synced:
+                    self._check_age(number)
             else:
                 assert key not in self.state and not self.synced
             if isinstance(event, Put):
@@ -155,7 +185,7 @@ class RedisApp:
     def connect(self, wire):
         self.wire, name = wire, b"%d" % self.world.logs.index(self.log)
         self.receiver = Receiver(self.log.feed, wire.link, self.terms, self.log.feed.head, RedisFraming(2, name))
-        wire.apps[name] = self
+        wire.apps[name], self.referee = self, Referee(self)
         self.last, self.delivered = self.log.head, 0
 
     def receive(self, frame):

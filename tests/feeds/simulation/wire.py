@@ -15,6 +15,7 @@ class Wire:
         self.unread = bytearray()
         self.upstream = deque()
         self.reader = hiredis.Reader()
+        self.tap = hiredis.Reader()
         self.apps = {}
         self.open = True
         self.cut_off_for = None
@@ -33,6 +34,10 @@ class Wire:
     def _write(self, frame):
         assert not (self.link.blocked_since and len(frame) > 300 and self._was_blocked), "events for a full socket"
         self.unread += frame
+        self.tap.feed(frame)
+        for parsed in iter(self.tap.gets, False):
+            if app := self.apps.get(parsed[1]):
+                app.referee.written(parsed)
         if len(self.unread) > self.capacity:
             self.link.block()
 
@@ -51,9 +56,9 @@ class Wire:
         if len(self.unread) <= self.capacity:
             self.link.unblock()
         while self.upstream:
-            receiver, credit = self.upstream.popleft()
-            if receiver.state != "gone":
-                receiver.grant(*credit)
+            app, signal = self.upstream.popleft()
+            if app.receiver.state != "gone":
+                signal()
 
     def drop(self):
         self.open = False

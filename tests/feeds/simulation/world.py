@@ -26,22 +26,23 @@ class World:
         self.cap = rng.choice([30, 400, NO_LIMIT, NO_LIMIT])
         self.keys = rng.choice([1, 5, 60, 1000])
         self.breaks = rng.random() < 0.6
+        self.groups = []
         self.logs = [Log(self, is_map) for is_map in rng.choice([[False], [True], [False, False, True]])]
         self._start_node()
         for log in self.logs:
-            self.publish(log)
+            for _ in range(rng.choice([1, 12])):
+                self.publish(log)
         self.groups = [self._new_group() for _ in range(rng.randint(1, 5))]
         self.wires = [self._connect(group) for group in self.groups]
-        self.speeds = [None] * len(self.groups)
+        self.speeds = [rng.choice([None, None, 0, 1]) for _ in self.groups]
 
     @property
     def seconds(self):
         return self.time / 1e6
 
     @property
-    def may_lose(self):
-        """A pin holds a receiver's place while it is connected. A conflating one has none while it is indexed."""
-        return self.cap < NO_LIMIT or (self.history < NO_LIMIT and (self.breaks or self.seen["unpinned"]))
+    def apps(self):
+        return [app for group in self.groups for app in group]
 
     def now_or_later(self, answer):
         if self.answers_at_once or self.rng.random() < 0.3:
@@ -65,6 +66,10 @@ class World:
                 self._restart()
             elif roll < 0.66:
                 self._check_accounts()
+            elif roll < 0.68:
+                self._check_policies(stalled=rng.random() < 0.2)
+            elif roll < 0.72:
+                self._watch_afresh(index)
             self._turn(rng.choice([10, 1000, 30_000, 200_000]))
         self._finish()
 
@@ -78,6 +83,9 @@ class World:
         if changes:
             log.append(changes)
             log.trim(self.history, self.cap)
+            for app in self.apps:
+                if app.log is log and app.receiver.state != "gone":
+                    app.referee.check_published()
 
     def state_changed(self, receiver, previous):
         self.seen[receiver.state] += 1
@@ -100,9 +108,7 @@ class World:
         topics = [log for log in self.logs if not log.is_map]
         if topics and self.rng.random() < 0.3:
             return [RedisApp(self, log) for log in self.rng.sample(topics, self.rng.randint(1, len(topics)))]
-        group = [NativeApp(self, self.rng.choice(self.logs)) for _ in range(self.rng.choice([1, 1, 3]))]
-        self.seen["unpinned"] += any(app.terms.policy in ("conflate", "disconnect") for app in group)
-        return group
+        return [NativeApp(self, self.rng.choice(self.logs)) for _ in range(self.rng.choice([1, 1, 3]))]
 
     def _connect(self, group):
         wire = Wire(self, ordered=isinstance(group[0], RedisApp))
@@ -114,6 +120,14 @@ class World:
         self.wires[index].drop()
         self.wires[index] = self._connect(self.groups[index])
 
+    def _watch_afresh(self, index):
+        """Watchers lose their places, and take their snapshots slowly while the map changes."""
+        if watchers := [app for app in self.groups[index] if app.log.is_map]:
+            for app in watchers:
+                app.inbox.resume_after = None
+            self._reconnect(index)
+            self.speeds[index] = self.rng.choice([1, 5])
+
     def _restart(self):
         for wire in self.wires:
             wire.drop()
@@ -122,11 +136,19 @@ class World:
         self._start_node()
         self.wires = [self._connect(group) for group in self.groups]
 
-    def _turn(self, elapsed):
+    def _pass_time(self, elapsed):
+        referees = [app.referee for app in self.apps if app.receiver.state != "gone"]
+        for referee in referees:
+            referee.note_if_clear()
         self.time += elapsed
+        for referee in referees:
+            referee.observe()
         if self.time - self._ticked >= TICK * 1e6:
             self._ticked = self.time
             self.hub.tick()
+
+    def _turn(self, elapsed):
+        self._pass_time(elapsed)
         for _ in range(self.rng.randint(0, len(self._answers))):
             self._answers.popleft()()
         for _ in range(self.rng.choice([1, 1, 4])):
@@ -139,16 +161,29 @@ class World:
                 app.work(-1 if speed is None else speed)
             if wire.cut_off_for or any(app.ended for app in group):
                 self.seen["cut off"] += 1
-                self.seen["unpinned"] += 1
                 self._reconnect(index)
         self._check_bounds()
+
+    def _check_policies(self, stalled):
+        """Nobody reads or writes while the node does all that it can, ticks, and does so again."""
+        for elapsed in (1_200_000 if stalled else 200_000, 0):
+            while self._answers or self._soon:
+                (self._answers or self._soon).popleft()()
+            self._pass_time(elapsed)
+        present = [app for app in self.apps if app.receiver.state != "gone"]
+        for app in present:
+            app.referee.check_ticked(stalled)
+        for log in self.logs:
+            blockers = [app for app in present if app.log is log and app.terms.policy == "block"]
+            if all(app.referee.lag < app.terms.max_lag for app in blockers):
+                assert log.feed.room() > 0, "publishers are held without cause"
 
     def _check_bounds(self):
         budget = self.hub.budget
         assert 0 <= budget.indexed <= budget.limit // 2
-        assert 0 <= budget.cached <= max(budget.limit, 3 * LARGEST_BATCH)
+        assert 0 <= budget.cached <= budget.limit or len(budget._entries) == 1  # noqa: SLF001
         assert 0 <= budget.unsent <= len(self.wires) * 3 * LARGEST_BATCH
-        for receiver in [app.receiver for group in self.groups for app in group]:
+        for receiver in [app.receiver for app in self.apps]:
             assert min(receiver.delivered, receiver.conflated, receiver.lost, receiver.lag_events) >= 0
             if receiver.window:
                 assert receiver.window.size <= MAX_UNTAKEN_BYTES + LARGEST_BATCH
@@ -164,7 +199,7 @@ class World:
     def _finish(self):
         """Everyone reads again, and must end right, live, and holding nothing."""
         self.speeds = [None] * len(self.groups)
-        apps = [app for group in self.groups for app in group]
+        apps = self.apps
         for app in apps:
             if app.paused:
                 app.toggle_pause()

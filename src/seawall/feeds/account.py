@@ -1,0 +1,49 @@
+"""A receiver's figures: always, offered = delivered + conflated + lost + lag."""
+
+from seawall.feeds.batch import Mark
+from seawall.feeds.feed import Feed
+from seawall.feeds.window import Window
+from seawall.wire.records import EVENT_OVERHEAD
+
+
+class Account:
+    """A cursor in a feed, and what became of each event that it has passed."""
+
+    __slots__ = ("_lost", "_start", "conflated", "feed", "mark", "window")
+
+    def __init__(self, feed: Feed, mark: Mark, window: Window | None) -> None:
+        self.feed, self.window = feed, window
+        self.mark = feed.head if mark.number == feed.head.number else mark
+        self.conflated = self._lost = 0
+        self._start = mark.number
+
+    @property
+    def offered(self) -> int:
+        return self.feed.head.number - self._start
+
+    @property
+    def lost(self) -> int:
+        return self._lost + (self.window.stale if self.window else 0)
+
+    @property
+    def delivered(self) -> int:
+        return self.offered - self.conflated - self.lost - self.lag_events
+
+    @property
+    def unsent(self) -> int:
+        return self.feed.head.number - self.mark.number
+
+    @property
+    def lag_events(self) -> int:
+        return self.unsent + (self.window.events if self.window else 0)
+
+    @property
+    def lag_bytes(self) -> int:
+        size = self.feed.head.offset - self.mark.offset + (self.window.size if self.window else 0)
+        return max(0, size - EVENT_OVERHEAD * self.lag_events)
+
+    def lag_seconds(self, now: int) -> float:
+        oldest = self.window and self.window.oldest
+        if not oldest and self.mark is not self.feed.head:
+            oldest = self.mark.stamp
+        return max(0, now - oldest) / 1e6 if oldest else 0.0
