@@ -4,13 +4,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin
 
-.PHONY: demo test lint bench valkey node nats-server cc
+.PHONY: demo test lint bench chaos valkey node nats-server cc nft ip
 .DELETE_ON_ERROR:
 
 demo: .venv/runtime.stamp
 	$(BIN)/seawall demo
 
-test: .venv/dev.stamp valkey .tools/npm/installed.stamp
+test: .venv/dev.stamp valkey nft ip .tools/npm/installed.stamp
 	$(BIN)/pytest $(ARGS)
 
 lint: .venv/dev.stamp
@@ -21,6 +21,9 @@ lint: .venv/dev.stamp
 
 bench: .venv/dev.stamp valkey nats-server cc
 	$(BIN)/python -m bench $(ARGS)
+
+chaos: .venv/dev.stamp valkey nft ip
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -39,5 +42,5 @@ $(BIN)/pip:
 	cd $(@D) && npm ci --ignore-scripts --no-audit --no-fund
 	@touch $@
 
-valkey node nats-server cc:
+valkey node nats-server cc nft ip:
 	@scripts/install-program $@

@@ -38,7 +38,9 @@ def valkey(tmp_path):
 @pytest.fixture(scope="session")
 def shared_cluster(tmp_path_factory):
     """For tests that do it no harm. Its timeout is long, so that a busy machine causes no failover."""
-    with ValkeyCluster(tmp_path_factory.mktemp("cluster"), node_timeout=15) as cluster:
+    with ValkeyCluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        for server in cluster.servers:
+            server.call("CONFIG", "SET", "cluster-node-timeout", 15_000)
         yield cluster
 
 

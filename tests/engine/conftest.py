@@ -31,13 +31,13 @@ async def open_valkey():
         await driver.close()
 
 
-@pytest.fixture(params=["embedded", "embedded in memory", "standalone", "cluster"])
+@pytest.fixture(params=["embedded", "standalone", "cluster"])
 async def open_engine(request, open_embedded, open_valkey):
     """Opens each kind of engine, for the contract suite."""
 
     async def start(**bounds):
-        if request.param.startswith("embedded"):
-            return open_embedded(**bounds) if request.param == "embedded" else open_embedded(None, **bounds)
+        if request.param == "embedded":
+            return open_embedded(**bounds)
         return await open_valkey(request.getfixturevalue(f"{request.param}_url"), **bounds)
 
     return start

@@ -81,6 +81,7 @@ async def test_a_follower_hears_exactly_what_comes_after_its_extent(engine):
     writes = [engine.write(ops.Append(b"t", [b"%d" % n])) for n in range(1, 21)]
     results = await asyncio.gather(*writes[:10], engine.write(ops.Follow(TOPIC)), *writes[10:])
     await engine.write(ops.Append(b"t", [b"21", b"22"], [b"key", None]))
+    await until(lambda: len(engine.heard[TOPIC]) >= 22 - results[10].head)
     assert [number for number, _, _ in engine.heard[TOPIC]] == list(range(results[10].head + 1, 23))
     assert engine.heard[TOPIC][-2:] == [(21, b"key", b"21"), (22, None, b"22")]
     assert await engine.messages() == {n: b"%d" % n for n in range(1, 23)}
@@ -166,3 +167,52 @@ async def test_the_clock_never_goes_back_and_stamps_events(engine, monkeypatch):
     await until(lambda: engine.engine.now() > before + 120_000)
     await engine.write(ops.Append(b"t", [b"a"]))
     assert before < (await engine.read(ops.Read(TOPIC, 0, 1))).stamps[0] <= engine.engine.now() + 10
+
+
+async def test_increments_are_exact_to_64_bits(engine):
+    await engine.write(ops.Set(0, [b"n", b"spaced", b"zero"], [b"%d" % (2**63 - 3), b" 1", b"-0"]))
+    results = await engine.write(
+        *(ops.Increment(0, b"n", amount) for amount in (1, 2, -(2**63), 2**53 + 1)),
+        *(ops.Increment(0, key, 1) for key in (b"spaced", b"zero")),
+    )
+    assert [str(result) for result in results] == [
+        str(2**63 - 2),
+        "increment or decrement would overflow",
+        "-2",
+        str(2**53 - 1),
+        *["value is not an integer or out of range"] * 2,
+    ]
+
+
+async def test_a_huge_batch_and_a_huge_value_go_through_whole(engine):
+    keys, huge = [b"m:%d" % n for n in range(20_000)], random.Random(3).randbytes(16 << 20)
+    await engine.write(ops.Follow(MAP), ops.Follow(TOPIC))
+    await engine.write(ops.Set(0, keys, keys), ops.Set(0, [b"m:huge"], [huge]), ops.Append(b"t", [*keys, huge], None))
+    once = [ops.Once(b"a", n, 1, ops.Increment(0, b"n", 1)) for n in range(1, 10_001)]
+    assert await engine.write(*once) == await engine.write(*once) == list(range(1, 10_001))
+    assert await engine.read(ops.Get(0, [b"m:huge", *keys]), ops.Count(0, b"m")) == [[huge, *keys], 20_001]
+    await until(lambda: len(engine.heard[MAP]) == len(engine.heard[TOPIC]) == 20_001)
+    assert [value for _, _, value in engine.heard[TOPIC]] == [*keys, huge]
+    assert {b"m:" + key: value for _, key, value in engine.heard[MAP]} == dict(zip(keys, keys, strict=True)) | {
+        b"m:huge": huge
+    }
+
+
+async def test_a_maps_changes_can_be_read_again_from_a_position(engine):
+    extent = await engine.write(ops.Follow(MAP))
+    engine.engine.pin(MAP, 0)
+    for n in range(10):
+        await engine.write(ops.Set(0, [b"m:%d" % n], [b"%d" % n]))
+    assert await engine.messages(MAP) == {n + 1: b"%d" % n for n in range(10)}
+    places = await engine.read(*(ops.Locate(MAP, *position) for position in [(extent.epoch, 4), (b"other", 4)]))
+    assert [place is not None for place in places] == [True, False]
+
+
+async def test_a_node_hears_what_it_tells_and_starts_in_good_standing(engine):
+    def heard():
+        engine.engine.tell(b"hello")
+        return engine.messages_told
+
+    assert (await until(heard))[0] == b"hello"
+    await until(lambda: engine.engine.standing().lag == 0)
+    assert not engine.engine.standing().cut_off

@@ -42,6 +42,7 @@ class NodeProcess:
         self.flags = [str(flag) for flag in flags]
         self.port = 0
         self.process = None
+        self.killed = False
         self._log = folder / "node.log"
         self._env = environment(**(env or {}))
         if config is not None:
@@ -80,6 +81,7 @@ class NodeProcess:
 
     def kill(self):
         if self.process:
+            self.killed = True
             self.process.kill()
             self.process.wait()
 

@@ -10,6 +10,8 @@ class Proxy:
         self.refusing = False
         self.dropping_replies = False
         """While set, a reply is thrown away and its connection cut."""
+        self.dropping_from = None
+        """The same, for the next reply that starts with these bytes."""
         self.silent = False
         """While set, nothing passes, and nobody is told."""
         self._target = port
@@ -53,6 +55,9 @@ class Proxy:
             while data := await reader.read(1 << 16):
                 if from_node and self.dropping_replies and data.startswith(b"*2\r\n:"):
                     self.dropping_replies = False
+                    self.cut()
+                elif from_node and self.dropping_from and data.startswith(self.dropping_from):
+                    self.dropping_from = None
                     self.cut()
                 elif not self.silent:
                     writer.write(data)

@@ -41,7 +41,11 @@ def _receivers(receivers: Sequence[ReceiverInfo], width: int, rows: int | None) 
     if not receivers:
         return [Text("No receivers")]
     listed = receivers[:rows]
-    heading, *table = columns(_RECEIVER_HEADINGS, "~~<<>>>>", [_cells(receiver) for receiver in listed], width)
+    headings, layout, cells = [*_RECEIVER_HEADINGS], "~~<<>>>>", [_cells(receiver) for receiver in listed]
+    if receivers[0].node:
+        headings, layout = ["NODE", *headings], "<" + layout
+        cells = [[_node(receiver), *row] for receiver, row in zip(listed, cells, strict=True)]
+    heading, *table = columns(headings, layout, cells, width)
     lines = [Text(f"{counted(len(receivers), 'receiver')}: {_states(receivers)}"), Text(), heading]
     for receiver, line in zip(listed, table, strict=True):
         lines.append(line)
@@ -54,7 +58,15 @@ def _receivers(receivers: Sequence[ReceiverInfo], width: int, rows: int | None) 
     return lines
 
 
+def _node(receiver: ReceiverInfo) -> str:
+    return _label({"node": receiver.name, "replica": ""}.get(receiver.kind, receiver.node))
+
+
 def _cells(receiver: ReceiverInfo) -> list[Cell]:
+    if receiver.kind in ("node", "replica"):
+        state = receiver.state, STATE_STYLES[receiver.state]
+        who = f"{receiver.kind} {_label(receiver.address)}"
+        return [who, _label(receiver.feed), "", state, brief_time(receiver.lag_seconds), "", "", ""]
     return [
         _label(receiver.name or receiver.durable or receiver.address),
         ("map " if receiver.kind == "map" else "") + _label(receiver.feed),

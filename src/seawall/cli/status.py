@@ -62,7 +62,13 @@ async def _figures(fabric: Fabric) -> tuple[list[ReceiverInfo], list[DurableInfo
     return receivers, durables
 
 
-def _trouble(receiver: ReceiverInfo) -> tuple[int, int, int, int]:
+def _trouble(receiver: ReceiverInfo) -> tuple[int, int, int, str, int]:
     """A live receiver's lag is left out: it comes and goes, and would shuffle the table."""
     live = receiver.state == "live"
-    return live + (receiver.state != "slow"), 0 if live else -receiver.lag_events, -receiver.lost, receiver.id
+    return (
+        live + (receiver.state != "slow"),
+        0 if live else -receiver.lag_events,
+        -receiver.lost,
+        receiver.node,
+        receiver.id,
+    )

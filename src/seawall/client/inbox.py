@@ -97,7 +97,8 @@ class Inbox:
 
     def opened(self, reply: dict[bytes, Any], now: float) -> None:
         """Takes the node's reply to a subscription: the first, or one that resumes the feed."""
-        self._prefix, self._number = reply[b"epoch"].decode() + "-", reply[b"after"]
+        self.use_epoch(reply[b"epoch"])
+        self._number = reply[b"after"]
         if not self._is_map and self.resume_after is None:
             self.resume_after = f"{self._prefix}{self._number}"
         self._max_window = min(MAX_WINDOW, reply[b"max_lag"] or MAX_WINDOW)
@@ -111,6 +112,9 @@ class Inbox:
         self._grant()
         if self._lapsed:
             self._ask_for_reset()
+
+    def use_epoch(self, epoch: bytes) -> None:
+        self._prefix = epoch.decode() + "-"
 
     def receive(self, frame: list[Any], now: float) -> None:
         kind = frame[0]

@@ -13,7 +13,7 @@ from seawall.client.codec import Codec, to_text
 from seawall.client.inbox import Inbox
 from seawall.client.options import FeedOptions
 from seawall.client.session import Arguments, Request, Session
-from seawall.errors import Error, Full, Overloaded, TooSlow
+from seawall.errors import Error, Full, OutcomeUnknown, Overloaded, TooSlow, Unavailable
 from seawall.events import Policy, State
 from seawall.wire import failures
 
@@ -102,8 +102,11 @@ class Subscription:
     def pushed(self, frame: list[Any]) -> None:
         if frame[0] == b"state":
             self.standing = Standing(frame[2].decode(), to_text(frame[3]), frame[4], frame[6] / 1000)
+        elif frame[0] == b"epoch":
+            self.inbox.use_epoch(frame[2])
         elif frame[0] == b"end":
-            self._fail(failures.from_text(to_text(frame[2])))
+            del self._session.feeds[self._id]
+            self._ended_with(failures.from_text(to_text(frame[2])), 0)
         else:
             self.inbox.receive(frame, monotonic())
             self._on_news()
@@ -115,12 +118,18 @@ class Subscription:
 
         def answered(answer: asyncio.Future[Any]) -> None:
             error = None if answer.cancelled() else answer.exception()
-            if isinstance(error, Overloaded | Full):
-                self._session.loop.call_later(backoff.delay(attempt + 1), self.disconnected, attempt + 1)
-            elif isinstance(error, Error):
-                self._fail(error)
+            if isinstance(error, Error):
+                self._ended_with(error, attempt + 1)
 
         self.open(math.inf).add_done_callback(answered)
+
+    def _ended_with(self, error: Error, attempt: int) -> None:
+        """Trouble on the node's side passes, so the feed is asked for again."""
+        if isinstance(error, Overloaded | Full | Unavailable | OutcomeUnknown):
+            self._id = 0
+            self._session.loop.call_later(backoff.delay(attempt), self.disconnected, attempt)
+        else:
+            self._fail(error)
 
     def _send_credit(self, taken: int, window: int, stale: int) -> None:
         if self._id:

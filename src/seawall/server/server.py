@@ -40,16 +40,17 @@ class Server:
     async def listen(self) -> str:
         """Returns the URL at which clients reach the node."""
         host, number, shared = self._settings.host, self._settings.port, self._settings.workers > 1
-        await self.node.peers.join()
         try:
             self._listener = await asyncio.get_running_loop().create_server(
-                self._connection, host, number, backlog=BACKLOG, ssl=self._tls, reuse_port=shared
+                self._connection, host, number, backlog=BACKLOG, ssl=self._tls, reuse_port=shared, start_serving=False
             )
         except OSError as error:
             raise cannot_listen(self._settings, error) from None
         self.port.number = self._listener.sockets[0].getsockname()[1]
         where = f"{f'[{host}]' if ':' in host else host}:{self.port.number}"
         self.node.peers.address = f"{socket.gethostname()}:{self.port.number}" if host in ("0.0.0.0", "::") else where
+        await self.node.peers.join()
+        await self._listener.start_serving()
         return f"{'seawalls' if self._tls else 'seawall'}://{where}"
 
     async def adopt(self, sock: socket.socket) -> None:

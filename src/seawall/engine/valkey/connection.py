@@ -93,8 +93,10 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._heard = monotonic()
         self._reader.feed(data)
+        frames = []
         try:
-            frames = list(iter(self._reader.gets, False))
+            while (frame := self._reader.gets()) is not False:
+                frames.append(frame)
         except hiredis.ProtocolError:
             self.close("what listens there does not speak RESP")
             return

@@ -27,7 +27,7 @@ from seawall.errors import Error
 log = logging.getLogger("seawall.engine")
 
 CLOSE_SECONDS = 2.0
-_TICKS_PER_PIN = 40
+_TICKS_PER_TIDY = 20
 
 
 class ValkeyEngine:
@@ -117,7 +117,8 @@ class ValkeyEngine:
         """Gives up the node's leases, behind whatever is still to be written."""
         leaving = Job(True, monotonic() + CLOSE_SECONDS)
         for partition in self._dispatcher.partitions if self._dispatcher.started else ():
-            leaving.write(partition, b"lease", (0, 0))
+            if not self._dispatcher.trouble(partition):
+                leaving.write(partition, b"lease", (0, 0))
         self._dispatcher.started = False
         try:
             with contextlib.suppress(Error):
@@ -142,7 +143,9 @@ class ValkeyEngine:
                 log.error("writes are refused: %s", unfit)
             self._dispatcher.unfit = unfit
             self._upkeep.tick()
-            self._following.tick(raise_pins=self._ticks % _TICKS_PER_PIN == 0)
+            self._following.repair.tick()
+            if self._ticks % _TICKS_PER_TIDY == 0:
+                self._following.tidy()
 
     def _may_have_missed(self) -> None:
         self._upkeep.poll_soon()

@@ -42,8 +42,7 @@ class Following:
         self._dispatcher, self._channels, self._partitions = dispatcher, channels, dispatcher.partitions
         self._rings = Rings(ring_bytes)
         self._unnamed: dict[Followed, None] = {}  # heard only for patterns
-        self._lowered: dict[Followed, None] = {}  # whose pins Valkey has yet to hear of
-        self._raised: dict[Followed, None] = {}
+        self._raised: dict[Followed, None] = {}  # whose pins Valkey has yet to hear of
         dispatcher.on_news = self._confirmed
 
     def find(self, log: ops.LogId) -> Followed | None:
@@ -73,9 +72,10 @@ class Following:
         followed.pin = after
         if followed.ring:
             followed.ring.trim(HISTORY_BYTES, after)
-        elif followed.stored_pin is not None or after < followed.tail.number:
-            lower = followed.stored_pin is None or after < followed.stored_pin
-            (self._lowered if lower else self._raised)[followed] = None
+        elif followed.stored_pin is not None and after >= followed.stored_pin:
+            self._raised[followed] = None
+        elif followed.registered or after < followed.tail.number:
+            self._store_pin(followed, after)
 
     def release(self, log: ops.LogId) -> None:
         if followed := self.find(log):
@@ -125,17 +125,21 @@ class Following:
                 self.repair.catch_up(tail)
             self.want(tail, report.head)
 
-    def tick(self, raise_pins: bool) -> None:
-        self.repair.tick()
-        pinned, self._lowered = self._lowered, {}
-        if raise_pins:
-            pinned, self._raised = pinned | self._raised, {}
-            for followed in [each for each in self._unnamed if self._is_spent(each)]:
-                self._remove(followed)
-        for followed in pinned:
-            if followed.alive and followed.pin not in (None, followed.stored_pin):
-                followed.stored_pin, followed.registered = followed.pin, True
-                self._dispatcher.order(followed.home, b"pin", (followed.name, followed.pin or 0))
+    def tidy(self) -> None:
+        """Lets go of what is no longer needed, here and in Valkey."""
+        for followed in [each for each in self._unnamed if self._is_spent(each)]:
+            self._remove(followed)
+        raised, self._raised = self._raised, {}
+        for followed in raised:
+            if followed.alive and followed.pin is not None and followed.pin != followed.stored_pin:
+                if self._dispatcher.trouble(followed.home):  # so that an outage builds up no queue of them
+                    self._raised[followed] = None
+                else:
+                    self._store_pin(followed, followed.pin)
+
+    def _store_pin(self, followed: Followed, after: int) -> None:
+        followed.stored_pin, followed.registered = after, True
+        self._dispatcher.order(followed.home, b"pin", (followed.name, after))
 
     def _add(self, log: ops.LogId) -> Followed:
         followed = Followed(log, self._partitions, self._rings, self.listener)

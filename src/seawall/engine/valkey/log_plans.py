@@ -72,7 +72,6 @@ class LogPlans:
                 report = Report(*row)
                 if not tail.birth:
                     tail.start(report.birth, era, report.head, report.head_offset, stamp)
-                followed.stored_pin = report.head
                 following.changed(tail.partition, report)
             return followed.extent()
 

@@ -36,7 +36,7 @@ def _tag(index: int) -> bytes:
     """Partition n has a slot near the middle of the nth stretch of slots, so even shards get even shares."""
     width = SLOTS // PARTITIONS
     tags = (b"%d.%d" % (index, n) for n in count())
-    return next(tag for tag in tags if abs(slot_of(tag) - index * width - width // 2) < width // 4)
+    return next(tag for tag in tags if abs(slot_of(tag) - index * width - width // 2) < width // 8)
 
 
 class Queue:

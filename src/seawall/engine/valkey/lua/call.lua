@@ -6,7 +6,7 @@
 
 local call, pack, unpack_struct, format = redis.call, struct.pack, struct.unpack, string.format
 local PREFIX = KEYS[1]
-local STATE = '>ddddddddddddd'
+local STATE = '>ddddddddddd'
 local NEVER = 2 ^ 53
 
 local run, confirmed, known_era, node_floor, history_bytes, history_age, spool_age, node_at =
@@ -17,15 +17,13 @@ local time = call('TIME')
 local now = time[1] * 1000000 + time[2]
 local now_ms = math.floor(now / 1000)
 
-local stored = call('GET', PREFIX .. 'state') or pack(STATE, 0, 0, 0, 0, 0, 0, 0, 0, NEVER, 0, 0, 0, 0)
+local stored = call('GET', PREFIX .. 'state') or pack(STATE, 0, 0, 0, 0, 0, 0, NEVER, 0, 0, 0, 0)
 local last, -- the last stamp given out
   born, -- the stamp at which a key was last made
   gone, -- and at which one was last deleted or given a TTL
   safe, -- a stamp up to which everything is known to be replicated
   era, -- the stamp at which this server's process first wrote here
   era_run, -- which process that is
-  previous_era,
-  previous_last, -- the last stamp that it inherited
   due, -- when there are next chores
   log_bytes,
   watched, -- how many maps are followed
@@ -35,7 +33,7 @@ local last, -- the last stamp given out
 -- Whether something that the node saw confirmed is not here, as after a second fault.
 local lost = confirmed > last
 if known_era > 0 and known_era ~= era then
-  lost = lost or known_era ~= previous_era or confirmed > previous_last
+  lost = confirmed > tonumber(call('ZSCORE', PREFIX .. 'eras', format('%d', known_era)) or 0)
 end
 if confirmed > safe and not lost then
   safe = confirmed
@@ -44,7 +42,9 @@ end
 if WRITES then
   local first = math.max(now, last + 1)
   if run ~= era_run then
-    era, era_run, previous_era, previous_last = first, run, era, last
+    call('ZADD', PREFIX .. 'eras', last, format('%d', era)) -- how far each got, as its successor found it
+    call('ZREMRANGEBYRANK', PREFIX .. 'eras', 0, -100)
+    era, era_run = first, run
   end
   last = first
 end

@@ -2,6 +2,8 @@
 
 local SWEEP_KEYS, VISIT_LOGS, DATABASES, SECOND = 1000, 100, 16, 1000000
 
+local MAP_GRACE = 5 * SECOND -- for its followers to read a change, since they pin nothing
+
 local function trim_through(log, entry)
   touch(log)
   call('XTRIM', PREFIX .. 'log:' .. log.name, 'MINID', format('%d', entry.last + 1))
@@ -34,7 +36,8 @@ local function visit(log)
   end
   local unwanted = last_entry_that(log, function(entry)
     local old = now - entry.stamp
-    local is_history = old < age and log.head_offset - entry.offset - entry.size < history_bytes
+    local fits = log.head_offset - entry.offset <= history_bytes or (not is_topic(log.name) and old < MAP_GRACE)
+    local is_history = old < age and fits
     return not (is_history or entry.last > cursor or (entry.last > pin and old < spool_age))
   end)
   if unwanted then

@@ -1,5 +1,7 @@
 -- The nodes that use this partition, each under a lease, and the logs that they follow, each with its pin.
 
+local NO_PIN = 2 ^ 52
+
 local function pins_of(log)
   return log.followers > 0 and cmsgpack.unpack(call('HGET', PREFIX .. 'followers', log.name)) or {}
 end
@@ -43,7 +45,7 @@ function steps.follow(at)
     watched = watched + call('SADD', PREFIX .. 'watched', log.name)
   end
   local pins = pins_of(log)
-  pins[node] = pins[node] or log.head
+  pins[node] = pins[node] or NO_PIN
   save_pins(log, pins)
   return { extent_of(log), era, last }
 end

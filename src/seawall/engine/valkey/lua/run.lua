@@ -35,8 +35,8 @@ if WRITES then
     save_receipts(sender)
   end
   -- Written even if nothing else was: a WAIT covers what came before only on a connection that has just written.
-  call('SET', PREFIX .. 'state', pack(STATE, last, born, gone, safe, era, era_run, previous_era, previous_last, due,
-    log_bytes, watched, pattern_nodes, cursor_count))
+  call('SET', PREFIX .. 'state', pack(STATE, last, born, gone, safe, era, era_run, due, log_bytes, watched, pattern_nodes,
+    cursor_count))
   seen = last
 elseif seen <= safe then
   seen = 0
