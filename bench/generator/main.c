@@ -10,6 +10,7 @@
  *   keys      if set, a native publisher sends batches, over this many keys in turn; if not, each message is a PUBLISH
  *   backlog   messages published before the readers join. The stalled then read while the publisher goes on,
  *             and it stops once they have caught up
+ *   publisher_port  if set, the publisher connects there
  *
  * Every receiver counts its messages. The stalled and a sample of the readers check each one's number, and the rest
  * check the first of each read. Latency counts from the time a message was due, so a server that holds the publisher
@@ -39,7 +40,7 @@ struct receiver {
 };
 
 static enum protocol protocol, publishing;
-static long port, readers = 1, stalled, rate, window = 2000, seconds = 3, size = 100, keys, backlog;
+static long port, publisher_port, readers = 1, stalled, rate, window = 2000, seconds = 3, size = 100, keys, backlog;
 
 static struct receiver *all; /* the readers, and then the stalled */
 static int poller, publisher;
@@ -184,8 +185,8 @@ static double percentile_ms(double p) {
 static int parse(int argc, char **argv) {
     const char *protocols[] = {[RESP] = "resp", [NATS] = "nats", [NATIVE] = "native"};
     const char *formats[] = {"port=%ld",    "readers=%ld", "stalled=%ld", "rate=%ld",   "window=%ld",
-                             "seconds=%ld", "size=%ld",    "keys=%ld",    "backlog=%ld"};
-    long *values[] = {&port, &readers, &stalled, &rate, &window, &seconds, &size, &keys, &backlog};
+                             "seconds=%ld", "size=%ld",    "keys=%ld",    "backlog=%ld", "publisher_port=%ld"};
+    long *values[] = {&port, &readers, &stalled, &rate, &window, &seconds, &size, &keys, &backlog, &publisher_port};
     int understood = 1;
     for (int p = RESP; p <= NATIVE && argc > 1; p++)
         if (!strcmp(argv[1], protocols[p])) protocol = p, understood++;
@@ -205,7 +206,7 @@ int main(int argc, char **argv) {
     signal(SIGPIPE, SIG_IGN);
     poller = epoll_create1(0);
     all = calloc(readers + stalled, sizeof *all);
-    publisher = open_publisher(publishing, port);
+    publisher = open_publisher(publishing, publisher_port ? publisher_port : port);
 
     for (long i = 0; i < stalled; i++) subscribe(all + readers + i, 1, 0);
     publish_backlog();

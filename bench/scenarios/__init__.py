@@ -1,6 +1,6 @@
 """Every scenario, in the order of a full run."""
 
-from bench.scenarios import catch_up, client, commands, fanout, flagging, scale, snapshot, spool, stalled_mix
+from bench.scenarios import catch_up, client, commands, fanout, flagging, scale, snapshot, spool, stalled_mix, valkey
 
 SCENARIOS = [
     *fanout.SCENARIOS,
@@ -12,4 +12,5 @@ SCENARIOS = [
     *stalled_mix.SCENARIOS,
     flagging.SCENARIO,
     catch_up.SCENARIO,
+    *valkey.SCENARIOS,
 ]

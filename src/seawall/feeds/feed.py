@@ -106,11 +106,10 @@ class Feed:
         if self.latest:
             self.latest.add(record)
         self.hub.owe(self, record.size)
-        idle, self.idle, alone = self.idle, {}, []
-        for receiver in idle:
-            if receiver.link.lane:
-                alone.append(receiver)
-            else:
+        idle, self.idle = self.idle, {}
+        alone = [receiver for receiver in idle if receiver.link.lane]
+        for receiver in idle if len(alone) < len(idle) else ():
+            if not receiver.link.lane:
                 receiver.link.wake(receiver, True)
         for first in range(0, len(alone), WAVE_RECEIVERS):
             self.hub.live.append(Wave(self, start, alone[first : first + WAVE_RECEIVERS]))

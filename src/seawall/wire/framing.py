@@ -1,6 +1,7 @@
 """How a feed's events and notices look on the wire, for Redis subscribers and for Seawall's own clients."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import chain
 from typing import Protocol, cast
 
@@ -46,7 +47,7 @@ class RedisFraming:
         self.use(version)
 
     def use(self, version: int) -> None:
-        self.format = (b">" if version == 3 else b"*") + self.format[1:]
+        self.format = _shared((b">" if version == 3 else b"*") + self.format[1:])
 
     def encode(self, stamps: list[int], keys: list[bytes | None], values: list[bytes | None]) -> list[bytes]:
         messages = cast(list[bytes], values)  # a topic has no deletes
@@ -109,6 +110,12 @@ class NativeFraming:
 
     def end(self, error: Error) -> bytes:
         return resp.push("end", self._feed, failures.to_text(error))
+
+
+@lru_cache(256)
+def _shared(format: bytes) -> bytes:
+    """A topic's subscribers get the one object, which is quicker to compare than a thousand copies."""
+    return format
 
 
 def _each(numbers: list[int], template: bytes, before: bytes = b"") -> Iterator[bytes]:

@@ -5,7 +5,8 @@ It keeps nothing between calls, so one parser serves all the connections of a lo
 """
 
 import re
-from itertools import chain
+from functools import reduce
+from operator import iadd
 from typing import Any
 
 import hiredis
@@ -16,6 +17,7 @@ _SHAPE = bytes.maketrans(b"123456789%~>|", b"000000000****")
 _HUGE_HEADER = b"*00000"
 _HUGE_ARRAY = re.compile(rb"\*\d{5}")
 _NOT_COMMANDS = (hiredis.ProtocolError, TypeError, ValueError)
+_STAR, _DOLLAR = b"*$"
 _KEPT_BUFFER = 1024 * 1024
 _pack: Any = hiredis.pack_command
 
@@ -57,9 +59,10 @@ class Parser:
             commands = reader.gets()
             if commands and not reader.has_data() and all(commands) and set(map(type, commands)) == {list}:
                 # If no argument looks like a header, counting headers shows that each is of its kind and in its place.
-                words = b"\r\n".join(chain([b""], *commands))
-                plain = not any(kind in words and b"\r\n" + kind in words for kind in (b"*", b"$"))
-                if plain and data.count(b"\r\n$", 0, last) == sum(map(len, commands)):
+                flat = reduce(iadd, commands, [b""])
+                words = b"\r\n".join(flat)
+                plain = not ((_STAR in words and b"\r\n*" in words) or (_DOLLAR in words and b"\r\n$" in words))
+                if plain and data.count(b"\r\n$", 0, last) == len(flat) - 1:
                     final = self.one(data[last:]) if data.endswith(b"\r\n") else []
                     return commands + final, len(data) if final else last
         except _NOT_COMMANDS:
@@ -76,6 +79,6 @@ class Parser:
 
 
 def _may_hold_huge_header(data: bytes) -> bool:
-    if any(kind in data for kind in b"%~>|"):
+    if any(map(data.__contains__, b"%~>|")):
         return _HUGE_HEADER in data.translate(_SHAPE)
     return _HUGE_ARRAY.search(data) is not None  # a third of the time, for the usual bytes

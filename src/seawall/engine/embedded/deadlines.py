@@ -12,10 +12,10 @@ _SLOT_BITS = 32
 
 
 class Deadlines:
-    __slots__ = ("_heap", "_queued")
+    __slots__ = ("_queued", "heap")
 
     def __init__(self) -> None:
-        self._heap: list[int] = []
+        self.heap: list[int] = []
         self._queued: array[int] = array("q")  # by slot, the time for which it is in the heap, or 0
 
     def add(self, slot: int, deadline: int) -> None:
@@ -26,27 +26,27 @@ class Deadlines:
         if 0 < queued[slot] <= deadline:
             return
         queued[slot] = deadline
-        heapq.heappush(self._heap, deadline << _SLOT_BITS | slot)
-        if len(self._heap) > 2 * len(queued):
-            self._heap = sorted(due << _SLOT_BITS | slot for slot, due in enumerate(queued) if due)
+        heapq.heappush(self.heap, deadline << _SLOT_BITS | slot)
+        if len(self.heap) > 2 * len(queued):
+            self.heap = sorted(due << _SLOT_BITS | slot for slot, due in enumerate(queued) if due)
 
     def any_due(self, now: int) -> bool:
-        return bool(self._heap) and self._heap[0] >> _SLOT_BITS <= now
+        return bool(self.heap) and self.heap[0] >> _SLOT_BITS <= now
 
     def due(self, now: int) -> Iterator[int]:
         """Slots that may have expired, left in the heap."""
         places = [0]
         while places:
             place = places.pop()
-            if place < len(self._heap) and self._heap[place] >> _SLOT_BITS <= now:
-                yield self._heap[place] % (1 << _SLOT_BITS)
+            if place < len(self.heap) and self.heap[place] >> _SLOT_BITS <= now:
+                yield self.heap[place] % (1 << _SLOT_BITS)
                 places += 2 * place + 1, 2 * place + 2
 
     def take_due(self, now: int, limit: int) -> list[int]:
         """Slots that may have expired. The caller adds again those that have not."""
         slots = []
         while limit and self.any_due(now):
-            due, slot = divmod(heapq.heappop(self._heap), 1 << _SLOT_BITS)
+            due, slot = divmod(heapq.heappop(self.heap), 1 << _SLOT_BITS)
             limit -= 1
             if self._queued[slot] == due:
                 self._queued[slot] = 0

@@ -34,15 +34,14 @@ class Maps:
         self._sizes = [0] * DATABASES
 
     def get(self, op: ops.Get) -> list[bytes | None]:
+        """A lookup is mostly cache misses, and the processor overlaps those of a short loop: so each step has its own."""
         space = self.spaces[op.db]
-        found: list[bytes | None] = []
-        for key in op.keys:
-            slot = space.slots.get(key)
-            if slot is None or ((deadline := space.deadlines[slot]) and deadline <= self._now()):
-                found.append(None)
-            else:
-                found.append(space.values[slot])
-        return found
+        slots, values = list(map(space.slots.get, op.keys)), space.values
+        if space.expiring.heap and space.expiring.any_due(now := self._now()):
+            slots = [None if slot is None or 0 < space.deadlines[slot] <= now else slot for slot in slots]
+        if len(slots) == 1:
+            return [None if slots[0] is None else values[slots[0]]]
+        return [None if slot is None else values[slot] for slot in slots]
 
     def inspect(self, op: ops.Inspect) -> ops.Entry | None:
         space, now = self.spaces[op.db], self._now()
