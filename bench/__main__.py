@@ -7,7 +7,7 @@ import time
 import traceback
 
 from bench import machine, report
-from bench.scenario import Scenario
+from bench.scenario import Scenario, summary
 from bench.scenarios import SCENARIOS
 
 
@@ -26,13 +26,13 @@ def main() -> int:
 def passes(scenario: Scenario, runs: int) -> bool:
     print(f"\n### {scenario.name}\n\n{scenario.load}\n", flush=True)
     try:
-        results = scenario.measure(runs)
+        rounds = scenario.measure(runs)
     except Exception:
         traceback.print_exc()
         print("A round did not finish.", flush=True)
         return False
-    print(report.figures(results), report.targets(scenario.targets, results), sep="\n\n", flush=True)
-    return all(target.met(results) for target in scenario.targets)
+    print(report.figures(summary(rounds)), report.targets(scenario.targets, rounds), sep="\n\n", flush=True)
+    return all(target.met(rounds) for target in scenario.targets)
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -11,11 +11,11 @@ def figures(results: Results) -> str:
     return _table(["", *names], rows)
 
 
-def targets(targets: Sequence[Target], results: Results) -> str:
+def targets(targets: Sequence[Target], rounds: list[Results]) -> str:
     rows = []
     for target in targets:
-        verdict = [f"{target.comparison} {_number(target.bound)}", "met" if target.met(results) else "**MISSED**"]
-        rows.append([target.label, _number(target.read(results)), *(verdict if target.comparison else ["none", ""])])
+        verdict = [f"{target.comparison} {_number(target.bound)}", "met" if target.met(rounds) else "**MISSED**"]
+        rows.append([target.label, _number(target.measured(rounds)), *(verdict if target.comparison else ["none", ""])])
     return _table(["", "measured", "target", "verdict"], rows)
 
 

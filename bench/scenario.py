@@ -27,9 +27,14 @@ class Target:
     read: Reading
     comparison: str | None = None
     bound: float = 0
+    over_rounds: Callable[[list[float]], float] = statistics.median
 
-    def met(self, results: Results) -> bool:
-        return self.comparison is None or _COMPARISONS[self.comparison](self.read(results), self.bound)
+    def measured(self, rounds: list[Results]) -> float:
+        """A ratio is taken within each round, where the machine's speed is most alike."""
+        return self.over_rounds(list(map(self.read, rounds)))
+
+    def met(self, rounds: list[Results]) -> bool:
+        return self.comparison is None or _COMPARISONS[self.comparison](self.measured(rounds), self.bound)
 
 
 @dataclass(frozen=True)
@@ -42,11 +47,14 @@ class Scenario:
 
     @property
     def targets(self) -> list[Target]:
-        return [*self.own_targets, Target("Seawall's faults", _faults, "at most", 0)]
+        return [*self.own_targets, Target("Seawall's faults", _faults, "at most", 0, max)]
 
-    def measure(self, runs: int) -> Results:
-        rounds = [{name: run() for name, run in self.subjects.items()} for _ in range(runs)]
-        return {name: _summary([figures[name] for figures in rounds]) for name in self.subjects}
+    def measure(self, runs: int) -> list[Results]:
+        return [{name: run() for name, run in self.subjects.items()} for _ in range(runs)]
+
+
+def summary(rounds: list[Results]) -> Results:
+    return {name: _summary([figures[name] for figures in rounds]) for name in rounds[0]}
 
 
 def each(names: Sequence[str], run: Callable[..., Figures], **options: object) -> dict[str, Callable[[], Figures]]:

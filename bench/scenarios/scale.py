@@ -1,4 +1,8 @@
-"""Many keys and many topics: ten times as many must cost about ten times the time and memory."""
+"""Many keys and many topics: three times as many must cost about three times the time and memory.
+
+A tenth is shown too. It costs less than its share, since it ends before the journal is first folded into its table and
+fits the feeds' cache.
+"""
 
 import functools
 import tempfile
@@ -11,8 +15,8 @@ from bench.resp import Chunk, Connection, chunks
 from bench.scenario import Figures, Scenario, Target, ratio
 from bench.servers import running
 
-IN_PROPORTION = 15
-"""The most that ten times the size may cost. It allows for processor caches, and for noise in the shorter run."""
+IN_PROPORTION = 4.5
+"""The most that three times the size may cost. It allows for processor caches, and for noise."""
 
 SIZE = 100
 _PAGE = 1000
@@ -70,10 +74,15 @@ def _scenario(run: Callable[[str, int], Figures], count: int, load: str, costs: 
         {
             "seawall, a tenth": functools.partial(run, "seawall", count // 10),
             "seawall": functools.partial(run, "seawall", count),
+            "seawall, three times": functools.partial(run, "seawall", 3 * count),
             "valkey-aof": functools.partial(run, "valkey-aof", count),
         },
         [
-            *(Target(f"{c} over a tenth's", ratio(c, "seawall, a tenth"), "at most", IN_PROPORTION) for c in costs),
+            *(
+                Target(f"{c}, tripled", ratio(c, "seawall", "seawall, three times"), "at most", IN_PROPORTION)
+                for c in costs
+            ),
+            *(Target(f"{c} over a tenth's", ratio(c, "seawall, a tenth")) for c in costs),
             *(Target(f"{c} over Valkey's", ratio(c)) for c in costs if c != "published MB"),
         ],
     )

@@ -15,7 +15,7 @@ from bench.stalls import Stall, audit, stalled
 
 STALLED, HEALTHY = 1000, 100
 KEYS = 1000
-SECONDS = 4
+SECONDS = 10
 KINDS = list(itertools.product(["spool", "conflate", "drop", "disconnect"], [True, False]))
 
 PER_TOPIC, PER_PUBLISH, SIZE = 500, 50, 1000
@@ -69,7 +69,8 @@ def _mix(count: int, topic: Callable[[int], str]) -> list[Stall]:
 SCENARIOS = [
     Scenario(
         "stalled-mix",
-        f"{HEALTHY} native receivers take messages of 100 B, over {KEYS:,} keys, as fast as they can. Beside them "
+        f"{HEALTHY} native receivers take messages of 100 B, over {KEYS:,} keys, as fast as they can, for {SECONDS} s. "
+        "Beside them, from the start, "
         f"{STALLED:,} stall: spool, conflate, drop and disconnect in equal parts, half with the application not "
         "reading and half with the socket not read. Then one of each kind reads again.",
         {"seawall, none stalled": lambda: one_topic(0), "seawall": lambda: one_topic(STALLED)},

@@ -21,7 +21,7 @@ BUFFER_SECONDS = 0.2
 REPORT_BYTES = 256 * 1024
 AGE_CHECKED_EVERY = 0.005
 """At most: else an application right at `max_age` could be handed nothing but losses."""
-_DECODED_AT_ONCE = 512
+_DECODED_AT_ONCE = 256  # few enough that they are freed before they set off the garbage collector
 
 
 class _Run:

@@ -21,7 +21,8 @@ class Cached(Protocol):
 class Index(Protocol):
     size: int
 
-    def clear(self) -> None: ...
+    def shrink(self) -> None:
+        """Takes less room, if need be by forgetting everything."""
 
 
 class Budget:
@@ -65,7 +66,7 @@ class Budget:
         else:
             self._indexes.pop(index, None)
         while change > 0 and self.indexed > self.limit // 2:
-            max(self._indexes, key=lambda index: index.size).clear()
+            max(self._indexes, key=lambda index: index.size).shrink()
         self._make_room()
 
     def hold(self, frames: Iterable[bytes]) -> None:

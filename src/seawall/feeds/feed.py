@@ -40,6 +40,7 @@ class Feed:
         "_gap",
         "_pinned",
         "_reading",
+        "_stuck",
         "blockers",
         "debt",
         "floor",
@@ -65,7 +66,7 @@ class Feed:
         self.debt = 0
         """The weight that the scheduler has yet to offer to the receivers that keep up."""
         self._cache = Cache(hub.budget)
-        self._conflating = 0
+        self._conflating = self._stuck = 0
         self._reading: dict[int, list[Receiver]] = {}
         self._gap: tuple[int, Gap | Error] | None = None  # the last read's failure, and where it began
         self._pin(head.number)
@@ -115,9 +116,9 @@ class Feed:
             self.hub.live.append(Wave(self, start, alone[first : first + WAVE_RECEIVERS]))
 
     def rest(self, receivers: list[Receiver]) -> None:
-        """These have had everything. Once all have, the cache's memory is best reused while it is warm."""
+        """These have had everything. Once all have but the stuck, the cache's memory is best reused while it is warm."""
         self.idle.update(dict.fromkeys(receivers))
-        if len(self.idle) == len(self.receivers):
+        if len(self.idle) + self._stuck >= len(self.receivers):
             self._cache.drop_through(self.head.number)
 
     def trimmed(self, floor: int, offset: int) -> None:
@@ -179,14 +180,19 @@ class Feed:
 
         A conflating receiver pins the log like any other, since the budget may clear the index at any time.
         """
-        lowest = lowest_conflating = self.head.number
+        lowest = lowest_moving = lowest_conflating = self.head.number
+        now, self._stuck = self.hub.now(), 0
         for receiver in self.receivers:
             number = receiver.mark.number
             if number < self.head.number:
                 lowest = min(lowest, number)
                 if receiver.policy.conflates:
                     lowest_conflating = min(lowest_conflating, number)
-        self._cache.drop_through(lowest)
+                if receiver.is_stuck(now):
+                    self._stuck += 1
+                else:
+                    lowest_moving = min(lowest_moving, number)
+        self._cache.drop_through(lowest_moving)
         if self.latest:
             self.latest.drop_through(lowest_conflating)
         if self._gap and isinstance(self._gap[1], Error):

@@ -48,6 +48,8 @@ class Health:
         """`waited` is whether it has made the node wait. Lag that it did nothing to cause is the node's."""
         if self.state == "gone":
             return
+        if self.state == "slow" and now - self._checked < _REPORT_EVERY and self._receiver.is_stuck(now):
+            return  # nothing can have changed but its figures
         sample = self._sample(now, waited)
         verdict = self.slowness.judge(sample, now)
         self._checked = now

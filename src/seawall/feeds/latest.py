@@ -6,8 +6,9 @@ ahead.
 """
 
 from bisect import bisect_left, bisect_right
+from functools import reduce
 from itertools import count as numbered
-from operator import itemgetter
+from operator import attrgetter, iadd, itemgetter
 
 from seawall.feeds.batch import Mark, Span, between
 from seawall.feeds.budget import Budget
@@ -19,6 +20,8 @@ Event = tuple[int, int, bytes | None, bytes | None]
 
 ROUND_SHARED_FOR = 250_000
 _INDEX_OVERHEAD = 250
+_MAX_PENDING = 8 * 1024 * 1024
+_COLUMNS = attrgetter("stamps"), attrgetter("keys"), attrgetter("values")
 _number = itemgetter(0)
 
 
@@ -84,28 +87,51 @@ class Round:
 class Latest:
     """Covers the events after `after`. When the budget clears it, receivers behind that point go by the log."""
 
-    __slots__ = ("_budget", "_events", "_last", "_round", "after", "size")
+    __slots__ = ("_budget", "_events", "_last", "_pending", "_pending_size", "_round", "after", "size")
 
     def __init__(self, budget: Budget, after: int) -> None:
         self.after = self._last = after
         self.size = 0
         self._budget = budget
         self._events: dict[bytes | None, Event] = {}  # in the order of their numbers
+        self._pending: list[Record] = []  # indexed many at a time, and not at all if every receiver keeps up
+        self._pending_size = 0
         self._round: Round | None = None
 
     def add(self, record: Record) -> None:
-        events, change = self._events, record.size + _INDEX_OVERHEAD * len(record.values)
-        for event in zip(numbered(record.after + 1), record.stamps, record.keys, record.values):
-            key = event[2]
-            if old := events.pop(key, None):
-                change -= len(key or b"") + len(old[3] or b"") + EVENT_OVERHEAD + _INDEX_OVERHEAD
-            events[key] = event
+        size = record.size + _INDEX_OVERHEAD * (len(record.values) + 1)
+        self._pending.append(record)
+        self._pending_size += size
         self._last = record.after + len(record.values)
+        self._resize(size)
+        if self._pending_size > _MAX_PENDING:
+            self._index()
+
+    def shrink(self) -> None:
+        if self._pending:
+            self._index()
+        else:
+            self.clear()
+
+    def _index(self) -> None:
+        if not (records := self._pending):
+            return
+        stamps, keys, values = (reduce(iadd, map(column, records), []) for column in _COLUMNS)
+        events, first, change = self._events, records[0].after + 1, -self._pending_size
+        self._pending, self._pending_size = [], 0
+        for at in sorted(dict(zip(keys, numbered())).values()):
+            key, value = keys[at], values[at]
+            if old := events.pop(key, None):
+                change += len(value or b"") - len(old[3] or b"")
+            else:
+                change += len(key or b"") + len(value or b"") + EVENT_OVERHEAD + _INDEX_OVERHEAD
+            events[key] = first + at, stamps[at], key, value
         self._resize(change)
 
     def round(self, number: int, head: Mark, now: int) -> Round:
         shared = self._round
         if not (shared and shared.covers(number) and (shared.end is head or now - shared.made < ROUND_SHARED_FOR)):
+            self._index()
             shared = self._round = Round(list(self._events.values()), self.after, head, now)
             self._budget.charge(shared, self.size)
         return shared
@@ -114,7 +140,8 @@ class Latest:
         """No receiver needs the events up to this one. They go once they are half of the index."""
         if number >= self._last:
             self.clear()
-        elif number > self.after and next(iter(self._events.values()))[0] <= number:
+        elif number > self.after and (self._pending or next(iter(self._events.values()))[0] <= number):
+            self._index()
             events = list(self._events.values())
             kept = events[bisect_right(events, number, key=_number) :]
             if 2 * len(kept) <= len(events):
@@ -124,6 +151,7 @@ class Latest:
 
     def clear(self) -> None:
         self._events, self.after, self._round = {}, self._last, None
+        self._pending, self._pending_size = [], 0
         self._resize(-self.size)
 
     def _resize(self, change: int) -> None:

@@ -28,6 +28,10 @@ if TYPE_CHECKING:
 
 NOT_HELD = "the log no longer holds them"
 DEAD_AFTER = 10_000_000
+AMPLE = 32 * 1024
+"""A receiver that is stuck on this much is sent no more, whatever its credit."""
+STUCK_AFTER = 250_000
+"""A client reports any progress within 100 ms."""
 
 
 class Receiver(Account):
@@ -162,7 +166,7 @@ class Receiver(Account):
         if self._waited and not self._snapshot and health.state != "gone":
             self.policy.apply(self)
         credit = window.credit if window else NEVER
-        if credit <= 0 or health.state in ("paused", "gone"):
+        if credit <= 0 or health.state in ("paused", "gone") or (window and window.size > AMPLE and self.is_stuck(now)):
             self._waited = True
             return 0
         if (self._loss or self._snapshot) and (size := self._take_notice(frames, credit, now)) is not None:
@@ -312,6 +316,10 @@ class Receiver(Account):
         return f"they were older than max_age, {self.terms.max_age:g} s"
 
     # Being watched over
+
+    def is_stuck(self, now: int) -> bool:
+        since = self.link.blocked_since or (self.window and self.window.size and self.window.moved)
+        return bool(since and now - since > STUCK_AFTER) or self.health.state == "paused"
 
     def at_rest(self) -> bool:
         if self.state == "gone":

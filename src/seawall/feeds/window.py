@@ -44,7 +44,7 @@ class Window:
         """The events that the client discarded for their age."""
         self.full_since = self.last_wait = self.wait_ended = 0
         self.moved = 0
-        """When it last took something, or was last sent something other than events with nothing before it."""
+        """When it last took something, or was last sent something with nothing before it."""
         self._sent = self._taken = 0
         self._flights: deque[_Flight] = deque()
 
@@ -71,7 +71,7 @@ class Window:
         self.size += size
         if stamp:
             self.events += count
-        elif not self._flights:
+        if not self._flights:
             self.moved = now
         flights = self._flights
         last = flights[-1] if flights else None

@@ -70,13 +70,23 @@ class NativeFraming:
         self._header = b">5\r\n+events\r\n:%d\r\n" % feed
 
     def encode(self, stamps: list[int], keys: list[bytes | None], values: list[bytes | None]) -> list[bytes]:
-        if len(values) > 8 and keys.count(None) == len(keys):
+        if len(values) > 8 and all(values):
             messages = cast(list[bytes], values)
-            pieces = [b"\r\n"] * (4 * len(messages))
-            pieces[::4] = _each(stamps, b":%d\r\n_\r\n")
-            pieces[1::4] = _each(list(map(len, messages)), b"$%d\r\n")
-            pieces[2::4] = messages
-            return pieces
+            if all(keys):
+                names = cast(list[bytes], keys)
+                pieces = [b"\r\n"] * (6 * len(messages))
+                pieces[::6] = _each(stamps, b":%d\r\n")
+                pieces[1::6] = _each(list(map(len, names)), b"$%d\r\n")
+                pieces[2::6] = names
+                pieces[3::6] = _each(list(map(len, messages)), b"\r\n$%d\r\n")
+                pieces[4::6] = messages
+                return pieces
+            if keys.count(None) == len(keys):
+                pieces = [b"\r\n"] * (4 * len(messages))
+                pieces[::4] = _each(stamps, b":%d\r\n_\r\n")
+                pieces[1::4] = _each(list(map(len, messages)), b"$%d\r\n")
+                pieces[2::4] = messages
+                return pieces
         return [
             b":%d\r\n_\r\n$%d\r\n%b\r\n" % (stamp, len(value), value)
             if key is None and value is not None

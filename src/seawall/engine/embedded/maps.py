@@ -34,7 +34,7 @@ class Maps:
         self._sizes = [0] * DATABASES
 
     def get(self, op: ops.Get) -> list[bytes | None]:
-        """A lookup is mostly cache misses, and the processor overlaps those of a short loop: so each step has its own."""
+        """A lookup is mostly cache misses, which the processor overlaps in a short loop: so each step has its own."""
         space = self.spaces[op.db]
         slots, values = list(map(space.slots.get, op.keys)), space.values
         if space.expiring.heap and space.expiring.any_due(now := self._now()):

@@ -94,9 +94,9 @@ class RedisSession:
         self._writes = True
         self.read_all(batch, reply)
 
-    def wait_for(self, work: Coroutine[Any, Any, None]) -> None:
+    def wait_for(self, work: Coroutine[Any, Any, None], commands: int = 1) -> None:
         """Runs a command that has to await the node. Later commands wait for it."""
-        self._task = asyncio.create_task(self._await(work))
+        self._task = asyncio.create_task(self._await(work, commands))
 
     def subscriber(self) -> Subscriber:
         if self._subscriber is None:
@@ -182,12 +182,22 @@ class RedisSession:
             if run and self._plain and set(map(len, same)) == {run[0]} and run[1](self, same):
                 planned += len(same)
                 continue
+            if name in (b"SUBSCRIBE", b"subscribe") and self._may_subscribe_as_one(same):
+                topics = [topic for command in same for topic in command[1:]]
+                self.subscriber().catch_up()
+                self.wait_for(self.subscriber().subscribe(topics), len(same))
+                self.connection.put_back(commands[planned + len(same) :])
+                return
             for command in same:
                 taken = self._plan(command)
                 planned += taken
                 if not taken or self._task or self.connection.session is not self or not self.connection.open:
                     self.connection.put_back(commands[planned:])
                     return
+
+    def _may_subscribe_as_one(self, run: list[Command]) -> bool:
+        """Each would otherwise wait for the engine in turn."""
+        return self.authenticated and not (self._transaction or self._replies) and min(map(len, run)) > 1
 
     def _plan(self, command: Command) -> bool:
         """Returns false if the command must first wait for the replies to those before it."""
@@ -260,11 +270,12 @@ class RedisSession:
     def _refuse(self, error: Refusal | Error) -> None:
         self.say(replies.failure(error) if isinstance(error, Error) else resp.error(str(error)))
 
-    async def _await(self, work: Coroutine[Any, Any, None]) -> None:
+    async def _await(self, work: Coroutine[Any, Any, None], commands: int = 1) -> None:
         try:
             await work
         except (Refusal, Error) as error:
-            self._refuse(error)
+            for _ in range(commands):
+                self._refuse(error)
         self._task = None
         self._note_mode()
         self._finish([])
