@@ -116,7 +116,7 @@ class Feed:
             self.hub.live.append(Wave(self, start, alone[first : first + WAVE_RECEIVERS]))
 
     def rest(self, receivers: list[Receiver]) -> None:
-        """These have had everything. Once all have but the stuck, the cache's memory is best reused while it is warm."""
+        """These have had everything. Once all but the stuck have, the cache's memory is best reused while warm."""
         self.idle.update(dict.fromkeys(receivers))
         if len(self.idle) + self._stuck >= len(self.receivers):
             self._cache.drop_through(self.head.number)

@@ -9,6 +9,7 @@ from bisect import bisect_left, bisect_right
 from functools import reduce
 from itertools import count as numbered
 from operator import attrgetter, iadd, itemgetter
+from typing import Any
 
 from seawall.feeds.batch import Mark, Span, between
 from seawall.feeds.budget import Budget
@@ -116,7 +117,8 @@ class Latest:
     def _index(self) -> None:
         if not (records := self._pending):
             return
-        stamps, keys, values = (reduce(iadd, map(column, records), []) for column in _COLUMNS)
+        columns: list[list[Any]] = [reduce(iadd, map(column, records), []) for column in _COLUMNS]
+        stamps, keys, values = columns
         events, first, change = self._events, records[0].after + 1, -self._pending_size
         self._pending, self._pending_size = [], 0
         for at in sorted(dict(zip(keys, numbered())).values()):
