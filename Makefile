@@ -11,7 +11,7 @@ demo: .venv/runtime.stamp
 	$(BIN)/seawall demo
 
 test: .venv/dev.stamp valkey nft ip .tools/npm/installed.stamp
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -43,12 +43,14 @@ class Faults:
         await asyncio.to_thread(self.primary.start)
 
     async def primary_killed_as_replica_lags(self):
-        """With its link cut, not even the replica's socket has the writes that were acknowledged meanwhile."""
-        lagging = self.rng.choice(self.replicas)
-        lagging.freeze()
-        await asyncio.to_thread(self.primary.call, "CLIENT", "KILL", "ADDR", self._link_of(lagging))
+        """One replica lacks writes that were acknowledged, and both lack the last that the primary took."""
+        lagging, other = self.rng.sample(self.replicas, 2)
+        await asyncio.to_thread(self._starve, lagging)
         await self.workload.makes_progress(100)
+        await asyncio.to_thread(self._starve, other)
+        await asyncio.sleep(0.1)
         self.primary.kill()
+        other.thaw()
         lagging.thaw()
         await self._replaced()
         await asyncio.to_thread(self.primary.start)
@@ -127,9 +129,12 @@ class Faults:
             [each for each in map(self.cluster.primary_of, (0, 8000, 16383)) if each is not self.primary]
         )
 
-    def _link_of(self, replica):
+    def _starve(self, replica):
+        """With its link cut, not even the replica's socket has the writes."""
+        replica.freeze()
         links = self.primary.call("CLIENT", "LIST", "TYPE", "replica").decode().split()
-        return next(field[5:] for field in links if field.startswith(f"addr={replica.host}:"))
+        link = next(field[5:] for field in links if field.startswith(f"addr={replica.host}:"))
+        self.primary.call("CLIENT", "KILL", "ADDR", link)
 
 
 FAULTS = (

@@ -53,7 +53,7 @@ async def test_at_the_cap_the_largest_log_is_trimmed_whatever_pins_it_and_no_wri
     engine.engine.pin(TOPIC, 0)
     await publish(engine, 10, b"small")
     assert (await publish(engine, 500))[1] == 500
-    await until(lambda: engine.engine.describe()["log_bytes"] <= 110 * 1024)
+    await until(lambda: engine.engine.describe()["log_bytes"] <= 116 * 1024)  # the small one may be on another shard
     await until(lambda: engine.floors.get(TOPIC, 0) >= 400)
     assert len(await engine.messages((ops.TOPICS, b"small"))) == 10
 

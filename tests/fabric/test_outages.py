@@ -75,6 +75,20 @@ async def test_a_client_leaves_a_node_that_is_cut_off_and_a_mirror_that_cannot_s
                 await until(lambda: dict(mirror) == {"n": 1} and not mirror.stale)
 
 
+async def test_a_client_stays_where_it_is_while_every_node_is_cut_off(start_node, tmp_path):
+    with ValkeyProcess(tmp_path / "valkey", *AOF) as valkey:
+        first, second = (start_node("--engine", valkey.url, "--copies", 1) for _ in range(2))
+        async with seawall.connect(f"{first.url},127.0.0.1:{second.port}", dead_after=2) as fabric:
+            watch = await fabric.map("m").watch()
+            await take(watch, 2)
+            valkey.process.send_signal(signal.SIGSTOP)
+            with pytest.raises(Unavailable):
+                await fabric.map("m").get("k", timeout=3.5)
+            valkey.process.send_signal(signal.SIGCONT)
+            await fabric.map("m").set("k", 1)
+            assert isinstance(await watch.next(30), seawall.Put)
+
+
 async def test_when_valkey_comes_back_empty_every_receiver_is_told(start_node, tmp_path):
     with ValkeyProcess(tmp_path / "valkey", *AOF) as valkey:
         node = start_node("--engine", valkey.url, "--copies", 1)

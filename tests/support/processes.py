@@ -1,6 +1,9 @@
 """Real servers for tests, each in a process of its own that the test ends."""
 
+import contextlib
+import itertools
 import os
+import random
 import re
 import shutil
 import signal
@@ -27,10 +30,22 @@ def program(*names):
     return found
 
 
+def _own_ports():
+    """Below those that the system hands out, and apart from other workers', so one stays free across a restart."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 4
+    ports = range(8000 + 1000 * worker, 9000 + 1000 * worker)
+    return itertools.cycle(random.SystemRandom().sample(ports, len(ports)))
+
+
+_ports = _own_ports()
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in itertools.islice(_ports, 1000):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("no port is free")
 
 
 class NodeProcess:
@@ -40,7 +55,7 @@ class NodeProcess:
         folder.mkdir(parents=True, exist_ok=True)
         self.data = folder / "data"
         self.flags = [str(flag) for flag in flags]
-        self.port = 0
+        self.port = free_port()
         self.process = None
         self.killed = False
         self._log = folder / "node.log"

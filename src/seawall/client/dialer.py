@@ -1,14 +1,28 @@
 """Opens connections to a fabric's nodes, one after another."""
 
 import asyncio
+import contextlib
 import os
 import random
 import secrets
+from typing import Any
 
 from seawall.client import memory
 from seawall.client.address import Address
 from seawall.client.stream import Owner, Stream, pack
 from seawall.errors import Denied, Unavailable
+
+
+class _Nobody:
+    """Owns a stream that is opened only for its greeting."""
+
+    def frames_received(self, frames: list[Any]) -> None: ...
+
+    def can_write(self) -> None: ...
+
+    def heartbeat(self) -> None: ...
+
+    def stream_lost(self, stream: Stream, cause: str) -> None: ...
 
 
 class Dialer:
@@ -19,15 +33,17 @@ class Dialer:
         self._private = None if address.nodes else memory.start()
         self._next = random.SystemRandom().randrange(len(address.nodes) or 1)
         login = (b"AUTH", b"default", address.token.encode(errors="surrogateescape")) if address.token else ()
-        hello = pack((b"SW.HELLO", 1, secrets.token_bytes(16), address.db, round(silence * 1000)))
-        self._greeting = pack((b"HELLO", 3, *login)) + hello
+        self._greeting, self._enquiry = (
+            pack((b"HELLO", 3, *login)) + pack((b"SW.HELLO", 1, client, address.db, round(silence * 1000)))
+            for client in (secrets.token_bytes(16), secrets.token_bytes(16))
+        )
 
     async def dial(self, owner: Owner) -> Stream:
         """Tries each node once."""
         for _ in self.address.nodes or [None]:
             try:
                 async with asyncio.timeout(self._timeout):
-                    return await self._open(owner)
+                    return await self._open(owner, self._greeting)
             except TimeoutError:
                 cause = f"no answer in {self._timeout:g} s"
             except ConnectionRefusedError as error:
@@ -38,15 +54,24 @@ class Dialer:
                 raise Denied(f"{self.address}: {error}") from None
         raise Unavailable(f"cannot connect to {self.address}: {cause}")
 
+    async def find_sound_node(self) -> bool:
+        """Whether some node can reach its engine. If so, it is the next to be dialled."""
+        for _ in self.address.nodes:
+            with contextlib.suppress(OSError, Unavailable, Denied):
+                async with asyncio.timeout(self._timeout):
+                    stream = await self._open(_Nobody(), self._enquiry)
+                stream.close()
+                if not stream.cut_off:
+                    self._next -= 1
+                    return True
+        return False
+
     async def close(self) -> None:
         if self._private:
             await self._private.close()
 
-    async def _open(self, owner: Owner) -> Stream:
-        loop, stream = (
-            asyncio.get_running_loop(),
-            Stream(owner, self._greeting, self._silence, len(self.address.nodes) < 2),
-        )
+    async def _open(self, owner: Owner, greeting: bytes) -> Stream:
+        loop, stream = asyncio.get_running_loop(), Stream(owner, greeting, self._silence, len(self.address.nodes) < 2)
         if self._private:
             transport, _ = await loop.create_connection(lambda: stream, sock=await self._private.dial())
         else:

@@ -78,6 +78,7 @@ class Session:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
         self._keeper: asyncio.Task[None] | None = None
+        self._scout: asyncio.Task[None] | None = None
 
     @property
     def connected(self) -> bool:
@@ -106,7 +107,7 @@ class Session:
         finally:
             for request in list(self._open.values()):
                 self._give_up(request, Closed("the fabric was closed"))
-            for pending in (self._timer, self._keeper):
+            for pending in (self._timer, self._keeper, self._scout):
                 if pending:
                     pending.cancel()
             if stream := self._stream:
@@ -218,13 +219,23 @@ class Session:
     def _node_says(self, word: bytes) -> None:
         if stream := self._stream:
             stream.behind = word != b"ping"
-            if word == b"cut-off" and len(self._dialer.address.nodes) > 1:
+            if word == b"cut-off" and len(self._dialer.address.nodes) > 1 and not self._scout:
+                self._scout = self.loop.create_task(self._leave_if_better(stream))
+
+    async def _leave_if_better(self, stream: Stream) -> None:
+        """Moving costs each watcher a snapshot, and gains nothing while the engine is down for all."""
+        try:
+            if await self._dialer.find_sound_node() and stream.behind:
                 stream.abort("the node cannot reach its engine")
+        finally:
+            self._scout = None
 
     def stream_lost(self, stream: Stream, cause: str) -> None:
         if stream is not self._stream:
             return
         self._stream, self._cause = None, cause
+        if self._scout:
+            self._scout.cancel()
         unanswered = [request for request in self._open.values() if request.size and request.deadline < math.inf]
         if unanswered and not self._retries.spend(monotonic()):
             for request in unanswered:

@@ -36,6 +36,8 @@ class Stream(asyncio.Protocol):
         self.ready: asyncio.Future[Error | None] = self._loop.create_future()
         self.lost = asyncio.Event()
         self.blocked = self.behind = False
+        self.cut_off = False
+        """Whether the node said, in its greeting, that it cannot reach its engine."""
         self._patience = _BEATS if alone else _BEATS // 2
         self._owner, self._greeting, self._silence = owner, greeting, silence
         self._reader: Any = hiredis.Reader()
@@ -108,6 +110,7 @@ class Stream(asyncio.Protocol):
                 self._fail(_refusal(str(frame)))
                 return
             self._unanswered -= 1
+            self.cut_off = isinstance(frame, dict) and bool(frame.get(b"cut_off"))
         if not self._unanswered and not self.ready.done():
             self.ready.set_result(None)
             self._timer = self._loop.call_later(self._silence / _BEATS, self._beat)

@@ -50,10 +50,11 @@ class Entry(NamedTuple):
 
 
 class Inspect(Op):
-    """The key's `Entry`, or `None`."""
+    """The key's `Entry`, or `None`. Without `with_value`, the entry's value is empty."""
 
     db: int
     key: bytes
+    with_value: bool = True
 
 
 class Count(Op):

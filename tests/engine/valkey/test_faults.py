@@ -1,7 +1,9 @@
 """One engine, and a Valkey that is set up wrongly or goes wrong."""
 
 import asyncio
+import gc
 import signal
+import tracemalloc
 
 import pytest
 import trustme
@@ -9,7 +11,7 @@ import trustme
 from seawall import Denied, Full, Invalid, OutcomeUnknown, Overloaded, StorageError, Unavailable
 from seawall.engine import contract as ops
 from seawall.engine.valkey import address, charter
-from seawall.engine.valkey.partitions import Partition
+from seawall.engine.valkey.partitions import Partition, partition_of
 from seawall.wire.names import parse_position
 from tests.engine.driver import TOPIC
 from tests.support.processes import ValkeyProcess, free_port
@@ -128,6 +130,77 @@ async def test_what_waits_for_a_valkey_that_is_down_is_bounded(open_valkey, alon
     assert isinstance(await writes[-1], Overloaded)
     alone.start()
     assert 60 < sum(isinstance(result, int) for result in await asyncio.gather(*writes)) < 70
+
+
+async def test_calls_that_gave_up_are_forgotten_behind_one_that_never_does(open_valkey, alone):
+    engine = await open_valkey(alone.url, copies=1)
+    alone.kill()
+    await until(lambda: engine.engine.standing().cut_off)
+    patient = asyncio.create_task(engine.write(ops.Set(0, [b"k"], [b"v"])))
+    tracemalloc.start()
+    try:
+        for _ in range(20):
+            assert isinstance(await engine.write(ops.Set(0, [b"k"], [bytes(1 << 20)]), timeout=0.01), Unavailable)
+            await asyncio.gather(*(engine.write(ops.Get(0, [b"k", bytes(10_000)]), timeout=0.01) for _ in range(50)))
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 3 << 20
+    finally:
+        tracemalloc.stop()
+    alone.start()
+    assert await patient > 0
+
+
+async def test_large_values_are_read_in_turns_and_too_many_at_once_are_refused(open_valkey, valkey, replica):
+    engine, value = await open_valkey(valkey.url), bytes(3 << 20)
+    keys = [key for n in range(9999) if partition_of(key := b"%d" % n) == 0][:90]
+    for key in keys:
+        await engine.write(ops.Set(0, [key], [value]))
+    reads = [ops.Get(0, keys[:5]), *(ops.Get(0, [key]) for key in keys[:5]), ops.Get(0, keys[:1] * 1000)]
+    assert [each.count(value) for each in await asyncio.gather(*map(engine.read, reads))] == [5, 1, 1, 1, 1, 1, 1000]
+    assert all(entry.value == b"" for entry in await engine.read(*(ops.Inspect(0, key, False) for key in keys * 2)))
+    refused, served = await asyncio.gather(engine.read(ops.Get(0, keys)), engine.read(ops.Get(0, keys[:1])))
+    assert isinstance(refused, Overloaded) and served == [value]
+
+
+async def test_many_small_topics_do_not_fill_valkey(open_valkey, alone):
+    alone.call("CONFIG", "SET", "maxmemory", 32 << 20)
+    engine = await open_valkey(alone.url, copies=1)
+    for start in range(0, 10_000, 500):
+        results = await engine.write(*(ops.Append(b"t%d" % n, [b"1"]) for n in range(start, start + 500)))
+        assert all(isinstance(result, bytes) for result in results)
+        await until(lambda: (now := engine.engine.describe())["log_bytes"] <= now["log_cap"])
+
+
+async def test_history_gives_way_to_maps(open_valkey, alone):
+    alone.call("CONFIG", "SET", "maxmemory", 64 << 20)
+    engine, value = await open_valkey(alone.url, copies=1), bytes(100_000)
+    await engine.write(*[ops.Append(b"t", [value])] * 140)
+    for n in range(400):
+        await engine.write(ops.Set(0, [b"%d" % n], [value]))
+    await until(lambda: engine.engine.describe()["log_bytes"] < 12 << 20)
+
+
+async def test_a_value_is_not_hidden_by_an_expired_one_that_may_be_undone(open_valkey, valkey, replica):
+    engine = await open_valkey(valkey.url)
+    await engine.write(ops.Set(0, [b"k"], [b"old"]))
+    replica.process.send_signal(signal.SIGSTOP)
+    assert isinstance(await engine.write(ops.Set(0, [b"k"], [b"brief"], ttl=1), timeout=0.3), OutcomeUnknown)
+    assert isinstance(await engine.read(ops.Get(0, [b"k"]), timeout=0.3), Unavailable)
+    replica.process.send_signal(signal.SIGCONT)
+
+
+async def test_with_two_standalone_primaries_neither_is_used(open_valkey, valkey, replica):
+    engine = await open_valkey(f"valkey://127.0.0.1:{replica.port},127.0.0.1:{valkey.port}")
+    await engine.write(ops.Set(0, [b"k"], [b"v"]))
+    replica.call("REPLICAOF", "NO", "ONE")
+
+    async def refused():
+        await engine.write(ops.Count(0), timeout=0.1)
+        return "more than one" in str(await engine.read(ops.Get(0, [b"k"]), timeout=0.1))
+
+    await until(refused)
+    valkey.call("REPLICAOF", "127.0.0.1", replica.port)
+    assert await engine.write(ops.Get(0, [b"k"]), ops.Increment(0, b"n", 1)) == [[b"v"], 1]
 
 
 async def test_a_full_valkey_refuses_additions_and_takes_deletes(open_valkey, alone):

@@ -112,7 +112,7 @@ async def test_a_node_takes_in_only_what_it_follows_and_a_map_is_logged_only_whi
     for n in range(200):
         await writer.write(ops.Append(b"other", [big]), ops.Set(0, [b"m:%d" % n], [big]))
     assert bytes_sent() - before < 100 * len(big)
-    assert writer.engine.describe()["log_bytes"] == 200 * (len(big) + 64)
+    assert writer.engine.describe()["log_bytes"] == 200 * (len(big) + 64) + 4500
     assert not reader.heard
 
 

@@ -49,7 +49,7 @@ class Maps:
         if slot is None:
             return None
         _, value, version, deadline = space.row(slot)
-        return ops.Entry(value or b"", version, deadline - now if deadline else -1)
+        return ops.Entry((op.with_value and value) or b"", version, deadline - now if deadline else -1)
 
     def count(self, op: ops.Count) -> int:
         return self.spaces[op.db].count(op.map)

@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from struct import Struct
 from time import monotonic
 from typing import Any
@@ -32,8 +34,9 @@ MAYBE_DONE = ": the write may or may not have been applied"
 News = list[tuple[Partition, int, list[Any]]]
 """For each partition, the era and the log entries of a confirmed call."""
 
-_header = Struct(">dddd").pack
-_trailer = Struct(">ddddddB").unpack
+_header = Struct(">ddddd").pack
+_trailer = Struct(">dddddddB").unpack
+_NO_ROOM = "NOROOM for the reply"
 
 
 class Dispatcher:
@@ -112,13 +115,13 @@ class Dispatcher:
     def wake_all(self) -> None:
         for partition in self.partitions:
             for queue in (partition.reads, partition.writes):
-                while queue.groups and not queue.groups[0].arguments:
-                    queue.groups.popleft()
                 queue.resting = False
                 if queue.groups:
                     self.wake(queue)
 
     def trouble(self, partition: Partition) -> str:
+        if self.routes.split:
+            return self.routes.split
         if not partition.shard:
             return f"no server of the Valkey cluster has slot {partition.slot}"
         return partition.shard.trouble or partition.refusal
@@ -130,11 +133,16 @@ class Dispatcher:
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(TICK, self._tick)
         now = monotonic()
+        abandoned: set[Partition] = set()
         for job in list(self.jobs):
             if job.deadline <= now:
+                abandoned.update(job.groups)
                 self._give_up(job)
             elif job.late:
                 job.late()
+        for partition in abandoned:
+            for queue in (partition.reads, partition.writes):
+                queue.groups = deque(group for group in queue.groups if group.arguments)
         self.wake_all()
         if any(map(self.trouble, self.partitions)):
             self.routes.refresh_soon()
@@ -149,8 +157,8 @@ class Dispatcher:
 
     # For the lanes
 
-    def header(self, run: int, partition: Partition, floor: int) -> bytes:
-        return _header(run, partition.confirmed, partition.era, floor) + self._header_end
+    def header(self, run: int, partition: Partition, floor: int, reply_room: int) -> bytes:
+        return _header(run, partition.confirmed, partition.era, floor, reply_room) + self._header_end
 
     def fail(self, groups: Iterable[Group], error: Error) -> None:
         for group in groups:
@@ -162,7 +170,7 @@ class Dispatcher:
         good = []
         for queue, groups, (results, entries, trailer) in calls:
             partition = queue.partition
-            now, seen, era, due, log_bytes, pattern_nodes, lost = map(int, _trailer(trailer))
+            now, seen, era, due, log_bytes, pattern_nodes, reply_room, lost = map(int, _trailer(trailer))
             partition.skew = max(now - answered_at, min(partition.skew, now - sent_at))
             partition.due, partition.log_bytes, partition.refusal = due, log_bytes, ""
             if lost:
@@ -176,11 +184,14 @@ class Dispatcher:
                 continue
             if entries:
                 news.append((partition, era, entries))
+            if groups[0].large:
+                groups[0].job.reply_room = reply_room
             good.append((groups, results))
         if news:
             self.on_news(news)
         for groups, results in good:
             if ReplyError in map(type, results):
+                groups, results = self._without_crowded_out(groups, results)
                 results = [self._error(groups[0], each) if type(each) is ReplyError else each for each in results]
             remaining = iter(results)
             for group in groups:
@@ -191,8 +202,26 @@ class Dispatcher:
         for group in groups:
             group.sent = False
             group.first = partition.requests + 1
-        partition.writes.groups += groups
+        partition.writes.groups += [group for group in groups if group.arguments]
         self.wake(partition.writes)
+
+    def _without_crowded_out(self, groups: list[Group], results: list[Any]) -> tuple[list[Group], list[Any]]:
+        """Reads that found no room in the reply go again, and one that had it all to itself goes with more."""
+        served, their_results, again, remaining = [], [], [], iter(results)
+        for group in groups:
+            mine = list(islice(remaining, len(group.places)))
+            crowded_out = any(type(each) is ReplyError and str(each) == _NO_ROOM for each in mine)
+            if crowded_out and group.arguments and not (group.job.writes or group.large):
+                group.sent, group.large = False, group is groups[0]
+                again.append(group)
+            else:
+                served.append(group)
+                their_results += mine
+        if again:
+            queue = groups[0].partition.reads
+            queue.groups.extendleft(reversed(again))
+            self.wake(queue)
+        return served, their_results
 
     def _end(self, group: Group, results: Iterable[Any]) -> None:
         job, places = group.job, group.places
@@ -215,6 +244,8 @@ class Dispatcher:
         if (text := str(reply)) == "FULL of data":
             where = group.partition.shard and group.partition.shard.endpoint
             return Full(f"Valkey at {where} has reached its maxmemory: delete some data, or raise that")
+        if text == _NO_ROOM:
+            return Overloaded("too much is being read at once: ask for fewer values")
         return failures.from_text(text)
 
     def _no_room(self, job: Job) -> str:

@@ -10,12 +10,26 @@ from seawall.engine.valkey.partitions import Partition
 
 PENDING: Any = object()
 STEP_OVERHEAD = 200
+MAX_REPLY = 256 * 1024 * 1024
+"""Of values: for a round, and for the large groups of a job."""
 
 _header = Struct(">Idd").pack
 
 
 class Group:
-    __slots__ = ("arguments", "first", "job", "partition", "places", "reads", "reply", "sent", "size", "uncertain")
+    __slots__ = (
+        "arguments",
+        "first",
+        "job",
+        "large",
+        "partition",
+        "places",
+        "reads",
+        "reply",
+        "sent",
+        "size",
+        "uncertain",
+    )
 
     def __init__(self, job: "Job", partition: Partition) -> None:
         self.job, self.partition = job, partition
@@ -28,12 +42,14 @@ class Group:
         self.first = partition.requests + 1
         self.size = self.reply = 0
         self.sent = False
+        self.large = False
+        """Its values did not fit in a call's usual room, so it has a call to itself, with its job's room."""
         self.uncertain = False
         """It was sent before, and may have been run."""
 
 
 class Job:
-    __slots__ = ("deadline", "done", "groups", "late", "left", "results", "writes")
+    __slots__ = ("deadline", "done", "groups", "late", "left", "reply_room", "results", "writes")
 
     done: Callable[[list[Any]], None]
 
@@ -43,6 +59,7 @@ class Job:
         self.results: list[Any] = []
         """One for each step: Valkey's reply, an `Error`, or `PENDING`."""
         self.left = 0
+        self.reply_room = MAX_REPLY
         self.late: Callable[[], None] | None = None
         """Called now and then while it is held up."""
 

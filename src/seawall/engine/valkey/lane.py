@@ -14,8 +14,8 @@ from hiredis import ReplyError
 
 from seawall.engine.valkey import scripts
 from seawall.engine.valkey.connection import Argument, Connection, pack
-from seawall.engine.valkey.jobs import Group
-from seawall.engine.valkey.partitions import Queue
+from seawall.engine.valkey.jobs import MAX_REPLY, Group
+from seawall.engine.valkey.partitions import PARTITIONS, Queue
 from seawall.errors import OutcomeUnknown, Unavailable
 
 if TYPE_CHECKING:
@@ -56,15 +56,17 @@ class Lane:
     def _send(self) -> None:
         self._due = False
         connection, shard = self.connection, self._shard
-        if self._round or not connection:
+        if self._round or not connection or self._dispatcher.routes.split:
             return
         commands, room = [], ROUND_BYTES
+        # A read that does not fit is sent again, which one among writes cannot be, so those get all the room there is.
+        share = MAX_REPLY // (len(self._ready) or 1) if self._writes else MAX_REPLY // PARTITIONS
         for queue in list(self._ready):
             del self._ready[queue]
             if queue.partition.shard is shard and not (queue.out or queue.resting) and (groups := _take(queue)):
                 self._round.append((queue, groups))
-                commands.append(self._command(queue, groups))
-                if (room := room - len(commands[-1])) <= 0:
+                commands.append(self._command(queue, groups, groups[0].job.reply_room if groups[0].large else share))
+                if (room := room - len(commands[-1])) <= 0 or groups[0].large:
                     break
         if not commands:
             return
@@ -74,10 +76,10 @@ class Lane:
             self._nudge = self._loop.call_later(FIRST_NUDGE, self._hurry, FIRST_NUDGE)
         connection.send(commands, self._answered)
 
-    def _command(self, queue: Queue, groups: list[Group]) -> bytes:
+    def _command(self, queue: Queue, groups: list[Group], reply_room: int) -> bytes:
         partition = queue.partition
         script = scripts.WRITE_WHEN_FULL if self._writes and self._shard.full else self._script
-        header = self._dispatcher.header(self._shard.run, partition, groups[0].first)
+        header = self._dispatcher.header(self._shard.run, partition, groups[0].first, reply_room)
         command: list[Argument] = [b"EVALSHA", script.sha, b"1", partition.prefix, header]
         for group in groups:
             command += group.arguments
@@ -135,13 +137,14 @@ class Lane:
 
 
 def _take(queue: Queue) -> list[Group]:
-    groups, waiting, room = [], queue.groups, CALL_BYTES
-    while waiting and room > 0:
+    groups: list[Group] = []
+    waiting, room = queue.groups, CALL_BYTES
+    while waiting and room > 0 and not (groups and waiting[0].large):
         group = waiting.popleft()
         if group.arguments:
             group.sent = queue.out = True
             groups.append(group)
-            room -= group.size + group.reply
+            room -= CALL_BYTES if group.large else group.size + group.reply
     return groups
 
 
@@ -149,4 +152,4 @@ def _put_back(queue: Queue, groups: list[Group], uncertain: bool) -> None:
     for group in groups:
         group.sent = False
         group.uncertain |= uncertain
-    queue.groups.extendleft(reversed(groups))
+    queue.groups.extendleft(group for group in reversed(groups) if group.arguments)

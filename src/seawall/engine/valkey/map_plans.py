@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from operator import itemgetter
 from typing import Any
 
@@ -43,21 +44,19 @@ class MapPlans:
         if len(op.keys) == 1:
             job.read(self._partitions[partition_of(op.keys[0])], b"get", (op.db, op.keys[0]))
             return only
-        places = _places(op.keys)
-        for index, mine in places.items():
-            job.read(self._partitions[index], b"get", (op.db, *[op.keys[place] for place in mine]))
+        keys = list(dict.fromkeys(op.keys))
+        asked = {index: [keys[place] for place in mine] for index, mine in _places(keys).items()}
+        for index, mine in asked.items():
+            job.read(self._partitions[index], b"get", (op.db, *mine))
 
         def in_order(replies: list[list[bytes | None]]) -> list[bytes | None]:
-            found: list[bytes | None] = [None] * len(op.keys)
-            for mine, values in zip(places.values(), replies, strict=True):
-                for place, value in zip(mine, values, strict=True):
-                    found[place] = value
-            return found
+            found = dict(zip(chain.from_iterable(asked.values()), chain.from_iterable(replies), strict=True))
+            return [found[key] for key in op.keys]
 
         return in_order
 
     def _inspect(self, job: Job, op: ops.Inspect, once: ops.Once | None) -> Plan:
-        job.read(self._partitions[partition_of(op.key)], b"inspect", (op.db, op.key))
+        job.read(self._partitions[partition_of(op.key)], b"inspect", (op.db, op.key, int(op.with_value)))
         return lambda replies: replies[0] and ops.Entry(*replies[0])
 
     def _count(self, job: Job, op: ops.Count, once: ops.Once | None) -> Plan:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import random
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -19,6 +20,8 @@ from seawall.errors import Error, Invalid, Unavailable
 if TYPE_CHECKING:
     from seawall.engine.valkey.dispatcher import Dispatcher
 
+log = logging.getLogger("seawall.engine")
+
 CALM_EVERY = 5.0
 LEAST_PAUSE = 0.05
 ASK_SECONDS = 0.5
@@ -26,10 +29,16 @@ ASK_SECONDS = 0.5
 Owners = list[Endpoint | None]
 
 
+class TwoPrimaries(Invalid):
+    pass
+
+
 class Routes:
     def __init__(self, dispatcher: Dispatcher, address: Address) -> None:
         self.shards: dict[Endpoint, Shard] = {}
         self.clustered = False
+        self.split = ""
+        """Set while several standalone servers say they are the primary. Any may be stale, so none is used."""
         self.on_change: Callable[[Shard], None] = lambda shard: None
         """Called when a shard has connected, or has gained or lost partitions."""
         self._dispatcher, self._address, self._partitions = dispatcher, address, dispatcher.partitions
@@ -59,13 +68,20 @@ class Routes:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._wanted.wait(), CALM_EVERY)
             self._wanted.clear()
-            with contextlib.suppress(Error):  # each shard says what is wrong with it
+            try:
                 self._apply(await self._ask())
+                self.split = ""
+            except TwoPrimaries as error:
+                if not self.split:
+                    log.error("%s", error)
+                self.split = str(error)
+            except Error:
+                pass  # each shard says what is wrong with it
             await asyncio.sleep(LEAST_PAUSE if self.clustered else 4 * LEAST_PAUSE)
 
     async def _ask(self) -> Owners:
         sound = [shard.reads.connection for shard in self.shards.values() if not shard.trouble]
-        if sound and (connection := random.choice(sound)):
+        if sound and (self.clustered or len(self._known) == 1) and (connection := random.choice(sound)):
             return await self._owners(connection)
         return await self._ask_afresh(random.sample(list(self._known), min(len(self._known), 5)), first=False)
 
@@ -87,7 +103,7 @@ class Routes:
             answers = await asyncio.gather(*asks, return_exceptions=True)
         found = [answer for answer in answers if isinstance(answer, list)]
         if not self.clustered and len({owners[0] for owners in found}) > 1:
-            raise Invalid(f"more than one of {self._address} is a primary: name one Valkey and its replicas")
+            raise TwoPrimaries(f"more than one of {self._address} is a primary: name one Valkey and its replicas")
         if not found:
             errors = [answer for answer in answers if isinstance(answer, Exception)]
             raise errors[0] if errors else Unavailable(f"Valkey at {self._address} is not answering")

@@ -43,6 +43,8 @@ class Shard:
         self.run = 0
         """Names the server's process."""
         self.full = False
+        self.other_memory = 0
+        """What it used at its latest INFO for anything but the fabric's logs."""
         self.failure: Error | None = None
         """Why it is not connected."""
         self.tried = asyncio.Event()
@@ -152,4 +154,6 @@ class Shard:
         if info["role"] != "master":
             raise Unavailable(f"Valkey at {self.endpoint} is a replica")
         self.info, self.full = info, False  # if it still is, the next write finds that out
+        logs = sum(partition.log_bytes for partition in self._dispatcher.partitions if partition.shard is self)
+        self.other_memory = int(info["used_memory"]) - int(info["mem_not_counted_for_evict"]) - logs
         self.replicas.judge(info, monotonic())

@@ -114,7 +114,9 @@ class Upkeep:
 
     def cap(self, shard: Shard) -> int:
         """On the shard's history and spools, well below its room so that they never cost a write. 0 if not known."""
-        room = int(shard.info.get("maxmemory", 0)) or int(shard.info.get("total_system_memory", 0)) // 4
+        if most := int(shard.info.get("maxmemory", 0)):
+            return min(self._log_bytes, most // 4, max((most - shard.other_memory) // 2, most // 64))
+        room = int(shard.info.get("total_system_memory", 0)) // 4
         return min(self._log_bytes, room // 4 or self._log_bytes) if shard.info else 0
 
     @staticmethod

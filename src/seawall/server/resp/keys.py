@@ -99,11 +99,12 @@ def delete(session: RedisSession, command: Command) -> None:
 
 
 def exists(session: RedisSession, command: Command) -> None:
-    session.read(ops.Get(session.db, command[1:]), lambda found: resp.integer(len(found) - found.count(None)))
+    batch: list[ops.Op] = [ops.Inspect(session.db, key, False) for key in command[1:]]
+    session.read_all(batch, lambda *found: resp.integer(len(found) - found.count(None)))
 
 
 def type_(session: RedisSession, command: Command) -> None:
-    session.read(ops.Inspect(session.db, command[1]), lambda entry: b"+string\r\n" if entry else b"+none\r\n")
+    session.read(ops.Inspect(session.db, command[1], False), lambda entry: b"+string\r\n" if entry else b"+none\r\n")
 
 
 def increment(session: RedisSession, command: Command) -> None:
@@ -140,7 +141,7 @@ def ttl_(session: RedisSession, command: Command) -> None:
     def reply(entry: ops.Entry | None) -> bytes:
         return resp.integer(-2 if entry is None else -1 if entry.ttl < 0 else (entry.ttl + unit // 2) // unit)
 
-    session.read(ops.Inspect(session.db, command[1]), reply)
+    session.read(ops.Inspect(session.db, command[1], False), reply)
 
 
 def keys(session: RedisSession, command: Command) -> None:

@@ -41,7 +41,7 @@ def hello(session: RedisSession, command: Command) -> None:
         raise Refusal("ERR SW.HELLO takes a client id of 8 to 64 bytes, a database, and 100 to 60,000 ms of silence")
     session.connection.session = NativeSession(session.connection, client, int(db), int(silence) / 1000)
     limits = {"max_value": MAX_VALUE, "max_key": MAX_KEY, "max_request": MAX_REQUEST, "max_arguments": MAX_ARGUMENTS}
-    session.say(resp.encode(limits))
+    session.say(resp.encode(limits | {"cut_off": int(session.node.peers.standing.cut_off)}))
 
 
 class NativeSession:

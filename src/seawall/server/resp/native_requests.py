@@ -116,7 +116,7 @@ def _ack(db: int, arguments: list[bytes]) -> Request:
 
 READS: dict[bytes, Callable[[int, list[bytes]], Request]] = {
     b"SW.GET": lambda db, keys: (ops.Get(db, keys), _values),
-    b"SW.ENTRY": lambda db, arguments: (ops.Inspect(db, *exactly(1, arguments)), _entry),
+    b"SW.ENTRY": lambda db, arguments: (ops.Inspect(db, exactly(1, arguments)[0]), _entry),
     b"SW.SCAN": _scan,
     b"SW.KEYS": _keys,
     b"SW.COUNT": lambda db, arguments: (ops.Count(db, _map_or_all(arguments)), resp.integer),

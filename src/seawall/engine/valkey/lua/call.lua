@@ -9,8 +9,8 @@ local PREFIX = KEYS[1]
 local STATE = '>ddddddddddd'
 local NEVER = 2 ^ 53
 
-local run, confirmed, known_era, node_floor, history_bytes, history_age, spool_age, node_at =
-  unpack_struct('>ddddddd', ARGV[1])
+local run, confirmed, known_era, node_floor, reply_room, history_bytes, history_age, spool_age, node_at =
+  unpack_struct('>dddddddd', ARGV[1])
 local node = ARGV[1]:sub(node_at)
 
 local time = call('TIME')

@@ -6,7 +6,11 @@ local MAP_GRACE = 5 * SECOND -- for its followers to read a change, since they p
 
 local function trim_through(log, entry)
   touch(log)
-  call('XTRIM', PREFIX .. 'log:' .. log.name, 'MINID', format('%d', entry.last + 1))
+  if entry.last == log.head then
+    call('DEL', PREFIX .. 'log:' .. log.name)
+  else
+    call('XTRIM', PREFIX .. 'log:' .. log.name, 'MINID', format('%d', entry.last + 1))
+  end
   log.floor, log.floor_offset = entry.last, entry.offset + entry.size
   log.floor_era, log.floor_stamp = entry.era, entry.stamp
   log.has_news = log.has_news or (log.followers > 0 and is_topic(log.name))
@@ -93,12 +97,12 @@ function steps.shrink(at)
   for _, name in ipairs(excess > 0 and call('ZREVRANGE', PREFIX .. 'sizes', 0, VISIT_LOGS) or {}) do
     local log = find_log(name)
     if log and log.head > log.floor then
-      local from = log.floor_offset
+      local from, cost = log.floor_offset, cost_of(log)
       local to = from + math.min(excess, (log.head_offset - from) / 2 + 1)
       trim_through(log, last_entry_that(log, function(entry)
         return entry.offset < to
       end))
-      excess = excess - (log.floor_offset - from)
+      excess = excess - (cost - cost_of(log))
       if excess <= 0 or log.floor_offset - from > 64 * 1024 then
         break
       end

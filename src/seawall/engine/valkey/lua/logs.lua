@@ -5,6 +5,7 @@
 
 local LOG, ENTRY = '>dddddddddd', '>ddddd'
 local ENTRY_BYTES, ECHO_BYTES, MAP_HISTORY_AGE = 384 * 1024, 1024 * 1024, 60 * 1000000
+local STREAM_COST = 4500
 
 local logs, touched, news = {}, {}, {}
 
@@ -16,11 +17,16 @@ local function age_of(log)
   return is_topic(log.name) and history_age or MAP_HISTORY_AGE
 end
 
+-- Valkey gives a stream 4 KB at its first entry, however small that is.
+local function cost_of(log)
+  return log.head_offset - log.floor_offset + (log.head > log.floor and STREAM_COST or 0)
+end
+
 local function log_from(name, ...)
   local log = { name = name, count = 0, size = 0, bodies = {} }
   log.birth, log.head, log.head_offset, log.floor, log.floor_offset, log.floor_era, log.floor_stamp, log.used, log.visit,
     log.followers = ...
-  log.held = log.head_offset - log.floor_offset
+  log.held = cost_of(log)
   return log
 end
 
@@ -85,12 +91,12 @@ local function save_log(log)
   if log.count > 0 then
     write_entry(log)
   end
-  local held = log.head_offset - log.floor_offset
+  local held = cost_of(log)
   log_bytes = log_bytes + held - log.held
   if select(2, math.frexp(held)) ~= select(2, math.frexp(log.held)) then
     call('ZADD', PREFIX .. 'sizes', held, log.name)
   end
-  if held > history_bytes and log.visit > now + 1000000 then
+  if log.head_offset - log.floor_offset > history_bytes and log.visit > now + 1000000 then
     visit_at(log, now)
   end
   if log.has_news then

@@ -23,8 +23,8 @@ local function find_entry(db, key)
   local entry = call('HGET', PREFIX .. 'entries:' .. db, key)
   if entry then
     local version, deadline = unpack_struct('>dd', entry)
+    see(version) -- even if it has expired, it hides the value that it replaced
     if deadline == 0 or deadline > now_ms then
-      see(version)
       return entry, version, deadline
     end
   end
@@ -76,13 +76,13 @@ local function remove(db, key)
   end
 end
 
-local reply_room = 256 * 1024 * 1024
+local NO_ROOM = { err = 'NOROOM for the reply' }
 
 function steps.get(at, stop)
   local values = {}
   for i = at + 1, stop do
     if reply_room < 0 then
-      return { err = 'OVERLOADED 100 too much is being read at once: ask for fewer values' }
+      return NO_ROOM
     end
     local entry = find_entry(ARGV[at], ARGV[i])
     reply_room = reply_room - (entry and #entry or 0)
@@ -92,9 +92,15 @@ function steps.get(at, stop)
 end
 
 function steps.inspect(at)
+  local with_value = ARGV[at + 2] == '1'
+  if with_value and reply_room < 0 then
+    return NO_ROOM
+  end
   local entry, version, deadline = find_entry(ARGV[at], ARGV[at + 1])
+  local value = entry and with_value and entry:sub(17) or ''
+  reply_room = reply_room - #value
   see(gone)
-  return entry and { entry:sub(17), version, deadline > 0 and deadline - now_ms or -1 } or false
+  return entry and { value, version, deadline > 0 and deadline - now_ms or -1 } or false
 end
 
 function steps.set(at, stop)

@@ -41,4 +41,4 @@ if WRITES then
 elseif seen <= safe then
   seen = 0
 end
-return { results, news, pack('>ddddddB', now, seen, era, due, log_bytes, pattern_nodes, lost and 1 or 0) }
+return { results, news, pack('>dddddddB', now, seen, era, due, log_bytes, pattern_nodes, reply_room, lost and 1 or 0) }
