@@ -4,13 +4,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin
 
-.PHONY: demo test lint bench chaos valkey node nats-server cc nft ip
+.PHONY: demo test lint bench chaos valkey node nats-server cc nft ip haproxy
 .DELETE_ON_ERROR:
 
 demo: .venv/runtime.stamp
 	$(BIN)/seawall demo
 
-test: .venv/dev.stamp valkey nft ip .tools/npm/installed.stamp
+test: .venv/dev.stamp valkey nft ip haproxy .tools/npm/installed.stamp
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/dev.stamp
@@ -19,7 +19,7 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/dev.stamp valkey nats-server cc
+bench: .venv/dev.stamp valkey nats-server cc haproxy
 	$(BIN)/python -m bench $(ARGS)
 
 chaos: .venv/dev.stamp valkey nft ip
@@ -42,5 +42,5 @@ $(BIN)/pip:
 	cd $(@D) && npm ci --ignore-scripts --no-audit --no-fund
 	@touch $@
 
-valkey node nats-server cc nft ip:
+valkey node nats-server cc nft ip haproxy:
 	@scripts/install-program $@

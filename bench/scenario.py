@@ -13,7 +13,7 @@ Figures = dict[str, float]
 Results = dict[str, Figures]
 Reading = Callable[[Results], float]
 
-FAULTS = ("missing", "misordered", "wrong", "missing for stalled", "unflagged", "flagged early")
+FAULTS = ("missing", "misordered", "wrong", "missing for stalled", "unflagged", "flagged early", "unanswered")
 """Figures that must be zero for Seawall in every round."""
 
 _COMPARISONS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}

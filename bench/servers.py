@@ -44,18 +44,27 @@ class Server:
 @contextlib.contextmanager
 def running(name: str, data: str | None = None, flags: Sequence[str] = ()) -> Iterator[Server]:
     """Yields once the port accepts, and ends the server with `kill -9`."""
-    port = _free_port()
-    with tempfile.TemporaryDirectory(prefix="seawall-bench-") as fresh, tempfile.TemporaryFile() as log:
-        command = ["taskset", "-c", str(SERVER_CORE), *_command(name, port, data or fresh), *flags]
-        process = subprocess.Popen(command, stdout=log, stderr=log)
+    port = free_port()
+    with (
+        tempfile.TemporaryDirectory(prefix="seawall-bench-") as fresh,
+        started([*_command(name, port, data or fresh), *flags], port) as server,
+    ):
+        yield server
+
+
+@contextlib.contextmanager
+def started(command: Sequence[str], port: int) -> Iterator[Server]:
+    """Runs any program that listens on the port."""
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(["taskset", "-c", str(SERVER_CORE), *command], stdout=log, stderr=log)
         try:
             _wait_for(port, process)
             yield Server(port, process.pid)
             if process.poll() is not None:
-                raise ChildProcessError(f"{name} exited with status {process.returncode}")
+                raise ChildProcessError(f"the server exited with status {process.returncode}")
         except Exception as error:
             log.seek(0)
-            error.add_note(f"The log of {name} ends:\n{log.read()[-1500:].decode(errors='replace')}")
+            error.add_note(f"The log of {' '.join(command)} ends:\n{log.read()[-1500:].decode(errors='replace')}")
             raise
         finally:
             process.kill()
@@ -68,10 +77,10 @@ def _command(name: str, port: int, data: str) -> list[str]:
     if name == "nats":
         return [program("nats-server"), "-a", LOOPBACK, "-p", str(port)]
     place = ["--bind", LOOPBACK, "--port", str(port), "--dir", data]
-    return [program("valkey-server", "redis-server"), *place, "--save", "", *_VALKEYS[name]]
+    return [program("valkey-server", "redis-server"), *place, "--save", "", "--maxclients", "19000", *_VALKEYS[name]]
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))
         return probe.getsockname()[1]

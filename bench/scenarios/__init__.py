@@ -1,6 +1,22 @@
 """Every scenario, in the order of a full run."""
 
-from bench.scenarios import catch_up, client, commands, fanout, flagging, scale, snapshot, spool, stalled_mix, valkey
+from bench.scenarios import (
+    callers,
+    cascade,
+    catch_up,
+    client,
+    commands,
+    fanout,
+    flagging,
+    gate,
+    mob,
+    node_overload,
+    scale,
+    snapshot,
+    spool,
+    stalled_mix,
+    valkey,
+)
 
 SCENARIOS = [
     *fanout.SCENARIOS,
@@ -13,4 +29,9 @@ SCENARIOS = [
     flagging.SCENARIO,
     catch_up.SCENARIO,
     *valkey.SCENARIOS,
+    mob.SCENARIO,
+    node_overload.SCENARIO,
+    *gate.SCENARIOS,
+    cascade.SCENARIO,
+    callers.SCENARIO,
 ]

@@ -1,8 +1,10 @@
 """Seawall: shared maps and live feeds that stay fast when a receiver is slow."""
 
 from seawall import sync
+from seawall.admission.rates import Verdict
 from seawall.client.fabric import Fabric, connect
 from seawall.client.feed import Feed, FeedStats
+from seawall.client.limiter import Limiter
 from seawall.client.maps import Map
 from seawall.client.mirror import Mirror
 from seawall.client.topics import Topic
@@ -26,6 +28,7 @@ from seawall.events import (
     Alert,
     Deleted,
     DurableInfo,
+    HotSpot,
     Loss,
     Message,
     Put,
@@ -48,7 +51,9 @@ __all__ = [
     "Feed",
     "FeedStats",
     "Full",
+    "HotSpot",
     "Invalid",
+    "Limiter",
     "Loss",
     "Map",
     "Message",
@@ -66,6 +71,7 @@ __all__ = [
     "Topic",
     "Unavailable",
     "Undecodable",
+    "Verdict",
     "connect",
     "sync",
 ]

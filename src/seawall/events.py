@@ -108,3 +108,15 @@ class Alert(Struct, frozen=True, kw_only=True):
     time: float
     previous: State
     receiver: ReceiverInfo
+
+
+class HotSpot(Struct, frozen=True, kw_only=True):
+    """A Redis key, a topic or a limiter that takes a large share of one node's requests."""
+
+    kind: Literal["key", "topic", "limiter"]
+    name: str
+    database: int
+    node: str
+    rate: float
+    """Requests a second, estimated from a sample."""
+    share: float

@@ -55,7 +55,7 @@ class NodeProcess:
         folder.mkdir(parents=True, exist_ok=True)
         self.data = folder / "data"
         self.flags = [str(flag) for flag in flags]
-        self.port = free_port()
+        self.port, self.http_port = free_port(), free_port()
         self.process = None
         self.killed = False
         self._log = folder / "node.log"
@@ -78,7 +78,8 @@ class NodeProcess:
         return int(Path(f"/proc/{self.process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
     def start(self):
-        command = [*SEAWALL, "serve", "--port", str(self.port), "--data", str(self.data), *self.flags]
+        command = [*SEAWALL, "serve", "--port", str(self.port), "--data", str(self.data)]
+        command += ["--http-port", str(self.http_port), *self.flags]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=self._env)
 

@@ -11,7 +11,7 @@ import seawall
 from seawall import Put, Reset, Synced, sync
 from tests.support.waiting import wait_until
 
-FOR_DRIVERS_ONLY = {"disown", "note_handler", "private", "poll", "wait"}
+FOR_DRIVERS_ONLY = {"disown", "note_handler", "private", "poll", "session", "wait"}
 
 
 def parameters(member):
@@ -22,13 +22,13 @@ def parameters(member):
     )
 
 
-@pytest.mark.parametrize("name", ["Fabric", "Map", "Topic", "Feed", "Mirror"])
+@pytest.mark.parametrize("name", ["Fabric", "Map", "Topic", "Feed", "Mirror", "Limiter"])
 def test_it_has_the_asyncio_clients_methods_and_signatures(name):
     def public(kind):
         names = {
             n for n, member in inspect.getmembers(kind) if not (n.startswith("_") or inspect.ismemberdescriptor(member))
         }
-        return {n: parameters(getattr(kind, n)) for n in names - FOR_DRIVERS_ONLY}
+        return {n: parameters(getattr(kind, n)) for n in names - (set() if name == "Limiter" else FOR_DRIVERS_ONLY)}
 
     assert public(getattr(sync, name)) == public(getattr(seawall, name))
     assert parameters(sync.connect) == parameters(seawall.connect)

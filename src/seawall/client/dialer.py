@@ -7,10 +7,10 @@ import random
 import secrets
 from typing import Any
 
-from seawall.client import memory
+from seawall.client import backoff, memory
 from seawall.client.address import Address
 from seawall.client.stream import Owner, Stream, pack
-from seawall.errors import Denied, Unavailable
+from seawall.errors import Denied, Overloaded, Unavailable
 
 
 class _Nobody:
@@ -40,6 +40,7 @@ class Dialer:
 
     async def dial(self, owner: Owner) -> Stream:
         """Tries each node once."""
+        full = None
         for _ in self.address.nodes or [None]:
             try:
                 async with asyncio.timeout(self._timeout):
@@ -50,14 +51,16 @@ class Dialer:
                 cause = f"{os.strerror(error.errno or 0)}; is `seawall serve` running?"
             except (OSError, Unavailable) as error:
                 cause = str(error) or "the connection was closed; does the URL's scheme match the node's use of TLS?"
+            except Overloaded as error:
+                full = Overloaded(f"cannot connect to {self.address}: {error}", 1 + backoff.delay(0, 2))
             except Denied as error:
                 raise Denied(f"{self.address}: {error}") from None
-        raise Unavailable(f"cannot connect to {self.address}: {cause}")
+        raise full or Unavailable(f"cannot connect to {self.address}: {cause}")
 
     async def find_sound_node(self) -> bool:
         """Whether some node can reach its engine. If so, it is the next to be dialled."""
         for _ in self.address.nodes:
-            with contextlib.suppress(OSError, Unavailable, Denied):
+            with contextlib.suppress(OSError, Unavailable, Overloaded, Denied):
                 async with asyncio.timeout(self._timeout):
                     stream = await self._open(_Nobody(), self._enquiry)
                 stream.close()

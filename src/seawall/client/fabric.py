@@ -12,14 +12,17 @@ from seawall.client import address
 from seawall.client.codec import codec_for, to_bytes
 from seawall.client.dialer import Dialer
 from seawall.client.feed import Feed
+from seawall.client.limiter import Limiter
 from seawall.client.maps import Map
 from seawall.client.session import Session, checked_timeout
 from seawall.client.topics import Topic
 from seawall.errors import Closed, Invalid
-from seawall.events import DurableInfo, ReceiverInfo
+from seawall.events import DurableInfo, HotSpot, ReceiverInfo
 from seawall.wire.quantities import Duration, seconds
 
 T = TypeVar("T")
+
+MAX_LIMITERS = 1000
 
 
 def connect(
@@ -48,6 +51,7 @@ class Fabric:
         self._where, self._timeout, self._silence = where, timeout, silence
         self._opened: Session | None = None
         self._feeds: set[Feed[Any]] = set()
+        self._limiters: dict[tuple[str, str, int | None], Limiter] = {}  # kept, since each remembers its callers
 
     @property
     def connected(self) -> bool:
@@ -57,6 +61,10 @@ class Fabric:
     def private(self) -> bool:
         """Whether it is a `memory://` fabric."""
         return not self._where.nodes
+
+    def session(self) -> Session | None:
+        """For `seawall.asgi`, which uses a fabric that may not be open yet."""
+        return self._opened
 
     def disown(self) -> None:
         """In a forked child: gives up the parent's connection without a word to the node."""
@@ -79,6 +87,18 @@ class Fabric:
 
     def topic(self, name: str, *, type: Any = Any) -> Topic[Any]:
         return Topic(self._session, self._feeds, name, codec_for(type))
+
+    def limiter(self, name: str, rate: str, *, burst: int | None = None) -> Limiter:
+        """A limit for each caller, such as `100/min`, that all processes share. `burst` defaults to its count."""
+        if (key := (name, rate, burst)) not in self._limiters:
+            if len(self._limiters) >= MAX_LIMITERS:
+                del self._limiters[next(iter(self._limiters))]
+            self._limiters[key] = Limiter(self._session, name, rate, burst)
+        return self._limiters[key]
+
+    async def hot_spots(self, *, timeout: Duration | None = None) -> list[HotSpot]:
+        """The keys, topics and limiters that take 5% or more of some node's requests, the busiest first."""
+        return msgspec.json.decode(await self._session.call(b"SW.HOT", (), False, timeout), type=list[HotSpot])
 
     async def receivers(self, *, timeout: Duration | None = None) -> list[ReceiverInfo]:
         """Every receiver of every node, with its state, lag and counts."""

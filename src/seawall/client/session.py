@@ -19,6 +19,7 @@ import hiredis
 from seawall.client import backoff
 from seawall.client.dialer import Dialer
 from seawall.client.stream import Stream, pack
+from seawall.client.window import Window
 from seawall.errors import Closed, Denied, Error, Invalid, OutcomeUnknown, Overloaded, Unavailable
 from seawall.wire import failures
 from seawall.wire.limits import MAX_ARGUMENTS, MAX_REQUEST, MAX_TIMEOUT
@@ -31,6 +32,7 @@ MAX_SENT = 40_000
 MAX_SENT_BYTES = MAX_REQUEST
 _WRITE_BYTES = 256 * 1024
 _TIMER_SLACK = 0.01
+_BUSY = "the node is too busy to take the call in time: nothing was done"
 
 Arguments = Sequence[bytes | str | int]
 
@@ -44,12 +46,13 @@ class Receiver(Protocol):
 
 
 class Request:
-    __slots__ = ("answer", "arguments", "deadline", "id", "name", "on_reply", "sends", "size", "writes")
+    __slots__ = ("answer", "arguments", "deadline", "id", "name", "on_reply", "sends", "since", "size", "writes")
 
     id: int
     name: bytes
     arguments: Arguments
     writes: bool
+    since: float
     deadline: float
     answer: asyncio.Future[Any]
     sends: int
@@ -73,6 +76,8 @@ class Session:
         self._open: dict[int, Request] = {}  # by id, rising
         self._unsent: deque[Request] = deque()
         self._sent = self._sent_bytes = 0
+        self._window = Window()
+        self._held = False  # whether requests wait for the node to read those ahead of them
         self._retries = backoff.RetryBudget(monotonic())
         self._flush_due = False
         self._timer: asyncio.TimerHandle | None = None
@@ -135,7 +140,10 @@ class Session:
         request.name, request.arguments, request.writes, request.deadline = name, arguments, writes, deadline
         request.answer = self.loop.create_future()
         request.sends = request.size = 0
-        request.on_reply = None
+        request.since, request.on_reply = monotonic(), None
+        if self._held and self._hopeless(request):
+            request.answer.set_exception(Overloaded(_BUSY, backoff.delay(0, deadline - request.since) + 0.1))
+            return request
         self._open[request.id] = request
         self._unsent.append(request)
         if deadline < self._timer_at:
@@ -144,6 +152,11 @@ class Session:
             self._flush_due = True
             self.loop.call_soon(self.can_write)
         return request
+
+    def _hopeless(self, request: Request) -> bool:
+        """Whether those ahead of it have already waited for half as long as it may."""
+        waited = request.since - self._unsent[0].since if self._unsent else 0
+        return 2 * waited > request.deadline - request.since and not self.quiet
 
     def signal(self, *command: bytes | int) -> None:
         """Sends a command that has no reply, ahead of the requests that wait, on this connection or not at all."""
@@ -154,10 +167,12 @@ class Session:
 
     def can_write(self) -> None:
         self._flush_due = False
-        stream, unsent = self._stream, self._unsent
+        stream, unsent, window = self._stream, self._unsent, self._window
         while stream and unsent and not stream.blocked and self._sent < MAX_SENT and self._sent_bytes < MAX_SENT_BYTES:
             frames, enough, writes, now = [], self._sent_bytes + _WRITE_BYTES, False, monotonic()
-            while unsent and self._sent < MAX_SENT and self._sent_bytes < enough:
+            sent = self._sent
+            most = min(MAX_SENT, sent + window.room(now))
+            while unsent and self._sent < most and self._sent_bytes < enough:
                 request = unsent.popleft()
                 if frame := self._frame(request, now):
                     frames.append(frame)
@@ -165,7 +180,13 @@ class Session:
             if writes:
                 self._written, self._confirmed = self._last_id, next(iter(self._open))
                 frames.insert(0, pack((b"SW.DONE", self._confirmed)))
+            window.sent += self._sent - sent
+            if window.mark_due(now):
+                frames.append(pack((b"SW.MARK", window.sent)))
             stream.write(b"".join(frames))
+            if self._sent >= most:
+                break
+        self._held = bool(stream and unsent)
 
     def heartbeat(self) -> None:
         """Lets the node drop the results of the last writes, which it would otherwise keep until the next."""
@@ -180,6 +201,11 @@ class Session:
             return None
         # The node gives up a little before the client does, so that its "nothing was done" arrives in time.
         left = request.deadline - now
+        if self._held and not request.sends:
+            waited = now - request.since
+            if left < max(waited / 4, min(2 * self._window.round_trip(now), 3 * waited)):
+                self._give_up(request, Overloaded(_BUSY, backoff.delay(0, waited) + 0.1))
+                return None
         allowed = int(1000 * min(left - (left / 5 if left < 2.5 else 0.5), MAX_TIMEOUT)) if left > 0 else 0
         frame = pack((request.name, request.id, allowed, *request.arguments))
         if len(frame) > MAX_REQUEST or len(request.arguments) + 3 > MAX_ARGUMENTS:
@@ -198,6 +224,8 @@ class Session:
             if type(frame[0]) is not int:
                 if len(frame) == 1:
                     self._node_says(frame[0])
+                elif frame[0] == b"read":
+                    self._window.granted(frame[1], frame[2], monotonic())
                 elif feed := self.feeds.get(frame[1]):
                     feed.pushed(frame)
             elif request := self._open.pop(frame[0], None):
@@ -241,6 +269,7 @@ class Session:
             for request in unanswered:
                 self._give_up(request, Unavailable(f"too many connections in a row were lost ({cause})"))
         self._sent = self._sent_bytes = self._confirmed = 0
+        self._window, self._held = Window(), False
         for request in self._open.values():
             request.size = 0
         self._unsent = deque(self._open.values())
@@ -261,7 +290,7 @@ class Session:
                 attempt += 1
                 try:
                     self._stream = stream = await self._dialer.dial(self)
-                except Unavailable as error:
+                except (Unavailable, Overloaded) as error:
                     self._cause = str(error)
                 except Denied as error:
                     self._cause = str(error)
@@ -280,7 +309,8 @@ class Session:
         now, self._timer_at = monotonic(), math.inf
         cause = "the node did not answer in time" if self._stream else f"there is no connection ({self._cause})"
         for request in [request for request in self._open.values() if request.deadline <= now]:
-            self._give_up(request, Unavailable(cause))
+            busy = self._held and not (request.sends or self.quiet)
+            self._give_up(request, Overloaded(_BUSY) if busy else Unavailable(cause))
         if len(self._unsent) > 2 * len(self._open):
             self._unsent = deque(request for request in self._unsent if request.id in self._open)
         if (soonest := min((request.deadline for request in self._open.values()), default=math.inf)) < math.inf:

@@ -8,7 +8,8 @@ from typing import Any, Protocol, cast
 
 import hiredis
 
-from seawall.errors import Denied, Error, Unavailable
+from seawall.errors import Denied, Error, Overloaded, Unavailable
+from seawall.wire.failures import NO_ROOM_TO_CONNECT
 
 pack: Callable[[Any], bytes] = hiredis.pack_command
 
@@ -133,6 +134,8 @@ class Stream(asyncio.Protocol):
 
 
 def _refusal(text: str) -> Error:
+    if text == NO_ROOM_TO_CONNECT:
+        return Overloaded("the node has as many connections as it can take", 1)
     if text.startswith("WRONGPASS"):
         return Denied("the node refused the token")
     if text.startswith("NOAUTH"):

@@ -266,6 +266,18 @@ class DropCursor(Op):
     name: bytes
 
 
+class Take(Op):
+    """Adds `charge` to a caller's debt under a limiter, unless that passes `ceiling`. Whether it did, and the debt.
+
+    All are microseconds, which time pays off. Debts are held in bounded memory, and a restart may forgive them.
+    """
+
+    limiter: bytes
+    caller: bytes
+    charge: int
+    ceiling: int
+
+
 Done = Callable[[list[Any]], None]
 Early = Callable[[dict[int, Any]], None]
 """Gets some of a batch's results, by index, while the rest are held up. `done` still gets them all."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
+from seawall.admission.strain import Strain
 from seawall.engine import contract as ops
 from seawall.errors import Invalid, Overloaded
 from seawall.events import Alert, State
@@ -19,6 +20,7 @@ from seawall.node.allowances import Allowances
 from seawall.node.calls import call
 from seawall.node.durables import Durables
 from seawall.node.following import Followed, Following
+from seawall.node.heat import Heat
 from seawall.node.holding import Holding, Waiter
 from seawall.node.laggards import Laggards
 from seawall.node.patterns import Patterns, PatternSubscription
@@ -48,7 +50,6 @@ class Node:
     def __init__(self, engine: ops.Engine, rules: Rules, feed_memory: int, durable_expiry: float) -> None:
         self._loop = asyncio.get_running_loop()
         self.engine = engine
-        self.read = engine.read
         self.rules = rules
         self.hub = hub = Hub(feed_memory, engine.now, self._loop.call_soon, self)
         self.following = Following(engine, hub)
@@ -58,18 +59,26 @@ class Node:
         self.holding = Holding(engine, hub, self.following.feeds, allowances.by_log)
         self.durables = Durables(engine, peers, durable_expiry)
         self.alerts = Alerts(engine)
+        self.heat, self.strain = Heat(engine.node, peers), Strain()
         self.roster = Roster(engine, peers)
         laggards = Laggards(engine, peers, self.roster, self.alerts)
         allowances.on_eased = self.holding.ease
         self._ticking = peers, hub, self.patterns, self.following, allowances, self.durables, laggards, self.alerts
         self.subscriptions: dict[int, Subscription] = {}
         engine.start(self)
+        self._ticked_at = self._loop.time()
         self._timer = self._loop.call_later(TICK, self._tick)
 
     @property
     def may_hold(self) -> bool:
         """Whether some writes may have to wait."""
         return bool(self.hub.gated or self.holding.lines or self.allowances.by_log)
+
+    def read(
+        self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = ops.TIMEOUT, early: ops.Early | None = None
+    ) -> None:
+        self.heat.count(batch)
+        self.engine.read(batch, done, timeout, early)
 
     def write(
         self,
@@ -80,6 +89,7 @@ class Node:
         handlers: Sequence[Subscription] = (),
         early: ops.Early | None = None,
     ) -> Waiter | None:
+        self.heat.count(batch)
         if self.hub.gated or self.holding.lines or self.allowances.by_log:
             return self.holding.write(batch, done, timeout, caller, handlers)
         self.engine.write(batch, done, timeout, early)
@@ -183,6 +193,8 @@ class Node:
 
     def _tick(self) -> None:
         self._timer = self._loop.call_later(TICK, self._tick)
+        before, self._ticked_at = self._ticked_at, self._loop.time()
+        self.strain.tick(self._ticked_at, self._ticked_at - before - TICK)
         for part in self._ticking:
             part.tick()
 

@@ -4,15 +4,17 @@ import asyncio
 import contextlib
 import gc
 import logging
-import resource
 import signal
 from collections.abc import Callable
 
 import uvloop
 
+from seawall.server import descriptors
 from seawall.server.engines import open_engine
 from seawall.server.server import Server, tls_context
 from seawall.server.settings import Settings
+
+log = logging.getLogger("seawall")
 
 STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 
@@ -23,8 +25,7 @@ def start_logging(settings: Settings) -> None:
 
 def run(settings: Settings, on_listening: Callable[[str], None], lifeline: int | None = None) -> None:
     """`on_listening` gets the node's URL. The node also stops once the descriptor `lifeline` can be read."""
-    with contextlib.suppress(ValueError):  # macOS reports a hard limit that it will not grant
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    descriptors.raise_limit()
     uvloop.run(_run(settings, on_listening, lifeline))
 
 
@@ -45,6 +46,11 @@ async def _run(settings: Settings, on_listening: Callable[[str], None], lifeline
     try:
         on_listening(await server.listen())
         await stop.wait()
+        if delay := server.drain():
+            log.info("serving for %.1f s more, while the load balancer notices; signal again to stop now", delay)
+            stop.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), delay)
     finally:
         if lifeline is not None:
             loop.remove_reader(lifeline)

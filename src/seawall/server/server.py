@@ -1,23 +1,24 @@
 """Builds a node from its settings, listens for it, and shuts it down in order."""
 
 import asyncio
-import errno
-import os
 import socket
 import ssl
+import time
 
 from seawall.engine.contract import Engine
 from seawall.errors import Invalid
 from seawall.feeds.terms import Thresholds
 from seawall.node.node import Node
 from seawall.node.rules import Rules
+from seawall.server.descriptors import Room
+from seawall.server.listeners import Listeners
+from seawall.server.rations import Rations
 from seawall.server.resp.connection import Connection
 from seawall.server.resp.port import Port
 from seawall.server.resp.session import RedisSession
 from seawall.server.settings import Settings
 from seawall.server.webhook import Webhook
 
-BACKLOG = 65_535  # the system may allow fewer
 DRAIN_SECONDS = 3.0
 
 
@@ -31,27 +32,26 @@ class Server:
             size=settings.slow_bytes,
         )
         self.node = Node(engine, Rules(settings.rules, thresholds), settings.feed_memory, settings.durable_expiry)
-        self.port = Port(self.node, settings.token)
-        self._listener: asyncio.Server | None = None
+        rations = Rations(settings.address_rate, settings.token_rate)
+        self.port = Port(self.node, settings.token, Room(settings.max_connections), rations or None)
+        self._listeners: Listeners | None = None
         self._webhook = Webhook(settings.alert_webhook) if settings.alert_webhook else None
         if self._webhook:
             self.node.alerts.listeners.append(self._webhook.post)
 
     async def listen(self) -> str:
         """Returns the URL at which clients reach the node."""
-        host, number, shared = self._settings.host, self._settings.port, self._settings.workers > 1
-        try:
-            self._listener = await asyncio.get_running_loop().create_server(
-                self._connection, host, number, backlog=BACKLOG, ssl=self._tls, reuse_port=shared, start_serving=False
-            )
-        except OSError as error:
-            raise cannot_listen(self._settings, error) from None
-        self.port.number = self._listener.sockets[0].getsockname()[1]
-        where = f"{f'[{host}]' if ':' in host else host}:{self.port.number}"
-        self.node.peers.address = f"{socket.gethostname()}:{self.port.number}" if host in ("0.0.0.0", "::") else where
+        host = self._settings.host
+        self._listeners = Listeners(self._settings, self._tls, self.port, self._connection)
+        name = f"[{host}]" if ":" in host else host
+        self.node.peers.address = f"{socket.gethostname() if host in ('0.0.0.0', '::') else name}:{self.port.number}"
         await self.node.peers.join()
-        await self._listener.start_serving()
-        return f"{'seawalls' if self._tls else 'seawall'}://{where}"
+        self._listeners.start(name)
+        return f"{'seawalls' if self._tls else 'seawall'}://{name}:{self.port.number}"
+
+    def drain(self) -> float:
+        """Tells the load balancer to send no more. Returns how long it needs to notice."""
+        return self._listeners.readiness.drain(time.monotonic()) if self._listeners else 0.0
 
     async def adopt(self, sock: socket.socket) -> None:
         """Serves a socket that is already connected."""
@@ -62,8 +62,8 @@ class Server:
 
         Raises `StorageError` if the data folder could not be left in order.
         """
-        if self._listener:
-            self._listener.close()
+        if self._listeners:
+            self._listeners.close()
         self.port.stopping = True
         if self.port.connections:
             await self.node.drain(self.port.drained, DRAIN_SECONDS)
@@ -76,12 +76,6 @@ class Server:
 
     def _connection(self) -> Connection:
         return Connection(self.port, RedisSession)
-
-
-def cannot_listen(settings: Settings, error: OSError) -> Invalid:
-    advice = ": stop what is using it, or choose another with --port" if error.errno == errno.EADDRINUSE else ""
-    cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-    return Invalid(f"cannot listen on {settings.host} port {settings.port}: {cause}{advice}")
 
 
 def tls_context(settings: Settings) -> ssl.SSLContext | None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_args
 
+from seawall.admission.rates import Rate, parse_rate
 from seawall.engine.valkey import address
 from seawall.errors import Invalid
 from seawall.events import Policy
@@ -104,7 +105,10 @@ def _setting(default: Any, parse: Parser, metavar: str, help: str, secret: bool 
 class Settings:
     host: str = _setting("127.0.0.1", _host, "ADDRESS", "The address to listen on. Any but loopback needs a token.")
     port: int = _setting(7379, _whole(0, 65535), "PORT", "The port for RESP; 0 takes any free one.")
-    http_port: int = _setting(7380, _whole(0, 65535), "PORT", "Reserved for HTTP. Nothing listens on it.")
+    http_port: int | None = _setting(
+        None, _whole(0, 65535), "PORT", "The port for HTTP; by default the next after that."
+    )
+    agent_port: int | None = _setting(None, _whole(1, 65535), "PORT", "A port for HAProxy's agent check.")
     data: Path = _setting(Path("seawall-data"), _path, "DIR", "The data folder.")
     engine: str | None = _setting(
         None,
@@ -120,6 +124,11 @@ class Settings:
     token: str | None = _setting(None, _text, "TEXT", "What clients must give to AUTH.", secret=True)
     tls_cert: Path | None = _setting(None, _path, "FILE", "A PEM certificate chain. With it, the port takes only TLS.")
     tls_key: Path | None = _setting(None, _path, "FILE", "Its private key, unless that is in the same file.")
+    max_connections: int | None = _setting(
+        None, _whole(1, 2**20), "N", "Past this, connections are refused; by default nearly the limit on open files."
+    )
+    address_rate: Rate | None = _setting(None, parse_rate, "RATE", "Requests allowed from each address, like 1000/s.")
+    token_rate: Rate | None = _setting(None, parse_rate, "RATE", "Requests allowed from all who share the token.")
     max_memory: int | None = _setting(
         None, _size, "SIZE", "Memory for maps and topic names, past which writes are refused; by default half of all."
     )
@@ -142,6 +151,13 @@ class Settings:
     def __post_init__(self) -> None:
         if not self.token and not _is_loopback(self.host):
             raise Invalid(f"listening on {shown(self.host)} lets other machines in: set a token (SEAWALL_TOKEN)")
+        if self.token_rate and not self.token:
+            raise Invalid("token_rate is set without a token: give one, or use address_rate")
+        if (
+            len(set(chosen := [port for port in self.ports.values() if port])) < len(chosen)
+            or self.ports["http_port"] > 65535
+        ):
+            raise Invalid("port, http_port and agent_port must differ; http_port is by default the next after port")
         if self.tls_key and not self.tls_cert:
             raise Invalid("tls_key is set without tls_cert: give both")
         if self.workers > 1 and not self.engine:
@@ -151,6 +167,14 @@ class Settings:
             )
         if self.copies and not self.engine:
             raise Invalid("copies is for Valkey, and the embedded engine keeps one: leave it out, or add --engine")
+
+    @property
+    def ports(self) -> dict[str, int]:
+        """Those to listen on, by the names of their settings."""
+        http_port = self.port and self.port + 1 if self.http_port is None else self.http_port
+        return {"port": self.port, "http_port": http_port} | (
+            {"agent_port": self.agent_port} if self.agent_port else {}
+        )
 
     @property
     def valkey(self) -> address.Address:

@@ -5,20 +5,20 @@ import dataclasses
 import logging
 import multiprocessing
 import signal
-import socket
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
+from typing import Any
 
 from seawall.errors import Error
 from seawall.server import running
-from seawall.server.server import cannot_listen
+from seawall.server.listener import bind
 from seawall.server.settings import Settings
 
 log = logging.getLogger("seawall")
 
 MAX_PAUSE = 10.0
-STOP_SECONDS = 15.0
+STOP_SECONDS = 25.0
 
 _context = multiprocessing.get_context("spawn")
 
@@ -52,8 +52,8 @@ def run(settings: Settings, on_listening: Callable[[str], None]) -> None:
     workers: list[Worker] = []
     for number in running.STOP_SIGNALS:
         signal.signal(number, _stop)
-    with _reserve(settings) as reserved, contextlib.suppress(_Stopped):
-        settings = dataclasses.replace(settings, port=reserved.getsockname()[1])
+    with contextlib.ExitStack() as held, contextlib.suppress(_Stopped):
+        settings = _reserve(settings, held)
         try:
             workers.append(Worker(settings))
             url = workers[0].url()  # alone, since it may have to make the fabric
@@ -100,19 +100,17 @@ def _stop_all(workers: list[Worker]) -> None:
         worker.process.kill()
 
 
-def _reserve(settings: Settings) -> socket.socket:
-    """Holds the port for the workers. It is first bound unshared, so that one in use is not joined by mistake."""
-    try:
-        family, *_, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
-        with socket.create_server(address[:2], family=family) as probe:
-            address = probe.getsockname()
-        reserved = socket.socket(family)
-        for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
-            reserved.setsockopt(socket.SOL_SOCKET, option, 1)
-        reserved.bind(address)
-    except OSError as error:
-        raise cannot_listen(settings, error) from None
-    return reserved
+def _reserve(settings: Settings, held: contextlib.ExitStack) -> Settings:
+    """Holds the ports for the workers. Each is first bound unshared, so that one in use is not joined by mistake."""
+    numbers: dict[str, Any] = {}
+    for name, number in settings.ports.items():
+        flag = f"--{name.replace('_', '-')}"
+        for probe in bind(settings.host, number, flag, shared=False):
+            with probe:
+                numbers[name] = probe.getsockname()[1]
+        for sock in bind(settings.host, numbers[name], flag, shared=True):
+            held.enter_context(sock)
+    return dataclasses.replace(settings, **numbers)
 
 
 def _work(settings: Settings, news: Connection) -> None:

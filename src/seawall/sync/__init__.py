@@ -2,5 +2,6 @@
 
 from seawall.sync.fabric import Fabric, Map, Topic, connect
 from seawall.sync.feed import Feed, Mirror
+from seawall.sync.limiter import Limiter
 
-__all__ = ["Fabric", "Feed", "Map", "Mirror", "Topic", "connect"]
+__all__ = ["Fabric", "Feed", "Limiter", "Map", "Mirror", "Topic", "connect"]

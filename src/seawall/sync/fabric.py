@@ -6,8 +6,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, Literal, Self, TypeVar, overload
 
 from seawall.client import fabric, maps, topics
-from seawall.events import Deleted, DurableInfo, Loss, Message, Policy, Put, ReceiverInfo, Reset, Synced, Undecodable
+from seawall.events import (
+    Deleted,
+    DurableInfo,
+    HotSpot,
+    Loss,
+    Message,
+    Policy,
+    Put,
+    ReceiverInfo,
+    Reset,
+    Synced,
+    Undecodable,
+)
 from seawall.sync.feed import Feed, Mirror
+from seawall.sync.limiter import Limiter
 from seawall.sync.runner import Runner
 from seawall.wire.quantities import Duration
 
@@ -54,6 +67,13 @@ class Fabric:
     def topic(self, name: str, *, type: Any = Any) -> "Topic[Any]":
         self._runner.worker.fabric.topic(name, type=type)
         return Topic(self._runner, name, type)
+
+    def limiter(self, name: str, rate: str, *, burst: int | None = None) -> Limiter:
+        return Limiter(self._runner, name, rate, burst)
+
+    def hot_spots(self, *, timeout: Duration | None = None) -> list[HotSpot]:
+        worker = self._runner.worker
+        return worker.call(lambda: worker.fabric.hot_spots(timeout=timeout))
 
     def receivers(self, *, timeout: Duration | None = None) -> list[ReceiverInfo]:
         worker = self._runner.worker

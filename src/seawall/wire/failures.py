@@ -2,6 +2,9 @@
 
 from seawall.errors import Error, Overloaded
 
+NO_ROOM_TO_CONNECT = "ERR max number of clients reached"
+"""In Valkey's words, which Redis clients know."""
+
 _BY_CODE = {kind.code: kind for kind in Error.__subclasses__()}
 
 

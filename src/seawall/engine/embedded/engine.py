@@ -18,6 +18,7 @@ from seawall.engine.bounds import Bounds
 from seawall.engine.clock import Clock
 from seawall.engine.embedded.cursors import Cursors
 from seawall.engine.embedded.journal import Journal
+from seawall.engine.embedded.limiters import Limiters
 from seawall.engine.embedded.logs import Log, Logs
 from seawall.engine.embedded.maps import Maps
 from seawall.engine.embedded.receipts import NOT_APPLIED, Receipts
@@ -52,6 +53,7 @@ class EmbeddedEngine:
         self._logs = logs = Logs(store, clock)
         self._maps = maps = Maps(clock, logs)
         self._receipts = Receipts()
+        self._limiters = Limiters(clock)
         self._cursors = cursors = Cursors(store, clock, logs)
         self._journal = Journal(store, clock, maps, self._receipts)
         self._retention = Retention(store, clock, logs, cursors, bounds, self._trimmed)
@@ -75,6 +77,7 @@ class EmbeddedEngine:
             ops.Read: logs.read,
             ops.Locate: logs.locate,
             ops.ListCursors: cursors.all,
+            ops.Take: self._limiters.take,  # a write, but one that needs no disk
         }
         self._operations: dict[type[ops.Op], Callable[[Any], Any]] = {
             **self._reads,
@@ -170,6 +173,7 @@ class EmbeddedEngine:
         self._timer = self._loop.call_later(TICK, self._tick)
         self._clock.follow_wall_clock()
         self._receipts.expire(self.now())
+        self._limiters.tidy()
         self._allowance = 0
         self._chores_due = True
         self._turn_soon()

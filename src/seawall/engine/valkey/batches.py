@@ -32,11 +32,10 @@ _waiting: set[asyncio.Task[None]] = set()
 
 
 class Batch:
-    __slots__ = ("_began", "_done", "_early", "_job", "_plans", "_told")
+    __slots__ = ("_done", "_early", "_job", "_plans", "_told")
 
     def __init__(self, writes: bool, done: ops.Done, timeout: float, early: ops.Early | None) -> None:
-        self._began = monotonic()
-        self._job = Job(writes, self._began + timeout)
+        self._job = Job(writes, monotonic() + timeout)
         self._plans: list[tuple[Plan | Error, int, int]] = []
         self._done, self._early = done, early
         self._told = 0
@@ -100,7 +99,7 @@ class Batch:
         """One shard's trouble must not hold back what the others have answered."""
         replies = self._job.results
         answered = len(replies) - replies.count(PENDING)
-        if self._early and answered > self._told and monotonic() - self._began > LATE_AFTER:
+        if self._early and answered > self._told and monotonic() - self._job.began > LATE_AFTER:
             self._told = answered
             self._early(
                 {

@@ -28,6 +28,9 @@ TICK = 0.05
 MAX_QUEUED = 256 * MIB
 """For all partitions. One whose shard is in trouble may start no more once a quarter is taken."""
 
+WAIT_SHARE = 0.25
+"""A job is refused if others have already waited this share of its timeout for a shard that is working."""
+
 NOTHING_DONE = ": nothing was done"
 MAYBE_DONE = ": the write may or may not have been applied"
 
@@ -54,6 +57,8 @@ class Dispatcher:
         ages = round(bounds.history_age * 1e6), round(bounds.spool_age * 1e6)
         self._header_end = Struct(">ddd").pack(bounds.history_bytes, *ages) + node
         self._queued = 0
+        self._behind: dict[Partition, float] = {}  # for how long the first in its queues has waited
+        self._troubled_at: dict[Partition, float] = {}
         self._timer = asyncio.get_running_loop().call_later(TICK, self._tick)
 
     def submit(self, job: Job) -> None:
@@ -62,8 +67,7 @@ class Dispatcher:
             asyncio.get_running_loop().call_soon(job.done, job.results)
             return
         self.jobs[job] = None
-        crowded = self._queued > MAX_QUEUED // 4 and job.deadline < math.inf
-        if crowded and (cause := self._no_room(job)):
+        if self._queued and job.deadline < math.inf and (cause := self._no_room(job)):
             self._queued += sum(group.size for group in job.groups.values())
             refusal = Overloaded(f"{cause}, and the node has no room for more that waits: nothing was done", 1)
             asyncio.get_running_loop().call_soon(self.fail, list(job.groups.values()), refusal)
@@ -144,14 +148,16 @@ class Dispatcher:
             for queue in (partition.reads, partition.writes):
                 queue.groups = deque(group for group in queue.groups if group.arguments)
         self.wake_all()
-        if any(map(self.trouble, self.partitions)):
-            self.routes.refresh_soon()
+        self._find_who_is_behind(now)
 
     def _give_up(self, job: Job) -> None:
         for group in list(job.groups.values()):
-            cause = self.trouble(group.partition) or "Valkey did not answer in time"
+            trouble = self.trouble(group.partition)
+            cause = trouble or "Valkey did not answer in time"
             if job.writes and (group.sent or group.uncertain):
                 self.fail([group], OutcomeUnknown(cause + MAYBE_DONE))
+            elif not trouble and group.partition in self._behind:
+                self.fail([group], Overloaded("Valkey is behind" + NOTHING_DONE))
             else:
                 self.fail([group], Unavailable(cause + NOTHING_DONE))
 
@@ -249,5 +255,20 @@ class Dispatcher:
         return failures.from_text(text)
 
     def _no_room(self, job: Job) -> str:
-        cause = next(filter(None, map(self.trouble, job.groups)), "")
-        return cause or ("Valkey is behind" if self._queued > MAX_QUEUED else "")
+        if self._queued > MAX_QUEUED // 4 and (cause := next(filter(None, map(self.trouble, job.groups)), "")):
+            return cause
+        wait = self._behind and max(self._behind.get(partition, 0) for partition in job.groups)
+        hopeless = wait and wait > WAIT_SHARE * (job.deadline - job.began)
+        return "Valkey is behind" if hopeless or self._queued > MAX_QUEUED else ""
+
+    def _find_who_is_behind(self, now: float) -> None:
+        """Waiting out a failover is not overload, so a partition's wait counts only since it was last in trouble."""
+        self._behind = {}
+        for partition in self.partitions:
+            if self.trouble(partition):
+                self._troubled_at[partition] = now
+                self.routes.refresh_soon()
+            elif queued := [queue.groups[0].job.began for queue in (partition.reads, partition.writes) if queue.groups]:
+                wait = now - max(min(queued), self._troubled_at.get(partition, 0))
+                if wait > TICK and partition.shard and partition.shard.answered_lately:
+                    self._behind[partition] = wait

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from struct import Struct
+from time import monotonic
 from typing import Any
 
 from seawall.engine.contract import Once
@@ -49,12 +50,12 @@ class Group:
 
 
 class Job:
-    __slots__ = ("deadline", "done", "groups", "late", "left", "reply_room", "results", "writes")
+    __slots__ = ("began", "deadline", "done", "groups", "late", "left", "reply_room", "results", "writes")
 
     done: Callable[[list[Any]], None]
 
     def __init__(self, writes: bool, deadline: float) -> None:
-        self.writes, self.deadline = writes, deadline
+        self.writes, self.began, self.deadline = writes, monotonic(), deadline
         self.groups: dict[Partition, Group] = {}
         self.results: list[Any] = []
         """One for each step: Valkey's reply, an `Error`, or `PENDING`."""

@@ -47,6 +47,11 @@ class Lane:
         self._due = False
         self._nudge: asyncio.TimerHandle | None = None
 
+    @property
+    def stalled(self) -> bool:
+        """Whether a round has been out for longer than work alone explains."""
+        return bool(self._round) and self._dispatcher.now() - self._sent_at > WAIT_MS * 1000
+
     def wake(self, queue: Queue) -> None:
         self._ready[queue] = None
         if not (self._due or self._round):

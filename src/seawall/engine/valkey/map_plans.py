@@ -1,4 +1,4 @@
-"""The contract's operations on maps, as steps."""
+"""The contract's operations on maps and limiters, as steps."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -38,6 +38,7 @@ class MapPlans:
             ops.Increment: self._increment,
             ops.Expire: self._expire,
             ops.Clear: self._clear,
+            ops.Take: self._take,
         }
 
     def _get(self, job: Job, op: ops.Get, once: ops.Once | None) -> Plan:
@@ -110,6 +111,11 @@ class MapPlans:
         for partition in self._partitions:
             job.write(partition, b"clear", range(DATABASES) if op.db is None else [op.db], 0, once)
         return _NOTHING
+
+    def _take(self, job: Job, op: ops.Take, once: ops.Once | None) -> Plan:
+        partition = self._partitions[partition_of(op.limiter + op.caller)]
+        job.write(partition, b"take", (op.limiter, op.caller, op.charge, op.ceiling), len(op.caller), once)
+        return lambda replies: (bool(replies[0][0]), replies[0][1])
 
     def _check(self, keys: Sequence[bytes]) -> None:
         if self._dispatcher.unfit:

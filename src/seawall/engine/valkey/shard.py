@@ -59,6 +59,10 @@ class Shard:
         return self.reads.connection is not None and self.reads.connection.silence < QUIET_AFTER
 
     @property
+    def answered_lately(self) -> bool:
+        return not (self.reads.stalled or self.writes.stalled)
+
+    @property
     def trouble(self) -> str:
         """Why a call to it may be held up, if it may."""
         if not self.reads.connection:

@@ -15,6 +15,7 @@ from typing import Protocol, cast
 
 from seawall.errors import ProtocolError
 from seawall.feeds.link import Link
+from seawall.server.listener import HANDSHAKE_SECONDS
 from seawall.server.resp.port import MAX_BUFFERED, Port
 from seawall.wire import resp
 from seawall.wire.commands import CommandReader
@@ -61,6 +62,7 @@ class Connection(asyncio.Protocol):
         "_read_due",
         "_reading",
         "_reason",
+        "_stranger",
         "_timer",
         "_tls",
         "_transport",
@@ -95,6 +97,7 @@ class Connection(asyncio.Protocol):
         self._reading = True
         self._reason = ""  # why it is closing
         self._timer: asyncio.TimerHandle | None = None
+        self._stranger: asyncio.TimerHandle | None = None
         self.session = start_session(self)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -106,12 +109,26 @@ class Connection(asyncio.Protocol):
         peer = transport.get_extra_info("peername")
         self.address = f"{peer[0]}:{peer[1]}" if peer else "memory"
         self.port.connections.add(self)
+        self.port.room.arriving.discard(self)
         if self.port.stopping:
             self.cut_off("the node stopped")
+        elif self.port.needs_token:
+            self._stranger = asyncio.get_running_loop().call_later(HANDSHAKE_SECONDS, self._gave_no_token)
+
+    def recognise(self) -> None:
+        """It has given the token, or gone."""
+        if self._stranger:
+            self._stranger.cancel()
+            self._stranger = None
+
+    def _gave_no_token(self) -> None:
+        self.write(resp.error(f"NOAUTH no token was given in {HANDSHAKE_SECONDS:g} s"))
+        self.finish("it gave no token")
 
     def connection_lost(self, error: Exception | None) -> None:
         self._reason = self._reason or "its connection closed"
         self._arm(None)
+        self.recognise()
         self._drop_input()
         self.port.output -= self.outbox_size
         self._outbox, self.outbox_size = None, 0
@@ -165,7 +182,7 @@ class Connection(asyncio.Protocol):
     def put_back(self, commands: list[Command]) -> None:
         """Takes back commands that must wait for the session's answer to those before them."""
         if commands:
-            self._put_back = commands
+            self._put_back = commands + self._put_back if self._put_back else commands
             self._backlog = True
 
     def answer(self, frames: list[bytes]) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from seawall.engine import contract as ops
@@ -17,7 +18,7 @@ from seawall.node.holding import Waiter
 from seawall.server.resp.arguments import Refusal, integer
 from seawall.server.resp.connection import Connection
 from seawall.server.resp.native_feeds import NativeFeeds
-from seawall.server.resp.native_requests import READS, WRITES, MakeReply, number
+from seawall.server.resp.native_requests import READS, WRITES, MakeReply, number, take
 from seawall.wire import failures, resp
 from seawall.wire.limits import DATABASES, MAX_ARGUMENTS, MAX_KEY, MAX_REQUEST, MAX_TIMEOUT, MAX_VALUE
 from seawall.wire.names import shown
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 MAX_OPEN_REQUESTS = 50_000
 MAX_OPEN_BYTES = 2 * MAX_REQUEST
 _BEATS = 4
+_UNRATIONED = frozenset([b"SW.ACK", b"SW.PAUSE", b"SW.RESUME", b"SW.TAKE"])
 _BEHIND_AFTER = 1.0
 _PING, _BEHIND, _CUT_OFF = map(resp.push, ("ping", "behind", "cut-off"))
 
@@ -52,7 +54,9 @@ class NativeSession:
         self._floor = self._retired = 0
         self._timeout, self._timeout_text = MAX_TIMEOUT, b""  # of the requests in the batches being gathered
         self._open = self._open_bytes = 0  # requests taken and not yet answered
-        self._deferred: list[Command] = []  # those that wait for the outbox to empty
+        self._deferred: list[tuple[float, Command]] = []  # those that wait for the outbox to empty, and since when
+        self._marks: list[int] = []
+        self._cost = 0.0  # the seconds that a request has lately taken
         self._waiters: dict[int, Waiter] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._quiet_beats = 0
@@ -60,6 +64,7 @@ class NativeSession:
         self._timer = self._loop.call_later(silence / _BEATS, self._beat)
         self._signals: dict[bytes, Callable[..., None]] = {
             b"SW.PING": lambda: None,
+            b"SW.MARK": self._marks.append,
             b"SW.DONE": self._raise_floor,
             b"SW.BYE": self._bye,
             b"SW.CREDIT": self._feeds.credit,
@@ -76,7 +81,7 @@ class NativeSession:
         return bool(self._open)
 
     def received(self, commands: list[Command]) -> None:
-        reads, writes = _Batch(), _Batch()
+        reads, writes, began = _Batch(), _Batch(), monotonic()
         for command in commands:
             if signal := self._signals.get(command[0]):
                 self._signal(signal, command)
@@ -90,13 +95,29 @@ class NativeSession:
             if not self._connection.open:
                 break
         self._submit(reads, writes)
+        self._port.turns.requests += len(commands)
+        if self._marks:
+            self._port.turns.time(began, len(commands))
+            self._grant((monotonic() - began) / len(commands))
+
+    def _grant(self, cost: float) -> None:
+        self._cost = (self._cost + cost) / 2
+        window = self._node.strain.window(self._client, self._cost)
+        self._connection.send([resp.push("read", mark, window) for mark in self._marks])
+        self._marks.clear()
 
     def drained(self) -> None:
         if self._deferred:
             deferred, self._deferred = self._deferred, []
             self._open -= len(deferred)
-            self._open_bytes -= sum(sum(map(len, command)) for command in deferred)
-            self.received(deferred)
+            self._open_bytes -= sum(sum(map(len, command)) for _, command in deferred)
+            now, timely = monotonic(), []
+            for since, command in deferred:
+                if (left := int(command[2]) - int(1000 * (now - since))) > 0:
+                    timely.append([*command[:2], b"%d" % left, *command[3:]])
+                else:
+                    self._answer(int(command[1]), Overloaded("the connection's replies were not read in time"))
+            self.received(timely)
 
     def closed(self, reason: str) -> None:
         self._timer.cancel()
@@ -119,10 +140,13 @@ class NativeSession:
         if command[2] != self._timeout_text:
             self._set_timeout(command[2], reads, writes)
         if self._deferred or (self._connection.outbox_size and self._connection.backed_up):
-            self._deferred.append(command)
+            self._deferred.append((monotonic(), command))
             self._open += 1
             self._open_bytes += sum(map(len, command))
-        elif read := READS.get(name):
+            return
+        if self._port.rations and name not in _UNRATIONED:
+            self._port.rations.take(self._connection.address)
+        if read := READS.get(name):
             # After a write of the same read, it goes with that write, and so sees it.
             (writes if writes.used and not self._node.may_hold else reads).add(id, *read(self._db, command[3:]))
         elif write := WRITES.get(name):
@@ -132,6 +156,8 @@ class NativeSession:
             writes.used = True
             if self._node.may_hold:
                 self._write(writes.hand_over())
+        elif name == b"SW.TAKE":
+            writes.add(id, *take(command[3:]))
         elif request := self._feeds.requests.get(name):
             self._open += 1
             self._feeds.timeout = self._timeout

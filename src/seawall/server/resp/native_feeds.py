@@ -44,6 +44,7 @@ class NativeFeeds:
             b"SW.RESUME": lambda id, arguments: self._tell(Subscription.resume, arguments),
             b"SW.RECEIVERS": lambda id, arguments: self._receivers(arguments),
             b"SW.DURABLES": lambda id, arguments: self._durables(),
+            b"SW.HOT": lambda id, arguments: self._hot_spots(),
             b"SW.FORGET": lambda id, arguments: self._node.durables.remove(*exactly(2, arguments)),
         }
 
@@ -132,6 +133,9 @@ class NativeFeeds:
     async def _receivers(self, arguments: list[bytes]) -> bytes:
         node, after = exactly(2, arguments)
         return msgspec.json.encode(await self._node.roster.page(readable(node), number(after)))
+
+    async def _hot_spots(self) -> bytes:
+        return msgspec.json.encode(await self._node.heat.everywhere())
 
     async def _durables(self) -> bytes:
         return msgspec.json.encode(await self._node.durables.all())

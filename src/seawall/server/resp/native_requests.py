@@ -9,12 +9,13 @@ from seawall.errors import Invalid
 from seawall.server.resp import replies
 from seawall.server.resp.replies import Reply
 from seawall.wire import resp
-from seawall.wire.limits import MAX_KEY
+from seawall.wire.limits import MAX_CALLER, MAX_KEY, MAX_LIMITER_NAME
 from seawall.wire.names import SYSTEM_PREFIX, parse_position, prefix_of, shown
 from seawall.wire.records import Page
 
 SCAN_PLACES = 1000
 MAX_TTL = 2**53
+MAX_DEBT = 2**50
 
 MakeReply = Callable[[Any], Reply]
 Request = tuple[ops.Op, MakeReply]
@@ -112,6 +113,14 @@ def _publish(db: int, arguments: list[bytes]) -> Request:
 def _ack(db: int, arguments: list[bytes]) -> Request:
     topic, name, claim, position = exactly(4, arguments)
     return ops.SaveCursor(topic, name, number(claim), parse_position(position)[1]), resp.integer
+
+
+def take(arguments: list[bytes]) -> Request:
+    limiter, caller, charge, ceiling = exactly(4, arguments)
+    if not 0 < len(limiter) <= MAX_LIMITER_NAME or len(caller) > MAX_CALLER:
+        raise Invalid(f"a limiter's name has 1 to {MAX_LIMITER_NAME} bytes, and a caller's up to {MAX_CALLER}")
+    op = ops.Take(limiter, caller, number(charge, 1, MAX_DEBT), number(ceiling, 1, MAX_DEBT))
+    return op, lambda result: b"*2\r\n:%d\r\n:%d\r\n" % result
 
 
 READS: dict[bytes, Callable[[int, list[bytes]], Request]] = {

@@ -9,6 +9,9 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 from seawall.node.node import Node
+from seawall.server.descriptors import Room
+from seawall.server.rations import Rations
+from seawall.server.resp.turns import Turns
 from seawall.wire.parser import Parser
 
 if TYPE_CHECKING:
@@ -19,8 +22,9 @@ MAX_BUFFERED = 1024 * 1024 * 1024
 
 
 class Port:
-    def __init__(self, node: Node, token: str | None) -> None:
-        self.node = node
+    def __init__(self, node: Node, token: str | None, room: Room, rations: Rations | None) -> None:
+        self.node, self.room, self.rations = node, room, rations
+        self.turns = Turns(node.strain)
         self.parser = Parser()
         self.number = 0
         self.started = time.monotonic()

@@ -12,6 +12,7 @@ from typing import Any
 
 from seawall.engine.contract import Get, Op, Set
 from seawall.errors import Error, Overloaded
+from seawall.server.rations import Rations
 from seawall.server.resp import replies
 from seawall.server.resp.arguments import Refusal
 from seawall.server.resp.connection import Connection
@@ -44,6 +45,7 @@ class _Transaction:
 class RedisSession:
     __slots__ = (
         "_ops",
+        "_paid",
         "_plain",
         "_replies",
         "_subscriber",
@@ -66,6 +68,7 @@ class RedisSession:
         self.connection, self.port, self.node = connection, connection.port, connection.port.node
         self.id = next(self.port.ids)
         self.busy = self._writes = False
+        self._paid = 0  # how many of the commands put back are already counted against a rate
         self._ops: list[Op] = []
         self._replies: list[bytes | _Pending] = []
         self._subscriber: Subscriber | None = None
@@ -114,6 +117,8 @@ class RedisSession:
 
     def set_authenticated(self, authenticated: bool) -> None:
         self.authenticated = authenticated
+        if authenticated:
+            self.connection.recognise()
         self.connection.reader.max_request = MAX_REQUEST if authenticated else MAX_REQUEST_BEFORE_AUTH
 
     def reset(self) -> None:
@@ -145,6 +150,8 @@ class RedisSession:
 
     def received(self, commands: list[Command]) -> None:
         command = commands[0]
+        if self.port.rations and not (commands := self._ration(self.port.rations, commands)):
+            return
         if self.port.stopping:
             self._replies.append(replies.failure(Overloaded("the node is stopping", retry_after=1)) * len(commands))
         elif len(commands) > 1:
@@ -175,6 +182,25 @@ class RedisSession:
         if self._subscriber:
             self._subscriber.close(reason)
 
+    def _ration(self, rations: Rations, commands: list[Command]) -> list[Command]:
+        """Those that may run now. A refusal in the middle of a pipeline would leave it half done, so the rest wait."""
+        if self.port.stopping:
+            return commands
+        count, wait = self._paid, 0.0
+        if not count:
+            count, wait = rations.reserve(self.connection.address, len(commands), self.authenticated)
+        if wait:
+            self._put_back(commands, count)
+            self.busy = self.connection.holding = True
+            asyncio.get_running_loop().call_later(wait, self._finish, [])
+            return []
+        self._put_back(commands[count:], 0)
+        return commands[:count]
+
+    def _put_back(self, commands: list[Command], paid: int | None = None) -> None:
+        self._paid = len(commands) if paid is None else paid
+        self.connection.put_back(commands)
+
     def _plan_all(self, commands: list[Command]) -> None:
         planned = 0
         for name, group in groupby(commands, _name):
@@ -186,13 +212,13 @@ class RedisSession:
                 topics = [topic for command in same for topic in command[1:]]
                 self.subscriber().catch_up()
                 self.wait_for(self.subscriber().subscribe(topics), len(same))
-                self.connection.put_back(commands[planned + len(same) :])
+                self._put_back(commands[planned + len(same) :])
                 return
             for command in same:
                 taken = self._plan(command)
                 planned += taken
                 if not taken or self._task or self.connection.session is not self or not self.connection.open:
-                    self.connection.put_back(commands[planned:])
+                    self._put_back(commands[planned:])
                     return
 
     def _may_subscribe_as_one(self, run: list[Command]) -> bool:

@@ -1,0 +1,63 @@
+"""A polite no in HTTP: JSON for a program, and for a browser a page that tries again by itself."""
+
+import math
+import random
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from seawall.admission.rates import Rate, Verdict
+
+Headers = list[tuple[bytes, bytes]]
+
+PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<title>One moment, please</title>
+<body style="font: 1.1rem/1.5 system-ui, sans-serif; max-width: 32rem; margin: 20vh auto; padding: 0 1rem">
+<h1>One moment, please</h1>
+<p>{message}</p>
+</html>
+"""
+
+_CAUSES = {429: "You are sending requests too quickly.", 503: "The service is very busy."}
+
+
+class Refusal(NamedTuple):
+    status: int
+    headers: Headers
+    body: bytes
+
+
+def refusal(status: Literal[429, 503], wait: float, page: str | None, reloads: bool, rng: random.Random) -> Refusal:
+    """`page` is for a browser, which `reloads` only a GET: a reload would turn a form into one, and lose its data.
+
+    The caller is told to wait at least `wait`, and a random while more, so that those refused together return apart.
+    """
+    seconds = math.ceil(wait + rng.uniform(0, max(2, min(wait, 30) if status == 503 else wait / 10)))
+    headers = [(b"retry-after", b"%d" % seconds), (b"cache-control", b"no-store")]
+    if page is None:
+        kind = b"application/json"
+        error, message = "rate_limited" if status == 429 else "overloaded", f"{_CAUSES[status]} Nothing was done."
+        body = msgspec.json.encode({"error": error, "message": message, "retry_after": seconds})
+    else:
+        kind = b"text/html; charset=utf-8"
+        advice = "This page will try again in {} s." if reloads else "Nothing was done: go back and try again in {} s."
+        message = f"{_CAUSES[status]} {advice.format(seconds)}"
+        body = page.replace("{message}", message).replace("{retry_after}", str(seconds)).encode()
+        if reloads:
+            headers.append((b"refresh", b"%d" % seconds))
+    return Refusal(status, [*headers, (b"content-type", kind), (b"content-length", b"%d" % len(body))], body)
+
+
+def policy_header(rate: Rate) -> tuple[bytes, bytes]:
+    """Its window is whole seconds."""
+    window = math.ceil(rate.period)
+    return b"ratelimit-policy", b'"default";q=%d;w=%d' % (rate.calls * window / rate.period + 1e-6, window)
+
+
+def remaining_header(verdict: Verdict) -> tuple[bytes, bytes]:
+    seconds = verdict.reset_after if verdict.allowed else verdict.retry_after
+    return b"ratelimit", b'"default";r=%d;t=%d' % (verdict.remaining, math.ceil(seconds - 1e-6))

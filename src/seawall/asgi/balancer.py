@@ -1,0 +1,55 @@
+"""The gate's side of the handshake with a load balancer: its checks, and draining before a stop."""
+
+import asyncio
+import signal
+import threading
+from collections.abc import Callable
+from time import monotonic
+from types import FrameType
+from typing import Literal
+
+from seawall.admission.agent import OneLine
+from seawall.admission.readiness import Readiness, Report
+
+
+class Balancer:
+    def __init__(self, overloaded: Callable[[], bool], agent: tuple[str, int] | None) -> None:
+        self._readiness = Readiness()
+        self._overloaded, self._agent = overloaded, agent
+        self._listener: asyncio.Server | None = None
+        self._hooked = False
+
+    def report(self, checker: Literal["http", "agent"]) -> Report:
+        if not self._hooked:
+            self._hook()
+        return self._readiness.report(checker, monotonic(), self._overloaded())
+
+    async def start(self) -> None:
+        if self._agent:
+            (host, port), self._agent = self._agent, None
+            self._listener = await asyncio.get_running_loop().create_server(
+                lambda: OneLine(self.report("agent").for_agent()), host, port, reuse_port=True
+            )
+
+    def drain(self) -> float:
+        return self._readiness.drain(monotonic())
+
+    def close(self) -> None:
+        if self._listener:
+            self._listener.close()
+
+    def _hook(self) -> None:
+        """A server stops listening at SIGTERM, before its application hears of it, so the signal is passed on late."""
+        self._hooked = True
+        loop, theirs = asyncio.get_running_loop(), signal.getsignal(signal.SIGTERM)
+        if not callable(theirs) or threading.current_thread() is not threading.main_thread():
+            return
+
+        def terminated(number: int, frame: FrameType | None) -> None:
+            signal.signal(number, theirs)
+            if (delay := self.drain()) and loop.is_running():
+                loop.call_soon_threadsafe(loop.call_later, delay, theirs, number, None)
+            else:
+                theirs(number, frame)
+
+        signal.signal(signal.SIGTERM, terminated)

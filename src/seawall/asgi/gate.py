@@ -1,0 +1,199 @@
+"""`Gate`: ASGI middleware that refuses, quickly and politely, what the application could not finish in time."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Iterable
+from time import monotonic
+from typing import Literal
+
+import msgspec
+
+from seawall.admission.paths import Paths
+from seawall.admission.refusals import PAGE, Headers, Refusal, refusal
+from seawall.admission.turnstile import Turnstile
+from seawall.asgi.balancer import Balancer
+from seawall.asgi.callers import Callers
+from seawall.asgi.exchange import Exchange, patience_of
+from seawall.asgi.rationing import Key, Rationing
+from seawall.asgi.types import App, Message, Receive, Scope, Send, header
+from seawall.client.fabric import Fabric
+from seawall.errors import Invalid
+from seawall.wire.names import shown
+from seawall.wire.quantities import Duration, seconds
+
+log = logging.getLogger("seawall.gate")
+
+HEALTH_CHECKS = frozenset(["/health", "/healthz", "/livez", "/ping", "/ready", "/readyz"])
+LOG_EVERY = 10.0
+
+_jitter = random.SystemRandom()
+
+
+class GateStats(msgspec.Struct, frozen=True):
+    in_flight: int
+    waiting: int
+    admitted: int
+    refused: int
+    """With 503."""
+    rate_limited: int
+    overloaded: bool
+
+
+class Gate:
+    """With no arguments but the application, it adapts to what that can take. docs/gate.md explains the rest."""
+
+    def __init__(
+        self,
+        app: App,
+        *,
+        rate: str | None = None,
+        burst: int | None = None,
+        pace: Duration | None = None,
+        key: Key | None = None,
+        fabric: Fabric | str | None = None,
+        name: str = "gate",
+        trusted_proxies: str | Iterable[str] = (),
+        critical: str | Iterable[str] = (),
+        background: str | Iterable[str] = (),
+        streams: str | Iterable[str] = (),
+        page: str = PAGE,
+        ready: str | None = "/ready",
+        agent_port: int | None = None,
+        agent_host: str = "127.0.0.1",
+    ) -> None:
+        if rate is None and any(each is not None for each in (burst, pace, key, fabric)):
+            raise Invalid("burst, pace, key and fabric are about a limit for each caller: give its rate= too")
+        if not (key is None or callable(key)):
+            raise Invalid("key must be a function that takes a request's ASGI scope and names its caller")
+        if not (fabric is None or isinstance(fabric, Fabric | str)):
+            raise Invalid("fabric must be a URL, or what seawall.connect() returns")
+        if not (agent_port is None or (type(agent_port) is int and 0 < agent_port < 65536)):
+            raise Invalid(f"agent_port must be a port number, not {agent_port!r}")
+        if not isinstance(page, str):
+            raise Invalid("page must be the text of an HTML page")
+        self.app = app
+        callers, longest = Callers(trusted_proxies), 0 if pace is None else seconds(pace, "pace")
+        self._rationing = None if rate is None else Rationing(name, rate, burst, longest, key or callers, fabric)
+        self._critical, self._background = _prefixes(critical, "critical"), _prefixes(background, "background")
+        self._streams = _prefixes(streams, "streams")
+        self._page, self._ready = page, ready
+        self._balancer = Balancer(lambda: self.stats.overloaded, (agent_host, agent_port) if agent_port else None)
+        self._turnstile: Turnstile | None = None
+        self._paths = Paths()
+        self._rate_limited, self._logged_at = 0, -LOG_EVERY
+
+    @property
+    def stats(self) -> GateStats:
+        if not self._turnstile:
+            return GateStats(0, 0, 0, 0, 0, False)
+        gate = self._turnstile.gate
+        overloaded = gate.overloaded(monotonic())
+        return GateStats(gate.in_flight, gate.waiting, gate.admitted, gate.refused, self._rate_limited, overloaded)
+
+    async def drain(self) -> None:
+        """Tells the load balancer to send no more, and returns once it has had time to notice."""
+        await asyncio.sleep(self._balancer.drain())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] not in ("http", "websocket"):
+            await (self._lifespan if scope["type"] == "lifespan" else self.app)(scope, receive, send)
+            return
+        turnstile = self._turnstile
+        if not turnstile or turnstile.loop is not asyncio.get_running_loop():  # test clients bring a loop each
+            turnstile = self._turnstile = Turnstile()
+            self._paths = Paths()
+            await self._balancer.start()
+        path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
+        app, now = self.app, monotonic()
+        if path == self._ready and scope["type"] == "http":
+            app = self._answer_check
+        health_check = path in HEALTH_CHECKS or path == self._ready
+        folder = path + "/"
+
+        exchange = Exchange(turnstile, receive, send, [])
+        if self._rationing and not health_check:
+            patience = patience_of(scope) if self._rationing.paces else None
+            verdict, exchange.headers = await self._rationing.judge(scope, patience)
+            if verdict is not None and not verdict.allowed:
+                self._rate_limited += 1
+                await self._refuse(scope, send, 429, verdict.retry_after, exchange.headers)
+                return
+        if not folder.startswith(self._streams):
+            critical = health_check or folder.startswith(self._critical)
+            route = self._paths.route(path, scope.get("method") == "GET", critical, now)
+            exchange.permit = turnstile.enter(route)
+            if not exchange.permit:
+                await exchange.wait(scope, route, folder.startswith(self._background), monotonic() - now)
+                if not exchange.permit:
+                    if not exchange.left:
+                        await self._refuse(scope, send, 503, turnstile.gate.pressure, exchange.headers)
+                    return
+        try:
+            await app(scope, exchange.receive, exchange.send)
+        except asyncio.CancelledError:
+            exchange.finish(telling=False)
+            raise
+        finally:
+            exchange.finish()
+
+    async def _refuse(self, scope: Scope, send: Send, status: Literal[429, 503], wait: float, more: Headers) -> None:
+        if status == 503 and monotonic() - self._logged_at >= LOG_EVERY:
+            self._logged_at = monotonic()
+            log.warning("the application is overloaded, so requests are being refused: %s", self.stats)
+        page = self._page if b"text/html" in header(scope, b"accept") else None
+        answer = refusal(status, wait, page, scope.get("method") == "GET", _jitter)
+        if scope["type"] == "http":
+            await _respond(send, "http", answer, more)
+        elif "websocket.http.response" in (scope.get("extensions") or ()):
+            await _respond(send, "websocket.http", answer, more)
+        else:
+            await send({"type": "websocket.close", "code": 1013})
+
+    async def _answer_check(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """If the application has a check of its own at this path, that stands, until it is time to drain."""
+        report, theirs = self._balancer.report("http"), False
+
+        async def unless_missing(message: Message) -> None:
+            nonlocal theirs
+            theirs |= message.get("status", 404) != 404
+            if theirs:
+                await send(message)
+
+        if report.ready:
+            await self.app(scope, receive, unless_missing)
+        if not theirs:
+            body = msgspec.json.encode(report._asdict())
+            headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+            await _respond(send, "http", Refusal(200 if report.ready else 503, headers, body), [])
+
+    async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._balancer.start()
+        except OSError as error:
+            await receive()
+            await send({"type": "lifespan.startup.failed", "message": f"the gate cannot use its agent_port: {error}"})
+            return
+
+        async def closing_first(message: Message) -> None:
+            if message["type"].startswith("lifespan.shutdown"):
+                self._balancer.close()
+                if self._rationing:
+                    await self._rationing.close()
+            await send(message)
+
+        await self.app(scope, receive, closing_first)
+
+
+async def _respond(send: Send, kind: str, answer: Refusal, more: Headers) -> None:
+    await send({"type": f"{kind}.response.start", "status": answer.status, "headers": answer.headers + more})
+    await send({"type": f"{kind}.response.body", "body": answer.body})
+
+
+def _prefixes(paths: str | Iterable[str], what: str) -> tuple[str, ...]:
+    """Each ends in a slash, so that `/pay` covers `/pay/now` and not `/payroll`."""
+    paths = [paths] if isinstance(paths, str) else list(paths)
+    for path in paths:
+        if not isinstance(path, str) or not path.startswith("/") or "*" in path or "{" in path:
+            raise Invalid(f"{what}: {shown(str(path))} is not the start of a path, such as /checkout")
+    return tuple(path.rstrip("/") + "/" for path in paths)

@@ -1,0 +1,40 @@
+"""How many more requests may be sent before the node has read those ahead of them. docs/protocol.md has the exchange.
+
+It counts what is unread and not what is unanswered, so that calls held up by one feed or shard delay no others.
+"""
+
+from collections import deque
+
+FIRST = 64
+LASTS = 1.0
+
+
+class Window:
+    def __init__(self) -> None:
+        self.sent = 0
+        self._round_trip = 0.0
+        self._read = self._marked = 0
+        self._size, self._granted_at = FIRST, 0.0
+        self._marks: deque[float] = deque()
+
+    def room(self, now: float) -> int:
+        if self._size > FIRST and now - self._granted_at > LASTS and not self._marks:
+            self._size = FIRST  # others may have become busy since
+        return self._read + self._size - self.sent
+
+    def mark_due(self, now: float) -> bool:
+        """If so, `sent` is to go out as a mark."""
+        if 4 * (self.sent - self._marked) < self._size:
+            return False
+        self._marked = self.sent
+        self._marks.append(now)
+        return True
+
+    def granted(self, read: int, size: int, now: float) -> None:
+        self._read, self._size, self._granted_at = read, size, now
+        took = now - self._marks.popleft()
+        self._round_trip = max(took, self._round_trip + (took - self._round_trip) / 32)
+
+    def round_trip(self, now: float) -> float:
+        """About the longest that the node has lately taken to read a request."""
+        return max(self._round_trip, now - self._marks[0] if self._marks else 0)

@@ -1,0 +1,37 @@
+"""The debts under each shared limit. They are kept in memory only, and a restart forgives them."""
+
+from seawall.admission.buckets import MAX_SLOTS, Buckets
+from seawall.engine import contract as ops
+from seawall.engine.clock import Clock
+from seawall.errors import Overloaded
+from seawall.wire.limits import MIB
+
+MAX_LIMITERS = 10_000
+MAX_BYTES = 128 * MIB
+TIDY_EVERY = 10.0
+
+
+class Limiters:
+    def __init__(self, clock: Clock) -> None:
+        self._now = clock.now
+        self._by_name: dict[bytes, Buckets] = {}
+        self._size = 0
+        self._tidied_at = 0.0
+
+    def take(self, op: ops.Take) -> tuple[bool, int]:
+        if (buckets := self._by_name.get(op.limiter)) is None:
+            if len(self._by_name) >= MAX_LIMITERS:
+                raise Overloaded(f"the node has its limit of {MAX_LIMITERS:,} limiters in use", TIDY_EVERY)
+            buckets = self._by_name[op.limiter] = Buckets()
+            self._size += buckets.size
+        before = buckets.size
+        buckets.max_slots = MAX_SLOTS if self._size + before <= MAX_BYTES else 0
+        allowed, debt = buckets.take(op.caller, op.charge / 1e6, op.ceiling / 1e6, self._now() / 1e6)
+        self._size += buckets.size - before
+        return allowed, round(debt * 1e6)
+
+    def tidy(self) -> None:
+        if (now := self._now() / 1e6) - self._tidied_at >= TIDY_EVERY:
+            self._tidied_at = now
+            self._by_name = {name: buckets for name, buckets in self._by_name.items() if buckets.clear_at > now}
+            self._size = sum(buckets.size for buckets in self._by_name.values())

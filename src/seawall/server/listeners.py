@@ -1,0 +1,78 @@
+"""A node's ports: RESP, HTTP, and HAProxy's agent check."""
+
+import asyncio
+import contextlib
+import logging
+import ssl
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import Literal
+
+from seawall.admission.agent import OneLine
+from seawall.admission.readiness import Readiness, Report
+from seawall.server.listener import Listener, Service, bind
+from seawall.server.resp.port import Port
+from seawall.server.settings import Settings
+from seawall.server.web.connection import WebConnection, too_busy
+from seawall.wire import resp
+from seawall.wire.failures import NO_ROOM_TO_CONNECT
+
+log = logging.getLogger("seawall")
+
+
+class Listeners:
+    def __init__(
+        self, settings: Settings, tls: ssl.SSLContext | None, port: Port, connection: Callable[[], asyncio.Protocol]
+    ) -> None:
+        self.readiness = Readiness()
+        self._port, self._tls = port, tls
+        self._room = room = port.room
+        self._web: set[asyncio.Transport] = set()
+        no_room = partial(resp.error, NO_ROOM_TO_CONNECT)
+        kinds = {
+            "port": Service(tls, self._has_room, connection, no_room),
+            "http_port": Service(tls, self._has_room_for_check, self._web_connection, too_busy),
+            "agent_port": Service(None, self._has_room_for_check, self._agent, lambda: b"\n"),
+        }
+        self._all: dict[str, Listener] = {}
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.close)
+            for name, number in settings.ports.items():
+                sockets = bind(settings.host, number, f"--{name.replace('_', '-')}", settings.workers > 1)
+                self._all[name] = Listener(sockets, room, kinds[name])
+            undo.pop_all()
+        port.number = self._all["port"].port
+
+    def start(self, host: str) -> None:
+        for listener in self._all.values():
+            listener.start()
+        self._room.say_what_caps_it()
+        log.info(
+            "checks are answered at http%s://%s:%d/ready", "s" * bool(self._tls), host, self._all["http_port"].port
+        )
+
+    def close(self) -> None:
+        for listener in self._all.values():
+            listener.close()
+        for transport in list(self._web):
+            transport.close()
+
+    def _has_room(self) -> bool:
+        return len(self._port.connections) + len(self._room.arriving) < self._room.limit
+
+    def _has_room_for_check(self) -> bool:
+        """A full node must still say that it is up, or its balancer would drop the clients that it has."""
+        room = self._room
+        return len(self._port.connections) + len(self._web) + len(room.arriving) < room.limit + room.for_checks
+
+    def _agent(self) -> OneLine:
+        return OneLine(self._report("agent").for_agent())
+
+    def _web_connection(self) -> WebConnection:
+        return WebConnection(self._web, partial(self._report, "http"))
+
+    def _report(self, checker: Literal["http", "agent"]) -> Report:
+        node = self._port.node
+        overloaded = node.strain.overloaded or not self._has_room()
+        return self.readiness.report(checker, monotonic(), overloaded, node.peers.standing.cut_off)

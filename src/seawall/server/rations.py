@@ -1,0 +1,44 @@
+"""The operator's limits on requests, for each address and for the token. Each node keeps its own counts."""
+
+import math
+from time import monotonic
+
+from seawall.admission.addresses import caller_at
+from seawall.admission.buckets import Buckets
+from seawall.admission.rates import Rate
+from seawall.errors import Overloaded
+
+PACE_STEP = 0.02
+
+
+class Rations:
+    def __init__(self, address_rate: Rate | None, token_rate: Rate | None) -> None:
+        rates = {"address": address_rate, "token": token_rate}
+        self._limits = [(whose, rate, Buckets()) for whose, rate in rates.items() if rate]
+
+    def __bool__(self) -> bool:
+        return bool(self._limits)
+
+    def take(self, address: str) -> None:
+        """Counts one request, or raises `Overloaded` and counts nothing."""
+        now, callers = monotonic(), _callers(address)
+        for whose, rate, buckets in self._limits:
+            if (wait := buckets.debt(callers[whose], now) + rate.interval - rate.period) > 1e-7:
+                raise Overloaded(f"this {whose} is limited to {rate}: nothing was done", wait + 0.001)
+        for whose, rate, buckets in self._limits:
+            buckets.take(callers[whose], rate.interval, math.inf, now)
+
+    def reserve(self, address: str, wanted: int, has_token: bool) -> tuple[int, float]:
+        """Counts some of the requests. Returns how many, and how long they must first wait."""
+        now, callers, count, wait = monotonic(), _callers(address), wanted, 0.0
+        limits = [limit for limit in self._limits if has_token or limit[0] != "token"]
+        for whose, rate, buckets in limits:
+            room = max(rate.period - buckets.debt(callers[whose], now), min(PACE_STEP, rate.period))
+            count = min(count, max(1, int(room / rate.interval + 1e-3)))
+        for whose, rate, buckets in limits:
+            wait = max(wait, buckets.take(callers[whose], count * rate.interval, math.inf, now)[1] - rate.period)
+        return count, wait if wait > 1e-6 else 0.0
+
+
+def _callers(address: str) -> dict[str, str]:
+    return {"address": caller_at(address.rpartition(":")[0]), "token": ""}

@@ -1,0 +1,27 @@
+"""A shared limit without `await`."""
+
+from seawall.admission.rates import Verdict
+from seawall.client.limiter import Key, Ledger
+from seawall.sync.runner import Runner
+from seawall.wire.quantities import Duration
+
+
+class Limiter:
+    def __init__(self, runner: Runner, name: str, rate: str, burst: int | None) -> None:
+        Ledger(name, rate, burst, None)  # refuses a bad name or rate now
+        self.name = name
+        self._runner, self._rate, self._burst = runner, rate, burst
+
+    def check(self, key: Key = "", *, cost: int = 1) -> Verdict:
+        worker = self._runner.worker
+        return worker.call(
+            lambda: worker.fabric.limiter(self.name, self._rate, burst=self._burst).check(key, cost=cost)
+        )
+
+    def wait(self, key: Key = "", *, cost: int = 1, timeout: Duration | None = None) -> None:
+        worker = self._runner.worker
+        worker.call(
+            lambda: worker.fabric.limiter(self.name, self._rate, burst=self._burst).wait(
+                key, cost=cost, timeout=timeout
+            )
+        )

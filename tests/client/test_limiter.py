@@ -1,0 +1,95 @@
+import asyncio
+import signal
+
+import pytest
+
+import seawall
+from seawall import Invalid, Overloaded
+from seawall.client import limiter as limiter_module
+from tests.support.proxy import Proxy
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """A busy machine must not look like an outage."""
+    monkeypatch.setattr(limiter_module, "PATIENCE", 30)
+
+
+@pytest.mark.parametrize("engine", ["embedded", "valkey"])
+async def test_clients_share_each_callers_count(start_node, request, engine, patient):
+    flags = ("--engine", request.getfixturevalue("cluster_url")) if engine == "valkey" else ()
+    first = start_node(*flags)
+    second = start_node(*flags) if flags else first
+    async with seawall.connect(first.url) as one, seawall.connect(second.url) as two:
+        limiters = [fabric.limiter("api", "100/day", burst=20) for fabric in (one, two)]
+        verdicts = await asyncio.gather(*(limiter.check("ann") for limiter in limiters * 30))
+        assert sorted(verdict.remaining for verdict in verdicts if verdict) == list(range(20))
+        assert all(800 < verdict.retry_after <= 864 and not verdict.local for verdict in verdicts if not verdict)
+        assert (await limiters[0].check("bob", cost=5)).remaining == 15
+        assert await one.limiter("other", "1/day").check("ann")
+        assert [bool(await one.limiter("l", "1/day").check("x" * 999 + end)) for end in "aba"] == [True, True, False]
+
+
+async def test_a_caller_who_is_over_the_limit_costs_no_trip(node, patient):
+    async with Proxy(node.port) as proxy, seawall.connect(proxy.url) as fabric:
+        limiter = fabric.limiter("api", "1/h")
+        assert await limiter.check(7)
+        node.process.send_signal(signal.SIGSTOP)
+        refused = await asyncio.wait_for(limiter.check(7), 5)
+        node.process.send_signal(signal.SIGCONT)
+        assert not refused and not refused.local
+
+
+@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL])
+async def test_in_an_outage_it_limits_alone_from_what_it_knew_and_then_shares_again(node, fault):
+    async with seawall.connect(node.url) as fabric:
+        limiter = fabric.limiter("api", "3/h")
+        await limiter.check("ann")
+        node.process.send_signal(fault)
+        verdicts = [await limiter.check("ann") for _ in range(3)]
+        assert [verdict.allowed for verdict in verdicts] == [True, True, False] and verdicts[-1].local
+        node.kill()
+        await asyncio.to_thread(node.start)
+
+        async def shared():
+            return not (await limiter.check("bob")).local
+
+        await until(shared)
+
+
+async def test_waiting_spaces_calls_and_refuses_at_once_a_turn_that_is_too_far_off(fabric, patient):
+    limiter, loop = fabric.limiter("mail", "20/s"), asyncio.get_running_loop()
+    start = loop.time()
+    await asyncio.gather(*(limiter.wait() for _ in range(5)))
+    assert loop.time() - start > 0.19
+    hourly = fabric.limiter("hourly", "1/h")
+    await hourly.wait()
+    with pytest.raises(Overloaded, match="hourly") as caught:
+        await hourly.wait(timeout=60)
+    assert 3500 < caught.value.retry_after <= 3540
+
+
+async def test_wrong_arguments_are_named(fabric):
+    with pytest.raises(Invalid, match="'often' is not a rate"):
+        fabric.limiter("api", "often")
+    with pytest.raises(Invalid, match="cost must be"):
+        await fabric.limiter("api", "5/s").check("a", cost=6)
+    with pytest.raises(Invalid, match="not by NoneType"):
+        await fabric.limiter("api", "5/s").check(None)
+
+
+def test_it_works_without_await(patient):
+    with seawall.sync.connect("memory://") as fabric:
+        fabric.limiter("api", "2/h").wait("a")
+        assert [fabric.limiter("api", "2/h").check("a").allowed for _ in range(2)] == [True, False]
+
+
+@pytest.mark.parametrize("kind", ["key", "limiter"])
+async def test_what_takes_most_of_the_traffic_is_reported_as_hot_and_the_rest_is_served(fabric, kind, patient):
+    prices, limiter = fabric.map("prices"), fabric.limiter("api", "1000000/s")
+    hot = prices.get if kind == "key" else limiter.check
+    calls = [hot("AAPL") if n % 10 else prices.incr(f"cold{n}") for n in range(5000)]
+    assert (await asyncio.gather(*calls))[::10] == [1] * 500
+    (spot,) = await fabric.hot_spots()
+    assert (spot.kind, spot.name) == (kind, "prices:AAPL" if kind == "key" else "api") and spot.share > 0.7
