@@ -26,7 +26,7 @@ def world(request):
 def test_overload_is_refused_quickly_while_the_service_stays_busy_and_prompt(world, size, mean, spread):
     capacity = size / mean
     start = max(3, 25 * mean)
-    stop = start + max(20 * mean, 1500 / capacity)
+    stop = start + max(50 * mean, 1500 / capacity)
     world.offer("a", Pool(size, SPREADS[spread](mean)), 4 * capacity)
     world.run(stop + 15 * mean + 1)
     served = [each.took for each in world.between(start, stop) if each.served]

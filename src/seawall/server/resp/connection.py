@@ -26,6 +26,7 @@ from seawall.wire.parser import Command
 MAX_OUTBOX = 32 * MIB
 """Past this much in unsent replies, a connection's requests wait."""
 
+MAX_BATCH = 256 * KIB
 STUCK_SECONDS = 30
 LINGER_SECONDS = 2
 UNSENT_IN_KERNEL = 128 * KIB
@@ -212,9 +213,7 @@ class Connection(asyncio.Protocol):
         if not commands and self.reader.read_again:
             commands = self.reader.read(b"")
         elif not commands and self._unread and not self.reader.failure:
-            data = self._unread.popleft()
-            self._unread_size -= len(data)
-            commands = self.reader.read(data)
+            commands = self.reader.read(self._take_unread(self._unread))
         if commands:
             self.session.received(commands)
         self._after_partial_read()
@@ -228,6 +227,16 @@ class Connection(asyncio.Protocol):
             self._read_later()
         elif self._ended:
             self.finish("its connection closed")
+
+    def _take_unread(self, unread: deque[bytes]) -> bytes:
+        """Several reads' worth: one comes each turn while a batch takes two, so singly they would pile up."""
+        pieces = [unread.popleft()]
+        size = len(pieces[0])
+        while unread and size + len(unread[0]) <= MAX_BATCH:
+            pieces.append(unread.popleft())
+            size += len(pieces[-1])
+        self._unread_size -= size
+        return b"".join(pieces)
 
     def _keep(self, data: bytes) -> None:
         if self._reason or self.reader.failure:
