@@ -6,7 +6,8 @@ import random
 from collections import deque
 from typing import NamedTuple
 
-from seawall.admission.gate import Gate, Route, Waiter
+from seawall.admission.gate import Gate
+from seawall.admission.lanes import Route, Waiter
 
 
 class Outcome(NamedTuple):
@@ -31,7 +32,7 @@ class World:
         self._events, self._order, self._check_due = [], itertools.count(), False
 
     def offer(self, name, pool, rate, start=0.0, stop=1e9, critical=False, background=False):
-        route = Route(critical)
+        route = Route("critical" if critical else "usual")
 
         def arrive():
             if self.now < stop:

@@ -83,3 +83,10 @@ def test_the_weight_ramps_up_eases_under_overload_and_a_drain_waits_only_for_a_b
     assert lines[13] == b"up 98%\n" and lines[-1] == b"up 75%\n"
     assert readiness.drain(159.5) == 1.75 and readiness.report("agent", 160, False).for_agent() == b"drain\n"
     assert readiness.drain(200) == Readiness().drain(0) == 0
+
+
+def test_two_balancers_that_check_in_step_each_get_time_to_notice():
+    readiness = Readiness()
+    for now in (1, 1.05, 3, 3.05, 5, 5.05):
+        readiness.report("http", now, False)
+    assert 6 < readiness.drain(6.9) <= 7

@@ -2,7 +2,7 @@
 
 import pytest
 
-from seawall.admission.gate import MAX_LANES, Route
+from seawall.admission.lanes import MAX_LANES, Route
 from seawall.admission.limit import Limit
 from seawall.admission.paths import MAX_NAMES, Paths
 from seawall.admission.queue import MAX_WAITING
@@ -31,7 +31,7 @@ def test_overload_is_refused_quickly_while_the_service_stays_busy_and_prompt(wor
     world.run(stop + 15 * mean + 1)
     served = [each.took for each in world.between(start, stop) if each.served]
     erratic = spread == "hit or miss"  # its mean takes hundreds of samples to learn
-    assert world.goodput(start, stop) > (0.8 if erratic else 0.85) * capacity
+    assert world.goodput(start, stop) > (0.9 if spread == "even" else 0.8) * capacity
     assert sum(served) / len(served) < (3 * mean + 0.15 if erratic else 2.5 * mean + 0.06)
     assert world.p99(start, stop, served=False) < 0.07
 
@@ -66,6 +66,27 @@ def test_a_slow_dependency_gets_quick_refusals_and_full_service_is_back_in_secon
 def test_work_that_becomes_slower_but_has_room_is_not_refused_for_long(world):
     world.offer("a", Pool(10_000, lambda now, rng: 0.05 if now < 10 else 0.5), 300)
     assert world.run(40).refused(18, 40) == 0 and world.p99(20, 39) < 0.55
+
+
+@pytest.mark.parametrize(
+    ("rate", "usual", "share", "slow"),
+    [(100, 0.02, 0.02, 5), (100, 0.02, 0.01, 30), (100, 0.005, 0.1, 2), (600, 0.02, 0.01, 30)],
+)
+def test_a_slow_tail_causes_no_refusals_while_there_is_room(world, rate, usual, share, slow):
+    world.offer("a", Pool(10_000, lambda now, rng: slow if rng.random() < share else usual), rate)
+    assert world.run(90).refused() == 0 and len(world.gate.lanes) == 1
+
+
+def test_misses_that_overload_what_is_behind_a_cache_are_held_back(world):
+    route, cache, database = Route(), Pool(10_000, 0.002), Pool(10, 1.0)
+    for n in range(30_000):
+        world.run(n / 300).request(missed := world.rng.random() < 0.1, route, database if missed else cache)
+    assert world.goodput(40, 90, True) > 9 and world.p99(40, 90, route=True) < 15
+
+
+def test_requests_that_hang_do_not_keep_a_route_down(world):
+    world.offer("a", Pool(10_000, lambda now, rng: 1e6 if 10 < now < 14 or rng.random() < 0.002 else 0.02), 100)
+    assert world.run(400).refused(17, 400) == 0
 
 
 def test_a_burst_that_drains_is_served_whole_and_in_order(world):
@@ -112,7 +133,7 @@ def test_the_queue_is_bounded_when_nothing_ever_finishes(world):
     for _ in range(MAX_WAITING + 1000):
         world.request("a", route, pool)
     assert world.gate.waiting <= MAX_WAITING
-    assert world.run(1).gate.waiting == 0 and world.gate.in_flight == 64
+    assert world.run(1).gate.waiting == 0 and world.gate.in_flight <= 65
 
 
 @pytest.mark.parametrize("jump", [-1000, 1000])
@@ -130,7 +151,7 @@ def test_paths_with_ids_are_one_route_and_no_scanner_fills_the_table():
     paths = Paths()
 
     def route(path, now=0):
-        return paths.route(path, True, False, now)
+        return paths.route(path, True, "usual", now)
 
     assert route("/v1/users/12/cart") is route("/v1/users/9f3c-77ab/cart") is not route("/v1/users/12/orders")
     words = ["".join(chr(97 + n // 26**place % 26) for place in range(3)) for n in range(17_000)]

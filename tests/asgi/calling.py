@@ -59,7 +59,7 @@ class App:
                 break
         if path == "/hold":
             await self.go.wait()
-        await send({"type": "http.response.start", "status": 404 if path == "/ready" else 200, "headers": []})
+        await send({"type": "http.response.start", "status": 400 if path == "/ready" else 200, "headers": []})
         if path == "/stream":
             await self.go.wait()
         await send({"type": "http.response.body", "body": body})

@@ -47,7 +47,8 @@ async def test_a_form_is_never_reloaded_and_the_page_can_be_replaced(app):
 
 async def test_a_standing_queue_is_refused_while_other_routes_and_health_checks_are_served(app):
     gate = await filled(app)
-    assert (await Call(gate, "/hold")).status == 503 and gate.stats.overloaded
+    *_, last = [Call(gate, "/hold") for _ in range(10)]
+    assert (await last).status == 503 and gate.stats.overloaded
     assert [(await Call(gate, path)).status for path in ("/healthz", "/other")] == [200, 200]
     assert (await Call(gate, "/ready")).json["state"] == "starting"
     app.go.set()
@@ -63,6 +64,35 @@ async def test_a_caller_who_left_gets_no_work_and_one_who_waited_keeps_its_body(
     await until(stays.inbox.empty)
     app.go.set()
     assert (await stays).text == "ab" and len(app.seen) == INITIAL + 1
+
+
+async def test_a_body_is_whole_behind_a_middleware_that_cannot_be_interrupted(app):
+    gate, reading = await filled(app), asyncio.Event()
+
+    async def middleware(scope, receive, send):
+        async def slowly():
+            message = await receive()
+            reading.set()
+            await until(lambda: len(app.seen) > INITIAL)
+            return message
+
+        await gate(scope, slowly, send)
+
+    call = Call(middleware, "/hold", body=[b"a", b"b"])
+    await reading.wait()
+    app.go.set()
+    assert (await call).text == "ab"
+
+
+async def test_bodies_that_come_late_and_together_still_keep_to_the_limit(app):
+    gate = Gate(app)
+    calls = [Call(gate, "/hold", body=()) for _ in range(100)]
+    await until(lambda: len(app.seen) == 100 and gate.stats.in_flight == 0)
+    for call in calls:
+        call.inbox.put_nowait({"type": "http.request", "body": b"x", "more_body": False})
+    await until(lambda: (gate.stats.in_flight, gate.stats.waiting) == (INITIAL, 100 - INITIAL))
+    app.go.set()
+    assert {call.text for call in await asyncio.gather(*calls)} == {"x"} and gate.stats.admitted == 100
 
 
 async def test_failures_and_cancellations_give_their_permits_back(app):
@@ -120,6 +150,18 @@ async def test_pacing_spaces_a_callers_requests_and_refuses_those_that_would_wai
     start = loop.time()
     calls = await asyncio.gather(*(Call(gate) for _ in range(5)))
     assert [call.status for call in calls] == [200, 200, 200, 429, 429] and loop.time() - start > 0.99
+
+
+async def test_a_caller_who_leaves_while_it_is_paced_gets_no_work(app):
+    gate = Gate(app, rate="1/min", pace=100)
+    await Call(gate)
+    (call := Call(gate)).inbox.put_nowait({"type": "http.disconnect"})
+    assert (await call).sent == [] and len(app.seen) == 1
+
+
+def test_a_gate_with_a_fabric_serves_one_loop_after_another(node):
+    gate = Gate(App(), rate="2/h", fabric=node.url)
+    assert [asyncio.run(statuses(gate, 1)) for _ in range(3)] == [[200], [200], [429]]
 
 
 async def test_gates_share_a_limit_through_a_fabric_and_limit_alone_while_it_is_away(app, node):

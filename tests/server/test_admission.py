@@ -36,9 +36,7 @@ async def test_a_full_node_says_so_in_each_protocol_and_still_answers_checks(sta
         with pytest.raises(Overloaded, match="as many connections"):
             await seawall.connect(node.url)
         assert get(node.http_port, "/ready")[0] == 200
-        with contextlib.ExitStack() as stack:
-            last = [stack.enter_context(connected(node.http_port)) for _ in range(100)][-1]
-            assert everything(last).startswith(b"HTTP/1.1 503") and "refusing connections" in node.log
+        assert "refusing connections" in node.log
 
     def has_room():
         with connected(node.port) as sock:
@@ -49,8 +47,9 @@ async def test_a_full_node_says_so_in_each_protocol_and_still_answers_checks(sta
 
 
 def test_with_few_descriptors_it_says_so_refuses_a_mob_politely_and_keeps_writing(tmp_path):
-    port, log = free_port(), tmp_path / "log"
-    command = ["sh", "-c", 'ulimit -Sn 64 && ulimit -Hn 150 && exec "$@"', "sh", *SEAWALL, "serve", "--http-port", "0"]
+    port, http_port, log = free_port(), free_port(), tmp_path / "log"
+    command = ["sh", "-c", 'ulimit -Sn 64 && ulimit -Hn 150 && exec "$@"', "sh", *SEAWALL, "serve"]
+    command += ["--http-port", str(http_port)]
     with log.open("w") as out, contextlib.ExitStack() as stack:
         process = subprocess.Popen([*command, "--port", str(port)], cwd=tmp_path, stderr=out, env=environment())
         stack.callback(process.wait)
@@ -60,6 +59,9 @@ def test_with_few_descriptors_it_says_so_refuses_a_mob_politely_and_keeps_writin
         for sock in mob[:100]:
             sock.sendall(b"SET k v\r\n")
         assert [sock.recv(99) for sock in mob] == [b"+OK\r\n"] * 100 + [b"-ERR max number of clients reached\r\n"] * 300
+        assert get(http_port, "/ready")[0] == 200
+        last = [stack.enter_context(connected(http_port)) for _ in range(30)][-1]
+        assert last.recv(999).startswith(b"HTTP/1.1 503")
     assert "allows 150 open files, so the node takes at most 100 connections" in log.read_text()
 
 
@@ -90,18 +92,20 @@ def test_the_http_port_answers_whatever_it_is_sent(node, request_, status):
         assert sock.recv(999).startswith(b"HTTP/1.1 %d" % status)
 
 
-def test_it_ramps_up_and_keeps_serving_while_its_balancer_is_told_to_drain(start_node):
-    node = start_node("--agent-port", agent := free_port())
+@pytest.mark.parametrize("workers", [1, 2])
+def test_it_ramps_up_and_keeps_serving_while_its_balancer_is_told_to_drain(start_node, request, workers):
+    flags = ("--workers", workers, "--engine", request.getfixturevalue("standalone_url")) if workers > 1 else ()
+    node = start_node("--agent-port", agent := free_port(), *flags)
 
     def agent_says():
         with connected(agent) as sock:
             return everything(sock)
 
     assert agent_says() == b"up ready 10%\n"
-    wait_until(lambda: json.loads(get(node.http_port, "/ready")[1])["weight"] >= 25)
+    wait_until(lambda: json.loads(get(node.http_port, "/ready")[1])["weight"] >= 35)
     assert agent_says().startswith(b"up ")
     node.process.send_signal(signal.SIGTERM)
-    wait_until(lambda: "while the load balancer notices" in node.log)
+    wait_until(lambda: node.log.count("while the load balancer notices") == workers)
     assert agent_says() == b"drain\n" and get(node.http_port, "/ready")[0] == 503
     assert redis.Redis("127.0.0.1", node.port).set("k", "v")
     assert node.stop() == 0
@@ -123,6 +127,16 @@ def test_past_its_rate_a_redis_pipeline_is_slowed_and_never_refused(start_node):
     for _ in range(200):
         pipeline.incr("n").execute_command("SELECT", 0)
     assert pipeline.execute()[::2] == list(range(1, 201)) and time.monotonic() - start > 0.95
+
+
+async def test_a_pipeline_behind_its_auth_is_paced_too_and_leaves_room_for_others(start_node):
+    node = start_node("--token", "t", "--token-rate", "20/h")
+    async with seawall.connect(node.url, token="t") as fabric:
+        with connected(node.port) as sock:
+            sock.sendall(b"AUTH t\r\n" + b"INCR n\r\n" * 500)
+            with sock.makefile("rb") as replies:
+                assert [replies.readline() for _ in range(2)] == [b"+OK\r\n", b":1\r\n"]
+            assert await fabric.map().get("n") <= 10
 
 
 async def test_calls_that_a_busy_node_could_not_take_in_time_are_refused_with_nothing_done(node):

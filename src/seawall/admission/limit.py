@@ -112,6 +112,10 @@ class Limit:
         self.baseline, self._spread, self.probe = 0.0, 0.0, None
         self._new_window()
 
+    def include(self, seconds: float) -> None:
+        """Slower requests that were set apart are to be counted from now on, and make this the usual time."""
+        self.baseline, self._recent = max(self.baseline, seconds), max(self._recent, seconds)
+
     def _new_window(self) -> None:
         self._window = Sample()
         self._time = self._area = 0.0
@@ -135,7 +139,7 @@ class Limit:
         error = math.sqrt(spread / window.count)
         # A probe holds requests back, so below the limit it takes a clear change from the recent past to start one.
         bar = 1.25 * tolerated if self.pressed else max(1.25 * tolerated, 2 * (self._recent or math.inf))
-        swollen = mean > bar * (1 + 3 * error)
+        swollen = mean > bar * (1 + 3 * error) and (self.pressed or self.in_flight > INITIAL / 4)
         if window.count < self._samples_needed(spread) and not swollen:
             return
         busy, rate, pressed = self._area / self._time, window.count / self._time, self.pressed
@@ -156,7 +160,8 @@ class Limit:
 
         if swollen or (pressed and self.value < 0.7 * self._highest):
             # Either there is a queue, or the work has become slower. Only with less in flight can they be told apart.
-            self._start_probe(min(max(high * tolerated, busy / 5), 0.8 * busy), mean, low, self.value, suspect=True)
+            least = busy / 5 if balance < 0.7 or spread < 0.3 else PROBE_DEPTH * busy  # an erratic mean may mislead
+            self._start_probe(min(max(high * tolerated, least), 0.8 * busy), mean, low, self.value, suspect=True)
         elif flat and self._flat_windows > 1 and balance > 0.8:
             self._set(max(self.value, low * tolerated, GROWTH * low * mean))
         elif pressed and not flat and balance > 0.7 and now >= self._probe_at:
@@ -184,12 +189,14 @@ class Limit:
         if not done.count or not (idle or stragglers or done.count >= probe.size):
             return
         seconds = max(1e-6, (done.total + ages) / (done.count + probe.open))
+        # To take the baseline too low would refuse what there is room for, so doubt counts upward.
+        likely = seconds * (1 + math.sqrt(max(done.spread, self._spread) / done.count))
         if not probe.above:
             self.baseline, self._spread, value = seconds, done.spread, probe.usual
         elif idle:
             value = probe.usual or probe.rate * self._tolerated()
         elif probe.suspect and seconds <= min(1.2 * self._tolerated(), 0.85 * probe.above):
-            self.baseline, self._flat_windows = min(self.baseline, seconds), -1
+            self.baseline, self._flat_windows = min(self.baseline, likely), -1
             value = max(probe.rate, self.value / seconds) * self._tolerated()
         elif self.value > 1 and (probe.suspect or seconds < 0.82 * probe.above):
             level = min(self.value - 1, PROBE_DEPTH * self.value)
@@ -199,7 +206,7 @@ class Limit:
             slower = bool(probe.usual) and seconds > self._tolerated()
             pause = PROBE_PAUSE if seconds < 1.3 * self.baseline else PROBE_PAUSE / 3  # a rise is checked sooner
             self._probe_at = now + pause * max(0.4, seconds * (1 + probe.size / self.value))
-            self.baseline, self._flat_windows = seconds, 1 if slower else -1
+            self.baseline, self._flat_windows = likely, 1 if slower else -1
             self._spread += (done.spread - self._spread) / 2
             value = max(max(probe.rate, self.value / seconds) * self._tolerated(), probe.usual * slower)
         self._set(value)

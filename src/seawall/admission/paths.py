@@ -5,7 +5,7 @@ A segment that looks like an id, or has too many siblings to be a fixed name, st
 
 import re
 
-from seawall.admission.gate import Route
+from seawall.admission.lanes import Rank, Route
 
 DEPTH, MAX_SIBLINGS, MAX_NAMES = 5, 64, 1024
 FORGET_AFTER = 60.0
@@ -15,12 +15,12 @@ _LIKE_AN_ID = re.compile(r"\d+$|(?=.*\d).{5}|.{33}", re.DOTALL)
 
 class Paths:
     def __init__(self) -> None:
-        self._routes: dict[tuple[str, bool, bool], Route] = {}
+        self._routes: dict[tuple[str, bool, Rank], Route] = {}
         self._children: dict[str, set[str]] = {}
         self._names = 0
         self._crowded_since: float | None = None
 
-    def route(self, path: str, reads: bool, critical: bool, now: float) -> Route:
+    def route(self, path: str, reads: bool, rank: Rank, now: float) -> Route:
         if self._crowded_since is not None and now - self._crowded_since > FORGET_AFTER:
             # A scanner's paths must not keep out real ones for good. The busy ones are soon learnt again.
             self._routes = {key: route for key, route in self._routes.items() if now - route.sorted_at < FORGET_AFTER}
@@ -30,8 +30,8 @@ class Paths:
             if segment not in self._children.get(shape, ()) and not self._learn(shape, segment, now):
                 segment = "*"
             shape += "/" + segment
-        key = shape, reads, critical
-        return self._routes.get(key) or self._routes.setdefault(key, Route(critical))
+        key = shape, reads, rank
+        return self._routes.get(key) or self._routes.setdefault(key, Route(rank))
 
     def _learn(self, parent: str, segment: str, now: float) -> bool:
         if _LIKE_AN_ID.match(segment):

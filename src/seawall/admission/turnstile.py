@@ -8,7 +8,8 @@ loop has turned a few times with no new request.
 import asyncio
 from time import monotonic, thread_time
 
-from seawall.admission.gate import Gate, Permit, Route, Waiter
+from seawall.admission.gate import Gate
+from seawall.admission.lanes import Permit, Route, Waiter
 
 WORK_BETWEEN_LOOKS = 0.001
 QUIET_TURNS = 7
@@ -68,7 +69,7 @@ class Turnstile:
             now = monotonic()
             self._note_cost(now)
             self._starting, self._started_at = permit.route, now
-            self.gate.postpone(permit, now)
+            permit.lane.postpone(permit, now)
         return permit
 
     def withdraw(self, waiter: Waiter) -> None:
@@ -76,10 +77,14 @@ class Turnstile:
         if not waiter.answer.done():
             waiter.answer.set_result(None)
 
-    def resume(self, route: Route) -> Permit:
-        """For a request that gave its permit back while it waited for its caller."""
-        self.gate.admitted -= 1
-        return self.gate.force(route, monotonic())
+    def rejoin(self, route: Route) -> Waiter:
+        """For a request that gave its permit back while it waited for its caller. It is never refused."""
+        waiter = Waiter(route, monotonic())
+        waiter.answer = self.loop.create_future()
+        self.gate.come_back(waiter)
+        if not self._looking:
+            self._look(waiter.since)
+        return waiter
 
     def leave(self, permit: Permit, telling: bool = True) -> None:
         now = monotonic()

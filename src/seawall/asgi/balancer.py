@@ -17,7 +17,7 @@ class Balancer:
         self._readiness = Readiness()
         self._overloaded, self._agent = overloaded, agent
         self._listener: asyncio.Server | None = None
-        self._hooked = False
+        self._hooked = self._started = False
 
     def report(self, checker: Literal["http", "agent"]) -> Report:
         if not self._hooked:
@@ -25,8 +25,8 @@ class Balancer:
         return self._readiness.report(checker, monotonic(), self._overloaded())
 
     async def start(self) -> None:
-        if self._agent:
-            (host, port), self._agent = self._agent, None
+        if self._agent and not self._started:
+            (host, port), self._started = self._agent, True
             self._listener = await asyncio.get_running_loop().create_server(
                 lambda: OneLine(self.report("agent").for_agent()), host, port, reuse_port=True
             )
@@ -35,6 +35,7 @@ class Balancer:
         return self._readiness.drain(monotonic())
 
     def close(self) -> None:
+        self._started = False
         if self._listener:
             self._listener.close()
 

@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 from collections import deque
+from collections.abc import Callable
 
-from seawall.admission.gate import Permit, Route, Waiter
+from seawall.admission.lanes import Permit, Route
 from seawall.admission.refusals import Headers
 from seawall.admission.turnstile import Turnstile
 from seawall.asgi.types import Message, Receive, Scope, Send, header
@@ -17,80 +18,111 @@ _STARTS = "http.response.start", "websocket.accept", "websocket.http.response.st
 
 
 class Exchange:
-    __slots__ = ("_ahead", "_answered", "_more_body", "_receive", "_send", "_turnstile", "headers", "left", "permit")
+    permit: Permit | None = None
+    left = False
+    """The caller went away while the request waited."""
+    _ahead: deque[Message] | None = None
+    _listener: asyncio.Task[None] | None = None
+    _on_leaving: Callable[[], None] | None = None  # set while it waits
+    _set_aside: Route | None = None
+    _more_body, _answered = True, False
 
-    def __init__(self, turnstile: Turnstile, receive: Receive, send: Send, headers: Headers) -> None:
-        self.permit: Permit | None = None
-        self.left = False
-        """The caller went away while the request waited."""
-        self.headers = headers
+    def __init__(self, turnstile: Turnstile, scope: Scope, receive: Receive, send: Send) -> None:
+        self.headers: Headers = []
         """To add to the response."""
-        self._turnstile, self._receive, self._send = turnstile, receive, send
-        self._ahead: deque[Message] | None = None
-        self._more_body, self._answered = True, False
+        self._turnstile, self._scope, self._receive, self._send = turnstile, scope, receive, send
 
-    async def wait(self, scope: Scope, route: Route, background: bool, waited: float) -> None:
+    async def delay(self, seconds: float) -> None:
+        """Ends early if the caller leaves."""
+        gone = asyncio.Event()
+        self._on_leaving = gone.set
+        self._start_listening()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(gone.wait(), seconds)
+        self._on_leaving = None
+
+    async def wait(self, route: Route, background: bool, waited: float) -> None:
         """Until it has a permit, is refused, or its caller has no more use for an answer."""
-        turnstile = self._turnstile
+        turnstile, timers = self._turnstile, []
         waiter, long = turnstile.join(route, background)
-        pending: list[asyncio.TimerHandle | asyncio.Task[None]] = []
-
-        def listen() -> None:
-            pending.append(asyncio.create_task(self._listen(waiter)))
-
+        self._on_leaving = lambda: turnstile.withdraw(waiter)
         if long:
-            if (patience := patience_of(scope)) is not None:
-                pending.append(turnstile.loop.call_later(patience - waited, turnstile.withdraw, waiter))
-            if not header(scope, b"expect"):  # to listen would tell it to send its body
-                pending.append(turnstile.loop.call_later(LISTEN_AFTER, listen))
+            timers.append(turnstile.loop.call_later(LISTEN_AFTER, self._start_listening))
+            if (patience := patience_of(self._scope)) is not None:
+                timers.append(turnstile.loop.call_later(patience - waited, turnstile.withdraw, waiter))
         try:
             self.permit = await turnstile.wait(waiter)
         finally:
-            for each in pending:
-                each.cancel()
-
-    def release(self, telling: bool = True) -> None:
-        if permit := self.permit:
-            self.permit = None
-            self._turnstile.leave(permit, telling)
+            self._on_leaving = None
+            for timer in timers:
+                timer.cancel()
 
     async def receive(self) -> Message:
-        if self._ahead:
-            message = self._ahead.popleft()
-        elif self._more_body and (permit := self.permit):
-            timer = self._turnstile.loop.call_later(SLOW_UPLOAD, self.release, False)
-            try:
-                message = await self._receive()
-            finally:
-                timer.cancel()
-                if not (self.permit or self._answered):
-                    self.permit = self._turnstile.resume(permit.route)
-        else:
-            message = await self._receive()
+        upload = self._more_body and self.permit and self._turnstile.loop.call_later(SLOW_UPLOAD, self._step_aside)
+        try:
+            if self._listener and not self._ahead:  # to cancel it could lose what a middleware has read for it
+                await asyncio.wait([listener := self._listener])
+                self._listener = None
+                listener.result()
+            message = self._ahead.popleft() if self._ahead else await self._receive()
+        finally:
+            if upload:
+                upload.cancel()
         self._more_body = message.get("more_body", False)
+        if self._set_aside and not (self._more_body or self._answered):
+            self._ahead = deque([message, *(self._ahead or ())])
+            self.permit = await self._turnstile.wait(self._turnstile.rejoin(self._set_aside))
+            self._set_aside = None
+            if self._answered:
+                self._release(False)
+            return self._ahead.popleft()
         return message
 
     async def send(self, message: Message) -> None:
         if not self._answered:
-            self.finish()
+            self._answered = True
+            self._release(True)
         if self.headers and message["type"] in _STARTS:
             message = {**message, "headers": [*message.get("headers", ()), *self.headers]}
         await self._send(message)
 
     def finish(self, telling: bool = True) -> None:
         self._answered = True
-        self.release(telling)
+        self._release(telling)
+        if self._listener:
+            self._listener.cancel()
 
-    async def _listen(self, waiter: Waiter) -> None:
-        self._ahead, size = deque(), 0
-        while size < MAX_READ_AHEAD:
+    def _release(self, telling: bool) -> None:
+        if permit := self.permit:
+            self.permit = None
+            self._turnstile.leave(permit, telling)
+
+    def _step_aside(self) -> None:
+        self._set_aside = self.permit.route if self.permit else None
+        self._release(False)
+
+    def _start_listening(self) -> None:
+        if (not self._listener or self._listener.done()) and not header(
+            self._scope, b"expect"
+        ):  # it would be told to send
+            self._listener = asyncio.create_task(self._listen())
+
+    async def _listen(self) -> None:
+        """Reads ahead while the request waits, since that is the only way to hear that its caller has left."""
+        size = sum(len(message.get("body", b"")) for message in self._ahead or ())
+        while self._on_leaving and size < MAX_READ_AHEAD:
             message = await self._receive()
+            self._ahead = self._ahead or deque()
             self._ahead.append(message)
             size += len(message.get("body", b"")) + 200
             if message["type"].endswith(".disconnect"):
-                self.left = True
-                self._turnstile.withdraw(waiter)
+                self._note_leaving()
                 return
+
+    def _note_leaving(self) -> None:
+        if self._on_leaving:
+            self.left = True
+            self._on_leaving()
 
 
 def patience_of(scope: Scope) -> float | None:

@@ -9,12 +9,14 @@ from typing import Literal
 
 import msgspec
 
+from seawall.admission.lanes import Rank
 from seawall.admission.paths import Paths
+from seawall.admission.readiness import Report
 from seawall.admission.refusals import PAGE, Headers, Refusal, refusal
 from seawall.admission.turnstile import Turnstile
 from seawall.asgi.balancer import Balancer
 from seawall.asgi.callers import Callers
-from seawall.asgi.exchange import Exchange, patience_of
+from seawall.asgi.exchange import Exchange
 from seawall.asgi.rationing import Key, Rationing
 from seawall.asgi.types import App, Message, Receive, Scope, Send, header
 from seawall.client.fabric import Fabric
@@ -104,38 +106,44 @@ class Gate:
             turnstile = self._turnstile = Turnstile()
             self._paths = Paths()
             await self._balancer.start()
-        path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
-        app, now = self.app, monotonic()
-        if path == self._ready and scope["type"] == "http":
-            app = self._answer_check
-        health_check = path in HEALTH_CHECKS or path == self._ready
-        folder = path + "/"
-
-        exchange = Exchange(turnstile, receive, send, [])
-        if self._rationing and not health_check:
-            patience = patience_of(scope) if self._rationing.paces else None
-            verdict, exchange.headers = await self._rationing.judge(scope, patience)
-            if verdict is not None and not verdict.allowed:
-                self._rate_limited += 1
-                await self._refuse(scope, send, 429, verdict.retry_after, exchange.headers)
-                return
-        if not folder.startswith(self._streams):
-            critical = health_check or folder.startswith(self._critical)
-            route = self._paths.route(path, scope.get("method") == "GET", critical, now)
-            exchange.permit = turnstile.enter(route)
-            if not exchange.permit:
-                await exchange.wait(scope, route, folder.startswith(self._background), monotonic() - now)
-                if not exchange.permit:
-                    if not exchange.left:
-                        await self._refuse(scope, send, 503, turnstile.gate.pressure, exchange.headers)
-                    return
+        exchange = Exchange(turnstile, scope, receive, send)
         try:
-            await app(scope, exchange.receive, exchange.send)
+            await self._serve(scope, exchange, turnstile, send)
         except asyncio.CancelledError:
             exchange.finish(telling=False)
             raise
         finally:
             exchange.finish()
+
+    async def _serve(self, scope: Scope, exchange: Exchange, turnstile: Turnstile, send: Send) -> None:
+        now, method, folder = monotonic(), scope.get("method"), scope["path"] + "/"
+        if (root := scope.get("root_path", "").rstrip("/")) and folder.startswith(root + "/"):
+            folder = folder[len(root) :]
+        path = folder[:-1]
+        check = (path in HEALTH_CHECKS or path == self._ready) and method in ("GET", "HEAD", "OPTIONS")
+        asks_if_ready = check and path == self._ready
+        if self._rationing and not check and (verdict := await self._rationing.judge(scope, exchange)) is not None:
+            if not verdict.allowed:
+                self._rate_limited += 1
+                await self._refuse(scope, send, 429, verdict.retry_after, exchange.headers)
+            if exchange.left or not verdict.allowed:
+                return
+        if not folder.startswith(self._streams):
+            rank: Rank = "check" if check else "critical" if folder.startswith(self._critical) else "usual"
+            route = self._paths.route(path, method == "GET", rank, now)
+            exchange.permit = turnstile.enter(route)
+            if not exchange.permit:
+                await exchange.wait(route, folder.startswith(self._background), monotonic() - now)
+                if exchange.left:
+                    exchange.finish(telling=False)
+                    return
+                if not exchange.permit:
+                    if asks_if_ready:
+                        await _report(send, self._balancer.report("http"))
+                    else:
+                        await self._refuse(scope, send, 503, turnstile.gate.pressure, exchange.headers)
+                    return
+        await (self._answer_check if asks_if_ready else self.app)(scope, exchange.receive, exchange.send)
 
     async def _refuse(self, scope: Scope, send: Send, status: Literal[429, 503], wait: float, more: Headers) -> None:
         if status == 503 and monotonic() - self._logged_at >= LOG_EVERY:
@@ -151,21 +159,22 @@ class Gate:
             await send({"type": "websocket.close", "code": 1013})
 
     async def _answer_check(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """If the application has a check of its own at this path, that stands, until it is time to drain."""
+        """If the application has a check of its own at this path, that stands, until it is time to drain.
+
+        A 3xx or 4xx is no such check, but the application's way with an unknown path, host or caller.
+        """
         report, theirs = self._balancer.report("http"), False
 
         async def unless_missing(message: Message) -> None:
             nonlocal theirs
-            theirs |= message.get("status", 404) != 404
+            theirs |= not 300 <= message.get("status", 404) < 500
             if theirs:
                 await send(message)
 
         if report.ready:
             await self.app(scope, receive, unless_missing)
         if not theirs:
-            body = msgspec.json.encode(report._asdict())
-            headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-            await _respond(send, "http", Refusal(200 if report.ready else 503, headers, body), [])
+            await _report(send, report)
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -183,6 +192,12 @@ class Gate:
             await send(message)
 
         await self.app(scope, receive, closing_first)
+
+
+async def _report(send: Send, report: Report) -> None:
+    body = msgspec.json.encode(report._asdict())
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    await _respond(send, "http", Refusal(200 if report.ready else 503, headers, body), [])
 
 
 async def _respond(send: Send, kind: str, answer: Refusal, more: Headers) -> None:

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from time import monotonic
 
 from seawall.admission.rates import Verdict
-from seawall.admission.refusals import Headers, policy_header, remaining_header
+from seawall.admission.refusals import policy_header, remaining_header
+from seawall.asgi.exchange import Exchange, patience_of
 from seawall.asgi.types import Scope
 from seawall.client.fabric import Fabric, connect
 from seawall.client.limiter import Ledger
+from seawall.client.session import Session
 from seawall.errors import Error
 
 log = logging.getLogger("seawall.gate")
@@ -23,38 +25,44 @@ Key = Callable[[Scope], str | bytes | int | None]
 
 class Rationing:
     def __init__(self, name: str, rate: str, burst: int | None, pace: float, key: Key, fabric: Fabric | str | None):
-        self._fabric = fabric = connect(fabric) if isinstance(fabric, str) else fabric
-        self._ledger = Ledger(name, rate, 1 if pace and burst is None else burst, fabric.session if fabric else None)
+        self._url = fabric if isinstance(fabric, str) else None
+        self._fabric = connect(fabric) if isinstance(fabric, str) else fabric
+        self._ledger = Ledger(name, rate, 1 if pace and burst is None else burst, self._session if fabric else None)
         self._key, self._pace, self._paced = key, pace, 0
         self._policy = policy_header(self._ledger.rate)
         self._opening: asyncio.Task[None] | None = None
 
-    async def judge(self, scope: Scope, patience: float | None) -> tuple[Verdict | None, Headers]:
+    async def judge(self, scope: Scope, exchange: Exchange) -> Verdict | None:
         """Takes as long as the request is paced for. There is no verdict on a caller that has no key."""
         if (caller := self._key(scope)) is None:
-            return None, []
+            return None
+        if self._url and self._opening and self._opening.get_loop() is not asyncio.get_running_loop():
+            self._fabric, self._opening = connect(self._url), None
         if self._fabric and not self._opening and not self._fabric.session():
             self._opening = asyncio.create_task(self._open(self._fabric))
             await asyncio.wait([self._opening], timeout=FIRST_WAIT)
-        longest = min(self._pace, patience or self._pace) if self._paced < MAX_PACED else 0
+        longest = self._pace and min(self._pace, patience_of(scope) or self._pace) * (self._paced < MAX_PACED)
         verdict, delay = await self._ledger.take(caller, 1, longest, self._ledger.burst)
+        exchange.headers = [self._policy, remaining_header(verdict)]
         if delay:
             self._paced += 1
             try:
-                await asyncio.sleep(delay)
+                await exchange.delay(delay)
             finally:
                 self._paced -= 1
-        return verdict, [self._policy, remaining_header(verdict)]
-
-    @property
-    def paces(self) -> bool:
-        return self._pace > 0
+        return verdict
 
     async def close(self) -> None:
         """Closes the fabric only if it was opened here."""
-        if self._opening and self._fabric:
+        if self._opening and self._fabric and self._opening.get_loop() is asyncio.get_running_loop():
             self._opening.cancel()
             await self._fabric.close()
+            if self._url:
+                self._fabric, self._opening = connect(self._url), None
+
+    def _session(self) -> Session | None:
+        session = self._fabric and self._fabric.session()
+        return session if session and session.loop is asyncio.get_running_loop() else None
 
     @staticmethod
     async def _open(fabric: Fabric) -> None:

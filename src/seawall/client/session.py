@@ -1,6 +1,6 @@
 """A client's requests and feeds, carried over one connection after another.
 
-Requests made in one turn of the loop go out in one write. One that is unanswered when the connection is lost is sent
+Requests made in one turn of the loop go out together. One that is unanswered when the connection is lost is sent
 again with the same id, by which the node applies it once. Every request ends by its deadline, and its error says
 whether anything may have been done.
 """
@@ -32,6 +32,7 @@ MAX_SENT = 40_000
 MAX_SENT_BYTES = MAX_REQUEST
 _WRITE_BYTES = 256 * 1024
 _TIMER_SLACK = 0.01
+_HEAD_START = 32  # so many go to an idle node at once, and it works on them while the rest are made
 _BUSY = "the node is too busy to take the call in time: nothing was done"
 
 Arguments = Sequence[bytes | str | int]
@@ -128,7 +129,10 @@ class Session:
 
     def call(self, name: bytes, arguments: Arguments, writes: bool, timeout: Duration | None) -> asyncio.Future[Any]:
         limit = self.timeout if timeout is None else checked_timeout(timeout)
-        return self.request(name, arguments, writes, monotonic() + limit).answer
+        answer = self.request(name, arguments, writes, monotonic() + limit).answer
+        if len(self._unsent) == _HEAD_START and not self._sent:
+            self.can_write()
+        return answer
 
     def request(self, name: bytes, arguments: Arguments, writes: bool, deadline: float) -> Request:
         if self.closed:

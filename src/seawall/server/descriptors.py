@@ -27,10 +27,11 @@ class Room:
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._files = MOST_FILES if files == resource.RLIM_INFINITY else min(files, MOST_FILES)
         kept = min(512, self._files // 3)
-        self.limit = min(wanted or MOST_FILES, self._files - kept)
+        self.sockets = self._files - kept
+        self.limit = min(wanted or MOST_FILES, self.sockets)
         self.for_checks, self.for_refusals = kept // 8, kept // 4
         self.arriving: set[object] = set()
-        """The sockets that were accepted, and then their protocols, until they are connected."""
+        """The RESP port's sockets that were accepted, and then their protocols, until they are connected."""
         self.refusing = 0
         self._wanted = wanted
 

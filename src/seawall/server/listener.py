@@ -56,6 +56,7 @@ def bind(host: str, port: int, flag: str, shared: bool) -> list[socket.socket]:
 
 class Service(NamedTuple):
     tls: ssl.SSLContext | None
+    arriving: set[object]
     has_room: Callable[[], bool]
     protocol: Callable[[], asyncio.Protocol]
     refusal: Callable[[], bytes]
@@ -84,7 +85,7 @@ class Listener:
     def __init__(self, sockets: list[socket.socket], room: Room, service: Service) -> None:
         self.port: int = sockets[0].getsockname()[1]
         self._sockets, self._room = sockets, room
-        self._tls, self._has_room, self._protocol, self._refusal = service
+        self._tls, self._arriving, self._has_room, self._protocol, self._refusal = service
         self._loop = asyncio.get_running_loop()
         self._accepted: deque[socket.socket] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -124,7 +125,7 @@ class Listener:
             if not self._has_room():
                 self._refuse(sock)
                 continue
-            self._room.arriving.add(sock)
+            self._arriving.add(sock)
             self._accepted.append(sock)
             if len(self._accepted) == 1:
                 self._loop.call_soon(self._set_up_some)
@@ -136,7 +137,7 @@ class Listener:
             self._loop.call_soon(self._set_up_some)
 
     async def _serve(self, sock: socket.socket) -> None:
-        arriving, protocol = self._room.arriving, self._protocol()
+        arriving, protocol = self._arriving, self._protocol()
         arriving.remove(sock)
         arriving.add(protocol)
         try:

@@ -23,17 +23,23 @@ log = logging.getLogger("seawall")
 
 class Listeners:
     def __init__(
-        self, settings: Settings, tls: ssl.SSLContext | None, port: Port, connection: Callable[[], asyncio.Protocol]
+        self,
+        settings: Settings,
+        tls: ssl.SSLContext | None,
+        port: Port,
+        connection: Callable[[], asyncio.Protocol],
+        readiness: Readiness,
     ) -> None:
-        self.readiness = Readiness()
+        self._readiness = readiness
         self._port, self._tls = port, tls
         self._room = room = port.room
         self._web: set[asyncio.Transport] = set()
+        self._checks_arriving: set[object] = set()
         no_room = partial(resp.error, NO_ROOM_TO_CONNECT)
         kinds = {
-            "port": Service(tls, self._has_room, connection, no_room),
-            "http_port": Service(tls, self._has_room_for_check, self._web_connection, too_busy),
-            "agent_port": Service(None, self._has_room_for_check, self._agent, lambda: b"\n"),
+            "port": Service(tls, room.arriving, self._has_room, connection, no_room),
+            "http_port": Service(tls, self._checks_arriving, self._has_room_for_check, self._web_connection, too_busy),
+            "agent_port": Service(None, self._checks_arriving, self._has_room_for_check, self._agent, lambda: b"\n"),
         }
         self._all: dict[str, Listener] = {}
         with contextlib.ExitStack() as undo:
@@ -58,13 +64,16 @@ class Listeners:
         for transport in list(self._web):
             transport.close()
 
+    def _sockets(self) -> int:
+        return len(self._port.connections) + len(self._room.arriving) + len(self._web) + len(self._checks_arriving)
+
     def _has_room(self) -> bool:
-        return len(self._port.connections) + len(self._room.arriving) < self._room.limit
+        room = self._room
+        return len(self._port.connections) + len(room.arriving) < room.limit and self._sockets() < room.sockets
 
     def _has_room_for_check(self) -> bool:
         """A full node must still say that it is up, or its balancer would drop the clients that it has."""
-        room = self._room
-        return len(self._port.connections) + len(self._web) + len(room.arriving) < room.limit + room.for_checks
+        return self._sockets() < self._room.sockets + self._room.for_checks
 
     def _agent(self) -> OneLine:
         return OneLine(self._report("agent").for_agent())
@@ -75,4 +84,4 @@ class Listeners:
     def _report(self, checker: Literal["http", "agent"]) -> Report:
         node = self._port.node
         overloaded = node.strain.overloaded or not self._has_room()
-        return self.readiness.report(checker, monotonic(), overloaded, node.peers.standing.cut_off)
+        return self._readiness.report(checker, monotonic(), overloaded, node.peers.standing.cut_off)

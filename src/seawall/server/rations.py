@@ -30,14 +30,20 @@ class Rations:
 
     def reserve(self, address: str, wanted: int, has_token: bool) -> tuple[int, float]:
         """Counts some of the requests. Returns how many, and how long they must first wait."""
-        now, callers, count, wait = monotonic(), _callers(address), wanted, 0.0
+        now, callers, wait = monotonic(), _callers(address), 0.0
+        count = wanted if has_token else 1  # the next may be behind an AUTH
         limits = [limit for limit in self._limits if has_token or limit[0] != "token"]
         for whose, rate, buckets in limits:
-            room = max(rate.period - buckets.debt(callers[whose], now), min(PACE_STEP, rate.period))
+            room = max(_paced_above(rate) - buckets.debt(callers[whose], now), min(PACE_STEP, rate.period / 4))
             count = min(count, max(1, int(room / rate.interval + 1e-3)))
         for whose, rate, buckets in limits:
-            wait = max(wait, buckets.take(callers[whose], count * rate.interval, math.inf, now)[1] - rate.period)
+            wait = max(wait, buckets.take(callers[whose], count * rate.interval, math.inf, now)[1] - _paced_above(rate))
         return count, wait if wait > 1e-6 else 0.0
+
+
+def _paced_above(rate: Rate) -> float:
+    """Half of the burst, or a pipeline would keep the debt at its ceiling and leave nothing for Python clients."""
+    return max(rate.interval, rate.period / 2)
 
 
 def _callers(address: str) -> dict[str, str]:

@@ -3,8 +3,8 @@
 import asyncio
 import socket
 import ssl
-import time
 
+from seawall.admission.readiness import Readiness
 from seawall.engine.contract import Engine
 from seawall.errors import Invalid
 from seawall.feeds.terms import Thresholds
@@ -39,19 +39,15 @@ class Server:
         if self._webhook:
             self.node.alerts.listeners.append(self._webhook.post)
 
-    async def listen(self) -> str:
+    async def listen(self, readiness: Readiness) -> str:
         """Returns the URL at which clients reach the node."""
         host = self._settings.host
-        self._listeners = Listeners(self._settings, self._tls, self.port, self._connection)
+        self._listeners = Listeners(self._settings, self._tls, self.port, self._connection, readiness)
         name = f"[{host}]" if ":" in host else host
         self.node.peers.address = f"{socket.gethostname() if host in ('0.0.0.0', '::') else name}:{self.port.number}"
         await self.node.peers.join()
         self._listeners.start(name)
         return f"{'seawalls' if self._tls else 'seawall'}://{name}:{self.port.number}"
-
-    def drain(self) -> float:
-        """Tells the load balancer to send no more. Returns how long it needs to notice."""
-        return self._listeners.readiness.drain(time.monotonic()) if self._listeners else 0.0
 
     async def adopt(self, sock: socket.socket) -> None:
         """Serves a socket that is already connected."""

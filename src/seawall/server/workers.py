@@ -10,6 +10,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from seawall.admission.readiness import SHARED_TIMES, Readiness
 from seawall.errors import Error
 from seawall.server import running
 from seawall.server.listener import bind
@@ -28,9 +29,9 @@ class _Stopped(BaseException):
 
 
 class Worker:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, checks: Any) -> None:
         self._news, theirs = _context.Pipe(duplex=False)
-        self.process = _context.Process(target=_work, args=(settings, theirs))
+        self.process = _context.Process(target=_work, args=(settings, checks, theirs))
         self.process.start()
         self.started = time.monotonic()
         theirs.close()
@@ -50,24 +51,25 @@ class Worker:
 def run(settings: Settings, on_listening: Callable[[str], None]) -> None:
     """Replaces a worker that dies. Returns once a signal has stopped them all."""
     workers: list[Worker] = []
+    checks = _context.RawArray("d", SHARED_TIMES)
     for number in running.STOP_SIGNALS:
         signal.signal(number, _stop)
     with contextlib.ExitStack() as held, contextlib.suppress(_Stopped):
         settings = _reserve(settings, held)
         try:
-            workers.append(Worker(settings))
+            workers.append(Worker(settings, checks))
             url = workers[0].url()  # alone, since it may have to make the fabric
             for _ in range(settings.workers - 1):
-                workers.append(Worker(settings))
+                workers.append(Worker(settings, checks))
             for worker in workers[1:]:
                 worker.url()
             on_listening(url)
-            _supervise(settings, workers)
+            _supervise(settings, checks, workers)
         finally:
             _stop_all(workers)
 
 
-def _supervise(settings: Settings, workers: list[Worker]) -> None:
+def _supervise(settings: Settings, checks: Any, workers: list[Worker]) -> None:
     pause = 0.0
     while True:
         wait([worker.process.sentinel for worker in workers])
@@ -78,7 +80,7 @@ def _supervise(settings: Settings, workers: list[Worker]) -> None:
                 )
                 pause = min(2 * pause + 0.1, MAX_PAUSE) if time.monotonic() - worker.started < MAX_PAUSE else 0
                 time.sleep(pause)
-                workers[place] = Worker(settings)
+                workers[place] = Worker(settings, checks)
                 try:
                     workers[place].url()
                 except Error as error:
@@ -90,10 +92,13 @@ def _stop(number: int, frame: object) -> None:
 
 
 def _stop_all(workers: list[Worker]) -> None:
+    def pass_on(*signalled: object) -> None:
+        for worker in workers:
+            worker.process.terminate()
+
     for number in running.STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    for worker in workers:
-        worker.process.terminate()
+        signal.signal(number, pass_on)
+    pass_on()
     deadline = time.monotonic() + STOP_SECONDS
     for worker in workers:
         worker.process.join(max(0, deadline - time.monotonic()))
@@ -113,11 +118,11 @@ def _reserve(settings: Settings, held: contextlib.ExitStack) -> Settings:
     return dataclasses.replace(settings, **numbers)
 
 
-def _work(settings: Settings, news: Connection) -> None:
+def _work(settings: Settings, checks: Any, news: Connection) -> None:
     running.start_logging(settings)
     supervisor = multiprocessing.parent_process()
     assert supervisor
     try:
-        running.run(settings, news.send, supervisor.sentinel)
+        running.run(settings, news.send, supervisor.sentinel, Readiness(checks))
     except Error as error:
         news.send(error)
