@@ -32,7 +32,6 @@ MAX_SENT = 40_000
 MAX_SENT_BYTES = MAX_REQUEST
 _WRITE_BYTES = 256 * 1024
 _TIMER_SLACK = 0.01
-_HEAD_START = 32  # so many go to an idle node at once, and it works on them while the rest are made
 _BUSY = "the node is too busy to take the call in time: nothing was done"
 
 Arguments = Sequence[bytes | str | int]
@@ -129,12 +128,10 @@ class Session:
 
     def call(self, name: bytes, arguments: Arguments, writes: bool, timeout: Duration | None) -> asyncio.Future[Any]:
         limit = self.timeout if timeout is None else checked_timeout(timeout)
-        answer = self.request(name, arguments, writes, monotonic() + limit).answer
-        if len(self._unsent) == _HEAD_START and not self._sent:
-            self.can_write()
-        return answer
+        now = monotonic()
+        return self.request(name, arguments, writes, now + limit, now).answer
 
-    def request(self, name: bytes, arguments: Arguments, writes: bool, deadline: float) -> Request:
+    def request(self, name: bytes, arguments: Arguments, writes: bool, deadline: float, now: float = 0) -> Request:
         if self.closed:
             raise Closed("the fabric is closed")
         if len(self._open) >= MAX_WAITING:
@@ -144,7 +141,7 @@ class Session:
         request.name, request.arguments, request.writes, request.deadline = name, arguments, writes, deadline
         request.answer = self.loop.create_future()
         request.sends = request.size = 0
-        request.since, request.on_reply = monotonic(), None
+        request.since, request.on_reply = now or monotonic(), None
         if self._held and self._hopeless(request):
             request.answer.set_exception(Overloaded(_BUSY, backoff.delay(0, deadline - request.since) + 0.1))
             return request
