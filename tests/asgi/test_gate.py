@@ -95,6 +95,19 @@ async def test_bodies_that_come_late_and_together_still_keep_to_the_limit(app):
     assert {call.text for call in await asyncio.gather(*calls)} == {"x"} and gate.stats.admitted == 100
 
 
+async def test_an_upload_that_trickles_gives_up_its_place(app):
+    gate = Gate(app)
+    call = Call(gate, "/upload", body=())
+
+    def one_more_piece():
+        call.inbox.put_nowait({"type": "http.request", "body": b"x", "more_body": True})
+        return app.seen and gate.stats.in_flight == 0
+
+    await until(one_more_piece)
+    call.inbox.put_nowait({"type": "http.request", "body": b"!", "more_body": False})
+    assert (await call).text.endswith("x!")
+
+
 async def test_failures_and_cancellations_give_their_permits_back(app):
     gate = Gate(app)
     failures = await asyncio.gather(*(Call(gate, "/raise") for _ in range(200)), return_exceptions=True)

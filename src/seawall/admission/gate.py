@@ -98,8 +98,8 @@ class Gate:
                 yield waiter
 
     def _next(self, lane: Lane, now: float) -> Waiter | None:
-        if lane.full:
-            return lane.queue.pop() if lane.stuck(now) else None
+        if lane.full and not lane.stuck(now):
+            return None
         while lane.returning:
             if not (waiter := lane.returning.popleft()).gone:
                 self.admitted -= 1

@@ -172,6 +172,8 @@ class Lane:
             lane.limit.count(now, sign * route.in_flight)
             lane.began += sign * route.began
         self.queue.move(lambda waiter: waiter.route is route, other.queue)
+        other.returning += [waiter for waiter in self.returning if waiter.route is route]
+        self.returning = deque(waiter for waiter in self.returning if waiter.route is not route)
         route.lane = other
 
     def _count_out(self, permit: Permit, now: float, telling: bool) -> None:

@@ -72,9 +72,10 @@ class Turnstile:
             permit.lane.postpone(permit, now)
         return permit
 
-    def withdraw(self, waiter: Waiter) -> None:
+    def withdraw(self, waiter: Waiter, refused: bool = False) -> None:
         waiter.gone = True
         if not waiter.answer.done():
+            self.gate.refused += refused
             waiter.answer.set_result(None)
 
     def rejoin(self, route: Route) -> Waiter:

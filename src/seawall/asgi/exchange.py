@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections import deque
 from collections.abc import Callable
+from time import monotonic
 
 from seawall.admission.lanes import Permit, Route
 from seawall.admission.refusals import Headers
@@ -26,6 +27,7 @@ class Exchange:
     _on_leaving: Callable[[], None] | None = None  # set while it waits
     _set_aside: Route | None = None
     _more_body, _answered = True, False
+    _uploading = 0.0  # how long the application has waited for the body
 
     def __init__(self, turnstile: Turnstile, scope: Scope, receive: Receive, send: Send) -> None:
         self.headers: Headers = []
@@ -49,7 +51,7 @@ class Exchange:
         if long:
             timers.append(turnstile.loop.call_later(LISTEN_AFTER, self._start_listening))
             if (patience := patience_of(self._scope)) is not None:
-                timers.append(turnstile.loop.call_later(patience - waited, turnstile.withdraw, waiter))
+                timers.append(turnstile.loop.call_later(patience - waited, turnstile.withdraw, waiter, True))
         try:
             self.permit = await turnstile.wait(waiter)
         finally:
@@ -58,25 +60,33 @@ class Exchange:
                 timer.cancel()
 
     async def receive(self) -> Message:
-        upload = self._more_body and self.permit and self._turnstile.loop.call_later(SLOW_UPLOAD, self._step_aside)
+        loop, began = self._turnstile.loop, monotonic()
+        upload = self._more_body and self.permit and loop.call_later(SLOW_UPLOAD - self._uploading, self._step_aside)
         try:
-            if self._listener and not self._ahead:  # to cancel it could lose what a middleware has read for it
-                await asyncio.wait([listener := self._listener])
+            if (listener := self._listener) and not self._ahead:
+                if not listener.done():  # to cancel it could lose what a middleware has read for it
+                    await asyncio.wait([listener])
                 self._listener = None
                 listener.result()
             message = self._ahead.popleft() if self._ahead else await self._receive()
         finally:
             if upload:
                 upload.cancel()
+                self._uploading += monotonic() - began
         self._more_body = message.get("more_body", False)
         if self._set_aside and not (self._more_body or self._answered):
-            self._ahead = deque([message, *(self._ahead or ())])
-            self.permit = await self._turnstile.wait(self._turnstile.rejoin(self._set_aside))
-            self._set_aside = None
-            if self._answered:
-                self._release(False)
-            return self._ahead.popleft()
+            await self._come_back(self._set_aside, message)
         return message
+
+    async def _come_back(self, route: Route, last: Message) -> None:
+        self._set_aside = None
+        try:
+            self.permit = await self._turnstile.wait(self._turnstile.rejoin(route))
+        except asyncio.CancelledError:  # the application may ask again
+            self._ahead, self._set_aside = deque([last, *(self._ahead or ())]), route
+            raise
+        if self._answered:
+            self._release(False)
 
     async def send(self, message: Message) -> None:
         if not self._answered:

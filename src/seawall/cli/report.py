@@ -9,22 +9,28 @@ from seawall.cli.columns import Cell, columns
 from seawall.cli.screen import STATE_STYLES
 from seawall.cli.terminal import brief_count, brief_time, counted, printable
 from seawall.errors import Error
-from seawall.events import DurableInfo, ReceiverInfo
+from seawall.events import DurableInfo, HotSpot, ReceiverInfo
 
 _RECEIVER_HEADINGS = "RECEIVER", "FEED", "POLICY", "STATE", "LAG", "DELIVERED", "CONFLATED", "LOST"
 _DURABLE_HEADINGS = "TOPIC", "ID", "STATE", "LAG", "EXPIRES IN"
 
 
 def tables(
-    receivers: Sequence[ReceiverInfo], durables: Sequence[DurableInfo], width: int, rows: int | None
+    receivers: Sequence[ReceiverInfo],
+    durables: Sequence[DurableInfo],
+    hot: Sequence[HotSpot],
+    width: int,
+    rows: int | None,
 ) -> list[Text]:
     """Each table has its first `rows`, and a line that sums up the rest."""
-    return _receivers(receivers, width, rows) + _durables(durables, width, rows)
+    return _receivers(receivers, width, rows) + _durables(durables, width, rows) + _hot(hot[:rows], width)
 
 
-def fitted(receivers: Sequence[ReceiverInfo], durables: Sequence[DurableInfo], width: int, height: int) -> list[Text]:
+def fitted(
+    receivers: Sequence[ReceiverInfo], durables: Sequence[DurableInfo], hot: Sequence[HotSpot], width: int, height: int
+) -> list[Text]:
     """As many rows as the screen has room for."""
-    below = _durables(durables, width, max(1, height // 8))
+    below = _durables(durables, width, max(1, height // 8)) + _hot(hot[: height // 8], width)
     room, rows = height - len(below) - 4, 0
     for receiver in receivers:
         if (room := room - (1 if receiver.state == "live" else 2)) < 0:
@@ -97,6 +103,16 @@ def _durables(durables: Sequence[DurableInfo], width: int, rows: int | None) -> 
     if rest := len(durables) - len(cells):
         lines.append(Text(f"and {rest:,} more: see `seawall status --all`", "dim"))
     return lines
+
+
+def _hot(spots: Sequence[HotSpot], width: int) -> list[Text]:
+    if not spots:
+        return []
+    cells: list[list[Cell]] = [
+        [spot.kind, _label(spot.name), brief_count(round(spot.rate)), f"{spot.share:.0%}", spot.node] for spot in spots
+    ]
+    headings = "HOT", "NAME", "A SECOND", "SHARE", "OF NODE" if spots[0].node else ""
+    return [Text(), *columns(headings, "<~>><", cells, width)]
 
 
 def _states(receivers: Sequence[ReceiverInfo]) -> str:

@@ -12,7 +12,7 @@ from seawall.cli.output import Output
 from seawall.cli.running import run
 from seawall.client.fabric import Fabric, connect
 from seawall.errors import Unavailable
-from seawall.events import DurableInfo, ReceiverInfo
+from seawall.events import DurableInfo, HotSpot, ReceiverInfo
 
 ROWS = 20
 REFRESH_SECONDS = 1
@@ -38,28 +38,28 @@ async def _status(url: str | None, watch: bool, json: bool, rows: int | None) ->
     async with connect(url) as fabric, out.watched():
         while True:
             try:
-                receivers, durables = await _figures(fabric)
+                receivers, durables, hot = await _figures(fabric)
             except Unavailable as error:
                 if not in_place:
                     raise
                 await screen.redraw(report.unavailable(error))
             else:
                 if json:
-                    await out.write(msgspec.json.encode({"receivers": receivers, "durables": durables}))
+                    await out.write(msgspec.json.encode({"receivers": receivers, "durables": durables, "hot": hot}))
                 elif in_place:
-                    await screen.redraw(report.fitted(receivers, durables, screen.width, screen.height))
+                    await screen.redraw(report.fitted(receivers, durables, hot, screen.width, screen.height))
                 else:
-                    await screen.print(report.tables(receivers, durables, screen.width, rows), gap=watch)
+                    await screen.print(report.tables(receivers, durables, hot, screen.width, rows), gap=watch)
             if not watch:
                 return
             await asyncio.sleep(REFRESH_SECONDS)
 
 
-async def _figures(fabric: Fabric) -> tuple[list[ReceiverInfo], list[DurableInfo]]:
-    receivers, durables = await asyncio.gather(fabric.receivers(), fabric.durables())
+async def _figures(fabric: Fabric) -> tuple[list[ReceiverInfo], list[DurableInfo], list[HotSpot]]:
+    receivers, durables, hot = await asyncio.gather(fabric.receivers(), fabric.durables(), fabric.hot_spots())
     receivers.sort(key=_trouble)
     durables.sort(key=lambda durable: (durable.connected, -durable.lag_events, durable.topic, durable.id))
-    return receivers, durables
+    return receivers, durables, hot
 
 
 def _trouble(receiver: ReceiverInfo) -> tuple[int, int, int, str, int]:

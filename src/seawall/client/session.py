@@ -32,7 +32,7 @@ MAX_SENT = 40_000
 MAX_SENT_BYTES = MAX_REQUEST
 _WRITE_BYTES = 256 * 1024
 _TIMER_SLACK = 0.01
-_BUSY = "the node is too busy to take the call in time: nothing was done"
+_BUSY = "the node has not taken, or not answered, the calls ahead of this one: nothing was done"
 
 Arguments = Sequence[bytes | str | int]
 
@@ -75,6 +75,7 @@ class Session:
         self._written = self._confirmed = 0  # no write sent is above the first; the node has the second as the floor
         self._open: dict[int, Request] = {}  # by id, rising
         self._unsent: deque[Request] = deque()
+        self._parked: deque[Request] = deque()  # writes that wait for earlier ones to be answered
         self._sent = self._sent_bytes = 0
         self._window = Window()
         self._held = False  # whether requests wait for the node to read those ahead of them
@@ -155,9 +156,12 @@ class Session:
         return request
 
     def _hopeless(self, request: Request) -> bool:
-        """Whether those ahead of it have already waited for half as long as it may."""
+        """Whether those ahead of it have waited for half as long as it may, and at the node's pace will again."""
         waited = request.since - self._unsent[0].since if self._unsent else 0
-        return 2 * waited > request.deadline - request.since and not self.quiet
+        return (
+            2 * min(waited, self._window.time_for(len(self._unsent))) > request.deadline - request.since
+            and not self.quiet
+        )
 
     def signal(self, *command: bytes | int) -> None:
         """Sends a command that has no reply, ahead of the requests that wait, on this connection or not at all."""
@@ -168,26 +172,35 @@ class Session:
 
     def can_write(self) -> None:
         self._flush_due = False
-        stream, unsent, window = self._stream, self._unsent, self._window
-        while stream and unsent and not stream.blocked and self._sent < MAX_SENT and self._sent_bytes < MAX_SENT_BYTES:
+        stream, window = self._stream, self._window
+        while stream and not stream.blocked and (self._unsent or self._parked):
             frames, enough, writes, now = [], self._sent_bytes + _WRITE_BYTES, False, monotonic()
-            sent = self._sent
-            most = min(MAX_SENT, sent + window.room(now))
-            while unsent and self._sent < most and self._sent_bytes < enough:
-                request = unsent.popleft()
+            room = window.room(now)
+            while room > 0 and self._sent_bytes < enough and (request := self._next_to_send()):
                 if frame := self._frame(request, now):
                     frames.append(frame)
                     writes |= request.writes
+                    room -= 1
+            window.sent += len(frames)
             if writes:
                 self._written, self._confirmed = self._last_id, next(iter(self._open))
                 frames.insert(0, pack((b"SW.DONE", self._confirmed)))
-            window.sent += self._sent - sent
             if window.mark_due(now):
                 frames.append(pack((b"SW.MARK", window.sent)))
-            stream.write(b"".join(frames))
-            if self._sent >= most:
+            if not frames:
                 break
-        self._held = bool(stream and unsent)
+            stream.write(b"".join(frames))
+        self._held = bool(stream and (self._unsent or self._parked))
+
+    def _next_to_send(self) -> Request | None:
+        """Writes can be held at the node for long, so they never take all the room, and other calls pass them."""
+        unsent, parked = self._unsent, self._parked
+        if self._sent < MAX_SENT and self._sent_bytes < MAX_SENT_BYTES:
+            return parked.popleft() if parked else unsent.popleft() if unsent else None
+        while unsent and unsent[0].writes:
+            parked.append(unsent.popleft())
+        room = self._sent < MAX_SENT * 6 // 5 and self._sent_bytes < MAX_SENT_BYTES * 3 // 2
+        return unsent.popleft() if unsent and room else None
 
     def heartbeat(self) -> None:
         """Lets the node drop the results of the last writes, which it would otherwise keep until the next."""
@@ -204,7 +217,7 @@ class Session:
         left = request.deadline - now
         if self._held and not request.sends:
             waited = now - request.since
-            if left < max(waited / 4, min(2 * self._window.round_trip(now), 3 * waited)):
+            if left < max(waited / 4, min(3 * self._window.round_trip, 3 * waited)):
                 self._give_up(request, Overloaded(_BUSY, backoff.delay(0, waited) + 0.1))
                 return None
         allowed = int(1000 * min(left - (left / 5 if left < 2.5 else 0.5), MAX_TIMEOUT)) if left > 0 else 0
@@ -242,7 +255,7 @@ class Session:
                     request.on_reply(result)
                 request.answer.set_result(result)
         self._retries.answers += max(0, sent - self._sent)
-        if self._unsent and not self._flush_due:
+        if (self._unsent or self._parked) and not self._flush_due:
             self.can_write()
 
     def _node_says(self, word: bytes) -> None:
@@ -273,7 +286,7 @@ class Session:
         self._window, self._held = Window(), False
         for request in self._open.values():
             request.size = 0
-        self._unsent = deque(self._open.values())
+        self._unsent, self._parked = deque(self._open.values()), deque()
         feeds, self.feeds = self.feeds, {}
         if not self.closed:
             for feed in feeds.values():
@@ -312,7 +325,8 @@ class Session:
         for request in [request for request in self._open.values() if request.deadline <= now]:
             busy = self._held and not (request.sends or self.quiet)
             self._give_up(request, Overloaded(_BUSY) if busy else Unavailable(cause))
-        if len(self._unsent) > 2 * len(self._open):
+        if len(self._unsent) + len(self._parked) > 2 * len(self._open):
+            self._parked = deque(request for request in self._parked if request.id in self._open)
             self._unsent = deque(request for request in self._unsent if request.id in self._open)
         if (soonest := min((request.deadline for request in self._open.values()), default=math.inf)) < math.inf:
             self._arm(max(soonest, now + len(self._open) / 1e6))

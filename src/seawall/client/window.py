@@ -6,13 +6,16 @@ It counts what is unread and not what is unanswered, so that calls held up by on
 from collections import deque
 
 FIRST = 64
+MARKS = 4  # for each window
 LASTS = 1.0
 
 
 class Window:
     def __init__(self) -> None:
         self.sent = 0
-        self._round_trip = 0.0
+        self.round_trip = 0.0
+        """On the high side of what the node has lately taken to read a request."""
+        self._trips: deque[float] = deque(maxlen=8 * MARKS)
         self._read = self._marked = 0
         self._size, self._granted_at = FIRST, 0.0
         self._marks: deque[float] = deque()
@@ -24,7 +27,7 @@ class Window:
 
     def mark_due(self, now: float) -> bool:
         """If so, `sent` is to go out as a mark."""
-        if 4 * (self.sent - self._marked) < self._size:
+        if MARKS * (self.sent - self._marked) < self._size:
             return False
         self._marked = self.sent
         self._marks.append(now)
@@ -32,9 +35,9 @@ class Window:
 
     def granted(self, read: int, size: int, now: float) -> None:
         self._read, self._size, self._granted_at = read, size, now
-        took = now - self._marks.popleft()
-        self._round_trip = max(took, self._round_trip + (took - self._round_trip) / 32)
+        self._trips.append(now - self._marks.popleft())
+        # A pause of this process's own makes all the marks that were out look slow, so that many are passed over.
+        self.round_trip = sorted(self._trips)[-MARKS - 1] if len(self._trips) > MARKS else 0.0
 
-    def round_trip(self, now: float) -> float:
-        """About the longest that the node has lately taken to read a request."""
-        return max(self._round_trip, now - self._marks[0] if self._marks else 0)
+    def time_for(self, requests: int) -> float:
+        return requests / self._size * self.round_trip
