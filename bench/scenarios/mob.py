@@ -38,7 +38,8 @@ def mob(name: str) -> Figures:
                 sock.connect_ex((LOOPBACK, server.port))
                 sockets[sock.fileno()] = sock
                 poller.register(sock, select.EPOLLOUT)
-            for number, event in poller.poll(0 if len(sockets) < SIZE else 0.002):
+            # A few at a time, or this loop's own delay would be charged to the resident.
+            for number, event in poller.poll(0 if len(sockets) < SIZE else 0.002, 2 * AT_ONCE):
                 with contextlib.suppress(OSError):
                     if event & select.EPOLLOUT:
                         sockets[number].send(PING)

@@ -26,7 +26,7 @@ async def troubled(fabric):
 
 async def test_the_troubled_come_first_with_their_reasons_and_counts(cli, fabric):
     await troubled(fabric)
-    summary, _, heading, slow, why, paused, _, live = cli("status").ended().out.decode().splitlines()
+    summary, _, heading, slow, why, paused, _, live, *_ = cli("status").ended().out.decode().splitlines()
     assert summary == "3 receivers: 1 slow, 1 paused, 1 live"
     assert heading.split() == ["RECEIVER", "FEED", "POLICY", "STATE", "LAG", "DELIVERED", "CONFLATED", "LOST"]
     name, feed, policy, state, *counts = slow.split()
@@ -37,6 +37,14 @@ async def test_the_troubled_come_first_with_their_reasons_and_counts(cli, fabric
 
     figures = json.loads(cli("status", "--json").ended().out)
     assert [receiver["state"] for receiver in figures["receivers"]] == ["slow", "paused", "live"]
+
+
+async def test_a_hot_key_is_listed(cli, fabric):
+    async def listed():
+        await fabric.map("prices").get_many(["AAPL"] * 1000)
+        return cli("status").ended().out.decode().splitlines()[-1].split()[:2] == ["key", "prices:AAPL"]
+
+    await until(listed)
 
 
 async def test_ten_thousand_receivers_fit_a_small_screen(cli, fabric):
@@ -58,7 +66,7 @@ async def test_watch_redraws_a_terminal_and_prints_json_lines(cli, fabric, termi
     await fabric.topic("t").subscribe(name="newcomer")
     wait_until(lambda: "newcomer" in terminal.shown() and b"newcomer" in printed.out)
     assert "\x1b[1A" in terminal.shown()
-    assert json.loads(printed.out.splitlines()[0]) == {"receivers": [], "durables": []}
+    assert json.loads(printed.out.splitlines()[0]) == {"receivers": [], "durables": [], "hot": []}
     drawn.process.send_signal(signal.SIGINT)
     assert drawn.ended(130).err == ""
 

@@ -20,7 +20,7 @@ from seawall.server.descriptors import BACKLOG, Room
 
 log = logging.getLogger("seawall")
 
-ACCEPTS_A_TURN, SETUPS_A_TURN = 1024, 64
+ACCEPTS_A_TURN, SETUPS_A_TURN = 512, 32
 HANDSHAKE_SECONDS = 10.0
 LINGER_SECONDS = 1.0
 LOG_EVERY = 10.0
