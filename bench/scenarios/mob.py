@@ -4,7 +4,9 @@ import contextlib
 import select
 import socket
 import statistics
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bench.scenario import Figures, Scenario, Target, each, figure, ratio
@@ -19,27 +21,35 @@ def overflows() -> int:
     return int(values[names.index("ListenOverflows")])
 
 
+def resident(port: int, over: threading.Event) -> list[float]:
+    """On a thread, since opening a connection can hold the mob's loop for milliseconds as free ports run short."""
+    asked, waits = [], []
+    with socket.create_connection((LOOPBACK, port), PATIENCE) as sock:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while not over.is_set():
+            if not asked or time.monotonic() - asked[-1] >= 0.002:
+                asked.append(time.monotonic())
+                sock.sendall(PING)
+            if select.select([sock], [], [], 0.002)[0]:
+                count, now = sock.recv(65_536).count(b"\n"), time.monotonic()
+                waits += [now - sent for sent in asked[len(waits) : len(waits) + count]]
+        return waits + [time.monotonic() - sent for sent in asked[len(waits) :]]
+
+
 def mob(name: str) -> Figures:
     with running(name) as server, select.epoll() as poller, contextlib.ExitStack() as stack:
-        resident = stack.enter_context(socket.create_connection((LOOPBACK, server.port)))
-        resident.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        resident.sendall(PING)
-        resident.recv(64)
-        asked, waits = [], []
+        over = threading.Event()
+        waits = stack.enter_context(ThreadPoolExecutor(1)).submit(resident, server.port, over)
+        stack.callback(over.set)
+        time.sleep(0.05)
         sockets, ended, answered, dropped, start = {}, 0, 0, overflows(), time.monotonic()
-        while ended < SIZE and (now := time.monotonic()) < start + PATIENCE:
-            if select.select([resident], [], [], 0)[0]:
-                waits += [now - asked[len(waits) + n] for n in range(resident.recv(65_536).count(b"\n"))]
-            if not asked or now - asked[-1] > 0.002:
-                asked.append(now)
-                resident.sendall(PING)
+        while ended < SIZE and time.monotonic() < start + PATIENCE:
             for _ in range(min(AT_ONCE, SIZE - len(sockets))):
                 sock = stack.enter_context(socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
                 sock.connect_ex((LOOPBACK, server.port))
                 sockets[sock.fileno()] = sock
                 poller.register(sock, select.EPOLLOUT)
-            # A few at a time, or this loop's own delay would be charged to the resident.
-            for number, event in poller.poll(0 if len(sockets) < SIZE else 0.002, 2 * AT_ONCE):
+            for number, event in poller.poll(0 if len(sockets) < SIZE else 0.002):
                 with contextlib.suppress(OSError):
                     if event & select.EPOLLOUT:
                         sockets[number].send(PING)
@@ -48,11 +58,12 @@ def mob(name: str) -> Figures:
                     answered += sockets[number].recv(64) == b"+PONG\r\n"
                 ended += 1
                 poller.unregister(number)
+        over.set()
         return {
             "seconds": time.monotonic() - start,
             "unanswered": SIZE - answered,
             "overflows": overflows() - dropped,
-            "resident's p99 ms": 1000 * statistics.quantiles(waits, n=100, method="inclusive")[-1],
+            "resident's p99 ms": 1000 * statistics.quantiles(waits.result(), n=100, method="inclusive")[-1],
             "peak MB": server.peak_mb(),
         }
 

@@ -16,10 +16,11 @@ def _lua(*names: str) -> str:
 
 def _script(flags: str, writes: bool, full: bool) -> Script:
     # Lua makes each function anew on each run, so the rare steps are defined only when one is asked for.
+    rare = _lua("scans", "reading", "followers", "cursors", "chores", "limits")
     source = (
         f"#!lua {flags}\nlocal WRITES, FULL = {str(writes).lower()}, {str(full).lower()}\n"
-        + _lua("call", "logs", "maps", "limits", "receipts")
-        + f"local function define_other_steps()\n{_lua('scans', 'reading', 'followers', 'cursors', 'chores')}end\n"
+        + _lua("call", "logs", "maps", "receipts")
+        + f"local function define_other_steps()\n{rare}end\n"
         + _lua("run")
     )
     return Script(source, sha1(source.encode(), usedforsecurity=False).hexdigest().encode())
