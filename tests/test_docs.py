@@ -27,7 +27,7 @@ def test_an_example_runs_and_shows_something(name, capsys):
             await names["fabric"].map("prices").set("AAPL", 1)
             await eval(code, names)
 
-    if "connect(" in EXAMPLES[name]:
+    if "connect(" in EXAMPLES[name] or "fabric" not in EXAMPLES[name]:
         exec(code, names)
     else:
         asyncio.run(with_fabric())

@@ -172,7 +172,9 @@ async def test_a_caller_who_leaves_while_it_is_paced_gets_no_work(app):
     assert (await call).sent == [] and len(app.seen) == 1
 
 
-def test_a_gate_with_a_fabric_serves_one_loop_after_another(node):
+def test_a_gate_with_a_fabric_serves_one_loop_after_another(node, monkeypatch):
+    monkeypatch.setattr("seawall.asgi.rationing.FIRST_WAIT", 30)
+    monkeypatch.setattr("seawall.client.limiter.PATIENCE", 30)
     gate = Gate(App(), rate="2/h", fabric=node.url)
     assert [asyncio.run(statuses(gate, 1)) for _ in range(3)] == [[200], [200], [429]]
 

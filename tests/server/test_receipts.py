@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 import seawall
+from seawall.admission.readiness import Readiness
 from seawall.engine import contract as ops
 from seawall.engine.embedded import Bounds, EmbeddedEngine, receipts
 from seawall.server.server import Server
@@ -46,7 +47,7 @@ async def test_an_idle_client_confirms_its_last_writes(monkeypatch):
 
     monkeypatch.setattr(receipts, "MAX_RESULTS", 100)
     server = Server(Settings(port=0), EmbeddedEngine(None, Bounds(**ROOMY)))
-    url = await server.listen()
+    url = await server.listen(Readiness())
     try:
         async with seawall.connect(url, dead_after=1) as idle, seawall.connect(url) as other:
             await asyncio.gather(*(idle.map("m").incr("n") for _ in range(100)))
