@@ -26,7 +26,7 @@ LINGER_SECONDS = 1.0
 LOG_EVERY = 10.0
 
 
-def bind(host: str, port: int, flag: str, shared: bool) -> list[socket.socket]:
+def bind(host: str, port: int, setting: str, shared: bool) -> list[socket.socket]:
     """A socket for each of the host's addresses. They do not listen yet."""
     sockets: list[socket.socket] = []
     try:
@@ -48,6 +48,7 @@ def bind(host: str, port: int, flag: str, shared: bool) -> list[socket.socket]:
     except OSError as error:
         for sock in sockets:
             sock.close()
+        flag = f"--{setting.replace('_', '-')}"
         advice = f": stop what is using it, or choose another with {flag}" if error.errno == EADDRINUSE else ""
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise Invalid(f"cannot listen on {host} port {port}: {cause}{advice}") from None

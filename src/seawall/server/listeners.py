@@ -45,7 +45,7 @@ class Listeners:
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)
             for name, number in settings.ports.items():
-                sockets = bind(settings.host, number, f"--{name.replace('_', '-')}", settings.workers > 1)
+                sockets = bind(settings.host, number, name, settings.workers > 1)
                 self._all[name] = Listener(sockets, room, kinds[name])
             undo.pop_all()
         port.number = self._all["port"].port

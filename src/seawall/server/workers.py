@@ -109,11 +109,10 @@ def _reserve(settings: Settings, held: contextlib.ExitStack) -> Settings:
     """Holds the ports for the workers. Each is first bound unshared, so that one in use is not joined by mistake."""
     numbers: dict[str, Any] = {}
     for name, number in settings.ports.items():
-        flag = f"--{name.replace('_', '-')}"
-        for probe in bind(settings.host, number, flag, shared=False):
+        for probe in bind(settings.host, number, name, shared=False):
             with probe:
                 numbers[name] = probe.getsockname()[1]
-        for sock in bind(settings.host, numbers[name], flag, shared=True):
+        for sock in bind(settings.host, numbers[name], name, shared=True):
             held.enter_context(sock)
     return dataclasses.replace(settings, **numbers)
 

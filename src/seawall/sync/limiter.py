@@ -1,6 +1,7 @@
 """A shared limit without `await`."""
 
 from seawall.admission.rates import Verdict
+from seawall.client import limiter
 from seawall.client.limiter import Key, Ledger
 from seawall.sync.runner import Runner
 from seawall.wire.quantities import Duration
@@ -12,16 +13,12 @@ class Limiter:
         self.name = name
         self._runner, self._rate, self._burst = runner, rate, burst
 
+    @property
+    def _inner(self) -> limiter.Limiter:
+        return self._runner.worker.fabric.limiter(self.name, self._rate, burst=self._burst)
+
     def check(self, key: Key = "", *, cost: int = 1) -> Verdict:
-        worker = self._runner.worker
-        return worker.call(
-            lambda: worker.fabric.limiter(self.name, self._rate, burst=self._burst).check(key, cost=cost)
-        )
+        return self._runner.worker.call(lambda: self._inner.check(key, cost=cost))
 
     def wait(self, key: Key = "", *, cost: int = 1, timeout: Duration | None = None) -> None:
-        worker = self._runner.worker
-        worker.call(
-            lambda: worker.fabric.limiter(self.name, self._rate, burst=self._burst).wait(
-                key, cost=cost, timeout=timeout
-            )
-        )
+        self._runner.worker.call(lambda: self._inner.wait(key, cost=cost, timeout=timeout))
