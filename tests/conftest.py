@@ -3,6 +3,7 @@ import secrets
 import pytest
 
 import seawall
+from seawall.client.session import Session
 from tests.support.cluster import ValkeyCluster
 from tests.support.processes import NodeProcess, ValkeyProcess
 
@@ -67,3 +68,16 @@ async def fabric():
     """A client of a private node."""
     async with seawall.connect("memory://") as fabric:
         yield fabric
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The names of the requests that this process's clients make."""
+    names, request = [], Session.request
+
+    def noted(session, name, *arguments, **options):
+        names.append(name)
+        return request(session, name, *arguments, **options)
+
+    monkeypatch.setattr(Session, "request", noted)
+    return names

@@ -2,6 +2,8 @@
 
 from seawall import sync
 from seawall.admission.rates import Verdict
+from seawall.client.counter import Counter
+from seawall.client.every import Tick, Ticks
 from seawall.client.fabric import Fabric, connect
 from seawall.client.feed import Feed, FeedStats
 from seawall.client.limiter import Limiter
@@ -26,22 +28,27 @@ from seawall.errors import (
 from seawall.events import (
     ALERTS,
     Alert,
+    BigValue,
     Deleted,
     DurableInfo,
     HotSpot,
     Loss,
     Message,
+    PartitionLoad,
     Put,
     ReceiverInfo,
     Reset,
     Synced,
+    Traffic,
     Undecodable,
 )
 
 __all__ = [
     "ALERTS",
     "Alert",
+    "BigValue",
     "Closed",
+    "Counter",
     "DecodeError",
     "Deleted",
     "Denied",
@@ -60,6 +67,7 @@ __all__ = [
     "Mirror",
     "OutcomeUnknown",
     "Overloaded",
+    "PartitionLoad",
     "ProtocolError",
     "Put",
     "ReceiverInfo",
@@ -67,8 +75,11 @@ __all__ = [
     "StorageError",
     "Synced",
     "TakenOver",
+    "Tick",
+    "Ticks",
     "TooSlow",
     "Topic",
+    "Traffic",
     "Unavailable",
     "Undecodable",
     "Verdict",

@@ -1,4 +1,4 @@
-"""What a feed hands to its application, and what a node reports of its receivers."""
+"""What a feed hands to its application, and what a node reports of its receivers and its load."""
 
 from typing import Generic, Literal, TypeVar
 
@@ -111,12 +111,48 @@ class Alert(Struct, frozen=True, kw_only=True):
 
 
 class HotSpot(Struct, frozen=True, kw_only=True):
-    """A Redis key, a topic or a limiter that takes a large share of one node's requests."""
+    """A Redis key, a topic or a limiter that takes much of the fabric's requests or bytes.
 
-    kind: Literal["key", "topic", "limiter"]
+    Counts and shares are of the last minute, and rates are for each second of the last five to ten.
+    """
+
+    kind: str
+    """`key`, `topic` or `limiter`."""
     name: str
     database: int
-    node: str
-    rate: float
-    """Requests a second, estimated from a sample."""
+    requests: int
     share: float
+    rate: float
+    bytes: int
+    byte_share: float
+    byte_rate: float
+
+
+class BigValue(Struct, frozen=True):
+    """A Redis key, and the bytes that its value has now."""
+
+    name: str
+    database: int
+    size: int
+
+
+class PartitionLoad(Struct, frozen=True):
+    """What the nodes ask of one partition on Valkey each second, after merging."""
+
+    partition: int
+    primary: str
+    reads: float
+    replica_reads: float
+    writes: float
+    byte_rate: float
+
+
+class Traffic(Struct, frozen=True, kw_only=True):
+    """Where a fabric's load is."""
+
+    rate: float
+    byte_rate: float
+    hot: list[HotSpot]
+    biggest: list[BigValue]
+    partitions: list[PartitionLoad]
+    """Empty on the embedded engine, which is all one."""

@@ -4,7 +4,6 @@ import pytest
 
 from seawall import Invalid
 from seawall.admission.buckets import SLOT_BYTES, Buckets
-from seawall.admission.hot import COUNTERS, Hot
 from seawall.admission.rates import parse_rate
 from seawall.admission.readiness import Readiness
 
@@ -61,19 +60,6 @@ def test_a_million_passers_by_take_bounded_memory_and_free_nobody(burst):
 def test_a_clock_that_jumps_back_neither_frees_nor_punishes():
     buckets = Buckets()
     assert [buckets.take("a", 1, 1, now)[0] for now in (1000, 0, 0.5, 1.0)] == [True, False, False, True]
-
-
-def test_a_name_that_takes_most_requests_is_hot_until_it_stops():
-    rng, hot = random.Random(1), Hot(0, random.Random(2))
-    for n in range(300_000):
-        hot.countdown -= 1
-        if hot.countdown <= 0:
-            hot.sample("hot" if n % 10 else rng.random(), n / 50_000)
-    ((name, rate, share),) = hot.report(6)
-    assert (name, rate, share) == ("hot", pytest.approx(45_000, rel=0.05), pytest.approx(0.9, abs=0.03))
-    for n in range(10 * COUNTERS):
-        hot.sample(n, 20)
-    assert hot.report(20) == []
 
 
 def test_the_weight_ramps_up_eases_under_overload_and_a_drain_waits_only_for_a_balancer():

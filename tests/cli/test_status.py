@@ -66,7 +66,11 @@ async def test_watch_redraws_a_terminal_and_prints_json_lines(cli, fabric, termi
     await fabric.topic("t").subscribe(name="newcomer")
     wait_until(lambda: "newcomer" in terminal.shown() and b"newcomer" in printed.out)
     assert "\x1b[1A" in terminal.shown()
-    assert json.loads(printed.out.splitlines()[0]) == {"receivers": [], "durables": [], "hot": []}
+    assert json.loads(printed.out.splitlines()[0]) == {
+        "receivers": [],
+        "durables": [],
+        "traffic": {"rate": 0, "byte_rate": 0, "hot": [], "biggest": [], "partitions": []},
+    }
     drawn.process.send_signal(signal.SIGINT)
     assert drawn.ended(130).err == ""
 
@@ -76,7 +80,7 @@ async def test_durable_receivers_are_listed_and_removed(cli, fabric):
     await (await topic.subscribe(durable="billing")).close()
     await topic.publish_many(range(3))
     connected = await topic.subscribe(durable="audit")
-    away, here = cli("status").ended().out.decode().splitlines()[-2:]
+    away, here = [line for line in cli("status").ended().out.decode().splitlines() if line.startswith("orders")]
     assert away.split() == ["orders", "billing", "away", "3", "7", "d"]
     assert here.split() == ["orders", "audit", "connected", "0"]
 

@@ -91,5 +91,5 @@ async def test_what_takes_most_of_the_traffic_is_reported_as_hot_and_the_rest_is
     hot = prices.get if kind == "key" else limiter.check
     calls = [hot("AAPL") if n % 10 else prices.incr(f"cold{n}") for n in range(5000)]
     assert (await asyncio.gather(*calls))[::10] == [1] * 500
-    (spot,) = await fabric.hot_spots()
+    (spot,) = (await fabric.traffic()).hot
     assert (spot.kind, spot.name) == (kind, "prices:AAPL" if kind == "key" else "api") and spot.share > 0.7

@@ -12,6 +12,8 @@ class Proxy:
         """While set, a reply is thrown away and its connection cut."""
         self.dropping_from = None
         """The same, for the next reply that starts with these bytes."""
+        self.losing = None
+        """The next reply that holds these bytes is thrown away, and nobody is told."""
         self.silent = False
         """While set, nothing passes, and nobody is told."""
         self._target = port
@@ -59,6 +61,8 @@ class Proxy:
                 elif from_node and self.dropping_from and data.startswith(self.dropping_from):
                     self.dropping_from = None
                     self.cut()
+                elif from_node and self.losing and self.losing in data:
+                    self.losing = None
                 elif not self.silent:
                     writer.write(data)
                     await writer.drain()

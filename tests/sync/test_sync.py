@@ -22,13 +22,14 @@ def parameters(member):
     )
 
 
-@pytest.mark.parametrize("name", ["Fabric", "Map", "Topic", "Feed", "Mirror", "Limiter"])
+@pytest.mark.parametrize("name", ["Fabric", "Map", "Topic", "Feed", "Mirror", "Limiter", "Counter", "Ticks"])
 def test_it_has_the_asyncio_clients_methods_and_signatures(name):
     def public(kind):
         names = {
             n for n, member in inspect.getmembers(kind) if not (n.startswith("_") or inspect.ismemberdescriptor(member))
         }
-        return {n: parameters(getattr(kind, n)) for n in names - (set() if name == "Limiter" else FOR_DRIVERS_ONLY)}
+        hidden = {"Limiter": set(), "Counter": {"close", "disconnected"}}.get(name, FOR_DRIVERS_ONLY)
+        return {n: parameters(getattr(kind, n)) for n in names - hidden}
 
     assert public(getattr(sync, name)) == public(getattr(seawall, name))
     assert parameters(sync.connect) == parameters(seawall.connect)

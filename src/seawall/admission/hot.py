@@ -1,56 +1,57 @@
-"""Finds the few names that take most of the requests, from a sample and in fixed memory (Misra and Gries)."""
+"""Finds the names with the most weight in the last minute, in fixed memory (Misra and Gries). It is handed the time.
 
-import random
+A count is never too high, and is too low by at most 2 / COUNTERS of all the weight.
+"""
+
+import heapq
+from collections import Counter, deque
 from collections.abc import Hashable
-from typing import Generic, TypeVar
+from operator import itemgetter
+from typing import Generic, NamedTuple, TypeVar
 
 K = TypeVar("K", bound=Hashable)
 
-COUNTERS = 256
-PERIOD = 5.0
-SAMPLES_A_SECOND = 1000
-HOT_SHARE, HOT_RATE = 0.05, 10.0
+COUNTERS = 2048
+KEPT = 512
+"""Of each period that has ended. A name that is left out had under 1 / KEPT of that period's weight."""
+PERIOD, PERIODS = 5.0, 12
+
+
+class Weight(NamedTuple):
+    minute: int
+    rate: float
+    """A second, over the last five to ten."""
 
 
 class Hot(Generic[K]):
-    def __init__(self, now: float, rng: random.Random) -> None:
-        self.countdown = 1
-        """The caller takes one off for each request, and calls `sample` with the one that brings it to 0."""
-        self._rng = rng
-        self._stride = self._weight = 1
+    def __init__(self, now: float) -> None:
         self._counts: dict[K, int] = {}
-        self._earlier: dict[K, int] = {}
-        self._total = self._earlier_total = self._samples = 0
-        self._began = self._earlier_began = self._paced_at = now
+        self._total = 0
+        self._began = now
+        self._ended: deque[tuple[float, int, dict[K, int]]] = deque(maxlen=PERIODS - 1)
 
-    def sample(self, name: K | None, now: float) -> None:
-        self._roll(now)
-        counts, weight = self._counts, self._weight
+    def add(self, name: K, weight: int) -> None:
+        counts = self._counts
+        counts[name] = counts.get(name, 0) + weight
         self._total += weight
-        if name is not None:
-            counts[name] = counts.get(name, 0) + weight
         if len(counts) > COUNTERS:
             median = sorted(counts.values())[COUNTERS // 2]
             self._counts = {name: count - median for name, count in counts.items() if count > median}
-        self._samples += 1
-        if self._samples >= SAMPLES_A_SECOND // 10 or now - self._paced_at > 1:
-            rate = self._samples * self._stride / max(now - self._paced_at, 1e-3)
-            self._stride, self._samples, self._paced_at = max(1, min(1000, int(rate / SAMPLES_A_SECOND))), 0, now
-        self._weight = self._rng.randint(1, 2 * self._stride - 1)  # a fixed stride would fall in step with a pattern
-        self.countdown += self._weight
 
-    def report(self, now: float) -> list[tuple[K, float, float]]:
-        """Each hot name with its requests a second and its share of all, over the last five to ten seconds."""
-        self._roll(now)
-        seconds, total = max(now - self._earlier_began, 1.0), self._total + self._earlier_total
-        counts = {name: self._counts.get(name, 0) + self._earlier.get(name, 0) for name in self._counts | self._earlier}
-        found = [(name, count / seconds, count / total) for name, count in counts.items()]
-        return sorted((each for each in found if each[1] >= HOT_RATE and each[2] >= HOT_SHARE), key=lambda e: -e[1])
+    def tick(self, now: float) -> None:
+        if now - self._began >= PERIOD:
+            kept = dict(heapq.nlargest(KEPT, self._counts.items(), key=itemgetter(1)))
+            self._ended.append((self._began, self._total, kept))
+            self._counts, self._total, self._began = {}, 0, now
 
-    def _roll(self, now: float) -> None:
-        if 0 <= (age := now - self._began) < PERIOD:
-            return
-        recent = 0 <= age < 2 * PERIOD
-        self._earlier, self._earlier_total = (self._counts, self._total) if recent else ({}, 0)
-        self._earlier_began = self._began if recent else now
-        self._counts, self._total, self._began = {}, 0, now
+    def report(self, now: float) -> tuple[Weight, dict[K, Weight]]:
+        """Of all names together, and of each."""
+        began, earlier_total, earlier = self._ended[-1] if self._ended else (self._began, 0, {})
+        seconds, minute = max(now - began, 1.0), Counter(self._counts)
+        for _, _, counts in self._ended:
+            minute.update(counts)
+        whole = Weight(self._total + sum(each[1] for each in self._ended), (self._total + earlier_total) / seconds)
+        return whole, {
+            name: Weight(count, (self._counts.get(name, 0) + earlier.get(name, 0)) / seconds)
+            for name, count in minute.items()
+        }

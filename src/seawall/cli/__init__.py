@@ -11,6 +11,7 @@ from seawall.cli.demo import demo
 from seawall.cli.descriptors import fill_standard_descriptors
 from seawall.cli.dump import dump
 from seawall.cli.forget import forget
+from seawall.cli.jitter import jitter
 from seawall.cli.load import load
 from seawall.cli.publish import publish
 from seawall.cli.restore import restore
@@ -31,6 +32,7 @@ app = typer.Typer(
 )
 for command in (demo, serve, publish, tail, load, watch, status, forget, dump, restore):
     app.command()(command)
+app.command(context_settings={"allow_interspersed_args": False})(jitter)
 app.add_typer(cluster, name="cluster")
 
 

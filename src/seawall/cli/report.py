@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from seawall.cli import traffic_report
 from seawall.cli.columns import Cell, columns
 from seawall.cli.screen import STATE_STYLES
-from seawall.cli.terminal import brief_count, brief_time, counted, printable
+from seawall.cli.terminal import brief_count, brief_time, counted, label, printable
 from seawall.errors import Error
-from seawall.events import DurableInfo, HotSpot, ReceiverInfo
+from seawall.events import DurableInfo, ReceiverInfo, Traffic
 
 _RECEIVER_HEADINGS = "RECEIVER", "FEED", "POLICY", "STATE", "LAG", "DELIVERED", "CONFLATED", "LOST"
 _DURABLE_HEADINGS = "TOPIC", "ID", "STATE", "LAG", "EXPIRES IN"
@@ -18,19 +19,26 @@ _DURABLE_HEADINGS = "TOPIC", "ID", "STATE", "LAG", "EXPIRES IN"
 def tables(
     receivers: Sequence[ReceiverInfo],
     durables: Sequence[DurableInfo],
-    hot: Sequence[HotSpot],
+    traffic: Traffic,
     width: int,
     rows: int | None,
 ) -> list[Text]:
     """Each table has its first `rows`, and a line that sums up the rest."""
-    return _receivers(receivers, width, rows) + _durables(durables, width, rows) + _hot(hot[:rows], width)
+    return (
+        _receivers(receivers, width, rows)
+        + _durables(durables, width, rows)
+        + traffic_report.tables(traffic, width, rows)
+    )
 
 
 def fitted(
-    receivers: Sequence[ReceiverInfo], durables: Sequence[DurableInfo], hot: Sequence[HotSpot], width: int, height: int
+    receivers: Sequence[ReceiverInfo], durables: Sequence[DurableInfo], traffic: Traffic, width: int, height: int
 ) -> list[Text]:
     """As many rows as the screen has room for."""
-    below = _durables(durables, width, max(1, height // 8)) + _hot(hot[: height // 8], width)
+    below = (
+        _durables(durables, width, max(1, height // 8))
+        + traffic_report.tables(traffic, width, height // 8)[: height // 2]
+    )
     room, rows = height - len(below) - 4, 0
     for receiver in receivers:
         if (room := room - (1 if receiver.state == "live" else 2)) < 0:
@@ -65,17 +73,17 @@ def _receivers(receivers: Sequence[ReceiverInfo], width: int, rows: int | None) 
 
 
 def _node(receiver: ReceiverInfo) -> str:
-    return _label({"node": receiver.name, "replica": ""}.get(receiver.kind, receiver.node))
+    return label({"node": receiver.name, "replica": ""}.get(receiver.kind, receiver.node))
 
 
 def _cells(receiver: ReceiverInfo) -> list[Cell]:
     if receiver.kind in ("node", "replica"):
         state = receiver.state, STATE_STYLES[receiver.state]
-        who = f"{receiver.kind} {_label(receiver.address)}"
-        return [who, _label(receiver.feed), "", state, brief_time(receiver.lag_seconds), "", "", ""]
+        who = f"{receiver.kind} {label(receiver.address)}"
+        return [who, label(receiver.feed), "", state, brief_time(receiver.lag_seconds), "", "", ""]
     return [
-        _label(receiver.name or receiver.durable or receiver.address),
-        ("map " if receiver.kind == "map" else "") + _label(receiver.feed),
+        label(receiver.name or receiver.durable or receiver.address),
+        ("map " if receiver.kind == "map" else "") + label(receiver.feed),
         receiver.policy,
         (receiver.state, STATE_STYLES[receiver.state]),
         brief_count(receiver.lag_events),
@@ -90,8 +98,8 @@ def _durables(durables: Sequence[DurableInfo], width: int, rows: int | None) -> 
         return []
     cells: list[list[Cell]] = [
         [
-            _label(durable.topic),
-            _label(durable.id),
+            label(durable.topic),
+            label(durable.id),
             ("connected", "green") if durable.connected else ("away", "yellow"),
             brief_count(durable.lag_events),
             "" if durable.connected else brief_time(durable.expires_in),
@@ -105,20 +113,6 @@ def _durables(durables: Sequence[DurableInfo], width: int, rows: int | None) -> 
     return lines
 
 
-def _hot(spots: Sequence[HotSpot], width: int) -> list[Text]:
-    if not spots:
-        return []
-    cells: list[list[Cell]] = [
-        [spot.kind, _label(spot.name), brief_count(round(spot.rate)), f"{spot.share:.0%}", spot.node] for spot in spots
-    ]
-    headings = "HOT", "NAME", "A SECOND", "SHARE", "OF NODE" if spots[0].node else ""
-    return [Text(), *columns(headings, "<~>><", cells, width)]
-
-
 def _states(receivers: Sequence[ReceiverInfo]) -> str:
     counts = Counter(receiver.state for receiver in receivers)
     return ", ".join(f"{count:,} {state}" for state, count in counts.items())
-
-
-def _label(text: str) -> str:
-    return printable(text.replace("\t", "\\t"))

@@ -1,4 +1,4 @@
-"""`seawall status`: each receiver's state, lag and counts, the troubled ones first."""
+"""`seawall status`: each receiver's state, lag and counts, the troubled ones first, and where the load is."""
 
 import asyncio
 import sys
@@ -12,7 +12,7 @@ from seawall.cli.output import Output
 from seawall.cli.running import run
 from seawall.client.fabric import Fabric, connect
 from seawall.errors import Unavailable
-from seawall.events import DurableInfo, HotSpot, ReceiverInfo
+from seawall.events import DurableInfo, ReceiverInfo, Traffic
 
 ROWS = 20
 REFRESH_SECONDS = 1
@@ -21,10 +21,12 @@ REFRESH_SECONDS = 1
 def status(
     watch: Annotated[bool, typer.Option("--watch", help="Show it afresh every second.")] = False,
     json: Annotated[bool, typer.Option("--json", help="Print every figure of every receiver, as JSON.")] = False,
-    all: Annotated[bool, typer.Option("--all", help=f"List every receiver, and not just the first {ROWS}.")] = False,
+    all: Annotated[
+        bool, typer.Option("--all", help=f"List every partition and receiver, not the first {ROWS}.")
+    ] = False,
     url: options.Url = None,
 ) -> None:
-    """Show each receiver's state, lag and counts, the troubled ones first."""
+    """Show each receiver's state, lag and counts, the troubled ones first, and where the load is."""
     run(_status(url, watch, json, None if all else ROWS))
 
 
@@ -38,28 +40,30 @@ async def _status(url: str | None, watch: bool, json: bool, rows: int | None) ->
     async with connect(url) as fabric, out.watched():
         while True:
             try:
-                receivers, durables, hot = await _figures(fabric)
+                receivers, durables, traffic = await _figures(fabric)
             except Unavailable as error:
                 if not in_place:
                     raise
                 await screen.redraw(report.unavailable(error))
             else:
                 if json:
-                    await out.write(msgspec.json.encode({"receivers": receivers, "durables": durables, "hot": hot}))
+                    await out.write(
+                        msgspec.json.encode({"receivers": receivers, "durables": durables, "traffic": traffic})
+                    )
                 elif in_place:
-                    await screen.redraw(report.fitted(receivers, durables, hot, screen.width, screen.height))
+                    await screen.redraw(report.fitted(receivers, durables, traffic, screen.width, screen.height))
                 else:
-                    await screen.print(report.tables(receivers, durables, hot, screen.width, rows), gap=watch)
+                    await screen.print(report.tables(receivers, durables, traffic, screen.width, rows), gap=watch)
             if not watch:
                 return
             await asyncio.sleep(REFRESH_SECONDS)
 
 
-async def _figures(fabric: Fabric) -> tuple[list[ReceiverInfo], list[DurableInfo], list[HotSpot]]:
-    receivers, durables, hot = await asyncio.gather(fabric.receivers(), fabric.durables(), fabric.hot_spots())
+async def _figures(fabric: Fabric) -> tuple[list[ReceiverInfo], list[DurableInfo], Traffic]:
+    receivers, durables, traffic = await asyncio.gather(fabric.receivers(), fabric.durables(), fabric.traffic())
     receivers.sort(key=_trouble)
     durables.sort(key=lambda durable: (durable.connected, -durable.lag_events, durable.topic, durable.id))
-    return receivers, durables, hot
+    return receivers, durables, traffic
 
 
 def _trouble(receiver: ReceiverInfo) -> tuple[int, int, int, str, int]:

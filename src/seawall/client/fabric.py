@@ -3,21 +3,28 @@
 import asyncio
 import builtins
 import ssl
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from typing import Any, Self, TypeVar, overload
+from weakref import WeakValueDictionary
 
 import msgspec
 
-from seawall.client import address
+from seawall.client import address, cached
+from seawall.client.cached import PATIENCE
 from seawall.client.codec import codec_for, to_bytes
+from seawall.client.counter import Counter
 from seawall.client.dialer import Dialer
+from seawall.client.every import Job, Ticks
 from seawall.client.feed import Feed
+from seawall.client.invalidations import NearCaches
+from seawall.client.leases import LEASE
 from seawall.client.limiter import Limiter
 from seawall.client.maps import Map
+from seawall.client.relaxed import ReadFrom, open_map
 from seawall.client.session import Session, checked_timeout
 from seawall.client.topics import Topic
 from seawall.errors import Closed, Invalid
-from seawall.events import DurableInfo, HotSpot, ReceiverInfo
+from seawall.events import DurableInfo, ReceiverInfo, Traffic
 from seawall.wire.quantities import Duration, seconds
 
 T = TypeVar("T")
@@ -52,6 +59,8 @@ class Fabric:
         self._opened: Session | None = None
         self._feeds: set[Feed[Any]] = set()
         self._limiters: dict[tuple[str, str, int | None], Limiter] = {}  # kept, since each remembers its callers
+        self._caches, self._functions = NearCaches(), cached.Functions()
+        self._counters: WeakValueDictionary[str, Counter] = WeakValueDictionary()
 
     @property
     def connected(self) -> bool:
@@ -63,7 +72,7 @@ class Fabric:
         return not self._where.nodes
 
     def session(self) -> Session | None:
-        """For `seawall.asgi`, which uses a fabric that may not be open yet."""
+        """For `seawall.asgi` and `seawall.sync`. It is `None` until the fabric is open."""
         return self._opened
 
     def disown(self) -> None:
@@ -72,13 +81,41 @@ class Fabric:
             self._opened.disown()
 
     @overload
-    def map(self, name: str | None = None, *, type: builtins.type[T]) -> Map[T]: ...
+    def map(
+        self,
+        name: str | None = None,
+        *,
+        type: builtins.type[T],
+        near_cache: int = 0,
+        max_stale: Duration = 1.0,
+        read_from: ReadFrom = "primary",
+    ) -> Map[T]: ...
     @overload
-    def map(self, name: str | None = None, *, type: Any = Any) -> Map[Any]: ...
+    def map(
+        self,
+        name: str | None = None,
+        *,
+        type: Any = Any,
+        near_cache: int = 0,
+        max_stale: Duration = 1.0,
+        read_from: ReadFrom = "primary",
+    ) -> Map[Any]: ...
 
-    def map(self, name: str | None = None, *, type: Any = Any) -> Map[Any]:
-        """With no name, the default map: the Redis keys that have no colon."""
-        return Map(self._session, self._feeds, name, codec_for(type))
+    def map(
+        self,
+        name: str | None = None,
+        *,
+        type: Any = Any,
+        near_cache: int = 0,
+        max_stale: Duration = 1.0,
+        read_from: ReadFrom = "primary",
+    ) -> Map[Any]:
+        """With no name, the default map: the Redis keys that have no colon.
+
+        With a `near_cache` of so many entries, or `read_from="replica"`, a read may be up to `max_stale` out of date.
+        """
+        codec = codec_for(type)
+        return open_map(self._session, self._feeds, self._caches, name, codec, near_cache, max_stale, read_from)
 
     @overload
     def topic(self, name: str, *, type: builtins.type[T]) -> Topic[T]: ...
@@ -96,9 +133,35 @@ class Fabric:
             self._limiters[key] = Limiter(self._session, name, rate, burst)
         return self._limiters[key]
 
-    async def hot_spots(self, *, timeout: Duration | None = None) -> list[HotSpot]:
-        """The keys, topics and limiters that take 5% or more of some node's requests, the busiest first."""
-        return msgspec.json.decode(await self._session.call(b"SW.HOT", (), False, timeout), type=list[HotSpot])
+    def cached(
+        self,
+        ttl: Duration,
+        *,
+        stale: Duration | None = None,
+        name: str | None = None,
+        ignore: Iterable[str] = (),
+        type: Any = None,
+        lease: Duration = LEASE,
+        timeout: Duration = PATIENCE,
+    ) -> cached.Decorator:
+        """A decorator: each result is computed once across all processes, and kept for `ttl`. See docs/caching.md.
+
+        For `stale` more, it is served while it is computed again. The fabric need not be open until the first call.
+        """
+        define = self._functions.define(ttl, stale, name, ignore, type, lease, timeout)
+        return lambda function: cached.wrap(define(function), lambda: self._session)
+
+    def counter(self, name: str) -> Counter:
+        """Counts that are added here, and written to the map of this name each second."""
+        return self._counters.get(name) or self._counters.setdefault(name, Counter(self._session, self._caches, name))
+
+    def every(self, name: str, period: Duration, *, lease: Duration = LEASE) -> Ticks:
+        """A job's ticks, for `async for`. Each goes to one of the processes that ask. See docs/scheduling.md."""
+        return Ticks(Job(self._session, name, period, lease))
+
+    async def traffic(self, *, timeout: Duration | None = None) -> Traffic:
+        """Where the load is: the hot keys, topics and limiters, the biggest values, and each partition's share."""
+        return msgspec.json.decode(await self._session.call(b"SW.TRAFFIC", (), False, timeout), type=Traffic)
 
     async def receivers(self, *, timeout: Duration | None = None) -> list[ReceiverInfo]:
         """Every receiver of every node, with its state, lag and counts."""
@@ -121,12 +184,16 @@ class Fabric:
         return bool(await self._session.call(b"SW.FORGET", arguments, True, timeout))
 
     async def close(self) -> None:
-        """Ends the feeds, and lets the calls under way finish."""
-        if self._opened and not self._opened.closed:
+        """Ends the feeds, flushes the counters, and lets the calls under way finish."""
+        if (session := self._opened) and not session.closed:
+            session.closer = session.closer or asyncio.current_task()
             try:
-                await asyncio.gather(*[feed.close() for feed in self._feeds])
+                closing = [feed.close() for feed in self._feeds] + [each.close() for each in list(session.dependents)]
+                outcomes = await asyncio.gather(*closing, return_exceptions=True)
             finally:
-                await self._opened.close()
+                await session.close()
+            for failure in filter(None, outcomes):
+                raise failure
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()

@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import count
 from time import monotonic
@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 from seawall.client import backoff
 from seawall.client.codec import Codec, to_bytes, to_text
 from seawall.client.feed import Feed
+from seawall.client.invalidations import NearCaches
 from seawall.client.mirror import Mirror
 from seawall.client.options import FeedOptions, milliseconds
 from seawall.client.session import Arguments, Session
@@ -32,15 +33,15 @@ _updating: WeakValueDictionary[tuple[Session, bytes], asyncio.Lock] = WeakValueD
 
 
 class Map(Generic[T]):
-    __slots__ = ("_codec", "_feeds", "_name", "_prefix", "_session", "name")
+    __slots__ = ("_caches", "_codec", "_feeds", "_name", "_prefix", "_session", "name")
 
-    def __init__(self, session: Session, feeds: set[Feed[Any]], name: str | None, codec: Codec) -> None:
+    def __init__(
+        self, session: Session, feeds: set[Feed[Any]], caches: NearCaches, name: str | None, codec: Codec
+    ) -> None:
         self.name = name
-        self._name = b"" if name is None else to_bytes(name, "a map's name")
-        if name is not None and (not name or ":" in name):
-            raise Invalid(f"a map's name is not empty and has no colon, unlike {shown(name)}")
+        self._name = b"" if name is None else checked_map_name(name)
         self._prefix = prefix_of(self._name)
-        self._session, self._feeds, self._codec = session, feeds, codec
+        self._session, self._feeds, self._caches, self._codec = session, feeds, caches, codec
 
     @overload
     async def get(self, key: str, *, timeout: Duration | None = None) -> T | None: ...
@@ -53,15 +54,12 @@ class Map(Generic[T]):
 
     async def get_many(self, keys: Iterable[str], *, timeout: Duration | None = None) -> dict[str, T]:
         """The values of those keys that are there."""
-        if isinstance(keys, str):
-            raise Invalid("get_many takes a list of keys, not one str: use get")
-        listed = list(keys)
-        raws = await self._session.call(b"SW.GET", list(map(self._key, listed)), False, timeout)
-        return {key: self._codec.decode(raw, key) for key, raw in zip(listed, raws, strict=True) if raw is not None}
+        listed = listed_keys(keys)
+        return self._decoded(listed, await self._session.call(b"SW.GET", list(map(self._key, listed)), False, timeout))
 
     async def set(self, key: str, value: T, *, ttl: Duration | None = None, timeout: Duration | None = None) -> None:
         arguments = milliseconds(ttl, "ttl"), self._key(key), self._codec.encode(value)
-        await self._write(b"SW.SET", arguments, self._session.deadline(timeout))
+        await self._write(b"SW.SET", arguments, arguments[1:2], self._session.deadline(timeout))
 
     async def set_many(
         self,
@@ -71,21 +69,23 @@ class Map(Generic[T]):
         timeout: Duration | None = None,
     ) -> None:
         """Sets all of the entries, in order, or none."""
-        arguments: list[bytes | int] = [milliseconds(ttl, "ttl")]
+        arguments: list[Any] = [milliseconds(ttl, "ttl")]
         for key, value in entries.items() if isinstance(entries, Mapping) else entries:
             arguments += self._key(key), self._codec.encode(value)
         if len(arguments) > 1:
-            await self._write(b"SW.SET", arguments, self._session.deadline(timeout))
+            await self._write(b"SW.SET", arguments, arguments[1::2], self._session.deadline(timeout))
 
     async def delete(self, key: str, *, timeout: Duration | None = None) -> bool:
         """Whether the key was there."""
-        return bool(await self._write(b"SW.DEL", (self._key(key),), self._session.deadline(timeout)))
+        keys = (self._key(key),)
+        return bool(await self._write(b"SW.DEL", keys, keys, self._session.deadline(timeout)))
 
     async def incr(self, key: str, amount: int = 1, *, timeout: Duration | None = None) -> int:
         """Adds to a 64-bit integer, which starts at 0 and keeps its TTL. Returns the sum."""
         if type(amount) is not int or not -(2**63) <= amount < 2**63:
             raise Invalid(f"amount must be a 64-bit integer, not {amount!r}")
-        total: int = await self._write(b"SW.INCR", (self._key(key), amount), self._session.deadline(timeout))
+        raw_key = self._key(key)
+        total: int = await self._write(b"SW.INCR", (raw_key, amount), [raw_key], self._session.deadline(timeout))
         return total
 
     async def update(
@@ -116,7 +116,7 @@ class Map(Generic[T]):
                 result = fn(copy.deepcopy(default) if entry is None else self._codec.decode(entry[0], key))
                 value: T = await _in_time(result, key, deadline)
                 arguments = raw_key, entry[1] if entry else 0, new_ttl, self._codec.encode(value)
-                if await self._write(b"SW.SWAP", arguments, deadline):
+                if await self._write(b"SW.SWAP", arguments, [raw_key], deadline):
                     return value
                 pause = backoff.delay(attempt, first=0.001, cap=0.05)
                 if monotonic() + pause + 0.05 > deadline:
@@ -163,14 +163,38 @@ class Map(Generic[T]):
         watch = partial(self.watch, name=name, role=role, on_slow="conflate", timeout=timeout)
         return Mirror(watch, self._session.deadline(timeout) - monotonic())
 
-    def _write(self, name: bytes, arguments: Arguments, deadline: float) -> asyncio.Future[Any]:
-        return write(self._session, True, self._name, name, arguments, deadline)
+    async def _write(self, name: bytes, arguments: Arguments, keys: Sequence[bytes], deadline: float) -> Any:
+        """Near caches forget the keys before and after, since a read in between may have got the old value."""
+        caches = self._caches
+        if caches.active:
+            caches.wrote(self._name, keys)
+        try:
+            return await write(self._session, True, self._name, name, arguments, deadline)
+        finally:
+            if caches.active:
+                caches.wrote(self._name, keys)
+
+    def _decoded(self, keys: list[str], raws: list[bytes | None]) -> dict[str, T]:
+        return {key: self._codec.decode(raw, key) for key, raw in zip(keys, raws, strict=True) if raw is not None}
 
     def _key(self, key: str) -> bytes:
         raw = self._prefix + to_bytes(key, "a key", MAX_KEY - len(self._prefix))
         if not self._name and map_of(raw):
             raise Invalid(f"{shown(key)} names an entry of the map {shown(map_of(raw))}, and not of the default map")
         return raw
+
+
+def checked_map_name(name: str) -> bytes:
+    raw = to_bytes(name, "a map's name")
+    if not name or ":" in name:
+        raise Invalid(f"a map's name is not empty and has no colon, unlike {shown(name)}")
+    return raw
+
+
+def listed_keys(keys: Iterable[str]) -> list[str]:
+    if isinstance(keys, str):
+        raise Invalid("get_many takes a list of keys, not one str: use get")
+    return list(keys)
 
 
 async def _in_time(result: T | Awaitable[T], key: str, deadline: float) -> T:

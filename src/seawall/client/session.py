@@ -45,6 +45,14 @@ class Receiver(Protocol):
     def disconnected(self) -> None: ...
 
 
+class Dependent(Protocol):
+    """Something that works in the background, and must be closed before the session is."""
+
+    def disconnected(self) -> None: ...
+
+    async def close(self) -> None: ...
+
+
 class Request:
     __slots__ = ("answer", "arguments", "deadline", "id", "name", "on_reply", "sends", "since", "size", "writes")
 
@@ -67,6 +75,9 @@ class Session:
         self.loop = asyncio.get_running_loop()
         self.timeout = timeout
         self.feeds: dict[int, Receiver] = {}
+        self.dependents: set[Dependent] = set()
+        self.closer: object = None
+        """The task or thread that is closing the fabric."""
         self.closed = False
         self._dialer = dialer
         self._stream: Stream | None = None
@@ -97,6 +108,8 @@ class Session:
         return stream is None or stream.quiet
 
     def disown(self) -> None:
+        for dependent in self.dependents:
+            dependent.disconnected()
         if self._stream:
             self._stream.disown()
 
@@ -132,7 +145,10 @@ class Session:
         now = monotonic()
         return self.request(name, arguments, writes, now + limit, now).answer
 
-    def request(self, name: bytes, arguments: Arguments, writes: bool, deadline: float, now: float = 0) -> Request:
+    def request(
+        self, name: bytes, arguments: Arguments, writes: bool, deadline: float, now: float = 0, urgent: bool = False
+    ) -> Request:
+        """An `urgent` one goes ahead of those that wait. It is for what would make an overload worse by being late."""
         if self.closed:
             raise Closed("the fabric is closed")
         if len(self._open) >= MAX_WAITING:
@@ -143,11 +159,14 @@ class Session:
         request.answer = self.loop.create_future()
         request.sends = request.size = 0
         request.since, request.on_reply = now or monotonic(), None
-        if self._held and self._hopeless(request):
+        if self._held and not urgent and self._hopeless(request):
             request.answer.set_exception(Overloaded(_BUSY, backoff.delay(0, deadline - request.since) + 0.1))
             return request
         self._open[request.id] = request
-        self._unsent.append(request)
+        if urgent:
+            self._unsent.appendleft(request)
+        else:
+            self._unsent.append(request)
         if deadline < self._timer_at:
             self._arm(deadline)
         if not self._flush_due:
@@ -183,7 +202,7 @@ class Session:
                     room -= 1
             window.sent += len(frames)
             if writes:
-                self._written, self._confirmed = self._last_id, next(iter(self._open))
+                self._written, self._confirmed = self._last_id, self._floor()
                 frames.insert(0, pack((b"SW.DONE", self._confirmed)))
             if window.mark_due(now):
                 frames.append(pack((b"SW.MARK", window.sent)))
@@ -204,10 +223,14 @@ class Session:
 
     def heartbeat(self) -> None:
         """Lets the node drop the results of the last writes, which it would otherwise keep until the next."""
-        floor = next(iter(self._open), self._last_id + 1)
+        floor = self._floor()
         if self._written and self._confirmed <= self._written and self._confirmed < floor:
             self._confirmed = floor
             self.signal(b"SW.DONE", floor)
+
+    def _floor(self) -> int:
+        """No write below this will be sent again. A request with no deadline is not one, and may wait for long."""
+        return next((id for id, request in self._open.items() if request.deadline < math.inf), self._last_id + 1)
 
     def _frame(self, request: Request, now: float) -> bytes | None:
         if request.answer.done():
@@ -291,6 +314,8 @@ class Session:
         if not self.closed:
             for feed in feeds.values():
                 feed.disconnected()
+        for dependent in list(self.dependents):
+            dependent.disconnected()
 
     async def _keep_connected(self, stream: Stream) -> None:
         attempt = 0

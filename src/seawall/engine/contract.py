@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
+from seawall.wire.limits import DATABASES
 from seawall.wire.records import Record
 
 TIMEOUT = 5.0
@@ -21,6 +22,9 @@ TOPICS = -1
 KEEP_TTL = -1
 ANY, PRESENT, ABSENT = -2, -1, 0
 """What a `Swap` may expect in place of a version."""
+
+LEASES = DATABASES
+"""The lease on a key of database `db` is that key's entry in `LEASES + db`. Its version is the lease's token."""
 
 LogId = tuple[int, bytes]
 """`(TOPICS, name)` for a topic, and `(database, name)` for a map's changes."""
@@ -55,6 +59,25 @@ class Inspect(Op):
     db: int
     key: bytes
     with_value: bool = True
+
+
+class Fetch(Op):
+    """A list of each key's `Entry`, `None` where absent.
+
+    With `stale`, in seconds, a replica may answer: one that has every write acknowledged longer ago than that, and all
+    that this node has written, read or heard of.
+    """
+
+    db: int
+    keys: Sequence[bytes]
+    stale: float = 0
+
+
+class Measure(Op):
+    """The size of the key's value, or `None` if it is absent. It is for reports, and may be a moment off."""
+
+    db: int
+    key: bytes
 
 
 class Count(Op):
@@ -184,6 +207,45 @@ class Clear(Op):
     db: int | None
 
 
+class Acquire(Op):
+    """Takes the lease on a key for `ttl`, if the key has the version expected and nobody holds the lease.
+
+    The lease's token, which is above that of every earlier one; or minus the holder's; or 0 for another version.
+    """
+
+    db: int
+    key: bytes
+    expect: int
+    ttl: int
+
+
+class Outcome(NamedTuple):
+    done: int
+    awaited: int
+    """The token of the lease that this ended, if somebody may be waiting for that. Otherwise 0."""
+
+
+class Renew(Op):
+    """If the lease with this token still holds: sets the key to any `value`, and gives the lease `lease` more to run.
+
+    A `lease` of 0 ends it. The `Outcome`.
+    """
+
+    db: int
+    key: bytes
+    token: int
+    lease: int
+    value: bytes | None = None
+    ttl: int = 0
+
+
+class Revoke(Op):
+    """Deletes a key, and ends the lease on it. The `Outcome`, which is done if the key was there."""
+
+    db: int
+    key: bytes
+
+
 class Append(Op):
     """Publishes messages to a topic. The position of the last."""
 
@@ -305,6 +367,16 @@ class Standing(NamedTuple):
     """By address."""
 
 
+class Work(NamedTuple):
+    """What a node has asked of one partition for its clients since it started, after merging."""
+
+    primary: str
+    reads: int
+    replica_reads: int
+    writes: int
+    size: int
+
+
 class Listener(Protocol):
     def appended(self, log: LogId, epoch: bytes, record: Record) -> None:
         """A log has new events, which no single fault can undo. They come in order, with no gap.
@@ -336,11 +408,23 @@ class Engine(Protocol):
 
     def standing(self) -> Standing: ...
 
+    def work(self) -> Sequence[Work]:
+        """By partition, or empty if the engine has none."""
+
+    def heard_until(self, every: float) -> int:
+        """The listener has heard all changes to followed maps, expiries too, that were acknowledged before this stamp.
+
+        For a while, the engine moves it on at least `every` seconds, if it can.
+        """
+
     def tell(self, message: bytes, node: str = "") -> None:
         """Sends a message to one node, or to all. It may be lost, or overtaken."""
 
     def read(self, ops: Sequence[Op], done: Done, timeout: float = TIMEOUT, early: Early | None = None) -> None:
-        """Runs reads. They see every acknowledged write, and none that may yet be undone."""
+        """Runs reads. They see every acknowledged write, and none that may yet be undone.
+
+        Reads that are alike and wait at the same time are one read, and share their result: do not change it.
+        """
 
     def write(self, ops: Sequence[Op], done: Done, timeout: float = TIMEOUT, early: Early | None = None) -> None:
         """Runs writes, and any reads among them: in each partition, in order and after those submitted earlier.

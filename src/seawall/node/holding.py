@@ -175,6 +175,6 @@ def _events(op: ops.Op) -> Mapping[ops.LogId, int]:
             return {(ops.TOPICS, op.topic): len(op.values)}
         case ops.Set() | ops.Delete():
             return Counter((op.db, map_of(key)) for key in op.keys)
-        case ops.Swap() | ops.Increment():
+        case ops.Swap() | ops.Increment() | ops.Revoke() | ops.Renew(value=bytes()):
             return {(op.db, map_of(op.key)): 1}
     return {}

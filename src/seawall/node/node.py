@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from functools import partial
+from time import monotonic
 
 from msgspec import Struct
 
@@ -22,12 +24,15 @@ from seawall.node.durables import Durables
 from seawall.node.following import Followed, Following
 from seawall.node.heat import Heat
 from seawall.node.holding import Holding, Waiter
+from seawall.node.invalidations import Invalidations
 from seawall.node.laggards import Laggards
+from seawall.node.leases import Leases
 from seawall.node.patterns import Patterns, PatternSubscription
 from seawall.node.peers import Peers
 from seawall.node.roster import Roster
 from seawall.node.rules import Rules, Wish
 from seawall.node.subscription import Caller, Subscription, kind_of
+from seawall.node.traffic import Reporter
 from seawall.wire.framing import Framing, Notices
 from seawall.wire.names import parse_position
 from seawall.wire.records import Record
@@ -59,11 +64,16 @@ class Node:
         self.holding = Holding(engine, hub, self.following.feeds, allowances.by_log)
         self.durables = Durables(engine, peers, durable_expiry)
         self.alerts = Alerts(engine)
-        self.heat, self.strain = Heat(engine.node, peers), Strain()
+        self.invalidations, self.leases = Invalidations(engine, self.following), Leases(engine, peers)
+        heat, self.strain = Heat(monotonic()), Strain()
+        self._count, self.traffic = heat.count, Reporter(engine, peers, heat)
         self.roster = Roster(engine, peers)
         laggards = Laggards(engine, peers, self.roster, self.alerts)
         allowances.on_eased = self.holding.ease
-        self._ticking = peers, hub, self.patterns, self.following, allowances, self.durables, laggards, self.alerts
+        self._ticking = (
+            *(peers, hub, self.patterns, self.following, allowances, self.durables, laggards, self.alerts),
+            *(self.invalidations, self.traffic),
+        )
         self.subscriptions: dict[int, Subscription] = {}
         engine.start(self)
         self._ticked_at = self._loop.time()
@@ -77,8 +87,7 @@ class Node:
     def read(
         self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = ops.TIMEOUT, early: ops.Early | None = None
     ) -> None:
-        self.heat.count(batch)
-        self.engine.read(batch, done, timeout, early)
+        self.engine.read(batch, partial(self._count, batch, done), timeout, early)
 
     def write(
         self,
@@ -89,7 +98,7 @@ class Node:
         handlers: Sequence[Subscription] = (),
         early: ops.Early | None = None,
     ) -> Waiter | None:
-        self.heat.count(batch)
+        done = partial(self._count, batch, done)
         if self.hub.gated or self.holding.lines or self.allowances.by_log:
             return self.holding.write(batch, done, timeout, caller, handlers)
         self.engine.write(batch, done, timeout, early)
@@ -213,6 +222,8 @@ class Node:
                     if receiver.notices:
                         receiver.link.say(receiver.notices.epoch(epoch))
             feed.append(record)
+            if self.invalidations.by_log:
+                self.invalidations.appended(log, record)
 
     def trimmed(self, log: ops.LogId, floor: int, offset: int) -> None:
         if feed := self.following.feeds.get(log):
@@ -221,6 +232,7 @@ class Node:
     def broken(self, log: ops.LogId | None, reason: str) -> None:
         if log:
             self.following.break_off(log, reason)
+            self.invalidations.broken(log)
             self.holding.ease(log)
         if not log or log[0] == ops.TOPICS:
             self.patterns.cut_off(log and log[1], reason)

@@ -3,13 +3,16 @@
 import builtins
 import ssl
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from time import monotonic
 from typing import Any, Generic, Literal, Self, TypeVar, overload
 
 from seawall.client import fabric, maps, topics
+from seawall.client.cached import PATIENCE, Functions
+from seawall.client.leases import LEASE
+from seawall.client.relaxed import NearMap, ReadFrom
 from seawall.events import (
     Deleted,
     DurableInfo,
-    HotSpot,
     Loss,
     Message,
     Policy,
@@ -17,8 +20,12 @@ from seawall.events import (
     ReceiverInfo,
     Reset,
     Synced,
+    Traffic,
     Undecodable,
 )
+from seawall.sync import cached
+from seawall.sync.counter import Counter
+from seawall.sync.every import Ticks
 from seawall.sync.feed import Feed, Mirror
 from seawall.sync.limiter import Limiter
 from seawall.sync.runner import Runner
@@ -44,20 +51,44 @@ def connect(
 
 class Fabric:
     def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+        self._runner, self._functions = runner, Functions()
 
     @property
     def connected(self) -> bool:
         return self._runner.worker.fabric.connected
 
     @overload
-    def map(self, name: str | None = None, *, type: builtins.type[T]) -> "Map[T]": ...
+    def map(
+        self,
+        name: str | None = None,
+        *,
+        type: builtins.type[T],
+        near_cache: int = 0,
+        max_stale: Duration = 1.0,
+        read_from: ReadFrom = "primary",
+    ) -> "Map[T]": ...
     @overload
-    def map(self, name: str | None = None, *, type: Any = Any) -> "Map[Any]": ...
+    def map(
+        self,
+        name: str | None = None,
+        *,
+        type: Any = Any,
+        near_cache: int = 0,
+        max_stale: Duration = 1.0,
+        read_from: ReadFrom = "primary",
+    ) -> "Map[Any]": ...
 
-    def map(self, name: str | None = None, *, type: Any = Any) -> "Map[Any]":
-        self._runner.worker.fabric.map(name, type=type)  # refuses a bad name or type now
-        return Map(self._runner, name, type)
+    def map(
+        self,
+        name: str | None = None,
+        *,
+        type: Any = Any,
+        near_cache: int = 0,
+        max_stale: Duration = 1.0,
+        read_from: ReadFrom = "primary",
+    ) -> "Map[Any]":
+        options = {"type": type, "near_cache": near_cache, "max_stale": max_stale, "read_from": read_from}
+        return Map(self._runner, name, options)
 
     @overload
     def topic(self, name: str, *, type: builtins.type[T]) -> "Topic[T]": ...
@@ -71,9 +102,29 @@ class Fabric:
     def limiter(self, name: str, rate: str, *, burst: int | None = None) -> Limiter:
         return Limiter(self._runner, name, rate, burst)
 
-    def hot_spots(self, *, timeout: Duration | None = None) -> list[HotSpot]:
+    def cached(
+        self,
+        ttl: Duration,
+        *,
+        stale: Duration | None = None,
+        name: str | None = None,
+        ignore: Iterable[str] = (),
+        type: Any = None,
+        lease: Duration = LEASE,
+        timeout: Duration = PATIENCE,
+    ) -> cached.Decorator:
+        define = self._functions.define(ttl, stale, name, ignore, type, lease, timeout)
+        return lambda function: cached.wrap(define(function), self._runner)
+
+    def counter(self, name: str) -> Counter:
+        return Counter(self._runner, name)
+
+    def every(self, name: str, period: Duration, *, lease: Duration = LEASE) -> Ticks:
+        return Ticks(self._runner, name, period, lease)
+
+    def traffic(self, *, timeout: Duration | None = None) -> Traffic:
         worker = self._runner.worker
-        return worker.call(lambda: worker.fabric.hot_spots(timeout=timeout))
+        return worker.call(lambda: worker.fabric.traffic(timeout=timeout))
 
     def receivers(self, *, timeout: Duration | None = None) -> list[ReceiverInfo]:
         worker = self._runner.worker
@@ -100,13 +151,22 @@ class Fabric:
 class Map(Generic[T]):
     """Iterables that it is given are read on the caller's thread, where they may block."""
 
-    def __init__(self, runner: Runner, name: str | None, type: Any) -> None:
+    def __init__(self, runner: Runner, name: str | None, options: dict[str, Any]) -> None:
         self.name = name
-        self._runner, self._type = runner, type
+        self._runner, self._options = runner, options
+        self._open()
 
     @property
     def _inner(self) -> maps.Map[T]:
-        return self._runner.worker.fabric.map(self.name, type=self._type)
+        if self._worker.inherited:
+            self._open()
+        return self._opened
+
+    def _open(self) -> None:
+        worker = self._runner.worker
+        self._opened: maps.Map[T] = worker.fabric.map(self.name, **self._options)
+        self._hit = self._opened.hit if isinstance(self._opened, NearMap) else None
+        self._worker = worker
 
     @overload
     def get(self, key: str, *, timeout: Duration | None = None) -> T | None: ...
@@ -114,6 +174,9 @@ class Map(Generic[T]):
     def get(self, key: str, default: D, *, timeout: Duration | None = None) -> T | D: ...
 
     def get(self, key: str, default: Any = None, *, timeout: Duration | None = None) -> Any:
+        """A hit in the near cache is served on the caller's thread."""
+        if self._hit and type(key) is str and (entry := self._hit(key, monotonic())):
+            return entry.make() if entry.make else default
         return self._runner.worker.call(lambda: self._inner.get(key, default, timeout=timeout))
 
     def get_many(self, keys: Iterable[str], *, timeout: Duration | None = None) -> dict[str, T]:

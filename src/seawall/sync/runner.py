@@ -10,10 +10,11 @@ import queue
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from seawall.client.fabric import Fabric
-from seawall.errors import Closed
+from seawall.errors import Closed, Error
 
 R = TypeVar("R")
 
@@ -29,6 +30,7 @@ class Worker:
         self.inherited = False
         self._loop = asyncio.SelectorEventLoop()  # whatever the application's policy: uvloop's cannot be inherited
         self._stopping = False
+        self._failure: Error | None = None  # of closing, for whoever stops it
         self._lock = threading.RLock()
         self._thread = threading.Thread(target=self._run, name="seawall", daemon=True)
         self._thread.start()
@@ -41,6 +43,17 @@ class Worker:
     def call(self, work: Callable[[], Awaitable[R]]) -> R:
         return self.call_with_errands(lambda _: work())
 
+    def submit(self, work: Callable[[], Awaitable[R]]) -> Future[R]:
+        async def run() -> R:
+            return await work()
+
+        if self.inherited:
+            raise Closed("this was opened before the process forked: open it again in the child")
+        with self._lock:
+            if self._stopping:
+                raise Closed("the fabric is closed")
+            return asyncio.run_coroutine_threadsafe(run(), self._loop)
+
     def call_with_errands(self, work: Callable[[Errand], Awaitable[R]]) -> R:
         """Calls `work` on the loop, and awaits its result there. An interrupt cancels it."""
         mail: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -50,15 +63,7 @@ class Worker:
             mail.put((function, answer))
             return await answer
 
-        async def run() -> R:
-            return await work(errand)
-
-        if self.inherited:
-            raise Closed("this was opened before the process forked: open it again in the child")
-        with self._lock:
-            if self._stopping:
-                raise Closed("the fabric is closed")
-            outcome = asyncio.run_coroutine_threadsafe(run(), self._loop)
+        outcome = self.submit(lambda: work(errand))
         outcome.add_done_callback(mail.put)
         try:
             while (letter := mail.get()) is not outcome:
@@ -83,14 +88,22 @@ class Worker:
         with self._lock:
             if not self._stopping:
                 self._stopping = True
+                if session := self.fabric.session():
+                    session.closer = threading.current_thread()
                 self._loop.call_soon_threadsafe(self._loop.stop)
         if threading.current_thread() is not self._thread:  # the collector may finalise a fabric on any thread
             self._thread.join()
+            failure, self._failure = self._failure, None
+            if failure:
+                raise failure
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.get_loop().run_forever()
-            runner.run(self.fabric.close())
+            try:
+                runner.run(self.fabric.close())
+            except Error as error:
+                self._failure = error
 
 
 class Runner:

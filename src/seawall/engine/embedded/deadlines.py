@@ -30,6 +30,11 @@ class Deadlines:
         if len(self.heap) > 2 * len(queued):
             self.heap = sorted(due << _SLOT_BITS | slot for slot, due in enumerate(queued) if due)
 
+    @property
+    def first(self) -> int:
+        """No slot is due before this. The heap must not be empty."""
+        return self.heap[0] >> _SLOT_BITS
+
     def any_due(self, now: int) -> bool:
         return bool(self.heap) and self.heap[0] >> _SLOT_BITS <= now
 

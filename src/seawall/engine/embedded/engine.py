@@ -18,6 +18,7 @@ from seawall.engine.bounds import Bounds
 from seawall.engine.clock import Clock
 from seawall.engine.embedded.cursors import Cursors
 from seawall.engine.embedded.journal import Journal
+from seawall.engine.embedded.leases import Leases
 from seawall.engine.embedded.limiters import Limiters
 from seawall.engine.embedded.logs import Log, Logs
 from seawall.engine.embedded.maps import Maps
@@ -52,6 +53,7 @@ class EmbeddedEngine:
         self._disk = store.disk
         self._logs = logs = Logs(store, clock)
         self._maps = maps = Maps(clock, logs)
+        leases = Leases(maps)
         self._receipts = Receipts()
         self._limiters = Limiters(clock)
         self._cursors = cursors = Cursors(store, clock, logs)
@@ -71,6 +73,8 @@ class EmbeddedEngine:
         self._reads: dict[type[ops.Op], Callable[[Any], Any]] = {
             ops.Get: maps.get,
             ops.Inspect: maps.inspect,
+            ops.Fetch: maps.fetch,
+            ops.Measure: maps.measure,
             ops.Count: maps.count,
             ops.Scan: maps.scan,
             ops.Snapshot: maps.snapshot,
@@ -87,6 +91,9 @@ class EmbeddedEngine:
             ops.Increment: maps.increment,
             ops.Expire: maps.expire,
             ops.Clear: maps.clear,
+            ops.Acquire: leases.acquire,
+            ops.Renew: leases.renew,
+            ops.Revoke: leases.revoke,
             ops.Append: logs.append,
             ops.Once: self._once,
             ops.Retire: lambda op: self._receipts.retire(op.client, op.floor),
@@ -126,6 +133,12 @@ class EmbeddedEngine:
 
     def standing(self) -> ops.Standing:
         return ops.Standing()
+
+    def work(self) -> Sequence[ops.Work]:
+        return ()
+
+    def heard_until(self, every: float) -> int:
+        return self._maps.swept_until()
 
     def tell(self, message: bytes, node: str = "") -> None:
         self._listener.told(message)
@@ -302,7 +315,7 @@ class EmbeddedEngine:
             if self._full and self._needs_memory(op):
                 limit = format_size(self._bounds.max_memory)
                 raise Full(f"the node's maps and topics fill its {limit} of memory: delete some, or raise max_memory")
-            if self._disk.full and isinstance(op, ops.Set | ops.Swap | ops.Increment | ops.Append):
+            if self._disk.full and _adds_data(op):
                 raise self._store.no_room("what is left is kept for deletes")
             return self._operations[type(op)](op)
         except Error as error:
@@ -311,6 +324,10 @@ class EmbeddedEngine:
     def _needs_memory(self, op: ops.Op) -> bool:
         if isinstance(op, ops.Append | ops.ClaimCursor):
             return (ops.TOPICS, op.topic) not in self._logs.by_key
+        if isinstance(op, ops.Renew) and op.value is not None:
+            op = ops.Set(op.db, [op.key], [op.value])
+        if isinstance(op, ops.Acquire):
+            op = ops.Swap(ops.LEASES + op.db, op.key, b"", ops.ABSENT)
         return isinstance(op, ops.Set | ops.Swap | ops.Increment) and self._maps.would_grow(op)
 
     def _once(self, op: ops.Once) -> Any:
@@ -402,3 +419,9 @@ class EmbeddedEngine:
     def _trimmed(self, log: Log) -> None:
         if log.followed or log.pin is not None:
             self._listener.trimmed(log.key, log.floor, log.floor_offset)
+
+
+def _adds_data(op: ops.Op) -> bool:
+    if isinstance(op, ops.Renew):
+        return op.value is not None
+    return isinstance(op, ops.Set | ops.Swap | ops.Increment | ops.Append | ops.Acquire)

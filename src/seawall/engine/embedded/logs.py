@@ -94,7 +94,7 @@ class Draft:
 class Logs:
     def __init__(self, store: Store, clock: Clock) -> None:
         self.by_key: dict[ops.LogId, Log] = {}
-        self.followed_maps: list[dict[bytes, Log]] = [{} for _ in range(DATABASES)]
+        self.followed_maps: list[dict[bytes, Log]] = [{} for _ in range(ops.LEASES + DATABASES)]
         self.created: list[Log] = []
         """By the open transaction."""
         self.size = 0

@@ -22,7 +22,7 @@ _PLACE_BITS = 32
 
 class Maps:
     def __init__(self, clock: Clock, logs: Logs) -> None:
-        self.spaces = [Keyspace() for _ in range(DATABASES)]
+        self.spaces = [Keyspace() for _ in range(ops.LEASES + DATABASES)]
         self.changed: set[int] = set()
         """The databases that this transaction has written to."""
         self.cleared: dict[int, Keyspace] = {}
@@ -31,7 +31,7 @@ class Maps:
         """The memory taken as of the last transaction."""
         self._clock = clock
         self._logs = logs
-        self._sizes = [0] * DATABASES
+        self._sizes = [0] * len(self.spaces)
 
     def get(self, op: ops.Get) -> list[bytes | None]:
         """A lookup is mostly cache misses, which the processor overlaps in a short loop: so each step has its own."""
@@ -50,6 +50,13 @@ class Maps:
             return None
         _, value, version, deadline = space.row(slot)
         return ops.Entry((op.with_value and value) or b"", version, deadline - now if deadline else -1)
+
+    def fetch(self, op: ops.Fetch) -> list[ops.Entry | None]:
+        return [self.inspect(ops.Inspect(op.db, key)) for key in op.keys]
+
+    def measure(self, op: ops.Measure) -> int | None:
+        entry = self.inspect(ops.Inspect(op.db, op.key))
+        return None if entry is None else len(entry.value)
 
     def count(self, op: ops.Count) -> int:
         return self.spaces[op.db].count(op.map)
@@ -169,6 +176,12 @@ class Maps:
                 if log and log.id // 1000 <= space.deadlines[slot] <= now:
                     logs[log.key] = log
         return list(logs.values())
+
+    def swept_until(self) -> int:
+        """A stamp, before which every expiry in a database that has a followed map is in the logs."""
+        spaces = zip(self.spaces, self._logs.followed_maps, strict=True)
+        deadlines = [1000 * space.expiring.first for space, followed in spaces if followed and space.expiring.heap]
+        return min([self._clock.now(), *deadlines])
 
     def any_expired(self) -> bool:
         now = self._now()

@@ -15,9 +15,10 @@ from hiredis import ReplyError
 from seawall.engine.bounds import Bounds
 from seawall.engine.valkey.address import Address
 from seawall.engine.valkey.connection import Argument
-from seawall.engine.valkey.jobs import PENDING, Group, Job
+from seawall.engine.valkey.jobs import PENDING, Call, Group, Job, read_trailer
 from seawall.engine.valkey.partitions import PARTITIONS, Partition, Queue
 from seawall.engine.valkey.routes import Routes
+from seawall.engine.valkey.spreading import Spreading
 from seawall.errors import Error, Full, OutcomeUnknown, Overloaded, Unavailable
 from seawall.wire import failures
 from seawall.wire.limits import MIB
@@ -38,7 +39,6 @@ News = list[tuple[Partition, int, list[Any]]]
 """For each partition, the era and the log entries of a confirmed call."""
 
 _header = Struct(">ddddd").pack
-_trailer = Struct(">dddddddB").unpack
 _NO_ROOM = "NOROOM for the reply"
 
 
@@ -46,6 +46,7 @@ class Dispatcher:
     def __init__(self, address: Address, bounds: Bounds, node: bytes, now: Callable[[], int]) -> None:
         self.partitions = [Partition(index, address.prefix) for index in range(PARTITIONS)]
         self.routes = Routes(self, address)
+        self.spreading = Spreading(self, address)
         self.now = now
         self.copies = 1
         self.started = False
@@ -74,10 +75,11 @@ class Dispatcher:
             return
         for partition, group in job.groups.items():
             self._queued += group.size
-            queue = partition.writes if job.writes else partition.reads
-            queue.groups.append(group)
-            if len(queue.groups) == 1:
-                self.wake(queue)
+            if not (group.relaxed and self.spreading.divert(group)):
+                queue = partition.writes if job.writes else partition.reads
+                queue.groups.append(group)
+                if len(queue.groups) == 1:
+                    self.wake(queue)
 
     def ask(
         self, partition: Partition, step: bytes, arguments: Sequence[Argument], then: Callable[[Any], None]
@@ -132,6 +134,7 @@ class Dispatcher:
 
     def close(self) -> None:
         self._timer.cancel()
+        self.spreading.close()
         self.routes.close()
 
     def _tick(self) -> None:
@@ -146,8 +149,9 @@ class Dispatcher:
                 job.late()
         for partition in abandoned:
             for queue in (partition.reads, partition.writes):
-                queue.groups = deque(group for group in queue.groups if group.arguments)
+                queue.groups = deque(group for group in queue.groups if group.steps)
         self.wake_all()
+        self.spreading.tick(now)
         self._find_who_is_behind(now)
 
     def _give_up(self, job: Job) -> None:
@@ -163,25 +167,34 @@ class Dispatcher:
 
     # For the lanes
 
-    def header(self, run: int, partition: Partition, floor: int, reply_room: int) -> bytes:
-        return _header(run, partition.confirmed, partition.era, floor, reply_room) + self._header_end
+    def header(self, run: int, call: Call) -> bytes:
+        partition = call.partition
+        return _header(run, partition.confirmed, partition.era, call.groups[0].first, call.room) + self._header_end
+
+    def answer(self, groups: list[Group], results: list[Any]) -> None:
+        remaining = iter(results)
+        for group in groups:
+            self._end(group, remaining)
 
     def fail(self, groups: Iterable[Group], error: Error) -> None:
         for group in groups:
             self._end(group, [error] * len(group.places))
 
-    def settle(self, calls: list[tuple[Queue, list[Group], Any]], wrote: bool, sent_at: int, answered_at: int) -> None:
+    def settle(self, calls: list[tuple[Call, Any]], wrote: bool, sent_at: int, answered_at: int) -> None:
         """Takes the replies to a round. Followers hear of its events before its writers are answered."""
         news: News = []
         good = []
-        for queue, groups, (results, entries, trailer) in calls:
-            partition = queue.partition
-            now, seen, era, due, log_bytes, pattern_nodes, reply_room, lost = map(int, _trailer(trailer))
+        for call, (results, entries, trailer) in calls:
+            partition, groups = call.partition, call.groups
+            now, seen, era, last, due, log_bytes, pattern_nodes, reply_room, lost, _ = read_trailer(trailer)
             partition.skew = max(now - answered_at, min(partition.skew, now - sent_at))
             partition.due, partition.log_bytes, partition.refusal = due, log_bytes, ""
             if lost:
                 partition.confirmed = partition.era = 0
+                partition.floor.forget()
                 self.on_lost(partition)
+            partition.floor.checked((era, last), sent_at)
+            partition.tally.add(call, reply_room, wrote)
             if wrote or self.copies == 1:
                 partition.confirmed, partition.era = max(partition.confirmed, seen), max(partition.era, era)
                 partition.pattern_nodes = pattern_nodes
@@ -192,23 +205,21 @@ class Dispatcher:
                 news.append((partition, era, entries))
             if groups[0].large:
                 groups[0].job.reply_room = reply_room
-            good.append((groups, results))
+            good.append((groups, call.results(results)))
         if news:
             self.on_news(news)
         for groups, results in good:
             if ReplyError in map(type, results):
                 groups, results = self._without_crowded_out(groups, results)
                 results = [self._error(groups[0], each) if type(each) is ReplyError else each for each in results]
-            remaining = iter(results)
-            for group in groups:
-                self._end(group, remaining)
+            self.answer(groups, results)
 
     def _read_again(self, partition: Partition, groups: list[Group]) -> None:
         """They saw a write that may yet be undone. Among the writes, they are answered once it cannot be."""
         for group in groups:
             group.sent = False
             group.first = partition.requests + 1
-        partition.writes.groups += [group for group in groups if group.arguments]
+        partition.writes.groups += [group for group in groups if group.steps]
         self.wake(partition.writes)
 
     def _without_crowded_out(self, groups: list[Group], results: list[Any]) -> tuple[list[Group], list[Any]]:
@@ -217,7 +228,7 @@ class Dispatcher:
         for group in groups:
             mine = list(islice(remaining, len(group.places)))
             crowded_out = any(type(each) is ReplyError and str(each) == _NO_ROOM for each in mine)
-            if crowded_out and group.arguments and not (group.job.writes or group.large):
+            if crowded_out and group.steps and not (group.job.writes or group.large):
                 group.sent, group.large = False, group is groups[0]
                 again.append(group)
             else:
@@ -234,8 +245,8 @@ class Dispatcher:
         for place, result in zip(places, results):  # noqa: B905  (`results` may go on to the next group's)
             if job.results[place] is PENDING:
                 job.results[place] = result
-        if group.arguments:
-            group.arguments = []
+        if group.steps:
+            group.steps = []
             self._queued -= group.size
             job.left -= 1
             if not job.left:

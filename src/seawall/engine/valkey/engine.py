@@ -43,6 +43,7 @@ class ValkeyEngine:
         self._upkeep = Upkeep(dispatcher, following, bounds)
         self._planners = MapPlans(dispatcher).planners | LogPlans(dispatcher, following, self._upkeep).planners
         self.pin, self.release = following.pin, following.release
+        self.heard_until = self._upkeep.heard_until
         self._ticks = 0
         self._timer = asyncio.get_running_loop().call_later(TICK, self._tick)
         self._charter_keeper: asyncio.Task[None] | None = None
@@ -96,6 +97,9 @@ class ValkeyEngine:
             cut_off=not any(shard.responsive for shard in shards),
             replicas={at: replica for shard in shards for at, replica in shard.replicas.by_address.items()},
         )
+
+    def work(self) -> Sequence[ops.Work]:
+        return [each.tally.work(str(each.shard.endpoint) if each.shard else "") for each in self._dispatcher.partitions]
 
     def tell(self, message: bytes, node: str = "") -> None:
         for partition in self._dispatcher.partitions:

@@ -87,6 +87,7 @@ class Followed:
         self._draft = self._draft or Record(entry.after, entry.offset, 0, [], [], [])
         entries.extend(self._draft, entry, self._stamp)
         tail.number, tail.offset, tail.stamp = entry.after + entry.count, entry.offset + entry.size, entry.stamp
+        tail.partition.floor.saw((tail.era, entry.stamp))
         if tail.waiters:
             tail.wake()
 

@@ -1,12 +1,13 @@
 """A job is what one caller asks of Valkey at one time: steps, grouped by partition. A group is never split."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from struct import Struct
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from seawall.engine.contract import Once
-from seawall.engine.valkey.connection import Argument
+from seawall.engine.valkey.connection import Argument, pack
 from seawall.engine.valkey.partitions import Partition
 
 PENDING: Any = object()
@@ -14,34 +15,42 @@ STEP_OVERHEAD = 200
 MAX_REPLY = 256 * 1024 * 1024
 """Of values: for a round, and for the large groups of a job."""
 
+Step = tuple[Argument, ...]
+"""Its name, its header and its arguments."""
+
 _header = Struct(">Idd").pack
+_trailer = Struct(">ddddddddBB").unpack
 
 
 class Group:
     __slots__ = (
-        "arguments",
         "first",
         "job",
         "large",
         "partition",
+        "payload",
         "places",
         "reads",
+        "relaxed",
         "reply",
         "sent",
         "size",
+        "steps",
         "uncertain",
     )
 
     def __init__(self, job: "Job", partition: Partition) -> None:
         self.job, self.partition = job, partition
-        self.arguments: list[Argument] = []
+        self.steps: list[Step] = []
         """Empty once it has its results, or has given up."""
         self.places: list[int] = []
         """Where its steps' results go in the job's."""
-        self.reads: list[tuple[int, int]] = []
-        """The steps since the last that writes: where each one's header is, and how many arguments it has."""
+        self.reads = 0
+        """How many steps have come since the last that writes."""
+        self.relaxed = 0
+        """How many of its steps a replica may answer."""
         self.first = partition.requests + 1
-        self.size = self.reply = 0
+        self.size = self.payload = self.reply = 0
         self.sent = False
         self.large = False
         """Its values did not fit in a call's usual room, so it has a call to itself, with its job's room."""
@@ -69,7 +78,7 @@ class Job:
         group = self._add(partition, step, _header(len(arguments), 0, 0), arguments, 32 * len(arguments))
         group.reply += reply
         if self.writes:
-            group.reads.append((len(group.arguments) - len(arguments) - 1, len(arguments)))
+            group.reads += 1
 
     def write(
         self, partition: Partition, step: bytes, arguments: Sequence[Argument], size: int = 0, once: Once | None = None
@@ -77,20 +86,22 @@ class Job:
         """The step is applied once however often it is sent: under its client's request, or else under the node's."""
         group = self.groups.get(partition) or self._group(partition)
         if group.reads:  # run again, they would see this write
-            for at, count in group.reads:
+            for at in range(-group.reads, 0):
                 partition.requests += 1
-                group.arguments[at] = _header(count, partition.requests, 0)
-            group.reads.clear()
+                name, _, *rest = group.steps[at]
+                group.steps[at] = name, _header(len(rest), partition.requests, 0), *rest
+            group.reads = 0
         if once:
             header = _header(len(arguments), once.request, once.floor) + once.client
         else:
             partition.requests += 1
             header = _header(len(arguments), partition.requests, 0)
+        group.payload += size
         self._add(partition, step, header, arguments, size)
 
     def _add(self, partition: Partition, step: bytes, header: bytes, arguments: Sequence[Argument], size: int) -> Group:
         group = self.groups.get(partition) or self._group(partition)
-        group.arguments += (step, header, *arguments)
+        group.steps.append((step, header, *arguments))
         group.size += size + STEP_OVERHEAD
         group.places.append(len(self.results))
         self.results.append(PENDING)
@@ -100,3 +111,46 @@ class Job:
         group = self.groups[partition] = Group(self, partition)
         self.left += 1
         return group
+
+
+class Call:
+    """Some groups of one partition, as one run of a script. Reads that are alike are run once.
+
+    That costs no freshness, since the call is sent only after each of them was asked for.
+    """
+
+    __slots__ = ("_asked", "groups", "partition", "room", "steps")
+
+    def __init__(self, groups: list[Group], merge: bool, room: int) -> None:
+        self.groups, self.partition, self.room = groups, groups[0].partition, room
+        self.steps = self._asked = groups[0].steps if len(groups) == 1 else [s for each in groups for s in each.steps]
+        if merge and len(self.steps) > 1:
+            self.steps = list(dict.fromkeys(self.steps))
+
+    def command(self, name: bytes, sha: bytes, header: bytes) -> bytes:
+        return pack((name, sha, b"1", self.partition.prefix, header, *chain.from_iterable(self.steps)))
+
+    def results(self, replies: list[Any]) -> list[Any]:
+        """One for each step of each group."""
+        if len(self.steps) == len(self._asked):
+            return replies
+        return list(map(dict(zip(self.steps, replies, strict=True)).__getitem__, self._asked))
+
+
+class Trailer(NamedTuple):
+    """How a call left its partition. lua/call.lua says what each is."""
+
+    now: int
+    seen: int
+    era: int
+    last: int
+    due: int
+    log_bytes: int
+    pattern_nodes: int
+    reply_room: int
+    lost: int
+    hollow: int
+
+
+def read_trailer(packed: bytes) -> Trailer:
+    return Trailer._make(map(int, _trailer(packed)))

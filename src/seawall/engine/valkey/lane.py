@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 from hiredis import ReplyError
 
 from seawall.engine.valkey import scripts
-from seawall.engine.valkey.connection import Argument, Connection, pack
-from seawall.engine.valkey.jobs import MAX_REPLY, Group
+from seawall.engine.valkey.connection import Connection, pack
+from seawall.engine.valkey.jobs import MAX_REPLY, Call, Group
 from seawall.engine.valkey.partitions import PARTITIONS, Queue
 from seawall.errors import OutcomeUnknown, Unavailable
 
@@ -29,8 +29,6 @@ ROUND_BYTES = 8 * 1024 * 1024
 WAIT_MS = 250
 FIRST_NUDGE = 0.002
 
-Call = tuple[Queue, list[Group]]
-
 
 class Lane:
     def __init__(self, dispatcher: Dispatcher, shard: Shard, writes: bool) -> None:
@@ -41,7 +39,7 @@ class Lane:
         self._script = scripts.WRITE if writes else scripts.READ
         self._loop = asyncio.get_running_loop()
         self._ready: dict[Queue, None] = {}
-        self._round: list[Call] = []
+        self._round: list[tuple[Queue, Call]] = []
         self._replies: list[Any] = []
         self._sent_at = self._answered_at = 0
         self._due = False
@@ -68,9 +66,10 @@ class Lane:
         share = MAX_REPLY // (len(self._ready) or 1) if self._writes else MAX_REPLY // PARTITIONS
         for queue in list(self._ready):
             del self._ready[queue]
-            if queue.partition.shard is shard and not (queue.out or queue.resting) and (groups := _take(queue)):
-                self._round.append((queue, groups))
-                commands.append(self._command(queue, groups, groups[0].job.reply_room if groups[0].large else share))
+            if queue.partition.shard is shard and not (queue.out or queue.resting) and (groups := take(queue)):
+                call = Call(groups, not self._writes, groups[0].job.reply_room if groups[0].large else share)
+                self._round.append((queue, call))
+                commands.append(self._command(call))
                 if (room := room - len(commands[-1])) <= 0 or groups[0].large:
                     break
         if not commands:
@@ -81,14 +80,9 @@ class Lane:
             self._nudge = self._loop.call_later(FIRST_NUDGE, self._hurry, FIRST_NUDGE)
         connection.send(commands, self._answered)
 
-    def _command(self, queue: Queue, groups: list[Group], reply_room: int) -> bytes:
-        partition = queue.partition
+    def _command(self, call: Call) -> bytes:
         script = scripts.WRITE_WHEN_FULL if self._writes and self._shard.full else self._script
-        header = self._dispatcher.header(self._shard.run, partition, groups[0].first, reply_room)
-        command: list[Argument] = [b"EVALSHA", script.sha, b"1", partition.prefix, header]
-        for group in groups:
-            command += group.arguments
-        return pack(tuple(command))
+        return call.command(b"EVALSHA", script.sha, self._dispatcher.header(self._shard.run, call))
 
     def _hurry(self, delay: float) -> None:
         """Valkey sometimes sits on a `WAIT` for 40 ms, until its next write."""
@@ -121,11 +115,11 @@ class Lane:
     def _end(self, confirmed: bool) -> None:
         calls, self._round, self.copies_short = self._round, [], ""
         dispatcher, answered = self._dispatcher, []
-        for (queue, groups), reply in zip(calls, self._replies or [None] * len(calls), strict=True):
-            queue.out = False
+        for (queue, call), reply in zip(calls, self._replies or [None] * len(calls), strict=True):
+            queue.out, groups = False, call.groups
             if type(reply) is not ReplyError:
                 if confirmed:
-                    answered.append((queue, groups, reply))
+                    answered.append((call, reply))
                 else:
                     _put_back(queue, groups, uncertain=self._writes)
             elif "user_script" in str(reply):
@@ -141,12 +135,13 @@ class Lane:
                 dispatcher.wake(queue)
 
 
-def _take(queue: Queue) -> list[Group]:
+def take(queue: Queue) -> list[Group]:
+    """Enough for one call."""
     groups: list[Group] = []
     waiting, room = queue.groups, CALL_BYTES
     while waiting and room > 0 and not (groups and waiting[0].large):
         group = waiting.popleft()
-        if group.arguments:
+        if group.steps:
             group.sent = queue.out = True
             groups.append(group)
             room -= CALL_BYTES if group.large else group.size + group.reply
@@ -157,4 +152,4 @@ def _put_back(queue: Queue, groups: list[Group], uncertain: bool) -> None:
     for group in groups:
         group.sent = False
         group.uncertain |= uncertain
-    queue.groups.extendleft(group for group in reversed(groups) if group.arguments)
+    queue.groups.extendleft(group for group in reversed(groups) if group.steps)

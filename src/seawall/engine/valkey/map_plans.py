@@ -1,4 +1,4 @@
-"""The contract's operations on maps and limiters, as steps."""
+"""The contract's operations on maps, leases and limiters, as steps."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -30,6 +30,8 @@ class MapPlans:
         self.planners: dict[type[ops.Op], Planner] = {
             ops.Get: self._get,
             ops.Inspect: self._inspect,
+            ops.Fetch: self._fetch,
+            ops.Measure: self._measure,
             ops.Count: self._count,
             ops.Scan: self._scan,
             ops.Set: self._set,
@@ -38,6 +40,9 @@ class MapPlans:
             ops.Increment: self._increment,
             ops.Expire: self._expire,
             ops.Clear: self._clear,
+            ops.Acquire: self._acquire,
+            ops.Renew: self._renew,
+            ops.Revoke: self._revoke,
             ops.Take: self._take,
         }
 
@@ -45,16 +50,21 @@ class MapPlans:
         if len(op.keys) == 1:
             job.read(self._partitions[partition_of(op.keys[0])], b"get", (op.db, op.keys[0]))
             return only
-        keys = list(dict.fromkeys(op.keys))
-        asked = {index: [keys[place] for place in mine] for index, mine in _places(keys).items()}
+        asked = _distinct(op.keys)
         for index, mine in asked.items():
             job.read(self._partitions[index], b"get", (op.db, *mine))
+        return lambda replies: _in_order(op.keys, asked, replies)
 
-        def in_order(replies: list[list[bytes | None]]) -> list[bytes | None]:
-            found = dict(zip(chain.from_iterable(asked.values()), chain.from_iterable(replies), strict=True))
-            return [found[key] for key in op.keys]
+    def _fetch(self, job: Job, op: ops.Fetch, once: ops.Once | None) -> Plan:
+        asked, since = _distinct(op.keys), self._dispatcher.now() - op.stale * 1e6
+        for index, mine in asked.items():
+            job.read(partition := self._partitions[index], b"fetch", (op.db, *mine))
+            job.groups[partition].relaxed += bool(op.stale) and partition.floor.covers(since)
+        return lambda replies: [row and ops.Entry(*row) for row in _in_order(op.keys, asked, replies)]
 
-        return in_order
+    def _measure(self, job: Job, op: ops.Measure, once: ops.Once | None) -> Plan:
+        job.read(self._partitions[partition_of(op.key)], b"measure", (op.db, op.key))
+        return only
 
     def _inspect(self, job: Job, op: ops.Inspect, once: ops.Once | None) -> Plan:
         job.read(self._partitions[partition_of(op.key)], b"inspect", (op.db, op.key, int(op.with_value)))
@@ -112,6 +122,23 @@ class MapPlans:
             job.write(partition, b"clear", range(DATABASES) if op.db is None else [op.db], 0, once)
         return _NOTHING
 
+    def _acquire(self, job: Job, op: ops.Acquire, once: ops.Once | None) -> Plan:
+        self._check([op.key])
+        arguments = op.db, op.key, op.expect, min(op.ttl, MAX_TTL)
+        job.write(self._partitions[partition_of(op.key)], b"acquire", arguments, len(op.key), once)
+        return only
+
+    def _renew(self, job: Job, op: ops.Renew, once: ops.Once | None) -> Plan:
+        self._check([op.key])
+        entry: tuple[Argument, ...] = () if op.value is None else (min(op.ttl, MAX_TTL), op.value)
+        arguments = op.db, op.key, op.token, min(op.lease, MAX_TTL), *entry
+        job.write(self._partitions[partition_of(op.key)], b"renew", arguments, len(op.key) + len(op.value or b""), once)
+        return _outcome
+
+    def _revoke(self, job: Job, op: ops.Revoke, once: ops.Once | None) -> Plan:
+        job.write(self._partitions[partition_of(op.key)], b"revoke", (op.db, op.key), len(op.key), once)
+        return _outcome
+
     def _take(self, job: Job, op: ops.Take, once: ops.Once | None) -> Plan:
         partition = self._partitions[partition_of(op.limiter + op.caller)]
         job.write(partition, b"take", (op.limiter, op.caller, op.charge, op.ceiling), len(op.caller), once)
@@ -122,6 +149,23 @@ class MapPlans:
             raise Unavailable(self._dispatcher.unfit)
         if (longest := max(map(len, keys))) > MAX_KEY:
             raise Invalid(f"a key may have {MAX_KEY:,} bytes, and this one has {longest:,}")
+
+
+def _outcome(replies: list[Any]) -> ops.Outcome:
+    return ops.Outcome(*replies[0])
+
+
+def _distinct(keys: Sequence[bytes]) -> dict[int, list[bytes]]:
+    """Each partition's keys, once each."""
+    asked = defaultdict(list)
+    for key in dict.fromkeys(keys):
+        asked[partition_of(key)].append(key)
+    return asked
+
+
+def _in_order(keys: Sequence[bytes], asked: dict[int, list[bytes]], replies: list[list[Any]]) -> list[Any]:
+    found = dict(zip(chain.from_iterable(asked.values()), chain.from_iterable(replies), strict=True))
+    return [found[key] for key in keys]
 
 
 def _places(keys: Sequence[bytes]) -> dict[int, list[int]]:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 from zlib import crc32
 
 from seawall.engine.contract import TOPICS, LogId
+from seawall.engine.valkey.freshness import Floor
+from seawall.engine.valkey.tally import Tally
 
 if TYPE_CHECKING:
     from seawall.engine.valkey.jobs import Group
@@ -64,6 +66,7 @@ class Partition:
         """The last number that this node gave to a step here."""
         self.refusal = ""
         """Why Valkey refused the last call, if it did."""
+        self.floor, self.tally = Floor(), Tally()
 
         # As of Valkey's last reply. Stamps are on the clock of the partition's primary.
         self.confirmed = 0

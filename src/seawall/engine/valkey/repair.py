@@ -31,6 +31,11 @@ class Repair:
     def is_busy(self, tail: Tail) -> bool:
         return tail in self._behind
 
+    def goals(self, partition: Partition) -> list[tuple[Tail, int]]:
+        """How far each map's log is known to go there, where that is further than the node has heard."""
+        behind = *self._waiting[partition], *self._reading[partition]
+        return [(tail, tail.wanted) for tail in behind if tail.followed.ring]
+
     def catch_up(self, tail: Tail, start_stamp: int = 0) -> None:
         """A tail that has not started starts with the first event after that stamp."""
         if tail not in self._behind:

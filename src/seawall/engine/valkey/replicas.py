@@ -3,6 +3,7 @@
 from collections import deque
 
 from seawall.engine.contract import Replica
+from seawall.engine.valkey.address import Endpoint
 from seawall.wire.quantities import format_size
 
 SLOW_AFTER = 2.0
@@ -13,6 +14,7 @@ FORGET_AFTER = 60.0
 class Replicas:
     def __init__(self, primary: str) -> None:
         self.by_address: dict[str, Replica] = {}
+        self.online: list[Endpoint] = []
         self._primary = primary
         self._offsets: deque[tuple[float, int]] = deque(maxlen=2400)  # the primary's, and when
         self._seen: dict[str, tuple[float, int]] = {}  # when each was last connected, and its offset then
@@ -21,12 +23,14 @@ class Replicas:
         head = int(info["master_repl_offset"])
         if not self._offsets or self._offsets[-1][1] != head:
             self._offsets.append((now, head))
-        states = {}
+        states, self.online = {}, []
         for number in range(int(info["connected_slaves"])):
             replica = dict(field.split("=", 1) for field in info.get(f"slave{number}", "").split(",") if "=" in field)
             if replica:
                 address = f"{replica['ip']}:{replica['port']}"
                 states[address], self._seen[address] = replica["state"], (now, int(replica["offset"]))
+                if replica["state"] == "online":
+                    self.online.append(Endpoint(replica["ip"], int(replica["port"])))
         self._seen = {address: seen for address, seen in self._seen.items() if now - seen[0] < FORGET_AFTER}
         lowest = min((offset for _, offset in self._seen.values()), default=head)
         while len(self._offsets) > 1 and self._offsets[0][1] <= lowest:

@@ -43,12 +43,16 @@ class Routes:
         """Called when a shard has connected, or has gained or lost partitions."""
         self._dispatcher, self._address, self._partitions = dispatcher, address, dispatcher.partitions
         self._known = set(address.seeds)
+        self._listed: dict[Endpoint, list[Endpoint]] = {}  # each primary's replicas, as the cluster last gave them
         self._wanted = asyncio.Event()
         self._keeper: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
         self._apply(await self._ask_afresh(list(self._known), first=True))
         self._keeper = asyncio.create_task(self._keep_fresh())
+
+    def replicas(self, shard: Shard) -> list[Endpoint]:
+        return self._listed.get(shard.endpoint, []) if self.clustered else shard.replicas.online
 
     def refresh_soon(self) -> None:
         self._wanted.set()
@@ -117,16 +121,17 @@ class Routes:
                 raise Unavailable(f"Valkey at {here} is a replica of {info['master_host']}:{info['master_port']}")
             return [here] * len(self._partitions)
         owners: Owners = [None] * len(self._partitions)
-        known = set(self._address.seeds)
+        known, listed = set(self._address.seeds), {}
         for low, high, *servers in await connection.call("CLUSTER", "SLOTS", timeout=ASK_SECONDS):
             endpoints = [Endpoint(host.decode() if host else here.host, port) for host, port, *_ in servers]
             known.update(endpoints)
+            listed[endpoints[0]] = endpoints[1:]
             for partition in self._partitions:
                 if low <= partition.slot <= high:
                     owners[partition.index] = endpoints[0]
         if not any(owners):
             raise Unavailable(f"Valkey at {here} is not yet part of a cluster that has slots")
-        self._known = known
+        self._known, self._listed = known, listed
         return owners
 
     def _apply(self, owners: Owners) -> None:

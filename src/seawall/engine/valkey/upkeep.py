@@ -10,9 +10,10 @@ from typing import Any
 
 from seawall.engine.bounds import Bounds
 from seawall.engine.valkey.connection import Argument
-from seawall.engine.valkey.dispatcher import Dispatcher
+from seawall.engine.valkey.dispatcher import TICK, Dispatcher
 from seawall.engine.valkey.entries import Report
 from seawall.engine.valkey.following import Following
+from seawall.engine.valkey.freshness import Hearing
 from seawall.engine.valkey.partitions import Partition
 from seawall.engine.valkey.shard import Shard
 from seawall.errors import Error
@@ -20,6 +21,7 @@ from seawall.errors import Error
 LEASE = 60_000_000
 RENEW_EVERY = 10.0
 POLL_EVERY = 0.5
+HURRY_SECONDS = 2.0
 CHORES_EVERY = 0.1
 """For a partition, by all nodes together."""
 
@@ -35,7 +37,9 @@ class Keeper:
         self.partition = partition
         self.polled_at = monotonic()
         """When the last poll that was answered was sent."""
-        self.poll_at = self._renew_at = self._chores_at = 0.0
+        self.asked_at = self._renew_at = self._chores_at = 0.0
+        self.poll_every = POLL_EVERY
+        self.hearing = Hearing()
         self._dispatcher, self._following = dispatcher, following
         self._under_way: set[bytes] = set()
         self._leased = False
@@ -44,10 +48,10 @@ class Keeper:
     def tick(self, now: float) -> None:
         if now >= self._renew_at:
             self._start(self._dispatcher.order, b"lease", self.lease(), self.renewed)
-        if now >= self.poll_at and self._leased:
+        if now >= self.asked_at + self.poll_every and self._leased:
             since = self._following.patterns.polled[self.partition.index]
             if self._start(self._dispatcher.ask, b"poll", (since,), lambda reply: self._polled(reply, now)):
-                self.poll_at = now + POLL_EVERY
+                self.asked_at = now
         if now >= self._chores_at and self.partition.due <= self._dispatcher.now() + self.partition.skew:
             self._start(self._dispatcher.order, b"chores", (), self._chores_done)
 
@@ -87,6 +91,16 @@ class Keeper:
         for report in reply[1:]:
             self._following.changed(self.partition, Report(*report))
         self._following.patterns.polled[self.partition.index], self.polled_at = reply[0], sent_at
+        if monotonic() < self._renew_at + LEASE / 2e6:  # later, a renewal may be about to say that the lease had lapsed
+            self._note_heard(self._dispatcher.now() - int((monotonic() - sent_at) * 1e6))
+
+    def _note_heard(self, sent_at: int) -> None:
+        """An entry that has expired is not in the log until the chores have been done."""
+        goals = self._following.repair.goals(self.partition)
+        self.hearing.polled(
+            min(sent_at, self.partition.due - self.partition.skew),
+            lambda: all(tail.has(min(number, tail.wanted)) for tail, number in goals),
+        )
 
     def _chores_done(self, more: int) -> None:
         self._chores_at = 0 if more else monotonic() + CHORES_EVERY * self._nodes * _jitter.uniform(0.5, 1.5)
@@ -97,9 +111,26 @@ class Upkeep:
     def __init__(self, dispatcher: Dispatcher, following: Following, bounds: Bounds) -> None:
         self.keepers = [Keeper(dispatcher, following, partition) for partition in dispatcher.partitions]
         self._shards, self._log_bytes = dispatcher.routes.shards, bounds.log_bytes
+        self._hurried_until = self._heard_at = 0.0
+        self._heard = 0
+
+    def heard_until(self, every: float) -> int:
+        now, every = monotonic(), max(0, every - TICK / 2)
+        if every <= self.keepers[0].poll_every:
+            self._poll_every(every)
+            self._hurried_until = now + HURRY_SECONDS
+        if now - self._heard_at > TICK / 10:
+            self._heard, self._heard_at = min(keeper.hearing.until() for keeper in self.keepers), now
+        return self._heard
+
+    def _poll_every(self, seconds: float) -> None:
+        for keeper in self.keepers if seconds != self.keepers[0].poll_every else ():
+            keeper.poll_every = seconds
 
     def tick(self) -> None:
         now = monotonic()
+        if now > self._hurried_until:
+            self._poll_every(POLL_EVERY)
         for keeper in self.keepers:
             keeper.tick(now)
         for shard in self._shards.values():
@@ -110,7 +141,7 @@ class Upkeep:
 
     def poll_soon(self) -> None:
         for keeper in self.keepers:
-            keeper.poll_at = 0
+            keeper.asked_at = 0
 
     def cap(self, shard: Shard) -> int:
         """On the shard's history and spools, well below its room so that they never cost a write. 0 if not known."""

@@ -18,7 +18,8 @@ from seawall.node.holding import Waiter
 from seawall.server.resp.arguments import Refusal, integer
 from seawall.server.resp.connection import Connection
 from seawall.server.resp.native_feeds import NativeFeeds
-from seawall.server.resp.native_requests import READS, WRITES, MakeReply, number, take
+from seawall.server.resp.native_requests import READS, WRITES, MakeReply, Scope, number, take
+from seawall.server.resp.native_waits import WAITS, NativeWaits
 from seawall.wire import failures, resp
 from seawall.wire.limits import DATABASES, MAX_ARGUMENTS, MAX_KEY, MAX_REQUEST, MAX_TIMEOUT, MAX_VALUE
 from seawall.wire.names import shown
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 MAX_OPEN_REQUESTS = 50_000
 MAX_OPEN_BYTES = 2 * MAX_REQUEST
 _BEATS = 4
-_UNRATIONED = frozenset([b"SW.ACK", b"SW.PAUSE", b"SW.RESUME", b"SW.TAKE"])
+_UNRATIONED = frozenset([b"SW.ACK", b"SW.PAUSE", b"SW.RESUME", b"SW.TAKE", b"SW.CHANGES"])
 _BEHIND_AFTER = 1.0
 _PING, _BEHIND, _CUT_OFF = map(resp.push, ("ping", "behind", "cut-off"))
 
@@ -49,8 +50,8 @@ def hello(session: RedisSession, command: Command) -> None:
 class NativeSession:
     def __init__(self, connection: Connection, client: bytes, db: int, silence: float) -> None:
         self._connection, self._port, self._node = connection, connection.port, connection.port.node
-        self._client, self._db, self._silence = client, db, silence
-        self._feeds = NativeFeeds(connection, db)
+        self._client, self._scope, self._silence = client, Scope(self._node, db, monotonic()), silence
+        self._feeds, self._waits = NativeFeeds(connection, db), NativeWaits(self._scope, connection.send)
         self._floor = self._retired = 0
         self._timeout, self._timeout_text = MAX_TIMEOUT, b""  # of the requests in the batches being gathered
         self._open = self._open_bytes = 0  # requests taken and not yet answered
@@ -67,6 +68,7 @@ class NativeSession:
             b"SW.MARK": self._marks.append,
             b"SW.DONE": self._raise_floor,
             b"SW.BYE": self._bye,
+            b"SW.CANCEL": self._waits.cancel,
             b"SW.CREDIT": self._feeds.credit,
             b"SW.AHEAD": self._feeds.ahead,
             b"SW.RESYNC": self._feeds.resync,
@@ -122,6 +124,7 @@ class NativeSession:
     def closed(self, reason: str) -> None:
         self._timer.cancel()
         self._feeds.close(reason)
+        self._waits.close()
         for waiter in self._waiters.values():
             self._node.holding.cancel(waiter)
         self._waiters.clear()
@@ -144,13 +147,13 @@ class NativeSession:
             self._open += 1
             self._open_bytes += sum(map(len, command))
             return
-        if self._port.rations and name not in _UNRATIONED:
+        if self._port.rations and name not in _UNRATIONED and not (name == b"SW.RENEW" and len(command) == 6):
             self._port.rations.take(self._connection.address)
         if read := READS.get(name):
             # After a write of the same read, it goes with that write, and so sees it.
-            (writes if writes.used and not self._node.may_hold else reads).add(id, *read(self._db, command[3:]))
+            (writes if writes.used and not self._node.may_hold else reads).add(id, *read(self._scope, command[3:]))
         elif write := WRITES.get(name):
-            op, reply = write(self._db, command[3:])
+            op, reply = write(self._scope, command[3:])
             writes.add(id, ops.Once(self._client, id, self._floor, op), reply)
             writes.size += sum(map(len, command))
             writes.used = True
@@ -158,6 +161,8 @@ class NativeSession:
                 self._write(writes.hand_over())
         elif name == b"SW.TAKE":
             writes.add(id, *take(command[3:]))
+        elif name in WAITS:
+            self._waits.start(name, id, command[3:], self._timeout)
         elif request := self._feeds.requests.get(name):
             self._open += 1
             self._feeds.timeout = self._timeout

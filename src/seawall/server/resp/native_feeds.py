@@ -44,7 +44,7 @@ class NativeFeeds:
             b"SW.RESUME": lambda id, arguments: self._tell(Subscription.resume, arguments),
             b"SW.RECEIVERS": lambda id, arguments: self._receivers(arguments),
             b"SW.DURABLES": lambda id, arguments: self._durables(),
-            b"SW.HOT": lambda id, arguments: self._hot_spots(),
+            b"SW.TRAFFIC": lambda id, arguments: self._traffic(),
             b"SW.FORGET": lambda id, arguments: self._node.durables.remove(*exactly(2, arguments)),
         }
 
@@ -134,8 +134,8 @@ class NativeFeeds:
         node, after = exactly(2, arguments)
         return msgspec.json.encode(await self._node.roster.page(readable(node), number(after)))
 
-    async def _hot_spots(self) -> bytes:
-        return msgspec.json.encode(await self._node.heat.everywhere())
+    async def _traffic(self) -> bytes:
+        return msgspec.json.encode(await self._node.traffic.report())
 
     async def _durables(self) -> bytes:
         return msgspec.json.encode(await self._node.durables.all())

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from itertools import chain
-from typing import Any
+from time import monotonic
+from typing import Any, NamedTuple
 
 from seawall.engine import contract as ops
 from seawall.errors import Invalid
+from seawall.node.node import Node
 from seawall.server.resp import replies
 from seawall.server.resp.replies import Reply
 from seawall.wire import resp
 from seawall.wire.limits import MAX_CALLER, MAX_KEY, MAX_LIMITER_NAME
-from seawall.wire.names import SYSTEM_PREFIX, parse_position, prefix_of, shown
+from seawall.wire.names import SYSTEM_PREFIX, map_of, parse_position, prefix_of, shown
 from seawall.wire.records import Page
 
 SCAN_PLACES = 1000
@@ -21,6 +23,14 @@ MakeReply = Callable[[Any], Reply]
 Request = tuple[ops.Op, MakeReply]
 
 _NULL = resp.NULL[3]
+
+
+class Scope(NamedTuple):
+    """What a connection's requests have in common."""
+
+    node: Node
+    db: int
+    opened_at: float
 
 
 def number(argument: bytes, low: int = 0, high: int = 2**63 - 1) -> int:
@@ -57,7 +67,26 @@ def _entry(entry: ops.Entry | None) -> Reply:
     return [b"*3\r\n$%d\r\n" % len(entry.value), entry.value, b"\r\n:%d\r\n:%d\r\n" % entry[1:]] if entry else _NULL
 
 
-def _scan(db: int, arguments: list[bytes]) -> Request:
+def _fetch(scope: Scope, arguments: list[bytes]) -> Request:
+    if len(arguments) < 3:
+        raise Invalid("the request takes a map, how stale a replica may be, and at least one key")
+    name, stale, *keys = arguments
+    prefix = prefix_of(map_name(name))
+    if not name and any(map(map_of, keys)):
+        raise Invalid("a key of the default map has no colon, or a leading one")
+    epoch, version = scope.node.invalidations.version((scope.db, name))
+
+    def reply(entries: list[ops.Entry | None]) -> Reply:
+        ttls = resp.encode([entry.ttl if entry else -1 for entry in entries])
+        before = b"*4\r\n%b:%d\r\n%b" % (resp.bulk(epoch), version, ttls)
+        return replies.array([entry.value if entry else None for entry in entries], _NULL, before)
+
+    # What the client wrote or read before this connection may have gone through another node.
+    allowed = min(number(stale) / 1000, monotonic() - scope.opened_at)
+    return ops.Fetch(scope.db, [prefix + key for key in keys], allowed), reply
+
+
+def _scan(scope: Scope, arguments: list[bytes]) -> Request:
     name, cursor = exactly(2, arguments)
     skip = len(prefix_of(name))
 
@@ -65,7 +94,7 @@ def _scan(db: int, arguments: list[bytes]) -> Request:
         entries = chain.from_iterable(zip([key[skip:] for key in page.keys], page.values, strict=True))
         return replies.array(list(entries), _NULL, b"*2\r\n:%d\r\n" % page.cursor)
 
-    return ops.Scan(db, map_name(name), number(cursor), SCAN_PLACES), reply
+    return ops.Scan(scope.db, map_name(name), number(cursor), SCAN_PLACES), reply
 
 
 def _map_or_all(arguments: list[bytes]) -> bytes | None:
@@ -74,31 +103,59 @@ def _map_or_all(arguments: list[bytes]) -> bytes | None:
     return map_name(arguments[0]) if arguments else None
 
 
-def _keys(db: int, arguments: list[bytes]) -> Request:
+def _keys(scope: Scope, arguments: list[bytes]) -> Request:
     (cursor,) = exactly(1, arguments[:1])
 
     def reply(page: Page) -> Reply:
         sized = [b"$%d\r\n%b\r\n:%d\r\n" % (len(k), k, len(v)) for k, v in zip(page.keys, page.values, strict=True)]
         return b"*2\r\n:%d\r\n*%d\r\n%b" % (page.cursor, 2 * len(sized), b"".join(sized))
 
-    return ops.Scan(db, _map_or_all(arguments[1:]), number(cursor), SCAN_PLACES), reply
+    return ops.Scan(scope.db, _map_or_all(arguments[1:]), number(cursor), SCAN_PLACES), reply
 
 
-def _set(db: int, arguments: list[bytes]) -> Request:
-    return ops.Set(db, *_pairs(arguments), number(arguments[0], high=MAX_TTL)), resp.integer
+def _set(scope: Scope, arguments: list[bytes]) -> Request:
+    return ops.Set(scope.db, *_pairs(arguments), number(arguments[0], high=MAX_TTL)), resp.integer
 
 
-def _swap(db: int, arguments: list[bytes]) -> Request:
+def _swap(scope: Scope, arguments: list[bytes]) -> Request:
     key, version, ttl, value = exactly(4, arguments)
-    return ops.Swap(db, key, value, number(version), number(ttl, ops.KEEP_TTL, MAX_TTL)), resp.integer
+    return ops.Swap(scope.db, key, value, number(version), number(ttl, ops.KEEP_TTL, MAX_TTL)), resp.integer
 
 
-def _increment(db: int, arguments: list[bytes]) -> Request:
+def _increment(scope: Scope, arguments: list[bytes]) -> Request:
     key, amount = exactly(2, arguments)
-    return ops.Increment(db, key, number(amount, -(2**63))), resp.integer
+    return ops.Increment(scope.db, key, number(amount, -(2**63))), resp.integer
 
 
-def _publish(db: int, arguments: list[bytes]) -> Request:
+def _acquire(scope: Scope, arguments: list[bytes]) -> Request:
+    key, version, length = exactly(3, arguments)
+    return ops.Acquire(scope.db, key, number(version), number(length, 1, MAX_TTL)), resp.integer
+
+
+def _renew(scope: Scope, arguments: list[bytes]) -> Request:
+    key, token, length, *entry = exactly(5 if len(arguments) > 3 else 3, arguments)
+    op = ops.Renew(scope.db, key, number(token), number(length, high=MAX_TTL))
+    if entry:
+        op.ttl, op.value = number(entry[0], high=MAX_TTL), entry[1]
+    return op, _waking(scope, key)
+
+
+def _revoke(scope: Scope, arguments: list[bytes]) -> Request:
+    (key,) = exactly(1, arguments)
+    return ops.Revoke(scope.db, key), _waking(scope, key)
+
+
+def _waking(scope: Scope, key: bytes) -> MakeReply:
+    def reply(outcome: ops.Outcome) -> Reply:
+        done, awaited = outcome  # a result that was stored comes back as a list
+        if awaited:
+            scope.node.leases.ended((scope.db, key, awaited))
+        return resp.integer(done)
+
+    return reply
+
+
+def _publish(scope: Scope, arguments: list[bytes]) -> Request:
     keys, values = _pairs(arguments)
     topic = arguments[0]
     if topic.startswith(SYSTEM_PREFIX):
@@ -110,7 +167,7 @@ def _publish(db: int, arguments: list[bytes]) -> Request:
     return ops.Append(topic, values, [key or None for key in keys]), resp.bulk
 
 
-def _ack(db: int, arguments: list[bytes]) -> Request:
+def _ack(scope: Scope, arguments: list[bytes]) -> Request:
     topic, name, claim, position = exactly(4, arguments)
     return ops.SaveCursor(topic, name, number(claim), parse_position(position)[1]), resp.integer
 
@@ -123,19 +180,23 @@ def take(arguments: list[bytes]) -> Request:
     return op, lambda result: b"*2\r\n:%d\r\n:%d\r\n" % result
 
 
-READS: dict[bytes, Callable[[int, list[bytes]], Request]] = {
-    b"SW.GET": lambda db, keys: (ops.Get(db, keys), _values),
-    b"SW.ENTRY": lambda db, arguments: (ops.Inspect(db, exactly(1, arguments)[0]), _entry),
+READS: dict[bytes, Callable[[Scope, list[bytes]], Request]] = {
+    b"SW.GET": lambda scope, keys: (ops.Get(scope.db, keys), _values),
+    b"SW.ENTRY": lambda scope, arguments: (ops.Inspect(scope.db, exactly(1, arguments)[0]), _entry),
+    b"SW.FETCH": _fetch,
     b"SW.SCAN": _scan,
     b"SW.KEYS": _keys,
-    b"SW.COUNT": lambda db, arguments: (ops.Count(db, _map_or_all(arguments)), resp.integer),
+    b"SW.COUNT": lambda scope, arguments: (ops.Count(scope.db, _map_or_all(arguments)), resp.integer),
 }
 
-WRITES: dict[bytes, Callable[[int, list[bytes]], Request]] = {
+WRITES: dict[bytes, Callable[[Scope, list[bytes]], Request]] = {
     b"SW.SET": _set,
     b"SW.SWAP": _swap,
-    b"SW.DEL": lambda db, keys: (ops.Delete(db, keys), resp.integer),
+    b"SW.DEL": lambda scope, keys: (ops.Delete(scope.db, keys), resp.integer),
     b"SW.INCR": _increment,
+    b"SW.ACQUIRE": _acquire,
+    b"SW.RENEW": _renew,
+    b"SW.REVOKE": _revoke,
     b"SW.PUBLISH": _publish,
     b"SW.ACK": _ack,
 }

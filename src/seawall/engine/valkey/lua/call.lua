@@ -52,6 +52,8 @@ end
 local steps = {}
 local seen = 0 -- the newest stamp on which the results depend
 
+local hollow = false -- whether a key was absent because its whole hash is, as when a slot is moved key by key
+
 local function see(stamp)
   if stamp > seen then
     seen = stamp

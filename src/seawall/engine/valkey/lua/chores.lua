@@ -1,6 +1,6 @@
 -- Expiry and retention. Valkey's own expiry is late and leaves no entry in a log, so none of the data uses it.
 
-local SWEEP_KEYS, VISIT_LOGS, DATABASES, SECOND = 1000, 100, 16, 1000000
+local SWEEP_KEYS, VISIT_LOGS, DATABASES, SECOND = 1000, 100, 32, 1000000 -- 16 of data, and their leases
 
 local MAP_GRACE = 5 * SECOND -- for its followers to read a change, since they pin nothing
 

@@ -103,6 +103,21 @@ function steps.inspect(at)
   return entry and { value, version, deadline > 0 and deadline - now_ms or -1 } or false
 end
 
+function steps.fetch(at, stop)
+  local entries, any = {}, false
+  for i = at + 1, stop do
+    if reply_room < 0 then
+      return NO_ROOM
+    end
+    local entry, version, deadline = find_entry(ARGV[at], ARGV[i])
+    reply_room, any = reply_room - (entry and #entry or 0), any or entry
+    entries[i - at] = entry and { entry:sub(17), version, deadline > 0 and deadline - now_ms or -1 } or false
+  end
+  see(gone)
+  hollow = hollow or (not any and call('EXISTS', PREFIX .. 'entries:' .. ARGV[at]) == 0)
+  return entries
+end
+
 function steps.set(at, stop)
   local ttl, version = tonumber(ARGV[at + 1]), 0
   for i = at + 2, stop, 2 do

@@ -41,4 +41,6 @@ if WRITES then
 elseif seen <= safe then
   seen = 0
 end
-return { results, news, pack('>dddddddB', now, seen, era, due, log_bytes, pattern_nodes, reply_room, lost and 1 or 0) }
+local trailer =
+  pack('>ddddddddBB', now, seen, era, last, due, log_bytes, pattern_nodes, reply_room, lost and 1 or 0, hollow and 1 or 0)
+return { results, news, trailer }

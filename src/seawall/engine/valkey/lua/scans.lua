@@ -1,4 +1,4 @@
--- Steps on a whole map or database.
+-- Steps on a whole map or database, and on sizes.
 
 local function places_of(map)
   if not map then
@@ -14,6 +14,11 @@ function steps.count(at, stop)
     return call('HLEN', PREFIX .. 'entries:' .. ARGV[at])
   end
   return tonumber(call('HGET', PREFIX .. 'counts:' .. ARGV[at], ARGV[at + 1]) or 0)
+end
+
+function steps.measure(at)
+  local size = call('HSTRLEN', PREFIX .. 'entries:' .. ARGV[at], ARGV[at + 1])
+  return size > 0 and size - 16
 end
 
 -- Gives the place to go on from or -1, the head of the map's log, and then keys and values. A `cut` makes it a

@@ -1,0 +1,157 @@
+"""`fabric.cached`: what a decorated function is called, what it returns, and its wrapper on the asyncio client."""
+
+import asyncio
+import functools
+import inspect
+import sys
+import typing
+from collections.abc import Callable, Coroutine, Iterable
+from types import SimpleNamespace
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
+
+from seawall.client.call_keys import CallKeys, full_name
+from seawall.client.codec import UNDECODABLE, Codec
+from seawall.client.leases import checked_lease
+from seawall.client.loading import Loading, Terms
+from seawall.client.session import Session, checked_timeout
+from seawall.errors import Invalid
+from seawall.wire.quantities import Duration, seconds
+
+P = ParamSpec("P")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+
+PATIENCE = 2.0
+LONGEST = 10 * 365 * 86400
+
+
+class Cached(Protocol[P, R_co]):
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R_co]: ...
+
+    def invalidate(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, bool]:
+        """Forgets the result for these arguments, and any load under way. Returns whether there was a result."""
+
+
+class Decorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Cached[P, R]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Cached[P, R]: ...
+
+
+class Functions:
+    """A fabric's cached functions. Two that would share a name without meaning to are refused."""
+
+    def __init__(self) -> None:
+        self._inner: dict[str, Callable[..., Any]] = {}
+
+    def define(
+        self,
+        ttl: Duration,
+        stale: Duration | None,
+        name: str | None,
+        ignore: Iterable[str],
+        type: Any,
+        lease: Duration,
+        timeout: Duration,
+    ) -> Callable[[Callable[..., Any]], "Function"]:
+        fresh, grace = seconds(ttl, "ttl"), seconds(stale, "stale") if stale else 0
+        if fresh + grace > LONGEST:
+            raise Invalid("ttl and stale may add up to ten years")
+        limits = fresh, grace, checked_lease(lease), checked_timeout(timeout)
+        return lambda fn: Function(fn, Terms(self._name_of(fn) if name is None else name, *limits), ignore, type)
+
+    def _name_of(self, function: Callable[..., Any]) -> str:
+        if not inspect.isroutine(function) or not isinstance(getattr(function, "__self__", type), type | type(sys)):
+            raise Invalid(f"{function!r} has no name that says all that its result depends on: give it one with name=")
+        name = full_name(function)
+        if (owner := getattr(function, "__self__", None)) and isinstance(owner, type):
+            name = f"{full_name(owner)}.{function.__name__}"
+        if "<" in name and _identity(self._inner.setdefault(name, function)) != _identity(function):
+            raise Invalid(f"two different functions are called {name}, and would share results: give each a name=")
+        return name
+
+
+def _identity(function: Any) -> list[int]:
+    function, parts = inspect.unwrap(function), []
+    for cell in function.__closure__ or ():
+        try:
+            parts.append(id(cell.cell_contents))
+        except ValueError:  # not yet assigned
+            parts.append(id(cell))
+    return [id(function.__code__), *parts]
+
+
+class Function:
+    def __init__(self, function: Callable[..., Any], terms: Terms, ignore: Iterable[str], type: Any) -> None:
+        if any(test(function) for test in (inspect.isgeneratorfunction, inspect.isasyncgenfunction)):
+            raise Invalid(f"{terms.name} is a generator, which cannot be cached: return a list")
+        self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(function.__call__)  # type: ignore[operator]
+        self.keys = CallKeys(function, terms.name, ignore)
+        self._function, self._terms, self._type = function, terms, type
+        self._loading: Loading | None = None
+
+    def loading(self, session: Session) -> Loading:
+        if not self._loading or self._loading.session is not session:  # as after a fork
+            self._loading = Loading(session, self._terms, self._fits)
+        return self._loading
+
+    def key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+        self._codec  # noqa: B018  (a type that will not do is refused before anything is computed)
+        return self.keys.of(args, kwargs)
+
+    def decode(self, raw: bytes) -> Any:
+        return self._codec.parse(raw)
+
+    def compute(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+        return self._encode(self._function(*args, **kwargs))
+
+    async def compute_async(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+        """A plain function runs on a thread, so that the loop can renew its lease."""
+        if self.is_async:
+            return self._encode(await self._function(*args, **kwargs))
+        return await asyncio.to_thread(self.compute, args, kwargs)
+
+    def dress(self, wrapper: Any, invalidate: Callable[..., Any]) -> Any:
+        functools.update_wrapper(wrapper, self._function).invalidate = invalidate  # type: ignore[attr-defined]
+        return wrapper
+
+    @functools.cached_property
+    def _codec(self) -> Codec:
+        """Made at the first call, by when the names in the annotation are defined."""
+        if self._type is not None:
+            return Codec(self._type)
+        function = inspect.unwrap(getattr(self._function, "func", self._function))
+        annotation = inspect.signature(self._function).return_annotation
+        holder = SimpleNamespace(__annotations__={"it": Any if annotation is inspect.Signature.empty else annotation})
+        try:
+            return Codec(typing.get_type_hints(holder, getattr(function, "__globals__", {}), include_extras=True)["it"])
+        except (NameError, Invalid) as error:
+            raise Invalid(f"cannot use the return annotation of {self._terms.name} ({error}): give type=") from None
+
+    def _encode(self, result: Any) -> bytes:
+        try:
+            return self._codec.encode(result)
+        except Invalid as error:
+            if inspect.iscoroutine(result):
+                result.close()
+            what = f"the result of {self._terms.name}, a {type(result).__qualname__}, cannot be cached"
+            raise Invalid(f"{what}: {str(error).replace('with type=', 'in the return annotation')}") from None
+
+    def _fits(self, raw: bytes) -> bool:
+        try:
+            self._codec.parse(raw)
+        except UNDECODABLE:
+            return False
+        return True
+
+
+def wrap(function: Function, session: Callable[[], Session]) -> Any:
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        key, compute = function.key(args, kwargs), functools.partial(function.compute_async, args, kwargs)
+        return function.decode(await function.loading(session()).get(key, compute, compute))
+
+    async def invalidate(*args: Any, **kwargs: Any) -> bool:
+        return await function.loading(session()).invalidate(function.keys.of(args, kwargs))
+
+    return function.dress(call, invalidate)

@@ -1,0 +1,228 @@
+"""`fabric.every`: a job's ticks, each given to one process, under the lease on the job's key.
+
+The key holds when the last tick was due, and whether it has ended. One that has not, and whose lease has lapsed, has
+lost its process, and is given out again.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from threading import Thread
+from typing import Self
+
+import msgspec
+
+from seawall.client import backoff, leases
+from seawall.client.codec import to_bytes
+from seawall.client.leases import Lease
+from seawall.client.offsets import offset_of
+from seawall.client.session import Session
+from seawall.client.subscription import optional
+from seawall.errors import Closed, Denied, Error, Invalid
+from seawall.wire.limits import MAX_LABEL
+from seawall.wire.names import SYSTEM_PREFIX, shown
+from seawall.wire.quantities import Duration, seconds
+
+log = logging.getLogger("seawall.client")
+
+SHORTEST, LONGEST = 0.01, 366 * 86400
+LOOK_AT_CLOCK_EVERY = 10.0
+CLOCKS_DIFFER_BY = 60.0
+"""A stored tick that is further ahead came from a wrong clock, and must not hold the job up until then."""
+
+
+class _Record(msgspec.Struct):
+    due: int
+    """In milliseconds since 1970."""
+    ended: bool
+
+
+class Tick:
+    """One run of a job."""
+
+    __slots__ = ("_lease", "again", "due", "missed", "token")
+
+    def __init__(self, lease: Lease, due: float, missed: int, again: bool) -> None:
+        self.token = lease.token
+        """Above that of every earlier run. Hand it to what the job writes to, which can then refuse a lower one."""
+        self.due = due
+        """As `time.time()` gives it."""
+        self.missed = missed
+        """How many ticks nobody ran since the last that somebody did."""
+        self.again = again
+        """Whether it was begun by a process that did not end it."""
+        self._lease = lease
+
+    @property
+    def held(self) -> bool:
+        """Whether no other run can have begun since."""
+        return self._lease.held
+
+    def __repr__(self) -> str:
+        return f"Tick(token={self.token}, due={self.due}, missed={self.missed}, again={self.again})"
+
+
+class Job:
+    """One process's part in a job."""
+
+    def __init__(self, session: Session, name: str, period: Duration, lease: Duration) -> None:
+        if not (raw := to_bytes(name, "a job's name", MAX_LABEL)):
+            raise Invalid("a job's name must not be empty")
+        if not SHORTEST <= (length := seconds(period, "period")) <= LONGEST:
+            raise Invalid(f"period must be from {SHORTEST:g} seconds to a year, not {length:g} s")
+        self.session = session
+        self._name, self._key, self._lease_length = raw, SYSTEM_PREFIX + b"every:" + raw, leases.checked_lease(lease)
+        self._period, self._kept_for = round(1000 * length), max(10 * length, 7 * 86400)
+        self._offset = int(offset_of(raw, self._period))
+        self._passed = self._latest()  # ticks up to this are not for this process to begin
+        self._run: tuple[Lease, int] | None = None
+        self._runner: asyncio.Task[object] | Thread | None = None
+        self._ending: asyncio.Future[object] | None = None
+        self._stopped = asyncio.Event()
+
+    async def next(self, runner: asyncio.Task[object] | Thread | None) -> Tick | None:
+        """Ends the run before, and begins one for the runner. `None` once it is stopped."""
+        self.end_run(finished=True)
+        if self._ending:
+            await asyncio.wait([self._ending])
+        if self._stopped.is_set():
+            return None
+        self.session.dependents.add(self)
+        self._runner, finding = runner, asyncio.create_task(self._find())
+        stopping = asyncio.create_task(self._stopped.wait())
+        try:
+            await asyncio.wait([finding, stopping], return_when=asyncio.FIRST_COMPLETED)
+            if self._stopped.is_set():
+                raise Closed("the job was stopped")
+            return finding.result()
+        except BaseException as error:
+            self.end_run(finished=False)
+            if isinstance(error, Closed):
+                return None
+            raise
+        finally:
+            finding.cancel()
+            stopping.cancel()
+
+    def cancelled(self) -> bool:
+        return isinstance(self._runner, asyncio.Task) and bool(self._runner.cancelling())
+
+    def end_run(self, finished: bool) -> None:
+        run, self._run = self._run, None
+        if run and not finished:
+            run[0].abandon()
+        elif run:
+            with contextlib.suppress(Error):
+                record = msgspec.json.encode(_Record(run[1], ended=True))
+                self._ending = optional(run[0].end(self.session.timeout, record, self._kept_for))
+
+    def stop(self, finished: bool) -> None:
+        self._stopped.set()
+        self.end_run(finished)
+        self.session.dependents.discard(self)
+
+    def disconnected(self) -> None:
+        pass
+
+    async def close(self) -> None:
+        """A run in another task or thread may still be going, so nobody gets its tick until the lease has lapsed."""
+        runner = self._runner
+        alive = runner.is_alive() if isinstance(runner, Thread) else bool(runner and not runner.done())
+        if self._run and alive and runner is not self.session.closer:
+            self._run[0].let_lapse()
+            self._run = None
+        self.stop(finished=not self.cancelled())
+
+    async def _find(self) -> Tick:
+        failures = 0
+        while True:
+            try:
+                if tick := await self._try():
+                    return tick
+                failures = 0
+            except (Closed, Denied):
+                raise
+            except Error as error:
+                if not failures:
+                    log.warning("the job %s waits for the fabric: %s", shown(self._name), error)
+                failures += 1
+                await asyncio.sleep(backoff.delay(failures))
+
+    async def _try(self) -> Tick | None:
+        session, latest = self.session, self._latest()
+        raw, version, _ = await session.call(b"SW.ENTRY", (self._key,), False, None) or (b"", 0, 0)
+        last = self._read(raw)
+        is_new = latest > max(self._passed, last.due if last else 0)
+        if not is_new and (not last or last.ended):
+            await _sleep_until((latest + self._period) / 1000)
+            return None
+        lease = await leases.acquire(session, self._key, version, self._lease_length, session.timeout)
+        if not isinstance(lease, Lease):
+            if lease:
+                await leases.wait(session, self._key, lease, session.timeout)
+            return None
+        due = latest if is_new or not last else last.due
+        self._run = lease, due
+        try:
+            record = msgspec.json.encode(_Record(due, ended=False))
+            if await lease.store(record, self._kept_for, session.timeout) and lease.held:
+                self._passed = max(self._passed, due)
+                missed = max(0, (due - last.due) // self._period - last.ended) if last and is_new else 0
+                return Tick(lease, due / 1000, missed, again=not is_new)
+        except Error:
+            self.end_run(finished=False)
+            raise
+        self.end_run(finished=False)
+        return None
+
+    def _read(self, raw: bytes) -> _Record | None:
+        with contextlib.suppress(msgspec.DecodeError):
+            record = msgspec.json.decode(raw, type=_Record)
+            return record if record.due / 1000 < time.time() + CLOCKS_DIFFER_BY else None
+        return None
+
+    def _latest(self) -> int:
+        now = math.floor(1000 * time.time())
+        return now - (now - self._offset) % self._period
+
+
+async def _sleep_until(moment: float) -> None:
+    """By the wall clock, which may be set, and goes on while the machine is suspended."""
+    while (left := moment - time.time()) > 0:
+        await asyncio.sleep(min(left + 0.001, LOOK_AT_CLOCK_EVERY))
+
+
+class Ticks:
+    """Made by `fabric.every`. A run ends when the next tick is asked for, or the loop is left."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    async def close(self) -> None:
+        """Ends the run, and takes no more ticks."""
+        self._job.stop(finished=not self._job.cancelled())
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Tick:
+        if tick := await self._job.next(asyncio.current_task()):
+            return tick
+        raise StopAsyncIteration
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def __del__(self) -> None:
+        stop_soon(self._job, finished=not self._job.cancelled())
+
+
+def stop_soon(job: Job, finished: bool) -> None:
+    """For a finaliser, which may run on any thread."""
+    with contextlib.suppress(RuntimeError):  # its loop is closed
+        job.session.loop.call_soon_threadsafe(job.stop, finished)

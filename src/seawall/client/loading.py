@@ -1,0 +1,214 @@
+"""Gets a cached function's result: from the fabric, or by one computation across all processes.
+
+A process has one flight for each key at a time, which reads the key, and then either takes its lease and computes or
+waits for whoever has. An entry is `STALE COST VALUE`: it is fresh while its TTL is above STALE, and took COST to
+compute, both in milliseconds.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import random
+from collections.abc import Awaitable, Callable
+from time import monotonic
+from typing import NamedTuple
+
+from seawall.client import leases
+from seawall.client.fallback import Fallback
+from seawall.client.leases import Lease
+from seawall.client.session import Session
+from seawall.errors import Closed, Error, Unavailable
+
+log = logging.getLogger("seawall.client")
+
+JITTER = 0.1
+EARLIEST = 0.2
+"""Shares of the TTL: by which it may be shortened, and by which a refresh may come early."""
+MAX_REFRESHES = 1000
+REFRESH_PAUSE = 1.0
+SHORT_PATIENCE = 0.25
+
+Compute = Callable[[], Awaitable[bytes]]
+
+_random = random.SystemRandom()  # a seeded or forked generator would give a whole fleet the same jitter
+
+
+class Terms(NamedTuple):
+    name: str
+    ttl: float
+    stale: float
+    lease: float
+    patience: float
+
+
+class Result(NamedTuple):
+    raw: bytes
+    as_of: float
+    """It will do for the calls that began before this. A later one may have followed an invalidation."""
+
+
+class _Stored(NamedTuple):
+    raw: bytes
+    fresh_for: float
+    cost: float
+
+
+class _Flight:
+    __slots__ = ("callers", "task")
+
+    def __init__(self, task: asyncio.Task[Result]) -> None:
+        self.task, self.callers = task, 0
+
+
+class Loading:
+    """One function's, on one session."""
+
+    def __init__(self, session: Session, terms: Terms, fits: Callable[[bytes], bool]) -> None:
+        """`fits` says whether a stored value is of the function's type."""
+        self.session = session
+        self._terms, self._fits = terms, fits
+        self._flights: dict[bytes, _Flight] = {}
+        self._refreshes: dict[tuple[bytes, int], asyncio.Task[None]] = {}
+        self._leases: set[Lease] = set()
+        self._fallback = Fallback()
+        self._warned_at = -math.inf
+
+    async def get(self, key: bytes, compute: Compute, refresh: Compute, tied: bool = False) -> bytes:
+        """A computation ends when no caller waits for it; or, if it is `tied`, when this caller does not."""
+        began = monotonic()
+        while True:
+            flight = self._flights.get(key)
+            if leads := flight is None or flight.task.done():
+                task = self.session.loop.create_task(self._fly(key, compute, refresh))
+                flight = self._flights[key] = _Flight(task)
+            assert flight
+            flight.callers += 1
+            try:
+                await asyncio.wait([flight.task])
+            finally:
+                flight.callers -= 1
+                if flight.task.done() or not flight.callers or (leads and tied):
+                    self._land(key, flight)
+            if (leads or not flight.task.cancelled()) and began <= (result := flight.task.result()).as_of:
+                return result.raw
+
+    async def invalidate(self, key: bytes) -> bool:
+        self._fallback.drop(key)
+        self._flights.pop(key, None)
+        return bool(await self.session.call(b"SW.REVOKE", (key,), True, None))
+
+    def disconnected(self) -> None:
+        pass
+
+    async def close(self) -> None:
+        """Others need not wait for a result that could not be stored."""
+        for lease in list(self._leases):
+            lease.abandon()
+        for task in self._refreshes.values():
+            task.cancel()
+
+    def _land(self, key: bytes, flight: _Flight) -> None:
+        flight.task.cancel()
+        if self._flights.get(key) is flight:
+            del self._flights[key]
+
+    async def _fly(self, key: bytes, compute: Compute, refresh: Compute) -> Result:
+        try:
+            found = await self._find(key, refresh)
+        except Closed:
+            raise
+        except Error as error:
+            self._warn(error)
+            return await self._alone(key, compute)
+        self._fallback.drop(key)
+        return found if isinstance(found, Result) else await self._compute(key, found, compute)
+
+    async def _find(self, key: bytes, refresh: Compute) -> Result | Lease:
+        session, terms = self.session, self._terms
+        if not (session.connected or session.closed):
+            raise Unavailable("there is no connection")
+        patience = min(terms.patience, SHORT_PATIENCE) if self._fallback.get(key, monotonic()) else terms.patience
+        while True:
+            asked_at = monotonic()
+            raw, version, ttl = await session.call(b"SW.ENTRY", (key,), False, patience) or (b"", 0, 0)
+            if stored := self._read(raw, ttl):
+                early = min(stored.cost * _random.expovariate(1), EARLIEST * terms.ttl)
+                if stored.fresh_for <= early:
+                    self._refresh_soon(key, version, refresh)
+                return Result(stored.raw, asked_at)
+            lease = await leases.acquire(session, key, version, terms.lease, patience)
+            if isinstance(lease, Lease):
+                return lease
+            if lease:
+                await leases.wait(session, key, lease, terms.patience)
+
+    def _read(self, entry: bytes, ttl: int) -> _Stored | None:
+        """What other code stored, under other terms or with another type, is a miss if it will not do."""
+        with contextlib.suppress(ValueError):
+            stale, cost, raw = entry.split(b" ", 2)
+            fresh_for = (ttl - int(stale)) / 1000
+            if fresh_for > -self._terms.stale and self._fits(raw):
+                return _Stored(raw, fresh_for, int(cost) / 1000)
+        return None
+
+    async def _compute(self, key: bytes, lease: Lease, compute: Compute) -> Result:
+        terms, began, stored = self._terms, monotonic(), None
+        self._leases.add(lease)
+        self.session.dependents.add(self)
+        try:
+            raw = await compute()
+            ended = monotonic()
+            entry = b"%d %d %b" % (1000 * terms.stale, 1000 * (ended - began), raw)
+            try:
+                stored = await lease.end(terms.patience, entry, self._jittered() + terms.stale)
+            except Error as error:
+                self._warn(error)
+                self._fallback.put(key, raw, ended + self._jittered())
+                return Result(raw, ended)
+            return Result(raw, ended if stored else began)
+        finally:
+            self._leases.discard(lease)
+            self._leave_if_idle()
+            if stored is None:
+                lease.abandon()
+
+    async def _alone(self, key: bytes, compute: Compute) -> Result:
+        raw = self._fallback.get(key, monotonic())
+        if raw is None:
+            raw, flight = await compute(), self._flights.get(key)
+            if flight and flight.task is asyncio.current_task():  # or else it was invalidated meanwhile
+                self._fallback.put(key, raw, monotonic() + self._jittered())
+        return Result(raw, monotonic())
+
+    def _refresh_soon(self, key: bytes, version: int, refresh: Compute) -> None:
+        if (key, version) not in self._refreshes and len(self._refreshes) < MAX_REFRESHES:
+            self._refreshes[key, version] = self.session.loop.create_task(self._refresh(key, version, refresh))
+            self.session.dependents.add(self)
+
+    async def _refresh(self, key: bytes, version: int, refresh: Compute) -> None:
+        """Unless it has replaced that version, it keeps its place for a moment, so that not every call tries."""
+        try:
+            try:
+                lease = await leases.acquire(self.session, key, version, self._terms.lease, self._terms.patience)
+                if isinstance(lease, Lease):
+                    await self._compute(key, lease, refresh)
+                    return
+            except Exception as error:
+                self._warn(error, "could not be refreshed, and serves what it had")
+            await asyncio.sleep(REFRESH_PAUSE)
+        finally:
+            del self._refreshes[key, version]
+            self._leave_if_idle()
+
+    def _leave_if_idle(self) -> None:
+        if not (self._leases or self._refreshes):
+            self.session.dependents.discard(self)
+
+    def _jittered(self) -> float:
+        return self._terms.ttl * _random.uniform(1 - JITTER, 1)
+
+    def _warn(self, error: Exception, what: str = "is cached in this process alone for now") -> None:
+        if monotonic() - self._warned_at > 10 and not self.session.closed:
+            self._warned_at = monotonic()
+            log.warning("%s %s: %r", self._terms.name, what, error)

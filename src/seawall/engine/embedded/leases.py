@@ -1,0 +1,32 @@
+"""The contract's operations on leases, which are entries like any other: stored, expired and undone with the maps."""
+
+from seawall.engine import contract as ops
+from seawall.engine.embedded.maps import Maps
+
+
+class Leases:
+    def __init__(self, maps: Maps) -> None:
+        self._maps = maps
+
+    def acquire(self, op: ops.Acquire) -> int:
+        if op.expect not in (ops.ANY, self._version(op.db, op.key)):
+            return 0
+        token = self._maps.swap(ops.Swap(ops.LEASES + op.db, op.key, b"", ops.ABSENT, op.ttl))
+        return token or -self._version(ops.LEASES + op.db, op.key)
+
+    def renew(self, op: ops.Renew) -> ops.Outcome:
+        if not op.token or self._version(ops.LEASES + op.db, op.key) != op.token:
+            return ops.Outcome(0, 0)
+        if op.value is not None:
+            self._maps.set(ops.Set(op.db, [op.key], [op.value], op.ttl))
+        self._maps.expire(ops.Expire(ops.LEASES + op.db, op.key, op.lease))
+        return ops.Outcome(1, 0 if op.lease else op.token)
+
+    def revoke(self, op: ops.Revoke) -> ops.Outcome:
+        token = self._version(ops.LEASES + op.db, op.key)
+        self._maps.delete(ops.Delete(ops.LEASES + op.db, [op.key]))
+        return ops.Outcome(self._maps.delete(ops.Delete(op.db, [op.key])), token)
+
+    def _version(self, db: int, key: bytes) -> int:
+        entry = self._maps.inspect(ops.Inspect(db, key, False))
+        return entry.version if entry else ops.ABSENT
