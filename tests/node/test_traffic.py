@@ -28,9 +28,16 @@ def test_sampling_keeps_the_counts_fair_and_the_memory_fixed_and_misses_no_large
     tracemalloc.start()
     for batch in range(300):
         keys = [b"%d.%d" % (batch, n) if n % 8 else b"hot" for n in range(1000)]
-        heat.count([ops.Get(0, keys), ops.Get(0, [b"large"])], len, [[b"12345"] * 1000, [large]])
+        heat.count_reads(
+            [
+                ops.Get(0, keys),
+            ],
+            len,
+        )([[b"12345"] * 1000])
+        heat.count_reads([ops.Get(0, [b"large"])], len)([[large]])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
+    heat.tick(1)
     requests, sizes = heat.requests.report(1)[1], heat.bytes.report(1)[1]
     assert requests["key", 0, b"hot"].minute == pytest.approx(37_500, rel=0.1)
     assert sizes["key", 0, b"hot"].minute == pytest.approx(5 * 37_500, rel=0.1)

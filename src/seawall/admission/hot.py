@@ -38,6 +38,9 @@ class Hot(Generic[K]):
             median = sorted(counts.values())[COUNTERS // 2]
             self._counts = {name: count - median for name, count in counts.items() if count > median}
 
+    def add_nameless(self, weight: int) -> None:
+        self._total += weight
+
     def tick(self, now: float) -> None:
         if now - self._began >= PERIOD:
             kept = dict(heapq.nlargest(KEPT, self._counts.items(), key=itemgetter(1)))

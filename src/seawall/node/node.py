@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from functools import partial
 from time import monotonic
 
 from msgspec import Struct
@@ -65,8 +64,8 @@ class Node:
         self.durables = Durables(engine, peers, durable_expiry)
         self.alerts = Alerts(engine)
         self.invalidations, self.leases = Invalidations(engine, self.following), Leases(engine, peers)
-        heat, self.strain = Heat(monotonic()), Strain()
-        self._count, self.traffic = heat.count, Reporter(engine, peers, heat)
+        self._heat, self.strain = Heat(monotonic()), Strain()
+        self.traffic = Reporter(engine, peers, self._heat)
         self.roster = Roster(engine, peers)
         laggards = Laggards(engine, peers, self.roster, self.alerts)
         allowances.on_eased = self.holding.ease
@@ -87,7 +86,7 @@ class Node:
     def read(
         self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = ops.TIMEOUT, early: ops.Early | None = None
     ) -> None:
-        self.engine.read(batch, partial(self._count, batch, done), timeout, early)
+        self.engine.read(batch, self._heat.count_reads(batch, done), timeout, early)
 
     def write(
         self,
@@ -98,7 +97,7 @@ class Node:
         handlers: Sequence[Subscription] = (),
         early: ops.Early | None = None,
     ) -> Waiter | None:
-        done = partial(self._count, batch, done)
+        self._heat.count_writes(batch)
         if self.hub.gated or self.holding.lines or self.allowances.by_log:
             return self.holding.write(batch, done, timeout, caller, handlers)
         self.engine.write(batch, done, timeout, early)

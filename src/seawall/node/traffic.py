@@ -70,6 +70,7 @@ class Reporter:
 
     def _here(self) -> _Part:
         heat, now = self._heat, monotonic()
+        heat.tick(now)
         (requests, by_requests), (size, by_bytes) = heat.requests.report(now), heat.bytes.report(now)
         names = {name for each in (by_requests, by_bytes) for name in heapq.nlargest(SHARED, each, each.__getitem__)}
         began, earlier = self._earlier[0]
