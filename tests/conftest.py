@@ -79,5 +79,6 @@ def sent(monkeypatch):
         names.append(name)
         return request(session, name, *arguments, **options)
 
+    monkeypatch.setattr("seawall.client.relaxed.FIRST_WAIT", 30)  # or a busy machine would add a read
     monkeypatch.setattr(Session, "request", noted)
     return names

@@ -31,7 +31,7 @@ async def test_the_troubled_come_first_with_their_reasons_and_counts(cli, fabric
     assert heading.split() == ["RECEIVER", "FEED", "POLICY", "STATE", "LAG", "DELIVERED", "CONFLATED", "LOST"]
     name, feed, policy, state, *counts = slow.split()
     assert (name, feed, policy, state, sum(map(int, counts))) == ("[red]\\u001b[2J", "prices", "drop", "slow", 500)
-    assert "max_lag" in why
+    assert "max_lag" in why or "is catching up" in why  # which it says from a second later
     assert paused.split() == ["resting", "prices", "spool", "paused", "500", "0", "0", "0"]
     assert live.split()[:5] == ["healthy", "map", "flags", "conflate", "live"]
 

@@ -4,6 +4,7 @@ import datetime
 import enum
 import subprocess
 import sys
+import threading
 from decimal import Decimal
 
 import msgspec
@@ -53,11 +54,11 @@ async def test_a_result_is_computed_once_for_each_argument_until_it_is_invalidat
 
 async def test_waiters_send_nothing_however_many_leases_the_one_run_takes(two, sent):
     loader = Loader(held=True)
-    loads = [loader.on(fabric, lease=1) for fabric in two]
+    loads = [loader.on(fabric, lease=1.5) for fabric in two]
     calls = asyncio.gather(*(load() for load in loads for _ in range(100)))
     await until(lambda: b"SW.AWAIT" in sent)
     del sent[:]
-    await until(lambda: len(sent) >= 10)
+    await until(lambda: len(sent) >= 9)
     assert set(sent) == {b"SW.RENEW"}
     loader.go.set()
     assert await calls == [1] * 200 and loader.runs == 1
@@ -169,7 +170,7 @@ async def test_ttls_are_spread_below_what_was_asked_and_a_costly_value_is_refres
 async def test_with_the_fabric_down_each_process_computes_once_and_shares_again_after(node, sent):
     loader = Loader(held=True)
     async with Proxy(node.port) as proxy, seawall.connect(proxy.url) as fabric, seawall.connect(node.url) as other:
-        load = loader.on(fabric, timeout=0.5)
+        load = loader.on(fabric, timeout=1.5)
         elsewhere = asyncio.create_task(loader.on(other)())
         await until(lambda: loader.runs)
         waiting = asyncio.gather(*(load() for _ in range(50)))
@@ -295,3 +296,56 @@ def test_keys_differ_for_different_arguments_and_are_the_same_in_every_process()
         [sys.executable, "-c", script], env={"PYTHONHASHSEED": "1"}, capture_output=True, text=True
     )
     assert printed.stdout.strip() == str(keys()), printed.stderr
+
+
+async def test_a_methods_invalidate_is_bound_and_ignored_arguments_may_be_left_out(fabric):
+    runs = []
+
+    class Pages:
+        @fabric.cached(60, ignore=["self", "db"])
+        async def page(self, n=1, *, db):
+            runs.append(n)
+
+    pages = Pages()
+    for _ in range(2):
+        await asyncio.gather(pages.page(db=1), pages.page(5, db=2))
+        assert await pages.page.invalidate(5)
+    assert sorted(runs) == [1, 5, 5] and await Pages.page.invalidate(n=1)
+
+
+async def test_a_plain_function_whose_callers_gave_up_is_still_run_once_and_stored(fabric):
+    runs, go = [], threading.Event()
+
+    @fabric.cached(60)
+    def load() -> int:
+        runs.append(None)
+        return go.wait() and len(runs)
+
+    for _ in range(3):
+        call = asyncio.create_task(load())
+        await until(lambda: runs)
+        await fabric.map().get("a trip")
+        call.cancel()
+    go.set()
+    assert await load() == 1
+
+
+async def test_a_load_that_was_invalidated_is_not_kept_for_an_outage(node):
+    loader = Loader(held=True)
+    async with seawall.connect(node.url) as fabric:
+        load = loader.on(fabric, timeout=1)
+        early = asyncio.create_task(load())
+        await until(lambda: loader.runs)
+        await load.invalidate()
+        node.kill()
+        loader.go.set()
+        assert [await early, await load()] == [1, 2]
+
+
+async def test_a_type_that_json_cannot_give_is_refused_before_anything_is_computed(fabric):
+    @fabric.cached(60)
+    def load() -> list[Loader]:
+        raise AssertionError
+
+    with pytest.raises(seawall.Invalid, match=r"Loader.* cannot be read from JSON"):
+        await load()

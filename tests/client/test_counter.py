@@ -82,3 +82,25 @@ async def test_bad_input_and_too_many_keys_are_refused_with_nothing_added(fabric
         likes.add("other")
     await likes.flush()
     assert await fabric.map("likes").items() == [("k", 1)]
+
+
+async def test_a_key_that_gets_no_answer_holds_up_no_other(fabric, monkeypatch):
+    monkeypatch.setattr(counter, "FLUSH_EVERY", 0.01)
+    session, held = fabric.session(), []
+    receive = session.frames_received
+
+    def hold(frames):
+        held.extend(frame for frame in frames if frame[-1] == 777)
+        receive([frame for frame in frames if frame not in held])
+
+    monkeypatch.setattr(session, "frames_received", hold)
+    likes = fabric.counter("likes")
+    likes.add("stuck", 777)
+    for n in range(1, 4):
+        likes.add("other")
+
+        async def stored(n=n):
+            return await fabric.map("likes").get("other") == n
+
+        await until(stored)
+    receive(held)

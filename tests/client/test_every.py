@@ -79,7 +79,7 @@ async def test_a_cancelled_run_passes_on_and_one_that_raised_does_not(node, jump
 
 async def test_a_run_that_is_cut_off_knows_it_before_another_takes_its_tick(node, jump):
     async with Proxy(node.port) as proxy, seawall.connect(proxy.url, timeout=0.5) as cut_off:
-        ticks = cut_off.every("job", DAY, lease=0.5)
+        ticks = cut_off.every("job", DAY, lease=1)
         jump(DAY)
         first = await anext(ticks)
         proxy.refusing = True
@@ -105,3 +105,24 @@ async def test_closing_the_fabric_ends_the_loop_and_bad_arguments_are_named(fabr
     await fabric.map().get("k")
     await fabric.close()
     assert await waiting == "ended"
+
+
+async def test_a_tick_that_outlasted_its_lease_is_not_run_again_here_and_an_old_one_gives_way(node, jump, sent):
+    async with seawall.connect(node.url) as fabric, fabric.every("job", DAY, lease=0.5) as ticks:
+        jump(DAY)
+        first = await anext(ticks)
+        time.sleep(0.6)
+        waiting = asyncio.ensure_future(anext(ticks))
+
+        async def recorded():
+            return (await fabric.map("__seawall__").get("every:job"))["ended"]
+
+        await until(recorded)
+        jump(DAY)
+        assert (await waiting).due - first.due == pytest.approx(DAY)
+        await fabric.map("__seawall__").set(
+            "every:other", {"due": round(1000 * first.due) - 3000 * DAY, "ended": False}
+        )
+        async with fabric.every("other", DAY) as others:
+            tick = await anext(others)
+        assert time.time() - tick.due < DAY and tick.missed >= 3 and not tick.again

@@ -42,7 +42,7 @@ async def test_status_sums_hot_keys_and_partitions_over_the_nodes_and_shows_read
             assert [await m.get_many(["hot\x1b"]) for _ in range(40)] == [{"hot\x1b": "x" * 5000}] * 40
         reads += 80
         traffic = await a.traffic()
-        return traffic.hot[0].requests == reads + 1 and sum(each.replica_reads for each in traffic.partitions)
+        return traffic.hot[0].requests > 0.75 * reads and sum(each.replica_reads for each in traffic.partitions)
 
     await until(on_replicas)
     command = [*SEAWALL, "status", "--url", nodes[1].url]

@@ -1,13 +1,16 @@
 """The near cache, `cached`, counters and `every`, without `await`."""
 
 import asyncio
+import multiprocessing
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import seawall
 from seawall import sync
+from seawall.client.loading import Loading
 from tests.support.waiting import wait_until
 
 
@@ -27,7 +30,9 @@ def test_a_near_cache_serves_copies_on_the_callers_thread_and_its_own_writes(fab
     assert sent.count(b"SW.FETCH") == 3
 
 
-def test_threads_share_one_run_on_a_callers_thread_and_its_error(fabric):
+def test_threads_share_one_run_on_a_callers_thread_and_its_error(fabric, monkeypatch):
+    joined, get = [], Loading.get
+    monkeypatch.setattr(Loading, "get", lambda *arguments, **options: joined.append(1) or get(*arguments, **options))
     threads, go = [], threading.Event()
 
     @fabric.cached(60)
@@ -38,11 +43,11 @@ def test_threads_share_one_run_on_a_callers_thread_and_its_error(fabric):
 
     with ThreadPoolExecutor(8, "caller") as pool:
         calls = [pool.submit(double, n) for n in [2, 0] * 4]
-        wait_until(lambda: len(threads) == 2)
+        wait_until(lambda: len(threads) == 2 and len(joined) == 8)
         go.set()
     assert [call.result() for call in calls[::2]] == [4] * 4
     assert all(isinstance(call.exception(), ZeroDivisionError) for call in calls[1::2])
-    assert all(name.startswith("caller") for name in threads)
+    assert [name[:6] for name in threads] == ["caller"] * 2
     assert (double.invalidate(2), double.invalidate(2), double.__name__) == (True, False, "double")
 
 
@@ -114,3 +119,68 @@ def test_a_tick_passes_on_after_an_interrupt_and_not_after_a_break(fabric):
             break
     assert not interrupted.held and interrupted.token < seen[0].token < seen[1].token
     assert (seen[0].again or seen[0].missed) and not seen[1].again
+
+
+async def test_an_async_load_outlives_its_first_caller(fabric):
+    runs, go = [], asyncio.Event()
+
+    @fabric.cached(60)
+    async def load() -> int:
+        runs.append(None)
+        await go.wait()
+        return len(runs)
+
+    first, second = asyncio.create_task(load()), asyncio.create_task(load())
+    while not runs:
+        await asyncio.sleep(0.01)
+    first.cancel()
+    await asyncio.to_thread(fabric.map().get, "a trip")
+    go.set()
+    assert await second == 1
+
+
+def test_a_refresh_on_a_loop_that_has_stopped_gives_up_its_lease(fabric):
+    runs = []
+
+    @fabric.cached(0.01, stale=0.3, lease=0.5)
+    async def load() -> int:
+        runs.append(None)
+        if len(runs) == 2:
+            await asyncio.Event().wait()
+        return len(runs)
+
+    with asyncio.Runner() as stopped:
+        while len(runs) < 2:
+            stopped.run(load())
+            stopped.run(asyncio.sleep(0.005))
+        wait_until(lambda: asyncio.run(load()) > 2)
+
+
+def test_a_child_of_multiprocessing_flushes_as_it_ends_and_one_forked_in_an_outage_computes(node):
+    with sync.connect(node.url) as fabric:
+        likes, load = fabric.counter("likes"), fabric.cached(60, name="pid")(os.getpid)
+        for work in (lambda: likes.add("k", 5), load):
+            child = multiprocessing.get_context("fork").Process(target=work)
+            child.start()
+            child.join()
+            assert child.exitcode == 0
+            if work is not load:
+                assert likes.get("k") == 5
+                node.kill()
+
+
+def test_an_addition_during_a_close_is_stored_or_refused(node):
+    fabric, added = sync.connect(node.url), [0]
+
+    def add():
+        with pytest.raises(seawall.Closed):
+            while True:
+                fabric.counter("likes").add("k")
+                added[0] += 1
+
+    with ThreadPoolExecutor() as pool:
+        adding = pool.submit(add)
+        fabric.close()
+    adding.result()
+    with sync.connect(node.url) as fabric:
+        assert fabric.counter("likes").get("k") == added[0]

@@ -1,11 +1,13 @@
 """`seawall jitter`: waits for a job's own offset, and then becomes its command."""
 
+import errno
 import os
 import shutil
 import signal
 import socket
 import sys
 import time
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
@@ -36,7 +38,7 @@ def jitter(
     if dry_run:
         print(f"{wait:.3f}")
         return
-    if not shutil.which(command[0]):  # said now, and not after the wait
+    if not (path := shutil.which(command[0])):  # said now, and not after the wait
         there = os.sep in command[0] and os.path.exists(command[0])
         _fail(command[0], *(("it is not executable", NOT_EXECUTABLE) if there else ("it was not found", NOT_FOUND)))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that
@@ -45,9 +47,19 @@ def jitter(
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     time.sleep(wait)
     try:
-        os.execvp(command[0], command)
+        os.execvpe(command[0], command, environment := _environment())
     except OSError as error:
+        if error.errno == errno.ENOEXEC:  # a script with no first line to name its shell
+            os.execve("/bin/sh", ["sh", path, *command[1:]], environment)
         _fail(command[0], str(error.strerror), NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_EXECUTABLE)
+
+
+def _environment() -> dict[bytes, bytes]:
+    """As it was given, where that can be known. Under cron's locale, Python adds LC_CTYPE."""
+    if sys.platform != "linux":
+        return dict(os.environb)
+    pairs = (each.partition(b"=") for each in Path("/proc/self/environ").read_bytes().split(b"\0"))
+    return {name: value for name, _, value in pairs if name}
 
 
 def _fail(program: str, cause: str, status: int) -> NoReturn:

@@ -48,11 +48,13 @@ def _biggest(values: Sequence[BigValue], width: int) -> list[Text]:
 def _shards(partitions: Sequence[PartitionLoad], width: int) -> list[Text]:
     most = max(map(_steps, partitions), default=0) or 1
     cells: list[list[Cell]] = []
+    bars = []
     for primary, group in groupby(sorted(partitions, key=lambda each: each.primary), lambda each: each.primary):
         mine = list(group)
-        bars = "".join(_BARS[round(_steps(each) / most * (len(_BARS) - 1))] for each in mine)
-        cells.append([label(primary), *_load(mine), bars])
-    return columns(("SHARD", *_LOAD_HEADINGS, "PARTITIONS"), "<>>>><", cells, width)
+        bars.append(Text("  " + "".join(_BARS[round(_steps(each) / most * (len(_BARS) - 1))] for each in mine)))
+        cells.append([label(primary), *_load(mine)])
+    heading, *rows = columns(("SHARD", *_LOAD_HEADINGS), "<>>>>", cells, width)
+    return [heading, *(line for pair in zip(rows, bars, strict=True) for line in pair)]
 
 
 def _partitions(partitions: Sequence[PartitionLoad], width: int) -> list[Text]:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Coroutine, Iterable
 from types import SimpleNamespace
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
+import msgspec
+
 from seawall.client.call_keys import CallKeys, full_name
 from seawall.client.codec import UNDECODABLE, Codec
 from seawall.client.leases import checked_lease
@@ -23,6 +25,8 @@ R_co = TypeVar("R_co", covariant=True)
 
 PATIENCE = 2.0
 LONGEST = 10 * 365 * 86400
+
+_ANY = Codec(Any)
 
 
 class Cached(Protocol[P, R_co]):
@@ -59,7 +63,13 @@ class Functions:
         if fresh + grace > LONGEST:
             raise Invalid("ttl and stale may add up to ten years")
         limits = fresh, grace, checked_lease(lease), checked_timeout(timeout)
-        return lambda fn: Function(fn, Terms(self._name_of(fn) if name is None else name, *limits), ignore, type)
+
+        def define(function: Callable[..., Any]) -> Function:
+            is_async = any(map(inspect.iscoroutinefunction, (function, getattr(function, "__call__", None))))  # noqa: B004
+            terms = Terms(self._name_of(function) if name is None else name, *limits, can_stop=is_async)
+            return Function(function, terms, ignore, type)
+
+        return define
 
     def _name_of(self, function: Callable[..., Any]) -> str:
         if not inspect.isroutine(function) or not isinstance(getattr(function, "__self__", type), type | type(sys)):
@@ -86,10 +96,12 @@ class Function:
     def __init__(self, function: Callable[..., Any], terms: Terms, ignore: Iterable[str], type: Any) -> None:
         if any(test(function) for test in (inspect.isgeneratorfunction, inspect.isasyncgenfunction)):
             raise Invalid(f"{terms.name} is a generator, which cannot be cached: return a list")
-        self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(function.__call__)  # type: ignore[operator]
+        self.is_async, self.lease = terms.can_stop, terms.lease
         self.keys = CallKeys(function, terms.name, ignore)
         self._function, self._terms, self._type = function, terms, type
         self._loading: Loading | None = None
+        self._codec = _ANY
+        self._typed = False
 
     def loading(self, session: Session) -> Loading:
         if not self._loading or self._loading.session is not session:  # as after a fork
@@ -97,7 +109,8 @@ class Function:
         return self._loading
 
     def key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
-        self._codec  # noqa: B018  (a type that will not do is refused before anything is computed)
+        if not self._typed:  # by the first call, the names in the annotation are defined
+            self._codec, self._typed = self._find_codec(), True
         return self.keys.of(args, kwargs)
 
     def decode(self, raw: bytes) -> Any:
@@ -114,19 +127,27 @@ class Function:
 
     def dress(self, wrapper: Any, invalidate: Callable[..., Any]) -> Any:
         functools.update_wrapper(wrapper, self._function).invalidate = invalidate  # type: ignore[attr-defined]
-        return wrapper
+        first = next(iter(inspect.signature(self._function).parameters), None)
+        return Method(wrapper) if first in ("self", "cls") else wrapper
 
-    @functools.cached_property
-    def _codec(self) -> Codec:
-        """Made at the first call, by when the names in the annotation are defined."""
-        if self._type is not None:
-            return Codec(self._type)
+    def _find_codec(self) -> Codec:
+        codec = Codec(kind := self._annotated() if self._type is None else self._type)
+        try:
+            msgspec.json.schema(Any if kind is object else kind)
+        except TypeError:
+            raise Invalid(
+                f"the result of {self._terms.name}, {kind!r}, cannot be read from JSON: "
+                "return plain data, a dataclass or a msgspec struct"
+            ) from None
+        return codec
+
+    def _annotated(self) -> Any:
         function = inspect.unwrap(getattr(self._function, "func", self._function))
         annotation = inspect.signature(self._function).return_annotation
         holder = SimpleNamespace(__annotations__={"it": Any if annotation is inspect.Signature.empty else annotation})
         try:
-            return Codec(typing.get_type_hints(holder, getattr(function, "__globals__", {}), include_extras=True)["it"])
-        except (NameError, Invalid) as error:
+            return typing.get_type_hints(holder, getattr(function, "__globals__", {}), include_extras=True)["it"]
+        except NameError as error:
             raise Invalid(f"cannot use the return annotation of {self._terms.name} ({error}): give type=") from None
 
     def _encode(self, result: Any) -> bytes:
@@ -146,12 +167,30 @@ class Function:
         return True
 
 
+class Method:
+    """Binds `invalidate` along with the call. A plain function's would take the first argument for `self`."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = wrapper
+        functools.update_wrapper(self, wrapper)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self._wrapper
+        bound: Any = functools.partial(self._wrapper, instance)
+        bound.invalidate = functools.partial(self._wrapper.invalidate, instance)
+        return bound
+
+
 def wrap(function: Function, session: Callable[[], Session]) -> Any:
     async def call(*args: Any, **kwargs: Any) -> Any:
         key, compute = function.key(args, kwargs), functools.partial(function.compute_async, args, kwargs)
         return function.decode(await function.loading(session()).get(key, compute, compute))
 
     async def invalidate(*args: Any, **kwargs: Any) -> bool:
-        return await function.loading(session()).invalidate(function.keys.of(args, kwargs))
+        return await function.loading(session()).invalidate(function.keys.of(args, kwargs, partly=True))
 
     return function.dress(call, invalidate)

@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import inspect
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from decimal import Decimal
 from enum import Enum
@@ -40,9 +41,12 @@ class CallKeys:
         if unknown := self._ignored - self._signature.parameters.keys():
             raise Invalid(f"{name} has no argument {min(unknown, key=repr)!r} to ignore")
 
-    def of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
-        bound = self._signature.bind(*args, **kwargs)
+    def of(self, args: tuple[Any, ...], kwargs: dict[str, Any], partly: bool = False) -> bytes:
+        """`partly` lets the arguments that are ignored be left out."""
+        bound = (self._signature.bind_partial if partly else self._signature.bind)(*args, **kwargs)
         bound.apply_defaults()
+        if partly and (missing := self._signature.parameters.keys() - bound.arguments.keys() - self._ignored):
+            raise TypeError(f"missing a required argument: {min(missing)!r}")
         text = ",".join(self._argument(*each) for each in bound.arguments.items() if each[0] not in self._ignored)
         if len(text) > SHOWN:
             text = f"#{sha256(text.encode()).hexdigest()},{text[: SHOWN // 2]}"
@@ -84,6 +88,8 @@ def _spelt(value: Any) -> str:
         return f"{kind.__name__}({','.join(sorted(map(_spelt, value)))})"
     if kind is dict:
         return f"{{{','.join(sorted(f'{_spelt(key)}:{_spelt(item)}' for key, item in value.items()))}}}"
+    if kind is OrderedDict:
+        return f"OrderedDict({_spelt(list(value.items()))})"
     if kind in _BY_TEXT:
         return f"{kind.__name__}({str(value)!a})"
     if kind in (datetime.datetime, datetime.time):

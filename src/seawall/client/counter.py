@@ -1,9 +1,10 @@
 """Counts that are added up in the process, and written to a map in batches, each increment once."""
 
 import asyncio
+import contextlib
 import logging
+import math
 import threading
-from itertools import islice
 from time import monotonic
 from typing import Any
 
@@ -20,8 +21,11 @@ log = logging.getLogger("seawall.client")
 
 FLUSH_EVERY = 1.0
 MAX_KEYS = 1_000_000
-AT_ONCE = 2000
-_INT64 = range(-(2**63), 2**63)
+AT_ONCE, MAX_UNANSWERED = 2000, 20_000
+PAUSE = 0.25
+"""The longest that some increments hold up the next, as when their shard is down."""
+
+Answer = asyncio.Future[Any]
 
 
 class Counter:
@@ -33,13 +37,12 @@ class Counter:
         self._prefix = prefix_of(self._name)
         self._lock = threading.Lock()
         self._pending: dict[str, int] = {}
-        self._sent: dict[str, tuple[int, asyncio.Future[Any]]] = {}
-        self._idle, self._closed = True, False
+        self._sent: dict[Answer, tuple[str, int]] = {}
+        self._latest: dict[str, Answer] = {}
+        self._idle, self._batches = True, 0
         self._writer: asyncio.Task[None] | None = None
-        self._wanted = asyncio.Event()
-        self._flushes: list[asyncio.Future[Error | None]] = []
         self._unknown: OutcomeUnknown | None = None  # until a flush has said so
-        self._failing, self._batches = False, 0
+        self._warned_at = -math.inf
 
     def add(self, key: str | int, amount: int = 1) -> None:
         """It does not wait, and may be called from any thread."""
@@ -47,7 +50,7 @@ class Counter:
         if type(amount) is not int:
             raise Invalid(f"amount must be a whole number, not {amount!r}")
         with self._lock:
-            if (total := self._pending.get(text)) is None or self._closed:
+            if (total := self._pending.get(text)) is None or self._session.closer:
                 total = self._admit(text)
             if not -(2**63) <= (total := total + amount) < 2**63:
                 raise Invalid(f"the count of {shown(text)} would not fit in 64 bits")
@@ -56,9 +59,9 @@ class Counter:
     async def get(self, key: str | int, *, timeout: Duration | None = None) -> int:
         """What is stored, and what this process has yet to write. It lacks what others have yet to write."""
         text, deadline = self._text(key), self._session.deadline(timeout)
-        for _ in range(2):  # a read that overlaps a write of this key may or may not see it
-            if sent := self._sent.get(text):
-                await asyncio.wait([sent[1]], timeout=deadline - monotonic())
+        for _ in range(2):  # a read that overlaps a write may count it twice. The next comes a second later
+            if sent := self._latest.get(text):
+                await asyncio.wait([sent], timeout=deadline - monotonic())
             own, batches = self._pending.get(text, 0), self._batches
             (raw,) = await self._session.request(b"SW.GET", (self._key(text),), False, deadline).answer
             if not own or batches == self._batches:
@@ -67,37 +70,39 @@ class Counter:
         return stored + own
 
     async def flush(self, *, timeout: Duration | None = None) -> None:
-        """Returns once all that was added before it is stored. What it could not write stays, to be tried again."""
-        deadline, error = self._session.deadline(timeout), None
-        if not self._idle:
-            self._flushes.append(flushed := self._session.loop.create_future())
-            self._wanted.set()
-            await asyncio.wait([flushed], timeout=deadline - monotonic())
-            if flushed.cancel():
-                self._flushes = [each for each in self._flushes if each is not flushed]
-                raise Unavailable(f"the counter {shown(self.name)} was not flushed in time")
-            error = flushed.result()
-        error, self._unknown = self._unknown or error, None
-        if error:
-            raise error
+        """Returns once all that was added before it is stored, or raises when nothing has been for `timeout`.
+
+        What it could not write stays, to be tried again.
+        """
+        patience = self._session.deadline(timeout) - monotonic()
+        with self._lock:
+            keys = list(self._pending)
+        unanswered, failures = set(self._sent), []
+        for first in range(0, len(keys), AT_ONCE):
+            await self._send(keys[first : first + AT_ONCE], patience, unanswered)
+            failures += [answer.exception() for answer in unanswered if answer.done() and answer.exception()][:1]
+            unanswered = {answer for answer in unanswered if not answer.done()}
+        await self._wait(unanswered, patience)
+        unknown, self._unknown = self._unknown, None
+        for failure in filter(None, (unknown, *failures, *(answer.exception() for answer in unanswered))):
+            raise failure
 
     def disconnected(self) -> None:
-        pass
+        """Its increments are sent again."""
 
     async def close(self) -> None:
-        with self._lock:
-            self._closed = True
+        if self._writer:
+            self._writer.cancel()
         try:
             await self.flush()
         except Error as error:
-            if not (self._pending or self._sent):
+            if not (left := [*self._pending.items(), *self._sent.values()]):
                 raise
-            total = sum(self._pending.values()) + sum(amount for amount, _ in self._sent.values())
-            what = f"{total:,} in counts, on {len(self._pending.keys() | self._sent.keys()):,} keys,"
+            what = f"{sum(amount for _, amount in left):,} in counts, on {len(dict(left)):,} keys,"
             raise OutcomeUnknown(f"{what} of the counter {shown(self.name)} may not be stored: {error}") from None
         finally:
-            if self._writer:
-                self._writer.cancel()
+            for answer in list(self._sent):
+                answer.cancel()
 
     def _text(self, key: str | int) -> str:
         if type(key) is bool or not isinstance(key, str | int):
@@ -110,7 +115,7 @@ class Counter:
     def _admit(self, text: str) -> int:
         """Under the lock, for a key that has nothing pending."""
         self._key(text)
-        if self._closed or self._session.closed:
+        if self._session.closer:
             raise Closed("the fabric is closed")
         if len(self._pending) >= MAX_KEYS:
             raise Overloaded(f"the counter {shown(self.name)} has {MAX_KEYS:,} keys to write: nothing was added", 1)
@@ -121,54 +126,60 @@ class Counter:
         return 0
 
     def _start(self) -> None:
-        self._writer = self._session.loop.create_task(self._keep_writing())
+        if not self._session.closer:
+            self._writer = self._session.loop.create_task(self._keep_writing())
 
     async def _keep_writing(self) -> None:
-        while not self._idle:
-            timer = self._session.loop.call_later(FLUSH_EVERY, self._wanted.set)
-            await self._wanted.wait()
-            timer.cancel()
-            self._wanted.clear()
-            flushes, self._flushes = self._flushes, []
-            error = await self._write_all()
-            if error and not self._failing:
-                log.warning("the counter %s could not write all of its counts: %s", shown(self.name), error)
-            self._failing = bool(error)
-            for flushed in flushes:
-                if not flushed.done():
-                    flushed.set_result(error)
+        while True:
+            await asyncio.sleep(FLUSH_EVERY)
             with self._lock:
-                if not (self._pending or self._flushes):
+                if not (self._pending or self._sent or self._unknown):
                     self._idle = True
-                    if not self._unknown:
-                        self._session.dependents.discard(self)
+                    self._session.dependents.discard(self)
                     return
+                keys = [key for key in self._pending if key not in self._latest]
+            with contextlib.suppress(Overloaded, Unavailable):
+                for first in range(0, len(keys), AT_ONCE):
+                    await self._send(keys[first : first + AT_ONCE], FLUSH_EVERY, set())
 
-    async def _write_all(self) -> Error | None:
-        keys, error = iter(list(self._pending)), None
-        while some := list(islice(keys, AT_ONCE)):
-            error = await self._write(some) or error
-        return error
-
-    async def _write(self, keys: list[str]) -> Error | None:
+    async def _send(self, keys: list[str], patience: float, sent: set[Answer]) -> None:
         """An increment is sent again for as long as the node remembers whether it was applied."""
-        deadline, failure = monotonic() + MAX_TIMEOUT, None
+        while len(self._sent) >= MAX_UNANSWERED:
+            await self._wait(set(self._sent), patience, asyncio.FIRST_COMPLETED)
+        sent.update(filter(None, map(self._latest.get, keys)))
+        deadline, answers = monotonic() + MAX_TIMEOUT, []
         self._batches += 1
-        try:
+        with self._lock:
+            for key in filter(self._pending.__contains__, keys):
+                answer = self._session.request(b"SW.INCR", (self._key(key), self._pending[key]), True, deadline).answer
+                self._sent[answer], self._latest[key] = (key, self._pending.pop(key)), answer
+                answer.add_done_callback(self._settle)
+                answers.append(answer)
+        sent.update(answers)
+        if len(keys) == AT_ONCE and answers:
+            await asyncio.wait(answers, timeout=PAUSE)
+
+    async def _wait(self, answers: set[Answer], patience: float, until: str = asyncio.ALL_COMPLETED) -> None:
+        while answers:
+            done, answers = await asyncio.wait(answers, timeout=patience, return_when=until)
+            if not done:
+                raise Unavailable(f"the counter {shown(self.name)} got no answer for {patience:.3g} s")
+            if until == asyncio.FIRST_COMPLETED:
+                return
+
+    def _settle(self, answer: Answer) -> None:
+        key, amount = self._sent.pop(answer)
+        if self._latest.get(key) is answer:
+            del self._latest[key]
+        self._caches.wrote(self._name, [self._key(key)] if self._caches.active else ())
+        if answer.cancelled() or not (error := answer.exception()):
+            return
+        error.args = (f"{amount:,} for {shown(key)} of the counter {shown(self.name)}: {error}",)
+        if isinstance(error, OutcomeUnknown):
+            self._unknown = error
+        else:
             with self._lock:
-                for key in keys:
-                    request = self._session.request(b"SW.INCR", (self._key(key), self._pending[key]), True, deadline)
-                    self._sent[key] = self._pending.pop(key), request.answer
-        except Error as error:
-            failure = error
-        results = await asyncio.gather(*(answer for _, answer in self._sent.values()), return_exceptions=True)
-        sent, self._sent = self._sent, {}
-        self._caches.wrote(self._name, map(self._key, sent))
-        for (key, (amount, _)), result in zip(sent.items(), results, strict=True):
-            if isinstance(result, OutcomeUnknown):
-                failure = self._unknown = OutcomeUnknown(f"{amount:,} for {shown(key)}, and maybe more: {result}")
-            elif isinstance(result, Error):
-                failure = Invalid(f"the count of {shown(key)}: {result}") if isinstance(result, Invalid) else result
-                with self._lock:
-                    self._pending[key] = self._pending.get(key, 0) + amount
-        return failure
+                self._pending[key] = self._pending.get(key, 0) + amount
+        if monotonic() - self._warned_at > 60:
+            self._warned_at = monotonic()
+            log.warning("could not write %s", error)

@@ -141,7 +141,7 @@ class Databases:
         if db not in self._sessions:
             session = Session(Dialer(replace(self._where, db=db), _SILENCE, TIMEOUT), TIMEOUT)
             self._closing.push_async_callback(session.close)
-            await session.open()
+            await session.open(persist=False)
             self._sessions[db] = session
         return self._sessions[db]
 

@@ -77,6 +77,7 @@ class Job:
         self._period, self._kept_for = round(1000 * length), max(10 * length, 7 * 86400)
         self._offset = int(offset_of(raw, self._period))
         self._passed = self._latest()  # ticks up to this are not for this process to begin
+        self._finished = 0
         self._run: tuple[Lease, int] | None = None
         self._runner: asyncio.Task[object] | Thread | None = None
         self._ending: asyncio.Future[object] | None = None
@@ -114,9 +115,10 @@ class Job:
         if run and not finished:
             run[0].abandon()
         elif run:
+            lease, self._finished = run
             with contextlib.suppress(Error):
-                record = msgspec.json.encode(_Record(run[1], ended=True))
-                self._ending = optional(run[0].end(self.session.timeout, record, self._kept_for))
+                record = _encoded(self._finished, ended=True)
+                self._ending = optional(lease.end(self.session.timeout, record, self._kept_for))
 
     def stop(self, finished: bool) -> None:
         self._stopped.set()
@@ -124,7 +126,7 @@ class Job:
         self.session.dependents.discard(self)
 
     def disconnected(self) -> None:
-        pass
+        """A run goes on for as long as its lease does."""
 
     async def close(self) -> None:
         """A run in another task or thread may still be going, so nobody gets its tick until the lease has lapsed."""
@@ -154,28 +156,34 @@ class Job:
         session, latest = self.session, self._latest()
         raw, version, _ = await session.call(b"SW.ENTRY", (self._key,), False, None) or (b"", 0, 0)
         last = self._read(raw)
-        is_new = latest > max(self._passed, last.due if last else 0)
-        if not is_new and (not last or last.ended):
+        if not (due := self._wanted(last, latest)):
             await _sleep_until((latest + self._period) / 1000)
             return None
-        lease = await leases.acquire(session, self._key, version, self._lease_length, session.timeout)
-        if not isinstance(lease, Lease):
-            if lease:
-                await leases.wait(session, self._key, lease, session.timeout)
+        lease, holder = await leases.acquire(session, self._key, version, self._lease_length, session.timeout)
+        if not lease:
+            await leases.wait(session, self._key, holder, session.timeout)
             return None
-        due = latest if is_new or not last else last.due
+        if due == self._finished:  # it ran here, and that could not be stored at the time
+            await lease.end(session.timeout, _encoded(due, ended=True), self._kept_for)
+            return None
         self._run = lease, due
         try:
-            record = msgspec.json.encode(_Record(due, ended=False))
-            if await lease.store(record, self._kept_for, session.timeout) and lease.held:
+            if await lease.store(_encoded(due, ended=False), self._kept_for, session.timeout) and lease.held:
                 self._passed = max(self._passed, due)
-                missed = max(0, (due - last.due) // self._period - last.ended) if last and is_new else 0
-                return Tick(lease, due / 1000, missed, again=not is_new)
+                missed = max(0, (due - last.due) // self._period - last.ended) if last else 0
+                return Tick(lease, due / 1000, missed, again=bool(last and last.due == due))
         except Error:
             self.end_run(finished=False)
             raise
         self.end_run(finished=False)
         return None
+
+    def _wanted(self, last: _Record | None, latest: int) -> int | None:
+        """The tick that needs a runner, if one does."""
+        is_new = latest > max(self._passed, last.due if last else 0)
+        if last and not last.ended:
+            return last.due if last.due == self._finished else max(latest, last.due)
+        return latest if is_new else None
 
     def _read(self, raw: bytes) -> _Record | None:
         with contextlib.suppress(msgspec.DecodeError):
@@ -186,6 +194,10 @@ class Job:
     def _latest(self) -> int:
         now = math.floor(1000 * time.time())
         return now - (now - self._offset) % self._period
+
+
+def _encoded(due: int, ended: bool) -> bytes:
+    return msgspec.json.encode(_Record(due, ended))
 
 
 async def _sleep_until(moment: float) -> None:

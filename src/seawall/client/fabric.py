@@ -188,7 +188,9 @@ class Fabric:
         if (session := self._opened) and not session.closed:
             session.closer = session.closer or asyncio.current_task()
             try:
-                closing = [feed.close() for feed in self._feeds] + [each.close() for each in list(session.dependents)]
+                counters = filter(None, [each() for each in self._counters.valuerefs()])  # threads may be adding
+                closing = [each.close() for each in {*session.dependents, *counters}]
+                closing += [feed.close() for feed in self._feeds]
                 outcomes = await asyncio.gather(*closing, return_exceptions=True)
             finally:
                 await session.close()
@@ -199,10 +201,14 @@ class Fabric:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
+        return await self.open(persist=False)
+
+    async def open(self, persist: bool) -> Self:
+        """To `persist` is to start with no connection if none can be had, as a forked child of an open fabric does."""
         if self._opened is None:
             session = Session(Dialer(self._where, self._silence, self._timeout), self._timeout)
             try:
-                await session.open()
+                await session.open(persist)
             except BaseException:
                 await session.close()
                 raise

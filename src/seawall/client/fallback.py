@@ -24,6 +24,10 @@ class Fallback:
         while self._size > MAX_BYTES and len(self._entries) > 1:
             self.drop(next(iter(self._entries)))
 
+    def clear(self) -> None:
+        self._entries.clear()
+        self._size = 0
+
     def drop(self, key: bytes) -> None:
         if entry := self._entries.pop(key, None):
             self._size -= len(entry[0]) + ENTRY_OVERHEAD

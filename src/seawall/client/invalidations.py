@@ -16,7 +16,7 @@ from seawall.wire.names import prefix_of, shown
 
 log = logging.getLogger("seawall.client")
 
-IDLE_SECONDS = 60.0
+IDLE_SECONDS = 10.0
 LONGEST_WAIT = 5.0
 
 

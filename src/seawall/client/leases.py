@@ -70,8 +70,10 @@ class Lease:
                 await asyncio.sleep(backoff.delay(0, min(1, self._length / 5)))
 
 
-async def acquire(session: Session, key: bytes, version: int, length: float, patience: float) -> Lease | int:
-    """The lease; or the token of the one that is held; or 0 if the key no longer has that version."""
+async def acquire(
+    session: Session, key: bytes, version: int, length: float, patience: float
+) -> tuple[Lease | None, int]:
+    """The lease, or else its holder's token. With neither, the key no longer has that version."""
     asked_at = monotonic()
     answer = session.call(b"SW.ACQUIRE", (key, version, math.ceil(1000 * length)), True, patience)
 
@@ -84,11 +86,13 @@ async def acquire(session: Session, key: bytes, version: int, length: float, pat
     except asyncio.CancelledError:
         answer.add_done_callback(give_back)
         raise
-    return Lease(session, key, token, length, asked_at) if token > 0 else -token
+    return (Lease(session, key, token, length, asked_at), 0) if token > 0 else (None, -token)
 
 
 async def wait(session: Session, key: bytes, token: int, patience: float) -> None:
     """Returns once the lease has ended, or some minutes have passed. Raises if the fabric is gone for `patience`."""
+    if not token:
+        return
     request = session.request(b"SW.AWAIT", (key, token), False, math.inf)
     try:
         while True:

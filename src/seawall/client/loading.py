@@ -18,6 +18,7 @@ from seawall.client import leases
 from seawall.client.fallback import Fallback
 from seawall.client.leases import Lease
 from seawall.client.session import Session
+from seawall.client.subscription import optional
 from seawall.errors import Closed, Error, Unavailable
 
 log = logging.getLogger("seawall.client")
@@ -28,6 +29,8 @@ EARLIEST = 0.2
 MAX_REFRESHES = 1000
 REFRESH_PAUSE = 1.0
 SHORT_PATIENCE = 0.25
+WELL_AFTER = 1.0
+"""An answer this long after the last failure ends an outage. Sooner, it may be from another shard."""
 
 Compute = Callable[[], Awaitable[bytes]]
 
@@ -40,6 +43,8 @@ class Terms(NamedTuple):
     stale: float
     lease: float
     patience: float
+    can_stop: bool
+    """Whether cancelling a computation ends it. One on a thread goes on, and so must its lease."""
 
 
 class Result(NamedTuple):
@@ -55,10 +60,15 @@ class _Stored(NamedTuple):
 
 
 class _Flight:
-    __slots__ = ("callers", "task")
+    __slots__ = ("callers", "computing", "task", "void")
 
-    def __init__(self, task: asyncio.Task[Result]) -> None:
-        self.task, self.callers = task, 0
+    task: asyncio.Task[Result]
+
+    def __init__(self) -> None:
+        self.callers = 0
+        self.computing = False
+        self.void = False
+        """Whether this process has invalidated its key since it began."""
 
 
 class Loading:
@@ -72,34 +82,38 @@ class Loading:
         self._refreshes: dict[tuple[bytes, int], asyncio.Task[None]] = {}
         self._leases: set[Lease] = set()
         self._fallback = Fallback()
-        self._warned_at = -math.inf
+        self._warned_at = self._failed_at = -math.inf
 
     async def get(self, key: bytes, compute: Compute, refresh: Compute, tied: bool = False) -> bytes:
-        """A computation ends when no caller waits for it; or, if it is `tied`, when this caller does not."""
+        """A computation ends when no caller waits for it; or, if it is `tied` to this caller, when that leaves."""
         began = monotonic()
         while True:
             flight = self._flights.get(key)
-            if leads := flight is None or flight.task.done():
-                task = self.session.loop.create_task(self._fly(key, compute, refresh))
-                flight = self._flights[key] = _Flight(task)
+            if leads := not flight or flight.task.done():
+                flight = self._take_off(key, compute, refresh)
             assert flight
             flight.callers += 1
             try:
                 await asyncio.wait([flight.task])
             finally:
                 flight.callers -= 1
-                if flight.task.done() or not flight.callers or (leads and tied):
+                unwanted = not flight.callers and (self._terms.can_stop or not flight.computing)
+                if unwanted or (leads and tied):
+                    flight.task.cancel()
                     self._land(key, flight)
-            if (leads or not flight.task.cancelled()) and began <= (result := flight.task.result()).as_of:
+            if flight.task.cancelled() and not leads:
+                continue
+            if began <= (result := flight.task.result()).as_of:
                 return result.raw
 
     async def invalidate(self, key: bytes) -> bool:
         self._fallback.drop(key)
-        self._flights.pop(key, None)
+        if flight := self._flights.pop(key, None):
+            flight.void = True
         return bool(await self.session.call(b"SW.REVOKE", (key,), True, None))
 
     def disconnected(self) -> None:
-        pass
+        """A computation goes on, and may yet be stored."""
 
     async def close(self) -> None:
         """Others need not wait for a result that could not be stored."""
@@ -108,21 +122,34 @@ class Loading:
         for task in self._refreshes.values():
             task.cancel()
 
+    def _take_off(self, key: bytes, compute: Compute, refresh: Compute) -> _Flight:
+        flight = self._flights[key] = _Flight()
+        flight.task = self.session.loop.create_task(self._fly(key, flight, compute, refresh))
+        optional(flight.task).add_done_callback(lambda _: self._land(key, flight))
+        return flight
+
     def _land(self, key: bytes, flight: _Flight) -> None:
-        flight.task.cancel()
         if self._flights.get(key) is flight:
             del self._flights[key]
 
-    async def _fly(self, key: bytes, compute: Compute, refresh: Compute) -> Result:
+    async def _fly(self, key: bytes, flight: _Flight, compute: Compute, refresh: Compute) -> Result:
         try:
             found = await self._find(key, refresh)
         except Closed:
             raise
         except Error as error:
-            self._warn(error)
-            return await self._alone(key, compute)
+            self._failed(error)
+            if (raw := self._fallback.get(key, monotonic())) is None:
+                flight.computing = True
+                self._keep_here(key, flight, raw := await compute())
+            return Result(raw, monotonic())
         self._fallback.drop(key)
-        return found if isinstance(found, Result) else await self._compute(key, found, compute)
+        if monotonic() - self._failed_at > WELL_AFTER:
+            self._fallback.clear()
+        if isinstance(found, Result):
+            return found
+        flight.computing = True
+        return await self._compute(key, found, compute, flight)
 
     async def _find(self, key: bytes, refresh: Compute) -> Result | Lease:
         session, terms = self.session, self._terms
@@ -137,11 +164,10 @@ class Loading:
                 if stored.fresh_for <= early:
                     self._refresh_soon(key, version, refresh)
                 return Result(stored.raw, asked_at)
-            lease = await leases.acquire(session, key, version, terms.lease, patience)
-            if isinstance(lease, Lease):
-                return lease
+            lease, holder = await leases.acquire(session, key, version, terms.lease, patience)
             if lease:
-                await leases.wait(session, key, lease, terms.patience)
+                return lease
+            await leases.wait(session, key, holder, terms.patience)
 
     def _read(self, entry: bytes, ttl: int) -> _Stored | None:
         """What other code stored, under other terms or with another type, is a miss if it will not do."""
@@ -152,7 +178,7 @@ class Loading:
                 return _Stored(raw, fresh_for, int(cost) / 1000)
         return None
 
-    async def _compute(self, key: bytes, lease: Lease, compute: Compute) -> Result:
+    async def _compute(self, key: bytes, lease: Lease, compute: Compute, flight: _Flight | None) -> Result:
         terms, began, stored = self._terms, monotonic(), None
         self._leases.add(lease)
         self.session.dependents.add(self)
@@ -163,9 +189,8 @@ class Loading:
             try:
                 stored = await lease.end(terms.patience, entry, self._jittered() + terms.stale)
             except Error as error:
-                self._warn(error)
-                self._fallback.put(key, raw, ended + self._jittered())
-                return Result(raw, ended)
+                self._failed(error)
+                self._keep_here(key, flight, raw)
             return Result(raw, ended if stored else began)
         finally:
             self._leases.discard(lease)
@@ -173,13 +198,9 @@ class Loading:
             if stored is None:
                 lease.abandon()
 
-    async def _alone(self, key: bytes, compute: Compute) -> Result:
-        raw = self._fallback.get(key, monotonic())
-        if raw is None:
-            raw, flight = await compute(), self._flights.get(key)
-            if flight and flight.task is asyncio.current_task():  # or else it was invalidated meanwhile
-                self._fallback.put(key, raw, monotonic() + self._jittered())
-        return Result(raw, monotonic())
+    def _keep_here(self, key: bytes, flight: _Flight | None, raw: bytes) -> None:
+        if flight and not flight.void:
+            self._fallback.put(key, raw, monotonic() + self._jittered())
 
     def _refresh_soon(self, key: bytes, version: int, refresh: Compute) -> None:
         if (key, version) not in self._refreshes and len(self._refreshes) < MAX_REFRESHES:
@@ -190,9 +211,9 @@ class Loading:
         """Unless it has replaced that version, it keeps its place for a moment, so that not every call tries."""
         try:
             try:
-                lease = await leases.acquire(self.session, key, version, self._terms.lease, self._terms.patience)
-                if isinstance(lease, Lease):
-                    await self._compute(key, lease, refresh)
+                lease, _ = await leases.acquire(self.session, key, version, self._terms.lease, self._terms.patience)
+                if lease:
+                    await self._compute(key, lease, refresh, None)
                     return
             except Exception as error:
                 self._warn(error, "could not be refreshed, and serves what it had")
@@ -208,7 +229,11 @@ class Loading:
     def _jittered(self) -> float:
         return self._terms.ttl * _random.uniform(1 - JITTER, 1)
 
-    def _warn(self, error: Exception, what: str = "is cached in this process alone for now") -> None:
+    def _failed(self, error: Error) -> None:
+        self._failed_at = monotonic()
+        self._warn(error, "is cached in this process alone for now")
+
+    def _warn(self, error: Exception, what: str) -> None:
         if monotonic() - self._warned_at > 10 and not self.session.closed:
             self._warned_at = monotonic()
             log.warning("%s %s: %r", self._terms.name, what, error)

@@ -113,8 +113,13 @@ class Session:
         if self._stream:
             self._stream.disown()
 
-    async def open(self) -> None:
-        self._stream = await self._dialer.dial(self)
+    async def open(self, persist: bool) -> None:
+        try:
+            self._stream = await self._dialer.dial(self)
+        except (Unavailable, Overloaded) as error:
+            if not persist:
+                raise
+            self._cause = str(error)
         self._keeper = self.loop.create_task(self._keep_connected(self._stream))
 
     async def close(self) -> None:
@@ -317,11 +322,12 @@ class Session:
         for dependent in list(self.dependents):
             dependent.disconnected()
 
-    async def _keep_connected(self, stream: Stream) -> None:
+    async def _keep_connected(self, stream: Stream | None) -> None:
         attempt = 0
         while True:
             since = monotonic()
-            await stream.lost.wait()
+            if stream:
+                await stream.lost.wait()
             log.warning("lost the connection to %s (%s); reconnecting", self._dialer.address, self._cause)
             attempt = 0 if monotonic() - since > backoff.CAP else attempt
             while not self._stream:

@@ -1,6 +1,7 @@
 """`fabric.cached` without `await`. The function stays plain or async, and runs where its caller does."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
@@ -25,6 +26,36 @@ class Decorator(Protocol):
     def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> cached.Cached[P, R]: ...  # type: ignore[overload-overlap]
     @overload
     def __call__(self, function: Callable[P, R], /) -> Cached[P, R]: ...
+
+
+async def _run_on(loop: asyncio.AbstractEventLoop, work: Callable[[], Coroutine[Any, Any, R]], every: float) -> R:
+    """It counts as cancelled if that loop stops, since the lease would otherwise be renewed for ever."""
+    outcome: asyncio.Future[R] = asyncio.get_running_loop().create_future()
+
+    def settle(task: asyncio.Task[R]) -> None:
+        if task.cancelled():
+            outcome.cancel()
+        elif not outcome.done():
+            outcome.set_exception(error) if (error := task.exception()) else outcome.set_result(task.result())
+
+    def start() -> None:
+        tasks.append(task := loop.create_task(work()))
+        task.add_done_callback(partial(_tell, outcome.get_loop(), settle))
+
+    tasks: list[asyncio.Task[R]] = []
+    _tell(loop, start)
+    try:
+        while loop.is_running() and not outcome.done():
+            await asyncio.wait([outcome], timeout=every)
+        outcome.cancel()
+        return outcome.result()
+    finally:
+        _tell(loop, lambda: [task.cancel() for task in tasks])
+
+
+def _tell(loop: asyncio.AbstractEventLoop, *call: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # it is closed
+        loop.call_soon_threadsafe(*call)
 
 
 def wrap(function: cached.Function, runner: Runner) -> Any:
@@ -55,20 +86,18 @@ def wrap(function: cached.Function, runner: Runner) -> Any:
         return function.decode(worker.call_with_errands(get))
 
     def invalidate(*args: Any, **kwargs: Any) -> bool:
-        worker, key = runner.worker, function.keys.of(args, kwargs)
+        worker, key = runner.worker, function.keys.of(args, kwargs, partly=True)
         return worker.call(lambda: loading(worker).invalidate(key))
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         worker, key, loop = runner.worker, function.key(args, kwargs), asyncio.get_running_loop()
 
-        def compute() -> Awaitable[bytes]:
-            return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(function.compute_async(args, kwargs), loop))
-
-        answer = worker.submit(lambda: loading(worker).get(key, compute, compute, tied=True))
+        compute = partial(_run_on, loop, partial(function.compute_async, args, kwargs), function.lease / 10)
+        answer = worker.submit(lambda: loading(worker).get(key, compute, compute))
         return function.decode(await asyncio.wrap_future(answer))
 
     async def invalidate_async(*args: Any, **kwargs: Any) -> bool:
-        worker, key = runner.worker, function.keys.of(args, kwargs)
+        worker, key = runner.worker, function.keys.of(args, kwargs, partly=True)
         return await asyncio.wrap_future(worker.submit(lambda: loading(worker).invalidate(key)))
 
     return function.dress(call_async, invalidate_async) if function.is_async else function.dress(call, invalidate)

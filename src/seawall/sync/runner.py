@@ -7,6 +7,7 @@ connection, and opens its own when it first needs it.
 import asyncio
 import os
 import queue
+import sys
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine
@@ -25,7 +26,7 @@ Errand = Callable[[Callable[[], Any]], Awaitable[Any]]
 class Worker:
     """One process's thread, loop and connection."""
 
-    def __init__(self, fabric: Fabric) -> None:
+    def __init__(self, fabric: Fabric, persist: bool) -> None:
         self.fabric = fabric
         self.inherited = False
         self._loop = asyncio.SelectorEventLoop()  # whatever the application's policy: uvloop's cannot be inherited
@@ -35,7 +36,7 @@ class Worker:
         self._thread = threading.Thread(target=self._run, name="seawall", daemon=True)
         self._thread.start()
         try:
-            self.call(fabric.__aenter__)
+            self.call(lambda: fabric.open(persist))
         except BaseException:
             self.stop()
             raise
@@ -111,7 +112,7 @@ class Runner:
         self._connect = connect
         self._lock = threading.Lock()
         self._closed = False
-        self._worker = self._start()
+        self._worker = self._start(persist=False)
         _runners.add(self)
 
     @property
@@ -121,7 +122,7 @@ class Runner:
                 if self._closed or self._worker.fabric.private:
                     raise Closed("the fabric is closed, or is a memory:// fabric of the parent process")
                 if self._worker.inherited:
-                    self._worker = self._start()
+                    self._worker = self._start(persist=True)
         return self._worker
 
     def close(self) -> None:
@@ -134,8 +135,10 @@ class Runner:
             self._worker.inherited = True
             self._worker.fabric.disown()
 
-    def _start(self) -> Worker:
-        worker = Worker(self._connect())
+    def _start(self, persist: bool) -> Worker:
+        worker = Worker(self._connect(), persist)
+        if processes := sys.modules.get("multiprocessing.util"):  # whose children end with no `atexit`
+            processes.Finalize(self, worker.stop, exitpriority=0)
         weakref.finalize(self, worker.stop)
         return worker
 
