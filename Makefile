@@ -11,6 +11,8 @@ demo: .venv/runtime.stamp
 	$(BIN)/seawall demo
 
 test: .venv/dev.stamp valkey nft ip haproxy .tools/npm/installed.stamp
+	@# Tests start hundreds of processes. Where Python may not keep bytecode, each would compile the source again.
+	@$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/dev.stamp

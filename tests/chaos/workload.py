@@ -29,9 +29,9 @@ COUNTERS = names("c", "counts:{}".format)
 
 
 class Workload:
-    def __init__(self, nodes):
+    def __init__(self, nodes, pause=0):
         """The second node may be killed, so Redis subscribers, which cannot resume, use the first."""
-        self.nodes = nodes
+        self.nodes, self._pause = nodes, pause
         self.written = dict.fromkeys([*TOPICS, *COUNTERS], 0)
         self.acknowledged_at = defaultdict(list)
         self._received = defaultdict(list)
@@ -116,7 +116,7 @@ class Workload:
         while self._writing:
             first = self.written[topic] + 1
             await asyncio.gather(*(fabric.topic(topic).publish(n) for n in range(first, first + 4)))
-            self._acknowledged(topic, 4)
+            await self._acknowledged(topic, 4)
 
     async def _count(self, fabric, key):
         while self._writing:
@@ -124,11 +124,12 @@ class Workload:
             assert await asyncio.gather(*(fabric.map("counts").incr(key) for _ in range(4))) == [
                 *range(first, first + 4)
             ]
-            self._acknowledged(key, 4)
+            await self._acknowledged(key, 4)
 
-    def _acknowledged(self, name, count):
+    async def _acknowledged(self, name, count):
         self.written[name] += count
         self.acknowledged_at[name].append(time.monotonic())
+        await asyncio.sleep(self._pause)
 
     async def _read(self, feed, got):
         async for event in feed:

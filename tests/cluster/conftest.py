@@ -1,6 +1,7 @@
 import pytest
 
 from tests.cli.commands import Command
+from tests.cluster.operator import Operator
 from tests.cluster.supervised import Supervised
 from tests.support.cluster import reserved_ports
 
@@ -27,3 +28,10 @@ def up(tmp_path, port):
         cluster.end()
     for cluster in started:
         assert "Traceback" not in cluster.command.err, cluster.command.err
+
+
+@pytest.fixture
+def operator(tmp_path, port):
+    operator = Operator(tmp_path, port)
+    yield operator
+    operator.end()

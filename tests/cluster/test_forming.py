@@ -1,6 +1,6 @@
 import pytest
 
-from seawall.cluster.members import SLOTS
+from seawall.cluster.placement.model import SLOTS
 from seawall.engine.valkey.address import parse
 from seawall.engine.valkey.connection import fields
 from seawall.errors import Unavailable

@@ -8,7 +8,6 @@ from seawall.cluster.config import BUS_OFFSET, Config
 from seawall.cluster.folder import Folder
 from seawall.engine.valkey.address import Endpoint
 from seawall.errors import Invalid, StorageError
-from tests.cli.commands import Command
 
 
 def program_that_says(folder, version):
@@ -16,10 +15,6 @@ def program_that_says(folder, version):
     path.write_text(f"#!/bin/sh\necho '{version}'\n")
     path.chmod(0o700)
     return str(path)
-
-
-def test_only_a_local_cluster_can_be_started(tmp_path):
-    assert "seawall cluster up --local" in Command(tmp_path / "up", ["cluster", "up"], {}, cwd=tmp_path).failed()
 
 
 def test_without_a_server_program_it_says_how_to_get_one(up, tmp_path):

@@ -126,7 +126,7 @@ class ValkeyCluster:
         server_program=None,
     ):
         chosen = Config(
-            program.find(server_program), memory_share(layout.SERVERS), node_timeout, password, config or {}
+            program.find(server_program), memory_share(layout.SERVERS), node_timeout, password, extra=config or {}
         )
 
         def new_server(endpoint: Endpoint):

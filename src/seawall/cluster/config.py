@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from seawall.cluster.label import DIRECTIVE, Label
 from seawall.cluster.program import Program
 from seawall.engine.valkey.address import Endpoint
 
@@ -30,6 +31,7 @@ class Config:
     """Bytes, for each server."""
     node_timeout: float = NODE_TIMEOUT
     password: str | None = field(default=None, repr=False)
+    label: Label | None = None
     extra: Mapping[str, object] = field(default_factory=dict)
     """Directives to add or replace, in the file's own syntax."""
 
@@ -68,6 +70,8 @@ class Config:
         }
         if self.program.has_slot_stats:
             directives["cluster-slot-stats-enabled"] = "yes"
+        if self.label:
+            directives[DIRECTIVE] = _quoted(self.label.title())
         if self.password:
             directives["requirepass"] = directives["masterauth"] = _quoted(self.password)
         return "".join(f"{name} {value}\n" for name, value in {**directives, **self.extra}.items())

@@ -1,6 +1,6 @@
-"""A local cluster's data folder: private to its user, used by one supervisor at a time, with a folder for each server.
+"""The data folder of a local cluster or of one host: private, used by one supervisor, with a folder for each server.
 
-Its record says whether the cluster was ever formed. Until it was, no client has been told of it and it holds no data.
+Its record says whether a local cluster was ever formed. Until then, no client was told of it and it holds no data.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ _LOCK, _RECORD, _DRAFT, _SERVERS = "lock", "cluster.json", "cluster.new", "serve
 
 class _Record(msgspec.Struct, forbid_unknown_fields=True):
     formed_on_port: int | None
+    host: str | None = None
 
 
 class Folder:
@@ -27,6 +28,8 @@ class Folder:
         self.path = path
         self.port: int | None = None
         """The first port of the cluster that was formed here, if one was."""
+        self.host: str | None = None
+        """The address of the one host whose servers these are, unless they are a whole local cluster's."""
 
     def __str__(self) -> str:
         return str(self.path)
@@ -47,7 +50,7 @@ class Folder:
                     raise StorageError(
                         f"the cluster in {self} is up already: stop it, or give another --data"
                     ) from None
-                self.port = self._read().formed_on_port
+                self.port, self.host = msgspec.structs.astuple(self._read())
             yield
 
     def of(self, endpoint: Endpoint) -> Path:
@@ -60,10 +63,18 @@ class Folder:
             with contextlib.suppress(FileNotFoundError):
                 shutil.rmtree(self.path / _SERVERS)
 
-    def mark_formed(self, port: int) -> None:
+    def ports(self) -> list[int]:
+        """Of the servers that have a folder."""
+        return sorted(int(path.name.rpartition("-")[2]) for path in (self.path / _SERVERS).glob("*-*[0-9]"))
+
+    def clear(self, endpoint: Endpoint) -> None:
+        with self._explained(), contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(self.of(endpoint))
+
+    def mark_formed(self, port: int, host: str | None = None) -> None:
         with self._explained():
-            self._write(_Record(port))
-        self.port = port
+            self._write(_Record(port, host))
+        self.port, self.host = port, host
 
     def _read(self) -> _Record:
         try:

@@ -1,13 +1,20 @@
-"""Makes one cluster of new, empty servers."""
+"""Makes one cluster of new, empty servers. Slots come last, so it takes no data until it has all its copies.
 
+Run again after an interruption, it does what is left.
+"""
+
+import contextlib
 from collections.abc import Sequence
-from itertools import combinations
 
 from seawall.cluster import health
-from seawall.cluster.members import SLOTS
-from seawall.cluster.server import Server
+from seawall.cluster.placement.slots import first_ranges
+from seawall.cluster.remote import Remote
+from seawall.engine.valkey.connection import Refused
 
-Shard = Sequence[Server]
+INTRODUCTIONS = 32
+"""Left to gossip, servers take seconds to hear of each other."""
+
+Shard = Sequence[Remote]
 """The servers that hold copies of the same slots, the primary first."""
 
 
@@ -15,23 +22,29 @@ async def form(shards: Sequence[Shard]) -> None:
     """Shares the slots evenly among servers that have been started, and returns when the cluster is healthy."""
     servers = [server for shard in shards for server in shard]
     await health.wait_for(health.silent, servers)
-    # Left to themselves, servers take seconds to settle equal epochs and to hear of each other by gossip.
-    for epoch, server in enumerate(servers, 1):
-        await server.call("CLUSTER", "SET-CONFIG-EPOCH", epoch, timeout=health.PATIENCE)
-    for index, (primary, *_) in enumerate(shards):
-        first, end = SLOTS * index // len(shards), SLOTS * (index + 1) // len(shards)
-        await primary.call("CLUSTER", "ADDSLOTSRANGE", first, end - 1, timeout=health.PATIENCE)
-    for one, other in combinations(servers, 2):
-        await one.call("CLUSTER", "MEET", *other.endpoint, timeout=health.PATIENCE)
+    for epoch, server in enumerate(servers, 1):  # equal epochs, too, take seconds to settle
+        with contextlib.suppress(Refused):  # it has one
+            await server.call("CLUSTER", "SET-CONFIG-EPOCH", epoch, timeout=health.PATIENCE)
+    for index, server in enumerate(servers):
+        await introduce(server, servers[:index])
     await health.wait_for(_strangers, servers)
     for primary, *replicas in shards:
         primary_id = await primary.call("CLUSTER", "MYID", timeout=health.PATIENCE)
         for replica in replicas:
             await replica.call("CLUSTER", "REPLICATE", primary_id, timeout=health.PATIENCE)
+    for (primary, *_), slots in zip(shards, first_ranges(len(shards)), strict=True):
+        if not any(slots[0] in span for member in await primary.members() for span in member.slots):
+            await primary.call("CLUSTER", "ADDSLOTSRANGE", slots[0], slots[-1], timeout=health.PATIENCE)
     await health.wait_for(health.unhealthy, servers)
 
 
-async def _strangers(servers: Sequence[Server]) -> str | None:
+async def introduce(server: Remote, others: Sequence[Remote]) -> None:
+    async with server.connected() as connection:
+        for other in others[:INTRODUCTIONS]:
+            await connection.call("CLUSTER", "MEET", *other.endpoint, timeout=health.PATIENCE)
+
+
+async def _strangers(servers: Sequence[Remote]) -> str | None:
     for server in servers:
         view = await server.view()
         for other in servers:

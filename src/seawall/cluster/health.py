@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 
 from seawall.cluster.members import View
+from seawall.cluster.remote import Remote
 from seawall.cluster.server import Server
 from seawall.engine.valkey.connection import fields
 from seawall.errors import Unavailable
@@ -12,16 +13,16 @@ from seawall.errors import Unavailable
 PATIENCE = 60.0
 _ASK_EVERY = 0.05
 
-Check = Callable[[Sequence[Server]], Awaitable[str | None]]
+Check = Callable[[Sequence[Remote]], Awaitable[str | None]]
 """Says what is wrong, if anything is."""
 
 
-async def wait_for(check: Check, servers: Sequence[Server], patience: float = PATIENCE) -> None:
+async def wait_for(check: Check, servers: Sequence[Remote], patience: float = PATIENCE) -> None:
     """Raises `Unavailable` as soon as one of the servers ends, or with the last complaint when time is up."""
     deadline = monotonic() + patience
     while True:
         for server in servers:
-            if not server.running:
+            if isinstance(server, Server) and not server.running:
                 raise Unavailable(server.why_ended())
         try:
             complaint = await check(servers)
@@ -34,12 +35,12 @@ async def wait_for(check: Check, servers: Sequence[Server], patience: float = PA
         await asyncio.sleep(_ASK_EVERY)
 
 
-async def silent(servers: Sequence[Server]) -> None:
+async def silent(servers: Sequence[Remote]) -> None:
     for server in servers:
         await server.call("PING")
 
 
-async def unhealthy(servers: Sequence[Server]) -> str | None:
+async def unhealthy(servers: Sequence[Remote]) -> str | None:
     """Healthy servers serve every slot between them, agree on their roles, and have their replicas online."""
     endpoints = {server.endpoint for server in servers}
     agreed: View = {}
@@ -60,7 +61,7 @@ async def unhealthy(servers: Sequence[Server]) -> str | None:
     return None
 
 
-async def _not_replicating(server: Server, view: View) -> str | None:
+async def _not_replicating(server: Remote, view: View) -> str | None:
     info, itself = await server.info("replication"), view[server.endpoint]
     if itself.primary and info.get("master_link_status") != "up":
         return f"the replica {server} has not caught up with its primary"
@@ -70,7 +71,7 @@ async def _not_replicating(server: Server, view: View) -> str | None:
     return None
 
 
-async def _unlisted(server: Server, view: View) -> str | None:
+async def _unlisted(server: Remote, view: View) -> str | None:
     """Clients learn of replicas from CLUSTER SLOTS, which lists them later than CLUSTER NODES does."""
     listed = {copy[2].decode() for span in await server.call("CLUSTER", "SLOTS") for copy in span[2:]}
     empty = {member.id for member in view.values() if not member.slots and not member.primary}

@@ -26,15 +26,19 @@ def shards(port: int, hosts: Sequence[str] = HOSTS) -> list[list[Endpoint]]:
 
 def url(port: int, hosts: Sequence[str] = HOSTS, password: str | None = None) -> str:
     """Names one server on each host."""
+    return url_of([shard[0] for shard in shards(port, hosts)], password)
+
+
+def url_of(servers: Iterable[Endpoint], password: str | None) -> str:
     login = f":{quote(password, safe='')}@" if password else ""
-    return f"valkey://{login}{','.join(str(shard[0]) for shard in shards(port, hosts))}"
+    return f"valkey://{login}{','.join(map(str, servers))}"
 
 
 def check_free(endpoints: Iterable[Endpoint]) -> None:
     """Raises `Invalid` unless servers could listen there, and on the ports of their bus."""
     for host, port in endpoints:
         for endpoint in (Endpoint(host, port), Endpoint(host, port + BUS_OFFSET)):
-            with socket.socket() as probe:
+            with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 try:
                     probe.bind(endpoint)
@@ -45,6 +49,8 @@ def check_free(endpoints: Iterable[Endpoint]) -> None:
 def _why_not(endpoint: Endpoint, error: OSError) -> str:
     if error.errno == errno.EADDRNOTAVAIL:
         aliases = f"for host in {' '.join(HOSTS)}; do sudo ifconfig lo0 alias $host up; done"
+        if not endpoint.host.startswith("127."):
+            return f"{endpoint.host} is not an address of this machine: check --host, and that host's address"
         return f"this machine lacks the loopback address {endpoint.host}: on macOS, run `{aliases}`"
     if error.errno == errno.EADDRINUSE:
         return f"{endpoint} is in use: stop what listens there, or give a new cluster another --port"

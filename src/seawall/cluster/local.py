@@ -24,6 +24,8 @@ async def running(path: Path, port: int | None, config: Config) -> AsyncIterator
     """Forms a cluster in the folder, or brings back the one that is there. It is healthy when the block begins."""
     folder = Folder(path)
     with folder.held():
+        if folder.host:
+            raise Invalid(f"{folder} is one host's part of a cluster: use --host, or give another --data")
         if folder.port and port not in (None, folder.port):
             raise Invalid(
                 f"the cluster in {folder} was formed with --port {folder.port}, and cannot move: leave it out"

@@ -1,38 +1,56 @@
-"""One server: its folder, its process and calls to it. It keeps its address and its data across restarts."""
+"""One server: its folder and its process. It keeps its address and its data across restarts."""
 
 import os
 import signal
 import subprocess
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
-from seawall.cluster import members
 from seawall.cluster.config import AOF_FOLDER, MEMBERS_FILE, Config
+from seawall.cluster.members import Member, parse_all
+from seawall.cluster.remote import Remote
 from seawall.cluster.tether import tethered
 from seawall.engine.valkey.address import Address, Endpoint
-from seawall.engine.valkey.connection import CONNECT_SECONDS, Argument, connect, fields
 from seawall.errors import StorageError
 
 _TAIL_BYTES = 4096
 
+_parsed = lru_cache(256)(parse_all)
 
-class Server:
+
+class Server(Remote):
     def __init__(self, endpoint: Endpoint, folder: Path, config: Config, prefix: Sequence[str] = ()) -> None:
         """`prefix` is a command to run the program under, which must `exec` it."""
-        self.endpoint = endpoint
+        super().__init__(endpoint, Address((endpoint,), password=config.password))
         self.folder = folder
         self.log = folder / "server.log"
         self.process: subprocess.Popen[bytes] | None = None
         self._config = config
         self._prefix = prefix
 
-    def __str__(self) -> str:
-        return str(self.endpoint)
-
     @property
     def running(self) -> bool:
         return self.process is not None and self.process.poll() is None
+
+    @property
+    def has_data(self) -> bool:
+        return (self.folder / AOF_FOLDER).exists()
+
+    def remembered(self) -> list[Member]:
+        """The cluster, as it last knew it. Empty if it has never been part of one."""
+        known = self._members()
+        return known if len(known) > 1 or any(member.slots for member in known) else []
+
+    def holds_nothing(self) -> bool:
+        """For one that is no member. Data with no record of whose it is may be a shard's last copy."""
+        return not self.has_data or len(self._members()) == 1
+
+    def _members(self) -> list[Member]:
+        try:
+            return _parsed((self.folder / MEMBERS_FILE).read_bytes())
+        except FileNotFoundError:
+            return []
 
     def require_data(self) -> None:
         """For a server that has run before."""
@@ -87,17 +105,3 @@ class Server:
         except OSError:
             last = ""
         return f"the server {self} exited with status {status}, and {self.log} ends with {last!r}"
-
-    async def call(self, *command: Argument, timeout: float = CONNECT_SECONDS) -> Any:
-        """One command on a connection of its own. Raises `Unavailable`."""
-        connection = await connect(Address((self.endpoint,), password=self._config.password), self.endpoint)
-        try:
-            return await connection.call(*command, timeout=timeout)
-        finally:
-            connection.close()
-
-    async def info(self, section: str) -> dict[str, str]:
-        return fields(await self.call("INFO", section))
-
-    async def view(self) -> members.View:
-        return members.parse(await self.call("CLUSTER", "NODES"))

@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from time import monotonic
 
 from seawall.cluster.config import VALIDITY_FACTOR
+from seawall.cluster.remote import Remote
 from seawall.cluster.server import Server
 from seawall.cluster.succession import Witness, awaits_successor
+from seawall.engine.valkey.address import Endpoint
+from seawall.engine.valkey.connection import NobodyThere
 from seawall.errors import Error
 
 FIRST_DELAY = 0.1
@@ -20,37 +23,38 @@ log = logging.getLogger("seawall.cluster")
 
 
 class Supervisor:
-    def __init__(self, servers: Sequence[Server], node_timeout: float) -> None:
-        self._servers = servers
+    def __init__(self, node_timeout: float) -> None:
         # By then its replicas have been without it for too long to stand.
         self._longest_election = (VALIDITY_FACTOR + 2) * node_timeout + 2
+        self._ask_every = max(_LOOK_EVERY, node_timeout / 8)
 
-    async def run(self) -> None:
-        """Until it is cancelled. It leaves the servers running."""
+    async def run(self, servers: Sequence[Server]) -> None:
+        """For servers that are running, until it is cancelled. It leaves them running."""
         async with asyncio.TaskGroup() as group:
-            for server in self._servers:
-                group.create_task(self._keep_up(server))
+            for server in servers:
+                group.create_task(self.keep_up(server))
 
-    async def _keep_up(self, server: Server) -> None:
-        delay = FIRST_DELAY
+    async def keep_up(self, server: Server) -> None:
+        delay = 0.0
         while True:
             started = monotonic()
             while server.running:
                 await asyncio.sleep(_LOOK_EVERY)
-            log.warning("%s", server.why_ended())
-            if monotonic() - started > LONGEST_DELAY:
-                delay = FIRST_DELAY
-            while True:
+            if again := server.process is not None:
+                log.warning("%s", server.why_ended())
+                delay = FIRST_DELAY if monotonic() - started > LONGEST_DELAY else max(delay, FIRST_DELAY)
+            while not server.running:
                 await asyncio.sleep(delay)
-                delay = min(2 * delay, LONGEST_DELAY)
+                delay = min(max(2 * delay, FIRST_DELAY), LONGEST_DELAY)
                 await self._wait_for_successor(server)
                 try:
-                    server.require_data()
+                    if server.remembered() or server.has_data:
+                        server.require_data()
                     server.start()
                     break
                 except Error as error:
                     log.error("%s", error)
-            log.info("restarted the server %s", server)
+            log.info("%s the server %s", "restarted" if again else "started", server)
 
     async def _wait_for_successor(self, dead: Server) -> None:
         deadline = monotonic() + self._longest_election
@@ -60,19 +64,24 @@ class Supervisor:
                 if monotonic() > deadline:
                     log.warning("no replica has replaced the primary %s in %g s", dead, self._longest_election)
                     return
-                await asyncio.sleep(_LOOK_EVERY)
+                await asyncio.sleep(self._ask_every)
 
     async def _awaits_successor(self, dead: Server) -> bool:
-        witnesses = await asyncio.gather(*map(_ask, self._servers))
-        answers = zip(self._servers, witnesses, strict=True)
-        return awaits_successor(dead.endpoint, {server.endpoint: said for server, said in answers if server.running})
+        known = dead.remembered()
+        if not any(member.slots for member in known if "myself" in member.flags):
+            return False
+        running: dict[Endpoint, Witness | None] = {}
+        others = [member for member in known if not member.flags & {"myself", "noaddr"}]
+        await asyncio.gather(*(_ask(Remote(member.endpoint, dead.address), running) for member in others))
+        return awaits_successor(dead.endpoint, running)
 
 
-async def _ask(server: Server) -> Witness | None:
-    if not server.running:
-        return None
+async def _ask(server: Remote, running: dict[Endpoint, Witness | None]) -> None:
+    """One that is silent may be running, beyond a cut link."""
     try:
         never_synced = (await server.info("replication")).get("master_link_down_since_seconds") == "-1"
-        return Witness(await server.view(), not never_synced)
+        running[server.endpoint] = Witness(await server.view(), not never_synced)
+    except NobodyThere:
+        pass
     except Error:
-        return None
+        running[server.endpoint] = None

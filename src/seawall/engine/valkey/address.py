@@ -54,7 +54,7 @@ def parse(url: str) -> Address:
         raise Invalid("the URL's options are prefix and, after valkeys://, ca, cert and key")
     user, _, password = login.partition(":") if ":" in login else ("", "", login)
     return Address(
-        seeds=tuple(map(_endpoint, hosts.split(","))),
+        seeds=tuple(map(parse_endpoint, hosts.split(","))),
         user=unquote(user) or Address.user,
         password=unquote(password) or None,
         tls=_tls_context(options) if _USES_TLS[scheme] else None,
@@ -63,14 +63,14 @@ def parse(url: str) -> Address:
     )
 
 
-def _endpoint(text: str) -> Endpoint:
+def parse_endpoint(text: str, default_port: int = DEFAULT_PORT) -> Endpoint:
     try:
         parts = urlsplit(f"//{text.strip()}")
         if parts.hostname and parts.hostname.encode("idna"):
-            return Endpoint(parts.hostname, parts.port or DEFAULT_PORT)
+            return Endpoint(parts.hostname, parts.port or default_port)
     except ValueError:
         pass
-    raise Invalid(f"the URL has a missing or bad host or port: {_FORM}")
+    raise Invalid(f"a host or port is missing or bad: {_FORM}")
 
 
 def _tls_context(files: dict[str, str]) -> ssl.SSLContext:

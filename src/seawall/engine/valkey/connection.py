@@ -28,6 +28,10 @@ class Refused(Unavailable):
     """Valkey answered a command with an error."""
 
 
+class NobodyThere(Unavailable):
+    """The host is up, and nothing listens on the port."""
+
+
 class Connection(asyncio.Protocol):
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -121,8 +125,10 @@ async def connect(address: Address, endpoint: Endpoint) -> Connection:
             await asyncio.get_running_loop().create_connection(lambda: connection, *endpoint, ssl=address.tls)
     except TimeoutError:
         raise Unavailable(f"cannot connect to Valkey at {endpoint}: no answer in {CONNECT_SECONDS:g} s") from None
+    except ConnectionRefusedError as error:
+        raise NobodyThere(f"cannot connect to Valkey at {endpoint}: {os.strerror(error.errno or 0)}") from None
     except OSError as error:
-        cause = os.strerror(error.errno or 0) if isinstance(error, ConnectionRefusedError) else str(error)
+        cause = str(error)
         raise Unavailable(f"cannot connect to Valkey at {endpoint}: {cause or 'it closed the connection'}") from None
     login = () if address.password is None else ("AUTH", address.user, address.password)
     try:

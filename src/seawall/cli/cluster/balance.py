@@ -1,0 +1,99 @@
+"""`seawall cluster balance`, `add-host` and `drain`: print the steps to a better placement, or carry them out."""
+
+import asyncio
+import sys
+from typing import Annotated
+
+import typer
+
+from seawall.cli.cluster import options
+from seawall.cli.running import run
+from seawall.cli.terminal import counted, printable
+from seawall.cluster import measuring, topology
+from seawall.cluster.balancer import Balancer
+from seawall.cluster.proposal import Proposal
+from seawall.engine.valkey import address
+from seawall.errors import Error
+
+
+def balance(
+    url: options.Url,
+    apply: options.Apply = False,
+    shards: options.Shards = None,
+    replicas: options.Replicas = None,
+    reserve: options.Reserve = None,
+    file: options.Topology = None,
+    measure: options.Measure = measuring.SECONDS,
+    dev: options.Dev = False,
+) -> None:
+    """Make a running cluster safe and even, or change how many shards or replicas it has."""
+    wishes = topology.load(file, None, shards, replicas, reserve or (), dev)
+    run(_balance(Balancer(address.parse(url), wishes, measure, _progress), apply))
+
+
+def add_host(
+    url: options.Url,
+    servers: Annotated[
+        list[str],
+        typer.Argument(metavar="HOST[:PORT]...", help="A host on which `up --host` runs, or empty servers."),
+    ],
+    apply: options.Apply = False,
+    shards: options.Shards = None,
+    replicas: options.Replicas = None,
+    reserve: options.Reserve = None,
+    file: options.Topology = None,
+    measure: options.Measure = measuring.SECONDS,
+    dev: options.Dev = False,
+) -> None:
+    """Bring a host into a running cluster, and give it its share."""
+    wishes = topology.load(file, None, shards, replicas, reserve or (), dev)
+    addresses = {host.name: host.address or host.name for host in wishes.hosts}
+    named = (address.parse_endpoint(each, wishes.port) for each in servers)
+    add = list(dict.fromkeys(address.Endpoint(addresses.get(host, host), port) for host, port in named))
+    run(_balance(Balancer(address.parse(url), wishes, measure, _progress, add=add), apply))
+
+
+def drain(
+    url: options.Url,
+    hosts: Annotated[list[str], typer.Argument(metavar="HOST...", help="Names or addresses, as `status` shows them.")],
+    apply: options.Apply = False,
+    replicas: options.Replicas = None,
+    reserve: options.Reserve = None,
+    file: options.Topology = None,
+    measure: options.Measure = measuring.SECONDS,
+    dev: options.Dev = False,
+) -> None:
+    """Move every copy off a host, and take it out of the cluster."""
+    wishes = topology.load(file, None, None, replicas, reserve or (), dev)
+    run(_balance(Balancer(address.parse(url), wishes, measure, _progress, drain=hosts), apply))
+
+
+async def _balance(balancer: Balancer, apply: bool) -> None:
+    if not apply:
+        _show(proposal := await balancer.propose())
+        if proposal.steps:
+            _progress("Nothing was changed: add --apply to carry this out")
+    else:
+        try:
+            proposal = await balancer.apply(_show)
+        except asyncio.CancelledError:
+            _progress("Interrupted: run the same command again to finish")
+            raise
+        if proposal.steps:
+            _progress(f"Done: {counted(len(proposal.steps), 'step')}")
+    if proposal.blocked:
+        raise Error("; ".join(proposal.blocked))
+
+
+def _show(proposal: Proposal) -> None:
+    from seawall.cli.cluster.tables import said
+
+    steps = [f"{number:>3}. {step}" for number, step in enumerate(proposal.steps, 1)]
+    if not (steps or proposal.blocked):
+        steps = ["There is nothing to move."]
+    for line in (*steps, *map(said, proposal.left)):
+        print(printable(line), flush=True)
+
+
+def _progress(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)

@@ -1,0 +1,23 @@
+"""`seawall cluster copies`."""
+
+import sys
+from typing import Annotated
+
+import typer
+import uvloop
+
+from seawall.cli.cluster import options
+from seawall.engine.valkey import address, charter
+
+
+def copies(
+    url: options.Url,
+    count: Annotated[
+        int | None, typer.Argument(min=1, max=9, metavar="[N]", help="Left out, it is only shown.")
+    ] = None,
+) -> None:
+    """Show or change how many servers must have each of a fabric's writes. Its nodes follow within seconds."""
+    stored = uvloop.run(charter.amend(address.parse(url), count))
+    if count == 1:
+        print(f"With one copy, {charter.ONE_COPY}", file=sys.stderr)
+    print(stored)

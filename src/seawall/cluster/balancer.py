@@ -1,0 +1,100 @@
+"""One run of `status`, `balance`, `add-host` or `drain`: look, plan, and if asked to, act."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from time import monotonic
+
+from seawall.cluster import measuring
+from seawall.cluster.actions import Actions, Changed, is_empty
+from seawall.cluster.founding import resolve
+from seawall.cluster.lock import Lock
+from seawall.cluster.proposal import Proposal, propose
+from seawall.cluster.situation import Situation
+from seawall.cluster.survey import Seen, Survey, Surveyor
+from seawall.cluster.topology import Topology, listed
+from seawall.engine.valkey.address import Address, Endpoint
+from seawall.errors import Invalid
+from seawall.wire.names import shown
+
+PLANS = 3
+"""How often a run starts afresh, when the cluster changes under it."""
+
+
+class Balancer:
+    def __init__(
+        self,
+        address: Address,
+        topology: Topology,
+        seconds: float,
+        say: Callable[[str], None],
+        add: Sequence[Endpoint] = (),
+        drain: Sequence[str] = (),
+    ) -> None:
+        """Load is measured for `seconds`."""
+        named = {resolve(host.address or host.name): (host.name, host.zone) for host in topology.hosts}
+        self._surveyor = Surveyor(address, named)
+        self._actions = Actions(self._surveyor, say)
+        self._prefix, self._topology, self._seconds, self._say = address.prefix, topology, seconds, say
+        self._add, self._drain = [Endpoint(resolve(host), port) for host, port in add], drain
+        self._draining: frozenset[str] | None = None
+
+    async def look(self) -> Situation:
+        """As it is, settled or not."""
+        return await self._situation(await self._surveyor.survey())
+
+    async def propose(self) -> Proposal:
+        return propose(await self._situation(await self._actions.settle()))
+
+    async def apply(self, show: Callable[[Proposal], None]) -> Proposal:
+        with contextlib.closing(Lock()) as lock:
+            await lock.hold([server.remote for server in (await self._surveyor.survey()).live])
+            for _ in range(PLANS - 1):
+                try:
+                    return await self._plan_and_act(lock, show)
+                except Changed as change:
+                    self._say(f"Planning again, as {change}")
+            return await self._plan_and_act(lock, show)
+
+    async def _plan_and_act(self, lock: Lock, show: Callable[[Proposal], None]) -> Proposal:
+        actions = self._actions
+        await actions.settle()
+        await actions.finish_open_slots()
+        situation = await self._situation(actions.survey)
+        show(proposal := propose(situation))
+        actions.begin(proposal.groups, situation.newcomers)
+        for number, step in enumerate(proposal.steps, 1):
+            await lock.hold([server.remote for server in actions.survey.live])
+            self._say(f"[{number}/{len(proposal.steps)}] {step}")
+            began = monotonic()
+            await actions.do(step)
+            self._say(f"  done in {monotonic() - began:.1f} s")
+        return proposal
+
+    async def _situation(self, survey: Survey) -> Situation:
+        if self._draining is None:
+            self._draining = frozenset(self._host_called(name, survey) for name in self._drain)
+        newcomers = [server for endpoint in self._add if (server := await self._newcomer(endpoint, survey))]
+        loads = await measuring.loads(survey, self._seconds)
+        copies = await measuring.fabric_copies(survey, self._prefix)
+        return Situation(survey, loads, self._topology, copies, newcomers, self._draining)
+
+    def _host_called(self, name: str, survey: Survey) -> str:
+        for server in survey.servers.values():
+            if name in (server.host, server.remote.endpoint.host):
+                return server.host
+        if any(host.name == name for host in self._topology.hosts):
+            return name
+        hosts = listed(list(survey.zones))
+        raise Invalid(f"the cluster has no host {shown(name)}, unless it was drained already: it has {hosts}")
+
+    async def _newcomer(self, endpoint: Endpoint, survey: Survey) -> Seen | None:
+        server = await self._surveyor.ask(self._surveyor.remote(endpoint))
+        if server.id in survey.servers:
+            return None
+        if not is_empty(server):
+            raise Invalid(f"{endpoint} holds data or belongs to another cluster: only an empty server can be added")
+        server.host = self._surveyor.name_of(server)[0]
+        for other in survey.live:
+            if server.label and other.host == server.host and other.remote.endpoint.host != endpoint.host:
+                raise Invalid(f"the cluster has a host called {server.host} already, at {other.remote.endpoint.host}")
+        return server

@@ -1,0 +1,52 @@
+"""Everything that is wrong with a running cluster, in plain words. No I/O."""
+
+from collections.abc import Iterator
+
+from seawall.cluster.placement import cooling, planner, rules
+from seawall.cluster.placement.rules import Breach
+from seawall.cluster.proposal import hot_slots
+from seawall.cluster.situation import Situation
+from seawall.cluster.survey import Survey
+from seawall.wire.limits import MIB
+from seawall.wire.quantities import format_size
+
+FAR_BEHIND = 16 * MIB
+
+
+def findings(situation: Situation) -> list[Breach]:
+    """The unsafe ones come first."""
+    survey = situation.survey
+    problem = situation.problem(range(len(survey.shards)))
+    places = [shard.place for shard in survey.shards]
+    best = planner.plan(problem) if all(shard.primary.up for shard in survey.shards) else places
+    found = [*_of_servers(survey), *rules.breaches(problem, places, best, situation.topology.dev)]
+    for number, place in enumerate(places):
+        if problem.shards[number].copies <= len(place.hosts) < situation.copies() and place.replicas:
+            text = f"Shard {number} has {len(place.hosts)} working copies, of {situation.copies()}"
+            found.append(Breach("copies", False, text))
+    if not any(breach.rule == "load" for breach in found):
+        loads = cooling.totals(problem, places, cooling.LOAD)
+        for host in sorted({places[move.old].primary for move in hot_slots(situation, dict(enumerate(places)))}):
+            found.append(rules.hot(host, loads[host], sum(loads.values()) / len(loads)))
+    return sorted(found, key=lambda breach: not breach.unsafe)
+
+
+def _of_servers(survey: Survey) -> Iterator[Breach]:
+    if survey.uncovered:
+        yield Breach("slots", True, f"{survey.uncovered:,} slots belong to no shard")
+    for slot in survey.open_slots:
+        yield Breach("slots", False, f"Slot {slot.slot} is half moved; `balance --apply` finishes that")
+    for number, shard in enumerate(survey.shards):
+        if not shard.primary.up:
+            yield Breach("down", True, f"The primary of shard {number}, {shard.primary}, is down")
+        for replica in shard.replicas:
+            if replica.syncing:
+                yield Breach("lag", False, f"The replica {replica} does not have the data of shard {number} yet")
+            elif replica.up and (lag := shard.lag(replica)) > FAR_BEHIND:
+                yield Breach("lag", False, f"The replica {replica} is {format_size(lag)} behind shard {number}")
+    down = [server for server in survey.servers.values() if not server.up and server not in survey.ghosts]
+    for host in survey.zones:
+        if not any(server.host == host for server in survey.live):
+            yield Breach("down", False, f"The host {host} is down")
+        else:
+            yield from (Breach("down", False, f"The server {server} is down") for server in down if server.host == host)

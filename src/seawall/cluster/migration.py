@@ -1,0 +1,93 @@
+"""Moves slots from one primary to another: all at once where the servers can, and else key by key."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable
+
+from seawall.cluster.survey import Seen
+from seawall.engine.valkey.connection import Argument, Connection, Refused
+from seawall.errors import Unavailable
+
+KEYS_AT_ONCE = 100
+SLOTS_AT_ONCE = 16
+"""Each change of a slot's state waits for a disk and for replicas, and those that come together share the wait."""
+PATIENCE = 60.0
+LOOK_EVERY = 0.05
+
+
+async def move(source: Seen, target: Seen, slots: range) -> None:
+    async with source.remote.connected() as giver, target.remote.connected() as taker:
+        if await _has_atomic(giver) and await _has_atomic(taker):
+            await _move_atomically(giver, target, slots)
+            return
+    waiting = iter(slots)
+
+    async def work() -> None:
+        async with source.remote.connected() as giver, target.remote.connected() as taker:
+            for slot in waiting:
+                await uninterrupted(_move_by_key(giver, taker, source, target, slot))
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in slots[:SLOTS_AT_ONCE]:
+                group.create_task(work())
+    except* Unavailable as errors:
+        raise errors.exceptions[0] from None
+
+
+async def finish(source: Seen, target: Seen, slot: int) -> None:
+    """For a slot that was left half moved, at whatever stage."""
+    async with source.remote.connected() as giver, target.remote.connected() as taker:
+        await uninterrupted(_move_by_key(giver, taker, source, target, slot))
+
+
+async def uninterrupted(work: Awaitable[None]) -> None:
+    """A cancellation takes effect once the work is done."""
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.wait([task])
+        raise
+
+
+async def _has_atomic(connection: Connection) -> bool:
+    with contextlib.suppress(Refused):
+        await connection.call("CLUSTER", "GETSLOTMIGRATIONS")
+        return True
+    return False
+
+
+async def _move_atomically(giver: Connection, target: Seen, slots: range) -> None:
+    """The servers see it through, or undo it, whatever becomes of this process."""
+    earlier = {job[b"name"] for job in await giver.call("CLUSTER", "GETSLOTMIGRATIONS")}
+    await giver.call("CLUSTER", "MIGRATESLOTS", "SLOTSRANGE", slots[0], slots[-1], "NODE", target.id, timeout=PATIENCE)
+    while True:
+        await asyncio.sleep(LOOK_EVERY)
+        jobs = await giver.call("CLUSTER", "GETSLOTMIGRATIONS", timeout=PATIENCE)
+        job = next((job for job in jobs if job[b"name"] not in earlier), None)
+        if not job or job[b"state"] == b"success":
+            return
+        if job[b"state"] in (b"failed", b"cancelled"):
+            raise Unavailable(f"Valkey at {giver.endpoint} kept its slots: {job[b'message'].decode(errors='replace')}")
+
+
+async def _move_by_key(giver: Connection, taker: Connection, source: Seen, target: Seen, slot: int) -> None:
+    async def mark(connection: Connection, *state: Argument) -> None:
+        await connection.call("CLUSTER", "SETSLOT", slot, *state, timeout=PATIENCE)
+
+    if not any(slot in span for span in target.member.slots):
+        await mark(taker, "IMPORTING", source.id)
+    if any(slot in span for span in source.member.slots):
+        await mark(giver, "MIGRATING", target.id)
+    login = source.remote.address
+    auth = () if login.password is None else ("AUTH2", login.user, login.password)
+    while keys := await giver.call("CLUSTER", "GETKEYSINSLOT", slot, KEYS_AT_ONCE, timeout=PATIENCE):
+        where = *target.remote.endpoint, "", 0, int(1000 * PATIENCE)
+        await giver.call("MIGRATE", *where, "REPLACE", *auth, "KEYS", *keys, timeout=2 * PATIENCE)
+    await mark(taker, "NODE", target.id)
+    try:
+        await mark(giver, "NODE", target.id)
+    except Refused:
+        if (await giver.info("replication"))["role"] == "master":  # else, left with no slots, it follows the target
+            raise

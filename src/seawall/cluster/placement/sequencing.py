@@ -1,0 +1,132 @@
+"""Finds steps from one placement to another, none of which leaves a shard on fewer hosts than it had or should have.
+
+A copy is made before the one that it replaces is removed, and that takes a free server. With none idle, one is taken
+from a shard that has a surplus, or failing that from one that has two on that host.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+from seawall.cluster.placement.model import Place, count_primaries
+from seawall.cluster.placement.steps import Create, Rehome, Step, Swap
+
+
+class Sequencer:
+    def __init__(self, places: Mapping[int, Place], idle: Mapping[str, int | None]) -> None:
+        """`idle` has the free servers of each host that may be given copies, or `None` for any number."""
+        self.places = dict(places)
+        self.steps: list[Step] = []
+        self._idle = {host: math.inf if count is None else count for host, count in idle.items()}
+        self._goal: Mapping[int, Place] = {}
+
+    def reach(self, goal: Mapping[int, Place], may_stay: Callable[[int, str], bool]) -> list[tuple[int, str]]:
+        """Returns the copies for which no server could be had. `may_stay` says which surplus copies are harmless."""
+        self._goal, parked = goal, set[int]()
+        self.swap_roles(goal)
+        while (missing := self._missing()) and (self._rehome_some(missing) or self._park(missing, parked)):
+            pass
+        self.swap_roles(goal)
+        for number in self.places:
+            for host in self._extra(number):
+                hosts = self.places[number].hosts
+                if len(hosts) > len(goal[number].hosts) and (hosts.count(host) > 1 or not may_stay(number, host)):
+                    self._rehome(number, host, None)
+        for number, place in goal.items():
+            if number not in self.places:
+                missing += self._create(number, place)
+        return missing
+
+    def swap_roles(self, goal: Mapping[int, Place]) -> None:
+        """Hosts with the fewest primaries gain theirs first, so that none gathers a majority on the way."""
+        due = [n for n, place in self.places.items() if goal[n].primary in set(place.replicas) - {place.primary}]
+        counts = count_primaries(self.places.values())
+        while due:
+            due.remove(number := min(due, key=lambda n: (counts[goal[n].primary], -counts[self.places[n].primary])))
+            old, new = self.places[number].primary, goal[number].primary
+            counts.update({old: -1, new: 1})
+            self.places[number] = self.places[number].led_by(new)
+            self.steps.append(Swap(number, old, new))
+
+    def _missing(self) -> list[tuple[int, str]]:
+        """Those of the shards that have the fewest hosts come first."""
+        numbers = sorted(self.places, key=lambda number: len(set(self.places[number].hosts)))
+        return [(n, host) for n in numbers for host in _less(self._goal[n].hosts, self.places[n].hosts)]
+
+    def _extra(self, number: int) -> list[str]:
+        """A second copy on a host comes first, as it is worth the least, and the primary last."""
+        place = self.places[number]
+        extra = _less(place.hosts, self._goal[number].hosts)
+        return sorted(extra, key=lambda host: (place.hosts.count(host) == 1, host == place.primary))
+
+    def _rehome_some(self, missing: Sequence[tuple[int, str]]) -> bool:
+        before = len(self.steps)
+        for number, host in missing:
+            if self._idle[host]:
+                self._add(number, host)
+        for short in (False, True):
+            for number, host in missing if len(self.steps) == before else ():
+                if (donor := self._donor(host, short)) is not None:
+                    self._add(number, host, donor)
+                    break
+        return len(self.steps) > before
+
+    def _donor(self, host: str, short: bool) -> int | None:
+        for number, place in self.places.items():
+            if host in place.replicas and host in self._extra(number):
+                wanted, doubled = len(self._goal[number].hosts), place.hosts.count(host) > 1
+                if doubled if short else len(place.hosts) > wanted and (doubled or len(set(place.hosts)) > wanted):
+                    return number
+        return None
+
+    def _park(self, missing: Sequence[tuple[int, str]], parked: set[int]) -> bool:
+        """Frees a server where one is needed, by moving its copy to an idle server elsewhere for the time being."""
+        needed = {host for _, host in missing}
+        for number, place in self.places.items():
+            for old in self._extra(number) if number not in parked else ():
+                free = [host for host, count in self._idle.items() if count and host not in place.hosts]
+                if old in needed and free:
+                    parked.add(number)
+                    self._rehome(number, old, free[0])
+                    return True
+        return False
+
+    def _add(self, number: int, host: str, donor: int | None = None) -> None:
+        is_full = len(self.places[number].hosts) >= len(self._goal[number].hosts)
+        self._rehome(number, self._extra(number)[0] if is_full else None, host, donor)
+
+    def _rehome(self, number: int, old: str | None, new: str | None, donor: int | None = None) -> None:
+        place, heir, short = self.places[number], None, False
+        if new:
+            place = Place(place.primary, (*place.replicas, new))
+            if donor is None:
+                self._idle[new] -= 1
+            else:
+                given = self.places[donor] = _without(self.places[donor], new)
+                short = len(given.hosts) < len(self._goal[donor].hosts)
+        if old:
+            if old not in place.replicas:
+                wanted = self._goal[number].primary
+                place = place.led_by(heir := wanted if wanted in place.replicas else place.replicas[-1])
+            place = _without(place, old)
+            if old in self._idle:
+                self._idle[old] += 1
+        self.places[number] = place
+        self.steps.append(Rehome(number, old, new, heir, donor, short))
+
+    def _create(self, number: int, place: Place) -> list[tuple[int, str]]:
+        if lacking := [(number, host) for host in place.hosts if self._idle[host] < place.hosts.count(host)]:
+            return lacking
+        for host in place.hosts:
+            self._idle[host] -= 1
+        self.places[number] = place
+        self.steps.append(Create(number, place))
+        return []
+
+
+def _less(hosts: Sequence[str], others: Sequence[str]) -> list[str]:
+    return list((Counter(hosts) - Counter(others)).elements())
+
+
+def _without(place: Place, host: str) -> Place:
+    return Place(place.primary, tuple(_less(place.replicas, [host])))

@@ -1,0 +1,41 @@
+"""Calls to one server, wherever it runs and whoever started it."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+from seawall.cluster.members import Member, View, parse, parse_all
+from seawall.engine.valkey.address import Address, Endpoint
+from seawall.engine.valkey.connection import CONNECT_SECONDS, Argument, Connection, connect, fields
+
+
+class Remote:
+    def __init__(self, endpoint: Endpoint, address: Address, hostname: str = "") -> None:
+        """`address` says how to log in. Under TLS, a `hostname` is what the certificate will name."""
+        self.endpoint, self.address = endpoint, address
+        self._dialled = Endpoint(hostname, endpoint.port) if hostname and address.tls else endpoint
+
+    def __str__(self) -> str:
+        return str(self.endpoint)
+
+    async def connect(self) -> Connection:
+        return await connect(self.address, self._dialled)
+
+    @contextlib.asynccontextmanager
+    async def connected(self) -> AsyncIterator[Connection]:
+        with contextlib.closing(await self.connect()) as connection:
+            yield connection
+
+    async def call(self, *command: Argument, timeout: float = CONNECT_SECONDS) -> Any:
+        """One command on a connection of its own. Raises `Unavailable`."""
+        async with self.connected() as connection:
+            return await connection.call(*command, timeout=timeout)
+
+    async def info(self, section: str) -> dict[str, str]:
+        return fields(await self.call("INFO", section))
+
+    async def view(self) -> View:
+        return parse(await self.call("CLUSTER", "NODES"))
+
+    async def members(self) -> list[Member]:
+        return parse_all(await self.call("CLUSTER", "NODES"))

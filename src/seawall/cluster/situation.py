@@ -1,0 +1,78 @@
+"""A running cluster and an operator's wishes, as the planner's problem."""
+
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from seawall.cluster.measuring import Load
+from seawall.cluster.placement.model import Host, Problem, Shard
+from seawall.cluster.survey import Seen, Survey
+from seawall.cluster.topology import Topology
+from seawall.errors import Invalid
+
+
+@dataclass(frozen=True)
+class Situation:
+    survey: Survey
+    loads: Sequence[Load]
+    topology: Topology
+    fabric_copies: int | None = None
+    newcomers: Sequence[Seen] = ()
+    """Empty servers outside the cluster. One with a label stands for its whole host."""
+    draining: frozenset[str] = field(default_factory=frozenset)
+
+    def hosts(self) -> list[Host]:
+        """Those that can be given copies."""
+        servers = [server for server in (*self.survey.live, *self.newcomers) if server.host not in self.draining]
+        counts, elastic = Counter(server.host for server in servers), {s.host for s in servers if s.label}
+        zones = {s.host: s.label.zone if s.label else s.info.get("availability_zone", "") for s in self.newcomers}
+        zones |= {host.name: host.zone for host in self.topology.hosts} | self.survey.zones
+        return [Host(name, zones[name], None if name in elastic else counts[name]) for name in sorted(counts)]
+
+    def copies(self) -> int:
+        """As asked for; or else as most shards have, counting those that are down."""
+        if self.topology.replicas is not None:
+            return self.topology.replicas + 1
+        sizes = [len(shard.servers) for shard in self.survey.shards]
+        lost = sum(not (s.up or s.member.primary or s.member.slots) for s in self.survey.servers.values())
+        return max(statistics.median_low(sizes), (sum(sizes) + lost) // len(sizes), min(2, max(sizes)))
+
+    def problem(self, kept: Sequence[int], new: int = 0, weigh: bool = True) -> Problem:
+        """For the shards with these numbers, and so many more."""
+        hosts, shards, pins = self.hosts(), self.survey.shards, self.pins(new)
+        places = [shards[number].place for number in kept]
+        counts = self._affordable([len(place.hosts) for place in places] + [1] * new, hosts)
+        problem = [
+            Shard(count, place, pins.get(number), self.loads[number].cores * weigh, shards[number].size * weigh)
+            for number, place, count in zip(kept, places, counts, strict=False)
+        ]
+        problem += [Shard(counts[len(kept) + more], pinned=pins.get(len(shards) + more)) for more in range(new)]
+        return Problem(hosts, problem)
+
+    def pins(self, new: int = 0) -> dict[int, str]:
+        shards = self.survey.shards
+        names = sorted({*self.survey.zones, *(server.host for server in self.newcomers)} - self.draining)
+
+        def owner(slot: int) -> int:
+            for number, shard in enumerate(shards):
+                if any(slot in span for span in shard.primary.member.slots):
+                    return number
+            raise Invalid(f"slot {slot} is reserved, and no shard has it")
+
+        return self.topology.pins(len(shards) + new, owner, names, self.fabric_copies is not None)
+
+    def pinned_slots(self) -> set[int]:
+        slots = (each.pinned_slot(self.fabric_copies is not None) for each in self.topology.reservations)
+        return {slot for slot in slots if slot is not None}
+
+    def _affordable(self, now: Sequence[int], hosts: Sequence[Host]) -> list[int]:
+        """Each shard's copies. While hosts or servers are down, those that have the fewest get what there is."""
+        wanted = self.copies()
+        most = wanted if self.topology.dev else min(wanted, max(len(hosts), *now))
+        if any(host.servers is None for host in hosts):
+            return [most] * len(now)
+        counts = [min(count, most) for count in now]
+        for _ in range(min(most * len(now), sum(host.servers or 0 for host in hosts)) - sum(counts)):
+            counts[counts.index(min(counts))] += 1
+        return counts
