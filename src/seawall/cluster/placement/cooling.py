@@ -48,7 +48,9 @@ def overfull(by_host: Mapping[str, float], measure: Measure) -> Iterator[tuple[s
 def cool(problem: Problem, places: Sequence[Place], may_trade: bool) -> list[Place]:
     places, beyond_help = list(places), set[tuple[Measure, str]]()
     for _ in range(MAX_CHANGES):
-        if not (change := _Search(problem, places, may_trade).find(beyond_help)):
+        search = _Search(problem, places, may_trade)
+        # Those that could not be eased are passed over until the end, when the other changes may have made a way.
+        if not (change := search.find(beyond_help) or search.find(beyond_help := set())):
             break
         for number, place in change.items():
             places[number] = place
