@@ -4,6 +4,7 @@ import contextlib
 import signal
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import redis
@@ -73,16 +74,23 @@ def by_hand(operator):
         yield ByHand(operator, stack)
 
 
-def test_a_lopsided_one_is_repaired_by_one_of_two_runs_with_the_servers_that_it_has(by_hand, operator):
+def test_a_lopsided_one_is_repaired_by_one_run_at_a_time_with_the_servers_that_it_has(by_hand, operator):
     by_hand.make("aa", "bc", "bc")
     said = operator.run("status", status=3).out.decode()
     assert f"UNSAFE: Shard 0 has 2 copies on the host {A}." in said
     assert f"UNSAFE: The host {B} has 2 of the 3 primaries" in said
     assert "need 9 servers" in operator.run("balance", "--replicas", 2, status=1).err
 
-    runs = [operator.start("balance", operator.url, "--apply", "--measure", "3s") for _ in range(2)]
-    assert sorted(run.process.wait(100) for run in runs) == [0, 1], [run.err for run in runs]
-    assert sum("another run" in run.err for run in runs) == 1
+    first = operator.start("balance", operator.url, "--apply")
+    wait_until(
+        lambda: all("seawall-placement" in str(operator.call(*at, "CLIENT", "LIST")) for at in by_hand.processes)
+    )
+    first.process.send_signal(signal.SIGSTOP)
+    try:
+        assert "another run" in operator.run("balance", "--apply", status=1).err
+    finally:
+        first.process.kill()
+    operator.run("balance", "--apply")
     report = operator.status()
     assert not rules_broken(report) and set(counts(report, "primaries").values()) == {1} and by_hand.has_all_keys()
     assert operator.run("balance").out == b"There is nothing to move.\n"
@@ -97,10 +105,11 @@ def test_it_waits_for_a_failover_finishes_a_half_moved_slot_and_reshards_key_by_
     slot = next(s for key in KEYS if (s := redis.crc.key_slot(key.encode())) < 5000)
     operator.call("b", 0, "CLUSTER", "SETSLOT", slot, "IMPORTING", source)
     operator.call("a", 0, "CLUSTER", "SETSLOT", slot, "MIGRATING", target)
+    stale = next(s for key in KEYS if (s := redis.crc.key_slot(key.encode())) > 11_000)
+    operator.call("a", 0, "CLUSTER", "SETSLOT", stale, "IMPORTING", target)  # which does not own it
     by_hand.processes["c", 0].send_signal(signal.SIGSTOP)
 
     run = operator.start("balance", operator.url, "--apply", "--measure", "0.1s")
-    wait_until(lambda: "waiting" in run.err or run.process.poll() is not None)
     wait_until(lambda: operator.call("a", 1, "INFO")["role"] == "master")
     by_hand.processes["c", 0].send_signal(signal.SIGCONT)
     assert run.process.wait(100) == 0 and f"Finishing the move of slot {slot}" in run.err, run.err
@@ -129,16 +138,31 @@ def test_two_hot_keys_on_one_host_end_on_two_and_the_busiest_hosts_load_falls(by
 
     on_a = [(node.port, key) for key, node in hosts_of(KEYS).items() if node.host == A]
     hot = [key for _, key in on_a[:2]] if same_shard else list(dict(on_a).values())
-    reader = threading.Thread(target=keep_reading)
-    reader.start()
+    reader = ThreadPoolExecutor().submit(keep_reading)
     try:
-        before = operator.status()
+        before = operator.status("--measure", "1s")
         assert "load" in {breach["rule"] for breach in before["breaches"]}, before
-        steps = operator.run("balance", "--apply").out.decode()
-        after = operator.status()
+        steps = operator.run("balance", "--apply", "--measure", "1s").out.decode()
+        after = operator.status("--measure", "1s")
     finally:
         done.set()
-        reader.join()
+        reader.result()
     assert ("Move slot " in steps) == same_shard and len({node.host for node in hosts_of(hot).values()}) == 2, steps
     shares = [max(loads := counts(report, "load").values()) / sum(loads) for report in (before, after)]
     assert shares[1] < 0.8 * shares[0] and not rules_broken(after) and by_hand.has_all_keys()
+
+
+def test_no_copy_is_removed_for_one_that_dies_as_it_syncs_and_one_that_cannot_sync_can_be_drained(by_hand, operator):
+    by_hand.make("ab", "bc", "ca")
+    run = operator.start("add-host", operator.url, by_hand.server("d", "--masterauth", "wrong"), "--apply")
+    wait_until(lambda: operator.call("d", 0, "INFO")["role"] == "slave")
+    by_hand.processes["d", 0].kill()
+    assert run.process.wait(100) == 1 and "went down as it copied" in run.err, run.err
+    assert all(shard["replicas"] for shard in operator.status()["shards"])
+
+    by_hand.server("d", "--masterauth", "wrong")
+    operator.call("d", 1, "CLUSTER", "MEET", A, by_hand.port)
+    id = operator.call("a", 0, "CLUSTER", "MYID").decode()
+    wait_until(lambda: by_hand.cli("-h", D, "-p", str(by_hand.port + 1), "CLUSTER", "REPLICATE", id) == "OK")
+    operator.run("drain", D, "--apply")
+    assert list(counts(report := operator.status(), "copies").values()) == [2, 2, 2] and not rules_broken(report)

@@ -4,6 +4,7 @@ import asyncio
 import os
 
 import pytest
+import redis
 
 from tests.chaos.workload import Workload
 from tests.cluster.operator import ADDRESSES, counts, ready, rules_broken
@@ -40,9 +41,7 @@ def lose_a_host_and_balance(operator, hosts):
     operator.kill_host(hosts["a"])
     back = operator.up("a", *FLAGS)
     ready(back)
-    assert "keeping the primary" in back.err
-    shown = operator.run("balance").out.decode()
-    assert "its primary, in place of" in shown and "copy" not in shown
+    assert "its primary, in place of" in operator.run("balance").out.decode()
     report = operator.status()
     assert counts(report, "primaries")["a"] == 0 and rules_broken(report) == {"majority", "even primaries"}
     operator.run("balance", "--apply")
@@ -54,7 +53,7 @@ def add_a_host_and_drain_another(operator):
     assert "[1/" in operator.run("add-host", f"{ADDRESSES['d']}:{operator.port}", "--apply").err
     assert_even(operator.status(), "abcd")
     interrupted = operator.start("drain", operator.url, "b", "--apply", "--measure", "0.3s")
-    wait_until(lambda: "[2/" in interrupted.err or interrupted.process.poll() is not None)
+    wait_until(lambda: "[1/" in interrupted.err or interrupted.process.poll() is not None)
     interrupted.process.terminate()
     assert "again to finish" in interrupted.ended(143).err
     operator.run("drain", "b", "--apply")
@@ -83,3 +82,10 @@ async def test_hosts_die_come_and_go_with_no_failed_request_and_no_lost_write(op
     finally:
         await workload.close()
     assert "would stop all writes" in operator.run("balance", "--replicas", 0, status=1).err
+
+
+def test_a_host_that_lost_its_folder_cannot_be_copied_by_the_replicas_that_knew_its_address(operator):
+    ready(operator.up(f"a={ADDRESSES['a']}"))
+    for command in (("PSYNC", "?", -1), ("SYNC",)):
+        with pytest.raises(redis.exceptions.NoPermissionError):
+            operator.call("a", 0, *command)

@@ -3,7 +3,11 @@ import json
 import pytest
 
 from seawall.cluster import topology
+from seawall.cluster.label import Label
+from seawall.cluster.members import Member
 from seawall.cluster.placement.planner import plan
+from seawall.cluster.situation import Situation
+from seawall.cluster.survey import Seen, Survey
 from seawall.cluster.topology import Reservation
 from seawall.errors import Invalid
 
@@ -33,12 +37,16 @@ def test_a_file_gives_zones_and_reservations_and_flags_win_or_add(tmp_path, save
     (path := tmp_path / "cluster.toml").write_bytes(saved)
     places = plan(topology.load(path, shards=8, reserve=["slot:16383=d", "key:a=b=c"]).problem())
     assert len(places) == 8 and places[0].primary == places[-1].primary == "d"
-    assert places[Reservation("c", key="a=b").pinned_slot(True) * 8 // 16384].primary == "c"
+    assert places[Reservation("c", key="a=b").pinned_slot() * 8 // 16384].primary == "c"
     assert all(len({host in "ab" for host in place.hosts}) == 2 for place in places)
 
 
-def test_a_key_of_a_cluster_that_holds_no_fabric_is_in_the_slot_that_valkey_gives_it():
-    assert [Reservation("a", key=key).pinned_slot(False) for key in ("foo", "x{foo}y", "{}foo")] == [12182, 12182, 9500]
+def test_a_valkey_key_is_in_the_slot_that_valkey_gives_it():
+    assert [Reservation("a", valkey_key=key).pinned_slot() for key in ("foo", "x{foo}y", "{}foo")] == [
+        12182,
+        12182,
+        9500,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -84,3 +92,16 @@ def test_a_bad_file_is_named(tmp_path, text, words):
 def test_up_refuses_before_it_starts_anything(operator, tmp_path, flags, words):
     assert words in operator.start("up", "--data", tmp_path / "data", *flags).failed()
     assert not (tmp_path / "data").exists()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "told", "copies"), [((3, 3, 2), 2, 2), ((3, 3, 2), 3, 3), ((3, 2, 1), 0, 2), ((2, 1, 1), 0, 2)]
+)
+def test_surplus_or_missing_copies_do_not_change_how_many_a_shard_is_to_have(sizes, told, copies):
+    servers, label = [], Label("a", "", 1, "", told)
+    for shard, size in enumerate(sizes):
+        for copy in range(size):
+            slots, primary = ((), f"{shard}.0") if copy else ((range(shard, shard + 1),), None)
+            member = Member(f"{shard}.{copy}", None, primary, slots, False)
+            servers.append(Seen(member, None, "a", {"role": "any"}, label))
+    assert Situation(Survey(servers, {"a": ""}), [], topology.Topology()).copies() == copies

@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 
 from seawall.cluster import measuring
-from seawall.cluster.actions import Actions, Changed, is_empty
+from seawall.cluster.actions import Actions, is_empty
 from seawall.cluster.founding import resolve
 from seawall.cluster.lock import Lock
 from seawall.cluster.proposal import Proposal, propose
 from seawall.cluster.situation import Situation
 from seawall.cluster.survey import Seen, Survey, Surveyor
 from seawall.cluster.topology import Topology, listed
+from seawall.cluster.waiting import Changed, Waiting
 from seawall.engine.valkey.address import Address, Endpoint
-from seawall.errors import Invalid
+from seawall.errors import Invalid, Unavailable
 from seawall.wire.names import shown
 
 PLANS = 3
@@ -33,37 +34,43 @@ class Balancer:
         """Load is measured for `seconds`."""
         named = {resolve(host.address or host.name): (host.name, host.zone) for host in topology.hosts}
         self._surveyor = Surveyor(address, named)
-        self._actions = Actions(self._surveyor, say)
         self._prefix, self._topology, self._seconds, self._say = address.prefix, topology, seconds, say
         self._add, self._drain = [Endpoint(resolve(host), port) for host, port in add], drain
-        self._draining: frozenset[str] | None = None
+        self._draining = frozenset[str]()
 
     async def look(self) -> Situation:
         """As it is, settled or not."""
         return await self._situation(await self._surveyor.survey())
 
     async def propose(self) -> Proposal:
-        return propose(await self._situation(await self._actions.settle()))
+        return propose(await self._situation(await (await self._begin()).settled()))
 
     async def apply(self, show: Callable[[Proposal], None]) -> Proposal:
+        waiting, plans = await self._begin(), 0
         with contextlib.closing(Lock()) as lock:
-            await lock.hold([server.remote for server in (await self._surveyor.survey()).live])
-            for _ in range(PLANS - 1):
+            await lock.hold([server.remote for server in waiting.survey.live])
+            while True:
                 try:
-                    return await self._plan_and_act(lock, show)
+                    return await self._plan_and_act(waiting, lock, show)
                 except Changed as change:
+                    if (plans := plans + 1) == PLANS:
+                        raise Unavailable(f"stopped, as {change}: run it again once the cluster is calm") from None
                     self._say(f"Planning again, as {change}")
-            return await self._plan_and_act(lock, show)
 
-    async def _plan_and_act(self, lock: Lock, show: Callable[[Proposal], None]) -> Proposal:
-        actions = self._actions
-        await actions.settle()
-        await actions.finish_open_slots()
-        situation = await self._situation(actions.survey)
+    async def _begin(self) -> Waiting:
+        survey = await self._surveyor.survey()
+        self._draining = frozenset(self._host_called(name, survey) for name in self._drain)
+        return Waiting(self._surveyor, survey, self._draining, self._say)
+
+    async def _plan_and_act(self, waiting: Waiting, lock: Lock, show: Callable[[Proposal], None]) -> Proposal:
+        actions = Actions(self._surveyor, waiting, self._say)
+        await waiting.settled()
+        await actions.close_open_slots()
+        situation = await self._situation(waiting.survey)
         show(proposal := propose(situation))
         actions.begin(proposal.groups, situation.newcomers)
         for number, step in enumerate(proposal.steps, 1):
-            await lock.hold([server.remote for server in actions.survey.live])
+            await lock.hold([server.remote for server in waiting.survey.live])
             self._say(f"[{number}/{len(proposal.steps)}] {step}")
             began = monotonic()
             await actions.do(step)
@@ -71,8 +78,6 @@ class Balancer:
         return proposal
 
     async def _situation(self, survey: Survey) -> Situation:
-        if self._draining is None:
-            self._draining = frozenset(self._host_called(name, survey) for name in self._drain)
         newcomers = [server for endpoint in self._add if (server := await self._newcomer(endpoint, survey))]
         loads = await measuring.loads(survey, self._seconds)
         copies = await measuring.fabric_copies(survey, self._prefix)
@@ -84,8 +89,8 @@ class Balancer:
                 return server.host
         if any(host.name == name for host in self._topology.hosts):
             return name
-        hosts = listed(list(survey.zones))
-        raise Invalid(f"the cluster has no host {shown(name)}, unless it was drained already: it has {hosts}")
+        hosts = listed([host + " (down)" * (host in survey.down_hosts) for host in survey.zones])
+        raise Invalid(f"the cluster has no host {shown(name)}; it has {hosts}. One that is down goes by its address")
 
     async def _newcomer(self, endpoint: Endpoint, survey: Survey) -> Seen | None:
         server = await self._surveyor.ask(self._surveyor.remote(endpoint))

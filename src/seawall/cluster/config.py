@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from hashlib import sha256
 from pathlib import Path
 
 from seawall.cluster.label import DIRECTIVE, Label
@@ -35,7 +36,7 @@ class Config:
     extra: Mapping[str, object] = field(default_factory=dict)
     """Directives to add or replace, in the file's own syntax."""
 
-    def text(self, endpoint: Endpoint) -> str:
+    def text(self, endpoint: Endpoint, is_member: bool = True) -> str:
         directives: dict[str, object] = {
             "bind": endpoint.host,
             "port": endpoint.port,
@@ -72,6 +73,10 @@ class Config:
             directives["cluster-slot-stats-enabled"] = "yes"
         if self.label:
             directives[DIRECTIVE] = _quoted(self.label.title())
+        if self.label and not is_member:
+            # It may have the address of a primary whose folder was lost, and replicas that copied it would be wiped.
+            login = f"#{sha256(self.password.encode()).hexdigest()}" if self.password else "nopass"
+            directives["user default"] = f"on {login} ~* &* +@all -psync -sync"
         if self.password:
             directives["requirepass"] = directives["masterauth"] = _quoted(self.password)
         return "".join(f"{name} {value}\n" for name, value in {**directives, **self.extra}.items())

@@ -46,7 +46,7 @@ def _of_servers(survey: Survey) -> Iterator[Breach]:
                 yield Breach("lag", False, f"The replica {replica} is {format_size(lag)} behind shard {number}")
     down = [server for server in survey.servers.values() if not server.up and server not in survey.ghosts]
     for host in survey.zones:
-        if not any(server.host == host for server in survey.live):
+        if host in survey.down_hosts:
             yield Breach("down", False, f"The host {host} is down")
         else:
             yield from (Breach("down", False, f"The server {server} is down") for server in down if server.host == host)

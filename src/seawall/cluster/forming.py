@@ -6,7 +6,8 @@ Run again after an interruption, it does what is left.
 import contextlib
 from collections.abc import Sequence
 
-from seawall.cluster import health
+from seawall.cluster import health, label
+from seawall.cluster.patience import PATIENCE
 from seawall.cluster.placement.slots import first_ranges
 from seawall.cluster.remote import Remote
 from seawall.engine.valkey.connection import Refused
@@ -24,24 +25,26 @@ async def form(shards: Sequence[Shard]) -> None:
     await health.wait_for(health.silent, servers)
     for epoch, server in enumerate(servers, 1):  # equal epochs, too, take seconds to settle
         with contextlib.suppress(Refused):  # it has one
-            await server.call("CLUSTER", "SET-CONFIG-EPOCH", epoch, timeout=health.PATIENCE)
+            await server.call("CLUSTER", "SET-CONFIG-EPOCH", epoch, timeout=PATIENCE)
     for index, server in enumerate(servers):
         await introduce(server, servers[:index])
     await health.wait_for(_strangers, servers)
     for primary, *replicas in shards:
-        primary_id = await primary.call("CLUSTER", "MYID", timeout=health.PATIENCE)
+        primary_id = await primary.call("CLUSTER", "MYID", timeout=PATIENCE)
         for replica in replicas:
-            await replica.call("CLUSTER", "REPLICATE", primary_id, timeout=health.PATIENCE)
+            await replica.call("CLUSTER", "REPLICATE", primary_id, timeout=PATIENCE)
     for (primary, *_), slots in zip(shards, first_ranges(len(shards)), strict=True):
         if not any(slots[0] in span for member in await primary.members() for span in member.slots):
-            await primary.call("CLUSTER", "ADDSLOTSRANGE", slots[0], slots[-1], timeout=health.PATIENCE)
+            await primary.call("CLUSTER", "ADDSLOTSRANGE", slots[0], slots[-1], timeout=PATIENCE)
     await health.wait_for(health.unhealthy, servers)
 
 
 async def introduce(server: Remote, others: Sequence[Remote]) -> None:
     async with server.connected() as connection:
+        if await label.read(connection):
+            await connection.call("ACL", "SETUSER", "default", "+psync", "+sync")  # config.py says why it lacks them
         for other in others[:INTRODUCTIONS]:
-            await connection.call("CLUSTER", "MEET", *other.endpoint, timeout=health.PATIENCE)
+            await connection.call("CLUSTER", "MEET", *other.endpoint, timeout=PATIENCE)
 
 
 async def _strangers(servers: Sequence[Remote]) -> str | None:

@@ -31,6 +31,7 @@ class Founding:
         self._problem: Problem = topology.problem()
         self._places, self._dev = planner.plan(self._problem), topology.dev
         self._login, self._port = Address((), password=password), topology.port
+        self.copies = self._problem.shards[0].copies
         self.servers = Counter[str]()
         """How many each host starts."""
         self._shards = [[self._next_server(host) for host in place.hosts] for place in self._places]

@@ -5,12 +5,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 
 from seawall.cluster.members import View
+from seawall.cluster.patience import PATIENCE
 from seawall.cluster.remote import Remote
 from seawall.cluster.server import Server
 from seawall.engine.valkey.connection import fields
 from seawall.errors import Unavailable
 
-PATIENCE = 60.0
 _ASK_EVERY = 0.05
 
 Check = Callable[[Sequence[Remote]], Awaitable[str | None]]

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
-from itertools import count, islice
+from itertools import count
 from time import monotonic
 
 from seawall.cluster import layout, members, stopping
@@ -81,7 +81,9 @@ class LocalHost:
         joined = {port for port, server in self._servers.items() if server.remembered()}
         if self._least:
             return joined | set(range(first, first + self._least))
-        return joined | set(islice((port for port in count(first) if port not in joined), len(joined) < MAX_SERVERS))
+        if len(joined) >= MAX_SERVERS:
+            return joined
+        return joined | {next(port for port in count(first) if port not in joined)}
 
     async def _answering(self) -> None:
         while True:

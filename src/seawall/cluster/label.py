@@ -11,7 +11,7 @@ from seawall.engine.valkey.connection import Connection, Refused
 
 DIRECTIVE = "proc-title-template"
 
-_LABEL = re.compile(r"seawall host=(\S+) zone=(\S*) first-port=(\d{1,5}) plan=(\w*)")
+_LABEL = re.compile(r"seawall host=(\S+) zone=(\S*) first-port=(\d{1,5}) plan=(\w*) copies=(\d)")
 
 
 class Label(NamedTuple):
@@ -21,14 +21,16 @@ class Label(NamedTuple):
     """The host keeps a spare server, outside the cluster, on the lowest port from this one that no member has."""
     plan: str
     """A digest of the new cluster that the host was told of, if it was."""
+    copies: int
+    """Of each of that cluster's shards, or 0."""
 
     def title(self) -> str:
-        return "{title} {listen-addr} " + "seawall host={} zone={} first-port={} plan={}".format(*self)
+        return "{title} {listen-addr} " + "seawall host={} zone={} first-port={} plan={} copies={}".format(*self)
 
 
 async def read(connection: Connection) -> Label | None:
     with contextlib.suppress(Refused):
         title = (await connection.call("CONFIG", "GET", DIRECTIVE)).get(DIRECTIVE.encode(), b"")
         if match := _LABEL.search(title.decode(errors="replace")):
-            return Label(match[1], match[2], int(match[3]), match[4])
+            return Label(match[1], match[2], int(match[3]), match[4], int(match[5]))
     return None

@@ -10,6 +10,7 @@ import msgspec
 from seawall.cluster.placement.model import SLOTS
 from seawall.cluster.survey import Group, Survey, for_each
 from seawall.engine.valkey.charter import Charter
+from seawall.engine.valkey.connection import Refused
 from seawall.engine.valkey.partitions import Partition
 from seawall.errors import Unavailable
 
@@ -39,11 +40,10 @@ async def loads(survey: Survey, seconds: float) -> list[Load]:
 async def fabric_copies(survey: Survey, prefix: str) -> int | None:
     """How many copies a write needs, if the cluster holds a Seawall fabric."""
     first = Partition(0, prefix)
-    for shard in survey.shards:
-        if first.slot in shard.slots:
-            with contextlib.suppress(Unavailable, msgspec.DecodeError):
-                stored = await shard.primary.remote.call("GET", first.prefix + b"fabric")
-                return msgspec.json.decode(stored or b"", type=Charter).copies
+    if (shard := survey.owner(first.slot)) and shard.primary.up:
+        with contextlib.suppress(Refused, msgspec.DecodeError):
+            stored = await shard.primary.remote.call("GET", first.prefix + b"fabric")
+            return msgspec.json.decode(stored or b"", type=Charter).copies
     return None
 
 

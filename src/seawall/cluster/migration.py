@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable
+from collections.abc import Callable
+from time import monotonic
 
+from seawall.cluster.patience import PATIENCE, uninterrupted
 from seawall.cluster.survey import Seen
 from seawall.engine.valkey.connection import Argument, Connection, Refused
 from seawall.errors import Unavailable
@@ -11,14 +13,13 @@ from seawall.errors import Unavailable
 KEYS_AT_ONCE = 100
 SLOTS_AT_ONCE = 16
 """Each change of a slot's state waits for a disk and for replicas, and those that come together share the wait."""
-PATIENCE = 60.0
-LOOK_EVERY = 0.05
+LOOK_EVERY, SAY_EVERY = 0.05, 5.0
 
 
-async def move(source: Seen, target: Seen, slots: range) -> None:
+async def move(source: Seen, target: Seen, slots: range, say: Callable[[str], None]) -> None:
     async with source.remote.connected() as giver, target.remote.connected() as taker:
         if await _has_atomic(giver) and await _has_atomic(taker):
-            await _move_atomically(giver, target, slots)
+            await _move_atomically(giver, target, slots, say)
             return
     waiting = iter(slots)
 
@@ -36,19 +37,9 @@ async def move(source: Seen, target: Seen, slots: range) -> None:
 
 
 async def finish(source: Seen, target: Seen, slot: int) -> None:
-    """For a slot that was left half moved, at whatever stage."""
+    """For a slot that was left half moved, at whatever stage. One of the two must own it."""
     async with source.remote.connected() as giver, target.remote.connected() as taker:
         await uninterrupted(_move_by_key(giver, taker, source, target, slot))
-
-
-async def uninterrupted(work: Awaitable[None]) -> None:
-    """A cancellation takes effect once the work is done."""
-    task = asyncio.ensure_future(work)
-    try:
-        await asyncio.shield(task)
-    except asyncio.CancelledError:
-        await asyncio.wait([task])
-        raise
 
 
 async def _has_atomic(connection: Connection) -> bool:
@@ -58,10 +49,11 @@ async def _has_atomic(connection: Connection) -> bool:
     return False
 
 
-async def _move_atomically(giver: Connection, target: Seen, slots: range) -> None:
-    """The servers see it through, or undo it, whatever becomes of this process."""
+async def _move_atomically(giver: Connection, target: Seen, slots: range, say: Callable[[str], None]) -> None:
+    """The servers see it through, or undo it when it stalls, whatever becomes of this process."""
     earlier = {job[b"name"] for job in await giver.call("CLUSTER", "GETSLOTMIGRATIONS")}
     await giver.call("CLUSTER", "MIGRATESLOTS", "SLOTSRANGE", slots[0], slots[-1], "NODE", target.id, timeout=PATIENCE)
+    say_at = monotonic() + SAY_EVERY
     while True:
         await asyncio.sleep(LOOK_EVERY)
         jobs = await giver.call("CLUSTER", "GETSLOTMIGRATIONS", timeout=PATIENCE)
@@ -70,6 +62,9 @@ async def _move_atomically(giver: Connection, target: Seen, slots: range) -> Non
             return
         if job[b"state"] in (b"failed", b"cancelled"):
             raise Unavailable(f"Valkey at {giver.endpoint} kept its slots: {job[b'message'].decode(errors='replace')}")
+        if monotonic() >= say_at:
+            say_at += SAY_EVERY
+            say(f"  Valkey is at the stage {job[b'state'].decode(errors='replace')}")
 
 
 async def _move_by_key(giver: Connection, taker: Connection, source: Seen, target: Seen, slot: int) -> None:

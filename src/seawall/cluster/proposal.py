@@ -23,6 +23,8 @@ FULLEST = 0.9
 class Proposal:
     groups: dict[int, Group]
     """By the numbers that the steps use."""
+    copies: int
+    open_slots: list[int]
     steps: list[Step] = field(default_factory=list)
     blocked: list[str] = field(default_factory=list)
     """What is wanted and cannot be done."""
@@ -40,13 +42,14 @@ def propose(situation: Situation) -> Proposal:
     evening = slots.even_out(owned, numbers, situation.pinned_slots()) if situation.topology.shards else []
     _check_room(situation, evening)
 
-    proposal = Proposal(dict(enumerate(survey.shards)))
+    proposal = Proposal(dict(enumerate(survey.shards)), situation.copies(), [s.slot for s in survey.open_slots])
     proposal.steps += [Join(str(server.remote)) for server in situation.newcomers if not server.label]
     proposal.steps += evening if len(kept) < len(survey.shards) else []
     freed = _disband(situation, proposal, kept, len(survey.shards) + new)
 
     problem = situation.problem(kept, new, weigh=not evening)
     places = _place(situation, proposal, problem, numbers, freed)
+    _check_new_copies(situation, proposal.steps)
     if len(places) == len(numbers):
         reached = [places[number] for number in numbers]
         proposal.left = rules.breaches(problem, reached, reached, situation.topology.dev)
@@ -65,10 +68,13 @@ def _needless(situation: Situation, proposal: Proposal, places: Mapping[int, Pla
     gaining = {step.new for step in proposal.steps if isinstance(step, Rehome)}
     gaining.update(host for step in proposal.steps if isinstance(step, Create) for host in step.place.hosts)
     for server in survey.servers.values():
-        if server.label and server not in holding:  # any other with a label goes when its copy does
-            if server.host not in gaining and server in survey.idle(server.host):
-                yield server
-        elif not server.label and (server.host in emptied or server in survey.ghosts):
+        if not server.label:
+            needless = server.host in emptied or server in survey.ghosts
+        elif server in holding:  # one that works goes when its copy does
+            needless = server.host in emptied and not server.works
+        else:
+            needless = server.host not in gaining and server in survey.idle(server.host)
+        if needless:
             yield server
 
 
@@ -96,7 +102,7 @@ def _check(situation: Situation, shards: int) -> None:
             "stop all writes: lower that first, with `seawall cluster copies`"
         )
     changing = bool(situation.draining) or shards > len(survey.shards)
-    down = [host for host in survey.zones if host not in situation.draining and host not in {h.name for h in hosts}]
+    down = set(survey.down_hosts) - situation.draining
     topology.check_size(shards, copies if changing or topology.replicas else 1, len(hosts) + len(down) * (not changing))
     if all(host.servers is not None for host in hosts):
         servers = sum(host.servers or 0 for host in hosts)
@@ -130,6 +136,21 @@ def _check_room(situation: Situation, moves: Sequence[MoveSlots]) -> None:
             )
 
 
+def _check_new_copies(situation: Situation, steps: Sequence[Step]) -> None:
+    servers = [*situation.survey.live, *situation.newcomers]
+    for step in steps:
+        if isinstance(step, Rehome) and step.new:
+            size, limits = (
+                situation.survey.shards[step.shard].size,
+                [s.number("maxmemory") for s in servers if s.host == step.new],
+            )
+            if all(limits) and size > FULLEST * max(limits):
+                raise Invalid(
+                    f"shard {step.shard} holds {format_size(size)}, "
+                    f"and the servers on {step.new} have a maxmemory of {format_size(max(limits))}: raise that"
+                )
+
+
 def _disband(situation: Situation, proposal: Proposal, kept: Sequence[int], next_number: int) -> Counter[str]:
     """Gives the servers freed. A shard with no slots may be somebody's work in hand, unless shards were asked about."""
     going = {number: group for number, group in proposal.groups.items() if number not in kept}
@@ -145,7 +166,9 @@ def _place(
 ) -> dict[int, Place]:
     """Adds the steps, and gives where they leave each shard."""
     freed.update(server.host for server in situation.newcomers)
-    idle = {h.name: h.servers and len(situation.survey.idle(h.name)) + freed[h.name] for h in problem.hosts}
+    idle = {
+        h.name: None if h.servers is None else len(situation.survey.idle(h.name)) + freed[h.name] for h in problem.hosts
+    }
     now = {number: shard.place for number, shard in zip(numbers, problem.shards, strict=True) if shard.place}
     goal = dict(zip(numbers, planner.plan(problem), strict=True))
 
@@ -153,7 +176,7 @@ def _place(
         """Where servers are started by hand, one that is left over is more use as a replica than idle."""
         hosts = (*goal[number].hosts, host)
         harmless = idle.get(host) is not None and not problem.shared_zones(hosts, len(hosts))
-        return harmless and situation.topology.replicas is None
+        return harmless and situation.topology.replicas is None and len(goal) == len(now)
 
     sequencer = Sequencer(now, idle)
     if lacking := sequencer.reach(goal, may_stay):

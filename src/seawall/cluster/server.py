@@ -67,7 +67,7 @@ class Server(Remote):
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             settings.touch(0o600)
-            settings.write_text(self._config.text(self.endpoint))
+            settings.write_text(self._config.text(self.endpoint, bool(self.remembered())))
             if self.log.exists():
                 self.log.replace(self.log.with_suffix(".log.1"))
             with self.log.open("wb") as log:

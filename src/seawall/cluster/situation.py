@@ -1,6 +1,6 @@
 """A running cluster and an operator's wishes, as the planner's problem."""
 
-import statistics
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -31,12 +31,14 @@ class Situation:
         return [Host(name, zones[name], None if name in elastic else counts[name]) for name in sorted(counts)]
 
     def copies(self) -> int:
-        """As asked for; or else as most shards have, counting those that are down."""
+        """As asked for; or else the mean, counting those that are down. Between two, it is what the hosts were told."""
         if self.topology.replicas is not None:
             return self.topology.replicas + 1
         sizes = [len(shard.servers) for shard in self.survey.shards]
         lost = sum(not (s.up or s.member.primary or s.member.slots) for s in self.survey.servers.values())
-        return max(statistics.median_low(sizes), (sum(sizes) + lost) // len(sizes), min(2, max(sizes)))
+        mean = (sum(sizes) + lost) / len(sizes)
+        told = any(server.label and server.label.copies == math.ceil(mean) for server in self.survey.live)
+        return max(math.ceil(mean) if told else math.floor(mean), min(2, max(sizes)))
 
     def problem(self, kept: Sequence[int], new: int = 0, weigh: bool = True) -> Problem:
         """For the shards with these numbers, and so many more."""
@@ -51,20 +53,23 @@ class Situation:
         return Problem(hosts, problem)
 
     def pins(self, new: int = 0) -> dict[int, str]:
-        shards = self.survey.shards
-        names = sorted({*self.survey.zones, *(server.host for server in self.newcomers)} - self.draining)
+        survey, reservations = self.survey, self.topology.reservations
+        names = {*survey.zones, *(server.host for server in self.newcomers)}
+        if survey.down_hosts:  # which cannot say what they are called
+            names.update(each.host for each in reservations)
+        holds_other_data = self.fabric_copies is None and all(s.primary.up for s in survey.shards)
+        if holds_other_data and any(s.keys for s in survey.shards) and any(r.key is not None for r in reservations):
+            raise Invalid("`key` reserves a fabric's key, and there is none under the URL's prefix: use `valkey_key`")
 
         def owner(slot: int) -> int:
-            for number, shard in enumerate(shards):
-                if any(slot in span for span in shard.primary.member.slots):
-                    return number
-            raise Invalid(f"slot {slot} is reserved, and no shard has it")
+            if not (shard := survey.owner(slot)):
+                raise Invalid(f"slot {slot} is reserved, and no shard has it")
+            return survey.shards.index(shard)
 
-        return self.topology.pins(len(shards) + new, owner, names, self.fabric_copies is not None)
+        return self.topology.pins(len(survey.shards) + new, owner, sorted(names - self.draining))
 
     def pinned_slots(self) -> set[int]:
-        slots = (each.pinned_slot(self.fabric_copies is not None) for each in self.topology.reservations)
-        return {slot for slot in slots if slot is not None}
+        return {slot for each in self.topology.reservations if (slot := each.pinned_slot()) is not None}
 
     def _affordable(self, now: Sequence[int], hosts: Sequence[Host]) -> list[int]:
         """Each shard's copies. While hosts or servers are down, those that have the fewest get what there is."""

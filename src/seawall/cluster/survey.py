@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -15,11 +15,13 @@ from seawall.cluster.remote import Remote
 from seawall.engine.valkey.address import Address, Endpoint
 from seawall.engine.valkey.connection import Refused
 from seawall.errors import Denied, Invalid, Unavailable
+from seawall.wire.quantities import format_size
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 AT_ONCE = 64
+_TAKE_OVER = " (if it is gone for good and no replica stands, send one CLUSTER FAILOVER FORCE)"
 _ENDED = (b"success", b"failed", b"cancelled")
 
 
@@ -36,6 +38,8 @@ class Seen:
     migrating: bool = False
 
     def __str__(self) -> str:
+        if "noaddr" in self.member.flags:
+            return f"{self.id[:8]} (which has no address)"
         return f"{self.remote} on {self.host}" if self.host not in ("", self.remote.endpoint.host) else str(self.remote)
 
     @property
@@ -50,6 +54,10 @@ class Seen:
     def syncing(self) -> bool:
         """Whether it is up, and has yet to get its data."""
         return self.info.get("master_link_status") == "down" or self.info.get("loading") == "1"
+
+    @property
+    def works(self) -> bool:
+        return self.up and not self.syncing
 
     def number(self, name: str) -> int:
         return int(self.info.get(name, 0))
@@ -73,7 +81,7 @@ class Group:
     @property
     def place(self) -> Place:
         """Of the copies that work."""
-        return Place(self.primary.host, tuple(sorted(s.host for s in self.replicas if s.up and not s.syncing)))
+        return Place(self.primary.host, tuple(sorted(s.host for s in self.replicas if s.works)))
 
     @property
     def keys(self) -> int:
@@ -106,6 +114,10 @@ class Survey:
         return [server for server in self.servers.values() if server.up]
 
     @property
+    def down_hosts(self) -> list[str]:
+        return sorted(self.zones.keys() - {server.host for server in self.live})
+
+    @property
     def uncovered(self) -> int:
         return SLOTS - len({slot for shard in self.shards for slot in shard.slots})
 
@@ -120,18 +132,23 @@ class Survey:
         """A server there, if the host starts servers as they are needed."""
         return next((server for server in self.live if server.host == host and server.label), None)
 
+    def owner(self, slot: int) -> Group | None:
+        return next((shard for shard in self.shards if any(slot in span for span in shard.primary.member.slots)), None)
+
     def group_of(self, ids: Iterable[str]) -> Group | None:
         wanted = set(ids)
         return next((g for g in (*self.shards, *self.slotless) if any(s.id in wanted for s in g.servers)), None)
 
-    def unsettled(self) -> str | None:
+    def unsettled(self, leaving: Collection[str] = ()) -> str | None:
         """What is under way, if anything is."""
         for number, shard in enumerate(self.shards):
             if not shard.primary.up:
-                return f"the primary of shard {number}, {shard.primary}, is down and has not been replaced"
+                return f"the primary of shard {number}, {shard.primary}, is down and has not been replaced" + _TAKE_OVER
         for server in self.live:
-            if server.syncing:
-                return f"{server} is copying its data"
+            if server.syncing and server.host not in leaving:
+                return (
+                    f"{server} has {format_size(server.number('master_sync_read_bytes'))} of its data, and no more yet"
+                )
             if server.migrating:
                 return f"{server} is moving slots"
             if server.member.primary and self.group_of([server.id]) is None:

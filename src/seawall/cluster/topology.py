@@ -25,7 +25,7 @@ MAX_FILE = 1 << 20
 NAME = r"[\w.:-]{1,64}"
 
 _HOST = re.compile(r"(?P<name>[^=/]*)(?:=(?P<address>[^=/]+))?(?:/(?P<zone>[^=/]+))?")
-_RESERVATION = re.compile(r"(shard|slot|key):(.+)=([^=]+)", re.DOTALL)
+_RESERVATION = re.compile(r"(shard|slot|key|valkey_key):(.+)=([^=]+)", re.DOTALL)
 
 
 class Machine(Struct, frozen=True, forbid_unknown_fields=True):
@@ -40,19 +40,20 @@ class Reservation(Struct, frozen=True, forbid_unknown_fields=True):
     shard: Annotated[int, Meta(ge=0)] | None = None
     slot: Annotated[int, Meta(ge=0, lt=SLOTS)] | None = None
     key: str | None = None
+    """A fabric's Redis key or topic, which is kept in its partition's slot."""
+    valkey_key: str | None = None
 
     def __str__(self) -> str:
-        if self.key is not None:
-            return f"the key {shown(self.key)}"
+        if (key := self.valkey_key if self.key is None else self.key) is not None:
+            return f"the key {shown(key)}"
         return f"shard {self.shard}" if self.slot is None else f"slot {self.slot}"
 
-    def pinned_slot(self, is_fabric: bool) -> int | None:
-        """A fabric keeps a key in its partition's slot."""
-        if self.key is None:
+    def pinned_slot(self) -> int | None:
+        if self.key is not None:
+            return Partition(partition_of(self.key.encode(errors="surrogateescape")), "").slot
+        if self.valkey_key is None:
             return self.slot
-        key = self.key.encode(errors="surrogateescape")
-        if is_fabric:
-            return Partition(partition_of(key), "").slot
+        key = self.valkey_key.encode(errors="surrogateescape")
         tag, closed, _ = key.partition(b"{")[2].partition(b"}")
         return slot_of(tag if tag and closed else key)
 
@@ -65,11 +66,11 @@ class Topology(Struct, frozen=True, forbid_unknown_fields=True):
     hosts: tuple[Machine, ...] = ()
     reservations: tuple[Reservation, ...] = ()
 
-    def pins(self, shards: int, owner: Callable[[int], int], hosts: Sequence[str], is_fabric: bool) -> dict[int, str]:
+    def pins(self, shards: int, owner: Callable[[int], int], hosts: Sequence[str]) -> dict[int, str]:
         """The host for which each shard is reserved, if it is."""
         by_shard: dict[int, Reservation] = {}
         for each in self.reservations:
-            slot = each.pinned_slot(is_fabric)
+            slot = each.pinned_slot()
             number = (each.shard or 0) if slot is None else owner(slot)
             if number >= shards:
                 raise Invalid(f"{each} is reserved, and the shards are numbered from 0 to {shards - 1}")
@@ -92,12 +93,14 @@ class Topology(Struct, frozen=True, forbid_unknown_fields=True):
         copies = max(2, min(3, len(self.hosts))) if self.replicas is None else self.replicas + 1
         names, ranges = [host.name for host in self.hosts], slots.first_ranges(count)
         self.check_size(count, copies, len(names))
-        pins = self.pins(count, lambda slot: next(n for n, span in enumerate(ranges) if slot in span), names, True)
+        pins = self.pins(count, lambda slot: next(n for n, span in enumerate(ranges) if slot in span), names)
         shards = [Shard(copies, pinned=pins.get(number)) for number in range(count)]
         return Problem([Host(host.name, host.zone) for host in self.hosts], shards)
 
     def check_size(self, shards: int, copies: int, hosts: int) -> None:
-        if copies > hosts and not (self.dev and hosts):
+        if not hosts:
+            raise Invalid("there would be no host left")
+        if copies > hosts and not self.dev:
             raise Invalid(
                 f"{copies} copies of each shard need {copies} hosts, and there would be {hosts}: "
                 "add hosts, lower --replicas, or let copies share a host with --dev"
@@ -163,7 +166,9 @@ def _reservation(text: str) -> Reservation:
             return msgspec.convert({match[1]: match[2], "host": match[3]}, Reservation, strict=False)
     except msgspec.ValidationError:
         pass
-    raise Invalid(f"{shown(text)} is not a reservation: write shard:0=HOST, slot:100=HOST or key:KEY=HOST")
+    raise Invalid(
+        f"{shown(text)} is not a reservation: write shard:0=HOST, or the same with slot:, key: or valkey_key:"
+    )
 
 
 def _check(topology: Topology) -> None:
@@ -180,5 +185,7 @@ def _check(topology: Topology) -> None:
     if any(host.zone for host in hosts) and (bare := [host.name for host in hosts if not host.zone]):
         raise Invalid(f"give every host a zone, or none: there is none for {listed(bare)}")
     for each in topology.reservations:
-        if [each.shard, each.slot, each.key].count(None) != 2:
-            raise Invalid(f"the reservation for {shown(each.host)} must have just one of shard, slot and key")
+        if [each.shard, each.slot, each.key, each.valkey_key].count(None) != 3:
+            raise Invalid(
+                f"the reservation for {shown(each.host)} must have just one of shard, slot, key and valkey_key"
+            )

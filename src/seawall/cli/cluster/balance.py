@@ -5,6 +5,7 @@ import sys
 from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 
 from seawall.cli.cluster import options
 from seawall.cli.running import run
@@ -46,7 +47,7 @@ def add_host(
     dev: options.Dev = False,
 ) -> None:
     """Bring a host into a running cluster, and give it its share."""
-    wishes = topology.load(file, None, shards, replicas, reserve or (), dev)
+    wishes = replace(topology.load(file, None, None, replicas, reserve or (), dev), shards=shards)
     addresses = {host.name: host.address or host.name for host in wishes.hosts}
     named = (address.parse_endpoint(each, wishes.port) for each in servers)
     add = list(dict.fromkeys(address.Endpoint(addresses.get(host, host), port) for host, port in named))
@@ -64,14 +65,14 @@ def drain(
     dev: options.Dev = False,
 ) -> None:
     """Move every copy off a host, and take it out of the cluster."""
-    wishes = topology.load(file, None, None, replicas, reserve or (), dev)
+    wishes = replace(topology.load(file, None, None, replicas, reserve or (), dev), shards=None)
     run(_balance(Balancer(address.parse(url), wishes, measure, _progress, drain=hosts), apply))
 
 
 async def _balance(balancer: Balancer, apply: bool) -> None:
     if not apply:
         _show(proposal := await balancer.propose())
-        if proposal.steps:
+        if proposal.steps or proposal.open_slots:
             _progress("Nothing was changed: add --apply to carry this out")
     else:
         try:
@@ -89,6 +90,9 @@ def _show(proposal: Proposal) -> None:
     from seawall.cli.cluster.tables import said
 
     steps = [f"{number:>3}. {step}" for number, step in enumerate(proposal.steps, 1)]
+    if steps:
+        steps.insert(0, f"For {proposal.copies} {'copy' if proposal.copies == 1 else 'copies'} of each shard:")
+    steps[:0] = [f"First, slot {slot} is half moved, and that is to be finished." for slot in proposal.open_slots]
     if not (steps or proposal.blocked):
         steps = ["There is nothing to move."]
     for line in (*steps, *map(said, proposal.left)):

@@ -30,7 +30,7 @@ Replicas = Annotated[
 ]
 Reserve = Annotated[
     list[str] | None,
-    typer.Option("--reserve", metavar="WHAT=HOST", help="Pin the primary of shard:N, slot:N or key:KEY. Repeatable."),
+    typer.Option("--reserve", metavar="WHAT=HOST", help="Pin a primary: shard:N, slot:N, key:K or valkey_key:K."),
 ]
 Dev = Annotated[bool, typer.Option("--dev", help="Let copies of a shard share a host.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -135,7 +135,8 @@ def _as_host(me: Machine, wishes: Topology, data: Path, config: Config, sized: b
     if not sized:
         servers = max(LEAST_SERVERS, 3 * max(founding.servers.values()) // 2) if founding else layout.SERVERS
         config = replace(config, max_memory=memory_share(servers))
-    config = replace(config, label=Label(me.name, me.zone, first.port, founding.digest if founding else ""))
+    told = (founding.digest, founding.copies) if founding else ("", 0)
+    config = replace(config, label=Label(me.name, me.zone, first.port, *told))
 
     def ready(is_member: bool) -> None:
         each = f"{config.program}, {format_size(config.max_memory)} each"

@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from seawall.cluster.placement.model import Place, count_primaries
+from seawall.cluster.placement.model import Place, count_copies, count_primaries
 from seawall.cluster.placement.steps import Create, Rehome, Step, Swap
 
 
@@ -32,10 +32,7 @@ class Sequencer:
                 hosts = self.places[number].hosts
                 if len(hosts) > len(goal[number].hosts) and (hosts.count(host) > 1 or not may_stay(number, host)):
                     self._rehome(number, host, None)
-        for number, place in goal.items():
-            if number not in self.places:
-                missing += self._create(number, place)
-        return missing
+        return missing + self._create({number: place for number, place in goal.items() if number not in self.places})
 
     def swap_roles(self, goal: Mapping[int, Place]) -> None:
         """Hosts with the fewest primaries gain theirs first, so that none gathers a majority on the way."""
@@ -64,20 +61,22 @@ class Sequencer:
         for number, host in missing:
             if self._idle[host]:
                 self._add(number, host)
-        for short in (False, True):
-            for number, host in missing if len(self.steps) == before else ():
-                if (donor := self._donor(host, short)) is not None:
-                    self._add(number, host, donor)
-                    break
-        return len(self.steps) > before
+        if len(self.steps) > before:
+            return True
+        for can_give in (self._has_to_spare, self._has_two):
+            for number, host in missing:
+                for donor, place in self.places.items():
+                    if host in place.replicas and host in self._extra(donor) and can_give(donor, host):
+                        self._add(number, host, donor)
+                        return True
+        return False
 
-    def _donor(self, host: str, short: bool) -> int | None:
-        for number, place in self.places.items():
-            if host in place.replicas and host in self._extra(number):
-                wanted, doubled = len(self._goal[number].hosts), place.hosts.count(host) > 1
-                if doubled if short else len(place.hosts) > wanted and (doubled or len(set(place.hosts)) > wanted):
-                    return number
-        return None
+    def _has_two(self, number: int, host: str) -> bool:
+        return self.places[number].hosts.count(host) > 1
+
+    def _has_to_spare(self, number: int, host: str) -> bool:
+        hosts, wanted = self.places[number].hosts, len(self._goal[number].hosts)
+        return len(hosts) > wanted and (self._has_two(number, host) or len(set(hosts)) > wanted)
 
     def _park(self, missing: Sequence[tuple[int, str]], parked: set[int]) -> bool:
         """Frees a server where one is needed, by moving its copy to an idle server elsewhere for the time being."""
@@ -114,14 +113,14 @@ class Sequencer:
         self.places[number] = place
         self.steps.append(Rehome(number, old, new, heir, donor, short))
 
-    def _create(self, number: int, place: Place) -> list[tuple[int, str]]:
-        if lacking := [(number, host) for host in place.hosts if self._idle[host] < place.hosts.count(host)]:
-            return lacking
-        for host in place.hosts:
-            self._idle[host] -= 1
-        self.places[number] = place
-        self.steps.append(Create(number, place))
-        return []
+    def _create(self, new: Mapping[int, Place]) -> list[tuple[int, str]]:
+        """All or none, since slots are shared out only once all are there."""
+        needed = count_copies(new.values())
+        lacking = [(n, host) for n, place in new.items() for host in place.hosts if self._idle[host] < needed[host]]
+        if not lacking:
+            self.places |= new
+            self.steps += [Create(number, place) for number, place in new.items()]
+        return lacking
 
 
 def _less(hosts: Sequence[str], others: Sequence[str]) -> list[str]:
