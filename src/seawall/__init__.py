@@ -42,6 +42,7 @@ from seawall.events import (
     Traffic,
     Undecodable,
 )
+from seawall.wire.tickets import ticket
 
 __all__ = [
     "ALERTS",
@@ -85,4 +86,5 @@ __all__ = [
     "Verdict",
     "connect",
     "sync",
+    "ticket",
 ]

@@ -72,6 +72,8 @@ class ReceiverInfo(Struct, frozen=True, kw_only=True):
     """Where a fabric has several nodes, the one that lists it. An id is unique within its node."""
     name: str
     role: str
+    token: str = ""
+    """The name of the token that it came with, or that signed its ticket."""
     address: str
     kind: Literal["topic", "map", "node", "replica"]
     """What it receives; or it is a node or a Valkey replica that lags, with `feed` as its source."""

@@ -26,9 +26,14 @@ class Weight(NamedTuple):
 class Hot(Generic[K]):
     def __init__(self, now: float) -> None:
         self._counts: dict[K, int] = {}
-        self._total = 0
+        self._total = self._earlier = 0
         self._began = now
         self._ended: deque[tuple[float, int, dict[K, int]]] = deque(maxlen=PERIODS - 1)
+
+    @property
+    def ever(self) -> int:
+        """All the weight that there has been."""
+        return self._earlier + self._total
 
     def add(self, name: K, weight: int) -> None:
         counts = self._counts
@@ -44,6 +49,7 @@ class Hot(Generic[K]):
     def tick(self, now: float) -> None:
         if now - self._began >= PERIOD:
             kept = dict(heapq.nlargest(KEPT, self._counts.items(), key=itemgetter(1)))
+            self._earlier += self._total
             self._ended.append((self._began, self._total, kept))
             self._counts, self._total, self._began = {}, 0, now
 

@@ -24,7 +24,8 @@ def serve(config: Path | None = None, **flags: str | None) -> None:
     def listening(url: str) -> None:
         more = f" and {chosen.workers} workers" if chosen.workers > 1 else ""
         data = f"Valkey at {chosen.valkey}" if chosen.engine else chosen.data
-        print(f"Seawall is listening on {url} with its data in {data}{more}", file=sys.stderr)
+        news = f"Seawall is listening on {url} with its data in {data}{more}"
+        log.info("%s", news) if chosen.log_format == "json" else print(news, file=sys.stderr)
 
     (workers.run if chosen.workers > 1 else running.run)(chosen, listening)
     log.info("stopped cleanly")
@@ -33,7 +34,7 @@ def serve(config: Path | None = None, **flags: str | None) -> None:
 def _option(setting: Field[Any]) -> inspect.Parameter:
     about = setting.metadata
     formats: dict[str, Callable[[Any], str]] = {"SIZE": format_size, "TIME": "{:g}s".format}
-    shown = setting.default is not None and formats.get(about["metavar"], str)(setting.default)
+    shown = setting.default not in (None, ()) and formats.get(about["metavar"], str)(setting.default)
     option = typer.Option(help=about["help"], metavar=about["metavar"], show_default=shown)
     return _parameter(setting.name, Annotated[str | None, option])
 

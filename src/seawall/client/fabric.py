@@ -209,10 +209,10 @@ class Fabric:
             session = Session(Dialer(self._where, self._silence, self._timeout), self._timeout)
             try:
                 await session.open(persist)
-            except BaseException:
-                await session.close()
-                raise
-            self._opened = session
+                self._opened = self._opened or session  # another task may have opened it meanwhile
+            finally:
+                if self._opened is not session:
+                    await session.close()
         if self._opened.closed:
             raise Closed("the fabric is closed: connect again")
         return self

@@ -137,7 +137,7 @@ def _refusal(text: str) -> Error:
     if text == NO_ROOM_TO_CONNECT:
         return Overloaded("the node has as many connections as it can take", 1)
     if text.startswith("WRONGPASS"):
-        return Denied("the node refused the token")
+        return Denied(f"the node refused the token{text[text.find(' (') :] if ' (' in text else ''}")
     if text.startswith("NOAUTH"):
         return Denied("the node needs a token: pass token=, put it in the URL, or set SEAWALL_TOKEN")
     if "unknown command" in text:

@@ -345,7 +345,7 @@ Early = Callable[[dict[int, Any]], None]
 """Gets some of a batch's results, by index, while the rest are held up. `done` still gets them all."""
 
 
-class Replica(NamedTuple):
+class Replica(Struct, frozen=True):
     """A copy of some of the engine's data."""
 
     primary: str
@@ -353,6 +353,15 @@ class Replica(NamedTuple):
     """Why it is slow, if it is."""
     lag_bytes: int
     lag_seconds: float
+
+
+class ShardInfo(Struct):
+    primary: str
+    partitions: int
+    used_memory: int
+    trouble: str
+    replicas: Mapping[str, Replica]
+    """By address."""
 
 
 class Standing(NamedTuple):
@@ -407,6 +416,8 @@ class Engine(Protocol):
         """The engine's kind, topology and use of room, for INFO."""
 
     def standing(self) -> Standing: ...
+
+    def shards(self) -> Sequence[ShardInfo]: ...
 
     def work(self) -> Sequence[Work]:
         """By partition, or empty if the engine has none."""

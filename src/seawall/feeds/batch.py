@@ -61,7 +61,8 @@ class Batch:
         whole = stop - start == self.count
         frame = self._frames.get(framing.format)
         if frame is None or not (whole or framing.format in self._cuts):
-            pieces = framing.encode(self.record.stamps, self.record.keys, self.record.values)
+            numbers = range(self.after + 1, self.end.number + 1)
+            pieces = framing.encode(numbers, self.record.stamps, self.record.keys, self.record.values)
             if not whole:
                 self._cuts[framing.format] = array("q", accumulate(map(len, pieces), initial=0))[
                     :: len(pieces) // self.count

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Protocol
 from seawall.events import State
 from seawall.feeds.batch import Batch, Span
 from seawall.feeds.budget import QUANTUM, Budget
+from seawall.feeds.totals import Totals
 
 if TYPE_CHECKING:
     from seawall.feeds.feed import Feed
@@ -42,6 +43,7 @@ class Hub:
         self, limit: int, now: Callable[[], int], call_soon: Callable[[Callable[[], None]], object], observer: Observer
     ) -> None:
         self.budget = Budget(limit)
+        self.totals = Totals()
         self.now = now
         self.observer = observer
         self.live: deque[Link | Wave] = deque()

@@ -43,7 +43,7 @@ class Digest:
         self.whole_at = whole_at
 
     def frame(self, framing: Framing) -> bytes:
-        return b"".join(framing.encode(self._stamps, self._keys, self._values))
+        return b"".join(framing.encode(self.numbers, self._stamps, self._keys, self._values))
 
 
 class Round:

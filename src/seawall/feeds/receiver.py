@@ -101,9 +101,10 @@ class Receiver(Account):
 
     def grant(self, taken: int, window: int, stale: int) -> None:
         assert self.window
-        discarded = stale > self.window.stale
+        discarded = stale - self.window.stale
         self.window.grant(taken, window, stale, self.feed.hub.now())
         if discarded:
+            self.feed.hub.totals.lost += discarded
             self.health.fell_behind("its client discarded events older than max_age")
         if self.policy.blocks:
             self.feed.hub.ease(self.feed)
@@ -191,6 +192,7 @@ class Receiver(Account):
         if self.notices:
             frames.append(self.notices.header(now, events.numbers, events.count))
         frames.append(events.frame(self.framing))
+        feed.hub.totals.note_sent(events.count, None if self._waited else now - events.stamp)
         if window:
             window.spend(events.count, events.size, events.stamp, now)
         elif self.policy.blocks:
@@ -266,6 +268,7 @@ class Receiver(Account):
     def _count_conflated(self, digest: Digest) -> None:
         if passed_over := digest.end.number - self.mark.number - digest.count:
             self.conflated += passed_over
+            self.feed.hub.totals.conflated += passed_over
             self.health.slowness.disturb()
         if self._snapshot and self._snapshot.whole_at is not None and passed_over:
             self._snapshot.whole_at = max(self._snapshot.whole_at, digest.whole_at)
@@ -290,6 +293,7 @@ class Receiver(Account):
             self._start += mark.number - self.mark.number  # changes before a watcher's first snapshot are not offered
         else:
             self._lost += mark.number - self.mark.number
+            self.feed.hub.totals.lost += mark.number - self.mark.number
         self.mark = self.feed.head if mark.number == self.feed.head.number else mark
         if self.policy.blocks:
             self.feed.hub.ease(self.feed)

@@ -33,6 +33,7 @@ class Wave:
                 receiver.wake()
             return
         served = self._send(span, now)
+        feed.hub.totals.note_sent(span.count * len(served), now - span.stamp)
         if span.end is feed.head:
             feed.rest(served)
         elif served and served[0].keeps_up():

@@ -60,7 +60,15 @@ class Alerts:
             return
         who = f"receiver {shown(r.name) if r.name else r.id} at {r.address} of {r.kind} {shown(r.feed)}"
         counts = f"{r.policy}; delivered {r.delivered}, conflated {r.conflated}, lost {r.lost}, behind {r.lag_events}"
-        log.log(level, "%s is %s: %s (%s)", who, r.state, r.reason, counts)
+        log.log(
+            level,
+            "%s is %s: %s (%s)",
+            who,
+            r.state,
+            r.reason,
+            counts,
+            extra={"fields": {"receiver": msgspec.to_builtins(r)}},
+        )
 
     def _publish(self) -> None:
         alerts, self._pending = self._pending, []

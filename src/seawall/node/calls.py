@@ -8,7 +8,7 @@ from seawall.engine.contract import TIMEOUT, Done, Op
 from seawall.errors import Error
 
 
-async def call(submit: Callable[[Sequence[Op], Done, float], None], *ops: Op, timeout: float = TIMEOUT) -> list[Any]:
+async def call(submit: Callable[[Sequence[Op], Done, float], object], *ops: Op, timeout: float = TIMEOUT) -> list[Any]:
     """The operations' results. Raises the first error among them."""
     answer: asyncio.Future[list[Any]] = asyncio.get_running_loop().create_future()
     submit(ops, lambda results: None if answer.done() else answer.set_result(results), timeout)

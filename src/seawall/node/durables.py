@@ -21,6 +21,7 @@ class Durables:
         self._engine, self._peers = engine, peers
         self._ttl = round(expiry * 1000)
         self._holders: dict[tuple[bytes, bytes], Subscription] = {}
+        self._unsaved: dict[Subscription, ops.Op] = {}
         self._renewed = engine.now()
         peers.handle("claimed", tuple[bytes, bytes, int], self._claimed_elsewhere)
         peers.handle("holders", None, lambda sender, body: list(self._holders))
@@ -42,9 +43,15 @@ class Durables:
 
     def let_go(self, subscription: Subscription, name: bytes) -> None:
         topic = subscription.log[1]
+        if save := self._unsaved.pop(subscription, None):
+            self._engine.write([save], ignore)
         if self._holders.get((topic, name)) is subscription:
             del self._holders[topic, name]
             self._engine.write([ops.SaveCursor(topic, name, subscription.claim, None)], ignore)
+
+    def save_soon(self, subscription: Subscription, name: bytes, number: int) -> None:
+        """For a receiver that does not wait to hear. However often it asks, that is one write a tick."""
+        self._unsaved[subscription] = ops.SaveCursor(subscription.log[1], name, subscription.claim, number)
 
     async def remove(self, topic: bytes, name: bytes) -> int:
         removed: int = (await call(self._engine.write, ops.DropCursor(topic, name)))[0]
@@ -71,6 +78,9 @@ class Durables:
     def tick(self) -> None:
         """A durable receiver that is connected does not expire, however quiet its topic."""
         now = self._engine.now()
+        if self._unsaved:
+            self._engine.write(list(self._unsaved.values()), ignore)
+            self._unsaved.clear()
         if self._holders and now - self._renewed > min(RENEW_EVERY, self._ttl * 1000 // 4):
             self._renewed = now
             renewals = [ops.SaveCursor(*key, holder.claim, None) for key, holder in self._holders.items()]

@@ -51,15 +51,15 @@ class Laggard(Struct):
 class Laggards:
     def __init__(self, engine: ops.Engine, peers: Peers, roster: Roster, alerts: Alerts) -> None:
         self._engine, self._peers, self._roster, self._alerts = engine, peers, roster, alerts
-        self._slow: dict[str, Laggard] = {}
+        self.slow: dict[str, Laggard] = {}
 
     def tick(self) -> None:
         if not self._engine.node:
             return
         leads = self._peers.live()[0] == self._engine.node
         found = {laggard.name: laggard for laggard in self._find()} if leads else {}
-        for name in self._slow.keys() - found.keys():
-            laggard = self._slow.pop(name)
+        for name in self.slow.keys() - found.keys():
+            laggard = self.slow.pop(name)
             self._roster.remove(laggard)
             if leads:
                 there = name in (self._peers.known if laggard.kind == "node" else self._peers.standing.replicas)
@@ -67,14 +67,14 @@ class Laggards:
                 laggard.lag_bytes, laggard.lag_seconds = 0, 0.0
                 self._alert(laggard, "slow")
         for name, laggard in found.items():
-            if known := self._slow.get(name):
+            if known := self.slow.get(name):
                 known.reason, known.lag_bytes, known.lag_seconds = (
                     laggard.reason,
                     laggard.lag_bytes,
                     laggard.lag_seconds,
                 )
             else:
-                self._slow[name] = laggard
+                self.slow[name] = laggard
                 self._roster.add(laggard)
                 self._alert(laggard, "live")
 
@@ -90,7 +90,7 @@ class Laggards:
             if silence := self._peers.silence(node):
                 reason = f"it has sent no heartbeat for {silence:.0f} s"
                 found.append(Laggard("node", node, peer.address, "the engine", reason, 0, silence))
-            elif peer.lag > (SLOW_AFTER / 2 if node in self._slow else SLOW_AFTER):
+            elif peer.lag > (SLOW_AFTER / 2 if node in self.slow else SLOW_AFTER):
                 reason = f"it is {peer.lag:.1f} s behind" + (f": {peer.reason}" if peer.reason else "")
                 found.append(Laggard("node", node, peer.address, "the engine", reason, 0, peer.lag))
         return found

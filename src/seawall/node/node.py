@@ -26,6 +26,8 @@ from seawall.node.holding import Holding, Waiter
 from seawall.node.invalidations import Invalidations
 from seawall.node.laggards import Laggards
 from seawall.node.leases import Leases
+from seawall.node.meter import Meter
+from seawall.node.overview import Overview
 from seawall.node.patterns import Patterns, PatternSubscription
 from seawall.node.peers import Peers
 from seawall.node.roster import Roster
@@ -64,16 +66,18 @@ class Node:
         self.durables = Durables(engine, peers, durable_expiry)
         self.alerts = Alerts(engine)
         self.invalidations, self.leases = Invalidations(engine, self.following), Leases(engine, peers)
-        self._heat, self.strain = Heat(monotonic()), Strain()
-        self.traffic = Reporter(engine, peers, self._heat)
+        self.heat, self.strain = Heat(monotonic()), Strain()
+        self.traffic = Reporter(engine, peers, self.heat)
         self.roster = Roster(engine, peers)
-        laggards = Laggards(engine, peers, self.roster, self.alerts)
+        self.laggards = laggards = Laggards(engine, peers, self.roster, self.alerts)
         allowances.on_eased = self.holding.ease
+        self.subscriptions: dict[int, Subscription] = {}
+        self.meter = Meter()
+        self.overview = Overview(self)
         self._ticking = (
             *(peers, hub, self.patterns, self.following, allowances, self.durables, laggards, self.alerts),
-            *(self.invalidations, self.traffic),
+            *(self.invalidations, self.traffic, self.meter, self.overview),
         )
-        self.subscriptions: dict[int, Subscription] = {}
         engine.start(self)
         self._ticked_at = self._loop.time()
         self._timer = self._loop.call_later(TICK, self._tick)
@@ -86,7 +90,9 @@ class Node:
     def read(
         self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = ops.TIMEOUT, early: ops.Early | None = None
     ) -> None:
-        self.engine.read(batch, self._heat.count_reads(batch, done), timeout, early)
+        if self.meter.to_time:
+            done = self.meter.timed(done)
+        self.engine.read(batch, self.heat.count_reads(batch, done), timeout, early)
 
     def write(
         self,
@@ -97,7 +103,9 @@ class Node:
         handlers: Sequence[Subscription] = (),
         early: ops.Early | None = None,
     ) -> Waiter | None:
-        self._heat.count_writes(batch)
+        self.heat.count_writes(batch)
+        if self.meter.to_time:
+            done = self.meter.timed(done)
         if self.hub.gated or self.holding.lines or self.allowances.by_log:
             return self.holding.write(batch, done, timeout, caller, handlers)
         self.engine.write(batch, done, timeout, early)
@@ -128,7 +136,7 @@ class Node:
     ) -> Start:
         """Does all that a subscription has to wait for. `attach` must follow at once."""
         position = None if since is None else parse_position(since)
-        terms = self.rules.terms(kind_of(log), log[1], wish)
+        terms = self.rules.terms(kind_of(log), log[1], wish, durable is not None)
         if durable is not None and log[0] != ops.TOPICS:
             raise Invalid("only a topic can have a durable receiver: a watcher gets the whole map when it starts")
         self.check_room(1)
@@ -244,6 +252,7 @@ class Node:
     def state_changed(self, receiver: Receiver, previous: State) -> None:
         assert isinstance(receiver, Subscription) and isinstance(receiver.feed, Followed)
         now = self.hub.now()
+        self.overview.state_changed(receiver)
         if receiver.health.reason:  # a pattern's receiver on a topic that has gone quiet leaves without one
             self.alerts.raise_alert(
                 Alert(time=now / 1e6, previous=previous, receiver=receiver.info(self.engine.node, now))

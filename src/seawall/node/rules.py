@@ -11,10 +11,12 @@ from seawall.feeds.policies import POLICIES
 from seawall.feeds.terms import Terms, Thresholds
 from seawall.wire import glob
 from seawall.wire.names import shown
+from seawall.wire.web_requests import BROWSER
 
 Kind = Literal["topic", "map"]
 
 DEFAULT_POLICY: dict[Kind, Policy] = {"topic": "spool", "map": "conflate"}
+_GRANTS = ("allow_block", True), ("allow_durable", True), ("on_slow", "block")
 
 
 class Rule(Struct, frozen=True, kw_only=True):
@@ -23,12 +25,14 @@ class Rule(Struct, frozen=True, kw_only=True):
     feed: str = "*"
     name: str = "*"
     role: str = "*"
+    token: str = "*"
     kind: Kind | None = None
 
     on_slow: Policy | None = None
     max_lag: int | None = None
     max_age: float | None = None
     allow_block: bool | None = None
+    allow_durable: bool | None = None
     slow_after: float | None = None
     slow_send: float | None = None
     slow_events: int | None = None
@@ -40,6 +44,8 @@ class Wish(Struct, frozen=True, kw_only=True):
 
     name: str = ""
     role: str = "client"
+    token: str = ""
+    """The name of the token that it came with, which unlike the rest is not its own word."""
     on_slow: Policy | None = None
     max_lag: int = 0
     max_age: float = 0
@@ -50,17 +56,27 @@ class Rules:
 
     def __init__(self, rules: Sequence[Rule], thresholds: Thresholds) -> None:
         self._rules = [
-            (rule, [glob.matcher(_bytes(text)) for text in (rule.feed, rule.name, rule.role)]) for rule in rules
+            (rule, [glob.matcher(_bytes(text)) for text in (rule.feed, rule.name, rule.role, rule.token)])
+            for rule in rules
         ]
         self._thresholds = thresholds
 
-    def terms(self, kind: Kind, feed: bytes, wish: Wish) -> Terms:
+    def terms(self, kind: Kind, feed: bytes, wish: Wish, durable: bool = False) -> Terms:
         said: dict[str, Any] = {}
-        for rule, (feed_matches, name_matches, role_matches) in reversed(self._rules):
-            named = name_matches(_bytes(wish.name)) and role_matches(_bytes(wish.role))
-            if rule.kind in (None, kind) and named and feed_matches(feed):
-                said |= {field: value for field, value in structs.asdict(rule).items() if value is not None}
+        is_browser, names = wish.role == BROWSER, (feed, *map(_bytes, (wish.name, wish.role, wish.token)))
+        for rule, matchers in reversed(self._rules):
+            if rule.kind in (None, kind) and all(matches(name) for matches, name in zip(matchers, names, strict=True)):
+                # What a rule grants to all, it does not grant to browsers.
+                unsaid = _GRANTS if is_browser and rule.role != BROWSER else ()
+                said |= {
+                    field: it
+                    for field, it in structs.asdict(rule).items()
+                    if it is not None and (field, it) not in unsaid
+                }
 
+        rule_for = 'a rule with role = "browser" and' if is_browser else "a rule with"
+        if durable and not said.get("allow_durable", not is_browser):
+            raise Denied(f"a durable receiver keeps events in store, so here it needs {rule_for} allow_durable = true")
         default: Policy = said.get("on_slow", DEFAULT_POLICY[kind])
         may_block = said.get("allow_block", default == "block")
         if default == "block" and not may_block:
@@ -69,7 +85,7 @@ class Rules:
         if policy == "block" and not may_block:
             raise Denied(
                 f"on_slow='block' lets a receiver hold up everyone who writes to {shown(feed)}, "
-                "so it needs a rule with allow_block = true in the node's settings"
+                f"so it needs {rule_for} allow_block = true in the node's settings"
             )
         max_lag = wish.max_lag or said.get("max_lag") or POLICIES[policy].default_max_lag
         base = self._thresholds

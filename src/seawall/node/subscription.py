@@ -47,6 +47,7 @@ class Subscription(Receiver):
             node=node,
             name=readable(self.wish.name),
             role=readable(self.wish.role),
+            token=self.wish.token,
             address=self.caller.address,
             kind=kind_of(self.log),
             feed=readable(self.log[1]),

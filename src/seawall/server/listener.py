@@ -83,9 +83,11 @@ class LastWord(asyncio.Protocol):
 
 
 class Listener:
-    def __init__(self, sockets: list[socket.socket], room: Room, service: Service) -> None:
+    def __init__(
+        self, sockets: list[socket.socket], room: Room, service: Service, on_refusal: Callable[[], None]
+    ) -> None:
         self.port: int = sockets[0].getsockname()[1]
-        self._sockets, self._room = sockets, room
+        self._sockets, self._room, self._on_refusal = sockets, room, on_refusal
         self._tls, self._arriving, self._has_room, self._protocol, self._refusal = service
         self._loop = asyncio.get_running_loop()
         self._accepted: deque[socket.socket] = deque()
@@ -158,6 +160,7 @@ class Listener:
 
     def _refuse(self, sock: socket.socket) -> None:
         room = self._room
+        self._on_refusal()
         self._complain(f"refusing connections: the node has its limit of {room.limit:,}")
         if room.refusing < room.for_refusals:
             room.refusing += 1

@@ -14,7 +14,10 @@ from seawall.admission.readiness import Readiness, Report
 from seawall.server.listener import Listener, Service, bind
 from seawall.server.resp.port import Port
 from seawall.server.settings import Settings
-from seawall.server.web.connection import WebConnection, too_busy
+from seawall.server.web.connection import WebConnection
+from seawall.server.web.guard import Guard
+from seawall.server.web.messages import too_busy
+from seawall.server.web.site import Site
 from seawall.wire import resp
 from seawall.wire.failures import NO_ROOM_TO_CONNECT
 
@@ -33,7 +36,10 @@ class Listeners:
         self._readiness = readiness
         self._port, self._tls = port, tls
         self._room = room = port.room
-        self._web: set[asyncio.Transport] = set()
+        guard = Guard(port.access, settings.allowed_origins)
+        self.site = Site(port, guard, partial(self._report, "http"), self._has_room_for_request)
+        self._web = self.site.connections
+        port.node.overview.connections = lambda: {"resp": len(port.connections), "http": len(self._web)}
         self._checks_arriving: set[object] = set()
         no_room = partial(resp.error, NO_ROOM_TO_CONNECT)
         kinds = {
@@ -46,7 +52,7 @@ class Listeners:
             undo.callback(self.close)
             for name, number in settings.ports.items():
                 sockets = bind(settings.host, number, name, settings.workers > 1)
-                self._all[name] = Listener(sockets, room, kinds[name])
+                self._all[name] = Listener(sockets, room, kinds[name], self._refused)
             undo.pop_all()
         port.number = self._all["port"].port
 
@@ -54,22 +60,24 @@ class Listeners:
         for listener in self._all.values():
             listener.start()
         self._room.say_what_caps_it()
-        log.info(
-            "checks are answered at http%s://%s:%d/ready", "s" * bool(self._tls), host, self._all["http_port"].port
-        )
+        log.info("the dashboard is at http%s://%s:%d/", "s" * bool(self._tls), host, self._all["http_port"].port)
 
     def close(self) -> None:
         for listener in self._all.values():
             listener.close()
-        for transport in list(self._web):
-            transport.close()
+
+    def _refused(self) -> None:
+        self._port.node.meter.refused["connections"] += 1
 
     def _sockets(self) -> int:
         return len(self._port.connections) + len(self._room.arriving) + len(self._web) + len(self._checks_arriving)
 
     def _has_room(self) -> bool:
-        room = self._room
-        return len(self._port.connections) + len(room.arriving) < room.limit and self._sockets() < room.sockets
+        return self._has_room_for_request() and self._sockets() < self._room.sockets
+
+    def _has_room_for_request(self) -> bool:
+        room, held = self._room, len(self._port.connections) + len(self._room.arriving) + self.site.streams
+        return held < room.limit and self._sockets() <= room.sockets
 
     def _has_room_for_check(self) -> bool:
         """A full node must still say that it is up, or its balancer would drop the clients that it has."""
@@ -79,7 +87,7 @@ class Listeners:
         return OneLine(self._report("agent").for_agent())
 
     def _web_connection(self) -> WebConnection:
-        return WebConnection(self._web, partial(self._report, "http"))
+        return WebConnection(self.site)
 
     def _report(self, checker: Literal["http", "agent"]) -> Report:
         node = self._port.node

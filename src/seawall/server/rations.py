@@ -1,4 +1,4 @@
-"""The operator's limits on requests, for each address and for the token. Each node keeps its own counts."""
+"""The operator's limits on requests, for each address and for each token. Each node keeps its own counts."""
 
 import math
 from time import monotonic
@@ -6,7 +6,7 @@ from time import monotonic
 from seawall.admission.addresses import caller_at
 from seawall.admission.buckets import Buckets
 from seawall.admission.rates import Rate
-from seawall.errors import Overloaded
+from seawall.node.meter import RateLimited
 
 PACE_STEP = 0.02
 
@@ -19,18 +19,19 @@ class Rations:
     def __bool__(self) -> bool:
         return bool(self._limits)
 
-    def take(self, address: str) -> None:
+    def take(self, address: str, token: str) -> None:
         """Counts one request, or raises `Overloaded` and counts nothing."""
-        now, callers = monotonic(), _callers(address)
+        now, callers = monotonic(), _callers(address, token)
         for whose, rate, buckets in self._limits:
             if (wait := buckets.debt(callers[whose], now) + rate.interval - rate.period) > 1e-7:
-                raise Overloaded(f"this {whose} is limited to {rate}: nothing was done", wait + 0.001)
+                raise RateLimited(f"this {whose} is limited to {rate}: nothing was done", wait + 0.001)
         for whose, rate, buckets in self._limits:
             buckets.take(callers[whose], rate.interval, math.inf, now)
 
-    def reserve(self, address: str, wanted: int, has_token: bool) -> tuple[int, float]:
+    def reserve(self, address: str, wanted: int, token: str | None) -> tuple[int, float]:
         """Counts some of the requests. Returns how many, and how long they must first wait."""
-        now, callers, wait = monotonic(), _callers(address), 0.0
+        now, callers, wait = monotonic(), _callers(address, token or ""), 0.0
+        has_token = token is not None
         count = wanted if has_token else 1  # the next may be behind an AUTH
         limits = [limit for limit in self._limits if has_token or limit[0] != "token"]
         for whose, rate, buckets in limits:
@@ -46,5 +47,5 @@ def _paced_above(rate: Rate) -> float:
     return max(rate.interval, rate.period / 2)
 
 
-def _callers(address: str) -> dict[str, str]:
-    return {"address": caller_at(address.rpartition(":")[0]), "token": ""}
+def _callers(address: str, token: str) -> dict[str, str]:
+    return {"address": caller_at(address.rpartition(":")[0]), "token": token}

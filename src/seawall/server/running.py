@@ -11,7 +11,7 @@ from time import monotonic
 import uvloop
 
 from seawall.admission.readiness import Readiness
-from seawall.server import descriptors
+from seawall.server import descriptors, logs
 from seawall.server.engines import open_engine
 from seawall.server.server import Server, tls_context
 from seawall.server.settings import Settings
@@ -24,7 +24,7 @@ SAME_SIGNAL = 0.25
 
 
 def start_logging(settings: Settings) -> None:
-    logging.basicConfig(level=settings.log_level.upper(), format="%(asctime)s %(levelname)s %(message)s")
+    logs.start(settings.log_level, settings.log_format)
 
 
 def run(

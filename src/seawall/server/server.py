@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import ssl
+from typing import TYPE_CHECKING
 
 from seawall.admission.readiness import Readiness
 from seawall.engine.contract import Engine
@@ -10,14 +11,17 @@ from seawall.errors import Invalid
 from seawall.feeds.terms import Thresholds
 from seawall.node.node import Node
 from seawall.node.rules import Rules
+from seawall.server.access import Access
 from seawall.server.descriptors import Room
-from seawall.server.listeners import Listeners
 from seawall.server.rations import Rations
 from seawall.server.resp.connection import Connection
 from seawall.server.resp.port import Port
 from seawall.server.resp.session import RedisSession
 from seawall.server.settings import Settings
 from seawall.server.webhook import Webhook
+
+if TYPE_CHECKING:
+    from seawall.server.listeners import Listeners
 
 DRAIN_SECONDS = 3.0
 
@@ -33,7 +37,10 @@ class Server:
         )
         self.node = Node(engine, Rules(settings.rules, thresholds), settings.feed_memory, settings.durable_expiry)
         rations = Rations(settings.address_rate, settings.token_rate)
-        self.port = Port(self.node, settings.token, Room(settings.max_connections), rations or None)
+        self.node.overview.worker = settings.worker
+        self.port = Port(
+            self.node, Access(settings.token, settings.tokens), Room(settings.max_connections), rations or None
+        )
         self._listeners: Listeners | None = None
         self._webhook = Webhook(settings.alert_webhook) if settings.alert_webhook else None
         if self._webhook:
@@ -41,6 +48,8 @@ class Server:
 
     async def listen(self, readiness: Readiness) -> str:
         """Returns the URL at which clients reach the node."""
+        from seawall.server.listeners import Listeners  # with the web's libraries, which only a listening node needs
+
         host = self._settings.host
         self._listeners = Listeners(self._settings, self._tls, self.port, self._connection, readiness)
         name = f"[{host}]" if ":" in host else host
@@ -61,8 +70,11 @@ class Server:
         if self._listeners:
             self._listeners.close()
         self.port.stopping = True
-        if self.port.connections:
-            await self.node.drain(self.port.drained, DRAIN_SECONDS)
+        site = self._listeners.site if self._listeners else None
+        if self.port.connections or (site and site.connections):
+            await self.node.drain(lambda: self.port.drained() and (not site or site.drained), DRAIN_SECONDS)
+        if site:
+            await site.close()
         await self.port.close()
         try:
             await self.node.close()

@@ -6,6 +6,7 @@ import contextlib
 import difflib
 import ipaddress
 import os
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -17,10 +18,12 @@ from seawall.engine.valkey import address
 from seawall.errors import Invalid
 from seawall.events import Policy
 from seawall.node.rules import Kind, Rule
+from seawall.server.access import DEFAULT_TOKEN, Right, Token
 from seawall.wire import glob
 from seawall.wire.limits import MIB
 from seawall.wire.names import shown
 from seawall.wire.quantities import parse_duration, parse_size
+from seawall.wire.web_requests import checked_origin
 
 GIB = 1024 * MIB
 Parser = Callable[[str], Any]
@@ -97,6 +100,27 @@ def _glob(text: str) -> str:
     return text
 
 
+def _list_of(parse: Parser) -> Parser:
+    """In a flag or a variable, the items have commas between them."""
+    return lambda text: tuple(parse(item.strip()) for item in text.split(",") if item.strip())
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,64}", text, re.ASCII):
+        raise Invalid(f"{shown(text)} is not up to 64 letters, digits, and any of _.-")
+    return text
+
+
+def _from_variable(name: str) -> str:
+    if not os.environ.get(name, "").strip():
+        raise Invalid(f"the variable {shown(name)} is not set")
+    return os.environ[name]
+
+
+def _flag(text: str) -> bool:
+    return bool(_one_of("true", "false")(text) == "true")
+
+
 def _setting(default: Any, parse: Parser, metavar: str, help: str, secret: bool = False) -> Any:
     return field(default=default, repr=not secret, metadata={"parse": parse, "metavar": metavar, "help": help})
 
@@ -121,14 +145,19 @@ class Settings:
         None, _whole(1, 9), "N", "How many Valkey servers must have a write. A new fabric stores it; by default 2."
     )
     workers: int = _setting(1, _whole(1, 256), "N", "Processes behind the one port. More than one needs --engine.")
-    token: str | None = _setting(None, _text, "TEXT", "What clients must give to AUTH.", secret=True)
-    tls_cert: Path | None = _setting(None, _path, "FILE", "A PEM certificate chain. With it, the port takes only TLS.")
+    token: str | None = _setting(
+        None, _text, "TEXT", "A secret that gives every right. With it, callers need one.", secret=True
+    )
+    allowed_origins: tuple[str, ...] = _setting(
+        (), _list_of(checked_origin), "ORIGINS", "Other sites whose pages may use the node, like https://example.com."
+    )
+    tls_cert: Path | None = _setting(None, _path, "FILE", "A PEM certificate chain. With it, the ports take only TLS.")
     tls_key: Path | None = _setting(None, _path, "FILE", "Its private key, unless that is in the same file.")
     max_connections: int | None = _setting(
         None, _whole(1, 2**20), "N", "Past this, connections are refused; by default nearly the limit on open files."
     )
     address_rate: Rate | None = _setting(None, parse_rate, "RATE", "Requests allowed from each address, like 1000/s.")
-    token_rate: Rate | None = _setting(None, parse_rate, "RATE", "Requests allowed from all who share the token.")
+    token_rate: Rate | None = _setting(None, parse_rate, "RATE", "Requests allowed from all who share a token.")
     max_memory: int | None = _setting(
         None, _size, "SIZE", "Memory for maps and topic names, past which writes are refused; by default half of all."
     )
@@ -146,12 +175,23 @@ class Settings:
     slow_bytes: int = _setting(64 * MIB, _size, "SIZE", "So is one this many bytes behind.")
     alert_webhook: str | None = _setting(None, _url, "URL", "Where to POST alerts about receivers.", secret=True)
     log_level: str = _setting("info", _one_of("debug", "info", "warning", "error"), "LEVEL", "How much to log.")
+    log_format: str = _setting("text", _one_of("text", "json"), "FORMAT", "text, or json for an object on each line.")
     rules: tuple[Rule, ...] = ()
+    tokens: tuple[Token, ...] = ()
+    worker: int = 0
+    """Which of the `workers` this is."""
 
     def __post_init__(self) -> None:
-        if not self.token and not _is_loopback(self.host):
+        names = [token.name for token in self.tokens] + [DEFAULT_TOKEN] * bool(self.token)
+        if len(set(names)) < len(names) or len({self.token, *(each.secret for each in self.tokens)}) <= len(
+            self.tokens
+        ):
+            raise Invalid(f"each token needs a name and a secret of its own; `token` is called {DEFAULT_TOKEN}")
+        if "*" in self.allowed_origins and not names:
+            raise Invalid("allowed_origins = * lets every site's pages in: set a token, or name the origins")
+        if not names and not is_loopback(self.host):
             raise Invalid(f"listening on {shown(self.host)} lets other machines in: set a token (SEAWALL_TOKEN)")
-        if self.token_rate and not self.token:
+        if self.token_rate and not names:
             raise Invalid("token_rate is set without a token: give one, or use address_rate")
         if (
             len(set(chosen := [port for port in self.ports.values() if port])) < len(chosen)
@@ -188,12 +228,17 @@ _RULE_PARSERS: dict[str, Parser] = {
     "feed": _glob,
     "name": _glob,
     "role": _glob,
+    "token": _glob,
     "kind": _one_of(*get_args(Kind)),
     "on_slow": _one_of(*get_args(Policy)),
     "max_lag": _whole(1, 10**15),
     "max_age": _duration,
-    "allow_block": lambda text: _one_of("true", "false")(text) == "true",
+    "allow_block": _flag,
+    "allow_durable": _flag,
 } | {name: parse for name, parse in _PARSERS.items() if name.startswith("slow_")}
+_TOKEN_PARSERS: dict[str, Parser] = {"name": _name, "secret": _text, "secret_from": _from_variable}
+_TOKEN_PARSERS |= dict.fromkeys(get_args(Right), lambda text: (_glob(text),))
+_LISTS = ("allowed_origins", *get_args(Right))
 
 
 def load(flags: Mapping[str, str | None], config: Path | None, environment: Mapping[str, str] = os.environ) -> Settings:
@@ -214,13 +259,23 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise Invalid(f"cannot read the settings file {path}: {error.strerror}") from None
     except (UnicodeError, tomllib.TOMLDecodeError, RecursionError) as error:
         raise Invalid(f"{path} is not TOML in UTF-8: {error}") from None
-    rules = table.pop("rules", [])
-    if not isinstance(rules, list) or not all(isinstance(rule, dict) for rule in rules):
-        raise Invalid(f"{path}: start each rule with the line [[rules]]")
+    rules, tokens = table.pop("rules", []), table.pop("tokens", [])
+    for what, tables in (("rule", rules), ("token", tokens)):
+        if not isinstance(tables, list) or not all(isinstance(each, dict) for each in tables):
+            raise Invalid(f"{path}: start each {what} with the line [[{what}s]]")
     values = _read_table(table, _PARSERS, str(path))
     values = {name: path.parent / value if isinstance(value, Path) else value for name, value in values.items()}
     rules = [Rule(**_read_table(rule, _RULE_PARSERS, f"{path}, rule {n}")) for n, rule in enumerate(rules, 1)]
-    return values | {"rules": tuple(rules)}
+    tokens = [_token(token, f"{path}, token {n}") for n, token in enumerate(tokens, 1)]
+    return values | {"rules": tuple(rules), "tokens": tuple(tokens)}
+
+
+def _token(table: dict[str, Any], where: str) -> Token:
+    values = _read_table(table, _TOKEN_PARSERS, where)
+    secrets = [values.pop(key) for key in ("secret", "secret_from") if key in values]
+    if "name" not in values or len(secrets) != 1:
+        raise Invalid(f"{where}: it needs a name, and either a secret or secret_from, the name of a variable")
+    return Token(secret=secrets[0], **values)
 
 
 def _read_table(table: dict[str, Any], parsers: dict[str, Parser], where: str) -> dict[str, Any]:
@@ -231,11 +286,16 @@ def _read_table(table: dict[str, Any], parsers: dict[str, Parser], where: str) -
             close = difflib.get_close_matches(name.lower(), parsers, 1)
             hint = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(parsers)}"
             if name in _PARSERS:
-                hint = "move it above the first [[rules]]"
+                hint = "move it above the first [[rules]] or [[tokens]]"
             raise Invalid(f"{where}: {shown(key)} is not a setting here: {hint}")
         if name in values:
             raise Invalid(f"{where}: {name} is set twice")
-        if not isinstance(value, str | int | float) or (name == "token" and not isinstance(value, str)):
+        if name in _LISTS and isinstance(value, list) and all(isinstance(item, str) for item in value):
+            values[name] = tuple(each for item in value for each in _parsed(parsers[name], item, f"{where}: {name}"))
+            continue
+        if not isinstance(value, str | int | float) or (
+            name in ("token", "secret", *_LISTS) and not isinstance(value, str)
+        ):
             raise Invalid(f"{where}: {name} takes one value, with text in quotes")
         values[name] = _parsed(parsers[name], str(value), f"{where}: {name}")
     return values
@@ -248,8 +308,8 @@ def _parsed(parse: Parser, text: str, where: str) -> Any:
         raise Invalid(f"{where}: {error}") from None
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host == "localhost"
+        return host == "localhost" or host.endswith(".localhost")

@@ -29,7 +29,8 @@ class _Stopped(BaseException):
 
 
 class Worker:
-    def __init__(self, settings: Settings, checks: Any) -> None:
+    def __init__(self, settings: Settings, checks: Any, number: int) -> None:
+        settings = dataclasses.replace(settings, worker=number)
         self._news, theirs = _context.Pipe(duplex=False)
         self.process = _context.Process(target=_work, args=(settings, checks, theirs))
         self.process.start()
@@ -52,15 +53,15 @@ def run(settings: Settings, on_listening: Callable[[str], None]) -> None:
     """Replaces a worker that dies. Returns once a signal has stopped them all."""
     workers: list[Worker] = []
     checks = _context.RawArray("d", SHARED_TIMES)
-    for number in running.STOP_SIGNALS:
-        signal.signal(number, _stop)
+    for stop_signal in running.STOP_SIGNALS:
+        signal.signal(stop_signal, _stop)
     with contextlib.ExitStack() as held, contextlib.suppress(_Stopped):
         settings = _reserve(settings, held)
         try:
-            workers.append(Worker(settings, checks))
+            workers.append(Worker(settings, checks, 0))
             url = workers[0].url()  # alone, since it may have to make the fabric
-            for _ in range(settings.workers - 1):
-                workers.append(Worker(settings, checks))
+            for number in range(1, settings.workers):
+                workers.append(Worker(settings, checks, number))
             for worker in workers[1:]:
                 worker.url()
             on_listening(url)
@@ -80,7 +81,7 @@ def _supervise(settings: Settings, checks: Any, workers: list[Worker]) -> None:
                 )
                 pause = min(2 * pause + 0.1, MAX_PAUSE) if time.monotonic() - worker.started < MAX_PAUSE else 0
                 time.sleep(pause)
-                workers[place] = Worker(settings, checks)
+                workers[place] = Worker(settings, checks, place)
                 try:
                     workers[place].url()
                 except Error as error:

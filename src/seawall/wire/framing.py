@@ -13,7 +13,9 @@ class Framing(Protocol):
     format: bytes
     """Framings with the same format encode an event to the same bytes, so they share them."""
 
-    def encode(self, stamps: list[int], keys: list[bytes | None], values: list[bytes | None]) -> list[bytes]:
+    def encode(
+        self, numbers: Sequence[int], stamps: list[int], keys: list[bytes | None], values: list[bytes | None]
+    ) -> list[bytes]:
         """Pieces to be joined, the same number for each event."""
 
 
@@ -49,7 +51,9 @@ class RedisFraming:
     def use(self, version: int) -> None:
         self.format = _shared((b">" if version == 3 else b"*") + self.format[1:])
 
-    def encode(self, stamps: list[int], keys: list[bytes | None], values: list[bytes | None]) -> list[bytes]:
+    def encode(
+        self, numbers: Sequence[int], stamps: list[int], keys: list[bytes | None], values: list[bytes | None]
+    ) -> list[bytes]:
         messages = cast(list[bytes], values)  # a topic has no deletes
         if len(messages) == 1:
             return [b"%b$%d\r\n%b\r\n" % (self.format, len(messages[0]), messages[0])]
@@ -69,7 +73,9 @@ class NativeFraming:
         self._feed = feed
         self._header = b">5\r\n+events\r\n:%d\r\n" % feed
 
-    def encode(self, stamps: list[int], keys: list[bytes | None], values: list[bytes | None]) -> list[bytes]:
+    def encode(
+        self, numbers: Sequence[int], stamps: list[int], keys: list[bytes | None], values: list[bytes | None]
+    ) -> list[bytes]:
         if len(values) > 8 and all(values):
             messages = cast(list[bytes], values)
             if all(keys):

@@ -134,6 +134,9 @@ class EmbeddedEngine:
     def standing(self) -> ops.Standing:
         return ops.Standing()
 
+    def shards(self) -> Sequence[ops.ShardInfo]:
+        return ()
+
     def work(self) -> Sequence[ops.Work]:
         return ()
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import secrets
+from collections import Counter
 from collections.abc import Sequence
 from time import monotonic
 
@@ -97,6 +98,13 @@ class ValkeyEngine:
             cut_off=not any(shard.responsive for shard in shards),
             replicas={at: replica for shard in shards for at, replica in shard.replicas.by_address.items()},
         )
+
+    def shards(self) -> Sequence[ops.ShardInfo]:
+        held = Counter(partition.shard for partition in self._dispatcher.partitions if partition.shard)
+        return [
+            ops.ShardInfo(str(s.endpoint), count, int(s.info.get("used_memory", 0)), s.trouble, s.replicas.by_address)
+            for s, count in held.items()
+        ]
 
     def work(self) -> Sequence[ops.Work]:
         return [each.tally.work(str(each.shard.endpoint) if each.shard else "") for each in self._dispatcher.partitions]

@@ -7,8 +7,8 @@ while the socket is full; feeds do not write at all then.
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import socket
+import math
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol, cast
@@ -17,6 +17,7 @@ from seawall.errors import ProtocolError
 from seawall.feeds.link import Link
 from seawall.server.listener import HANDSHAKE_SECONDS
 from seawall.server.resp.port import MAX_BUFFERED, Port
+from seawall.server.sockets import fit_for_feeds, limit_writes
 from seawall.wire import resp
 from seawall.wire.commands import CommandReader
 from seawall.wire.inline import HttpRequest
@@ -29,7 +30,6 @@ MAX_OUTBOX = 32 * MIB
 MAX_BATCH = 256 * KIB
 STUCK_SECONDS = 30
 LINGER_SECONDS = 2
-UNSENT_IN_KERNEL = 128 * KIB
 _JOIN_BELOW = 64 * KIB
 
 _NOT_HTTP = (
@@ -103,10 +103,8 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._tls = transport.get_extra_info("sslcontext") is not None
+        self._tls = limit_writes(self._transport)
         self._direct = not self._tls
-        # TLS needs a limit above zero, or it is never resumed.
-        self._transport.set_write_buffer_limits(*((_JOIN_BELOW, 1) if self._tls else (0, 0)))
         peer = transport.get_extra_info("peername")
         self.address = f"{peer[0]}:{peer[1]}" if peer else "memory"
         self.port.connections.add(self)
@@ -114,17 +112,22 @@ class Connection(asyncio.Protocol):
         if self.port.stopping:
             self.cut_off("the node stopped")
         elif self.port.needs_token:
-            self._stranger = asyncio.get_running_loop().call_later(HANDSHAKE_SECONDS, self._gave_no_token)
+            self._stranger = asyncio.get_running_loop().call_later(
+                HANDSHAKE_SECONDS, self._turn_away, f"no token was given in {HANDSHAKE_SECONDS:g} s"
+            )
 
-    def recognise(self) -> None:
-        """It has given the token, or gone."""
+    def recognise(self, until: float = math.inf) -> None:
+        """It has given a token, or gone; or it has given a ticket, which lasts until this time."""
         if self._stranger:
             self._stranger.cancel()
             self._stranger = None
+        if until < math.inf:
+            loop = asyncio.get_running_loop()
+            self._stranger = loop.call_later(until - time.time(), self._turn_away, "the ticket has expired")
 
-    def _gave_no_token(self) -> None:
-        self.write(resp.error(f"NOAUTH no token was given in {HANDSHAKE_SECONDS:g} s"))
-        self.finish("it gave no token")
+    def _turn_away(self, cause: str) -> None:
+        self.write(resp.error(f"NOAUTH {cause}"))
+        self.finish(cause)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._reason = self._reason or "its connection closed"
@@ -143,16 +146,10 @@ class Connection(asyncio.Protocol):
         return not self._reason
 
     def open_link(self, ordered: bool) -> Link:
-        """Makes the connection fit for feeds. What waits in the kernel is beyond any policy, so little may."""
         self.link = Link(self.port.node.hub, self, ordered)
         if self._blocked:
             self.link.block()
-        sock = self._transport.get_extra_info("socket")
-        with contextlib.suppress(OSError, AttributeError):  # not TCP, or not on this system
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_IN_KERNEL)
-            for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 4)):
-                sock.setsockopt(socket.IPPROTO_TCP, option, value)
+        fit_for_feeds(self._transport)
         return self.link
 
     # Input

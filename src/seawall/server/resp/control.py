@@ -8,9 +8,10 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from seawall.engine import contract as ops
+from seawall.errors import Denied
 from seawall.server.resp import arguments
 from seawall.server.resp.arguments import Refusal, syntax_error, text, wrong_arity
-from seawall.wire import resp
+from seawall.wire import resp, tickets
 from seawall.wire.limits import DATABASES, MAX_LABEL
 from seawall.wire.parser import Command
 
@@ -49,9 +50,16 @@ def auth(session: RedisSession, command: Command) -> None:
 
 
 def _log_in(session: RedisSession, user: bytes, token: bytes) -> None:
-    if user != b"default" or (session.port.needs_token and not session.port.accepts(token)):
-        raise Refusal("WRONGPASS invalid username-password pair or user is disabled.")
-    session.set_authenticated(True)
+    """The user is `default`, or the token's name."""
+    rights, cause = None, ""
+    try:
+        rights = session.port.access.identify(token)
+    except Denied as error:
+        session.node.meter.failed(error)
+        cause = f" ({error})" if tickets.looks_like_one(token) else ""
+    if not rights or user not in (b"default", rights.token.encode() or None):
+        raise Refusal(f"WRONGPASS invalid username-password pair or user is disabled.{cause}")
+    session.log_in(rights)
 
 
 def hello(session: RedisSession, command: Command) -> None:
@@ -155,7 +163,7 @@ def info(session: RedisSession, command: Command) -> None:
         return b"=%d\r\ntxt:%b\r\n" % (len(body) + 4, body) if protocol == 3 else resp.bulk(body)
 
     # Clients ask as they connect, which must not wait for every shard of a shared engine.
-    counted = b"keyspace" in wanted or not session.node.engine.node
+    counted = (b"keyspace" in wanted or not session.node.engine.node) and session.rights.covers("read", b"*")
     session.read_all([ops.Count(db) for db in range(DATABASES) if counted], reply)
 
 

@@ -18,7 +18,7 @@ from seawall.node.holding import Waiter
 from seawall.server.resp.arguments import Refusal, integer
 from seawall.server.resp.connection import Connection
 from seawall.server.resp.native_feeds import NativeFeeds
-from seawall.server.resp.native_requests import READS, WRITES, MakeReply, Scope, number, take
+from seawall.server.resp.native_requests import READS, WRITES, MakeReply, Request, Scope, number, take
 from seawall.server.resp.native_waits import WAITS, NativeWaits
 from seawall.wire import failures, resp
 from seawall.wire.limits import DATABASES, MAX_ARGUMENTS, MAX_KEY, MAX_REQUEST, MAX_TIMEOUT, MAX_VALUE
@@ -42,16 +42,19 @@ def hello(session: RedisSession, command: Command) -> None:
         raise Refusal("NOPROTO this node speaks version 1 of Seawall's protocol, on a new connection after HELLO 3")
     if not 8 <= len(client) <= 64 or integer(db) not in range(DATABASES) or not 100 <= integer(silence) <= 60_000:
         raise Refusal("ERR SW.HELLO takes a client id of 8 to 64 bytes, a database, and 100 to 60,000 ms of silence")
-    session.connection.session = NativeSession(session.connection, client, int(db), int(silence) / 1000)
+    scope = Scope(session.node, int(db), session.rights, monotonic())
+    session.connection.session = NativeSession(
+        session.connection, session.rights.own(client), scope, int(silence) / 1000
+    )
     limits = {"max_value": MAX_VALUE, "max_key": MAX_KEY, "max_request": MAX_REQUEST, "max_arguments": MAX_ARGUMENTS}
     session.say(resp.encode(limits | {"cut_off": int(session.node.peers.standing.cut_off)}))
 
 
 class NativeSession:
-    def __init__(self, connection: Connection, client: bytes, db: int, silence: float) -> None:
+    def __init__(self, connection: Connection, client: bytes, scope: Scope, silence: float) -> None:
         self._connection, self._port, self._node = connection, connection.port, connection.port.node
-        self._client, self._scope, self._silence = client, Scope(self._node, db, monotonic()), silence
-        self._feeds, self._waits = NativeFeeds(connection, db), NativeWaits(self._scope, connection.send)
+        self._client, self._scope, self._silence = client, scope, silence
+        self._feeds, self._waits = NativeFeeds(connection, scope), NativeWaits(self._scope, connection.send)
         self._floor = self._retired = 0
         self._timeout, self._timeout_text = MAX_TIMEOUT, b""  # of the requests in the batches being gathered
         self._open = self._open_bytes = 0  # requests taken and not yet answered
@@ -148,29 +151,36 @@ class NativeSession:
             self._open_bytes += sum(map(len, command))
             return
         if self._port.rations and name not in _UNRATIONED and not (name == b"SW.RENEW" and len(command) == 6):
-            self._port.rations.take(self._connection.address)
+            self._port.rations.take(self._connection.address, self._scope.rights.token)
         if read := READS.get(name):
             # After a write of the same read, it goes with that write, and so sees it.
-            (writes if writes.used and not self._node.may_hold else reads).add(id, *read(self._scope, command[3:]))
+            (writes if writes.used and not self._node.may_hold else reads).add(
+                id, *self._allowed(read(self._scope, command[3:]))
+            )
         elif write := WRITES.get(name):
-            op, reply = write(self._scope, command[3:])
+            op, reply = self._allowed(write(self._scope, command[3:]))
             writes.add(id, ops.Once(self._client, id, self._floor, op), reply)
             writes.size += sum(map(len, command))
             writes.used = True
             if self._node.may_hold:
                 self._write(writes.hand_over())
         elif name == b"SW.TAKE":
-            writes.add(id, *take(command[3:]))
+            writes.add(id, *self._allowed(take(command[3:])))
         elif name in WAITS:
             self._waits.start(name, id, command[3:], self._timeout)
         elif request := self._feeds.requests.get(name):
-            self._open += 1
             self._feeds.timeout = self._timeout
             task = self._loop.create_task(self._await(id, request(id, command[3:])))
+            self._open += 1
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
         else:
             raise Invalid(f"unknown command {shown(name)}")
+
+    def _allowed(self, request: Request) -> Request:
+        if not self._scope.rights.unlimited:
+            self._scope.rights.check(request[0])
+        return request
 
     def _set_timeout(self, text: bytes, reads: _Batch, writes: _Batch) -> None:
         """A batch has one timeout, so it takes only requests whose own are about the same."""
@@ -212,7 +222,7 @@ class NativeSession:
     def _reply(self, answers: Iterable[tuple[int, MakeReply, Any]]) -> None:
         frames: list[bytes] = []
         for id, make, result in answers:
-            reply = resp.error(failures.to_text(result)) if isinstance(result, Error) else make(result)
+            reply = self._failure(result) if isinstance(result, Error) else make(result)
             if isinstance(reply, bytes):
                 frames.append(b"*2\r\n:%d\r\n%b" % (id, reply))
             else:
@@ -229,8 +239,12 @@ class NativeSession:
             self._open -= 1
 
     def _answer(self, id: int, result: resp.Value | Error) -> None:
-        reply = resp.error(failures.to_text(result)) if isinstance(result, Error) else resp.encode(result)
+        reply = self._failure(result) if isinstance(result, Error) else resp.encode(result)
         self._connection.write(b"*2\r\n:%d\r\n%b" % (id, reply))
+
+    def _failure(self, error: Error) -> bytes:
+        self._node.meter.failed(error)
+        return resp.error(failures.to_text(error))
 
     def _signal(self, signal: Callable[..., None], command: Command) -> None:
         try:

@@ -15,21 +15,22 @@ from seawall.node.node import Start
 from seawall.node.rules import Wish
 from seawall.node.subscription import Caller, Subscription
 from seawall.server.resp.connection import Connection
-from seawall.server.resp.native_requests import MAX_TTL, exactly, map_name, number
+from seawall.server.resp.native_requests import MAX_TTL, Scope, exactly, map_name, number
 from seawall.wire import resp
 from seawall.wire.framing import NativeFraming
 from seawall.wire.limits import MAX_LABEL
 from seawall.wire.names import readable, shown
+from seawall.wire.web_events import RelayedFraming, Style
 
 _LABELS = (b"name", b"role", b"durable")
-_OPTIONS = (*_LABELS, b"on_slow", b"max_lag", b"max_age", b"since", b"claim", b"paused", b"window")
+_OPTIONS = (*_LABELS, b"on_slow", b"max_lag", b"max_age", b"since", b"claim", b"paused", b"window", b"frames")
 
 Answer = Coroutine[Any, Any, resp.Value]
 
 
 class NativeFeeds:
-    def __init__(self, connection: Connection, db: int) -> None:
-        self._connection, self._node = connection, connection.port.node
+    def __init__(self, connection: Connection, scope: Scope) -> None:
+        self._connection, self._node, self._rights = connection, scope.node, scope.rights
         self.caller = Caller(connection.open_link(ordered=False), connection.address, self._gone)
         self._by_id: dict[int, Subscription] = {}
         self._ids: dict[Subscription, int] = {}
@@ -39,13 +40,13 @@ class NativeFeeds:
         """Of the request that is being taken."""
         self.requests: dict[bytes, Callable[[int, list[bytes]], Answer]] = {
             b"SW.SUBSCRIBE": lambda id, arguments: self._open(id, TOPICS, arguments),
-            b"SW.WATCH": lambda id, arguments: self._open(id, db, arguments),
+            b"SW.WATCH": lambda id, arguments: self._open(id, scope.db, arguments),
             b"SW.PAUSE": lambda id, arguments: self._tell(Subscription.pause, arguments),
             b"SW.RESUME": lambda id, arguments: self._tell(Subscription.resume, arguments),
             b"SW.RECEIVERS": lambda id, arguments: self._receivers(arguments),
             b"SW.DURABLES": lambda id, arguments: self._durables(),
             b"SW.TRAFFIC": lambda id, arguments: self._traffic(),
-            b"SW.FORGET": lambda id, arguments: self._node.durables.remove(*exactly(2, arguments)),
+            b"SW.FORGET": lambda id, arguments: self._forget(*exactly(2, arguments)),
         }
 
     def credit(self, id: int, taken: int, window: int, stale: int) -> None:
@@ -89,16 +90,21 @@ class NativeFeeds:
         if id in self._opening or id in self._by_id:
             raise Invalid(f"feed {id} is already open")
         log = space, arguments[0] if space == TOPICS else map_name(arguments[0])
+        self._rights.require("read", log[1])
         options = dict(zip(arguments[1::2], arguments[2::2], strict=True))
-        wish, window = _read_wish(options), Window(number(options.get(b"window", b"0")))
+        wish, window = self._rights.wish(_read_wish(options)), Window(number(options.get(b"window", b"0")))
         claim = number(options.get(b"claim", b"0"))
+        if (style := options.get(b"frames", b"").decode(errors="replace")) not in ("", "sse", "json"):
+            raise Invalid("frames must be sse or json")
         self._opening[id] = options.get(b"paused") == b"1"
         since, durable = options.get(b"since"), options.get(b"durable")
         return self._attach(
-            id, wish, window, partial(self._node.prepare, log, wish, since, durable, claim, self.timeout)
+            id, wish, window, style, partial(self._node.prepare, log, wish, since, durable, claim, self.timeout)
         )
 
-    async def _attach(self, id: int, wish: Wish, window: Window, prepare: Callable[[], Awaitable[Start]]) -> resp.Value:
+    async def _attach(
+        self, id: int, wish: Wish, window: Window, style: str, prepare: Callable[[], Awaitable[Start]]
+    ) -> resp.Value:
         try:
             start = await prepare()
         except BaseException:
@@ -106,7 +112,8 @@ class NativeFeeds:
             raise
         if id not in self._opening:
             raise Closed("the feed was ended before it was open")
-        framing = NativeFraming(id)
+        feed = start.feed
+        framing = RelayedFraming(id, cast(Style, style), feed.is_map, feed.source.epoch) if style else NativeFraming(id)
         subscription = self._by_id[id] = self._node.attach(start, self.caller, wish, framing, framing, window)
         self._ids[subscription] = id
         return {
@@ -131,14 +138,21 @@ class NativeFeeds:
         return int(subscription is not None)
 
     async def _receivers(self, arguments: list[bytes]) -> bytes:
+        self._rights.require_all("admin")
         node, after = exactly(2, arguments)
         return msgspec.json.encode(await self._node.roster.page(readable(node), number(after)))
 
     async def _traffic(self) -> bytes:
+        self._rights.require_all("admin")
         return msgspec.json.encode(await self._node.traffic.report())
 
     async def _durables(self) -> bytes:
+        self._rights.require_all("admin")
         return msgspec.json.encode(await self._node.durables.all())
+
+    async def _forget(self, topic: bytes, name: bytes) -> int:
+        self._rights.require("admin", topic)
+        return await self._node.durables.remove(topic, name)
 
 
 def _read_wish(options: dict[bytes, bytes]) -> Wish:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from seawall.engine import contract as ops
 from seawall.errors import Invalid
 from seawall.node.node import Node
+from seawall.server.access import Rights
 from seawall.server.resp import replies
 from seawall.server.resp.replies import Reply
 from seawall.wire import resp
@@ -30,6 +31,7 @@ class Scope(NamedTuple):
 
     node: Node
     db: int
+    rights: Rights
     opened_at: float
 
 

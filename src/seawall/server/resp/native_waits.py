@@ -7,6 +7,7 @@ from typing import Any
 from seawall.errors import Error, Invalid, Overloaded
 from seawall.server.resp.native_requests import Scope, exactly, map_name, number
 from seawall.wire import failures, resp
+from seawall.wire.names import map_of
 
 MAX_WAITS = 10_000
 WAITS = frozenset([b"SW.CHANGES", b"SW.AWAIT"])
@@ -49,6 +50,7 @@ class NativeWaits:
     async def _changes(self, arguments: list[bytes], timeout: float) -> list[bytes]:
         name, epoch, after, wait = exactly(4, arguments)
         node, log = self._scope.node, (self._scope.db, map_name(name))
+        self._scope.rights.require("read", name)
         began = node.engine.now()
         changed, heard = await node.invalidations.after(log, epoch, number(after), number(wait) / 1000, timeout)
         if changed.encoded is None:
@@ -58,4 +60,5 @@ class NativeWaits:
 
     async def _lease(self, arguments: list[bytes], timeout: float) -> list[bytes]:
         key, token = exactly(2, arguments)
+        self._scope.rights.require("read", map_of(key))
         return [resp.integer(await self._scope.node.leases.wait((self._scope.db, key, number(token)), timeout))]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import hmac
 import time
 from itertools import count
 from typing import TYPE_CHECKING
 
 from seawall.node.node import Node
+from seawall.server.access import Access
 from seawall.server.descriptors import Room
 from seawall.server.rations import Rations
 from seawall.server.resp.turns import Turns
@@ -22,8 +22,8 @@ MAX_BUFFERED = 1024 * 1024 * 1024
 
 
 class Port:
-    def __init__(self, node: Node, token: str | None, room: Room, rations: Rations | None) -> None:
-        self.node, self.room, self.rations = node, room, rations
+    def __init__(self, node: Node, access: Access, room: Room, rations: Rations | None) -> None:
+        self.node, self.access, self.room, self.rations = node, access, room, rations
         self.turns = Turns(node.strain)
         self.parser = Parser()
         self.number = 0
@@ -34,11 +34,7 @@ class Port:
         """The connection that each native client last opened."""
         self.ids = count(1)
         self.input = self.output = 0
-        self.needs_token = token is not None
-        self._token = (token or "").encode(errors="surrogateescape")
-
-    def accepts(self, token: bytes) -> bool:
-        return hmac.compare_digest(token, self._token)
+        self.needs_token = access.needs_token
 
     def drained(self) -> bool:
         return not any(connection.session.busy for connection in self.connections)

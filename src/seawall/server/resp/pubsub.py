@@ -90,7 +90,7 @@ class Subscriber:
         return [*self.channels.values(), *by_pattern]
 
     def _wish(self) -> Wish:
-        return Wish(name=self._session.name.decode(), role="redis")
+        return self._session.rights.wish(Wish(name=self._session.name.decode(), role="redis"))
 
     def _attach(self, pattern: bytes | None, feed: Followed) -> Subscription:
         topic, wish = feed.source.log[1], self._wish()
@@ -138,10 +138,14 @@ def publish(session: RedisSession, command: Command) -> None:
 
 
 def subscribe(session: RedisSession, command: Command) -> None:
+    for topic in command[1:]:
+        session.rights.require("read", topic)
     session.wait_for(session.subscriber().subscribe(command[1:]))
 
 
 def psubscribe(session: RedisSession, command: Command) -> None:
+    for pattern in command[1:]:
+        session.rights.require_all("read", pattern)
     session.wait_for(session.subscriber().psubscribe(command[1:]))
 
 
@@ -157,19 +161,21 @@ def channels(session: RedisSession, command: Command) -> None:
     if len(command) > 3:
         raise Refusal(f"ERR unknown subcommand or wrong number of arguments for '{text(command[1])}'. Try PUBSUB HELP.")
     matches = glob.matcher(command[2] if len(command) > 2 else b"*")
-    feeds = session.node.following.feeds.items()
-    session.say(
-        resp.encode([name for (db, name), f in feeds if db == ops.TOPICS and f.source.direct and matches(name)])
-    )
+    heard = [
+        name for (db, name), feed in session.node.following.feeds.items() if db == ops.TOPICS and feed.source.direct
+    ]
+    session.say(resp.encode([name for name in heard if matches(name) and session.rights.has("read", name)]))
 
 
 def numsub(session: RedisSession, command: Command) -> None:
     counts: list[bytes | int] = []
     for topic in command[2:]:
+        session.rights.require("read", topic)
         feed = session.node.following.feeds.get((ops.TOPICS, topic))
         counts += topic, feed.source.direct if feed else 0
     session.say(resp.encode(counts))
 
 
 def numpat(session: RedisSession, command: Command) -> None:
+    session.rights.require_all("read")
     session.say(resp.integer(len(session.node.patterns.by_pattern)))

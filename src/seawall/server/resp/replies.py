@@ -5,11 +5,12 @@ from typing import Any
 
 import hiredis
 
-from seawall.errors import Error, Full, Overloaded
+from seawall.errors import Denied, Error, Full, Overloaded
 from seawall.wire import failures, resp
 
 Reply = bytes | list[bytes]
 
+_CODES: dict[type[Error], str] = {Full: "OOM", Denied: "NOPERM"}
 _COPY_BELOW = 256 * 1024
 _pack: Any = hiredis.pack_command
 
@@ -21,7 +22,7 @@ def ok(result: object) -> bytes:
 def failure(error: Error) -> bytes:
     if isinstance(error, Overloaded):
         return resp.error(failures.to_text(error))
-    return resp.error(f"{'OOM' if isinstance(error, Full) else 'ERR'} {error}")
+    return resp.error(f"{_CODES.get(type(error), 'ERR')} {error}")
 
 
 def values(found: Sequence[bytes | None], null: bytes, before: bytes = b"") -> Reply:

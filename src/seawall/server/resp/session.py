@@ -12,6 +12,7 @@ from typing import Any
 
 from seawall.engine.contract import Get, Op, Set
 from seawall.errors import Error, Overloaded
+from seawall.server.access import Rights
 from seawall.server.rations import Rations
 from seawall.server.resp import replies
 from seawall.server.resp.arguments import Refusal
@@ -61,8 +62,11 @@ class RedisSession:
         "node",
         "null",
         "port",
+        "rights",
         "version",
     )
+
+    rights: Rights
 
     def __init__(self, connection: Connection) -> None:
         self.connection, self.port, self.node = connection, connection.port, connection.port.node
@@ -81,21 +85,24 @@ class RedisSession:
         self._replies.append(reply)
 
     def read(self, op: Op, reply: Callable[[Any], Reply], commands: int = 1) -> None:
+        if not self.rights.unlimited:
+            self.rights.check(op)
         self._ops.append(op)
         self._replies.append((reply, 1, commands))
 
     def write(self, op: Op, reply: Callable[[Any], Reply], commands: int = 1) -> None:
+        self.read(op, reply, commands)
         self._writes = True
-        self._ops.append(op)
-        self._replies.append((reply, 1, commands))
 
     def read_all(self, batch: list[Op], reply: Callable[..., Reply]) -> None:
+        for op in () if self.rights.unlimited else batch:
+            self.rights.check(op)
         self._ops += batch
         self._replies.append((reply, len(batch), 1))
 
     def write_all(self, batch: list[Op], reply: Callable[..., Reply]) -> None:
-        self._writes = True
         self.read_all(batch, reply)
+        self._writes = True
 
     def wait_for(self, work: Coroutine[Any, Any, None], commands: int = 1) -> None:
         """Runs a command that has to await the node. Later commands wait for it."""
@@ -115,11 +122,15 @@ class RedisSession:
         if self._subscriber:
             self._subscriber.use(version)
 
-    def set_authenticated(self, authenticated: bool) -> None:
-        self.authenticated = authenticated
+    def log_in(self, rights: Rights) -> None:
+        if self._subscriber and rights is not self.rights:
+            raise Refusal("ERR unsubscribe before you give another token")
+        self.rights = rights
+        self.authenticated = authenticated = rights is not self.port.access.stranger or not self.port.needs_token
         if authenticated:
-            self.connection.recognise()
+            self.connection.recognise(rights.expires)
         self.connection.reader.max_request = MAX_REQUEST if authenticated else MAX_REQUEST_BEFORE_AUTH
+        self._note_mode()
 
     def reset(self) -> None:
         if self._subscriber:
@@ -127,8 +138,7 @@ class RedisSession:
         self.db, self.name = 0, b""
         self._transaction: _Transaction | None = None
         self.use(2)
-        self.set_authenticated(not self.port.needs_token)
-        self._note_mode()
+        self.log_in(self.port.access.stranger)
 
     def multi(self) -> None:
         self._transaction = _Transaction()
@@ -188,7 +198,9 @@ class RedisSession:
             return commands
         count, wait = self._paid, 0.0
         if not count:
-            count, wait = rations.reserve(self.connection.address, len(commands), self.authenticated)
+            count, wait = rations.reserve(
+                self.connection.address, len(commands), self.rights.token if self.authenticated else None
+            )
         if wait:
             self._put_back(commands, count)
             self.busy = self.connection.holding = True
@@ -223,7 +235,7 @@ class RedisSession:
 
     def _may_subscribe_as_one(self, run: list[Command]) -> bool:
         """Each would otherwise wait for the engine in turn."""
-        return self.authenticated and not (self._transaction or self._replies) and min(map(len, run)) > 1
+        return self.rights.unlimited and not (self._transaction or self._replies) and min(map(len, run)) > 1
 
     def _plan(self, command: Command) -> bool:
         """Returns false if the command must first wait for the replies to those before it."""
@@ -268,7 +280,7 @@ class RedisSession:
             )
 
     def _note_mode(self) -> None:
-        self._plain = self.authenticated and not self._transaction and not self.only_subscribing
+        self._plain = self.rights.unlimited and not self._transaction and not self.only_subscribing
 
     def _queue(self, transaction: _Transaction, spec: Spec, command: Command) -> None:
         if Trait.NOT_IN_MULTI in spec.traits:
@@ -294,6 +306,8 @@ class RedisSession:
             self._refuse(error)
 
     def _refuse(self, error: Refusal | Error) -> None:
+        if isinstance(error, Error):
+            self.node.meter.failed(error)
         self.say(replies.failure(error) if isinstance(error, Error) else resp.error(str(error)))
 
     async def _await(self, work: Coroutine[Any, Any, None], commands: int = 1) -> None:
@@ -319,6 +333,7 @@ class RedisSession:
             at += count
             for result in mine:
                 if isinstance(result, Error):
+                    self.node.meter.failed(result)
                     frames.append(replies.failure(result) * commands)
                     break
             else:
@@ -337,5 +352,9 @@ class RedisSession:
             self._finish(results)
 
     def _stored(self, results: list[Any]) -> None:
-        self.busy = False
-        self.connection.answer([resp.OK if type(results[0]) is int else replies.failure(results[0])])
+        if type(results[0]) is int:
+            self.busy = False
+            self.connection.answer([resp.OK])
+        else:
+            self._replies.append((replies.ok, 1, 1))
+            self._finish(results)

@@ -1,90 +1,304 @@
-"""One socket of the HTTP port. It answers one request, and ends."""
+"""One socket of the HTTP port: requests in, one at a time, and responses or a feed out."""
+
+from __future__ import annotations
 
 import asyncio
-import random
+from collections import deque
 from collections.abc import Callable
-from http import HTTPStatus
-from typing import cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 import httptools
-import msgspec
 
-from seawall.admission.readiness import Report
-from seawall.admission.refusals import Headers, refusal
+from seawall.feeds.link import Link
 from seawall.server.listener import HANDSHAKE_SECONDS, LINGER_SECONDS
+from seawall.server.resp.port import MAX_BUFFERED
+from seawall.server.sockets import fit_for_feeds, limit_writes
+from seawall.server.web.messages import Refused, Request, Response, head
+from seawall.wire.limits import KIB, MAX_VALUE, MIB
+from seawall.wire.quantities import format_size
 
-MAX_HEAD = 16 * 1024
+if TYPE_CHECKING:
+    from seawall.server.web.site import Call, Site
 
-_jitter = random.SystemRandom()
-
-
-def response(status: int, headers: Headers, body: bytes) -> bytes:
-    lines = b"".join(b"%b: %b\r\n" % header for header in headers)
-    return b"HTTP/1.1 %d %b\r\n%bconnection: close\r\n\r\n%b" % (
-        status,
-        HTTPStatus(status).phrase.encode(),
-        lines,
-        body,
-    )
+MAX_HEAD = 16 * KIB
+BODY_SECONDS, IDLE_SECONDS, STUCK_SECONDS = 60, 30, 30
+_JOIN_BELOW = 64 * KIB
 
 
-def too_busy() -> bytes:
-    return response(*refusal(503, 1, None, False, _jitter))
+class Stream(Protocol):
+    """What has the connection, once it carries a feed."""
+
+    def received(self, data: bytes) -> None: ...
+
+    def beat(self) -> None: ...
+
+    def closed(self, reason: str) -> None: ...
 
 
 class WebConnection(asyncio.Protocol):
-    def __init__(self, everyone: set[asyncio.Transport], report: Callable[[], Report]) -> None:
-        self._everyone, self._report = everyone, report
-        self._parser = httptools.HttpRequestParser(self)
-        self._url, self._size, self._answered, self._head_only = b"", 0, False, False
+    __slots__ = (
+        "_blocked",
+        "_body",
+        "_busy",
+        "_call",
+        "_headers",
+        "_keep_alive",
+        "_outbox",
+        "_parser",
+        "_reason",
+        "_site",
+        "_size",
+        "_timer",
+        "_tls",
+        "_transport",
+        "_url",
+        "address",
+        "link",
+        "stream",
+    )
+
+    def __init__(self, site: Site) -> None:
+        self.link: Link | None = None
+        self.stream: Stream | None = None
+        self._site = site
+        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
+        self._url, self._headers, self._size = b"", dict[bytes, bytes](), 0
+        self._call: Call | None = None  # whose head has been read
+        self._body: bytearray | None = None
+        self._busy = self._blocked = self._keep_alive = False
+        self._outbox: deque[bytes | memoryview] | None = None
+        self._reason = ""  # why it is closing
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def open(self) -> bool:
+        return not self._reason
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._everyone.add(self._transport)
-        late = f"no request came in {HANDSHAKE_SECONDS:g} s"
-        self._timer = asyncio.get_running_loop().call_later(HANDSHAKE_SECONDS, self._fail, 408, late)
+        self._tls = limit_writes(self._transport)
+        self.address = "{}:{}".format(*(transport.get_extra_info("peername") or ("", 0)))
+        self._site.connections.add(self)
+        self._await_head()
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._everyone.discard(self._transport)
-        self._timer.cancel()
+        self._reason = self._reason or "its connection closed"
+        self._arm(None)
+        self._drop_input()
+        self._outbox = None
+        self._site.gone(self)
+        if self.stream:
+            self.stream.closed(self._reason)
+        if self.link:
+            self.link.close()
+
+    def eof_received(self) -> bool:
+        """A caller that has sent all of its request still gets the response."""
+        self._keep_alive = False
+        return self._busy and not (self._tls or self.stream or self._reason)
+
+    # Input
 
     def data_received(self, data: bytes) -> None:
-        if self._answered:
-            return
-        try:
-            self._parser.feed_data(data[: MAX_HEAD - self._size])
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._fail(400, "this is Seawall's HTTP port, and that is not HTTP")
-        self._size += len(data)
-        if self._size >= MAX_HEAD:
-            self._fail(431, f"a request's line and headers may have {MAX_HEAD:,} bytes")
+        if self.stream:
+            self.stream.received(data)
+        elif self._busy:  # it is pipelining, and may ask again on a new connection
+            self._keep_alive = False
+        while data and self._parser and not self._busy:
+            room = len(data) if self._call else MAX_HEAD - self._size
+            some, data = data[:room], data[room:]
+            self._size += len(some)
+            try:
+                self._parser.feed_data(some)
+            except httptools.HttpParserUpgrade:
+                self._parser, self._keep_alive = None, False
+            except httptools.HttpParserCallbackError:
+                raise
+            except httptools.HttpParserError:
+                self._fail(400, "this is Seawall's HTTP port, and that is not HTTP")
+            if not self._call and self._size >= MAX_HEAD:
+                self._fail(431, f"a request's line and headers may have {MAX_HEAD:,} bytes")
+            elif self._size > 2 * MAX_VALUE:  # in the framing of chunks, or in trailers
+                self._fail(413, "the request is too long")
+            if data and self._busy:
+                self._keep_alive = False
 
-    # As the parser's listener
+    def on_message_begin(self) -> None:
+        if self._busy:
+            self._keep_alive = False
+        elif self._keep_alive:
+            self._await_head()
 
     def on_url(self, url: bytes) -> None:
-        self._url += url
+        if not self._busy:
+            self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not (self._busy or self._call):
+            name, value = name.lower(), value.strip()
+            self._headers[name] = self._headers[name] + b", " + value if name in self._headers else value
 
     def on_headers_complete(self) -> None:
-        method = self._parser.get_method()
-        self._head_only = method == b"HEAD"
-        if httptools.parse_url(self._url).path != b"/ready":
-            self._fail(404, "the only route is /ready")
-        elif method not in (b"GET", b"HEAD", b"OPTIONS"):
-            self._answer(405, {"error": "use GET"}, (b"allow", b"GET, HEAD, OPTIONS"))
-        elif not self._answered:
-            report = self._report()
-            self._answer(200 if report.ready else 503, report._asdict())
+        if self._busy or not (parser := self._parser):
+            return
+        path, _, query = self._url.partition(b"?")
+        request = Request(self.address, parser.get_method(), path, query, self._headers)
+        self._url, self._headers, self._keep_alive = b"", {}, parser.should_keep_alive()
+        length = int(request.header(b"content-length") or 0)
+        has_body = bool(length or request.header(b"transfer-encoding"))
+        self._call = call = self._site.admit(request, self)
+        if length > MAX_VALUE:
+            self._fail(413, f"a value may have {format_size(MAX_VALUE)}, and this one has {length:,} bytes")
+        elif has_body and parser.should_upgrade():
+            self._fail(400, "a request with a body cannot ask to upgrade: use HTTP/1.1")
+        elif call.answer and has_body:
+            self._answer_early(call.answer)
+        elif has_body:
+            self._body = bytearray()
+            self._arm(BODY_SECONDS, self._fail, 408, f"the request's body did not come in {BODY_SECONDS} s")
+            if request.header(b"expect").lower() == b"100-continue":
+                self.send([b"HTTP/1.1 100 Continue\r\n\r\n"])
+
+    def on_body(self, data: bytes) -> None:
+        if self._body is None:
+            return
+        self._body += data
+        self._site.port.input += len(data)
+        if len(self._body) > MAX_VALUE:
+            self._fail(413, f"a value may have {format_size(MAX_VALUE)}")
+        elif self._site.port.input > MAX_BUFFERED and len(self._body) > MIB:
+            self._fail(503, "the node has too many large requests under way: try again")
+
+    def on_message_complete(self) -> None:
+        if self._call and not (self._busy or self._reason):
+            self._call.request.body = bytes(self._body or b"")
+            self._drop_body()
+            self._busy = True
+            self._arm(None)
+            self._site.serve(self._call)
+
+    def _await_head(self) -> None:
+        self._arm(HANDSHAKE_SECONDS, self._fail, 408, f"no request came in {HANDSHAKE_SECONDS:g} s")
 
     def _fail(self, status: int, cause: str) -> None:
-        self._answer(status, {"error": cause})
+        if self._busy:
+            self._keep_alive, self._parser = False, None
+        else:
+            self._answer_early(Refused(status, "invalid" if status < 500 else "overloaded", cause).response)
 
-    def _answer(self, status: int, content: object, *more: tuple[bytes, bytes]) -> None:
-        transport = self._transport
-        if self._answered or transport.is_closing():
+    def _answer_early(self, response: Response) -> None:
+        self._keep_alive = False
+        self.respond(response)
+
+    def _drop_body(self) -> None:
+        self._site.port.input -= len(self._body or b"")
+        self._body = None
+
+    def _drop_input(self) -> None:
+        self._drop_body()
+        self._parser = self._call = None
+
+    # Output
+
+    def respond(self, response: Response) -> None:
+        if self._reason:
             return
-        self._answered, body = True, msgspec.json.encode(content)
-        headers = [(b"content-type", b"application/json"), (b"cache-control", b"no-store"), *more]
-        headers.append((b"content-length", b"%d" % len(body)))
-        transport.write(response(status, headers, b"" if self._head_only else body))
-        self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(LINGER_SECONDS, transport.close)
+        call, keep = self._call, self._keep_alive and not self._site.port.stopping
+        headers = [*response.headers, *(call.headers if call else ())]
+        headers.append((b"connection", b"keep-alive" if keep else b"close"))
+        self.send([head(response.status, headers), b"" if call and call.request.method == b"HEAD" else response.body])
+        if not keep:
+            self.finish("it was answered")
+        elif self._blocked:
+            self._arm(STUCK_SECONDS, self._transport.abort)
+        else:
+            self._next_request()
+
+    def _next_request(self) -> None:
+        self._call, self._busy, self._size = None, False, 0
+        self._arm(IDLE_SECONDS, self._transport.close)
+
+    def become_stream(self, stream: Stream, first: bytes) -> Link:
+        self._drop_input()
+        fit_for_feeds(self._transport)
+        self.stream, self.link = stream, Link(self._site.port.node.hub, self, ordered=False)
+        self._site.stream_opened(self)
+        self.send([first])
+        return self.link
+
+    def direct(self) -> Callable[[bytes], None] | None:
+        return None if self._tls or self._blocked or self._reason else self._transport.write
+
+    def send(self, frames: list[bytes]) -> bool:
+        """Returns whether the socket took it all. Large frames are not copied."""
+        if self._reason or self._transport.is_closing():
+            return True
+        if not self._outbox and sum(map(len, frames)) < _JOIN_BELOW and not self._blocked:
+            self._transport.write(b"".join(frames))
+        else:
+            self._outbox = self._outbox or deque()
+            self._outbox += filter(None, frames)
+            self._write_outbox()
+        return not self._blocked
+
+    @property
+    def blocked(self) -> bool:
+        return self._blocked
+
+    def pause_writing(self) -> None:
+        self._blocked = True
+        if self.link:
+            self.link.block()
+
+    def resume_writing(self) -> None:
+        self._blocked = False
+        self._write_outbox()
+        if self._blocked:
+            if not self.stream:
+                self._arm(STUCK_SECONDS, self._transport.abort)
+        elif self._reason:
+            self._shut()
+        elif self.link:
+            self.link.unblock()
+        elif self._busy and self._timer:
+            self._next_request() if self._keep_alive else self.finish("it was answered")
+
+    def _write_outbox(self) -> None:
+        outbox = self._outbox
+        while outbox and not self._blocked and not self._transport.is_closing():
+            piece = outbox.popleft()
+            if len(piece) > 16 * _JOIN_BELOW:  # TLS would encrypt, and so copy, all of it at once
+                outbox.appendleft(memoryview(piece)[4 * _JOIN_BELOW :])
+                piece = memoryview(piece)[: 4 * _JOIN_BELOW]
+            self._transport.write(piece)
+
+    # Ending
+
+    def finish(self, reason: str) -> None:
+        """Closes once what was sent is out."""
+        if not self._reason:
+            self._reason = reason
+            self._drop_input()
+            self._arm(STUCK_SECONDS, self._transport.abort)
+            if self.stream:
+                self.stream.closed(reason)
+            if not self._blocked:
+                self._shut()
+
+    def cut_off(self, reason: str) -> None:
+        self._reason = self._reason or f"cut off: {reason}"
+        self._transport.abort()
+
+    def _shut(self) -> None:
+        """Closing with input unread would reset the connection, and the peer could lose the response."""
+        self._arm(LINGER_SECONDS, self._transport.close)
+        if self._transport.can_write_eof() and not self._transport.is_closing():
+            try:
+                self._transport.write_eof()
+            except OSError:
+                self._transport.abort()
+
+    def _arm(self, delay: float | None, *call: object) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None if delay is None else asyncio.get_running_loop().call_later(delay, *call)  # type: ignore[arg-type]

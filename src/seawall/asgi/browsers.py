@@ -1,0 +1,138 @@
+"""Passes a relayed feed on to one browser, through ASGI. Each has a task of its own, so one that stalls waits alone."""
+
+import asyncio
+import contextlib
+from abc import ABC, abstractmethod
+from typing import Any
+
+from seawall.asgi.types import Receive, Scope, Send, header
+from seawall.client.codec import to_text
+from seawall.client.relay import Relay
+from seawall.errors import Closed, Error, Invalid
+from seawall.wire import web_events, web_requests
+from seawall.wire.web_events import Style
+from seawall.wire.web_requests import HEARTBEAT_EVERY, SSE_HEADERS, Headers
+
+_JSON = [(b"content-type", b"application/json"), (b"x-content-type-options", b"nosniff")]
+_YIELD_EVERY = 256
+
+
+async def respond(send: Send, kind: str, status: int, headers: Headers, body: bytes) -> None:
+    headers = [*headers, (b"content-length", b"%d" % len(body))]
+    await send({"type": f"{kind}.response.start", "status": status, "headers": headers})
+    await send({"type": f"{kind}.response.body", "body": body})
+
+
+class Browser(ABC):
+    style: Style
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._scope, self._receive, self._send = scope, receive, send
+        self._headers: Headers = []
+
+    def allow(self, origin: bytes) -> None:
+        self._headers = [(b"access-control-allow-origin", origin), (b"access-control-allow-credentials", b"true")]
+
+    async def fail(self, error: Error) -> None:
+        await self.refuse(web_requests.status_of(error), error.code.lower(), str(error))
+
+    async def carry(self, relay: Relay, reply: dict[bytes, Any], credit: bool) -> None:
+        """Until either end has had enough."""
+        position = None if reply[b"afresh"] else f"{reply[b'epoch'].decode()}-{reply[b'after']}"
+        opening = web_events.opening(position, reply[b"on_slow"].decode(), reply[b"max_lag"]) if credit else None
+        tasks = [asyncio.create_task(work) for work in (self._pump(relay, position, opening), self._listen(relay))]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            with contextlib.suppress(OSError):  # how a server says that the browser has gone
+                done.pop().result()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    @abstractmethod
+    async def refuse(self, status: int, code: str, message: str) -> None: ...
+
+    @abstractmethod
+    async def _pump(self, relay: Relay, position: str | None, opening: bytes | None) -> None: ...
+
+    @abstractmethod
+    async def _listen(self, relay: Relay) -> None: ...
+
+
+class Sse(Browser):
+    style = "sse"
+
+    async def refuse(self, status: int, code: str, message: str) -> None:
+        await respond(self._send, "http", status, _JSON + self._headers, web_requests.error_body(code, message))
+
+    async def fail(self, error: Error) -> None:
+        if web_requests.passes(error) and b"text/event-stream" in header(self._scope, b"accept"):
+            await respond(self._send, "http", 200, SSE_HEADERS + self._headers, web_events.sse_later(error))
+        else:
+            await super().fail(error)
+
+    async def _pump(self, relay: Relay, position: str | None, opening: bytes | None) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": SSE_HEADERS + self._headers})
+        await self._write(web_events.sse_start(position))
+        while (frames := await relay.take(HEARTBEAT_EVERY)) or not relay.error:
+            await self._write(b"".join(frames) or web_events.SSE_HEARTBEAT)
+            relay.passed(len(frames))
+        last = b"" if isinstance(relay.error, Closed) else web_events.framed("sse", web_events.error_event(relay.error))
+        await self._write(last, more=False)
+
+    async def _write(self, body: bytes, more: bool = True) -> None:
+        await self._send({"type": "http.response.body", "body": body, "more_body": more})
+
+    async def _listen(self, relay: Relay) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+
+class WebSocket(Browser):
+    style = "json"
+
+    async def refuse(self, status: int, code: str, message: str) -> None:
+        if "websocket.http.response" in (self._scope.get("extensions") or ()):
+            await respond(self._send, "websocket.http", status, _JSON, web_requests.error_body(code, message))
+        else:
+            await self._send({"type": "websocket.close", "code": web_requests.CLOSE_FOR_GOOD})
+
+    async def carry(self, relay: Relay, reply: dict[bytes, Any], credit: bool) -> None:
+        if (await self._receive())["type"] == "websocket.connect":
+            await super().carry(relay, reply, credit)
+
+    async def _pump(self, relay: Relay, position: str | None, opening: bytes | None) -> None:
+        await self._send({"type": "websocket.accept"})
+        if opening:
+            await self._write(opening)
+        while (frames := await relay.take(HEARTBEAT_EVERY)) or not relay.error:
+            for number, frame in enumerate(frames, 1):
+                await self._write(frame)
+                if number % _YIELD_EVERY == 0:  # a server's `send` need not
+                    await asyncio.sleep(0)
+            relay.passed(len(frames))
+            if relay.state:
+                (state, reason, events, _, milliseconds), relay.state = relay.state, None
+                await self._write(
+                    web_events.state_event("json", to_text(state), to_text(reason), events, milliseconds / 1000)
+                )
+            elif opening and not frames:
+                await self._write(web_events.PING)
+        if not isinstance(relay.error, Closed):
+            await self._write(web_events.error_event(relay.error))
+        code = web_requests.CLOSE_FOR_NOW if web_requests.passes(relay.error) else web_requests.CLOSE_FOR_GOOD
+        await self._send({"type": "websocket.close", "code": code})
+
+    async def _write(self, event: bytes) -> None:
+        await self._send({"type": "websocket.send", "text": event.decode()})
+
+    async def _listen(self, relay: Relay) -> None:
+        while (message := await self._receive())["type"] != "websocket.disconnect":
+            try:
+                told = web_requests.client_message(message.get("text") or message.get("bytes") or b"")
+                if told.taken is not None:
+                    relay.granted(told.taken, told.window)
+                if told.ack is not None:
+                    relay.ack(told.ack)
+            except Invalid as error:
+                relay.end(error)

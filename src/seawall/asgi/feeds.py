@@ -1,0 +1,116 @@
+"""`Feeds`: a node's SSE and WebSocket feeds, served by the user's own application under its own rules."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Literal
+
+from seawall.asgi.browsers import Browser, Sse, WebSocket, respond
+from seawall.asgi.stopping import Stopping
+from seawall.asgi.types import App, Receive, Scope, Send, header
+from seawall.client.codec import to_bytes
+from seawall.client.fabric import Fabric
+from seawall.client.maps import checked_map_name
+from seawall.client.options import FeedOptions
+from seawall.client.relay import Relay
+from seawall.errors import Denied, Error, Invalid, Overloaded
+from seawall.wire import web_requests
+from seawall.wire.web_requests import BROWSER
+
+Kind = Literal["topic", "map"]
+Authorize = Callable[[Scope, Kind, str], bool | str | Awaitable[bool | str | None] | None]
+
+_KINDS: dict[str, Kind] = {"subscribe": "topic", "watch": "map"}
+_SCRIPT = [(b"content-type", b"text/javascript; charset=utf-8"), (b"access-control-allow-origin", b"*")]
+
+
+class Feeds:
+    def __init__(
+        self,
+        fabric: Fabric,
+        *,
+        authorize: Authorize,
+        allowed_origins: str | Iterable[str] = (),
+        app: App | None = None,
+        path: str = "",
+    ) -> None:
+        """`authorize(scope, kind, name)` says whether a request may read a feed; text says yes, and names the receiver.
+
+        Where there is nothing to mount it with, as in Django, it serves `path` and passes the rest on to `app`.
+        """
+        if not isinstance(fabric, Fabric):
+            raise Invalid("fabric must be what seawall.connect() returns")
+        if not callable(authorize):
+            raise Invalid("authorize must be a function of the request's ASGI scope, the feed's kind and its name")
+        if (app and not path.strip("/")) or path[:1] not in ("", "/"):
+            raise Invalid("path must be where the feeds are served, such as /live")
+        origins = [allowed_origins] if isinstance(allowed_origins, str) else allowed_origins
+        self._origins = frozenset(map(web_requests.checked_origin, origins))
+        if "*" in self._origins:
+            raise Invalid("name the allowed origins: with *, any site could read feeds with your users' cookies")
+        self._fabric, self._authorize, self._app, self._path = fabric, authorize, app, path.rstrip("/") + "/"
+        self._stopping = Stopping()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, root = scope.get("path", ""), scope.get("root_path", "").rstrip("/")
+        path = path.removeprefix(root) if path.startswith(root + "/") else path
+        if not path.startswith(self._path) and self._app:
+            await self._app(scope, receive, send)
+        elif scope["type"] in ("http", "websocket"):
+            await self._serve(scope, path.removeprefix(self._path), receive, send)
+
+    async def _serve(self, scope: Scope, path: str, receive: Receive, send: Send) -> None:
+        route, slash, name = path.partition("/")
+        browser = (Sse if scope["type"] == "http" else WebSocket)(scope, receive, send)
+        if scope.get("method", "GET") != "GET":
+            await browser.refuse(405, "invalid", "use GET")
+        elif path == "seawall.js" and scope["type"] == "http":
+            await respond(send, "http", 200, _SCRIPT, web_requests.static("seawall.js"))
+        elif route not in _KINDS or not slash:
+            await browser.refuse(404, "not_found", "the routes are subscribe/TOPIC, watch/MAP and seawall.js")
+        else:
+            await self._feed(scope, browser, _KINDS[route], name)
+
+    async def _feed(self, scope: Scope, browser: Browser, kind: Kind, name: str) -> None:
+        relay = None
+        try:
+            try:
+                relay, credit = await self._relay(scope, browser, kind, name)
+                reply = await relay.open()
+            except Error as error:
+                await browser.fail(error)
+                return
+            with self._stopping.ends(relay):
+                await browser.carry(relay, reply, credit)
+        finally:
+            if relay:
+                await relay.close()
+
+    async def _relay(self, scope: Scope, browser: Browser, kind: Kind, name: str) -> tuple[Relay, bool]:
+        origin, query = header(scope, b"origin"), web_requests.read_query(scope.get("query_string", b""))
+        sent = origin, header(scope, b"host"), header(scope, b"sec-fetch-site")
+        if cause := web_requests.why_foreign(*sent, self._origins):
+            raise Denied(cause)
+        if origin.decode(errors="replace") in self._origins:
+            browser.allow(origin)
+        asked = web_requests.feed_query(query, header(scope, b"last-event-id"), scope["type"] == "websocket")
+        feed = checked_map_name(name) if kind == "map" else to_bytes(name, "a topic's name")
+        verdict = await self._ask(scope, kind, name)
+        if verdict is not True and not (verdict and isinstance(verdict, str)):
+            raise Denied(f"you may not read this {kind}")
+        if self._stopping.now:
+            raise Overloaded("the server is stopping", 1)
+        label = asked.name if verdict is True else verdict
+        limits = asked.on_slow, asked.max_lag or None, asked.max_age or None
+        durable = asked.durable if verdict is True or not asked.durable else f"{verdict}/{asked.durable}"
+        options = FeedOptions(feed, kind == "map", label, BROWSER, *limits, asked.since, None, durable)
+        session = (await self._fabric).session()
+        assert session
+        return Relay(session, options, browser.style, asked.credit), bool(asked.credit)
+
+    async def _ask(self, scope: Scope, kind: Kind, name: str) -> bool | str | None:
+        """A plain function runs on a thread, where it may use a database."""
+        authorize = self._authorize
+        is_async = inspect.iscoroutinefunction(authorize)
+        verdict = authorize(scope, kind, name) if is_async else await asyncio.to_thread(authorize, scope, kind, name)
+        return await verdict if inspect.isawaitable(verdict) else verdict

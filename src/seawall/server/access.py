@@ -1,0 +1,169 @@
+"""Who a caller is, and what it may do. Every protocol asks here, about the engine's own operations."""
+
+import hmac
+import math
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from seawall.engine import contract as ops
+from seawall.errors import Denied, Invalid
+from seawall.node.rules import Wish
+from seawall.wire import glob, tickets
+from seawall.wire.names import map_of, shown
+from seawall.wire.web_requests import BROWSER
+
+Right = Literal["read", "write", "admin"]
+
+EVERYTHING = "*"
+DEFAULT_TOKEN = "default"
+_REMEMBERED = 1024
+
+_READS_KEYS, _READS_KEY = (ops.Get, ops.Fetch), ops.Inspect
+_WRITES_KEYS = ops.Set, ops.Delete
+_WRITES_KEY = ops.Swap, ops.Increment, ops.Expire, ops.Acquire, ops.Renew, ops.Revoke
+
+
+@dataclass(frozen=True, kw_only=True)
+class Token:
+    """Each right is on the maps, topics and limiters whose names match its globs. `admin` includes the others."""
+
+    name: str
+    secret: str = field(repr=False)
+    read: tuple[str, ...] = ()
+    write: tuple[str, ...] = ()
+    admin: tuple[str, ...] = ()
+
+
+class Rights:
+    def __init__(self, token: str, allowed: dict[Right, Sequence[str]], exact: bool = False) -> None:
+        self.token = token
+        """The name of the token that they come from, if any."""
+        self.subject: str | None = None
+        """Set for a ticket."""
+        self.expires = math.inf
+        self._texts = {right: set(map(_bytes, allowed.get(right, ()))) for right in ("read", "write", "admin")}
+        self._texts["read"] |= self._texts["admin"]
+        self._texts["write"] |= self._texts["admin"]
+        self._matchers: dict[str, list[Callable[[bytes], object]]] = {
+            right: [texts.__contains__] if exact else list(map(glob.matcher, texts))
+            for right, texts in self._texts.items()
+        }
+        self._exact = exact
+        self._within: Rights | None = None
+        self._known: set[tuple[Right, bytes]] = set()
+        self.unlimited = self.covers("admin", _bytes(EVERYTHING))
+
+    def for_ticket(self, claims: tickets.Claims) -> "Rights":
+        rights = Rights(self.token, {"read": claims.read, "write": claims.write}, exact=not claims.patterns)
+        rights.subject, rights.expires, rights._within = claims.sub, claims.exp, self
+        return rights
+
+    def own(self, client: bytes) -> bytes:
+        """A client's id within its token, so that no other's holder can take its connection or its results."""
+        return sha256(b"%b\0%b" % (_bytes(self.token), client)).digest()[:16] if self.token else client
+
+    def wish(self, own: Wish) -> Wish:
+        """What a receiver says of itself, but for what a ticket says of it."""
+        if self.subject is None:
+            return replace(own, token=self.token)
+        return replace(own, token=self.token, role=BROWSER, name=self.subject or own.name)
+
+    def has(self, right: Right, name: bytes) -> bool:
+        if self.unlimited or (right, name) in self._known:
+            return True
+        if not any(matches(name) for matches in self._matchers[right]):
+            return False
+        if self._within and not self._within.has(right, name):
+            return False
+        if len(self._known) < _REMEMBERED and len(name) < 256:
+            self._known.add((right, name))
+        return True
+
+    def covers(self, right: Right, pattern: bytes) -> bool:
+        """Whether it has the right on all that the glob matches. One glob is not searched for in another."""
+        own = not self._exact and not self._texts[right].isdisjoint((b"*", pattern))
+        return own and (not self._within or self._within.covers(right, pattern))
+
+    def require(self, right: Right, name: bytes) -> None:
+        if not self.has(right, name):
+            raise Denied(f"{self._who} has no {right} right on {shown(name)}")
+
+    def require_all(self, right: Right, pattern: bytes = b"*") -> None:
+        if not self.covers(right, pattern):
+            raise Denied(f"{self._who} needs the {right} right on the pattern {shown(pattern)} for this")
+
+    def check(self, op: Any) -> None:
+        """What is not named here needs every right."""
+        if isinstance(op, _READS_KEYS):
+            self._on_maps("read", op.keys)
+        elif isinstance(op, _WRITES_KEYS):
+            self._on_maps("write", op.keys)
+        elif isinstance(op, _READS_KEY):
+            self._on_maps("read", [op.key])
+        elif isinstance(op, _WRITES_KEY):
+            self._on_maps("write", [op.key])
+        elif isinstance(op, ops.Count | ops.Scan):
+            self.require_all("read") if op.map is None else self.require("read", op.map)
+        elif isinstance(op, ops.Append | ops.SaveCursor):
+            self.require("write" if isinstance(op, ops.Append) else "read", op.topic)
+        elif isinstance(op, ops.Take):
+            self.require("write", op.limiter)
+        else:
+            self.require_all("admin")
+
+    def _on_maps(self, right: Right, keys: Iterable[bytes]) -> None:
+        for name in set(map(map_of, keys)):
+            self.require(right, name)
+
+    @property
+    def _who(self) -> str:
+        return f"the token {shown(self.token)}" if self.subject is None else "the ticket"
+
+
+class Access:
+    def __init__(self, token: str | None, tokens: Sequence[Token]) -> None:
+        every = [*tokens, Token(name=DEFAULT_TOKEN, secret=token, admin=(EVERYTHING,))] if token else tokens
+        self.needs_token = bool(every)
+        self.stranger = Rights("", {} if every else {"admin": [EVERYTHING]})
+        """The rights of whoever has given no token."""
+        self._salt = os.urandom(16)
+        self._by_digest = {
+            self._digest(_bytes(each.secret)): Rights(
+                each.name, {"read": each.read, "write": each.write, "admin": each.admin}
+            )
+            for each in every
+        }
+        secrets = (_bytes(each.secret) for each in every)
+        self._signers = {tickets.key_id(secret): secret for secret in secrets if len(secret) >= tickets.LEAST_SECRET}
+
+    def identify(self, credential: bytes) -> Rights:
+        """From a token's secret, or a ticket. A node with no tokens asks for neither, and takes any."""
+        if not self.needs_token:
+            return self.stranger
+        if rights := self._by_digest.get(self._digest(credential)):
+            return rights
+        if not tickets.looks_like_one(credential):
+            raise Denied("the token is wrong")
+        return self.identify_ticket(credential)
+
+    def identify_ticket(self, ticket: bytes) -> Rights:
+        if not self.needs_token:
+            return self.stranger
+        secret, claims = tickets.read(ticket, self._signers)
+        try:
+            return self._by_digest[self._digest(secret)].for_ticket(claims)
+        except (UnicodeError, Invalid):
+            raise Denied("the ticket is malformed: one of its names is not valid") from None
+
+    def _digest(self, secret: bytes) -> bytes:
+        """Looking one of these up takes a time that says nothing of the secret."""
+        return hmac.digest(self._salt, secret, sha256)
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")

@@ -1,0 +1,25 @@
+"""Keeps little in a socket's buffers, since what waits there is beyond any policy."""
+
+import asyncio
+import contextlib
+import socket
+
+from seawall.wire.limits import KIB
+
+UNSENT_IN_KERNEL = 128 * KIB
+
+
+def limit_writes(transport: asyncio.Transport) -> bool:
+    """Returns whether it is under TLS, which needs a limit above zero, or is never resumed."""
+    tls = transport.get_extra_info("sslcontext") is not None
+    transport.set_write_buffer_limits(*((64 * KIB, 1) if tls else (0, 0)))
+    return tls
+
+
+def fit_for_feeds(transport: asyncio.Transport) -> None:
+    sock = transport.get_extra_info("socket")
+    with contextlib.suppress(OSError, AttributeError):  # not TCP, or not on this system
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_IN_KERNEL)
+        for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 4)):
+            sock.setsockopt(socket.IPPROTO_TCP, option, value)

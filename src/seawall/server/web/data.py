@@ -1,0 +1,66 @@
+"""The routes that read and write."""
+
+from __future__ import annotations
+
+import codecs
+import math
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from seawall.engine import contract as ops
+from seawall.errors import Invalid
+from seawall.node import calls
+from seawall.server.web.messages import JSON, Refused, Response, content
+from seawall.wire.names import SYSTEM_PREFIX, map_of, prefix_of, shown
+from seawall.wire.web_events import why_not_json
+from seawall.wire.web_requests import duration
+
+if TYPE_CHECKING:
+    from seawall.server.web.site import Call
+
+_DONE = Response(204, [])
+
+
+async def get(call: Call) -> Response:
+    ((value,),) = await calls.call(call.port.node.read, ops.Get(0, [_key(call)]))
+    if value is None:
+        raise _absent(call)
+    return content(b"application/octet-stream" if why_not_json(value) else JSON, value)
+
+
+async def put(call: Call) -> Response:
+    ttl = math.ceil(1000 * duration(call.query["ttl"], "ttl")) if "ttl" in call.query else 0
+    await calls.call(call.port.node.write, ops.Set(0, [_key(call)], [_value(call)], ttl))
+    return _DONE
+
+
+async def delete(call: Call) -> Response:
+    if await calls.call(call.port.node.write, ops.Delete(0, [_key(call)])) == [0]:
+        raise _absent(call)
+    return _DONE
+
+
+async def publish(call: Call) -> Response:
+    if call.name.startswith(SYSTEM_PREFIX):
+        raise Invalid(f"only the node publishes to {shown(call.name)}")
+    (position,) = await calls.call(call.port.node.write, ops.Append(call.name, [_value(call)], [call.key or None]))
+    return content(JSON, msgspec.json.encode({"position": position.decode()}))
+
+
+def _key(call: Call) -> bytes:
+    key = prefix_of(call.name) + (call.key or b"")
+    if map_of(key) != call.name:
+        raise Invalid(f"{shown(key)} names an entry of the map {shown(map_of(key))}, and not of the default map")
+    return key
+
+
+def _value(call: Call) -> bytes:
+    body = call.request.body.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n")
+    if cause := why_not_json(body):
+        raise Invalid(f"the body must be JSON in UTF-8: {cause}")
+    return body
+
+
+def _absent(call: Call) -> Refused:
+    return Refused(404, "not_found", f"the map {shown(call.name)} has no key {shown(call.key or b'')}")

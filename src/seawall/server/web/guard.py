@@ -1,0 +1,53 @@
+"""Keeps other sites' pages out of the HTTP port, and finds who is calling."""
+
+from collections.abc import Collection
+
+from seawall.admission.refusals import Headers
+from seawall.errors import Denied, Invalid
+from seawall.server.access import Access, Rights
+from seawall.server.settings import is_loopback
+from seawall.server.web.messages import Refused, Request
+from seawall.wire.names import shown
+from seawall.wire.web_requests import checked_origin, host_name, why_foreign
+
+PREFLIGHT = [
+    (b"access-control-allow-methods", b"GET, HEAD, PUT, POST, DELETE"),
+    (b"access-control-allow-headers", b"authorization, content-type, last-event-id"),
+    (b"access-control-max-age", b"600"),
+]
+_CHALLENGE = b"www-authenticate", b"Bearer"
+
+
+class Guard:
+    def __init__(self, access: Access, origins: Collection[str]) -> None:
+        self._access, self._origins = access, frozenset(origins)
+        self._names = {host_name(origin.partition("://")[2].encode()) for origin in origins}
+
+    def check_host(self, request: Request) -> None:
+        """A site that points its own name at loopback is, to a browser, the node's own. A token stops that too."""
+        name = host_name(request.header(b"host"))
+        if name and not (self._access.needs_token or is_loopback(name) or name in self._names):
+            raise Refused(403, "denied", f"a node with no token is not reached as {shown(name)}: use localhost")
+
+    def check_origin(self, request: Request) -> Headers:
+        """Gives the headers that let an allowed page read the response."""
+        origin, fetch_site = request.header(b"origin"), request.header(b"sec-fetch-site")
+        if cause := why_foreign(origin, request.header(b"host"), fetch_site, self._origins):
+            raise Refused(403, "denied", cause)
+        try:
+            allowed = checked_origin(origin.decode(errors="replace")).encode()
+        except Invalid:
+            return []
+        return [(b"access-control-allow-origin", allowed), (b"access-control-expose-headers", b"retry-after")]
+
+    def identify(self, request: Request, query: dict[str, str]) -> Rights:
+        """A URL gets into logs and histories, so it may hold a ticket, but never a token."""
+        scheme, _, credential = request.header(b"authorization").partition(b" ")
+        try:
+            if "ticket" in query:
+                return self._access.identify_ticket(query["ticket"].encode(errors="surrogateescape"))
+            if scheme.lower() == b"bearer" or not self._access.needs_token:
+                return self._access.identify(credential.strip())
+        except Denied as error:
+            raise Refused(401, "unauthorized", str(error), _CHALLENGE) from None
+        raise Refused(401, "unauthorized", "send `Authorization: Bearer TOKEN`, or a ticket as ?ticket=", _CHALLENGE)

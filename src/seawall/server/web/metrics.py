@@ -1,0 +1,84 @@
+"""A node's figures for Prometheus. No label holds a user's text, so the number of series is fixed."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from seawall.engine.contract import ShardInfo
+from seawall.node.overview import Gauges, upper_bound
+
+CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
+
+_BOUNDS = range(6, 25, 2)  # of the buckets: from 64 µs to 17 s
+_Kind = type[CounterMetricFamily] | type[GaugeMetricFamily]
+_SINGLE: list[tuple[_Kind, str, str, Callable[[Gauges], float]]] = [
+    (CounterMetricFamily, "requests", "Keys, messages and limits asked for.", lambda w: w.counts.requests),
+    (CounterMetricFamily, "events_sent", "Events sent to receivers.", lambda w: w.counts.sent),
+    (CounterMetricFamily, "events_conflated", "Events replaced by newer ones.", lambda w: w.counts.conflated),
+    (CounterMetricFamily, "events_lost", "Events that receivers were told they lost.", lambda w: w.counts.lost),
+    (CounterMetricFamily, "receivers_cut_off", "Receivers that the node ended.", lambda w: w.counts.cut_offs),
+    (
+        GaugeMetricFamily,
+        "receiver_lag_seconds",
+        "The lag of the receiver furthest behind.",
+        lambda w: w.worst_receiver_lag,
+    ),
+    (GaugeMetricFamily, "feed_memory_bytes", "What feeds use of their budget.", lambda w: w.feed_memory),
+    (GaugeMetricFamily, "overloaded", "1 while the node's loop is late.", lambda w: w.overloaded),
+    (GaugeMetricFamily, "engine_lag_seconds", "How far the node is behind its engine.", lambda w: w.lag_seconds),
+]
+_LABELLED: list[tuple[_Kind, str, str, str, Callable[[Gauges], Mapping[str, int]]]] = [
+    (CounterMetricFamily, "refusals", "Requests and connections refused.", "cause", lambda w: w.counts.refused),
+    (GaugeMetricFamily, "receivers", "Receivers.", "state", lambda w: w.receivers),
+    (GaugeMetricFamily, "connections", "Open connections.", "protocol", lambda w: w.connections),
+]
+_TIMES: list[tuple[str, str, Callable[[Gauges], list[int]]]] = [
+    ("request_seconds", "How long the engine took, for a sample of batches.", lambda w: w.counts.request_times),
+    ("delivery_seconds", "From an event's storing to its sending to a live receiver.", lambda w: w.counts.delays),
+]
+_OF_ENGINE = {
+    "used_memory": ("memory_bytes", "Memory that the data takes."),
+    "maxmemory": ("memory_limit_bytes", "Past this, writes are refused. 0 for no limit."),
+    "log_bytes": ("log_bytes", "History and spools."),
+    "log_cap": ("log_limit_bytes", "Past this, the largest log is trimmed."),
+}
+
+
+class _Figures(Collector):
+    def __init__(self, workers: Sequence[Gauges], engine: Mapping[str, int | str], shards: Sequence[ShardInfo]) -> None:
+        self._workers, self._engine, self._shards = workers, engine, shards
+
+    def collect(self) -> Iterator[Metric]:
+        for kind, name, about, read in _SINGLE:
+            family = kind(f"seawall_{name}", about, labels=["worker"])
+            for worker in self._workers:
+                family.add_metric([str(worker.worker)], read(worker))
+            yield family
+        for kind, name, about, label, read_all in _LABELLED:
+            family = kind(f"seawall_{name}", about, labels=["worker", label])
+            for worker in self._workers:
+                for value, count in read_all(worker).items():
+                    family.add_metric([str(worker.worker), value], count)
+            yield family
+        for name, about, read_buckets in _TIMES:
+            times = HistogramMetricFamily(f"seawall_{name}", about, labels=["worker"])
+            for worker in self._workers:
+                reached = list(accumulate(read_buckets(worker)))
+                buckets = [(f"{upper_bound(at):f}", reached[at]) for at in _BOUNDS] + [("+Inf", reached[-1])]
+                times.add_metric([str(worker.worker)], buckets, None)
+            yield times
+        for key, (name, about) in _OF_ENGINE.items():
+            yield GaugeMetricFamily(f"seawall_engine_{name}", about, int(self._engine[key]))
+        troubled = sum(bool(shard.trouble) for shard in self._shards)
+        slow = sum(bool(replica.reason) for shard in self._shards for replica in shard.replicas.values())
+        yield GaugeMetricFamily("seawall_shards_in_trouble", "Shards whose calls are held up.", troubled)
+        yield GaugeMetricFamily("seawall_slow_replicas", "Replicas that lag.", slow)
+
+
+def exposition(workers: Sequence[Gauges], engine: Mapping[str, int | str], shards: Sequence[ShardInfo]) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Figures(workers, engine, shards))
+    return generate_latest(registry)

@@ -1,0 +1,45 @@
+"""The routes for operators, and the files that browsers load."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from seawall.server.web.messages import JSON, Response, content
+from seawall.wire.web_requests import static
+
+if TYPE_CHECKING:
+    from seawall.server.web.site import Call
+
+_SCRIPT = b"text/javascript; charset=utf-8"
+_POLICY = b"content-security-policy", b"default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'"
+_ANY_ORIGIN = b"access-control-allow-origin", b"*"
+
+FILES = {
+    b"/": ("dashboard.html", b"text/html; charset=utf-8", [_POLICY]),
+    b"/dashboard.css": ("dashboard.css", b"text/css; charset=utf-8", []),
+    b"/dashboard.js": ("dashboard.js", _SCRIPT, []),
+    b"/seawall.js": ("seawall.js", _SCRIPT, [_ANY_ORIGIN]),
+}
+"""They hold no data, so anyone may have them."""
+
+
+@cache
+def file(path: bytes) -> Response:
+    name, kind, headers = FILES[path]
+    return content(kind, static(name), 200, *headers)
+
+
+async def status(call: Call) -> Response:
+    return content(JSON, msgspec.json.encode(await call.port.node.overview.status()))
+
+
+async def metrics(call: Call) -> Response:
+    from seawall.server.web.metrics import CONTENT_TYPE, exposition  # its library is slow to import
+
+    node = call.port.node
+    return content(
+        CONTENT_TYPE, exposition(await node.overview.workers(), node.engine.describe(), node.engine.shards())
+    )

@@ -1,0 +1,226 @@
+"""The HTTP port's routes, and each request's way past the guard, the limits and the gate. See docs/http.md."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Awaitable, Callable
+from typing import Literal, NamedTuple
+from urllib.parse import unquote_to_bytes
+
+import msgspec
+
+from seawall.admission.lanes import Route as Lane
+from seawall.admission.readiness import Report
+from seawall.admission.refusals import PAGE, Headers, refusal
+from seawall.admission.turnstile import Turnstile
+from seawall.errors import Error, Invalid, Overloaded
+from seawall.node.meter import RateLimited
+from seawall.server.access import Right, Rights
+from seawall.server.resp.port import Port
+from seawall.server.web import data, pages, streams
+from seawall.server.web.connection import WebConnection
+from seawall.server.web.guard import PREFLIGHT, Guard
+from seawall.server.web.messages import JSON, Refused, Request, Response, content
+from seawall.wire import web_events
+from seawall.wire.names import shown
+from seawall.wire.web_requests import HEARTBEAT_EVERY, SSE_HEADERS, error_body, passes, read_query, status_of
+
+log = logging.getLogger("seawall")
+
+_EVERY_RESPONSE = [(b"x-content-type-options", b"nosniff"), (b"vary", b"origin")]
+_jitter = random.SystemRandom()
+
+
+class Call:
+    """A request, and what has been found out about it."""
+
+    __slots__ = ("answer", "connection", "headers", "key", "name", "port", "query", "request", "rights", "route")
+
+    route: "Route"
+    rights: Rights
+    query: dict[str, str]
+    name: bytes
+    """Of the map or topic."""
+    key: bytes | None
+
+    def __init__(self, request: Request, connection: WebConnection, port: Port) -> None:
+        self.request, self.connection, self.port = request, connection, port
+        self.headers: Headers = _EVERY_RESPONSE
+        self.answer: Response | None = None
+        """Set if its head alone has decided that."""
+
+
+class Route(NamedTuple):
+    right: Right
+    handle: Callable[[Call], Awaitable[Response | None]]
+
+
+ROUTES: dict[bytes, dict[bytes, Route]] = {
+    b"/maps/": {
+        b"GET": Route("read", data.get),
+        b"PUT": Route("write", data.put),
+        b"DELETE": Route("write", data.delete),
+    },
+    b"/topics/": {b"POST": Route("write", data.publish)},
+    b"/subscribe/": {b"GET": Route("read", streams.subscribe)},
+    b"/watch/": {b"GET": Route("read", streams.watch)},
+    b"/status": {b"GET": Route("admin", pages.status)},
+    b"/metrics": {b"GET": Route("admin", pages.metrics)},
+}
+"""A path that ends in a slash is followed by a name, on which the right is needed. Any other needs it on all."""
+
+
+class Site:
+    def __init__(self, port: Port, guard: Guard, report: Callable[[], Report], has_room: Callable[[], bool]) -> None:
+        self.port = port
+        self.connections: set[WebConnection] = set()
+        self.streams = 0
+        self._guard, self._report, self._has_room = guard, report, has_room
+        self._turnstile = Turnstile()
+        self._lanes = {
+            r: Lane("critical" if r.right == "admin" else "usual") for by in ROUTES.values() for r in by.values()
+        }
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._beating: list[set[WebConnection]] = [set() for _ in range(HEARTBEAT_EVERY)]
+        self._timer = asyncio.get_running_loop().call_later(1, self._beat, 0)
+
+    @property
+    def drained(self) -> bool:
+        return not self._tasks
+
+    def admit(self, request: Request, connection: WebConnection) -> Call:
+        """Judges all that can be judged before the body is read."""
+        call = Call(request, connection, self.port)
+        try:
+            call.answer = self._route(call)
+        except (Refused, Error) as error:
+            call.answer = self._refusal(call, error)
+        return call
+
+    def serve(self, call: Call) -> None:
+        if call.answer:  # not from within the parser, which has yet to say whether more follows
+            asyncio.get_running_loop().call_soon(call.connection.respond, call.answer)
+        else:
+            self._tasks.add(task := asyncio.create_task(self._serve(call)))
+            task.add_done_callback(self._tasks.discard)
+
+    def stream_opened(self, connection: WebConnection) -> None:
+        self.streams += 1
+        self._slice(connection).add(connection)
+
+    def gone(self, connection: WebConnection) -> None:
+        self.connections.discard(connection)
+        if connection.stream:
+            self.streams -= 1
+            self._slice(connection).discard(connection)
+
+    async def close(self) -> None:
+        self._timer.cancel()
+        for connection in list(self.connections):
+            if isinstance(connection.stream, streams.Browser):
+                connection.stream.end(Overloaded("the node is stopping"), quietly=True)
+            connection.finish("the node stopped")
+        for _ in range(50):
+            if any(connection.blocked for connection in self.connections):
+                await asyncio.sleep(0.01)
+        for connection in list(self.connections):
+            connection.cut_off("the node stopped")
+        while self.connections:
+            await asyncio.sleep(0)
+
+    def _route(self, call: Call) -> Response | None:
+        request = call.request
+        method, path = b"GET" if request.method == b"HEAD" else request.method, request.path
+        if path == b"/ready":
+            _allow(request.method, (b"GET", b"HEAD", b"OPTIONS"))
+            report = self._report()
+            return content(JSON, msgspec.json.encode(report._asdict()), 200 if report.ready else 503)
+        self._guard.check_host(request)
+        if path in pages.FILES:
+            _allow(method, (b"GET",))
+            return pages.file(path)
+        call.headers = call.headers + self._guard.check_origin(request)
+        start = path[: path.find(b"/", 1) + 1] or path
+        if not (routes := ROUTES.get(start)):
+            raise Refused(404, "not_found", f"there is no route {shown(path)}")
+        if method == b"OPTIONS":
+            return Response(204, PREFLIGHT)
+        _allow(method, tuple(routes))
+        call.route, call.query = routes[method], read_query(request.query)
+        call.rights = self._guard.identify(request, call.query)
+        if start.endswith(b"/"):
+            _read_names(call, start, path[len(start) :])
+            call.rights.require(call.route.right, call.name)
+        else:
+            call.rights.require_all(call.route.right)
+        if self.port.rations and call.route.right != "admin":
+            self.port.rations.take(request.address, call.rights.token)
+        return None
+
+    async def _serve(self, call: Call) -> None:
+        turnstile, lane, permit = self._turnstile, self._lanes[call.route], None
+        try:
+            if self.port.stopping:
+                raise Overloaded("the node is stopping", 1)
+            permit = turnstile.enter(lane) or await turnstile.wait(turnstile.join(lane, False)[0])
+            if not permit:
+                raise Overloaded("the node is very busy", turnstile.gate.pressure)
+            if call.route.right != "admin" and not self._has_room():
+                raise Overloaded("the node has as many connections as it can take", 1)
+            response = await call.route.handle(call) if call.connection.open else None
+        except (Refused, Error) as error:
+            response = self._refusal(call, error)
+        except Exception:
+            log.exception("a request failed")
+            response = content(JSON, error_body("error", "the node failed on this request: see its log"), 500)
+        finally:
+            if permit:
+                turnstile.leave(permit)
+        if response:
+            call.connection.respond(response)
+
+    def _refusal(self, call: Call, error: Refused | Error) -> Response:
+        meter, request = self.port.node.meter, call.request
+        if isinstance(error, Refused):
+            meter.refused["denied"] += error.response.status in (401, 403)
+            return error.response
+        meter.failed(error)
+        accepts = request.header(b"accept")
+        if passes(error) and b"text/event-stream" in accepts:
+            body = web_events.sse_later(error)
+            return Response(200, [*SSE_HEADERS, (b"content-length", b"%d" % len(body))], body)
+        if isinstance(error, Overloaded):
+            status: Literal[429, 503] = 429 if isinstance(error, RateLimited) else 503
+            page = PAGE if b"text/html" in accepts else None
+            return Response(*refusal(status, error.retry_after, page, request.method == b"GET", _jitter))
+        return content(JSON, error_body(error.code.lower(), str(error)), status_of(error))
+
+    def _slice(self, connection: WebConnection) -> set[WebConnection]:
+        return self._beating[hash(connection.address) % HEARTBEAT_EVERY]
+
+    def _beat(self, turn: int) -> None:
+        """One timer serves all streams, a share of them each second."""
+        self._timer = asyncio.get_running_loop().call_later(1, self._beat, (turn + 1) % HEARTBEAT_EVERY)
+        for connection in list(self._beating[turn]):
+            if connection.stream and connection.open and not connection.blocked:
+                connection.stream.beat()
+
+
+def _allow(method: bytes, allowed: tuple[bytes, ...]) -> None:
+    if method not in allowed:
+        raise Refused(405, "invalid", f"use {b' or '.join(allowed).decode()}", (b"allow", b", ".join(allowed)))
+
+
+def _read_names(call: Call, start: bytes, rest: bytes) -> None:
+    """A browser takes the keys `.` and `..` out of a path, however they are written, so the query may hold the key."""
+    call.key = call.query["key"].encode(errors="surrogateescape") if "key" in call.query else None
+    if start == b"/maps/":
+        rest, slash, key = rest.partition(b"/")
+        if call.key is None and not slash:
+            raise Invalid("name a key, as in /maps/MAP/KEY")
+        if call.key is not None and key:
+            raise Invalid("the key is in both the path and the query")
+        call.key = unquote_to_bytes(key) if call.key is None else call.key
+    call.name = unquote_to_bytes(rest)
+    if start in (b"/maps/", b"/watch/") and b":" in call.name:
+        raise Invalid(f"a map's name has no colon, and {shown(call.name)} has")

@@ -1,0 +1,195 @@
+"""A browser's feed, as SSE or over a WebSocket. Either is an ordinary receiver, alone on its connection."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import time
+from typing import TYPE_CHECKING
+
+from websockets import Headers, Request
+from websockets.frames import Frame, Opcode
+from websockets.protocol import State
+from websockets.server import ServerProtocol
+
+from seawall.engine import contract as ops
+from seawall.errors import Denied, Error, Invalid
+from seawall.feeds.window import Window
+from seawall.node.node import Node, Start
+from seawall.node.rules import Wish
+from seawall.node.subscription import Caller, Subscription
+from seawall.server.web.connection import WebConnection
+from seawall.server.web.messages import Refused, Response, head
+from seawall.wire import web_events, web_requests
+from seawall.wire.names import format_position, parse_position
+from seawall.wire.web_events import Style, WebFraming
+from seawall.wire.web_requests import BROWSER, SSE_HEADERS, FeedQuery
+
+if TYPE_CHECKING:
+    from seawall.server.web.site import Call
+
+SILENT_BEATS = 4
+
+_quiet = logging.Logger("seawall.websocket", logging.CRITICAL)  # the library would log URLs, and so tickets
+
+
+async def subscribe(call: Call) -> Response | None:
+    return await _open(call, (ops.TOPICS, call.name))
+
+
+async def watch(call: Call) -> Response | None:
+    return await _open(call, (0, call.name))
+
+
+async def _open(call: Call, log: ops.LogId) -> Response | None:
+    request, node = call.request, call.port.node
+    if request.method == b"HEAD":
+        return Response(200, SSE_HEADERS)
+    asked = web_requests.feed_query(call.query, request.header(b"last-event-id"), request.upgrades)
+    browser = WebSocket(call) if request.upgrades else Browser(call)
+    wish = call.rights.wish(
+        Wish(name=asked.name, role=BROWSER, on_slow=asked.on_slow, max_lag=asked.max_lag, max_age=asked.max_age)
+    )
+    since, durable = (text.encode(errors="surrogateescape") if text else None for text in (asked.since, asked.durable))
+    start = await node.prepare(log, wish, since, durable, 0, ops.TIMEOUT)
+    if call.connection.open:
+        browser.attach(node, start, wish, asked, call.rights.expires)
+    return None
+
+
+class Browser:
+    """By itself, it speaks SSE."""
+
+    __slots__ = ("_connection", "_expiry", "_greeting", "_receiver")
+    style: Style = "sse"
+
+    def __init__(self, call: Call) -> None:
+        self._connection: WebConnection = call.connection
+        self._greeting = head(200, [*SSE_HEADERS, *call.headers, (b"connection", b"close")])
+        self._receiver: Subscription | None = None
+        self._expiry: asyncio.TimerHandle | None = None
+
+    def attach(self, node: Node, start: Start, wish: Wish, asked: FeedQuery, expires: float) -> None:
+        feed, connection = start.feed, self._connection
+        position = None
+        if start.afresh is None:
+            position = format_position(feed.source.epoch, (start.mark or feed.head).number).decode()
+        link = connection.become_stream(self, self._greeting + self._opening(position, start, asked))
+        self._greeting = b""
+        framing = WebFraming(self.style, feed.is_map, feed.source.epoch, tells_state=bool(asked.credit))
+        window = Window(min(asked.credit, start.terms.max_lag or asked.credit)) if asked.credit else None
+        self._receiver = node.attach(
+            start, Caller(link, connection.address, self._gone), wish, framing, framing, window
+        )
+        if start.durable is not None:
+            node.durables.hold(self._receiver, start.durable)
+        if expires < math.inf:
+            expired = Denied("the ticket has expired")
+            self._expiry = asyncio.get_running_loop().call_later(expires - time.time(), self.end, expired)
+
+    def received(self, data: bytes) -> None:
+        """SSE goes one way."""
+
+    def beat(self) -> None:
+        self._connection.send([web_events.SSE_HEARTBEAT])
+
+    def closed(self, reason: str) -> None:
+        if self._expiry:
+            self._expiry.cancel()
+        if self._receiver:
+            self._receiver.close(reason)
+
+    def end(self, error: Error, quietly: bool = False) -> None:
+        """`quietly` is for when reconnecting is all there is to do."""
+        if not quietly:
+            self._connection.send([web_events.framed(self.style, web_events.error_event(error))])
+        self._hang_up(str(error), web_requests.passes(error))
+
+    def _opening(self, position: str | None, start: Start, asked: FeedQuery) -> bytes:
+        return web_events.sse_start(position)
+
+    def _hang_up(self, reason: str, may_return: bool) -> None:
+        self._connection.finish(reason)
+
+    def _gone(self, receiver: Subscription) -> None:
+        """It is told why just after this."""
+        self._receiver = None
+        asyncio.get_running_loop().call_soon(self._hang_up, receiver.health.reason, True)
+
+
+class WebSocket(Browser):
+    __slots__ = ("_node", "_protocol", "_quiet_beats")
+    style = "websocket"
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        headers = Headers()
+        for name, value in call.request.headers.items():
+            if name in (b"connection", b"upgrade", b"sec-websocket-key", b"sec-websocket-version"):
+                headers[name.decode()] = value.decode("ascii", "backslashreplace")
+        answer = (handshake := ServerProtocol(logger=_quiet)).accept(Request("/", headers))
+        if answer.status_code != 101:
+            raise Refused(400, "invalid", f"this is no WebSocket handshake: {handshake.handshake_exc}")
+        self._greeting, self._node, self._quiet_beats = answer.serialize(), call.port.node, 0
+        self._protocol = ServerProtocol(state=State.OPEN, max_size=web_requests.MAX_CLIENT_MESSAGE, logger=_quiet)
+
+    def received(self, data: bytes) -> None:
+        if not self._connection.open:
+            return
+        self._quiet_beats = 0
+        self._protocol.receive_data(data)
+        try:
+            for frame in self._protocol.events_received():
+                if isinstance(frame, Frame) and frame.opcode in (Opcode.TEXT, Opcode.BINARY, Opcode.CONT):
+                    self._told(web_requests.client_message(bytes(frame.data)))
+        except Invalid as error:
+            self.end(error)
+        self._flush()
+
+    def beat(self) -> None:
+        """A page cannot see a ping frame, so one that grants credit is also sent an event."""
+        self._quiet_beats += 1
+        if self._quiet_beats > SILENT_BEATS:
+            self._connection.cut_off(f"it answered no ping for {SILENT_BEATS * web_requests.HEARTBEAT_EVERY} s")
+            return
+        self._protocol.send_ping(b"")
+        self._flush()
+        if self._receiver and self._receiver.window:
+            self._connection.send([web_events.text_frame(web_events.PING)])
+
+    def _told(self, message: web_requests.ClientMessage) -> None:
+        if not (receiver := self._receiver):
+            return
+        if message.taken is not None:
+            if not receiver.window:
+                raise Invalid("open the feed with ?credit= to grant credit")
+            receiver.grant(message.taken, min(message.window, receiver.terms.max_lag or message.window), 0)
+        if message.ack is not None:
+            if receiver.durable is None:
+                raise Invalid("only a durable receiver has a position to store")
+            self._store(receiver, receiver.durable, parse_position(message.ack.encode(errors="replace"))[1])
+
+    def _store(self, receiver: Subscription, name: bytes, number: int) -> None:
+        if number > receiver.mark.number:
+            raise Invalid("that position has not been sent yet")
+        self._node.durables.save_soon(receiver, name, number)
+
+    def _opening(self, position: str | None, start: Start, asked: FeedQuery) -> bytes:
+        if not asked.credit:
+            return b""
+        return web_events.text_frame(web_events.opening(position, start.terms.policy, start.terms.max_lag))
+
+    def _hang_up(self, reason: str, may_return: bool) -> None:
+        if self._protocol.state is State.OPEN:
+            self._protocol.send_close(web_requests.CLOSE_FOR_NOW if may_return else web_requests.CLOSE_FOR_GOOD)
+        self._flush()
+        self._connection.finish(reason)
+
+    def _flush(self) -> None:
+        """A caller that pings and does not read is sent no pile of pongs."""
+        writes, is_open = self._protocol.data_to_send(), self._protocol.state is State.OPEN
+        if writes and not (is_open and self._connection.blocked):
+            self._connection.send(writes)
+        if self._protocol.close_expected() and b"" in writes:
+            self._connection.finish("it closed its WebSocket")

@@ -1,0 +1,164 @@
+"""What a browser asks for, and what it is told when it may not: the same on a node and in an application."""
+
+import re
+from collections.abc import Collection
+from importlib.resources import files
+from typing import get_args
+from urllib.parse import parse_qsl, urlsplit
+
+import msgspec
+from msgspec import Struct
+
+from seawall import errors
+from seawall.errors import Invalid
+from seawall.events import Policy
+from seawall.wire.limits import MAX_LABEL, MAX_WINDOW
+from seawall.wire.names import NO_POSITION, parse_position, shown
+from seawall.wire.quantities import parse_duration
+
+Headers = list[tuple[bytes, bytes]]
+
+BROWSER = "browser"
+"""The role of every receiver that comes by HTTP, or with a ticket."""
+
+MAX_QUERY_FIELDS = 32
+MAX_CLIENT_MESSAGE = 1024
+HEARTBEAT_EVERY = 15
+SSE_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-store, no-transform"),
+    (b"x-accel-buffering", b"no"),
+]
+CLOSE_FOR_GOOD, CLOSE_FOR_NOW = 1008, 1013
+
+_FEED_OPTIONS = ("name", "on_slow", "max_lag", "max_age", "since", "durable", "credit")
+_ORIGIN = re.compile(r"https?://(\[[0-9a-f:.]+]|[a-z0-9._-]+)(:\d{1,5})?")
+_STATUSES: dict[type[errors.Error], int] = {
+    errors.Invalid: 400,
+    errors.Denied: 403,
+    errors.TakenOver: 409,
+    errors.Overloaded: 503,
+    errors.Unavailable: 503,
+    errors.Closed: 503,
+    errors.TooSlow: 503,
+    errors.OutcomeUnknown: 504,
+    errors.Full: 507,
+}
+
+
+class FeedQuery(Struct, frozen=True):
+    name: str
+    on_slow: Policy | None
+    max_lag: int
+    max_age: float
+    since: str | None
+    durable: str | None
+    credit: int | None
+
+
+class ClientMessage(Struct, forbid_unknown_fields=True):
+    """Over a WebSocket."""
+
+    taken: int | None = None
+    window: int = 0
+    ack: str | None = None
+
+
+def read_query(query: bytes) -> dict[str, str]:
+    try:
+        text = query.decode(errors="surrogateescape")
+        return dict(parse_qsl(text, True, errors="surrogateescape", max_num_fields=MAX_QUERY_FIELDS))
+    except ValueError:
+        raise Invalid(f"a query may have {MAX_QUERY_FIELDS} fields") from None
+
+
+def feed_query(query: dict[str, str], last_event_id: bytes, websocket: bool) -> FeedQuery:
+    name, on_slow, max_lag, max_age, since, durable, credit = map(query.get, _FEED_OPTIONS)
+    if on_slow is not None and on_slow not in get_args(Policy):
+        raise Invalid(f"on_slow={shown(on_slow)} is not a policy: choose one of {', '.join(get_args(Policy))}")
+    if any(len((label or "").encode(errors="surrogateescape")) > MAX_LABEL for label in (name, durable)):
+        raise Invalid(f"name and durable may have {MAX_LABEL} bytes")
+    if credit is not None and not websocket:
+        raise Invalid("credit needs a WebSocket, on which to grant more")
+    if since := last_event_id.decode(errors="surrogateescape") or since:
+        parse_position(since.encode(errors="surrogateescape"))
+    return FeedQuery(
+        name or "",
+        on_slow,  # type: ignore[arg-type]
+        0 if max_lag is None else _count(max_lag, "max_lag", 10**15),
+        0 if max_age is None else duration(max_age, "max_age"),
+        None if since in ("", NO_POSITION) else since,
+        durable or None,
+        None if credit is None else _count(credit, "credit", MAX_WINDOW),
+    )
+
+
+def duration(text: str, what: str) -> float:
+    try:
+        if 0.001 <= (seconds := parse_duration(text)) <= 3650 * 86400:
+            return seconds
+    except Invalid:
+        pass
+    raise Invalid(f"{what} must be a time from 1ms to 3650d, such as 30s, and not {shown(text)}")
+
+
+def client_message(payload: bytes | str) -> ClientMessage:
+    try:
+        if (
+            len(payload) <= MAX_CLIENT_MESSAGE
+            and (found := msgspec.json.decode(payload, type=ClientMessage)).window >= 0
+        ):
+            return found
+    except (ValueError, msgspec.DecodeError):
+        pass
+    raise Invalid('a feed takes only {"taken": N, "window": N} and {"ack": POSITION}')
+
+
+def status_of(error: errors.Error) -> int:
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+
+
+def passes(error: errors.Error) -> bool:
+    """Whether to ask again later."""
+    return status_of(error) >= 500
+
+
+def error_body(code: str, message: str) -> bytes:
+    return msgspec.json.encode({"error": code, "message": message.encode(errors="backslashreplace").decode()})
+
+
+def checked_origin(text: str) -> str:
+    """As a browser writes it."""
+    origin = text.strip().lower().removesuffix("/")
+    if origin != "*" and not _ORIGIN.fullmatch(origin):
+        raise Invalid(f"{shown(text)} is not an origin: write it like https://example.com or http://localhost:3000")
+    return origin.removesuffix(":443" if origin.startswith("https") else ":80")
+
+
+def why_foreign(origin: bytes, host: bytes, fetch_site: bytes, allowed: Collection[str]) -> str | None:
+    """Whether a page of another site made the request. Programs send none of these headers but `Host`."""
+    named = origin.decode(errors="replace").lower()
+    if "*" in allowed or named in allowed or fetch_site == b"same-origin":
+        return None
+    if origin and (fetch_site or named.partition("://")[2] != host.decode(errors="replace").lower()):
+        return f"pages of {shown(named)} are not allowed here: add it to allowed_origins"
+    if fetch_site in (b"cross-site", b"same-site"):
+        return "pages of other sites are not allowed here"
+    return None
+
+
+def host_name(host: bytes) -> str:
+    try:
+        return urlsplit(f"//{host.decode()}").hostname or ""
+    except ValueError:
+        return "?"
+
+
+def static(name: str) -> bytes:
+    return (files("seawall") / "static" / name).read_bytes()
+
+
+def _count(text: str, what: str, most: int) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 20 and 0 < int(text) <= most):
+        raise Invalid(f"{what} must be a whole number from 1 to {most:,}, and not {shown(text)}")
+    return int(text)
