@@ -15,7 +15,7 @@ TOPIC = "t"
 
 def run(server: Server, protocol: str, **options: float) -> Figures:
     """main.c explains the options."""
-    command = [f"{_build().name}/generator", protocol, f"port={server.port}"]
+    command = [f"{_build().name}/generator", protocol, f"port={server.port}", f"pid={server.pid}"]
     command += [f"{name}={value}" for name, value in options.items()]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=180).stdout)
 

@@ -1,6 +1,6 @@
 /* Pub/sub load: one publisher and many receivers. Prints one line of JSON.
  *
- *   generator resp|nats|native port=N [OPTION=N]...
+ *   generator resp|nats|native|websocket|sse port=N [OPTION=N]...
  *
  *   readers   receivers that keep up
  *   stalled   further receivers, which read nothing until the publisher is done, and then all that they can
@@ -11,6 +11,9 @@
  *   backlog   messages published before the readers join. The stalled then read while the publisher goes on,
  *             and it stops once they have caught up
  *   publisher_port  if set, the publisher connects there
+ *   json      if set, payloads are JSON. So it is for websocket and sse, whose publisher speaks RESP. They answer no
+ *             ping, so a run must be short
+ *   pid       the server's, to report how much of a core it used
  *
  * Every receiver counts its messages. The stalled and a sample of the readers check each one's number, and the rest
  * check the first of each read. Latency counts from the time a message was due, so a server that holds the publisher
@@ -40,7 +43,8 @@ struct receiver {
 };
 
 static enum protocol protocol, publishing;
-static long port, publisher_port, readers = 1, stalled, rate, window = 2000, seconds = 3, size = 100, keys, backlog;
+static long port, publisher_port, pid;
+static long readers = 1, stalled, rate, window = 2000, seconds = 3, size = 100, keys, backlog;
 
 static struct receiver *all; /* the readers, and then the stalled */
 static int poller, publisher;
@@ -53,6 +57,12 @@ static int64_t now(void) {
     struct timespec t;
     clock_gettime(CLOCK_MONOTONIC, &t);
     return t.tv_sec * SECOND + t.tv_nsec;
+}
+
+static double server_cpu_seconds(void) {
+    clockid_t clock;
+    struct timespec t;
+    return pid && !clock_getcpuclockid(pid, &clock) && !clock_gettime(clock, &t) ? t.tv_sec + t.tv_nsec / 1e9 : 0;
 }
 
 static void grant(struct receiver *r, int64_t t) {
@@ -84,8 +94,9 @@ static long receive(struct receiver *r) {
     char *end = in + r->carried + n;
     long before = r->next;
     int64_t t = r->timed ? now() : 0;
+    int mark = json ? JSON_MARK : MARK;
     r->carried = 0;
-    for (char *p = in; (p = memchr(p, MARK, end - p)); p++, r->next++) {
+    for (char *p = in; (p = memchr(p, mark, end - p)); p++, r->next++) {
         if (!r->checked && r->next > before) continue;
         if (end - p < HEADER) {
             memcpy(r->carry, p, r->carried = end - p);
@@ -183,24 +194,30 @@ static double percentile_ms(double p) {
 }
 
 static int parse(int argc, char **argv) {
-    const char *protocols[] = {[RESP] = "resp", [NATS] = "nats", [NATIVE] = "native"};
+    const char *protocols[] = {[RESP] = "resp", [NATS] = "nats", [NATIVE] = "native",
+                               [WEBSOCKET] = "websocket", [SSE] = "sse"};
     const char *formats[] = {"port=%ld",    "readers=%ld", "stalled=%ld", "rate=%ld",   "window=%ld",
-                             "seconds=%ld", "size=%ld",    "keys=%ld",    "backlog=%ld", "publisher_port=%ld"};
-    long *values[] = {&port, &readers, &stalled, &rate, &window, &seconds, &size, &keys, &backlog, &publisher_port};
+                             "seconds=%ld", "size=%ld",    "keys=%ld",    "backlog=%ld", "publisher_port=%ld",
+                             "json=%ld",    "pid=%ld"};
+    long *values[] = {&port, &readers, &stalled, &rate, &window, &seconds, &size, &keys, &backlog, &publisher_port,
+                      &json, &pid};
     int understood = 1;
-    for (int p = RESP; p <= NATIVE && argc > 1; p++)
+    for (int p = RESP; p <= SSE && argc > 1; p++)
         if (!strcmp(argv[1], protocols[p])) protocol = p, understood++;
     for (int i = 2; i < argc; i++)
         for (size_t k = 0; k < sizeof values / sizeof *values; k++)
             understood += sscanf(argv[i], formats[k], values[k]) == 1 && *values[k] >= 0;
-    publishing = protocol == NATIVE && !keys ? RESP : protocol;
+    int web = protocol == WEBSOCKET || protocol == SSE;
+    publishing = web || (protocol == NATIVE && !keys) ? RESP : protocol;
+    json |= web;
+    if (json && (size < MIN_JSON || size > MAX_JSON || protocol == NATIVE)) return 0;
     return understood == argc && port && readers && size >= HEADER && size <= 65536 &&
            (!keys || protocol == NATIVE) && (!backlog || publishing == RESP);
 }
 
 int main(int argc, char **argv) {
     if (!parse(argc, argv)) {
-        fputs("usage: generator resp|nats|native port=N [OPTION=N]...; main.c lists the options\n", stderr);
+        fputs("usage: generator PROTOCOL port=N [OPTION=N]...; main.c lists the protocols and options\n", stderr);
         return 2;
     }
     signal(SIGPIPE, SIG_IGN);
@@ -214,8 +231,10 @@ int main(int argc, char **argv) {
     for (long i = 0; i < readers; i++) subscribe(all + i, i % stride == 0, i % stride == 0);
     listen_to(all, backlog ? readers + stalled : readers);
 
+    double cpu_before = server_cpu_seconds();
     start = now();
     double published_for = (publish_to_readers() - start) / 1e9, elapsed = (now() - start) / 1e9;
+    double busy = (server_cpu_seconds() - cpu_before) / elapsed;
     long lost = missing(all, readers);
 
     for (long i = 0; i < readers; i++) hang_up(all + i);
@@ -224,8 +243,8 @@ int main(int argc, char **argv) {
 
     qsort(samples, sample_count, sizeof *samples, ascending);
     printf("{\"sent\": %ld, \"seconds\": %.3f, \"deliveries/s\": %.0f, \"p99 ms\": %.3f, \"worst ms\": %.3f, "
-           "\"missing\": %ld, \"misordered\": %ld, \"missing for stalled\": %ld}\n",
+           "\"missing\": %ld, \"misordered\": %ld, \"missing for stalled\": %ld, \"server busy\": %.2f}\n",
            sent, published_for, ((sent - backlog) * readers - lost) / elapsed, percentile_ms(.99), percentile_ms(1),
-           lost, misordered, missing(all + readers, stalled));
+           lost, misordered, missing(all + readers, stalled), busy);
     return 0;
 }

@@ -11,6 +11,13 @@
 
 enum { LINE = 256 };
 
+#define GET "GET /subscribe/t HTTP/1.1\r\nHost: 127.0.0.1\r\n"
+#define UPGRADE \
+    "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n" \
+    "Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n"
+
+long json;
+
 void die(const char *what) {
     perror(what);
     exit(2);
@@ -72,6 +79,8 @@ int open_receiver(enum protocol protocol, int port) {
     if (protocol == NATS) say(fd, "SUB t 1\r\nPING\r\n"), expect(fd, "PONG");
     if (protocol == RESP) command(fd, "SUBSCRIBE t"), expect(fd, ":1\r\n");
     if (protocol == NATIVE) command(fd, subscribe), expect(fd, "claim");
+    if (protocol == WEBSOCKET) say(fd, GET UPGRADE "\r\n"), expect(fd, "HTTP/1.1 101");
+    if (protocol == SSE) say(fd, GET "Accept: text/event-stream\r\n\r\n"), expect(fd, "retry:");
     fcntl(fd, F_SETFL, O_NONBLOCK);
     return fd;
 }
@@ -91,8 +100,10 @@ void send_credit(int fd, long taken) {
 
 static char *put_payload(char *at, int size, int64_t due, long number) {
     memset(at, 'x', size);
-    sprintf(at, "%c%016llx %08lx", MARK, (long long)due, number);
-    at[HEADER - 1] = ' ';
+    char *header = json ? at + 1 : at;
+    sprintf(header, "%c%016llx %08lx", json ? JSON_MARK : MARK, (long long)due, number);
+    header[HEADER - 1] = ' ';
+    if (json) at[0] = at[size - 1] = '"';
     return mempcpy(at + size, "\r\n", 2);
 }
 

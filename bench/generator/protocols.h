@@ -2,11 +2,17 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum protocol { RESP, NATS, NATIVE };
+enum protocol { RESP, NATS, NATIVE, WEBSOCKET, SSE };
 
 /* A payload opens with MARK, the time it was due in hex, a space, its number in hex, a space.
  * No protocol's framing holds MARK, so counting it counts messages. */
 enum { MARK = 1, NUMBER_AT = 18, HEADER = 27 };
+
+/* If `json` is set, a payload is a JSON string, and JSON_MARK follows its opening quote. Within these sizes, no byte
+ * of a WebSocket frame's length can be taken for JSON_MARK. */
+extern long json;
+enum { JSON_MARK = '^', MIN_JSON = 100, MAX_JSON = 200 };
+
 enum { CREDIT_WINDOW = 65536, MAX_FRAMING = 128 };
 
 void die(const char *what);

@@ -18,10 +18,12 @@ from bench.scenarios import (
     spool,
     stalled_mix,
     valkey,
+    web,
 )
 
 SCENARIOS = [
     *fanout.SCENARIOS,
+    *web.SCENARIOS,
     *commands.SCENARIOS,
     client.SCENARIO,
     spool.SCENARIO,
