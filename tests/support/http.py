@@ -1,12 +1,41 @@
 import contextlib
+import json
 from http.client import HTTPConnection
+
+from websockets.sync.client import connect
 
 from tests.support.waiting import PATIENCE
 
 
-def get(port, path, method="GET"):
-    """The status and the body."""
+@contextlib.contextmanager
+def opened(port, method, path, body=None, **headers):
+    """The response, unread. Underscores in headers' names stand for hyphens."""
     with contextlib.closing(HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
-        connection.request(method, path)
-        response = connection.getresponse()
+        connection.request(method, path, body, {name.replace("_", "-"): value for name, value in headers.items()})
+        with connection.getresponse() as response:
+            yield response
+
+
+def get(port, path, method="GET", body=None, **headers):
+    """The status and the body."""
+    with opened(port, method, path, body, **headers) as response:
         return response.status, response.read()
+
+
+def events(response, count):
+    """The next events of an SSE response."""
+    found = []
+    while len(found) < count:
+        assert (line := response.readline()), f"the stream ended after {found}"
+        if line.startswith(b"data: "):
+            found.append(json.loads(line[6:]))
+    return found
+
+
+def websocket(port, path, **options):
+    return connect(f"ws://127.0.0.1:{port}{path}", proxy=None, open_timeout=PATIENCE, **options)
+
+
+def told(socket, count):
+    """The next events of a WebSocket."""
+    return [json.loads(socket.recv(PATIENCE)) for _ in range(count)]

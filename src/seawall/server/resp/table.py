@@ -43,7 +43,7 @@ def _help(session: RedisSession, command: Command) -> None:
 _SUBSCRIBING = Trait.ALONE | Trait.WHILE_SUBSCRIBED | Trait.NOT_IN_MULTI
 _ENDING = Trait.ALONE | Trait.BEFORE_AUTH | Trait.WHILE_SUBSCRIBED | Trait.NOT_QUEUED
 
-_SPECS = [
+SPECS = [
     Spec("hello", -1, control.hello, Trait.ALONE | Trait.BEFORE_AUTH | Trait.NOT_IN_MULTI),
     Spec("auth", -2, control.auth, Trait.BEFORE_AUTH),
     Spec("ping", -1, control.ping, Trait.WHILE_SUBSCRIBED),
@@ -97,7 +97,7 @@ _SPECS = [
     Spec("pubsub|help", 2, _help),
     Spec("sw.hello", 5, native.hello, Trait.ALONE | Trait.NOT_IN_MULTI),
 ]
-_BY_NAME = {spec.name.encode(): spec for spec in _SPECS}
+_BY_NAME = {spec.name.encode(): spec for spec in SPECS}
 
 RUNS: dict[bytes, tuple[int, Callable[[RedisSession, list[Command]], bool]]] = {
     spelling: entry

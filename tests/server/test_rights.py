@@ -1,0 +1,186 @@
+"""Every route and command, with every kind of right."""
+
+import itertools
+
+import pytest
+from websockets.exceptions import InvalidStatus
+
+import seawall
+from seawall.server.resp import native_requests, native_waits, table
+from seawall.server.web.site import ROUTES
+from tests.support.http import opened, websocket
+from tests.support.processes import NodeProcess
+from tests.support.raw import Raw
+
+TOKENS = {
+    "none": {},
+    "elsewhere": {"admin": "other*"},
+    "reader": {"read": "shop*"},
+    "writer": {"write": "shop*"},
+    "both": {"read": "shop*", "write": "shop*"},
+    "owner": {"admin": "shop*"},
+    "reader-of-all": {"read": "*"},
+    "writer-of-all": {"write": "*"},
+    "root": {"admin": "*"},
+}
+
+
+def secret(name):
+    return name.ljust(40, "x")
+
+
+def ticket(token, **rights):
+    return seawall.ticket(secret(token), ttl=3600, **rights)
+
+
+CALLERS = {
+    "none": (secret("none"), set()),
+    "elsewhere": (secret("elsewhere"), set()),
+    "reader": (secret("reader"), {"read"}),
+    "writer": (secret("writer"), {"write"}),
+    "both": (secret("both"), {"read", "write", "read write"}),
+    "owner": (secret("owner"), {"read", "write", "read write", "admin"}),
+    "reader-of-all": (secret("reader-of-all"), {"read", "read all"}),
+    "writer-of-all": (secret("writer-of-all"), {"write"}),
+    "root": (secret("root"), {"read", "write", "read write", "admin", "read all", "admin all"}),
+    "a ticket to read": (ticket("root", read="shop"), {"read"}),
+    "a ticket to write": (ticket("root", write="shop"), {"write"}),
+    "a ticket with a pattern": (ticket("root", read="sh*", patterns=True), {"read"}),
+    "a ticket whose name looks like a pattern": (ticket("root", read="*", write="sh*"), set()),
+    "a ticket for more than its token has": (ticket("reader", read="*", write="*", patterns=True), {"read"}),
+}
+"""Each one's credential, and the needs below that it meets."""
+
+REDIS = {
+    "read": "GET shop:k, MGET shop:k shop:j, EXISTS shop:k, TYPE shop:k, TTL shop:k, PTTL shop:k, SUBSCRIBE shop, "
+    "PUBSUB NUMSUB shop",
+    "write": "SET shop:k 1, SETNX shop:k 1, SETEX shop:k 9 1, PSETEX shop:k 9000 1, MSET shop:k 1, DEL shop:k, "
+    "UNLINK shop:k, INCR shop:n, DECR shop:n, INCRBY shop:n 2, DECRBY shop:n 2, EXPIRE shop:k 9, PEXPIRE shop:k 9000, "
+    "PERSIST shop:k, PUBLISH shop 1",
+    "read write": "GETDEL shop:k, SET shop:k 1 GET",
+    "read all": "KEYS *, SCAN 0, DBSIZE, PSUBSCRIBE *, PUBSUB NUMPAT, MGET shop:k secret:k",
+    "admin all": "FLUSHDB, FLUSHALL",
+    "": "HELLO 3, PING, ECHO a, INFO, QUIT, RESET, SELECT 1, CLIENT ID, CLIENT SETNAME a, CLIENT GETNAME, "
+    "CLIENT SETINFO lib-name a, CLIENT HELP, MULTI, EXEC, DISCARD, UNSUBSCRIBE, PUNSUBSCRIBE, PUBSUB CHANNELS, "
+    "PUBSUB HELP",
+}
+NATIVE = {
+    "read": "GET shop:k, ENTRY shop:k, FETCH shop 0 k, SCAN shop 0, KEYS 0 shop, COUNT shop, SUBSCRIBE shop, "
+    "WATCH shop, CHANGES shop none 0 0, AWAIT shop:k 1, ACK shop d 1 1.1-0",
+    "write": "SET 0 shop:k 1, SWAP shop:k 0 0 1, DEL shop:k, INCR shop:n 1, ACQUIRE shop:l 0 1, RENEW shop:l 1 1, "
+    "REVOKE shop:l, PUBLISH shop k 1, TAKE shop me 1 100",
+    "admin": "FORGET shop d",
+    "read all": "KEYS 0, COUNT",
+    "admin all": "RECEIVERS a 0, DURABLES, TRAFFIC",
+    "": "PAUSE 1, RESUME 1",
+}
+HTTP = {
+    "read": "GET /maps/shop/k, HEAD /maps/shop/k, GET /subscribe/shop, GET /watch/shop, WS /subscribe/shop, "
+    "WS /watch/shop",
+    "write": "PUT /maps/shop/k, DELETE /maps/shop/k, POST /topics/shop",
+    "admin all": "GET /status, GET /metrics",
+}
+
+
+def rows(cases):
+    return [(need, request) for need, requests in cases.items() for request in requests.split(", ")]
+
+
+def refused_by(cases, has):
+    return {request for need, request in rows(cases) if need and need not in has}
+
+
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory):
+    config = "".join(
+        f'[[tokens]]\nname = "{name}"\nsecret = "{secret(name)}"\n' + "".join(f'{r} = "{on}"\n' for r, on in by.items())
+        for name, by in TOKENS.items()
+    )
+    node = NodeProcess(tmp_path_factory.mktemp("guarded"), "--log-level", "debug", config=config).start()
+    yield node
+    node.kill()
+    assert "Traceback" not in node.log and "xxxxxxxx" not in node.log and "eyJ" not in node.log
+
+
+def redis_reply(node, credential, request):
+    with Raw(node.port) as raw:
+        if credential:
+            assert raw.call(["AUTH", credential]) == b"OK"
+        return raw.call(request)
+
+
+def http_status(node, credential, request):
+    method, path = request.split()
+    headers = {"authorization": f"Bearer {credential}"} if credential else {}
+    if credential.startswith("eyJ"):
+        path, headers = f"{path}?ticket={credential}", {}
+    if method != "WS":
+        with opened(node.http_port, method, path, b"1" if method[0] == "P" else None, **headers) as response:
+            return response.status
+    try:
+        with websocket(node.http_port, path, additional_headers=headers):
+            return 101
+    except InvalidStatus as refusal:
+        return refusal.response.status_code
+
+
+def test_the_tables_leave_nothing_out():
+    words = [request.lower().split() for _, request in rows(REDIS)]
+    tried = {each[0] for each in words} | {"|".join(each[:2]) for each in words} | {"auth", "sw.hello"}
+    assert {spec.name for spec in table.SPECS} <= tried
+    native = {f"SW.{request.split()[0]}".encode() for _, request in rows(NATIVE)}
+    assert {*native_requests.READS, *native_requests.WRITES, *native_waits.WAITS} <= native
+    for start, routes in ROUTES.items():
+        for method in routes:
+            assert any(request.encode().startswith(b"%b %b" % (method, start)) for _, request in rows(HTTP))
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+def test_redis_commands(guarded, caller):
+    credential, has = CALLERS[caller]
+    replies = {request: redis_reply(guarded, credential, request) for _, request in rows(REDIS)}
+    assert {request for request, reply in replies.items() if str(reply).startswith("NOPERM")} == refused_by(REDIS, has)
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+def test_native_requests(guarded, caller):
+    (credential, has), refused, ids = CALLERS[caller], set(), itertools.count(1)
+    with Raw(guarded.port) as raw:
+        raw.call(["AUTH", credential])
+        raw.go_native(client=caller.ljust(8).encode())
+        for _, request in rows(NATIVE):
+            name, *arguments = request.split()
+            raw.send([f"SW.{name}", id := next(ids), 5000, *arguments])
+            while (reply := raw.reply())[0] != id:
+                pass
+            if str(reply[1]).startswith("DENIED"):
+                refused.add(request)
+    assert refused == refused_by(NATIVE, has)
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+def test_routes(guarded, caller):
+    credential, has = CALLERS[caller]
+    statuses = {request: http_status(guarded, credential, request) for _, request in rows(HTTP)}
+    assert {request for request, status in statuses.items() if status == 403} == refused_by(HTTP, has)
+    assert set(statuses.values()) <= {101, 200, 204, 403, 404}
+
+
+def test_with_no_token_or_a_wrong_one_nothing_is_served(guarded):
+    for credential in ("", "wrong"):
+        assert {http_status(guarded, credential, request) for _, request in rows(HTTP)} == {401}
+    for _, request in rows(REDIS):
+        assert request in ("QUIT", "RESET") or "NOAUTH" in redis_reply(guarded, "", request), request
+
+
+def test_pipelines_and_transactions_get_round_no_right(guarded):
+    redis_reply(guarded, secret("root"), "MSET shop:kept 1 secret:k hidden")
+    with Raw(guarded.port) as raw:
+        raw.call(["AUTH", secret("reader")])
+        run = ["GET shop:kept", "GET secret:k"] * 8 + ["SET shop:kept 2"] * 8 + ["PUBLISH shop 2"] * 8
+        raw.send(*run)
+        assert [raw.reply()[:6] for _ in run] == [b"1", "NOPERM"] * 8 + ["NOPERM"] * 16
+        raw.send("MULTI", "SET shop:kept 2", "GET secret:k", "EXEC")
+        said = str([raw.reply() for _ in range(4)])
+        assert said.count("NOPERM") == 2 and "hidden" not in said
+        assert raw.call("GET shop:kept") == b"1"
