@@ -4,13 +4,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin
 
-.PHONY: demo test lint bench chaos valkey node nats-server cc nft ip haproxy
+.PHONY: demo test lint bench chaos valkey node nats-server cc nft ip haproxy chromium
 .DELETE_ON_ERROR:
 
 demo: .venv/runtime.stamp
 	$(BIN)/seawall demo
 
-test: .venv/dev.stamp valkey nft ip haproxy .tools/npm/installed.stamp
+test: .venv/dev.stamp valkey nft ip haproxy chromium .tools/npm/installed.stamp
 	@# Tests start hundreds of processes. Where Python may not keep bytecode, each would compile the source again.
 	@$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
@@ -44,5 +44,5 @@ $(BIN)/pip:
 	cd $(@D) && npm ci --ignore-scripts --no-audit --no-fund
 	@touch $@
 
-valkey node nats-server cc nft ip haproxy:
+valkey node nats-server cc nft ip haproxy chromium:
 	@scripts/install-program $@
