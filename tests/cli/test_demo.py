@@ -1,4 +1,7 @@
+import json
+import re
 import signal
+import urllib.request
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -44,6 +47,26 @@ def test_it_leaves_nothing_behind_however_it_ends(start_command, temporary, term
     demo.process.send_signal(ending)
     assert demo.ended(status).err == ""
     wait_until(lambda: not is_running(node))
+    assert list(temporary.iterdir()) == []
+
+
+def test_it_loops_until_interrupted_behind_the_dashboard_that_it_names(start_command, temporary, terminal):
+    env = {"TMPDIR": str(temporary), "TERM": "xterm"}
+    demo = start_command("demo", "--seconds", 3, "--loop", stdout=terminal.device, env=env)
+    address, token = wait_until(lambda: re.search(r"Dashboard: (\S+)#token=(\w+)\s", terminal.shown())).groups()
+    request = urllib.request.Request(f"{address}status", headers={"Authorization": f"Bearer {token}"})
+    opener, seen = urllib.request.build_opener(urllib.request.ProxyHandler({})), set()
+
+    def stalled_in_two_rounds():
+        terminal.shown()
+        with opener.open(request, timeout=30) as response:
+            receivers = [change["receiver"] for change in json.load(response)["changes"]]
+        seen.update(receiver["id"] for receiver in receivers if receiver["name"] == "stalls")
+        return len(seen) > 1
+
+    wait_until(stalled_in_two_rounds)
+    demo.process.send_signal(signal.SIGINT)
+    assert demo.ended(130).err == ""
     assert list(temporary.iterdir()) == []
 
 

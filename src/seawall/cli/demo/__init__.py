@@ -9,8 +9,9 @@ from seawall.cli.running import run
 
 def demo(
     seconds: Annotated[int, typer.Option(min=3, max=600, metavar="N", help="How long to run.")] = 20,
+    loop: Annotated[bool, typer.Option("--loop", help="Start again each time it ends, until Ctrl-C.")] = False,
 ) -> None:
     """See slow receivers meet their policies, on a temporary node."""
     from seawall.cli.demo.show import show
 
-    run(show(seconds))
+    run(show(seconds, loop))

@@ -28,9 +28,9 @@ _STOP_SECONDS = 5
 
 
 @contextlib.asynccontextmanager
-async def temporary_node(settings: str) -> AsyncIterator[Callable[[], Fabric]]:
-    """Gives a function that connects to it. `settings` is TOML."""
-    token = secrets.token_hex()
+async def temporary_node(settings: str) -> AsyncIterator[tuple[Callable[[], Fabric], str]]:
+    """Gives a function that connects to it, and its dashboard's address. `settings` is TOML."""
+    token = secrets.token_hex(16)  # short enough for the address to fit a line
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SEAWALL_")}
     with contextlib.ExitStack() as stack:
         try:
@@ -43,16 +43,19 @@ async def temporary_node(settings: str) -> AsyncIterator[Callable[[], Fabric]]:
         except OSError as error:
             raise Unavailable(f"cannot start the demo's node: {error}") from None
         stack.callback(_stop, node)
-        yield partial(connect, await _url(node, folder / "log"), token=token)
+        url, dashboard = await _addresses(node, folder / "log")
+        yield partial(connect, url, token=token), f"{dashboard}#token={token}"
 
 
-async def _url(node: Popen[bytes], log: Path) -> str:
+async def _addresses(node: Popen[bytes], log: Path) -> tuple[str, str]:
     with log.open() as reader:  # a node that fails removes the folder
         said = ""
         for _ in range(_START_SECONDS * 50):
             running = node.poll() is None
-            if found := re.search(r"listening on (\S+) ", said := said + reader.read()):
-                return found[1]
+            said += reader.read()
+            url, dashboard = re.search(r"listening on (\S+) ", said), re.search(r"dashboard is at (\S+)\n", said)
+            if url and dashboard:
+                return url[1], dashboard[1]
             if not running:
                 break
             await asyncio.sleep(0.02)

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+
+from rich.text import Text
 
 from seawall.cli.demo.market import Clock, Publisher
 from seawall.cli.demo.node import temporary_node
@@ -11,12 +13,12 @@ from seawall.cli.demo.receivers import Receiver, cast
 from seawall.cli.demo.view import View
 from seawall.cli.output import Output
 from seawall.cli.screen import Screen
+from seawall.client.fabric import Fabric
 from seawall.errors import Error
 
 _FRAME_SECONDS = 0.1
 _OVERTIME_SECONDS = 15
 _SETTINGS = """\
-log_level = "error"
 slow_after = {slow_after}
 
 [[rules]]
@@ -25,16 +27,34 @@ allow_block = true
 """
 
 
-async def show(seconds: int) -> None:
+async def show(seconds: int, loop: bool) -> None:
     out = Output(sys.stdout)
-    screen, clock = Screen(out), Clock(seconds)
+    screen, settings = Screen(out), _SETTINGS.format(slow_after=min(1, seconds / 20))
+    async with out.watched(), temporary_node(settings) as (connect, dashboard):
+        await screen.print([Text(f"Dashboard: {dashboard}")], gap=True)
+        while True:
+            view, receivers, pending = await _play(screen, connect, seconds)
+            if not loop:
+                break
+            check(receivers, pending)
+            if not screen.can_redraw:
+                await screen.print(view.accounts(pending, screen.width, alone=False))
+
+    await screen.print(view.accounts(pending, screen.width, alone=screen.can_redraw))
+    check(receivers, pending)
+    await screen.print(view.verdict())
+
+
+async def _play(
+    screen: Screen, connect: Callable[[], Fabric], seconds: int
+) -> tuple[View, list[Receiver], dict[str, int]]:
+    """Tells the story once. The last result is what the node still has pending, by receiver."""
+    clock = Clock(seconds)
     publishers = Publisher("prices", 2000), Publisher("orders", 200)
     receivers = cast(*publishers, seconds)
     view = View(clock, publishers, receivers)
 
     async with contextlib.AsyncExitStack() as stack:
-        await stack.enter_async_context(out.watched())
-        connect = await stack.enter_async_context(temporary_node(_SETTINGS.format(slow_after=min(1, seconds / 20))))
         fabric = await stack.enter_async_context(connect())
         own = {receiver: await stack.enter_async_context(connect()) for receiver in receivers}
         for receiver in receivers:
@@ -44,15 +64,11 @@ async def show(seconds: int) -> None:
         tasks += [asyncio.create_task(publisher.run(fabric, clock)) for publisher in publishers]
         try:
             await _follow(screen, view, clock, receivers, tasks)
-            pending = {info.name: info.lag_events for info in await fabric.receivers()}
+            return view, receivers, {info.name: info.lag_events for info in await fabric.receivers()}
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-
-    await screen.print(view.accounts(pending, screen.width, alone=screen.can_redraw))
-    check(receivers, pending)
-    await screen.print(view.verdict())
 
 
 def check(receivers: Sequence[Receiver], pending: Mapping[str, int]) -> None:
