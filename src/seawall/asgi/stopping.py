@@ -1,4 +1,8 @@
-"""Ends the feeds when the server is told to stop. It waits for its responses to end, and a feed's never would."""
+"""Ends the feeds when the server is told to stop. It waits for its responses to end, and a feed's never would.
+
+A browser that has stopped reading still holds the server, since ASGI has no way to drop a connection with bytes unsent.
+Only the server's own limit ends that wait, such as uvicorn's `--timeout-graceful-shutdown`.
+"""
 
 import asyncio
 import contextlib

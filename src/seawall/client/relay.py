@@ -40,12 +40,13 @@ class Relay:
         request = session.request(name, [*arguments, "frames", self._style], False, session.deadline(None))
 
         def opened(reply: dict[bytes, Any]) -> None:
-            self._claim, self._max_lag, session.feeds[request.id] = reply[b"claim"], reply[b"max_lag"], self
-            self._grant()
+            if not self.error:  # it may have been ended while the reply was on its way
+                self._claim, self._max_lag, session.feeds[request.id] = reply[b"claim"], reply[b"max_lag"], self
+                session.dependents.add(self)
+                self._grant()
 
         self._id, request.on_reply = request.id, opened
         reply: dict[bytes, Any] = await request.answer
-        session.dependents.add(self)
         return reply
 
     async def take(self, timeout: float) -> list[bytes]:

@@ -1,0 +1,53 @@
+"""A flash-sale price board. In this folder, run `uvicorn app:app`. For several workers, set SEAWALL_URL to a node."""
+
+import asyncio
+import os
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from fastapi import FastAPI, HTTPException, Request
+from fastapi.responses import FileResponse
+
+import seawall
+from seawall.asgi import Feeds, Gate
+
+fabric = seawall.connect(os.environ.get("SEAWALL_URL", "memory://"))
+
+
+@asynccontextmanager
+async def lifespan(api):
+    async with fabric:
+        for item in await catalogue():
+            await fabric.map("prices").update(item, lambda offer: offer, default={"cents": 1000, "left": 100})
+        yield
+
+
+api = FastAPI(lifespan=lifespan)
+api.mount("/live", Feeds(fabric, authorize=lambda scope, kind, name: (kind, name) == ("map", "prices")))
+app = Gate(api, critical=["/buy"])  # in a rush, buyers are the last to be turned away
+
+
+@api.get("/")
+async def board():
+    return FileResponse(Path(__file__).with_name("index.html"))
+
+
+@api.get("/catalogue")
+@fabric.cached(ttl=60)
+async def catalogue():
+    await asyncio.sleep(0.3)  # your slow query: it runs once a minute, however many ask
+    return {"kettle": "Copper kettle", "lamp": "Storm lamp", "radio": "Pocket radio"}
+
+
+def sell(offer):
+    if not offer or not offer["left"]:
+        raise HTTPException(409, "Sold out.")
+    return {"cents": offer["cents"] + 25, "left": offer["left"] - 1}
+
+
+@api.post("/buy/{item}")
+async def buy(item: str, request: Request):
+    user = request.client.host  # or the id of whoever is signed in
+    if not (verdict := await fabric.limiter("buy", "3/min").check(user)):
+        raise HTTPException(429, f"Three a minute each. Try again in {verdict.retry_after:.0f} s.")
+    return await fabric.map("prices").update(item, sell)
