@@ -170,10 +170,11 @@ function tiles({ receivers, nodes, history, refused }) {
 
 const tally = (n, colour) => [el("span", n ? colour : "quiet", count(n))];
 const backlog = (r) => (r.lag_events ? plural(r.lag_events, "event") : bytes(r.lag_bytes));
+const terms = (r) => joined(`policy: ${r.policy}`, r.durable && `durable: ${r.durable}`, r.token && `token: ${r.token}`);
 const COLUMNS = [
-  ["Receiver", "who", (r) => [clipped("b", nameOf(r)), clipped("small", joined(`${r.kind} ${r.feed}`, r.address, r.token))]],
+  ["Receiver", "who", (r) => [clipped("b", nameOf(r)), clipped("small", joined(`${r.kind} ${r.feed}`, r.address))]],
   ["State", "state", (r) => [pill(r.state)]],
-  ["Why", "why", (r) => [r.reason, el("small", "", joined(`policy: ${r.policy}`, r.durable && `durable: ${r.durable}`))]],
+  ["Why", "why", (r) => [r.reason, el("small", "", terms(r))]],
   ["Behind", "number", (r) => [el("b", "", duration(r.lag_seconds)), el("small", "", backlog(r))]],
   ["Delivered", "number", (r) => tally(r.delivered, "")],
   ["Conflated", "number", (r) => tally(r.conflated, "violet")],
@@ -245,6 +246,7 @@ function draw(status) {
   say("#about", joined(location.host, `${engine.engine} engine`, plural(status.nodes.length, "node"), memory));
   say("#troubled-count", behind > troubled.length ? `the worst ${troubled.length} of ${whole(behind)}` : "");
   fill("#tiles", tiles(status));
+  if (troubled.length) $("#troubled").classList.add("used");
   fill("#troubled", troubled.length ? [receiverTable(troubled)] : [],
     el("b", "live", receivers.live ? "Every receiver is keeping up." : "There are no receivers yet."),
     "One that falls behind will show here, with why and what it lost.");

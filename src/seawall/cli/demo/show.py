@@ -19,6 +19,7 @@ from seawall.errors import Error
 _FRAME_SECONDS = 0.1
 _OVERTIME_SECONDS = 15
 _SETTINGS = """\
+history_age = {history_age}
 slow_after = {slow_after}
 
 [[rules]]
@@ -29,7 +30,7 @@ allow_block = true
 
 async def show(seconds: int, loop: bool) -> None:
     out = Output(sys.stdout)
-    screen, settings = Screen(out), _SETTINGS.format(slow_after=min(1, seconds / 20))
+    screen, settings = Screen(out), _SETTINGS.format(history_age=max(60, seconds), slow_after=min(1, seconds / 20))
     async with out.watched(), temporary_node(settings) as (connect, dashboard):
         await screen.print([Text(f"Dashboard: {dashboard}")], gap=True)
         while True:
