@@ -10,14 +10,14 @@ from pathlib import Path
 import jwt
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 import seawall
 from seawall.wire import tickets
 from tests.support.http import events, get, opened, told, websocket
 from tests.support.raw import Raw
-from tests.support.waiting import wait_until
+from tests.support.waiting import until, wait_until
 
 SECRET = "s3cret" * 7
 BEARER = f"Bearer {SECRET}"
@@ -106,6 +106,48 @@ def test_a_rule_can_match_a_token_and_grants_to_browsers_only_by_name(start_node
     assert [policy("t?"), policy("t?", "another"), policy("kiosk?on_slow=block")] == ["drop", "spool", "block"]
     assert policy("kiosk?durable=d&on_slow=spool") == "spool"
     assert get(port, "/subscribe/t?on_slow=block", authorization=BEARER)[0] == 403
+
+
+async def test_a_ticket_reaches_only_its_own_durable_ids_and_stays_within_its_rule(start_node):
+    node = start_node("--token", SECRET, config='[[rules]]\nrole = "browser"\nallow_durable = true\nmax_lag = 50')
+    path = f"/subscribe/t?durable=billing&ticket={seawall.ticket(SECRET, read='t', subject='a:da')}"
+    async with seawall.connect(node.url, token=SECRET) as fabric, fabric.topic("t").subscribe(durable="billing"):
+
+        async def behind():
+            return {each.id: each.lag_events for each in await fabric.durables()}
+
+        with websocket(node.http_port, path) as first, websocket(node.http_port, path) as second:
+            assert told(first, 1)[0]["error"] == "takenover"
+            with pytest.raises(ConnectionClosed, match="1008"):
+                told(first, 1)
+            await fabric.topic("t").publish(1)
+            second.send(['{"ack":', json.dumps(told(second, 1)[0]["position"]), "}"])
+
+            async def acknowledged():
+                return await behind() == {"billing": 1, "browser:a%3Ada:billing": 0}
+
+            await until(acknowledged)
+    assert get(node.http_port, f"{path}&max_lag=51")[0] == 403
+
+
+async def test_a_token_can_have_some_cached_functions_and_jobs_and_not_others(start_node, caplog):
+    own = '["__seawall__:cached:shop.*", "__seawall__:every:shop.*"]'
+    node = start_node(config=f'[[tokens]]\nname = "shop"\nsecret = "{SECRET}"\nread = {own}\nwrite = {own}')
+    calls = []
+    for _ in range(2):
+        async with seawall.connect(node.url, token=SECRET) as fabric:
+
+            @fabric.cached(ttl=60, name="shop.stock")
+            async def stock():
+                calls.append(1)
+                return 5
+
+            assert await stock() == 5
+    assert calls == [1] and not caplog.records
+    with Raw(node.port) as raw:
+        raw.call(["AUTH", SECRET])
+        assert raw.call("GET __seawall__:every:shop.tidy") is None
+        assert raw.call("GET __seawall__:cached:bank.balance(shop.)").startswith("NOPERM")
 
 
 def test_the_http_port_takes_tls(start_node, tmp_path):

@@ -106,6 +106,7 @@ def test_a_stalled_stream_is_listed_as_slow_and_holds_up_no_other(web):
         ("PUT", "/maps/m/k", b"hello", 400, "must be JSON"),
         ("PUT", "/maps/m/k", b'"\xff"', 400, "UTF-8"),
         ("PUT", "/maps/m/k?ttl=soon", b"1", 400, "ttl must be a time"),
+        ("PUT", "/maps/m/k?tll=5s", b"1", 400, "'tll' is not an option"),
         ("GET", "/subscribe/t?on_slow=wait", None, 400, "not a policy"),
         ("GET", "/subscribe/t?max_lag=-1", None, 400, "whole number"),
         ("GET", "/subscribe/t?since=x%0d%0ay", None, 400, "position"),
@@ -147,6 +148,20 @@ def test_a_body_in_endless_chunks_is_refused(web):
 def test_a_body_as_an_editor_saves_it_is_stored_clean(web):
     assert get(web.http_port, "/maps/m/saved", "PUT", b'\xef\xbb\xbf{"a":1}\r\n')[0] == 204
     assert get(web.http_port, "/maps/m/saved") == (200, b'{"a":1}')
+
+
+@pytest.mark.parametrize("body", [b"[7]", iter([b"[", b"7]"])], ids=["whole", "in chunks"])
+def test_a_write_that_offers_http2_is_served(web, body):
+    assert get(web.http_port, "/maps/m/h2", "PUT", body, connection="Upgrade", upgrade="h2c")[0] == 204
+    assert get(web.http_port, "/maps/m/h2") == (200, b"[7]")
+    get(web.http_port, "/maps/m/h2", "DELETE")
+
+
+def test_only_a_feed_is_refused_with_a_200(start_node):
+    port, accept = start_node("--address-rate", "1/h").http_port, "application/json, text/event-stream"
+    assert [get(port, "/maps/m/k", "PUT", b"1", accept=accept)[0] for _ in range(2)] == [204, 429]
+    status, body = get(port, "/subscribe/t", accept=accept)
+    assert status == 200 and body.startswith(b"retry: ") and b'"type":"error"' in body
 
 
 def test_a_websocket_that_sends_nonsense_is_told_so_and_closed(web):

@@ -180,7 +180,15 @@ def test_pipelines_and_transactions_get_round_no_right(guarded):
         run = ["GET shop:kept", "GET secret:k"] * 8 + ["SET shop:kept 2"] * 8 + ["PUBLISH shop 2"] * 8
         raw.send(*run)
         assert [raw.reply()[:6] for _ in run] == [b"1", "NOPERM"] * 8 + ["NOPERM"] * 16
-        raw.send("MULTI", "SET shop:kept 2", "GET secret:k", "EXEC")
-        said = str([raw.reply() for _ in range(4)])
-        assert said.count("NOPERM") == 2 and "hidden" not in said
+        raw.send(["AUTH", secret("both")], "MULTI", "SET shop:kept 2", "GET secret:k", "EXEC")
+        assert [raw.reply() for _ in range(5)][-1].startswith("EXECABORT Transaction discarded because of: NOPERM")
         assert raw.call("GET shop:kept") == b"1"
+
+
+def test_alerts_about_other_callers_are_not_for_any_reader(guarded):
+    statuses = [
+        http_status(guarded, credential, f"GET /subscribe/{seawall.ALERTS}")
+        for credential in (secret("reader-of-all"), secret("root"), ticket("root", read=seawall.ALERTS))
+    ]
+    assert statuses == [403, 200, 200]
+    assert redis_reply(guarded, secret("reader-of-all"), "PSUBSCRIBE __seawall__:*").startswith("NOPERM")

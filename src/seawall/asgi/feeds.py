@@ -102,7 +102,7 @@ class Feeds:
             raise Overloaded("the server is stopping", 1)
         label = asked.name if verdict is True else verdict
         limits = asked.on_slow, asked.max_lag or None, asked.max_age or None
-        durable = asked.durable if verdict is True or not asked.durable else f"{verdict}/{asked.durable}"
+        durable = asked.durable and web_requests.own_durable("" if verdict is True else verdict, asked.durable)
         options = FeedOptions(feed, kind == "map", label, BROWSER, *limits, asked.since, None, durable)
         session = (await self._fabric).session()
         assert session

@@ -17,6 +17,7 @@ Kind = Literal["topic", "map"]
 
 DEFAULT_POLICY: dict[Kind, Policy] = {"topic": "spool", "map": "conflate"}
 _GRANTS = ("allow_block", True), ("allow_durable", True), ("on_slow", "block")
+_BINDING = "on_slow", "max_lag", "max_age"
 
 
 class Rule(Struct, frozen=True, kw_only=True):
@@ -63,6 +64,7 @@ class Rules:
 
     def terms(self, kind: Kind, feed: bytes, wish: Wish, durable: bool = False) -> Terms:
         said: dict[str, Any] = {}
+        binding: set[str] = set()
         is_browser, names = wish.role == BROWSER, (feed, *map(_bytes, (wish.name, wish.role, wish.token)))
         for rule, matchers in reversed(self._rules):
             if rule.kind in (None, kind) and all(matches(name) for matches, name in zip(matchers, names, strict=True)):
@@ -73,6 +75,12 @@ class Rules:
                     for field, it in structs.asdict(rule).items()
                     if it is not None and (field, it) not in unsaid
                 }
+                if rule.role == BROWSER:
+                    binding |= {field for field in _BINDING if getattr(rule, field) is not None}
+        for field in sorted(binding):
+            asked = getattr(wish, field)
+            if asked and (asked not in (said[field], "block") if field == "on_slow" else asked > said[field]):
+                raise Denied(f"a rule holds browsers here to {field}={said[field]}")
 
         rule_for = 'a rule with role = "browser" and' if is_browser else "a rule with"
         if durable and not said.get("allow_durable", not is_browser):

@@ -12,16 +12,18 @@ from msgspec.structs import replace
 
 from seawall.engine import contract as ops
 from seawall.errors import Denied, Invalid
+from seawall.events import ALERTS
 from seawall.node.rules import Wish
 from seawall.wire import glob, tickets
-from seawall.wire.names import map_of, shown
-from seawall.wire.web_requests import BROWSER
+from seawall.wire.names import SYSTEM_PREFIX, map_of, shown
+from seawall.wire.web_requests import BROWSER, own_durable
 
 Right = Literal["read", "write", "admin"]
 
 EVERYTHING = "*"
 DEFAULT_TOKEN = "default"
 _REMEMBERED = 1024
+_ALERTS, _CACHED = ALERTS.encode(), SYSTEM_PREFIX + b"cached:"
 
 _READS_KEYS, _READS_KEY = (ops.Get, ops.Fetch), ops.Inspect
 _WRITES_KEYS = ops.Set, ops.Delete
@@ -67,6 +69,9 @@ class Rights:
         """A client's id within its token, so that no other's holder can take its connection or its results."""
         return sha256(b"%b\0%b" % (_bytes(self.token), client)).digest()[:16] if self.token else client
 
+    def durable(self, id: bytes) -> bytes:
+        return id if self.subject is None else _bytes(own_durable(self.subject, id.decode(errors="surrogateescape")))
+
     def wish(self, own: Wish) -> Wish:
         """What a receiver says of itself, but for what a ticket says of it."""
         if self.subject is None:
@@ -76,7 +81,9 @@ class Rights:
     def has(self, right: Right, name: bytes) -> bool:
         if self.unlimited or (right, name) in self._known:
             return True
-        if not any(matches(name) for matches in self._matchers[right]):
+        # Alerts tell of other callers, so a glob to read does not reach them.
+        needed = "admin" if name == _ALERTS and name not in self._texts[right] else right
+        if not any(matches(name) for matches in self._matchers[needed]):
             return False
         if self._within and not self._within.has(right, name):
             return False
@@ -86,6 +93,8 @@ class Rights:
 
     def covers(self, right: Right, pattern: bytes) -> bool:
         """Whether it has the right on all that the glob matches. One glob is not searched for in another."""
+        if pattern.startswith(SYSTEM_PREFIX):  # no other pattern is sent alerts
+            right = "admin"
         own = not self._exact and not self._texts[right].isdisjoint((b"*", pattern))
         return own and (not self._within or self._within.covers(right, pattern))
 
@@ -100,13 +109,13 @@ class Rights:
     def check(self, op: Any) -> None:
         """What is not named here needs every right."""
         if isinstance(op, _READS_KEYS):
-            self._on_maps("read", op.keys)
+            self.require_on_keys("read", op.keys)
         elif isinstance(op, _WRITES_KEYS):
-            self._on_maps("write", op.keys)
+            self.require_on_keys("write", op.keys)
         elif isinstance(op, _READS_KEY):
-            self._on_maps("read", [op.key])
+            self.require_on_keys("read", [op.key])
         elif isinstance(op, _WRITES_KEY):
-            self._on_maps("write", [op.key])
+            self.require_on_keys("write", [op.key])
         elif isinstance(op, ops.Count | ops.Scan):
             self.require_all("read") if op.map is None else self.require("read", op.map)
         elif isinstance(op, ops.Append | ops.SaveCursor):
@@ -116,9 +125,12 @@ class Rights:
         else:
             self.require_all("admin")
 
-    def _on_maps(self, right: Right, keys: Iterable[bytes]) -> None:
-        for name in set(map(map_of, keys)):
-            self.require(right, name)
+    def require_on_keys(self, right: Right, keys: Iterable[bytes]) -> None:
+        """Cached functions and jobs share a map, so each also has a name of its own."""
+        for key in keys:
+            if not self.has(right, name := map_of(key)):
+                own = key.partition(b"(")[0] if key.startswith(_CACHED) else key
+                self.require(right, own if key.startswith(SYSTEM_PREFIX) else name)
 
     @property
     def _who(self) -> str:

@@ -76,10 +76,11 @@ def framed(style: Style, event: bytes, position: bytes = b"") -> bytes:
 class WebFraming:
     """Both the framing and the notices."""
 
-    __slots__ = ("_epoch", "_is_map", "_style", "_tells_state", "_whole", "format")
+    __slots__ = ("_epoch", "_is_map", "_style", "_tells_state", "_whole", "ended_by", "format")
 
     def __init__(self, style: Style, is_map: bool, epoch: bytes, tells_state: bool = False) -> None:
         self._style, self._is_map, self._tells_state, self._whole = style, is_map, tells_state, True
+        self.ended_by: Error | None = None
         self.epoch(epoch)
 
     def encode(
@@ -120,6 +121,7 @@ class WebFraming:
         return b""
 
     def end(self, error: Error) -> bytes:
+        self.ended_by = error
         return framed(self._style, error_event(error))
 
     def _items(self, frames: list[bytes]) -> bytes:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from importlib.resources import files
 from typing import get_args
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, quote, urlsplit
 
 import msgspec
 from msgspec import Struct
@@ -91,6 +91,11 @@ def feed_query(query: dict[str, str], last_event_id: bytes, websocket: bool) -> 
         durable or None,
         None if credit is None else _count(credit, "credit", MAX_WINDOW),
     )
+
+
+def own_durable(user: str, id: str) -> str:
+    """A browser's durable id, apart from those of other users and of programs."""
+    return f"browser:{quote(user, errors='surrogateescape')}:{id}"
 
 
 def duration(text: str, what: str) -> float:

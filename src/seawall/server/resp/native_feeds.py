@@ -98,6 +98,7 @@ class NativeFeeds:
             raise Invalid("frames must be sse or json")
         self._opening[id] = options.get(b"paused") == b"1"
         since, durable = options.get(b"since"), options.get(b"durable")
+        durable = durable and self._rights.durable(durable)
         return self._attach(
             id, wish, window, style, partial(self._node.prepare, log, wish, since, durable, claim, self.timeout)
         )

@@ -171,7 +171,7 @@ def _publish(scope: Scope, arguments: list[bytes]) -> Request:
 
 def _ack(scope: Scope, arguments: list[bytes]) -> Request:
     topic, name, claim, position = exactly(4, arguments)
-    return ops.SaveCursor(topic, name, number(claim), parse_position(position)[1]), resp.integer
+    return ops.SaveCursor(topic, scope.rights.durable(name), number(claim), parse_position(position)[1]), resp.integer
 
 
 def take(arguments: list[bytes]) -> Request:

@@ -7,7 +7,6 @@ from typing import Any
 from seawall.errors import Error, Invalid, Overloaded
 from seawall.server.resp.native_requests import Scope, exactly, map_name, number
 from seawall.wire import failures, resp
-from seawall.wire.names import map_of
 
 MAX_WAITS = 10_000
 WAITS = frozenset([b"SW.CHANGES", b"SW.AWAIT"])
@@ -60,5 +59,5 @@ class NativeWaits:
 
     async def _lease(self, arguments: list[bytes], timeout: float) -> list[bytes]:
         key, token = exactly(2, arguments)
-        self._scope.rights.require("read", map_of(key))
+        self._scope.rights.require_on_keys("read", [key])
         return [resp.integer(await self._scope.node.leases.wait((self._scope.db, key, number(token)), timeout))]

@@ -148,9 +148,14 @@ class RedisSession:
         transaction = self._end_transaction("EXEC")
         if transaction.failed:
             raise Refusal("EXECABORT Transaction discarded because of previous errors.")
+        ops, replies, db = len(self._ops), len(self._replies), self.db
         self.say(b"*%d\r\n" % len(transaction.commands))
         for spec, command in transaction.commands:
             self._handle(spec, command)
+            if isinstance(reply := self._replies[-1], bytes) and reply.startswith(b"-NOPERM"):
+                del self._ops[ops:], self._replies[replies:]  # none of them has run yet
+                self.db = db
+                raise Refusal(f"EXECABORT Transaction discarded because of: {reply[1:-2].decode(errors='replace')}")
 
     def discard(self) -> None:
         self._end_transaction("DISCARD")

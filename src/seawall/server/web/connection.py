@@ -42,10 +42,12 @@ class WebConnection(asyncio.Protocol):
         "_busy",
         "_call",
         "_headers",
+        "_held",
         "_keep_alive",
         "_outbox",
         "_parser",
         "_reason",
+        "_resuming",
         "_site",
         "_size",
         "_timer",
@@ -66,6 +68,8 @@ class WebConnection(asyncio.Protocol):
         self._call: Call | None = None  # whose head has been read
         self._body: bytearray | None = None
         self._busy = self._blocked = self._keep_alive = False
+        self._resuming = False  # whether a body follows a head that offered to upgrade
+        self._held = 0  # the size of a response that has yet to go out
         self._outbox: deque[bytes | memoryview] | None = None
         self._reason = ""  # why it is closing
         self._timer: asyncio.TimerHandle | None = None
@@ -86,6 +90,7 @@ class WebConnection(asyncio.Protocol):
         self._arm(None)
         self._drop_input()
         self._outbox = None
+        self._hold(0)
         self._site.gone(self)
         if self.stream:
             self.stream.closed(self._reason)
@@ -110,8 +115,10 @@ class WebConnection(asyncio.Protocol):
             self._size += len(some)
             try:
                 self._parser.feed_data(some)
-            except httptools.HttpParserUpgrade:
+            except httptools.HttpParserUpgrade as upgrade:
                 self._parser, self._keep_alive = None, False
+                if self._resuming and self._call:
+                    data = self._resume(self._call.request) + some[upgrade.args[0] :] + data
             except httptools.HttpParserCallbackError:
                 raise
             except httptools.HttpParserError:
@@ -122,6 +129,12 @@ class WebConnection(asyncio.Protocol):
                 self._fail(413, "the request is too long")
             if data and self._busy:
                 self._keep_alive = False
+
+    def _resume(self, request: Request) -> bytes:
+        """The parser stops at an offer such as h2c. A new one reads the body, after the head that this gives."""
+        self._parser, self._resuming = httptools.HttpRequestParser(self), False
+        name = b"transfer-encoding" if request.header(b"transfer-encoding") else b"content-length"
+        return b"PUT / HTTP/1.1\r\n%b: %b\r\n\r\n" % (name, request.header(name))
 
     def on_message_begin(self) -> None:
         if self._busy:
@@ -139,7 +152,7 @@ class WebConnection(asyncio.Protocol):
             self._headers[name] = self._headers[name] + b", " + value if name in self._headers else value
 
     def on_headers_complete(self) -> None:
-        if self._busy or not (parser := self._parser):
+        if self._busy or self._call or not (parser := self._parser):
             return
         path, _, query = self._url.partition(b"?")
         request = Request(self.address, parser.get_method(), path, query, self._headers)
@@ -149,12 +162,10 @@ class WebConnection(asyncio.Protocol):
         self._call = call = self._site.admit(request, self)
         if length > MAX_VALUE:
             self._fail(413, f"a value may have {format_size(MAX_VALUE)}, and this one has {length:,} bytes")
-        elif has_body and parser.should_upgrade():
-            self._fail(400, "a request with a body cannot ask to upgrade: use HTTP/1.1")
         elif call.answer and has_body:
             self._answer_early(call.answer)
         elif has_body:
-            self._body = bytearray()
+            self._body, self._resuming = bytearray(), parser.should_upgrade()
             self._arm(BODY_SECONDS, self._fail, 408, f"the request's body did not come in {BODY_SECONDS} s")
             if request.header(b"expect").lower() == b"100-continue":
                 self.send([b"HTTP/1.1 100 Continue\r\n\r\n"])
@@ -170,7 +181,7 @@ class WebConnection(asyncio.Protocol):
             self._fail(503, "the node has too many large requests under way: try again")
 
     def on_message_complete(self) -> None:
-        if self._call and not (self._busy or self._reason):
+        if self._call and not (self._busy or self._reason or self._resuming):
             self._call.request.body = bytes(self._body or b"")
             self._drop_body()
             self._busy = True
@@ -207,6 +218,7 @@ class WebConnection(asyncio.Protocol):
         headers = [*response.headers, *(call.headers if call else ())]
         headers.append((b"connection", b"keep-alive" if keep else b"close"))
         self.send([head(response.status, headers), b"" if call and call.request.method == b"HEAD" else response.body])
+        self._hold(len(response.body) if self._blocked else 0)
         if not keep:
             self.finish("it was answered")
         elif self._blocked:
@@ -214,7 +226,12 @@ class WebConnection(asyncio.Protocol):
         else:
             self._next_request()
 
+    def _hold(self, size: int) -> None:
+        self._site.port.output += size - self._held
+        self._held = size
+
     def _next_request(self) -> None:
+        self._hold(0)
         self._call, self._busy, self._size = None, False, 0
         self._arm(IDLE_SECONDS, self._transport.close)
 

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from seawall.engine import contract as ops
-from seawall.errors import Invalid
+from seawall.errors import Invalid, Overloaded
 from seawall.node import calls
+from seawall.server.resp.port import MAX_BUFFERED
 from seawall.server.web.messages import JSON, Refused, Response, content
+from seawall.wire.limits import KIB
 from seawall.wire.names import SYSTEM_PREFIX, map_of, prefix_of, shown
 from seawall.wire.web_events import why_not_json
 from seawall.wire.web_requests import duration
@@ -26,26 +28,39 @@ async def get(call: Call) -> Response:
     ((value,),) = await calls.call(call.port.node.read, ops.Get(0, [_key(call)]))
     if value is None:
         raise _absent(call)
+    if len(value) > 64 * KIB and call.port.output > MAX_BUFFERED:
+        raise Overloaded("the node has too many large responses under way", 1)
     return content(b"application/octet-stream" if why_not_json(value) else JSON, value)
 
 
 async def put(call: Call) -> Response:
+    _takes_only(call, "ttl")
     ttl = math.ceil(1000 * duration(call.query["ttl"], "ttl")) if "ttl" in call.query else 0
     await calls.call(call.port.node.write, ops.Set(0, [_key(call)], [_value(call)], ttl))
     return _DONE
 
 
 async def delete(call: Call) -> Response:
+    _takes_only(call)
     if await calls.call(call.port.node.write, ops.Delete(0, [_key(call)])) == [0]:
         raise _absent(call)
     return _DONE
 
 
 async def publish(call: Call) -> Response:
+    _takes_only(call)
     if call.name.startswith(SYSTEM_PREFIX):
         raise Invalid(f"only the node publishes to {shown(call.name)}")
     (position,) = await calls.call(call.port.node.write, ops.Append(call.name, [_value(call)], [call.key or None]))
     return content(JSON, msgspec.json.encode({"position": position.decode()}))
+
+
+def _takes_only(call: Call, *options: str) -> None:
+    """A write that ignored an option or a condition would not be the one that was meant."""
+    if unknown := call.query.keys() - {*options, "key", "ticket"}:
+        raise Invalid(f"{shown(min(unknown))} is not an option here: use {' or '.join((*options, 'key'))}")
+    if not call.request.headers.keys().isdisjoint((b"if-match", b"if-none-match", b"if-unmodified-since")):
+        raise Invalid("a write over HTTP cannot have a condition")
 
 
 def _key(call: Call) -> bytes:

@@ -186,7 +186,7 @@ class Site:
             return error.response
         meter.failed(error)
         accepts = request.header(b"accept")
-        if passes(error) and b"text/event-stream" in accepts:
+        if passes(error) and b"text/event-stream" in accepts and request.path.startswith((b"/subscribe/", b"/watch/")):
             body = web_events.sse_later(error)
             return Response(200, [*SSE_HEADERS, (b"content-length", b"%d" % len(body))], body)
         if isinstance(error, Overloaded):

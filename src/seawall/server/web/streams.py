@@ -6,7 +6,7 @@ import asyncio
 import logging
 import math
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from websockets import Headers, Request
 from websockets.frames import Frame, Opcode
@@ -52,7 +52,7 @@ async def _open(call: Call, log: ops.LogId) -> Response | None:
         Wish(name=asked.name, role=BROWSER, on_slow=asked.on_slow, max_lag=asked.max_lag, max_age=asked.max_age)
     )
     since, durable = (text.encode(errors="surrogateescape") if text else None for text in (asked.since, asked.durable))
-    start = await node.prepare(log, wish, since, durable, 0, ops.TIMEOUT)
+    start = await node.prepare(log, wish, since, durable and call.rights.durable(durable), 0, ops.TIMEOUT)
     if call.connection.open:
         browser.attach(node, start, wish, asked, call.rights.expires)
     return None
@@ -115,11 +115,15 @@ class Browser:
     def _gone(self, receiver: Subscription) -> None:
         """It is told why just after this."""
         self._receiver = None
-        asyncio.get_running_loop().call_soon(self._hang_up, receiver.health.reason, True)
+        asyncio.get_running_loop().call_soon(self._told_why, receiver)
+
+    def _told_why(self, receiver: Subscription) -> None:
+        error = cast(WebFraming, receiver.notices).ended_by
+        self._hang_up(receiver.health.reason, not error or web_requests.passes(error))
 
 
 class WebSocket(Browser):
-    __slots__ = ("_node", "_protocol", "_quiet_beats")
+    __slots__ = ("_message", "_node", "_protocol", "_quiet_beats")
     style = "websocket"
 
     def __init__(self, call: Call) -> None:
@@ -132,6 +136,7 @@ class WebSocket(Browser):
         if answer.status_code != 101:
             raise Refused(400, "invalid", f"this is no WebSocket handshake: {handshake.handshake_exc}")
         self._greeting, self._node, self._quiet_beats = answer.serialize(), call.port.node, 0
+        self._message = b""  # its fragments so far, which the protocol holds to the limit
         self._protocol = ServerProtocol(state=State.OPEN, max_size=web_requests.MAX_CLIENT_MESSAGE, logger=_quiet)
 
     def received(self, data: bytes) -> None:
@@ -142,7 +147,10 @@ class WebSocket(Browser):
         try:
             for frame in self._protocol.events_received():
                 if isinstance(frame, Frame) and frame.opcode in (Opcode.TEXT, Opcode.BINARY, Opcode.CONT):
-                    self._told(web_requests.client_message(bytes(frame.data)))
+                    self._message += frame.data
+                    if frame.fin:
+                        message, self._message = self._message, b""
+                        self._told(web_requests.client_message(message))
         except Invalid as error:
             self.end(error)
         self._flush()
