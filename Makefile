@@ -13,7 +13,8 @@ demo: .venv/runtime.stamp
 test: .venv/dev.stamp valkey nft ip haproxy chromium .tools/npm/installed.stamp
 	@# Tests start hundreds of processes. Where Python may not keep bytecode, each would compile the source again.
 	@$(BIN)/python -m compileall -q src
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	@# Three workers, for two cores: many tests wait on servers' timeouts.
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
