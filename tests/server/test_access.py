@@ -3,12 +3,12 @@
 import json
 import re
 import ssl
-import subprocess
 import time
 from pathlib import Path
 
 import jwt
 import pytest
+import trustme
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
@@ -151,22 +151,10 @@ async def test_a_token_can_have_some_cached_functions_and_jobs_and_not_others(st
 
 
 def test_the_http_port_takes_tls(start_node, tmp_path):
-    pem = tmp_path / "node.pem"
-    request = [
-        "openssl",
-        "req",
-        "-x509",
-        "-newkey",
-        "ec",
-        "-pkeyopt",
-        "ec_paramgen_curve:P-256",
-        "-nodes",
-        "-subj",
-        "/CN=node",
-        "-addext",
-    ]
-    subprocess.run([*request, "subjectAltName=IP:127.0.0.1", "-keyout", pem, "-out", pem], check=True)
-    node, trusting = start_node("--tls-cert", pem), ssl.create_default_context(cafile=pem)
+    pem, authority, trusting = tmp_path / "node.pem", trustme.CA(), ssl.create_default_context()
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    authority.configure_trust(trusting)
+    node = start_node("--tls-cert", pem)
     with (
         Raw(node.port) as raw,
         connect(f"wss://127.0.0.1:{node.http_port}/subscribe/t", ssl=trusting, proxy=None) as ws,

@@ -26,7 +26,8 @@ def events(response, count):
     """The next events of an SSE response."""
     found = []
     while len(found) < count:
-        assert (line := response.readline()), f"the stream ended after {found}"
+        line = response.readline()
+        assert line, f"the stream ended after {found}"
         if line.startswith(b"data: "):
             found.append(json.loads(line[6:]))
     return found
