@@ -17,7 +17,8 @@ from tests.support.waiting import PATIENCE, until
 
 @pytest.fixture(scope="module")
 def node(tmp_path_factory):
-    node = NodeProcess(tmp_path_factory.mktemp("node"), "--slow-after", "200ms")
+    rule = '[[rules]]\nrole = "browser"\nfeed = "orders"\nallow_durable = true'
+    node = NodeProcess(tmp_path_factory.mktemp("node"), "--slow-after", "200ms", config=rule)
     try:
         yield node.start()
     finally:
@@ -178,3 +179,16 @@ async def test_a_stalled_browser_is_slow_delays_no_other_and_leaves_its_backlog_
         seen = await receiver(fabric, f"stalled-{name}", "slow")
         assert seen.role == "browser" and seen.delivered < count / 2
         assert [(await stalled())["value"][0] for _ in range(count)] == list(range(count))
+
+
+async def test_a_durable_browser_keeps_its_last_ack_under_its_users_name(server, fabric):
+    async def behind():
+        return {each.id: each.lag_events for each in await fabric.durables()} == {"browser:ann:tab": 1}
+
+    async with connect(server, "subscribe/orders?durable=tab") as socket:
+        await fabric.topic("orders").publish_many(list(range(5)))
+        for event in [await next_event(socket) for _ in range(5)][:4]:
+            await socket.send(json.dumps({"ack": event["position"]}))
+    await until(behind)
+    async with websocket(server, "subscribe/orders?durable=tab") as orders:
+        assert (await orders())["value"] == 4

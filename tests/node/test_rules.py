@@ -9,7 +9,7 @@ from tests.support.raw import Raw, info
 from tests.support.waiting import until
 
 
-def test_the_first_rule_to_say_a_thing_decides_it_and_a_receivers_own_wish_wins():
+def test_the_first_rule_to_say_a_thing_decides_it_and_a_wish_wins_unless_it_is_a_browsers():
     rules = Rules(
         [
             Rule(feed="prices.*", name="ui-*", max_lag=5),
@@ -24,7 +24,11 @@ def test_the_first_rule_to_say_a_thing_decides_it_and_a_receivers_own_wish_wins(
 
     assert terms("topic", b"prices.eu", name="ui-1", role="browser") == ("drop", 5, 2, 9)
     assert terms("topic", b"news", name="ui-1", role="browser") == ("drop", 50, 2, 9)
-    assert terms("topic", b"news", role="browser", on_slow="disconnect", max_lag=7) == ("disconnect", 7, 2, 9)
+    assert terms("topic", b"news", role="browser", max_lag=7) == ("drop", 7, 2, 9)
+    assert terms("topic", b"prices.eu", name="ui-1", on_slow="disconnect", max_lag=7) == ("disconnect", 7, 0, 1)
+    for wish in ({"on_slow": "spool"}, {"max_lag": 51}, {"max_age": 3}):
+        with pytest.raises(seawall.Denied, match="holds browsers"):
+            terms("topic", b"news", role="browser", **wish)
     assert terms("topic", b"news") == ("spool", 0, 0, 1)
     assert terms("map", b"news", role="browser") == ("conflate", 0, 0, 1)
 

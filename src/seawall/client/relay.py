@@ -31,7 +31,7 @@ class Relay:
         self._news = asyncio.Event()
         self._id = self._claim = self._passed = self._max_lag = 0
         self._window, self._taken = min(credit or FIRST_WINDOW, MAX_WINDOW), 0 if credit else None
-        self._handed_at, self._acked = 0.0, ""
+        self._handed_at, self._acked, self._saved = 0.0, "", ""
         self._saving: asyncio.Future[Any] | None = None
 
     async def open(self) -> dict[bytes, Any]:
@@ -79,17 +79,19 @@ class Relay:
         if not self._options.durable:
             raise Invalid("only a durable receiver has a position to store")
         parse_position(position.encode(errors="replace"))
-        if self._id and not (self._saving and not self._saving.done()):  # a later one will do as well
-            arguments = self._options.feed, self._options.durable, self._claim, position
-            self._saving = optional(self._session.call(b"SW.ACK", arguments, True, None))
-        elif self._id and self._saving:
-            self._saving.remove_done_callback(self._ack_again)
-            self._saving.add_done_callback(self._ack_again)
         self._acked = position
+        if not self._saving:
+            self._save()
 
-    def _ack_again(self, earlier: asyncio.Future[Any]) -> None:
-        if not self._session.closed:
-            self.ack(self._acked)
+    def _save(self) -> None:
+        """One request at a time. The last position is stored even if the browser has gone by its turn."""
+        if self._saved == self._acked or self._session.closed:
+            self._saving = None
+            return
+        self._saved = self._acked
+        arguments = self._options.feed, self._options.durable, self._claim, self._saved
+        self._saving = optional(self._session.call(b"SW.ACK", arguments, True, None))
+        self._saving.add_done_callback(lambda _: self._save())
 
     def end(self, error: Error) -> None:
         self.error = self.error or error
