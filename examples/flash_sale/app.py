@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from fastapi import FastAPI, HTTPException, Request
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, JSONResponse
 
 import seawall
 from seawall.asgi import Feeds, Gate
@@ -25,6 +25,11 @@ async def lifespan(api):
 api = FastAPI(lifespan=lifespan)
 api.mount("/live", Feeds(fabric, authorize=lambda scope, kind, name: (kind, name) == ("map", "prices")))
 app = Gate(api, critical=["/buy"])  # in a rush, buyers are the last to be turned away
+
+
+@api.exception_handler(seawall.Error)
+async def no_fabric(request, error):
+    return JSONResponse({"detail": "The shop is not answering."}, 503)
 
 
 @api.get("/")

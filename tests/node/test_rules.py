@@ -13,6 +13,7 @@ def test_the_first_rule_to_say_a_thing_decides_it_and_a_wish_wins_unless_it_is_a
     rules = Rules(
         [
             Rule(feed="prices.*", name="ui-*", max_lag=5),
+            Rule(name="audit", on_slow="spool", max_lag=1000),
             Rule(role="browser", kind="topic", on_slow="drop", max_lag=50, max_age=2, slow_after=9),
         ],
         Thresholds(),
@@ -29,6 +30,7 @@ def test_the_first_rule_to_say_a_thing_decides_it_and_a_wish_wins_unless_it_is_a
     for wish in ({"on_slow": "spool"}, {"max_lag": 51}, {"max_age": 3}):
         with pytest.raises(seawall.Denied, match="holds browsers"):
             terms("topic", b"news", role="browser", **wish)
+    assert terms("topic", b"news", name="audit", role="browser") == ("drop", 50, 2, 9)
     assert terms("topic", b"news") == ("spool", 0, 0, 1)
     assert terms("map", b"news", role="browser") == ("conflate", 0, 0, 1)
 

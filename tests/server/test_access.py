@@ -128,10 +128,11 @@ async def test_a_ticket_reaches_only_its_own_durable_ids_and_stays_within_its_ru
 
             await until(acknowledged)
     assert get(node.http_port, f"{path}&max_lag=51")[0] == 403
+    assert get(node.http_port, f"/subscribe/t?durable=d&ticket={seawall.ticket(SECRET, read='t')}")[0] == 403
 
 
 async def test_a_token_can_have_some_cached_functions_and_jobs_and_not_others(start_node, caplog):
-    own = '["__seawall__:cached:shop.*", "__seawall__:every:shop.*"]'
+    own = '["__seawall__:cached:shop.*", "__seawall__:every:shop.*", "*.balance"]'
     node = start_node(config=f'[[tokens]]\nname = "shop"\nsecret = "{SECRET}"\nread = {own}\nwrite = {own}')
     calls = []
     for _ in range(2):

@@ -30,7 +30,7 @@ def secret(name):
 
 
 def ticket(token, **rights):
-    return seawall.ticket(secret(token), ttl=3600, **rights)
+    return seawall.ticket(secret(token), ttl=3600, subject="ada", **rights)
 
 
 CALLERS = {

@@ -89,7 +89,7 @@ class Relay:
             self._saving = None
             return
         self._saved = self._acked
-        arguments = self._options.feed, self._options.durable, self._claim, self._saved
+        arguments = self._options.feed, self._options.durable or "", self._claim, self._saved
         self._saving = optional(self._session.call(b"SW.ACK", arguments, True, None))
         self._saving.add_done_callback(lambda _: self._save())
 

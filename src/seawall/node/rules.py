@@ -64,7 +64,7 @@ class Rules:
 
     def terms(self, kind: Kind, feed: bytes, wish: Wish, durable: bool = False) -> Terms:
         said: dict[str, Any] = {}
-        binding: set[str] = set()
+        binding: dict[str, Any] = {}
         is_browser, names = wish.role == BROWSER, (feed, *map(_bytes, (wish.name, wish.role, wish.token)))
         for rule, matchers in reversed(self._rules):
             if rule.kind in (None, kind) and all(matches(name) for matches, name in zip(matchers, names, strict=True)):
@@ -76,8 +76,9 @@ class Rules:
                     if it is not None and (field, it) not in unsaid
                 }
                 if rule.role == BROWSER:
-                    binding |= {field for field in _BINDING if getattr(rule, field) is not None}
-        for field in sorted(binding):
+                    binding |= {field: it for field in _BINDING if (it := getattr(rule, field)) is not None}
+        for field, bound in binding.items():
+            said[field] = bound if field == "on_slow" else min(said[field], bound)
             asked = getattr(wish, field)
             if asked and (asked not in (said[field], "block") if field == "on_slow" else asked > said[field]):
                 raise Denied(f"a rule holds browsers here to {field}={said[field]}")

@@ -51,8 +51,8 @@ class Rights:
         self._texts = {right: set(map(_bytes, allowed.get(right, ()))) for right in ("read", "write", "admin")}
         self._texts["read"] |= self._texts["admin"]
         self._texts["write"] |= self._texts["admin"]
-        self._matchers: dict[str, list[Callable[[bytes], object]]] = {
-            right: [texts.__contains__] if exact else list(map(glob.matcher, texts))
+        self._matchers: dict[str, list[tuple[bool, Callable[[bytes], object]]]] = {
+            right: [(True, texts.__contains__)] if exact else [(_reaches_system(t), glob.matcher(t)) for t in texts]
             for right, texts in self._texts.items()
         }
         self._exact = exact
@@ -83,7 +83,8 @@ class Rights:
             return True
         # Alerts tell of other callers, so a glob to read does not reach them.
         needed = "admin" if name == _ALERTS and name not in self._texts[right] else right
-        if not any(matches(name) for matches in self._matchers[needed]):
+        ordinary = not name.startswith(SYSTEM_PREFIX)
+        if not any((ordinary or reaches) and matches(name) for reaches, matches in self._matchers[needed]):
             return False
         if self._within and not self._within.has(right, name):
             return False
@@ -175,6 +176,11 @@ class Access:
     def _digest(self, secret: bytes) -> bytes:
         """Looking one of these up takes a time that says nothing of the secret."""
         return hmac.digest(self._salt, secret, sha256)
+
+
+def _reaches_system(pattern: bytes) -> bool:
+    """`*.prices` is not meant for the cached function `billing.prices`."""
+    return pattern == b"*" or pattern.startswith(SYSTEM_PREFIX)
 
 
 def _bytes(text: str) -> bytes:

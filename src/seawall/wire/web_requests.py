@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from importlib.resources import files
 from typing import get_args
-from urllib.parse import parse_qsl, quote, urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
 from msgspec import Struct
@@ -95,7 +95,9 @@ def feed_query(query: dict[str, str], last_event_id: bytes, websocket: bool) -> 
 
 def own_durable(user: str, id: str) -> str:
     """A browser's durable id, apart from those of other users and of programs."""
-    return f"browser:{quote(user, errors='surrogateescape')}:{id}"
+    if not user:
+        raise errors.Denied("a durable browser needs a user: a ticket's subject, or a name that `authorize` gives")
+    return f"browser:{user.replace('%', '%25').replace(':', '%3A')}:{id}"
 
 
 def duration(text: str, what: str) -> float:
