@@ -87,6 +87,7 @@ async def test_receivers_are_listed_from_every_node_and_a_frozen_node_is_a_slow_
     assert await next_alert() == (f"127.0.0.1:{nodes[1].port}", "slow")
     status = subprocess.run([*SEAWALL, "status", "--url", nodes[0].url], env=environment(), capture_output=True)
     assert b"NODE" in status.stdout and b"it has sent no heartbeat" in status.stdout
+    await alerts.close()  # or, with alerts unread, it would itself be slow
     nodes[1].process.send_signal(signal.SIGCONT)
     await until(lambda: none_slow(a))
 

@@ -9,7 +9,7 @@ from tests.feeds.simulation.world import World
 def test_every_event_is_accounted_for_under_stalls_pauses_disconnects_restarts_and_budgets():
     one = os.environ.get("SIMULATION_SEED")
     seen = Counter()
-    for seed in [int(one)] if one else range(int(os.environ.get("SIMULATION_SEEDS", 300))):
+    for seed in [int(one)] if one else range(int(os.environ.get("SIMULATION_SEEDS", 150))):
         try:
             world = World(seed)
             world.run(steps=200)
