@@ -22,7 +22,7 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/dev.stamp valkey nats-server cc haproxy
+bench: .venv/dev.stamp valkey nats-server cc haproxy nft ip
 	$(BIN)/python -m bench $(ARGS)
 
 chaos: .venv/dev.stamp valkey nft ip

@@ -6,6 +6,7 @@ from bench.scenarios import (
     catch_up,
     client,
     commands,
+    datagrams,
     fanout,
     flagging,
     gate,
@@ -24,6 +25,7 @@ from bench.scenarios import (
 SCENARIOS = [
     *fanout.SCENARIOS,
     *web.SCENARIOS,
+    *datagrams.SCENARIOS,
     *commands.SCENARIOS,
     client.SCENARIO,
     spool.SCENARIO,

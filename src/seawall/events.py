@@ -7,6 +7,7 @@ from msgspec import Struct
 T = TypeVar("T")
 
 Policy = Literal["spool", "conflate", "drop", "block", "disconnect"]
+Transport = Literal["tcp", "udp", "multicast"]
 State = Literal["live", "slow", "paused", "gone"]
 
 ALERTS = "__seawall__:alerts"
@@ -75,6 +76,7 @@ class ReceiverInfo(Struct, frozen=True, kw_only=True):
     token: str = ""
     """The name of the token that it came with, or that signed its ticket."""
     address: str
+    transport: Transport = "tcp"
     kind: Literal["topic", "map", "node", "replica"]
     """What it receives; or it is a node or a Valkey replica that lags, with `feed` as its source."""
     feed: str

@@ -1,6 +1,7 @@
 """The options that several commands share."""
 
 import math
+from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, get_args
@@ -39,10 +40,13 @@ def rate(text: str) -> float:
     raise typer.BadParameter(f"{shown(text)} is not a number from 0.001 to 1000000000")
 
 
-def _policy(text: str) -> str:
-    if text not in POLICIES:
-        raise typer.BadParameter(f"{shown(text)} is not one of {', '.join(POLICIES)}")
-    return text
+def one_of(choices: tuple[str, ...]) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise typer.BadParameter(f"{shown(text)} is not one of {', '.join(choices)}")
+        return text
+
+    return parse
 
 
 Url = Annotated[
@@ -54,7 +58,9 @@ MapName = Annotated[str, typer.Argument(metavar="MAP", help="The map's name.")]
 File = Annotated[Path | None, typer.Argument(metavar="FILE", help="Without it, or with -, standard input.")]
 OnSlow = Annotated[
     str | None,
-    typer.Option(parser=_policy, metavar="POLICY", help=f"What to do on falling behind: {', '.join(POLICIES)}."),
+    typer.Option(
+        parser=one_of(POLICIES), metavar="POLICY", help=f"What to do on falling behind: {', '.join(POLICIES)}."
+    ),
 ]
 MaxLag = Annotated[int | None, typer.Option(min=1, metavar="N", help="The policy acts this many events behind.")]
 MaxAge = Annotated[

@@ -84,7 +84,7 @@ def _cells(receiver: ReceiverInfo) -> list[Cell]:
     return [
         label(receiver.name or receiver.durable or receiver.address),
         ("map " if receiver.kind == "map" else "") + label(receiver.feed),
-        receiver.policy,
+        receiver.policy + ("" if receiver.transport == "tcp" else f", {receiver.transport}"),
         (receiver.state, STATE_STYLES[receiver.state]),
         brief_count(receiver.lag_events),
         brief_count(receiver.delivered),

@@ -1,6 +1,6 @@
 """`seawall tail`: prints a topic's messages, one a line."""
 
-from typing import Annotated, cast
+from typing import Annotated, cast, get_args
 
 import typer
 
@@ -9,8 +9,10 @@ from seawall.cli.printing import as_object, print_feed
 from seawall.cli.running import run
 from seawall.cli.values import as_line
 from seawall.client.fabric import connect
-from seawall.events import Loss, Message, Policy
+from seawall.events import Loss, Message, Policy, Transport
 from seawall.wire.names import shown
+
+TRANSPORTS = get_args(Transport)
 
 
 def tail(
@@ -22,6 +24,15 @@ def tail(
     durable: Annotated[
         str | None, typer.Option(metavar="ID", help="Have the node keep this receiver's position, and go on from it.")
     ] = None,
+    transport: Annotated[
+        str,
+        typer.Option(
+            "--transport",
+            parser=options.one_of(TRANSPORTS),
+            metavar="KIND",
+            help=f"How the messages come: {', '.join(TRANSPORTS)}.",
+        ),
+    ] = "tcp",
     name: options.Name = "tail",
     count: options.Count = None,
     json: Annotated[bool, typer.Option("--json", help="Print whole events, with their keys and positions.")] = False,
@@ -38,6 +49,7 @@ def tail(
                 max_age=max_age,
                 since=since,
                 durable=durable,
+                transport=cast(Transport, transport),
             )
             opened = f"Subscribed to {shown(topic)}"
             await print_feed(feed, opened, as_object if json else _value, count, durable is not None)

@@ -46,7 +46,7 @@ class Feed(Generic[E]):
 
     def __init__(self, session: Session, feeds: set["Feed[Any]"], codec: Codec, options: FeedOptions) -> None:
         self._session, self._open_feeds, self._timeout = session, feeds, options.timeout
-        self._subscription = Subscription(session, options, codec, self._wake)
+        self._subscription = _subscription_for(options)(session, options, codec, self._wake)
         self._inbox = self._subscription.inbox
         self._ready = self._inbox.ready
         self._acks = None if options.durable is None else Acks(session, options.feed, options.durable)
@@ -223,3 +223,11 @@ class Feed(Generic[E]):
     @property
     def _position(self) -> str | None:
         return None if self._finished is None else str(self._finished.position)
+
+
+def _subscription_for(options: FeedOptions) -> type[Subscription]:
+    if options.transport == "tcp":
+        return Subscription
+    from seawall.client.datagrams.subscription import DatagramSubscription  # with its cipher, which takes long to load
+
+    return DatagramSubscription

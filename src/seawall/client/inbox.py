@@ -128,6 +128,7 @@ class Inbox:
         elif kind == b"entries":
             item = _Run(frame[2], None, "", now)
         elif kind == b"loss":
+            self.conflated += 0 if frame[2] is None else frame[3] - self._number - frame[2]
             self._number = frame[3]
             item = Loss(frame[2], to_text(frame[4]), f"{self._prefix}{self._number}")
         elif kind == b"reset":

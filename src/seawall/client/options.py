@@ -6,7 +6,7 @@ from typing import get_args
 from seawall.client.codec import to_bytes
 from seawall.client.session import Arguments
 from seawall.errors import Invalid
-from seawall.events import Policy
+from seawall.events import Policy, Transport
 from seawall.wire.limits import MAX_LABEL
 from seawall.wire.names import parse_position
 from seawall.wire.quantities import Duration, seconds
@@ -27,7 +27,10 @@ class FeedOptions:
         since: str | None,
         timeout: Duration | None,
         durable: str | None = None,
+        transport: Transport = "tcp",
     ) -> None:
+        if transport not in get_args(Transport):
+            raise Invalid(f"transport={transport!r} is not one of {', '.join(get_args(Transport))}")
         if on_slow is not None and on_slow not in get_args(Policy):
             raise Invalid(f"on_slow={on_slow!r} is not a policy: choose one of {', '.join(get_args(Policy))}")
         if max_lag is not None and (type(max_lag) is not int or not 0 < max_lag < 2**63):
@@ -37,11 +40,12 @@ class FeedOptions:
         if durable == "":
             raise Invalid("durable must not be empty")
         self.feed, self.is_map, self.since, self.timeout = feed, is_map, since, timeout
-        self.durable = _label(durable, "durable")
+        self.durable, self.transport = _label(durable, "durable"), transport
         self._fixed: dict[str, bytes | str | int | None] = {
             "name": _label(name, "name"),
             "role": _label(role, "role"),
             "durable": self.durable,
+            "transport": transport,
             "on_slow": on_slow,
             "max_lag": max_lag,
             "max_age": milliseconds(max_age, "max_age"),

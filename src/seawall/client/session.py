@@ -107,6 +107,12 @@ class Session:
         stream = self._stream
         return stream is None or stream.quiet
 
+    @property
+    def ends(self) -> tuple[Any, Any]:
+        """The socket addresses of this end of the connection, and of the node's."""
+        assert self._stream
+        return self._stream.ends
+
     def disown(self) -> None:
         for dependent in self.dependents:
             dependent.disconnected()

@@ -49,6 +49,7 @@ class Stream(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self.ends = transport.get_extra_info("sockname"), transport.get_extra_info("peername")
         self._transport.write(self._greeting)
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -137,7 +138,8 @@ def _refusal(text: str) -> Error:
     if text == NO_ROOM_TO_CONNECT:
         return Overloaded("the node has as many connections as it can take", 1)
     if text.startswith("WRONGPASS"):
-        return Denied(f"the node refused the token{text[text.find(' (') :] if ' (' in text else ''}")
+        _, bracket, why = text.partition(" (")
+        return Denied(f"the node refused the token{bracket}{why}")
     if text.startswith("NOAUTH"):
         return Denied("the node needs a token: pass token=, put it in the URL, or set SEAWALL_TOKEN")
     if "unknown command" in text:

@@ -61,7 +61,7 @@ class Subscription:
             self.standing = Standing()
             self._session.feeds[request.id] = self
             self.inbox.resume_after = since
-            self.inbox.opened(reply, monotonic())
+            self._opened(reply)
             if paused != self._paused:
                 self.set_paused(self._paused)
 
@@ -130,6 +130,9 @@ class Subscription:
             self._session.loop.call_later(backoff.delay(attempt), self.disconnected, attempt)
         else:
             self._fail(error)
+
+    def _opened(self, reply: dict[bytes, Any]) -> None:
+        self.inbox.opened(reply, monotonic())
 
     def _send_credit(self, taken: int, window: int, stale: int) -> None:
         if self._id:

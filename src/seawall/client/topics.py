@@ -1,7 +1,7 @@
 """Topics: publish, and subscribe."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, TypeVar
 
 from seawall.client.codec import Codec, to_bytes
 from seawall.client.feed import Feed
@@ -9,7 +9,7 @@ from seawall.client.options import FeedOptions
 from seawall.client.session import Session
 from seawall.client.subscription import write
 from seawall.errors import Invalid
-from seawall.events import Loss, Message, Policy, Undecodable
+from seawall.events import Loss, Message, Policy, Transport, Undecodable
 from seawall.wire.quantities import Duration
 
 T = TypeVar("T")
@@ -63,13 +63,16 @@ class Topic(Generic[T]):
         max_age: Duration | None = None,
         since: str | None = None,
         durable: str | None = None,
-        transport: Literal["tcp"] = "tcp",
+        transport: Transport = "tcp",
         timeout: Duration | None = None,
     ) -> Feed[Message[T] | Loss | Undecodable]:
-        """The messages published from now on, or after the position `since`. docs/receivers.md explains the rest."""
-        if transport != "tcp":
-            raise Invalid(f"transport={transport!r} is not available: the only transport is 'tcp'")
-        options = FeedOptions(self._name, False, name, role, on_slow, max_lag, max_age, since, timeout, durable)
+        """The messages published from now on, or after the position `since`. docs/receivers.md explains the rest.
+
+        docs/datagrams.md is about the transports `udp` and `multicast`.
+        """
+        options = FeedOptions(
+            self._name, False, name, role, on_slow, max_lag, max_age, since, timeout, durable, transport
+        )
         return Feed(self._session, self._feeds, self._codec, options)
 
 

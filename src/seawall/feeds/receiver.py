@@ -189,9 +189,7 @@ class Receiver(Account):
         if self._max_age and events.stamp < now - self._max_age and not self._snapshot:
             return self._discard_stale(events, now - self._max_age)
 
-        if self.notices:
-            frames.append(self.notices.header(now, events.numbers, events.count))
-        frames.append(events.frame(self.framing))
+        self._emit(frames, events, now)
         feed.hub.totals.note_sent(events.count, None if self._waited else now - events.stamp)
         if window:
             window.spend(events.count, events.size, events.stamp, now)
@@ -205,6 +203,11 @@ class Receiver(Account):
         else:
             self.wake()
         return events.size
+
+    def _emit(self, frames: list[bytes], events: Span | Digest, now: int) -> None:
+        if self.notices:
+            frames.append(self.notices.header(now, events.numbers, events.count))
+        frames.append(events.frame(self.framing))
 
     def _rest(self) -> None:
         self._waited = self._behind = False

@@ -1,5 +1,6 @@
 """A node's running counts of requests and refusals, and a sample of how long its requests take."""
 
+from collections import Counter
 from functools import partial
 from time import monotonic
 from typing import Any, Literal, get_args
@@ -29,6 +30,7 @@ _CAUSES: dict[type[Error], Cause] = {
 class Meter:
     def __init__(self) -> None:
         self.refused: dict[Cause, int] = dict.fromkeys(get_args(Cause), 0)
+        self.datagrams = Counter(dict.fromkeys(("data", "heartbeat", "repair", "refused", "rejected"), 0))
         self.times = [0] * BUCKETS
         self.to_time = TIMED_EACH_TICK
         """How many more batches are to be timed for now."""

@@ -35,7 +35,7 @@ from seawall.node.rules import Rules, Wish
 from seawall.node.subscription import Caller, Subscription, kind_of
 from seawall.node.traffic import Reporter
 from seawall.wire.framing import Framing, Notices
-from seawall.wire.names import parse_position
+from seawall.wire.names import UNKNOWN_POSITION, parse_position
 from seawall.wire.records import Record
 
 MAX_RECEIVERS = 1_000_000
@@ -155,7 +155,7 @@ class Node:
             if place:
                 mark, afresh = Mark(position[1], *place), None
             else:
-                mark, afresh = None if feed.is_map else feed.floor, "the node does not hold that position"
+                mark, afresh = None if feed.is_map else feed.floor, UNKNOWN_POSITION
         if cursor and mark and not claim and mark.number != cursor.number:
             moved = ops.SaveCursor(log[1], cursor.name, cursor.claim, mark.number)
             await call(self.engine.write, moved, timeout=timeout)
@@ -174,10 +174,11 @@ class Node:
         notices: Notices | None = None,
         window: Window | None = None,
         pattern: bytes | None = None,
+        kind: type[Subscription] = Subscription,
     ) -> Subscription:
         """Nothing is sent to it before the next turn of the loop."""
         feed = start.feed
-        receiver = Subscription(feed, caller.link, start.terms, start.mark or feed.head, framing, notices, window)
+        receiver = kind(feed, caller.link, start.terms, start.mark or feed.head, framing, notices, window)
         receiver.log, receiver.caller, receiver.wish = feed.source.log, caller, wish
         receiver.durable, receiver.claim, receiver.pattern = start.durable, start.claim, pattern
         receiver.answered = 0
@@ -250,7 +251,11 @@ class Node:
     # As the feeds' observer
 
     def state_changed(self, receiver: Receiver, previous: State) -> None:
-        assert isinstance(receiver, Subscription) and isinstance(receiver.feed, Followed)
+        assert isinstance(receiver.feed, Followed)
+        if not receiver.feed.receivers:
+            self.following.mark_unused(receiver.feed)
+        if not isinstance(receiver, Subscription):  # it reads on behalf of others, who are listed
+            return
         now = self.hub.now()
         self.overview.state_changed(receiver)
         if receiver.health.reason:  # a pattern's receiver on a topic that has gone quiet leaves without one
@@ -264,8 +269,6 @@ class Node:
                 receiver.feed.source.direct -= 1
             if receiver.durable is not None:
                 self.durables.let_go(receiver, receiver.durable)
-            if not receiver.feed.receivers:
-                self.following.mark_unused(receiver.feed)
             receiver.caller.on_gone(receiver)
 
     def eased(self, feed: Feed) -> None:

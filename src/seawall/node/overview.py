@@ -34,6 +34,7 @@ class Counts(Struct):
     lost: int
     cut_offs: int
     refused: dict[str, int]
+    datagrams: dict[str, int]
     request_times: list[int]
     delays: list[int]
 
@@ -170,7 +171,7 @@ class Overview:
             + [each.info(node.engine.node, now) for each in worst],
             list(self._changes),
             [
-                FeedInfo(kind_of(log), readable(log[1][:256]), len(feed.receivers))
+                FeedInfo(kind_of(log), readable(log[1][:256]), _listed(feed.receivers))
                 for log, feed in busiest
                 if feed.receivers
             ],
@@ -201,6 +202,7 @@ class Overview:
             totals.lost,
             node.alerts.cut_offs,
             {str(cause): count for cause, count in node.meter.refused.items()},
+            dict(node.meter.datagrams),
             list(node.meter.times),
             list(totals.delays),
         )
@@ -220,6 +222,10 @@ def upper_bound(bucket: int) -> float:
 def _p99(before: list[int], after: list[int]) -> float | None:
     reached = list(accumulate(new - old for old, new in zip(before, after, strict=True)))
     return next((upper_bound(at) for at, count in enumerate(reached) if count and count >= 0.99 * reached[-1]), None)
+
+
+def _listed(receivers: Iterable[object]) -> int:
+    return sum(isinstance(each, Subscription) for each in receivers)
 
 
 def _trouble(receiver: ReceiverInfo) -> tuple[bool, bool, int]:

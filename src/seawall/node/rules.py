@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
-from seawall.errors import Denied
-from seawall.events import Policy
+from seawall.errors import Denied, Invalid
+from seawall.events import Policy, Transport
 from seawall.feeds.policies import POLICIES
 from seawall.feeds.terms import Terms, Thresholds
 from seawall.wire import glob
@@ -17,6 +17,7 @@ Kind = Literal["topic", "map"]
 
 DEFAULT_POLICY: dict[Kind, Policy] = {"topic": "spool", "map": "conflate"}
 _GRANTS = ("allow_block", True), ("allow_durable", True), ("on_slow", "block")
+_TCP_ONLY = "spool", "block"
 _BINDING = "on_slow", "max_lag", "max_age"
 
 
@@ -34,6 +35,7 @@ class Rule(Struct, frozen=True, kw_only=True):
     max_age: float | None = None
     allow_block: bool | None = None
     allow_durable: bool | None = None
+    allow_multicast: bool | None = None
     slow_after: float | None = None
     slow_send: float | None = None
     slow_events: int | None = None
@@ -50,6 +52,9 @@ class Wish(Struct, frozen=True, kw_only=True):
     on_slow: Policy | None = None
     max_lag: int = 0
     max_age: float = 0
+    transport: Transport = "tcp"
+    may_write: bool = False
+    """To the feed. Like `token`, it is not its own word."""
 
 
 class Rules:
@@ -90,6 +95,14 @@ class Rules:
         may_block = said.get("allow_block", default == "block")
         if default == "block" and not may_block:
             default = DEFAULT_POLICY[kind]
+        if wish.transport != "tcp":
+            _check_for_datagrams(kind, wish, durable)
+            default = "drop" if default in _TCP_ONLY else default
+        if wish.transport == "multicast" and not said.get("allow_multicast", wish.may_write):
+            raise Denied(
+                "a multicast receiver could forge messages to the others, "
+                f"so this one needs a rule with allow_multicast = true for {shown(feed)}"
+            )
         policy = wish.on_slow or default
         if policy == "block" and not may_block:
             raise Denied(
@@ -106,6 +119,21 @@ class Rules:
         )
         max_age = wish.max_age or said.get("max_age", 0)
         return Terms(policy=policy, max_lag=max_lag, max_age=max_age, thresholds=thresholds)
+
+
+def _check_for_datagrams(kind: Kind, wish: Wish, durable: bool) -> None:
+    by = f"transport={wish.transport!r}"
+    if wish.role == BROWSER:
+        raise Denied(f"{by} needs a token, and a role other than {BROWSER!r}: a ticket is good only for TCP")
+    if kind != "topic":
+        raise Invalid(f"{by} is for topics: a watcher needs every change, so it uses TCP")
+    if durable:
+        raise Invalid(f"{by} may lose messages, so it cannot be durable: use transport='tcp'")
+    if wish.on_slow in _TCP_ONLY:
+        raise Invalid(
+            f"{by} never waits for a receiver, so it cannot have on_slow={wish.on_slow!r}: "
+            "choose drop, conflate or disconnect, or use transport='tcp'"
+        )
 
 
 def _bytes(text: str) -> bytes:

@@ -49,6 +49,7 @@ class Subscription(Receiver):
             role=readable(self.wish.role),
             token=self.wish.token,
             address=self.caller.address,
+            transport=self.wish.transport,
             kind=kind_of(self.log),
             feed=readable(self.log[1]),
             durable=None if self.durable is None else readable(self.durable),

@@ -26,14 +26,15 @@ LINGER_SECONDS = 1.0
 LOG_EVERY = 10.0
 
 
-def bind(host: str, port: int, setting: str, shared: bool) -> list[socket.socket]:
+def bind(host: str, port: int, setting: str, shared: bool, kind: int = socket.SOCK_STREAM) -> list[socket.socket]:
     """A socket for each of the host's addresses. They do not listen yet."""
     sockets: list[socket.socket] = []
     try:
-        found = list(dict.fromkeys(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)))
+        found = list(dict.fromkeys(socket.getaddrinfo(host, port, type=kind)))
         for family, *_, address in sorted(found):
-            sockets.append(sock := socket.socket(family))
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sockets.append(sock := socket.socket(family, kind))
+            if kind == socket.SOCK_STREAM:
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             if shared:
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
             if family == socket.AF_INET6:

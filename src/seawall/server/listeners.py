@@ -1,4 +1,4 @@
-"""A node's ports: RESP, HTTP, and HAProxy's agent check."""
+"""A node's ports: RESP, HTTP, UDP, and HAProxy's agent check."""
 
 import asyncio
 import contextlib
@@ -53,6 +53,10 @@ class Listeners:
             for name, number in settings.ports.items():
                 sockets = bind(settings.host, number, name, settings.workers > 1)
                 self._all[name] = Listener(sockets, room, kinds[name], self._refused)
+            if settings.udp_port is not None:
+                from seawall.server.udp.port import UdpPort  # with its cipher, which takes long to load
+
+                port.udp = UdpPort(settings, port.node.meter.datagrams, self._has_room)
             undo.pop_all()
         port.number = self._all["port"].port
 
@@ -61,16 +65,21 @@ class Listeners:
             listener.start()
         self._room.say_what_caps_it()
         log.info("the dashboard is at http%s://%s:%d/", "s" * bool(self._tls), host, self._all["http_port"].port)
+        if self._port.udp:
+            log.info("feeds by datagram use UDP port %d", self._port.udp.number)
 
     def close(self) -> None:
         for listener in self._all.values():
             listener.close()
+        if self._port.udp:
+            self._port.udp.close()
 
     def _refused(self) -> None:
         self._port.node.meter.refused["connections"] += 1
 
     def _sockets(self) -> int:
-        return len(self._port.connections) + len(self._room.arriving) + len(self._web) + len(self._checks_arriving)
+        port, arriving = self._port, len(self._room.arriving) + len(self._checks_arriving)
+        return len(port.connections) + len(self._web) + arriving + (port.udp.sockets if port.udp else 0)
 
     def _has_room(self) -> bool:
         return self._has_room_for_request() and self._sockets() < self._room.sockets

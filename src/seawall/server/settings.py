@@ -27,6 +27,7 @@ from seawall.wire.web_requests import checked_origin
 
 GIB = 1024 * MIB
 Parser = Callable[[str], Any]
+_ROUTERS_GROUPS = ipaddress.IPv4Network("224.0.0.0/23")
 
 
 def _whole(low: int, high: int) -> Parser:
@@ -117,6 +118,26 @@ def _from_variable(name: str) -> str:
     return os.environ[name]
 
 
+def _groups(text: str) -> ipaddress.IPv4Network:
+    with contextlib.suppress(ValueError):
+        if (network := ipaddress.IPv4Network(text.strip())).is_multicast and not network.overlaps(_ROUTERS_GROUPS):
+            return network
+    raise Invalid(
+        f"{shown(text)} is not a range of IPv4 multicast addresses that are free to use, like 239.255.73.0/24"
+    )
+
+
+def _interface(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        if not ((found := ipaddress.IPv4Address(text.strip())).is_unspecified or found.is_multicast):
+            return str(found)
+    raise Invalid(f"{shown(text)} is not the IPv4 address of one interface, like 10.0.0.5")
+
+
+def _per_second(text: str) -> int:
+    return _size(text.strip().removesuffix("/s"))
+
+
 def _flag(text: str) -> bool:
     return bool(_one_of("true", "false")(text) == "true")
 
@@ -173,6 +194,18 @@ class Settings:
     slow_send: float = _setting(0.5, _duration, "TIME", "So is one whose sends take this long.")
     slow_events: int = _setting(1_000_000, _whole(1, 10**15), "N", "So is one this many events behind.")
     slow_bytes: int = _setting(64 * MIB, _size, "SIZE", "So is one this many bytes behind.")
+    udp_port: int | None = _setting(None, _whole(0, 65535), "PORT", "Turns on feeds by UDP; 0 takes any free port.")
+    udp_rate: int = _setting(25 * MIB, _per_second, "SIZE", "The most sent in a second to one group or UDP receiver.")
+    udp_mtu: int = _setting(1500, _whole(576, 9000), "BYTES", "The largest IP packet that the network carries whole.")
+    repair_age: float = _setting(1, _duration, "TIME", "How long a lost datagram can be repaired, and is waited for.")
+    repair_rate: int = _setting(16 * MIB, _per_second, "SIZE", "The most that all repairs may send in a second.")
+    repair_memory: int = _setting(64 * MIB, _size, "SIZE", "Memory for the datagrams kept for repairs.")
+    multicast_groups: ipaddress.IPv4Network | None = _setting(
+        None, _groups, "RANGE", "Turns on multicast. Each topic gets one of these addresses, like 239.255.73.0/24."
+    )
+    multicast_interface: str | None = _setting(None, _interface, "ADDRESS", "The interface that multicast leaves by.")
+    multicast_port: int = _setting(7390, _whole(1, 65535), "PORT", "The port that multicast is sent to.")
+    multicast_ttl: int = _setting(1, _whole(0, 255), "N", "Multicast's time to live: 1 passes no router.")
     alert_webhook: str | None = _setting(None, _url, "URL", "Where to POST alerts about receivers.", secret=True)
     log_level: str = _setting("info", _one_of("debug", "info", "warning", "error"), "LEVEL", "How much to log.")
     log_format: str = _setting("text", _one_of("text", "json"), "FORMAT", "text, or json for an object on each line.")
@@ -207,6 +240,18 @@ class Settings:
             )
         if self.copies and not self.engine:
             raise Invalid("copies is for Valkey, and the embedded engine keeps one: leave it out, or add --engine")
+        self._check_datagrams()
+
+    def _check_datagrams(self) -> None:
+        if bool(self.multicast_groups) != bool(self.multicast_interface):
+            raise Invalid("multicast needs both multicast_groups and multicast_interface")
+        if self.multicast_groups and self.udp_port is None:
+            raise Invalid("multicast needs udp_port too, where receivers ask for repairs")
+        if self.multicast_interface and is_loopback(self.host) and not is_loopback(self.multicast_interface):
+            raise Invalid("the node listens only on loopback, so its multicast would leave the machine for nobody")
+        taken = range(self.udp_port, self.udp_port + self.workers) if self.udp_port else range(0)
+        if taken.stop > 65536 or (self.multicast_groups and self.multicast_port in taken):
+            raise Invalid("each worker takes the next port from udp_port on: none may be multicast_port, or past 65535")
 
     @property
     def ports(self) -> dict[str, int]:
@@ -235,6 +280,7 @@ _RULE_PARSERS: dict[str, Parser] = {
     "max_age": _duration,
     "allow_block": _flag,
     "allow_durable": _flag,
+    "allow_multicast": _flag,
 } | {name: parse for name, parse in _PARSERS.items() if name.startswith("slow_")}
 _TOKEN_PARSERS: dict[str, Parser] = {"name": _name, "secret": _text, "secret_from": _from_variable}
 _TOKEN_PARSERS |= dict.fromkeys(get_args(Right), lambda text: (_glob(text),))

@@ -172,7 +172,7 @@ const tally = (n, colour) => [el("span", n ? colour : "quiet", count(n))];
 const backlog = (r) => (r.lag_events ? plural(r.lag_events, "event") : bytes(r.lag_bytes));
 const terms = (r) => joined(`policy: ${r.policy}`, r.durable && `durable: ${r.durable}`, r.token && `token: ${r.token}`);
 const COLUMNS = [
-  ["Receiver", "who", (r) => [clipped("b", nameOf(r)), clipped("small", joined(`${r.kind} ${r.feed}`, r.address))]],
+  ["Receiver", "who", (r) => [clipped("b", nameOf(r)), clipped("small", joined(`${r.kind} ${r.feed}`, r.address, r.transport === "tcp" ? "" : r.transport))]],
   ["State", "state", (r) => [pill(r.state)]],
   ["Why", "why", (r) => [r.reason, el("small", "", terms(r))]],
   ["Behind", "number", (r) => [el("b", "", duration(r.lag_seconds)), el("small", "", backlog(r))]],

@@ -4,7 +4,7 @@ import builtins
 import ssl
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from time import monotonic
-from typing import Any, Generic, Literal, Self, TypeVar, overload
+from typing import Any, Generic, Self, TypeVar, overload
 
 from seawall.client import fabric, maps, topics
 from seawall.client.cached import PATIENCE, Functions
@@ -21,6 +21,7 @@ from seawall.events import (
     Reset,
     Synced,
     Traffic,
+    Transport,
     Undecodable,
 )
 from seawall.sync import cached
@@ -288,7 +289,7 @@ class Topic(Generic[T]):
         max_age: Duration | None = None,
         since: str | None = None,
         durable: str | None = None,
-        transport: Literal["tcp"] = "tcp",
+        transport: Transport = "tcp",
         timeout: Duration | None = None,
     ) -> Feed[Message[T] | Loss | Undecodable]:
         inner = self._inner.subscribe(

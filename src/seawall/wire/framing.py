@@ -127,6 +127,15 @@ class NativeFraming:
     def end(self, error: Error) -> bytes:
         return resp.push("end", self._feed, failures.to_text(error))
 
+    def path(self, path: resp.Value) -> bytes:
+        return resp.push("path", self._feed, path)
+
+    def key(self, id: bytes, key: bytes) -> bytes:
+        return resp.push("key", self._feed, id, key)
+
+    def muted(self, seconds: float) -> bytes:
+        return resp.push("muted", self._feed, round(seconds * 1000))
+
 
 @lru_cache(256)
 def _shared(format: bytes) -> bytes:

@@ -6,6 +6,7 @@ from seawall.errors import Invalid
 
 SYSTEM_PREFIX = b"__seawall__:"
 NO_POSITION = "0-0"
+UNKNOWN_POSITION = "the node does not hold that position"
 
 _POSITION = re.compile(rb"([0-9a-z.]{1,40})-(\d{1,18})")
 

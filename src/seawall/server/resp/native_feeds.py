@@ -2,20 +2,21 @@
 
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 import msgspec
 
 from seawall.engine.contract import TIMEOUT, TOPICS
-from seawall.errors import Closed, Invalid
-from seawall.events import Policy
+from seawall.errors import Closed, Denied, Invalid
+from seawall.events import Policy, Transport
 from seawall.feeds.policies import POLICIES
 from seawall.feeds.window import Window
 from seawall.node.node import Start
 from seawall.node.rules import Wish
-from seawall.node.subscription import Caller, Subscription
+from seawall.node.subscription import Caller, Subscription, kind_of
 from seawall.server.resp.connection import Connection
 from seawall.server.resp.native_requests import MAX_TTL, Scope, exactly, map_name, number
+from seawall.server.udp.member import Member
 from seawall.wire import resp
 from seawall.wire.framing import NativeFraming
 from seawall.wire.limits import MAX_LABEL
@@ -23,9 +24,11 @@ from seawall.wire.names import readable, shown
 from seawall.wire.web_events import RelayedFraming, Style
 
 _LABELS = (b"name", b"role", b"durable")
-_OPTIONS = (*_LABELS, b"on_slow", b"max_lag", b"max_age", b"since", b"claim", b"paused", b"window", b"frames")
+_TERMS = (b"on_slow", b"max_lag", b"max_age", b"transport")
+_OPTIONS = (*_LABELS, *_TERMS, b"since", b"claim", b"paused", b"window", b"frames")
 
 Answer = Coroutine[Any, Any, resp.Value]
+Prepare = Callable[[], Awaitable[Start]]
 
 
 class NativeFeeds:
@@ -36,6 +39,7 @@ class NativeFeeds:
         self._ids: dict[Subscription, int] = {}
         self._opening: dict[int, bool] = {}  # and whether each starts paused
         self._awaited: dict[Subscription, int] = {}  # the latest write of each one's handler
+        self._dismissals: dict[Subscription, Callable[[], None]] = {}  # of those that come by datagram
         self.timeout = TIMEOUT
         """Of the request that is being taken."""
         self.requests: dict[bytes, Callable[[int, list[bytes]], Answer]] = {
@@ -50,8 +54,12 @@ class NativeFeeds:
         }
 
     def credit(self, id: int, taken: int, window: int, stale: int) -> None:
-        if subscription := self._by_id.get(id):
+        if (subscription := self._by_id.get(id)) and subscription.window:
             subscription.grant(taken, window, stale)
+
+    def tally(self, id: int, passed: int, conflated: int, lost: int, oldest: int) -> None:
+        if isinstance(member := self._by_id.get(id), Member):
+            member.tally(passed, conflated, lost, oldest)
 
     def ahead(self, id: int, request: int) -> None:
         if (subscription := self._by_id.get(id)) and subscription.policy.blocks:
@@ -96,27 +104,54 @@ class NativeFeeds:
         claim = number(options.get(b"claim", b"0"))
         if (style := options.get(b"frames", b"").decode(errors="replace")) not in ("", "sse", "json"):
             raise Invalid("frames must be sse or json")
-        self._opening[id] = options.get(b"paused") == b"1"
         since, durable = options.get(b"since"), options.get(b"durable")
         durable = durable and self._rights.durable(durable)
-        return self._attach(
-            id, wish, window, style, partial(self._node.prepare, log, wish, since, durable, claim, self.timeout)
-        )
+        if wish.transport != "tcp":
+            wish = msgspec.structs.replace(wish, may_write=self._rights.has("write", log[1]))
+            self._node.rules.terms(kind_of(log), log[1], wish, durable is not None)  # so that a refusal comes at once
+        prepare = partial(self._prepare, id, log, wish, since, durable, claim, self.timeout)
+        self._opening[id] = options.get(b"paused") == b"1"
+        if wish.transport == "tcp":
+            return self._opened(id, self._by_tcp(id, wish, window, style, prepare))
+        return self._opened(id, self._by_datagram(id, wish, log[1], self.timeout, prepare))
 
-    async def _attach(
-        self, id: int, wish: Wish, window: Window, style: str, prepare: Callable[[], Awaitable[Start]]
-    ) -> resp.Value:
+    async def _opened(self, id: int, opening: Answer) -> resp.Value:
         try:
-            start = await prepare()
+            return await opening
         except BaseException:
             self._opening.pop(id, None)
             raise
+
+    async def _prepare(self, id: int, *request: Any) -> Start:
+        start = await self._node.prepare(*request)
         if id not in self._opening:
             raise Closed("the feed was ended before it was open")
+        return start
+
+    async def _by_tcp(self, id: int, wish: Wish, window: Window, style: str, prepare: Prepare) -> resp.Value:
+        start = await prepare()
         feed = start.feed
         framing = RelayedFraming(id, cast(Style, style), feed.is_map, feed.source.epoch) if style else NativeFraming(id)
-        subscription = self._by_id[id] = self._node.attach(start, self.caller, wish, framing, framing, window)
-        self._ids[subscription] = id
+        return self._keep(id, self._node.attach(start, self.caller, wish, framing, framing, window), start)
+
+    async def _by_datagram(self, id: int, wish: Wish, topic: bytes, timeout: float, prepare: Prepare) -> resp.Value:
+        udp, notices = self._connection.port.udp, NativeFraming(id)
+        if not udp:
+            raise Denied(f"transport={wish.transport!r} is off: the node's settings have no udp_port")
+        guest, path = udp.invite(topic, multicast=wish.transport == "multicast")
+        try:
+            self._connection.write(notices.path(path))
+            await udp.wait_for_proof(guest, timeout)
+            start = await prepare()
+        except BaseException:
+            udp.dismiss(guest)
+            raise
+        member = cast(Member, self._node.attach(start, self.caller, wish, notices, notices, kind=Member))
+        self._dismissals[member] = partial(udp.dismiss, guest)
+        return self._keep(id, member, start) | udp.admit(guest, member)
+
+    def _keep(self, id: int, subscription: Subscription, start: Start) -> dict[str, resp.Value]:
+        self._by_id[id], self._ids[subscription] = subscription, id
         return {
             "epoch": start.feed.source.epoch,
             "after": subscription.mark.number,
@@ -131,6 +166,8 @@ class NativeFeeds:
     def _gone(self, subscription: Subscription) -> None:
         del self._by_id[self._ids.pop(subscription)]
         self._awaited.pop(subscription, None)
+        if dismiss := self._dismissals.pop(subscription, None):
+            dismiss()
 
     async def _tell(self, action: Callable[[Subscription], None], arguments: list[bytes]) -> int:
         subscription = self._by_id.get(number(exactly(1, arguments)[0]))
@@ -167,7 +204,10 @@ def _read_wish(options: dict[bytes, bytes]) -> Wish:
     )
     if b"on_slow" in options and on_slow not in POLICIES:
         raise Invalid(f"on_slow={shown(on_slow)} is not a policy: choose one of {', '.join(POLICIES)}")
+    if (transport := options.get(b"transport", b"tcp").decode(errors="replace")) not in get_args(Transport):
+        raise Invalid(f"transport={shown(transport)} is not one of {', '.join(get_args(Transport))}")
     return Wish(
+        transport=cast(Transport, transport),
         name=name,
         role=role or "client",
         on_slow=cast(Policy, on_slow) or None,

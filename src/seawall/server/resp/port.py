@@ -16,6 +16,7 @@ from seawall.wire.parser import Parser
 
 if TYPE_CHECKING:
     from seawall.server.resp.connection import Connection
+    from seawall.server.udp.port import UdpPort
 
 MAX_BUFFERED = 1024 * 1024 * 1024
 """For all connections' unread input, and again for all their unsent replies."""
@@ -27,6 +28,7 @@ class Port:
         self.turns = Turns(node.strain)
         self.parser = Parser()
         self.number = 0
+        self.udp: UdpPort | None = None
         self.started = time.monotonic()
         self.stopping = False
         self.connections: set[Connection] = set()

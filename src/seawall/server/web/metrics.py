@@ -32,6 +32,7 @@ _SINGLE: list[tuple[_Kind, str, str, Callable[[Gauges], float]]] = [
 ]
 _LABELLED: list[tuple[_Kind, str, str, str, Callable[[Gauges], Mapping[str, int]]]] = [
     (CounterMetricFamily, "refusals", "Requests and connections refused.", "cause", lambda w: w.counts.refused),
+    (CounterMetricFamily, "datagrams", "Datagrams, by what they were.", "kind", lambda w: w.counts.datagrams),
     (GaugeMetricFamily, "receivers", "Receivers.", "state", lambda w: w.receivers),
     (GaugeMetricFamily, "connections", "Open connections.", "protocol", lambda w: w.connections),
 ]

@@ -1,0 +1,1 @@
+"""Subscriptions whose messages come by UDP. Only `subscription` does I/O."""

@@ -1,0 +1,1 @@
+"""Feeds by datagram, to one address or to a multicast group. Only `port` and `paths` do I/O."""

@@ -1,0 +1,141 @@
+"""One stream of a topic's datagrams, and its members: one by unicast, or any number in a multicast group."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from seawall.errors import Error
+from seawall.feeds.policies import Drop
+from seawall.server.udp.member import Member
+from seawall.server.udp.pump import Packer, Pump
+from seawall.wire.datagrams.asker import Asker, Path
+from seawall.wire.datagrams.limits import Limits
+from seawall.wire.datagrams.seal import Seal
+from seawall.wire.datagrams.sender import Sender
+
+QUEUED_SECONDS = 0.02
+"""What is queued is beyond any policy."""
+REKEY_AFTER = 0.5
+"""A group's next key is announced so long before it is used."""
+
+
+class Timer(Protocol):
+    def cancel(self) -> None: ...
+
+
+class Clock(Protocol):
+    def time(self) -> float: ...
+
+    def call_later(self, delay: float, callback: Callable[[], None], /) -> Timer: ...
+
+
+class SealedPath(Path, Protocol):
+    seal: Seal
+
+
+class Shared(NamedTuple):
+    """By all of a node's channels."""
+
+    limits: Limits
+    packer: Packer
+    clock: Clock
+
+
+class Channel:
+    def __init__(self, first: Member, path: SealedPath, is_group: bool, shared: Shared) -> None:
+        """It starts where its first member does, who must then join."""
+        self.members: dict[Member, Asker] = {}
+        self._path, self._is_group, self._clock = path, is_group, shared.clock
+        self._sender = sender = Sender(path, first.mark.number, shared.limits, first.feed.hub.now, is_group)
+        bite = int(shared.limits.rate * QUEUED_SECONDS)
+        self._pump = Pump(first.feed, first.mark, sender, shared.packer, bite, self._flush, self._fail)
+        self._timer: Timer | None = None
+        self._timer_at = self._flush_at = self._rekey_at = math.inf
+        self._next_seal: Seal | None = None
+        self._next_is_known = False  # to a member that has left
+
+    @property
+    def keys(self) -> list[Seal]:
+        """What a new member needs beside its own."""
+        return list(filter(None, (self._path.seal, self._next_seal))) if self._is_group else []
+
+    def join(self, member: Member, path: Path) -> int:
+        """`path` leads to the member alone. Returns the piece from which it is to listen."""
+        self.members[member] = Asker(path, member, self._clock.time(), self._sender.sent)
+        self._fit_members()
+        self._arm()
+        return self._sender.start_for(member.mark.number)
+
+    def leave(self, member: Member) -> None:
+        del self.members[member]
+        if not self.members:
+            self._pump.close("")
+            self._pump.link.close()
+            self._sender.close()
+            if self._timer:
+                self._timer.cancel()
+            return
+        self._fit_members()
+        if self._next_seal:
+            self._next_is_known = True
+        else:
+            self._announce_key()
+            self._arm()
+
+    def asked(self, member: Member, ranges: list[range]) -> None:
+        self._sender.asked(self.members[member], ranges, self._clock.time())
+        self._arm()
+
+    def _fit_members(self) -> None:
+        self._sender.audience = len(self.members)
+        self._pump.keep_within(max(map(_max_lag, self.members)), _longest([m.terms.max_age for m in self.members]))
+
+    def _announce_key(self) -> None:
+        """Whoever has left may have lost the right to listen."""
+        self._next_seal, self._next_is_known = Seal.new(), False
+        self._rekey_at = self._clock.time() + REKEY_AFTER
+        for member in self.members:
+            member.rekey(self._next_seal.id, self._next_seal.key)
+
+    def _flush(self) -> bool:
+        again = self._sender.flush(self._clock.time())
+        if again is not None:
+            self._flush_at = again
+            self._pump.link.block()
+        self._arm()
+        return again is None
+
+    def _fail(self, error: Error) -> None:
+        for member in list(self.members):
+            member.end(error)
+
+    def _arm(self) -> None:
+        if (due := min(self._sender.due, self._flush_at, self._rekey_at)) < self._timer_at:
+            if self._timer:
+                self._timer.cancel()
+            self._timer_at = due
+            self._timer = self._clock.call_later(max(due - self._clock.time(), 0.001), self._ring)
+
+    def _ring(self) -> None:
+        now, self._timer_at = self._clock.time(), math.inf
+        if self._next_seal and now >= self._rekey_at:
+            self._path.seal, self._next_seal, self._rekey_at = self._next_seal, None, math.inf
+            if self._next_is_known:
+                self._announce_key()
+        if now >= self._flush_at:  # by way of the hub, which gives all receivers their turns
+            self._flush_at = math.inf
+            self._pump.link.unblock()
+            self._pump.wake()
+        self._sender.attend(now)
+        self._arm()
+
+
+def _max_lag(member: Member) -> int:
+    terms = member.terms
+    return (terms.max_lag if terms.policy != "conflate" else max(terms.max_lag, Drop.default_max_lag)) + (
+        member.backlog if terms.policy != "drop" else 0
+    )
+
+
+def _longest(ages: list[float]) -> float:
+    return max(ages) if all(ages) else 0

@@ -1,0 +1,74 @@
+"""A datagram receiver as its node lists it. Its client applies the policy, and tells the node what came of it."""
+
+from typing import Any
+
+from msgspec import structs
+
+from seawall.errors import Invalid
+from seawall.feeds.batch import Mark, between
+from seawall.feeds.feed import Feed
+from seawall.feeds.link import Link
+from seawall.feeds.terms import Terms
+from seawall.node.subscription import Subscription
+from seawall.wire.framing import NativeFraming
+
+
+class Member(Subscription):
+    """Its cursor is at the last message that its client has accounted for. Its link carries only notices."""
+
+    __slots__ = ("_complaint", "_complaint_ends")
+    notices: NativeFraming
+
+    def __init__(self, feed: Feed, link: Link, terms: Terms, *rest: Any) -> None:
+        self._complaint, self._complaint_ends = "", 0
+        super().__init__(feed, link, structs.replace(terms, policy="drop"), *rest)  # so that no index is kept for it
+        self.terms = terms
+
+    def tally(self, passed: int, conflated: int, lost: int, oldest: int) -> None:
+        """Takes the client's counts since the feed began, and the stamp of the first message that waits there."""
+        feed, number = self.feed, self._start + passed
+        newly_conflated, newly_lost = conflated - self.conflated, lost - self._lost
+        if not (
+            min(newly_conflated, newly_lost) >= 0
+            and self.mark.number + newly_conflated + newly_lost <= number <= feed.head.number
+        ):
+            raise Invalid(
+                f"{passed} passed, {conflated} conflated and {lost} lost do not fit the {self.offered} offered"
+            )
+        self.mark = between(self.mark, feed.head, number)
+        if self.mark is not feed.head:
+            self.mark = Mark(number, self.mark.offset, oldest or feed.hub.now())
+        self.conflated, self._lost = conflated, lost
+        feed.hub.totals.conflated += newly_conflated
+        feed.hub.totals.lost += newly_lost
+        feed.hub.active[feed] = None
+        if newly_lost:
+            self.health.fell_behind(self._standing_complaint or "it lost events, on the network or by falling behind")
+        elif newly_conflated:
+            self.health.slowness.disturb()
+
+    def asks_too_much(self, reason: str) -> None:
+        self._complain(reason, 0.5)
+
+    def muted(self, seconds: float, reason: str) -> None:
+        self.link.say(self.notices.muted(seconds))
+        self._complain(reason, seconds)
+
+    def rekey(self, id: bytes, key: bytes) -> None:
+        self.link.say(self.notices.key(id, key))
+
+    def wake(self) -> None:
+        """Its channel does the sending."""
+
+    def check(self, now: int) -> None:
+        if complaint := self._standing_complaint:
+            self.health.fell_behind(complaint)
+        self.health.check(now, True)
+
+    @property
+    def _standing_complaint(self) -> str:
+        return self._complaint if self.feed.hub.now() < self._complaint_ends else ""
+
+    def _complain(self, reason: str, seconds: float) -> None:
+        self._complaint, self._complaint_ends = reason, self.feed.hub.now() + int(seconds * 1e6)
+        self.health.fell_behind(reason)

@@ -1,0 +1,60 @@
+"""The node's datagram sockets.
+
+Each receiver and each group has one of its own, so that a host which has vanished fills only its own buffer.
+"""
+
+import contextlib
+import socket
+from typing import Any
+
+from seawall.wire.datagrams.seal import Seal
+from seawall.wire.limits import MIB
+
+SEND_BUFFER = MIB
+
+
+class SocketPath:
+    __slots__ = ("seal", "socket")
+
+    def __init__(self, sock: socket.socket, seal: Seal) -> None:
+        self.socket, self.seal = sock, seal
+
+    def send(self, packet: bytes) -> bool:
+        try:
+            self.socket.send(self.seal.close(packet))
+        except BlockingIOError:
+            return False
+        except OSError:  # as good as lost on the way
+            pass
+        return True
+
+
+def to_receiver(port: socket.socket, address: Any) -> socket.socket:
+    """It shares the node's port, so that a firewall takes what it sends for replies."""
+    with contextlib.ExitStack() as undo:
+        sock = undo.enter_context(_open(port.family))
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        if port.family == socket.AF_INET6:
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        sock.bind(port.getsockname())
+        sock.connect(address)
+        undo.pop_all()
+    return sock
+
+
+def to_group(group: str, port: int, interface: str, ttl: int) -> socket.socket:
+    with contextlib.ExitStack() as undo:
+        sock = undo.enter_context(_open(socket.AF_INET))
+        sock.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_IF, socket.inet_aton(interface))
+        sock.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_TTL, ttl)
+        sock.bind((interface, 0))
+        sock.connect((group, port))
+        undo.pop_all()
+    return sock
+
+
+def _open(family: int) -> socket.socket:
+    sock = socket.socket(family, socket.SOCK_DGRAM)
+    sock.setblocking(False)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER)
+    return sock

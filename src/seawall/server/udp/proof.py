@@ -1,0 +1,30 @@
+"""A receiver proves that it wants a feed at an address by repeating a secret that was sent there, and nowhere else."""
+
+import hmac
+import secrets
+from typing import Any
+
+from seawall.wire.datagrams import packets
+from seawall.wire.datagrams.packets import COOKIE_SIZE, Hello
+
+MAX_HELLOS = 100
+
+
+class Proof:
+    def __init__(self, needs_group: bool) -> None:
+        self.hellos = 0
+        self.has_address = False
+        """Whether the receiver has shown that it hears what is sent to its own address."""
+        self._secret = secrets.token_bytes(32)
+        self._group_cookie = secrets.token_bytes(COOKIE_SIZE) if needs_group else packets.NO_COOKIE
+
+    def challenges(self, hello: Hello, address: Any) -> tuple[bytes | None, bytes | None]:
+        """What to send to the address, and to the group. With neither, the receiver has proved both."""
+        self.hellos += 1
+        cookie = hmac.digest(self._secret, repr(address).encode(), "sha256")[:COOKIE_SIZE]
+        self.has_address = hmac.compare_digest(hello.cookie, cookie)
+        if not self.has_address:
+            return packets.challenge(False, cookie), None
+        if not hmac.compare_digest(hello.group_cookie, self._group_cookie):
+            return None, packets.challenge(True, self._group_cookie)
+        return None, None

@@ -1,0 +1,71 @@
+"""What one receiver may cost in repairs, and when it asks for too many."""
+
+from typing import Protocol
+
+SHARE = 0.25
+"""Each piece sent earns a receiver this much of a repair."""
+FREE_RATE = 50
+"""And each second earns these, so that a quiet feed is repaired however bad the network."""
+SAVED = 2048
+
+SLOW_SHARE, SLOW_RATE = 0.15, 20
+PERIOD = 0.25
+SLOW_PERIODS, CRYING_PERIODS = 2, 8
+MUTED_FOR = 10.0
+
+
+class Path(Protocol):
+    def send(self, packet: bytes) -> bool:
+        """Returns false if there was no room for it just now."""
+
+
+class Listener(Protocol):
+    def asks_too_much(self, reason: str) -> None: ...
+
+    def muted(self, seconds: float, reason: str) -> None: ...
+
+
+class Asker:
+    def __init__(self, path: Path, listener: Listener, now: float, sent: int) -> None:
+        """`sent`, here and below, is how many pieces the stream has sent."""
+        self.path, self._listener = path, listener
+        self._credit, self._earned = float(SAVED), (now, sent)
+        self._period, self._asked, self._refused = (now, sent), 0, False
+        self._slow_periods = self._crying_periods = 0
+        self._muted_until = 0.0
+
+    @property
+    def slow(self) -> bool:
+        return self._slow_periods >= SLOW_PERIODS
+
+    def heard(self, now: float, sent: int) -> bool:
+        """It has sent a NAK. Returns whether to heed that."""
+        then, before = self._earned
+        self._credit = min(SAVED, self._credit + SHARE * (sent - before) + FREE_RATE * (now - then))
+        self._earned = now, sent
+        if now - self._period[0] >= PERIOD:
+            self._judge(now, sent)
+        return now >= self._muted_until
+
+    def ask(self) -> bool:
+        """Counts a request for one piece. Returns whether it may have it."""
+        self._asked += 1
+        if self._credit < 1:
+            self._refused = True
+            return False
+        self._credit -= 1
+        return True
+
+    def _judge(self, now: float, sent: int) -> None:
+        then, before = self._period
+        rate, pieces = self._asked / (now - then), (sent - before) / (now - then)
+        slow = rate > SLOW_RATE and rate > SLOW_SHARE * pieces
+        self._slow_periods = self._slow_periods + 1 if slow else 0
+        self._crying_periods = self._crying_periods + 1 if slow and self._refused else 0
+        self._period, self._asked, self._refused = (now, sent), 0, False
+        asks = f"for {rate:,.0f} retransmissions a second, on a feed of {pieces:,.0f} datagrams a second"
+        if self._crying_periods >= CRYING_PERIODS:
+            self._muted_until = now + MUTED_FOR
+            self._listener.muted(MUTED_FOR, f"it gets no repairs for {MUTED_FOR:g} s, having kept asking {asks}")
+        elif self.slow:
+            self._listener.asks_too_much(f"it asks {asks}")

@@ -1,0 +1,103 @@
+"""What is inside a datagram's seal."""
+
+from collections.abc import Iterable
+from struct import Struct as Layout
+
+from msgspec import Struct
+
+WHOLE, FIRST, MIDDLE, LAST, _BEAT, _CHALLENGE, _HELLO, _NAK = range(8)
+
+COOKIE_SIZE = 16
+NO_COOKIE = bytes(COOKIE_SIZE)
+MAX_RANGES = 40
+MAX_ASKED = 512
+"""The most pieces that one NAK asks for."""
+
+_DATA = Layout("!BQQQ")
+_BEAT_LAYOUT = Layout("!BQQQQ")
+_CHALLENGE_LAYOUT = Layout(f"!B?{COOKIE_SIZE}s")
+_HELLO_LAYOUT = Layout(f"!B{COOKIE_SIZE}s{COOKIE_SIZE}s")
+_RANGE = Layout("!QH")
+DATA_HEADER = _DATA.size
+
+
+class Piece(Struct, gc=False):
+    """Whole messages, or a fragment of one. The first is numbered `after + 1`."""
+
+    part: int
+    after: int
+    body: bytes
+
+
+class Data(Struct, gc=False):
+    """A stream's pieces are numbered by `seq`. `stamp` is the node's clock, in microseconds."""
+
+    stamp: int
+    seq: int
+    piece: Piece
+
+
+class Beat(Struct):
+    """The pieces below `seq` were sent, and account for the messages up to `after`. Those below `oldest` are gone."""
+
+    stamp: int
+    seq: int
+    after: int
+    oldest: int
+
+
+class Challenge(Struct):
+    by_group: bool
+    cookie: bytes
+
+
+class Hello(Struct):
+    """The cookies heard so far. It is larger than a challenge, so that nobody can use a node to amplify."""
+
+    cookie: bytes
+    group_cookie: bytes
+
+
+class Nak(Struct):
+    ranges: list[range]
+
+
+Packet = Data | Beat | Challenge | Hello | Nak
+
+
+def data(stamp: int, seq: int, piece: Piece) -> bytes:
+    return _DATA.pack(piece.part, stamp, seq, piece.after) + piece.body
+
+
+def beat(stamp: int, seq: int, after: int, oldest: int) -> bytes:
+    return _BEAT_LAYOUT.pack(_BEAT, stamp, seq, after, oldest)
+
+
+def challenge(by_group: bool, cookie: bytes) -> bytes:
+    return _CHALLENGE_LAYOUT.pack(_CHALLENGE, by_group, cookie)
+
+
+def hello(cookie: bytes, group_cookie: bytes) -> bytes:
+    return _HELLO_LAYOUT.pack(_HELLO, cookie, group_cookie)
+
+
+def nak(ranges: Iterable[range]) -> bytes:
+    return bytes([_NAK]) + b"".join([_RANGE.pack(each.start, len(each)) for each in ranges])
+
+
+def parse(packet: bytes) -> Packet | None:
+    """`None` for anything that is not a packet within the limits."""
+    kind, size = packet[0] if packet else -1, len(packet)
+    if WHOLE <= kind <= LAST and size > DATA_HEADER:
+        _, stamp, seq, after = _DATA.unpack_from(packet)
+        return Data(stamp, seq, Piece(kind, after, packet[DATA_HEADER:]))
+    if kind == _BEAT and size == _BEAT_LAYOUT.size:
+        return Beat(*_BEAT_LAYOUT.unpack(packet)[1:])
+    if kind == _CHALLENGE and size == _CHALLENGE_LAYOUT.size:
+        return Challenge(*_CHALLENGE_LAYOUT.unpack(packet)[1:])
+    if kind == _HELLO and size == _HELLO_LAYOUT.size:
+        return Hello(*_HELLO_LAYOUT.unpack(packet)[1:])
+    if kind == _NAK and size % _RANGE.size == 1 and size // _RANGE.size <= MAX_RANGES:
+        ranges = [range(start, start + count) for start, count in _RANGE.iter_unpack(packet[1:])]
+        return Nak(ranges) if sum(map(len, ranges)) <= MAX_ASKED else None
+    return None
