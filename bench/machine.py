@@ -1,5 +1,6 @@
 """The machine: a core for the server, a core for the load, and the programs on it."""
 
+import functools
 import os
 import platform
 import re
@@ -7,6 +8,7 @@ import resource
 import shutil
 import subprocess
 import sys
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -32,6 +34,18 @@ def program(*names: str) -> str:
     if found := next(filter(None, map(shutil.which, names)), None):
         return found
     raise FileNotFoundError(f"{' or '.join(names)} is not on PATH: `make bench` installs it")
+
+
+def compiled(*sources: Path | str) -> str:
+    """The program that the C compiler makes of these. It lasts as long as this process."""
+    return f"{_build(*sources).name}/program"
+
+
+@functools.cache
+def _build(*sources: Path | str) -> tempfile.TemporaryDirectory[str]:
+    folder = tempfile.TemporaryDirectory(prefix="seawall-bench-")
+    subprocess.run([program("cc"), "-O2", *sources, "-o", f"{folder.name}/program"], check=True)
+    return folder
 
 
 def describe() -> str:

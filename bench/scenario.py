@@ -9,6 +9,8 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from bench.servers import PLAIN_WRITES
+
 Figures = dict[str, float]
 Results = dict[str, Figures]
 Reading = Callable[[Results], float]
@@ -70,7 +72,8 @@ def ratio(name: str, to: str | None = None, of: str = "seawall") -> Reading:
     """One subject's figure over another's, which is by default the highest peer's."""
 
     def read(results: Results) -> float:
-        other = max(results[subject][name] for subject in ([to] if to else results) if to or not _is_ours(subject))
+        peers = [to] if to else [subject for subject in results if not _is_ours(subject) and subject != PLAIN_WRITES]
+        other = max(results[subject][name] for subject in peers)
         return results[of][name] / other if other > 0 else math.nan  # which meets no target
 
     return read

@@ -10,10 +10,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.machine import SERVER_CORE, program
+import trustme
+
+from bench.machine import SERVER_CORE, compiled, program
 
 LOOPBACK = "127.0.0.1"
 START_SECONDS = 60
+PLAIN_WRITES = "plain writes"
 
 _VALKEYS = {
     "valkey": [],
@@ -42,12 +45,14 @@ class Server:
 
 
 @contextlib.contextmanager
-def running(name: str, data: str | None = None, flags: Sequence[str] = ()) -> Iterator[Server]:
+def running(name: str, data: str | None = None, flags: Sequence[str] = (), tls: bool = False) -> Iterator[Server]:
     """Yields once the port accepts, and ends the server with `kill -9`."""
     port = free_port()
     with (
         tempfile.TemporaryDirectory(prefix="seawall-bench-") as fresh,
-        started([*_command(name, port, data or fresh), *flags], port) as server,
+        started(
+            [*_command(name, port, data or fresh), *flags, *(_tls(name, port, fresh) if tls else ())], port
+        ) as server,
     ):
         yield server
 
@@ -76,8 +81,20 @@ def _command(name: str, port: int, data: str) -> list[str]:
         return [sys.executable, "-m", "seawall", "serve", "--port", str(port), "--http-port", "0", "--data", data]
     if name == "nats":
         return [program("nats-server"), "-a", LOOPBACK, "-p", str(port)]
+    if name == "jetstream":
+        return [*_command("nats", port, data), "--jetstream", "--store_dir", data]
+    if name == PLAIN_WRITES:
+        return [compiled(Path(__file__).with_name("plain_writes.c")), str(port)]
     place = ["--bind", LOOPBACK, "--port", str(port), "--dir", data]
     return [program("valkey-server", "redis-server"), *place, "--save", "", "--maxclients", "19000", *_VALKEYS[name]]
+
+
+def _tls(name: str, port: int, folder: str) -> list[str]:
+    both = f"{folder}/server.pem"
+    trustme.CA().issue_cert(LOOPBACK).private_key_and_cert_chain_pem.write_to_path(both)
+    if name == "seawall":
+        return ["--tls-cert", both]
+    return f"--port 0 --tls-port {port} --tls-cert-file {both} --tls-key-file {both} --tls-auth-clients no".split()
 
 
 def free_port() -> int:

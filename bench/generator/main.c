@@ -1,6 +1,6 @@
 /* Pub/sub load: one publisher and many receivers. Prints one line of JSON.
  *
- *   generator resp|nats|native|websocket|sse port=N [OPTION=N]...
+ *   generator resp|nats|jetstream|native|websocket|sse port=N [OPTION=N]...
  *
  *   readers   receivers that keep up
  *   stalled   further receivers, which read nothing until the publisher is done, and then all that they can
@@ -13,6 +13,8 @@
  *   publisher_port  if set, the publisher connects there
  *   json      if set, payloads are JSON. So it is for websocket and sse, whose publisher speaks RESP. They answer no
  *             ping, so a run must be short
+ *   topics, groups  for resp and nats: the messages go round so many topics, and each reader has a share of 1 / groups
+ *   tls       if set, every connection uses TLS
  *   pid       the server's, to report how much of a core it used
  *
  * Every receiver counts its messages. The stalled and a sample of the readers check each one's number, and the rest
@@ -30,6 +32,7 @@
 #include <unistd.h>
 
 #include "protocols.h"
+#include "sockets.h"
 
 enum { BUFFER = 1 << 20, MAX_SAMPLES = 1 << 22, CHECKED_READERS = 8, CREDIT_BYTES = 256 << 10 };
 static const int64_t SECOND = 1000000000, CREDIT_EVERY = SECOND / 10, BEAT_EVERY = 10 * SECOND;
@@ -86,7 +89,7 @@ static void hang_up(struct receiver *r) {
 /* Reads once from `r`, and returns how many messages that brought. */
 static long receive(struct receiver *r) {
     memcpy(in, r->carry, r->carried);
-    ssize_t n = read(r->fd, in + r->carried, BUFFER - HEADER);
+    ssize_t n = get(r->fd, in + r->carried, BUFFER - HEADER);
     if (n <= 0) {
         if (n == 0 || errno != EAGAIN) hang_up(r);
         return 0;
@@ -96,7 +99,7 @@ static long receive(struct receiver *r) {
     int64_t t = r->timed ? now() : 0;
     int mark = json ? JSON_MARK : MARK;
     r->carried = 0;
-    for (char *p = in; (p = memchr(p, mark, end - p)); p++, r->next++) {
+    for (char *p = in; (p = memchr(p, mark, end - p)); p++, r->next += groups) {
         if (!r->checked && r->next > before) continue;
         if (end - p < HEADER) {
             memcpy(r->carry, p, r->carried = end - p);
@@ -119,7 +122,8 @@ static long receive_ready(int64_t t) {
 }
 
 static void subscribe(struct receiver *r, int checked, int timed) {
-    *r = (struct receiver){open_receiver(protocol, port), checked, timed, 0, sent, sent, sent, now(), {0}};
+    long group = (r - all) % groups, first = sent + group;
+    *r = (struct receiver){open_receiver(protocol, port, group), checked, timed, 0, first, first, first, now(), {0}};
 }
 
 static void listen_to(struct receiver *r, long count) {
@@ -136,7 +140,7 @@ static long slowest(const struct receiver *r, long count) {
 
 static long missing(const struct receiver *r, long count) {
     long total = 0;
-    for (; count--; r++) total += labs(sent - r->next);
+    for (; count--; r++) total += labs((sent - r->next + groups - 1) / groups);
     return total;
 }
 
@@ -151,11 +155,11 @@ static long publish(long allowed, int64_t t) {
         }
         filled = at - out, written = 0;
     }
-    ssize_t n = written < filled ? write(publisher, out + written, filled - written) : 0;
+    ssize_t n = written < filled ? put(publisher, out + written, filled - written) : 0;
     if (n < 0 && errno != EAGAIN) die("publish");
     if (n > 0) written += n;
     long lines = 0;
-    while ((n = read(publisher, in, BUFFER)) > 0)
+    while ((n = get(publisher, in, BUFFER)) > 0)
         while (n--) lines += in[n] == '\n';
     if (n == 0) errno = ECONNRESET, die("publish");
     return lines;
@@ -194,13 +198,13 @@ static double percentile_ms(double p) {
 }
 
 static int parse(int argc, char **argv) {
-    const char *protocols[] = {[RESP] = "resp", [NATS] = "nats", [NATIVE] = "native",
+    const char *protocols[] = {[RESP] = "resp", [NATS] = "nats", [JETSTREAM] = "jetstream", [NATIVE] = "native",
                                [WEBSOCKET] = "websocket", [SSE] = "sse"};
     const char *formats[] = {"port=%ld",    "readers=%ld", "stalled=%ld", "rate=%ld",   "window=%ld",
                              "seconds=%ld", "size=%ld",    "keys=%ld",    "backlog=%ld", "publisher_port=%ld",
-                             "json=%ld",    "pid=%ld"};
+                             "json=%ld",    "pid=%ld",     "topics=%ld",  "groups=%ld", "tls=%ld"};
     long *values[] = {&port, &readers, &stalled, &rate, &window, &seconds, &size, &keys, &backlog, &publisher_port,
-                      &json, &pid};
+                      &json, &pid, &topics, &groups, &tls};
     int understood = 1;
     for (int p = RESP; p <= SSE && argc > 1; p++)
         if (!strcmp(argv[1], protocols[p])) protocol = p, understood++;
@@ -211,6 +215,7 @@ static int parse(int argc, char **argv) {
     publishing = web || (protocol == NATIVE && !keys) ? RESP : protocol;
     json |= web;
     if (json && (size < MIN_JSON || size > MAX_JSON || protocol == NATIVE)) return 0;
+    if (!groups || topics % groups || readers % groups || (topics ? protocol > NATS : groups > 1)) return 0;
     return understood == argc && port && readers && size >= HEADER && size <= 65536 &&
            (!keys || protocol == NATIVE) && (!backlog || publishing == RESP);
 }
@@ -242,9 +247,10 @@ int main(int argc, char **argv) {
     drain_stalled();
 
     qsort(samples, sample_count, sizeof *samples, ascending);
-    printf("{\"sent\": %ld, \"seconds\": %.3f, \"deliveries/s\": %.0f, \"p99 ms\": %.3f, \"worst ms\": %.3f, "
-           "\"missing\": %ld, \"misordered\": %ld, \"missing for stalled\": %ld, \"server busy\": %.2f}\n",
-           sent, published_for, ((sent - backlog) * readers - lost) / elapsed, percentile_ms(.99), percentile_ms(1),
-           lost, misordered, missing(all + readers, stalled), busy);
+    printf("{\"sent\": %ld, \"seconds\": %.3f, \"deliveries/s\": %.0f, \"p50 ms\": %.3f, \"p99 ms\": %.3f, "
+           "\"worst ms\": %.3f, \"missing\": %ld, \"misordered\": %ld, "
+           "\"missing for stalled\": %ld, \"server busy\": %.2f}\n",
+           sent, published_for, ((sent - backlog) * readers / groups - lost) / elapsed, percentile_ms(.5),
+           percentile_ms(.99), percentile_ms(1), lost, misordered, missing(all + readers, stalled), busy);
     return 0;
 }

@@ -1,13 +1,12 @@
 #define _GNU_SOURCE
 #include "protocols.h"
 
-#include <arpa/inet.h>
 #include <fcntl.h>
-#include <netinet/tcp.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+#include "sockets.h"
 
 enum { LINE = 256 };
 
@@ -16,12 +15,7 @@ enum { LINE = 256 };
     "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n" \
     "Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n"
 
-long json;
-
-void die(const char *what) {
-    perror(what);
-    exit(2);
-}
+long json, topics, groups = 1;
 
 /* Each of the space-separated `words` as a RESP string, in an array that has `more` items to come. */
 static char *put_command(char *at, const char *words, long more) {
@@ -36,7 +30,7 @@ static char *put_command(char *at, const char *words, long more) {
 }
 
 static void say(int fd, const char *text) {
-    if (write(fd, text, strlen(text)) != (ssize_t)strlen(text)) die("write");
+    if (put(fd, text, strlen(text)) != (ssize_t)strlen(text)) die("write");
 }
 
 static void command(int fd, const char *words) {
@@ -48,20 +42,15 @@ static void command(int fd, const char *words) {
 static void expect(int fd, const char *text) {
     char reply[4096];
     for (size_t have = 0; !memmem(reply, have, text, strlen(text));) {
-        ssize_t n = read(fd, reply + have, sizeof reply - have);
+        ssize_t n = get(fd, reply + have, sizeof reply - have);
         if (n <= 0) die("no answer to the greeting");
         have += n;
     }
 }
 
 static int dial(enum protocol protocol, int port) {
-    struct sockaddr_in to = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {0}};
-    struct timeval patience = {10, 0};
-    int fd = socket(AF_INET, SOCK_STREAM, 0), on = 1;
-    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
-    if (connect(fd, (struct sockaddr *)&to, sizeof to)) die("connect");
-    if (protocol == NATS) say(fd, "CONNECT {\"verbose\":false}\r\n");
+    int fd = connect_to(port);
+    if (protocol == NATS || protocol == JETSTREAM) say(fd, "CONNECT {\"verbose\":false}\r\n");
     if (protocol == NATIVE) {
         char hello[LINE];
         sprintf(hello, "SW.HELLO 1 generator-%d-%d 0 60000", getpid(), fd);
@@ -72,12 +61,38 @@ static int dial(enum protocol protocol, int port) {
     return fd;
 }
 
-int open_receiver(enum protocol protocol, int port) {
+/* A request to JetStream's API, whose answer must hold `created`. */
+static void create(int fd, const char *subject, const char *body) {
+    char text[3 * LINE];
+    sprintf(text, "SUB api.%d 9\r\nPUB $JS.API.%s api.%d %zu\r\n%s\r\n", fd, subject, fd, strlen(body), body);
+    say(fd, text), expect(fd, "\"created\"");
+}
+
+/* It has a place of its own in the stream, as Seawall's receivers have, and acknowledges nothing. */
+static void consume(int fd) {
+    char text[LINE];
+    sprintf(text, "SUB d.%d 1\r\n", fd), say(fd, text);
+    sprintf(text, "{\"stream_name\":\"S\",\"config\":{\"deliver_subject\":\"d.%d\",\"ack_policy\":\"none\"}}", fd);
+    create(fd, "CONSUMER.CREATE.S", text);
+}
+
+static void subscribe_to_many(int fd, enum protocol protocol, long group) {
+    char text[LINE];
+    for (long topic = group; topic < topics; topic += groups) {
+        sprintf(text, protocol == NATS ? "SUB t%ld %ld\r\n" : "SUBSCRIBE t%ld\r\n", topic, topic);
+        say(fd, text);
+    }
+    say(fd, protocol == NATS ? "PING\r\n" : "PING done\r\n"), expect(fd, protocol == NATS ? "PONG" : "done");
+}
+
+int open_receiver(enum protocol protocol, int port, long group) {
     int fd = dial(protocol, port);
     char subscribe[LINE];
     sprintf(subscribe, "SW.SUBSCRIBE 1 10000 t window %d", CREDIT_WINDOW);
-    if (protocol == NATS) say(fd, "SUB t 1\r\nPING\r\n"), expect(fd, "PONG");
-    if (protocol == RESP) command(fd, "SUBSCRIBE t"), expect(fd, ":1\r\n");
+    if (topics) subscribe_to_many(fd, protocol, group);
+    if (protocol == JETSTREAM) consume(fd);
+    if (protocol == NATS && !topics) say(fd, "SUB t 1\r\nPING\r\n"), expect(fd, "PONG");
+    if (protocol == RESP && !topics) command(fd, "SUBSCRIBE t"), expect(fd, ":1\r\n");
     if (protocol == NATIVE) command(fd, subscribe), expect(fd, "claim");
     if (protocol == WEBSOCKET) say(fd, GET UPGRADE "\r\n"), expect(fd, "HTTP/1.1 101");
     if (protocol == SSE) say(fd, GET "Accept: text/event-stream\r\n\r\n"), expect(fd, "retry:");
@@ -88,6 +103,10 @@ int open_receiver(enum protocol protocol, int port) {
 int open_publisher(enum protocol protocol, int port) {
     int fd = dial(protocol, port);
     if (protocol != NATIVE) say(fd, "PING\r\n"), expect(fd, "PONG");
+    if (protocol == JETSTREAM) {
+        create(fd, "STREAM.CREATE.S", "{\"name\":\"S\",\"subjects\":[\"t\"],\"storage\":\"file\"}");
+        say(fd, "SUB a 1\r\n");
+    }
     fcntl(fd, F_SETFL, O_NONBLOCK);
     return fd;
 }
@@ -108,7 +127,10 @@ static char *put_payload(char *at, int size, int64_t due, long number) {
 }
 
 char *put_publish(char *at, enum protocol protocol, int size, int64_t due, long number) {
-    at += sprintf(at, protocol == NATS ? "PUB t %d\r\n" : "*3\r\n$7\r\nPUBLISH\r\n$1\r\nt\r\n$%d\r\n", size);
+    char topic[24] = "t";
+    int length = topics ? sprintf(topic, "t%ld", number % topics) : 1;
+    if (protocol == RESP) at += sprintf(at, "*3\r\n$7\r\nPUBLISH\r\n$%d\r\n%s\r\n$%d\r\n", length, topic, size);
+    else at += sprintf(at, "PUB %s %s%d\r\n", topic, protocol == JETSTREAM ? "a " : "", size);
     return put_payload(at, size, due, number);
 }
 

@@ -1,8 +1,8 @@
-/* What the generator says to a server on 127.0.0.1, about the topic `t`. Sockets come back non-blocking. */
+/* What the generator says to a server on 127.0.0.1, about the topic `t`, or `t0`, `t1` and so on. Sockets come back non-blocking. */
 #include <stddef.h>
 #include <stdint.h>
 
-enum protocol { RESP, NATS, NATIVE, WEBSOCKET, SSE };
+enum protocol { RESP, NATS, JETSTREAM, NATIVE, WEBSOCKET, SSE };
 
 /* A payload opens with MARK, the time it was due in hex, a space, its number in hex, a space.
  * No protocol's framing holds MARK, so counting it counts messages. */
@@ -15,9 +15,10 @@ enum { JSON_MARK = '^', MIN_JSON = 100, MAX_JSON = 200 };
 
 enum { CREDIT_WINDOW = 65536, MAX_FRAMING = 128 };
 
-void die(const char *what);
+/* If `topics` is set, message n goes to topic n % topics, and a receiver has the topics that are `group` % `groups`. */
+extern long topics, groups;
 
-int open_receiver(enum protocol protocol, int port);
+int open_receiver(enum protocol protocol, int port, long group);
 int open_publisher(enum protocol protocol, int port);
 
 /* Tells a node how many messages a native receiver has taken. It also serves as the heartbeat. */

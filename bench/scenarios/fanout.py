@@ -2,43 +2,86 @@
 
 from bench import generator
 from bench.scenario import Figures, Scenario, Target, each, figure, ratio
-from bench.servers import running
+from bench.servers import PLAIN_WRITES, running
 
 BROKERS = ["seawall", "valkey", "nats"]
+WITH_CEILING = [*BROKERS, PLAIN_WRITES]
 
 
 def pubsub(name: str, native: bool = False, **options: int) -> Figures:
-    protocol = "nats" if name == "nats" else "native" if native and name == "seawall" else "resp"
-    with running(name) as server:
+    protocol = name if name in ("nats", "jetstream") else "native" if native and name == "seawall" else "resp"
+    with running(name, tls="tls" in options) as server:
         found = generator.run(server, protocol, **options) | {"peak MB": server.peak_mb()}
-    shown = ["deliveries/s", "p99 ms", "peak MB", "missing", "misordered"]
+    shown = ["deliveries/s", "p50 ms", "p99 ms", "server busy", "peak MB", "missing", "misordered"]
     if "stalled" in options:
         shown = ["sent", *shown[1:], "missing for stalled"]
     return {name: found[name] for name in shown}
 
 
-def _deliveries(least: float) -> list[Target]:
-    return [Target("deliveries/s over the best peer's", ratio("deliveries/s"), "at least", least)]
+OF_CEILING = Target("deliveries/s as a share of plain writes'", ratio("deliveries/s", PLAIN_WRITES))
+
+
+def _deliveries(least: float = 0) -> Target:
+    return Target("deliveries/s over the best peer's", ratio("deliveries/s"), "at least" if least else None, least)
 
 
 SCENARIOS = [
     Scenario(
         "fanout",
         "1,000 Redis subscribers and messages of 100 B. The publisher is pipelined: up to 2,000 messages ahead.",
-        each(BROKERS, pubsub, readers=1000),
-        _deliveries(5),
+        each(WITH_CEILING, pubsub, readers=1000),
+        [_deliveries(5), OF_CEILING],
     ),
     Scenario(
         "fanout-20",
         "1,000 Redis subscribers and messages of 100 B. The publisher is up to 20 messages ahead.",
-        each(BROKERS, pubsub, readers=1000, window=20),
-        _deliveries(1.2),
+        each(WITH_CEILING, pubsub, readers=1000, window=20),
+        [_deliveries(1.2), OF_CEILING],
     ),
     Scenario(
         "fanout-1",
         "1,000 Redis subscribers and messages of 100 B, one at a time: nothing can be batched.",
-        each(BROKERS, pubsub, readers=1000, window=1),
-        _deliveries(0.7),
+        each(WITH_CEILING, pubsub, readers=1000, window=1),
+        [_deliveries(0.7), OF_CEILING],
+    ),
+    Scenario(
+        "shape-topics",
+        "10,000 topics have two subscribers each, on 1,000 connections. Messages of 100 B go to each topic in turn.",
+        each(BROKERS, pubsub, readers=1000, topics=10_000, groups=500),
+        [_deliveries()],
+    ),
+    Scenario(
+        "shape-trickle",
+        "1,000 Redis subscribers get 50 messages of 100 B a second.",
+        each(WITH_CEILING, pubsub, readers=1000, rate=50),
+        [Target(f"{name} over Valkey's", ratio(name, "valkey")) for name in ("p99 ms", "server busy")],
+    ),
+    Scenario(
+        "shape-large",
+        "100 Redis subscribers and messages of 64 KB. The publisher is up to 20 messages ahead.",
+        each(WITH_CEILING, pubsub, readers=100, size=65_536, window=20),
+        [_deliveries(), OF_CEILING],
+    ),
+    Scenario(
+        "shape-tls",
+        "As `fanout`, with every connection under TLS.",
+        each(["seawall", "valkey"], pubsub, readers=1000, tls=1),
+        [_deliveries()],
+    ),
+    Scenario(
+        "shape-tls-1",
+        "As `fanout-1`, with every connection under TLS.",
+        each(["seawall", "valkey"], pubsub, readers=1000, window=1, tls=1),
+        [_deliveries()],
+    ),
+    *(
+        Scenario(
+            f"shape-durable-{readers}",
+            f"Both servers store each message of 100 B in a file, acknowledge it, and send it to {readers:,}.",
+            each(["seawall", "jetstream"], pubsub, readers=readers),
+            [_deliveries()],
+        )
+        for readers in (1, 100)
     ),
     Scenario(
         "native-fanout",
@@ -50,7 +93,7 @@ SCENARIOS = [
         "one-to-one",
         "One Redis subscriber and messages of 100 B. The publisher is up to 2,000 messages ahead.",
         each(["seawall", "valkey"], pubsub, readers=1),
-        _deliveries(0.5),
+        [_deliveries(0.5)],
     ),
     Scenario(
         "stalled",

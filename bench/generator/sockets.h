@@ -1,0 +1,9 @@
+/* Sockets to 127.0.0.1, in the clear or under TLS. `get` and `put` return as `read` and `write` do. */
+#include <sys/types.h>
+
+extern long tls;
+
+void die(const char *what);
+int connect_to(int port);
+ssize_t get(int fd, char *bytes, size_t size);
+ssize_t put(int fd, const char *bytes, size_t size);
