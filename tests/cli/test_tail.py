@@ -123,6 +123,6 @@ def test_it_goes_on_across_a_restart_of_the_node(cli, node, saved):
 
 async def test_the_command_line_starts_without_rich():
     check = await asyncio.create_subprocess_exec(
-        sys.executable, "-c", "import seawall.cli, sys; exit('rich' in sys.modules)"
+        sys.executable, "-c", "import seawall.cli, sys; seawall.cli.app_for('--help'); exit('rich' in sys.modules)"
     )
     assert await check.wait() == 0

@@ -1,45 +1,71 @@
-"""The `seawall` command. Each subcommand has a module, and none imports Rich until it has something to draw."""
+"""The `seawall` command. Each subcommand has a module, which is imported only to run it or to list them all.
+
+None imports Rich until it has something to draw.
+"""
 
 import errno
+import gc
 import sys
+from importlib import import_module
 from typing import Any
 
 import typer
 
-from seawall.cli.cluster import cluster
-from seawall.cli.demo import demo
 from seawall.cli.descriptors import fill_standard_descriptors
-from seawall.cli.dump import dump
-from seawall.cli.forget import forget
-from seawall.cli.jitter import jitter
-from seawall.cli.load import load
-from seawall.cli.publish import publish
-from seawall.cli.restore import restore
-from seawall.cli.serve import serve
-from seawall.cli.status import status
-from seawall.cli.tail import tail
 from seawall.cli.terminal import printable
-from seawall.cli.watch import watch
 from seawall.errors import Error
+
+COMMANDS = (
+    "demo",
+    "serve",
+    "publish",
+    "tail",
+    "load",
+    "watch",
+    "status",
+    "forget",
+    "dump",
+    "restore",
+    "jitter",
+    "cluster",
+)
+"""Each is the name of a module here, and of a function or a group in it."""
+
+_CONTEXT_SETTINGS = {"jitter": {"allow_interspersed_args": False}}
 
 # Click's, or that of the copy inside newer Typers, which do not export it.
 _UsageError: Any = typer.BadParameter.__base__
 
-app = typer.Typer(
-    help="Shared maps and live feeds that stay fast when a receiver is slow.",
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-for command in (demo, serve, publish, tail, load, watch, status, forget, dump, restore):
-    app.command()(command)
-app.command(context_settings={"allow_interspersed_args": False})(jitter)
-app.add_typer(cluster, name="cluster")
+
+def app_for(word: str) -> typer.Typer:
+    """With just the subcommand that the first word names, or with all if it names none."""
+    app = typer.Typer(
+        help="Shared maps and live feeds that stay fast when a receiver is slow.",
+        callback=_before_command,  # with none, a lone subcommand would take the place of the whole
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    for name in [word] if word in COMMANDS else COMMANDS:
+        command = getattr(import_module(f"{__name__}.{name}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(context_settings=_CONTEXT_SETTINGS.get(name))(command)
+    return app
+
+
+def _before_command() -> None:
+    """What has been imported lasts, so no collection need walk it, now or at exit."""
+    gc.freeze()
+    gc.enable()
 
 
 def main() -> None:
     fill_standard_descriptors()
+    arguments = sys.argv[1:] or ["--help"]
+    gc.disable()  # until the subcommand runs
     try:
-        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="seawall", standalone_mode=False))
+        sys.exit(app_for(arguments[0])(arguments, prog_name="seawall", standalone_mode=False))
     except _UsageError as error:
         path = error.ctx.command_path if error.ctx else "seawall"
         print(printable(f"seawall: {error.format_message().rstrip('.')} (see `{path} --help`)"), file=sys.stderr)
