@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
-from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
 from typing import TypeVar
 
 from seawall.cluster import label, members
@@ -74,9 +75,9 @@ class Group:
     def servers(self) -> list[Seen]:
         return [self.primary, *self.replicas]
 
-    @property
+    @cached_property
     def slots(self) -> list[int]:
-        return [slot for span in self.primary.member.slots for slot in span]
+        return list(chain.from_iterable(self.primary.member.slots))
 
     @property
     def place(self) -> Place:
@@ -119,7 +120,7 @@ class Survey:
 
     @property
     def uncovered(self) -> int:
-        return SLOTS - len({slot for shard in self.shards for slot in shard.slots})
+        return SLOTS - len(set[int]().union(*(shard.slots for shard in self.shards)))
 
     @property
     def open_slots(self) -> list[OpenSlot]:
@@ -153,7 +154,7 @@ class Survey:
                 return f"{server} is moving slots"
             if server.member.primary and self.group_of([server.id]) is None:
                 return f"{server} has yet to find its primary"
-        if Counter(slot for shard in self.shards for slot in shard.slots).total() + self.uncovered != SLOTS:
+        if sum(len(shard.slots) for shard in self.shards) + self.uncovered != SLOTS:
             return "two primaries claim the same slots"
         for voter in (shard.primary for shard in self.shards):
             for server in self.live:
