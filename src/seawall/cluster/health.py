@@ -40,13 +40,20 @@ async def silent(servers: Sequence[Remote]) -> None:
         await server.call("PING")
 
 
+async def down(servers: Sequence[Remote]) -> str | None:
+    for server in servers:
+        if fields(await server.call("CLUSTER", "INFO"))["cluster_state"] != "ok":
+            return f"{server} says that the cluster is down"
+    return None
+
+
 async def unhealthy(servers: Sequence[Remote]) -> str | None:
     """Healthy servers serve every slot between them, agree on their roles, and have their replicas online."""
     endpoints = {server.endpoint for server in servers}
     agreed: View = {}
     for server in servers:
-        if fields(await server.call("CLUSTER", "INFO"))["cluster_state"] != "ok":
-            return f"{server} says that the cluster is down"
+        if complaint := await down([server]):
+            return complaint
         view = await server.view()
         for endpoint, member in view.items():
             if member.slots and endpoint not in endpoints:

@@ -5,9 +5,10 @@ import contextlib
 from collections.abc import Callable
 from time import monotonic
 
+from seawall.cluster import health
 from seawall.cluster.patience import PATIENCE, uninterrupted
 from seawall.cluster.survey import Seen
-from seawall.engine.valkey.connection import Argument, Connection, Refused, fields
+from seawall.engine.valkey.connection import Argument, Connection, Refused
 from seawall.errors import Unavailable
 
 KEYS_AT_ONCE = 100
@@ -21,7 +22,7 @@ async def move(source: Seen, target: Seen, slots: range, say: Callable[[str], No
         if await _has_atomic(giver) and await _has_atomic(taker):
             await _move_atomically(giver, target, slots, say)
             return
-        await _takes_keys(taker)
+    await health.wait_for(health.down, [target.remote])  # a primary that has just started refuses keys for two seconds
     waiting = iter(slots)
 
     async def work() -> None:
@@ -41,15 +42,6 @@ async def finish(source: Seen, target: Seen, slot: int) -> None:
     """For a slot that was left half moved, at whatever stage. One of the two must own it."""
     async with source.remote.connected() as giver, target.remote.connected() as taker:
         await uninterrupted(_move_by_key(giver, taker, source, target, slot))
-
-
-async def _takes_keys(taker: Connection) -> None:
-    """A primary that has just started refuses them for two seconds."""
-    deadline = monotonic() + PATIENCE
-    while fields(await taker.call("CLUSTER", "INFO"))["cluster_state"] != "ok":
-        if monotonic() > deadline:
-            raise Unavailable(f"Valkey at {taker.endpoint} says that the cluster is down")
-        await asyncio.sleep(LOOK_EVERY)
 
 
 async def _has_atomic(connection: Connection) -> bool:
