@@ -7,10 +7,10 @@ import asyncio
 from time import monotonic
 from typing import Any
 
+from seawall.client.acks import Acks
 from seawall.client.codec import to_text
 from seawall.client.options import FeedOptions
 from seawall.client.session import Session
-from seawall.client.subscription import optional
 from seawall.errors import Closed, Error, Invalid, Unavailable
 from seawall.wire import failures
 from seawall.wire.names import parse_position
@@ -31,8 +31,8 @@ class Relay:
         self._news = asyncio.Event()
         self._id = self._claim = self._passed = self._max_lag = 0
         self._window, self._taken = min(credit or FIRST_WINDOW, MAX_WINDOW), 0 if credit else None
-        self._handed_at, self._acked, self._saved = 0.0, "", ""
-        self._saving: asyncio.Future[Any] | None = None
+        self._handed_at = 0.0
+        self._acks = Acks(session, options.feed, options.durable) if options.durable else None
 
     async def open(self) -> dict[bytes, Any]:
         session, options = self._session, self._options
@@ -76,22 +76,10 @@ class Relay:
         self._grant()
 
     def ack(self, position: str) -> None:
-        if not self._options.durable:
+        if not self._acks:
             raise Invalid("only a durable receiver has a position to store")
         parse_position(position.encode(errors="replace"))
-        self._acked = position
-        if not self._saving:
-            self._save()
-
-    def _save(self) -> None:
-        """One request at a time. The last position is stored even if the browser has gone by its turn."""
-        if self._saved == self._acked or self._session.closed:
-            self._saving = None
-            return
-        self._saved = self._acked
-        arguments = self._options.feed, self._options.durable or "", self._claim, self._saved
-        self._saving = optional(self._session.call(b"SW.ACK", arguments, True, None))
-        self._saving.add_done_callback(lambda _: self._save())
+        self._acks.store_in_turn(self._claim, position)
 
     def end(self, error: Error) -> None:
         self.error = self.error or error
