@@ -16,6 +16,7 @@ from typing import Protocol, cast
 from seawall.errors import ProtocolError
 from seawall.feeds.link import Link
 from seawall.server.listener import HANDSHAKE_SECONDS
+from seawall.server.outbox import JOIN_BELOW, Outbox
 from seawall.server.resp.port import MAX_BUFFERED, Port
 from seawall.server.sockets import fit_for_feeds, limit_writes
 from seawall.wire import resp
@@ -30,7 +31,6 @@ MAX_OUTBOX = 32 * MIB
 MAX_BATCH = 256 * KIB
 STUCK_SECONDS = 30
 LINGER_SECONDS = 2
-_JOIN_BELOW = 64 * KIB
 
 _NOT_HTTP = (
     b"HTTP/1.1 400 Bad Request\r\nContent-Type: text/plain\r\nConnection: close\r\n\r\n"
@@ -81,14 +81,14 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, port: Port, start_session: Callable[[Connection], Session]) -> None:
         self.port = port
-        self.reader = CommandReader(port.parser, MAX_REQUEST_BEFORE_AUTH if port.needs_token else MAX_REQUEST)
+        self.reader = CommandReader(port.parser, MAX_REQUEST_BEFORE_AUTH if port.access.needs_token else MAX_REQUEST)
         self.link: Link | None = None
         self.holding = False
         """Set by the session while it wants no more commands; it then calls `answer`."""
         self.heard = True
         """Set whenever bytes come."""
         self.outbox_size = 0
-        self._outbox: deque[bytes | memoryview] | None = None
+        self._outbox: Outbox | None = None
         self._unread: deque[bytes] | None = None
         self._unread_size = self._counted = 0
         self._put_back: list[Command] | None = None
@@ -111,7 +111,7 @@ class Connection(asyncio.Protocol):
         self.port.room.arriving.discard(self)
         if self.port.stopping:
             self.cut_off("the node stopped")
-        elif self.port.needs_token:
+        elif self.port.access.needs_token:
             self._stranger = asyncio.get_running_loop().call_later(
                 HANDSHAKE_SECONDS, self._turn_away, f"no token was given in {HANDSHAKE_SECONDS:g} s"
             )
@@ -165,7 +165,7 @@ class Connection(asyncio.Protocol):
             self.session.received(commands)
         if reader.unfinished or self._counted:
             self._after_partial_read()
-        if len(data) > _JOIN_BELOW and commands:
+        if len(data) > JOIN_BELOW and commands:
             self._read_later()  # the loop would otherwise read many more of these before it turns to anyone else
 
     def eof_received(self) -> bool:
@@ -303,7 +303,7 @@ class Connection(asyncio.Protocol):
             if len(frames) == 1:
                 self._transport.write(frames[0])
                 return not self._blocked
-            if sum(map(len, frames)) < _JOIN_BELOW:
+            if sum(map(len, frames)) < JOIN_BELOW:
                 self._transport.write(b"".join(frames))
                 return not self._blocked
             if len(frames) < 64:
@@ -312,9 +312,10 @@ class Connection(asyncio.Protocol):
         if self._reason:
             return True
         if self._outbox is None:
-            self._outbox = deque()
+            self._outbox = Outbox()
         self._outbox += frames
-        self._count_output(sum(map(len, frames)))
+        self.outbox_size += (size := sum(map(len, frames)))
+        self.port.output += size
         self._write_outbox()
         return not self._blocked
 
@@ -339,20 +340,10 @@ class Connection(asyncio.Protocol):
     def _write_outbox(self) -> None:
         outbox = self._outbox
         while outbox and not self._blocked and not self._transport.is_closing():
-            pieces, size = [], 0
-            while outbox and size < _JOIN_BELOW:
-                piece = outbox.popleft()
-                if len(piece) > 4 * _JOIN_BELOW:  # TLS would encrypt, and so copy, all of it at once
-                    outbox.appendleft(memoryview(piece)[2 * _JOIN_BELOW :])
-                    piece = memoryview(piece)[: 2 * _JOIN_BELOW]
-                pieces.append(piece)
-                size += len(piece)
-            self._count_output(-size)
-            self._transport.write(b"".join(pieces))
-
-    def _count_output(self, change: int) -> None:
-        self.outbox_size += change
-        self.port.output += change
+            data = outbox.take()
+            self.outbox_size -= (size := len(data))
+            self.port.output -= size
+            self._transport.write(data)
 
     # Ending
 

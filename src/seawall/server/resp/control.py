@@ -40,7 +40,7 @@ def echo(session: RedisSession, command: Command) -> None:
 def auth(session: RedisSession, command: Command) -> None:
     if len(command) > 3:
         raise syntax_error()
-    if len(command) == 2 and not session.port.needs_token:
+    if len(command) == 2 and not session.port.access.needs_token:
         raise Refusal(
             "ERR AUTH <password> called without any password configured for the default user. "
             "Are you sure your configuration is correct?"

@@ -36,7 +36,6 @@ class Port:
         """The connection that each native client last opened."""
         self.ids = count(1)
         self.input = self.output = 0
-        self.needs_token = access.needs_token
 
     def drained(self) -> bool:
         return not any(connection.session.busy for connection in self.connections)

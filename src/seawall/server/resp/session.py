@@ -126,7 +126,8 @@ class RedisSession:
         if self._subscriber and rights is not self.rights:
             raise Refusal("ERR unsubscribe before you give another token")
         self.rights = rights
-        self.authenticated = authenticated = rights is not self.port.access.stranger or not self.port.needs_token
+        access = self.port.access
+        self.authenticated = authenticated = rights is not access.stranger or not access.needs_token
         if authenticated:
             self.connection.recognise(rights.expires)
         self.connection.reader.max_request = MAX_REQUEST if authenticated else MAX_REQUEST_BEFORE_AUTH

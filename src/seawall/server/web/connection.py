@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol, cast
 
@@ -11,6 +10,7 @@ import httptools
 
 from seawall.feeds.link import Link
 from seawall.server.listener import HANDSHAKE_SECONDS, LINGER_SECONDS
+from seawall.server.outbox import JOIN_BELOW, Outbox
 from seawall.server.resp.port import MAX_BUFFERED
 from seawall.server.sockets import fit_for_feeds, limit_writes
 from seawall.server.web.messages import Refused, Request, Response, head
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 MAX_HEAD = 16 * KIB
 BODY_SECONDS, IDLE_SECONDS, STUCK_SECONDS = 60, 30, 30
-_JOIN_BELOW = 64 * KIB
 
 
 class Stream(Protocol):
@@ -70,7 +69,7 @@ class WebConnection(asyncio.Protocol):
         self._busy = self._blocked = self._keep_alive = False
         self._resuming = False  # whether a body follows a head that offered to upgrade
         self._held = 0  # the size of a response that has yet to go out
-        self._outbox: deque[bytes | memoryview] | None = None
+        self._outbox: Outbox | None = None
         self._reason = ""  # why it is closing
         self._timer: asyncio.TimerHandle | None = None
 
@@ -250,10 +249,10 @@ class WebConnection(asyncio.Protocol):
         """Returns whether the socket took it all. Large frames are not copied."""
         if self._reason or self._transport.is_closing():
             return True
-        if not self._outbox and sum(map(len, frames)) < _JOIN_BELOW and not self._blocked:
+        if not self._outbox and sum(map(len, frames)) < JOIN_BELOW and not self._blocked:
             self._transport.write(b"".join(frames))
         else:
-            self._outbox = self._outbox or deque()
+            self._outbox = self._outbox or Outbox()
             self._outbox += filter(None, frames)
             self._write_outbox()
         return not self._blocked
@@ -283,11 +282,7 @@ class WebConnection(asyncio.Protocol):
     def _write_outbox(self) -> None:
         outbox = self._outbox
         while outbox and not self._blocked and not self._transport.is_closing():
-            piece = outbox.popleft()
-            if len(piece) > 16 * _JOIN_BELOW:  # TLS would encrypt, and so copy, all of it at once
-                outbox.appendleft(memoryview(piece)[4 * _JOIN_BELOW :])
-                piece = memoryview(piece)[: 4 * _JOIN_BELOW]
-            self._transport.write(piece)
+            self._transport.write(outbox.take())
 
     # Ending
 

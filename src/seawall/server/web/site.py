@@ -53,6 +53,7 @@ class Call:
 class Route(NamedTuple):
     right: Right
     handle: Callable[[Call], Awaitable[Response | None]]
+    is_feed: bool = False
 
 
 ROUTES: dict[bytes, dict[bytes, Route]] = {
@@ -62,8 +63,8 @@ ROUTES: dict[bytes, dict[bytes, Route]] = {
         b"DELETE": Route("write", data.delete),
     },
     b"/topics/": {b"POST": Route("write", data.publish)},
-    b"/subscribe/": {b"GET": Route("read", streams.subscribe)},
-    b"/watch/": {b"GET": Route("read", streams.watch)},
+    b"/subscribe/": {b"GET": Route("read", streams.subscribe, is_feed=True)},
+    b"/watch/": {b"GET": Route("read", streams.watch, is_feed=True)},
     b"/status": {b"GET": Route("admin", pages.status)},
     b"/metrics": {b"GET": Route("admin", pages.metrics)},
 }
@@ -186,7 +187,8 @@ class Site:
             return error.response
         meter.failed(error)
         accepts = request.header(b"accept")
-        if passes(error) and b"text/event-stream" in accepts and request.path.startswith((b"/subscribe/", b"/watch/")):
+        # An error that passes comes from the limits, the gate or the engine, so the route is known by then.
+        if passes(error) and b"text/event-stream" in accepts and call.route.is_feed:
             body = web_events.sse_later(error)
             return Response(200, [*SSE_HEADERS, (b"content-length", b"%d" % len(body))], body)
         if isinstance(error, Overloaded):
