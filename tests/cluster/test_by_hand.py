@@ -96,6 +96,14 @@ def test_a_lopsided_one_is_repaired_by_one_run_at_a_time_with_the_servers_that_i
     assert operator.run("balance").out == b"There is nothing to move.\n"
 
 
+def test_applying_fails_if_it_leaves_the_cluster_unsafe(by_hand, operator):
+    by_hand.server("a")
+    operator.call("a", 0, "CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+    assert b"UNSAFE: Shard 0 has no working replica" in operator.run("balance").out
+    run = operator.run("balance", "--apply", status=3)
+    assert b"UNSAFE: Shard 0 has no working replica" in run.out and "still unsafe" in run.err
+
+
 def test_it_waits_for_a_failover_finishes_a_half_moved_slot_and_reshards_key_by_key(by_hand, operator):
     by_hand.make("ab", "bc", "ca")
     for name, number in by_hand.processes:  # as on a server that has no atomic migration

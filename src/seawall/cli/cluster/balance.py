@@ -8,6 +8,7 @@ import typer
 from msgspec.structs import replace
 
 from seawall.cli.cluster import options
+from seawall.cli.cluster.status import UNSAFE
 from seawall.cli.running import run
 from seawall.cli.terminal import counted, printable
 from seawall.cluster import measuring, topology
@@ -84,6 +85,9 @@ async def _balance(balancer: Balancer, apply: bool) -> None:
             _progress(f"Done: {counted(len(proposal.steps), 'step')}")
     if proposal.blocked:
         raise Error("; ".join(proposal.blocked))
+    if apply and any(breach.unsafe for breach in proposal.left):
+        _progress("The cluster is still unsafe: see the lines marked UNSAFE")
+        raise typer.Exit(UNSAFE)
 
 
 def _show(proposal: Proposal) -> None:
