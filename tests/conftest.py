@@ -1,3 +1,4 @@
+import gc
 import secrets
 
 import pytest
@@ -5,17 +6,38 @@ import pytest
 import seawall
 from seawall.client.session import Session
 from tests.support.cluster import ValkeyCluster
+from tests.support.forking import Template
 from tests.support.processes import NodeProcess, ValkeyProcess
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests have timeouts of their own. They go first, so that no worker ends long after the others."""
+    items.sort(key=lambda item: not item.get_closest_marker("timeout"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all the modules and tests
+
+
+@pytest.fixture(scope="session")
+def template(pytestconfig):
+    template = Template(pytestconfig.rootpath)
+    yield template
+    template.close()
+
+
 @pytest.fixture
-def start_node(tmp_path):
-    """Starts `seawall serve` with the given flags, `config=` (TOML text) and `env=`."""
+def start_node(tmp_path, template):
+    """Starts `seawall serve` with the given flags, `config=` (TOML text) and `env=`.
+
+    A test's first node is forked, unless it is `fresh` or has workers of its own to start.
+    """
     started = []
 
-    def start(*flags, **options):
+    def start(*flags, fresh=False, **options):
+        forked = not (fresh or started or "--workers" in flags)
         started.append(NodeProcess(tmp_path / f"node{len(started)}", *flags, **options))
-        return started[-1].start()
+        return started[-1].start(template if forked else None)
 
     yield start
     for node in started:
@@ -37,12 +59,19 @@ def valkey(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def shared_cluster(tmp_path_factory):
-    """For tests that do it no harm. Its timeout is long, so that a busy machine causes no failover."""
+def resting_cluster(tmp_path_factory):
+    """Its timeout is long, so that a busy machine causes no failover."""
     with ValkeyCluster(tmp_path_factory.mktemp("cluster")) as cluster:
-        for server in cluster.servers:
-            server.call("CONFIG", "SET", "cluster-node-timeout", 15_000)
+        cluster.configure("cluster-node-timeout", 15_000)
         yield cluster
+
+
+@pytest.fixture
+def shared_cluster(resting_cluster):
+    """For tests that do it no harm. Between them its timers run slowly, since idle servers still cost CPU."""
+    resting_cluster.configure("hz", 10)
+    yield resting_cluster
+    resting_cluster.configure("hz", 2)
 
 
 @pytest.fixture(scope="session")

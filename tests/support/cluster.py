@@ -154,6 +154,10 @@ class ValkeyCluster:
     def __exit__(self, *error):
         self.stop()
 
+    def configure(self, directive, value):
+        for server in self.servers:
+            server.call("CONFIG", "SET", directive, value)
+
     def primary_of(self, slot):
         """The server that is up and claims the slot. During a failover, waits until there is just one."""
 

@@ -75,13 +75,18 @@ class NodeProcess:
 
     @property
     def peak_mb(self):
+        assert isinstance(self.process, subprocess.Popen), "a fork's memory reads low: use `start_node(fresh=True)`"
         return int(Path(f"/proc/{self.process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
-    def start(self):
-        command = [*SEAWALL, "serve", "--port", str(self.port), "--data", str(self.data)]
-        command += ["--http-port", str(self.http_port), *self.flags]
+    def start(self, template=None):
+        """As a fork of the template, if one is given."""
+        arguments = ["serve", "--port", str(self.port), "--data", str(self.data)]
+        arguments += ["--http-port", str(self.http_port), *self.flags]
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=self._env)
+            if template:
+                self.process = template.fork(arguments, self._log, self._env)
+            else:
+                self.process = subprocess.Popen([*SEAWALL, *arguments], stdout=log, stderr=log, env=self._env)
 
         def listening():
             assert self.process.poll() is None, self.log
