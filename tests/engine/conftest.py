@@ -19,7 +19,7 @@ async def open_embedded(tmp_path):
 
 @pytest.fixture
 async def open_valkey():
-    """Opens a Valkey engine, as one more node would."""
+    """Opens a Valkey engine, as one more node would. Name it after the servers, or closing waits for dead ones."""
     opened = []
 
     async def start(url, **options):

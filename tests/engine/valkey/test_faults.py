@@ -33,7 +33,7 @@ def replica(valkey):
         yield replica
 
 
-async def test_a_valkey_that_is_not_there_or_not_fit_is_refused_with_the_cause(open_valkey, valkey):
+async def test_a_valkey_that_is_not_there_or_not_fit_is_refused_with_the_cause(valkey, open_valkey):
     with pytest.raises(Unavailable, match=r"cannot connect to Valkey at 127\.0\.0\.1:\d+: Connection refused"):
         await open_valkey(f"valkey://127.0.0.1:{free_port()}")
     with pytest.raises(Invalid, match=r"has no replica.*--copies 1.*can lose the last second"):
@@ -76,7 +76,7 @@ def test_a_bad_url_is_refused_without_its_password(url):
     assert "hunter2" not in str(caught.value)
 
 
-async def test_copies_are_stored_with_the_fabric_and_changed_for_all_nodes(open_valkey, valkey, replica):
+async def test_copies_are_stored_with_the_fabric_and_changed_for_all_nodes(valkey, replica, open_valkey):
     valkey.call("CONFIG", "SET", "appendonly", "yes")
     first = await open_valkey(valkey.url)
     replica.kill()
@@ -89,13 +89,13 @@ async def test_copies_are_stored_with_the_fabric_and_changed_for_all_nodes(open_
     assert [await engine.write(ops.Increment(0, b"n", 1)) for engine in (first, second)] == [1, 2]
 
 
-async def test_a_newer_format_is_refused(open_valkey, alone):
+async def test_a_newer_format_is_refused(alone, open_valkey):
     alone.call("SET", Partition(0, "seawall").prefix + b"fabric", '{"format": 2}')
     with pytest.raises(StorageError, match="has format 2"):
         await open_valkey(alone.url, copies=1)
 
 
-async def test_a_write_that_no_replica_has_is_not_acknowledged_read_or_heard(open_valkey, valkey, replica):
+async def test_a_write_that_no_replica_has_is_not_acknowledged_read_or_heard(valkey, replica, open_valkey):
     writer, reader = await open_valkey(valkey.url), await open_valkey(valkey.url)
     await writer.write(ops.Set(0, [b"old", b"changed", b"deleted"], [b"1"] * 3))
     await reader.write(ops.Follow(TOPIC), ops.Count(0))
@@ -114,7 +114,7 @@ async def test_a_write_that_no_replica_has_is_not_acknowledged_read_or_heard(ope
     assert await until(lambda: reader.heard[TOPIC]) == [(1, None, b"a")]
 
 
-async def test_one_frozen_replica_of_two_holds_up_no_write(open_valkey, valkey, replica):
+async def test_one_frozen_replica_of_two_holds_up_no_write(valkey, replica, open_valkey):
     with valkey.replica():
         engine = await open_valkey(valkey.url)
         replica.process.send_signal(signal.SIGSTOP)
@@ -132,7 +132,7 @@ async def test_what_waits_for_a_valkey_that_is_down_is_bounded(open_valkey, alon
     assert 60 < sum(isinstance(result, int) for result in await asyncio.gather(*writes)) < 70
 
 
-async def test_calls_that_gave_up_are_forgotten_behind_one_that_never_does(open_valkey, alone):
+async def test_calls_that_gave_up_are_forgotten_behind_one_that_never_does(alone, open_valkey):
     engine = await open_valkey(alone.url, copies=1)
     alone.kill()
     await until(lambda: engine.engine.standing().cut_off)
@@ -150,7 +150,7 @@ async def test_calls_that_gave_up_are_forgotten_behind_one_that_never_does(open_
     assert await patient > 0
 
 
-async def test_large_values_are_read_in_turns_and_too_many_at_once_are_refused(open_valkey, valkey, replica):
+async def test_large_values_are_read_in_turns_and_too_many_at_once_are_refused(valkey, replica, open_valkey):
     engine, value = await open_valkey(valkey.url), bytes(3 << 20)
     keys = [key for n in range(9999) if partition_of(key := b"%d" % n) == 0][:90]
     for key in keys:
@@ -162,7 +162,7 @@ async def test_large_values_are_read_in_turns_and_too_many_at_once_are_refused(o
     assert isinstance(refused, Overloaded) and served == [value]
 
 
-async def test_many_small_topics_do_not_fill_valkey(open_valkey, alone):
+async def test_many_small_topics_do_not_fill_valkey(alone, open_valkey):
     alone.call("CONFIG", "SET", "maxmemory", 32 << 20)
     engine = await open_valkey(alone.url, copies=1)
     for start in range(0, 10_000, 500):
@@ -171,7 +171,7 @@ async def test_many_small_topics_do_not_fill_valkey(open_valkey, alone):
         await until(lambda: (now := engine.engine.describe())["log_bytes"] <= now["log_cap"])
 
 
-async def test_history_gives_way_to_maps(open_valkey, alone):
+async def test_history_gives_way_to_maps(alone, open_valkey):
     alone.call("CONFIG", "SET", "maxmemory", 64 << 20)
     engine, value = await open_valkey(alone.url, copies=1), bytes(100_000)
     await engine.write(*[ops.Append(b"t", [value])] * 140)
@@ -180,7 +180,7 @@ async def test_history_gives_way_to_maps(open_valkey, alone):
     await until(lambda: engine.engine.describe()["log_bytes"] < 12 << 20)
 
 
-async def test_a_value_is_not_hidden_by_an_expired_one_that_may_be_undone(open_valkey, valkey, replica):
+async def test_a_value_is_not_hidden_by_an_expired_one_that_may_be_undone(valkey, replica, open_valkey):
     engine = await open_valkey(valkey.url)
     await engine.write(ops.Set(0, [b"k"], [b"old"]))
     replica.process.send_signal(signal.SIGSTOP)
@@ -189,7 +189,7 @@ async def test_a_value_is_not_hidden_by_an_expired_one_that_may_be_undone(open_v
     replica.process.send_signal(signal.SIGCONT)
 
 
-async def test_with_two_standalone_primaries_neither_is_used(open_valkey, valkey, replica):
+async def test_with_two_standalone_primaries_neither_is_used(valkey, replica, open_valkey):
     engine = await open_valkey(f"valkey://127.0.0.1:{replica.port},127.0.0.1:{valkey.port}")
     await engine.write(ops.Set(0, [b"k"], [b"v"]))
     replica.call("REPLICAOF", "NO", "ONE")
@@ -203,7 +203,7 @@ async def test_with_two_standalone_primaries_neither_is_used(open_valkey, valkey
     assert await engine.write(ops.Get(0, [b"k"]), ops.Increment(0, b"n", 1)) == [[b"v"], 1]
 
 
-async def test_a_full_valkey_refuses_additions_and_takes_deletes(open_valkey, alone):
+async def test_a_full_valkey_refuses_additions_and_takes_deletes(alone, open_valkey):
     engine = await open_valkey(alone.url, copies=1)
     await engine.write(ops.Follow(TOPIC), ops.Set(0, [b"big"], [bytes(20 << 20)]))
     first = ops.Once(b"client", 1, 1, ops.Increment(0, b"n", 1))
@@ -220,7 +220,7 @@ async def test_a_full_valkey_refuses_additions_and_takes_deletes(open_valkey, al
     await until(accepted)
 
 
-async def test_a_policy_that_starts_to_evict_stops_writes_until_it_is_put_right(open_valkey, alone):
+async def test_a_policy_that_starts_to_evict_stops_writes_until_it_is_put_right(alone, open_valkey):
     engine = await open_valkey(alone.url, copies=1)
 
     async def outcome():
@@ -235,7 +235,7 @@ async def test_a_policy_that_starts_to_evict_stops_writes_until_it_is_put_right(
         await until(is_expected)
 
 
-async def test_lost_replies_and_flushed_scripts_repeat_nothing(open_valkey, alone):
+async def test_lost_replies_and_flushed_scripts_repeat_nothing(alone, open_valkey):
     async with Proxy(alone.port) as proxy:
         engine = await open_valkey(proxy.url.replace("seawall", "valkey"), copies=1)
         await engine.write(ops.Follow(TOPIC))
@@ -280,7 +280,7 @@ async def test_a_restart_keeps_positions_and_one_that_loses_data_is_told(open_va
         await engine.close()
 
 
-async def test_a_standalone_primary_is_followed_through_a_switch_of_roles(open_valkey, valkey, replica):
+async def test_a_standalone_primary_is_followed_through_a_switch_of_roles(valkey, replica, open_valkey):
     engine = await open_valkey(f"valkey://127.0.0.1:{replica.port},127.0.0.1:{valkey.port}")
     counting = asyncio.gather(*(engine.write(ops.Increment(0, b"n", 1)) for _ in range(100)))
     valkey.call("FAILOVER")

@@ -148,7 +148,7 @@ async def test_a_node_whose_lease_ran_out_gives_up_what_it_followed(open_valkey,
     assert await until(lambda: lapsed.breaks) == [(MAP, upkeep.LAPSED)]
 
 
-async def test_nothing_is_left_of_what_has_gone_and_other_keys_are_never_touched(open_valkey, valkey):
+async def test_nothing_is_left_of_what_has_gone_and_other_keys_are_never_touched(valkey, open_valkey):
     valkey.call("CONFIG", "SET", "appendonly", "yes")
     valkey.call("SET", "theirs", "1")
     engine = await open_valkey(valkey.url, copies=1, history_age=0.05)
