@@ -114,3 +114,10 @@ async def test_closing_the_fabric_finishes_its_calls_and_ends_its_feeds(node):
     assert (await reading, await writing) == ("ended", 1)
     with pytest.raises(Closed):
         await fabric.map("m").get("n")
+
+
+async def test_the_position_that_no_topic_holds_gives_all_history(fabric):
+    await fabric.topic("t").publish_many([1, 2])
+    async with fabric.topic("t").subscribe(since="0-0") as feed:
+        assert (await feed.next()).count is None
+        assert [(await feed.next()).value for _ in range(2)] == [1, 2]

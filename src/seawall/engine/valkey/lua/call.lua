@@ -1,5 +1,5 @@
 -- One call: some steps on one partition, run as one atomic script. This part reads the header and the partition's
--- state, and run.lua ends the call. docs/architecture.md lists the keys.
+-- state, and run.lua ends the call. docs/formats.md lists the keys.
 --
 -- KEYS[1] is what the partition's keys start with, and never exists. So Valkey refuses the whole call while the slot is
 -- being moved key by key, and a call never sees half of a partition.
