@@ -175,12 +175,12 @@ async def test_a_caller_who_leaves_while_it_is_paced_gets_no_work(app):
 def test_a_gate_with_a_fabric_serves_one_loop_after_another(node, monkeypatch):
     monkeypatch.setattr("seawall.asgi.rationing.FIRST_WAIT", 30)
     monkeypatch.setattr("seawall.client.limiter.PATIENCE", 30)
-    gate = Gate(App(), rate="2/h", fabric=node.url)
+    gate = Gate(App(), rate="2/h", fabric=node.url, name="shop")
     assert [asyncio.run(statuses(gate, 1)) for _ in range(3)] == [[200], [200], [429]]
 
 
 async def test_gates_share_a_limit_through_a_fabric_and_limit_alone_while_it_is_away(app, node):
-    gates = [Gate(app, rate="4/h", fabric=node.url) for _ in range(2)]
+    gates = [Gate(app, rate="4/h", fabric=node.url, name="shop") for _ in range(2)]
     for gate in gates:
         await Call(gate, client="192.0.2.9")
 
@@ -191,7 +191,7 @@ async def test_gates_share_a_limit_through_a_fabric_and_limit_alone_while_it_is_
     await until(shared)
     node.kill()
     assert await statuses(gates[0], 5, client="192.0.2.7") == [200] * 4 + [429]
-    unreachable = Gate(app, rate="1/h", fabric=node.url)
+    unreachable = Gate(app, rate="1/h", fabric=node.url, name="shop")
     assert await statuses(unreachable, 2) == [200, 429]
 
     async def stops(scope, receive, send):
@@ -215,7 +215,8 @@ async def test_an_applications_own_readiness_stands_until_it_drains(app):
         ({"rate": "100/fortnight"}, "100/fortnight"),
         ({"rate": "1/s", "burst": 0}, "burst"),
         ({"rate": "1/s", "key": "x-user"}, "key"),
-        ({"rate": "1/s", "fabric": "http://x"}, "URL"),
+        ({"rate": "1/s", "fabric": "http://x", "name": "shop"}, "URL"),
+        ({"rate": "1/s", "fabric": "memory://"}, "name="),
         ({"burst": 5}, "rate="),
         ({"trusted_proxies": ["*"]}, r"'\*'"),
         ({"critical": ["checkout"]}, "checkout"),

@@ -54,7 +54,7 @@ class Gate:
         pace: Duration | None = None,
         key: Key | None = None,
         fabric: Fabric | str | None = None,
-        name: str = "gate",
+        name: str | None = None,
         trusted_proxies: str | Iterable[str] = (),
         critical: str | Iterable[str] = (),
         background: str | Iterable[str] = (),
@@ -70,12 +70,15 @@ class Gate:
             raise Invalid("key must be a function that takes a request's ASGI scope and names its caller")
         if not (fabric is None or isinstance(fabric, Fabric | str)):
             raise Invalid("fabric must be a URL, or what seawall.connect() returns")
+        if fabric is not None and name is None:
+            raise Invalid("a limit that is shared through a fabric needs a name=, to keep it from other applications'")
         if not (agent_port is None or (type(agent_port) is int and 0 < agent_port < 65536)):
             raise Invalid(f"agent_port must be a port number, not {agent_port!r}")
         if not isinstance(page, str):
             raise Invalid("page must be the text of an HTML page")
         self.app = app
         callers, longest = Callers(trusted_proxies), 0 if pace is None else seconds(pace, "pace")
+        name = "gate" if name is None else name
         self._rationing = None if rate is None else Rationing(name, rate, burst, longest, key or callers, fabric)
         self._critical, self._background = _prefixes(critical, "critical"), _prefixes(background, "background")
         self._streams = _prefixes(streams, "streams")
