@@ -2,6 +2,7 @@ import subprocess
 
 import pytest
 
+from seawall.cli.serve import serve
 from tests.support.processes import SEAWALL, environment
 
 
@@ -20,3 +21,13 @@ def test_a_node_that_cannot_start_says_why_in_one_line(node, tmp_path, flags, ca
     command = [*SEAWALL, "serve", "--port", "0", *map(str, flags(node))]
     result = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True, timeout=30)
     assert result.returncode == 1 and cause in result.stderr and result.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("host", "certificate", "warns"), [("192.0.2.1", None, True), ("192.0.2.1", "node.pem", False), (None, None, False)]
+)
+def test_a_node_that_other_machines_reach_without_tls_warns(host, certificate, warns, monkeypatch, caplog):
+    monkeypatch.setattr("seawall.server.running.start_logging", lambda settings: None)
+    monkeypatch.setattr("seawall.server.running.run", lambda settings, listening: None)
+    serve(host=host, token="secret", tls_cert=certificate)
+    assert ("in the clear" in caplog.text) == warns

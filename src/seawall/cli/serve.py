@@ -20,6 +20,8 @@ def serve(config: Path | None = None, **flags: str | None) -> None:
     """Run a node. Each option is also a SEAWALL_* variable and a key of the settings file."""
     chosen = settings.load(flags, config)
     running.start_logging(chosen)
+    if not chosen.tls_cert and not settings.is_loopback(chosen.host):
+        log.warning("with no tls_cert, tokens and data cross the network in the clear")
 
     def listening(url: str) -> None:
         more = f" and {chosen.workers} workers" if chosen.workers > 1 else ""

@@ -223,5 +223,8 @@ class Fabric:
     @property
     def _session(self) -> Session:
         if self._opened is None:
-            raise Invalid("the fabric is not connected: use connect() in `async with`, or await it")
+            raise Invalid(
+                "the fabric is not connected: use connect() in `async with`, or await it, "
+                "before you ask for a map, a topic or a limiter; in a web application, do that in its lifespan"
+            )
         return self._opened
