@@ -1,6 +1,7 @@
 """The node's end of a stream: it paces pieces out, keeps them for a while, and repeats those that are asked for.
 
 No receiver can hold it back. Repairs for one receiver go to that one alone, and take nothing from the stream's rate.
+Only what several ask for goes to the group, or one receiver's bad cable would cost every other its bandwidth and CPU.
 """
 
 import math
