@@ -1,6 +1,7 @@
 """The results kept for writes that may be sent again do not crowd out other clients' writes."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -39,6 +40,20 @@ async def test_results_expire_though_nothing_is_written(engine, monkeypatch):
 
     monkeypatch.setattr(receipts, "KEPT_FOR", 1)
     await until(accepted)
+
+
+async def test_results_outlast_a_restart_with_the_clock_set_back(tmp_path, monkeypatch):
+    engine = embedded(tmp_path)
+    await engine.write(increment(b"first", 1))
+    await engine.close()
+    wall_clock = time.time_ns
+    monkeypatch.setattr(time, "time_ns", lambda: wall_clock() - 3600 * 10**9)
+    engine = embedded(tmp_path)
+    try:
+        await asyncio.sleep(0.5)  # for the chores, which expire results
+        assert await engine.write(increment(b"first", 1)) == 1
+    finally:
+        await engine.close()
 
 
 async def test_an_idle_client_confirms_its_last_writes(monkeypatch):

@@ -148,7 +148,8 @@ class Journal:
             transaction = decode(self._checked(crc, body))
             self._bytes += len(body)
             self._clock.saw(transaction.stamp)
-            self._receipts.restore(transaction.receipts, self._began)
+            # If the wall clock was set back, the node's is about to jump to the last stamp.
+            self._receipts.restore(transaction.receipts, max(self._began, transaction.stamp))
             for changes in transaction.changes:
                 if changes.cleared:
                     spaces[changes.db] = Keyspace()
