@@ -115,7 +115,7 @@ def test_a_stalled_backlog_is_bounded_in_bytes_and_in_holes(monkeypatch):
     monkeypatch.setattr(backlog, "MAX_BYTES", 100_000)
     monkeypatch.setattr(backlog, "MAX_ITEMS", 50)
     for policy, size in (("drop", 9000), ("conflate", 9000), ("drop", 1), ("conflate", 1)):
-        waiting = backlog.Backlog(policy, 10**9, (pushes := []).append)
+        waiting = backlog.Backlog(policy, 10**9, 0, (pushes := []).append)
         for number in range(1, 2000, 2):
             waiting.add([Run([number], [1], [b"%d" % number], [bytes(size)]), Hole(1, number + 1, "lost")], 1)
         waiting.grant(0, 10_000, 0, 1)

@@ -104,6 +104,39 @@ def test_a_late_joiner_gets_what_the_group_still_has():
     assert 130 < old.delivered < 160 and old.lost == 250 - old.delivered
 
 
+def test_a_late_joiner_is_told_at_once_what_it_missed_and_is_no_crybaby_for_asking():
+    world = World(1)
+    world.add(Weather(), multicast=True)
+    world.publish([400] * 3000)
+    world.run(0.7)
+    late = world.add(Weather(), multicast=True, behind=3000)
+    world.run(0.8)
+    assert (late.delivered, late.member.state) == (3000, "live")
+
+
+def test_a_long_replay_for_the_first_in_a_group_does_not_hold_up_the_next():
+    world = World(1, rate=200_000)
+    world.publish([400] * 3000)
+    first, live = world.add(Weather(), multicast=True, behind=3000), world.add(Weather(), multicast=True)
+    world.publish([10])
+    world.run(0.5)
+    assert live.delivered == 1 and first.delivered > 50
+    world.finish()
+
+
+def test_large_messages_that_fill_the_queues_hold_up_no_small_ones():
+    world = World(1, rate=100_000, memory=150_000)
+    large = [world.add(Weather(), multicast=False) for _ in range(4)]
+    world.publish([200_000])
+    world.run(0.01)
+    small = world.add(Weather(), multicast=False)
+    world.publish([10])
+    world.run(0.1)
+    assert small.delivered == 1 and world.limits.queued < 250_000
+    world.finish()
+    assert all(app.delivered == 2 for app in large)
+
+
 def test_a_crybaby_is_marked_capped_muted_and_forgiven_and_costs_the_others_nothing():
     world = World(1, rate=1_100_000)
     crybaby, other = world.add(Weather(loss=0.5), multicast=True), world.add(Weather(loss=0.02), multicast=True)
@@ -155,10 +188,12 @@ def test_a_group_is_paced_to_its_rate_and_skips_what_that_leaves_too_far_behind(
 def test_one_who_has_left_soon_cannot_read_the_group():
     world = World(1)
     staying, leaving = world.add(Weather(), multicast=True), world.add(Weather(), multicast=True)
+    staying.key_delay = 2  # longer than repairs are kept
     known = {seal.key for seal in leaving.channel.keys}
     leaving.leave()
     stream(world, 1, 1)
     assert world.group.seal.key not in known
+    world.run(1.2)
     world.finish()
     assert staying.delivered == 100
 

@@ -51,10 +51,10 @@ async def through(feed, position):
 
 
 @contextlib.contextmanager
-def by_hand(node, timeout=3000):
+def by_hand(node):
     """A subscription that has been given its path, and has yet to say hello."""
     with Raw(node.port) as tcp, socket.socket(type=socket.SOCK_DGRAM) as udp:
-        tcp.send("HELLO 3", "SW.HELLO 1 12345678 0 60000", f"SW.SUBSCRIBE 1 {timeout} t transport udp")
+        tcp.send("HELLO 3", "SW.HELLO 1 12345678 0 60000", "SW.SUBSCRIBE 1 9000 t transport udp")
         path = [tcp.reply() for _ in range(3)][-1][2]
         udp.settimeout(PATIENCE)
         udp.connect(("127.0.0.1", path[b"port"]))
@@ -87,7 +87,7 @@ async def test_the_events_and_the_accounts_are_those_of_tcp(fabric, node):
     assert await fabric.receivers() == []
 
 
-async def test_each_policy_deals_with_an_application_that_stops_reading(fabric):
+async def test_each_policy_deals_with_an_application_that_stops_reading(fabric, node):
     topic = fabric.topic("t")
     feeds = {
         policy: await topic.subscribe(transport="udp", name=policy, on_slow=policy, max_lag=100)
@@ -110,6 +110,7 @@ async def test_each_policy_deals_with_an_application_that_stops_reading(fabric):
     with pytest.raises(seawall.TooSlow) as ended:
         async for event in feeds["disconnect"]:
             events.append(event)
+    await until(lambda: "cut off: its client found it too far behind" in node.log)
     options = {"transport": "udp", "on_slow": "disconnect", "max_lag": 100, "since": ended.value.position}
     async with topic.subscribe(**options) as resumed:
         assert [event.value for event in events + await through(resumed, last)] == list(range(2000))
@@ -142,6 +143,28 @@ async def test_a_feed_goes_on_across_a_lost_connection_and_a_restart(node):
             assert (loss.count, first.value) == (None, 0)
 
 
+async def test_what_waits_in_the_client_outlives_a_connection_and_is_counted_on_the_next(node):
+    async with Proxy(node.port) as proxy, seawall.connect(proxy.url) as fabric:
+        feed = await fabric.topic("t").subscribe(transport="udp", on_slow="conflate")
+        await feed.pause()
+        await fabric.topic("t").publish_many(range(100), key=lambda value: str(value % 10))
+        before = await listed(fabric, lambda each: each.conflated == 90)
+        proxy.cut()
+        after = await listed(fabric, lambda each: each.id != before.id)
+        assert (after.offered, after.lag_events, feed.stats.buffered) == (10, 10, 0)
+        await fabric.topic("t").publish(100)
+        await feed.resume()
+        assert [event.value for event in await take(feed, 11)] == list(range(90, 101))
+        await listed(fabric, lambda each: (each.offered, each.delivered, each.lag_events) == (11, 11, 0))
+        assert (feed.stats.conflated, feed.stats.lost) == (90, 0)
+
+
+def test_unsubscribing_ends_the_wait_for_a_proof(node):
+    with by_hand(node) as (tcp, _, _):
+        tcp.send("SW.UNSUBSCRIBE 1")
+        assert str(tcp.reply()[1]).startswith("CLOSED")
+
+
 async def test_a_feed_whose_datagrams_stop_coming_subscribes_again(fabric, monkeypatch, caplog):
     topic = fabric.topic("t")
     async with topic.subscribe(transport="udp") as feed:
@@ -172,7 +195,7 @@ async def test_what_cannot_be_had_by_datagram_is_refused(fabric):
 
 
 def test_nothing_streams_to_an_address_that_has_not_proved_itself(node):
-    with by_hand(node, timeout=1000) as (tcp, udp, seal), socket.socket(type=socket.SOCK_DGRAM) as other:
+    with by_hand(node) as (tcp, udp, seal), socket.socket(type=socket.SOCK_DGRAM) as other:
         other.settimeout(PATIENCE)
         other.connect(udp.getpeername())
         hello(udp, seal)

@@ -81,7 +81,7 @@ class App:
         self.start = self.number = max(0, world.head - behind)
         self.delivered = self.lost = 0
         self.newest, self.reasons, self.pushes = {}, Counter(), []
-        self.ended = None
+        self.ended, self.key_delay = None, world.rng.choice([0.001, 0.7])
         self._timer_at, self._reader = float("inf"), hiredis.Reader()
 
         framing, terms = NativeFraming(1), Terms(policy=policy, max_lag=max_lag)
@@ -93,12 +93,12 @@ class App:
 
         self.tuner = Tuner(Seal(self.own.seal.id, self.own.seal.key), self._say, world.rng)
         for seal in self.channel.keys:
-            self.tuner.add_key(seal.id, seal.key)
+            self.tuner.add_key(seal.id, seal.key, world.now)
         self.inbox = Inbox(codec_for(bytes), False, self._grant, None)
-        self.backlog = Backlog(policy, max_lag, lambda frame: self.inbox.receive(frame, world.now))
+        self.backlog = Backlog(policy, max_lag, self.start, lambda frame: self.inbox.receive(frame, world.now))
         reply = {b"epoch": b"e", b"after": self.start, b"head": world.head, b"afresh": 0}
         self.inbox.opened(reply | {b"max_lag": max_lag, b"max_age": 0}, world.now)
-        self.tuner.start(seq, self.start, world.limits.repair_age, self.backlog, world.now)
+        self.tuner.start(seq, world.limits.repair_age, self.backlog, world.now)
 
     def heard(self, datagram):
         if not self.ended:
@@ -162,8 +162,13 @@ class App:
             self._timer_at = float("inf")
             self._attend()
 
+    def _add_key(self, key):
+        if not self.ended:
+            self.tuner.add_key(*key, self.world.now)
+            self._attend()
+
     def _grant(self, *credit):
-        self.backlog.grant(*credit, self.tuner.stamp(self.world.now))
+        self.backlog.grant(*credit, self.world.now)
 
     def _say(self, datagram):
         self.weather.carry(self.world, datagram, self._node_heard)
@@ -177,7 +182,7 @@ class App:
         for push in iter(self._reader.gets, False):
             self.pushes.append(push)
             if push[0] == b"key":
-                self.world.call_later(self.world.rng.choice([0.001, 0.7]), lambda p=push: self.tuner.add_key(*p[2:]))
+                self.world.call_later(self.key_delay, lambda key=push[2:]: self._add_key(key))
             elif push[0] == b"muted":
                 self.tuner.mute(push[2] / 1000, self.world.now)
         return True

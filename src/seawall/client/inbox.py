@@ -100,7 +100,7 @@ class Inbox:
         self.use_epoch(reply[b"epoch"])
         self._number = reply[b"after"]
         if not self._is_map and self.resume_after is None:
-            self.resume_after = f"{self._prefix}{self._number}"
+            self.resume_after = self.position(self._number)
         self._max_window = min(MAX_WINDOW, reply[b"max_lag"] or MAX_WINDOW)
         self._max_age = reply[b"max_age"] / 1000
         self._earlier, self._stale, self._stand_in = self._received, 0, False
@@ -116,6 +116,9 @@ class Inbox:
     def use_epoch(self, epoch: bytes) -> None:
         self._prefix = epoch.decode() + "-"
 
+    def position(self, number: int) -> str:
+        return f"{self._prefix}{number}"
+
     def receive(self, frame: list[Any], now: float) -> None:
         kind = frame[0]
         item: _Run | Loss | Reset | Synced
@@ -130,14 +133,14 @@ class Inbox:
         elif kind == b"loss":
             self.conflated += 0 if frame[2] is None else frame[3] - self._number - frame[2]
             self._number = frame[3]
-            item = Loss(frame[2], to_text(frame[4]), f"{self._prefix}{self._number}")
+            item = Loss(frame[2], to_text(frame[4]), self.position(self._number))
         elif kind == b"reset":
             self._number, self._whole, item = frame[2], False, Reset(to_text(frame[3]))
         else:
-            self._whole, item = True, Synced(f"{self._prefix}{frame[2]}")
+            self._whole, item = True, Synced(self.position(frame[2]))
         self._runs.append(item)
         self._received += item.count if isinstance(item, _Run) else 1
-        self.resume_after = f"{self._prefix}{self._number}" if self._whole else None
+        self.resume_after = self.position(self._number) if self._whole else None
         if not self._whole:
             self._backlog_end = None
         elif self._backlog_end is None and self._number >= self._head:

@@ -53,15 +53,14 @@ class Subscription:
 
     def open(self, deadline: float) -> asyncio.Future[Any]:
         since, paused = self.inbox.resume_after if self.policy else self._options.since, self._paused
-        name, arguments = self._options.command(since, self.claim, paused)
+        name, arguments = self._command(since)
         self._request = request = self._session.request(name, arguments, False, deadline)
 
         def opened(reply: dict[bytes, Any]) -> None:
             self._id, self.policy, self.claim = request.id, reply[b"on_slow"].decode(), reply[b"claim"]
             self.standing = Standing()
             self._session.feeds[request.id] = self
-            self.inbox.resume_after = since
-            self._opened(reply)
+            self._opened(reply, since)
             if paused != self._paused:
                 self.set_paused(self._paused)
 
@@ -131,7 +130,11 @@ class Subscription:
         else:
             self._fail(error)
 
-    def _opened(self, reply: dict[bytes, Any]) -> None:
+    def _command(self, since: str | None) -> tuple[bytes, Arguments]:
+        return self._options.command(since, self.claim, self._paused)
+
+    def _opened(self, reply: dict[bytes, Any], since: str | None) -> None:
+        self.inbox.resume_after = since
         self.inbox.opened(reply, monotonic())
 
     def _send_credit(self, taken: int, window: int, stale: int) -> None:

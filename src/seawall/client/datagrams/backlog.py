@@ -19,7 +19,7 @@ from seawall.wire.records import EVENT_OVERHEAD, weight
 MAX_BYTES = 32 * MIB
 MAX_ITEMS = 32_768
 _JOINED = 64
-CONFLATE_AFTER = 500_000
+CONFLATE_AFTER = 0.5
 
 
 class Tally(NamedTuple):
@@ -30,17 +30,26 @@ class Tally(NamedTuple):
     lost: int = 0
     oldest: int = 0
 
+    def since(self, before: "Tally") -> "Tally":
+        return Tally(
+            self.passed - before.passed, self.conflated - before.conflated, self.lost - before.lost, self.oldest
+        )
+
 
 class Backlog:
-    def __init__(self, policy: Policy, max_lag: int, push: Callable[[list[Any]], None]) -> None:
-        """Times are stamps, on the node's clock."""
+    def __init__(self, policy: Policy, max_lag: int, after: int, push: Callable[[list[Any]], None]) -> None:
         self.paused = False
-        self._policy, self._max_lag, self._push = policy, max_lag, push
+        self.max_lag = max_lag
+        self.after = after
+        """The last message that it has had, or had word of."""
+        self.skew = 0.0
+        """What the node's clock is ahead of the client's, as far as datagrams have shown."""
+        self._policy, self._push = policy, push
         self._window = Window(0)
         self._items: deque[Run | Hole] = deque()
         self._count = self._size = 0
         self._offered = self._conflated = self._lost = 0
-        self._since = 0  # when it was last empty
+        self._since = 0.0  # when it was last empty
         self._round = 0  # so many items are being handed over, and are not conflated again, or a hot key would starve
         self._conflate_at = 0
 
@@ -48,9 +57,14 @@ class Backlog:
     def tally(self) -> Tally:
         window = self._window
         oldest = window.oldest or next((item.stamps[0] for item in self._items if isinstance(item, Run)), 0)
-        return Tally(self._offered - self._count - window.events, self._conflated, self._lost + window.stale, oldest)
+        return Tally(self._offered - self.waiting, self._conflated, self._lost + window.stale, oldest)
 
-    def add(self, items: list[Run | Hole], now: int) -> None:
+    @property
+    def waiting(self) -> int:
+        """Here or in the inbox."""
+        return self._count + self._window.events
+
+    def add(self, items: list[Run | Hole], now: float) -> None:
         """Raises `TooSlow` if the policy ends the feed."""
         if not self._items:
             self._since = now
@@ -58,8 +72,10 @@ class Backlog:
             if isinstance(item, Hole):
                 self._offered += item.count or 0
                 self._lost += item.count or 0
+                self.after = item.after
             else:
                 self._offered += len(item.values)
+                self.after = item.numbers[-1]
                 self._count += len(item.values)
                 self._size += weight(item.keys, item.values)
             self._append(item)
@@ -67,35 +83,33 @@ class Backlog:
         if self._items:
             self._apply_policy(now)
 
-    def grant(self, taken: int, window: int, stale: int, now: int) -> None:
-        self._window.grant(taken, window, stale, now)
+    def grant(self, taken: int, window: int, stale: int, now: float) -> None:
+        self._window.grant(taken, window, stale, 0)
         self.hand_over(now)
 
-    def hand_over(self, now: int) -> None:
-        items, window = self._items, self._window
+    def hand_over(self, now: float) -> None:
+        items, window, stamp = self._items, self._window, int((now + self.skew) * 1e6)
         while items and window.credit > 0 and not self.paused:
             if not self._round and self._conflating(now):
                 self._conflate()
                 self._round, self._conflate_at = len(items), 0
             if isinstance(hole := items[0], Hole):
                 self._pop()
-                window.spend(1, 0, 0, now)
+                window.spend(1, 0, 0, stamp)
                 self._push([b"loss", 0, hole.count, hole.after, hole.reason.encode()])
                 continue
             run, size = self._cut(window.credit, MAX_UNTAKEN_BYTES)
             flat: list[Any] = [None] * (3 * len(run.values))
             flat[::3], flat[1::3], flat[2::3] = run.stamps, run.keys, run.values
-            window.spend(len(run.values), size, run.stamps[0], now)
-            self._push([b"events", 0, now, run.numbers, flat])
+            window.spend(len(run.values), size, run.stamps[0], stamp)
+            self._push([b"events", 0, stamp, run.numbers, flat])
 
-    def _apply_policy(self, now: int) -> None:
+    def _apply_policy(self, now: float) -> None:
         if self._policy == "conflate":
             if self._count >= self._conflate_at and self._conflating(now):
                 self._conflate()
-        elif self._count > self._max_lag:
-            self._shed(
-                lambda: self._count - self._max_lag, f"it was more than max_lag, {self._max_lag:,} events, behind"
-            )
+        elif self._count > self.max_lag:
+            self._shed(lambda: self._count - self.max_lag, f"it was more than max_lag, {self.max_lag:,} events, behind")
         if self._size > MAX_BYTES or len(self._items) > MAX_ITEMS:
             self._shed(self._past_bounds, f"its client had no room for more than {format_size(MAX_BYTES)}")
 
@@ -121,12 +135,12 @@ class Backlog:
             self._items.appendleft(hole)
             self._round += bool(self._round)
 
-    def _conflating(self, now: int) -> bool:
+    def _conflating(self, now: float) -> bool:
         return self._policy == "conflate" and (
             self.paused
             or now - self._since > CONFLATE_AFTER
             or self._size > MAX_BYTES
-            or 0 < self._max_lag < self._count
+            or 0 < self.max_lag < self._count
         )
 
     def _conflate(self) -> None:

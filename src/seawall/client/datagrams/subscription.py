@@ -15,7 +15,7 @@ from seawall.client.datagrams.backlog import Backlog, Tally
 from seawall.client.datagrams.sockets import group_socket, own_socket
 from seawall.client.datagrams.tuner import Tuner
 from seawall.client.options import FeedOptions
-from seawall.client.session import Session
+from seawall.client.session import Arguments, Session
 from seawall.client.subscription import Standing, Subscription
 from seawall.errors import TooSlow, Unavailable
 from seawall.wire.datagrams.recovery import Hole
@@ -38,7 +38,8 @@ class DatagramSubscription(Subscription):
         self._backlog: Backlog | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = self._tally_at = math.inf
-        self._tally, self._silent = Tally(), 0
+        self._tally = self._before = Tally()  # the last that was sent, and the backlog's as this subscription began
+        self._silent = 0
 
     def open(self, deadline: float) -> asyncio.Future[Any]:
         answer = super().open(deadline)
@@ -55,21 +56,25 @@ class DatagramSubscription(Subscription):
         return answer
 
     def set_paused(self, paused: bool) -> asyncio.Future[None]:
-        if self._tuner and self._backlog:
+        if self._backlog:
             self._backlog.paused = paused
-            self._backlog.hand_over(self._tuner.stamp(monotonic()))
+            self._backlog.hand_over(monotonic())
         return super().set_paused(paused)
 
     def end(self) -> None:
         self._send_tally()
         self._tune_out()
+        self._backlog = None
+        if self._id and isinstance(self.error, TooSlow):
+            self._session.signal(b"SW.TOOSLOW", self._id)
         super().end()
 
     def pushed(self, frame: list[Any]) -> None:
         if frame[0] == b"path":
             self._tune_in(frame[2])
         elif frame[0] == b"key" and self._tuner:
-            self._tuner.add_key(frame[2], frame[3])
+            self._tuner.add_key(frame[2], frame[3], monotonic())
+            self._listen()
         elif frame[0] == b"muted" and self._tuner:
             self._tuner.mute(frame[2] / 1000, monotonic())
             self._listen()
@@ -79,33 +84,44 @@ class DatagramSubscription(Subscription):
             super().pushed(frame)
 
     def disconnected(self, attempt: int = 0) -> None:
-        """What the inbox has not been given is asked for again."""
         self._tune_out()
         if self._request and not self._request.answer.done():
             self._session.feeds[self._request.id] = self  # the session sends that request again
         else:
             super().disconnected(attempt)
 
-    def _opened(self, reply: dict[bytes, Any]) -> None:
+    def _command(self, since: str | None) -> tuple[bytes, Arguments]:
+        """The backlog outlives a connection, since a group cannot send it all again."""
+        if not self._backlog:
+            return super()._command(since)
+        self._before = self._backlog.tally
+        name, arguments = super()._command(self.inbox.position(self._backlog.after))
+        return name, [*arguments, "held", self._backlog.waiting]
+
+    def _opened(self, reply: dict[bytes, Any], since: str | None) -> None:
         assert self._tuner and self.policy
-        now, after, max_lag = monotonic(), reply[b"after"], reply[b"max_lag"]
-        if self.policy == "disconnect":
-            max_lag += reply[b"head"] - after  # one that resumes may first make up its backlog
-        self._backlog = backlog = Backlog(self.policy, max_lag, super().pushed)
-        backlog.paused = self._paused
+        now, after = monotonic(), reply[b"after"]
+        # One that resumes may first make up its backlog.
+        max_lag = reply[b"max_lag"] + (reply[b"head"] - after if self.policy == "disconnect" else 0)
+        if self._backlog and not reply[b"afresh"]:
+            self._backlog.max_lag = max_lag
+            self.inbox.use_epoch(reply[b"epoch"])
+        else:
+            self._backlog, self._before = Backlog(self.policy, max_lag, after, super().pushed), Tally()
+            self._backlog.paused = self._paused
+            super()._opened(reply, since)
+            if reply[b"afresh"]:
+                self._backlog.add([Hole(None, after, UNKNOWN_POSITION)], now)
         self._tally, self._tally_at, self._silent = Tally(), now + TALLY_EVERY, 0
-        super()._opened(reply)
-        if reply[b"afresh"]:
-            backlog.add([Hole(None, after, UNKNOWN_POSITION)], 0)
         for id, key in reply[b"keys"]:
-            self._tuner.add_key(id, key)
+            self._tuner.add_key(id, key, now)
         patience = min(reply[b"repair_age"], reply[b"max_age"] or math.inf) / 1000
-        self._tuner.start(reply[b"seq"], after, patience, backlog, now)
+        self._tuner.start(reply[b"seq"], patience, self._backlog, now)
         self._arm(now)
 
     def _send_credit(self, taken: int, window: int, stale: int) -> None:
-        if self._tuner and self._backlog:
-            self._backlog.grant(taken, window, stale, self._tuner.stamp(monotonic()))
+        if self._backlog:
+            self._backlog.grant(taken, window, stale, monotonic())
 
     def _tune_in(self, path: dict[bytes, Any]) -> None:
         assert self._request
@@ -137,7 +153,7 @@ class DatagramSubscription(Subscription):
             sock.close()
         if self._timer:
             self._timer.cancel()
-        self._sockets, self._tuner, self._backlog = [], None, None
+        self._sockets, self._tuner = [], None
         self._timer_at = self._tally_at = math.inf
 
     def _listen(self) -> None:
@@ -176,7 +192,7 @@ class DatagramSubscription(Subscription):
         self._listen()
 
     def _send_tally(self) -> None:
-        if self._backlog and self._id and (tally := self._backlog.tally) != self._tally:
+        if self._backlog and self._id and (tally := self._backlog.tally.since(self._before)) != self._tally:
             self._tally = tally
             self._session.signal(b"SW.TALLY", self._id, *tally)
 

@@ -23,28 +23,23 @@ class Tuner:
         self._seals = {seal.id: seal}
         self._cookies = [NO_COOKIE, NO_COOKIE]
         self._hello_at = 0.0
-        self._early: deque[bytes] = deque(maxlen=_EARLY)  # those that overtook the node's reply
+        self._early: deque[bytes] = deque(maxlen=_EARLY)  # those that overtook the node's reply, or their key
         self._started: tuple[Recovery, Backlog] | None = None
-        self._skew = 0.0
 
     @property
     def due(self) -> float:
         """When to call `attend`."""
         return self._started[0].due if self._started else self._hello_at
 
-    def stamp(self, now: float) -> int:
-        """The node's clock, as far as datagrams have shown it."""
-        return int((now + self._skew) * 1e6)
-
-    def add_key(self, id: bytes, key: bytes) -> None:
+    def add_key(self, id: bytes, key: bytes, now: float) -> None:
         self._seals[id] = Seal(id, key)
         if len(self._seals) > 1 + GROUP_KEYS:
             del self._seals[list(self._seals)[1]]
+        self._hear_early(now)
 
-    def start(self, seq: int, after: int, patience: float, backlog: Backlog, now: float) -> None:
-        self._started = Recovery(seq, after, patience, self._say, self._rng), backlog
-        while self._early:
-            self.heard(self._early.popleft(), now)
+    def start(self, seq: int, patience: float, backlog: Backlog, now: float) -> None:
+        self._started = Recovery(seq, backlog.after, patience, self._say, self._rng), backlog
+        self._hear_early(now)
 
     def mute(self, seconds: float, now: float) -> None:
         if self._started:
@@ -54,15 +49,15 @@ class Tuner:
         """Call `attend` after the last of those that are at hand."""
         seal = self._seals.get(datagram[ID])
         packet = packets.parse(opened) if seal and (opened := seal.open(datagram)) else None
-        if not self._started:
-            if isinstance(packet, Challenge):
-                self._challenged(packet)
-            else:
-                self._early.append(datagram)
-        elif seal and isinstance(packet, Data | Beat):
-            if seal.fresh or not self._skew:
-                self.fresh, self._skew = True, packet.stamp / 1e6 - now
-            self._started[0].heard(packet, now)
+        if isinstance(packet, Challenge):
+            self._challenged(packet)
+        elif not (seal and self._started):
+            self._early.append(datagram)
+        elif isinstance(packet, Data | Beat):
+            recovery, backlog = self._started
+            if seal.fresh or not backlog.skew:
+                self.fresh, backlog.skew = True, packet.stamp / 1e6 - now
+            recovery.heard(packet, now)
 
     def attend(self, now: float) -> None:
         """Raises `TooSlow` if the policy ends the feed."""
@@ -71,10 +66,14 @@ class Tuner:
             recovery.attend(now)
             if recovery.out:
                 items, recovery.out = recovery.out, []
-                backlog.add(items, self.stamp(now))
+                backlog.add(items, now)
         elif now >= self._hello_at:
             self._hello_at = now + HELLO_EVERY
             self._say(packets.hello(*self._cookies))
+
+    def _hear_early(self, now: float) -> None:
+        for _ in range(len(self._early)):
+            self.heard(self._early.popleft(), now)
 
     def _challenged(self, challenge: Challenge) -> None:
         if self._cookies[challenge.by_group] != challenge.cookie:

@@ -74,6 +74,7 @@ class NativeSession:
             b"SW.CANCEL": self._waits.cancel,
             b"SW.CREDIT": self._feeds.credit,
             b"SW.TALLY": self._feeds.tally,
+            b"SW.TOOSLOW": self._feeds.too_slow,
             b"SW.AHEAD": self._feeds.ahead,
             b"SW.RESYNC": self._feeds.resync,
             b"SW.UNSUBSCRIBE": self._feeds.unsubscribe,

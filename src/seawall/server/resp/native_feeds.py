@@ -1,5 +1,6 @@
 """A native connection's feeds, and its requests about receivers."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, cast, get_args
@@ -25,7 +26,7 @@ from seawall.wire.web_events import RelayedFraming, Style
 
 _LABELS = (b"name", b"role", b"durable")
 _TERMS = (b"on_slow", b"max_lag", b"max_age", b"transport")
-_OPTIONS = (*_LABELS, *_TERMS, b"since", b"claim", b"paused", b"window", b"frames")
+_OPTIONS = (*_LABELS, *_TERMS, b"since", b"claim", b"paused", b"window", b"frames", b"held")
 
 Answer = Coroutine[Any, Any, resp.Value]
 Prepare = Callable[[], Awaitable[Start]]
@@ -39,6 +40,7 @@ class NativeFeeds:
         self._ids: dict[Subscription, int] = {}
         self._opening: dict[int, bool] = {}  # and whether each starts paused
         self._awaited: dict[Subscription, int] = {}  # the latest write of each one's handler
+        self._proving: dict[int, asyncio.Event] = {}  # what ends each wait for a receiver's first datagrams
         self._dismissals: dict[Subscription, Callable[[], None]] = {}  # of those that come by datagram
         self.timeout = TIMEOUT
         """Of the request that is being taken."""
@@ -75,8 +77,14 @@ class NativeFeeds:
 
     def unsubscribe(self, id: int) -> None:
         self._opening.pop(id, None)
+        if proved := self._proving.get(id):
+            proved.set()
         if subscription := self._by_id.get(id):
             subscription.close("it unsubscribed")
+
+    def too_slow(self, id: int) -> None:
+        if isinstance(member := self._by_id.get(id), Member):
+            member.close("cut off: its client found it too far behind, under on_slow='disconnect'")
 
     def answered(self, id: int) -> None:
         """Does for a new feed what may send it a push, now that the reply has gone ahead."""
@@ -89,19 +97,21 @@ class NativeFeeds:
 
     def close(self, reason: str) -> None:
         self._opening.clear()
+        for proved in self._proving.values():
+            proved.set()
         for subscription in list(self._ids):
             subscription.close(reason)
 
     def _open(self, id: int, space: int, arguments: list[bytes]) -> Answer:
         if len(arguments) % 2 == 0:
             raise Invalid("the request takes a name, and then a value for each option")
-        if id in self._opening or id in self._by_id:
+        if id in self._opening or id in self._by_id or id in self._proving:
             raise Invalid(f"feed {id} is already open")
         log = space, arguments[0] if space == TOPICS else map_name(arguments[0])
         self._rights.require("read", log[1])
         options = dict(zip(arguments[1::2], arguments[2::2], strict=True))
         wish, window = self._rights.wish(_read_wish(options)), Window(number(options.get(b"window", b"0")))
-        claim = number(options.get(b"claim", b"0"))
+        claim, held = number(options.get(b"claim", b"0")), number(options.get(b"held", b"0"), high=2**32)
         if (style := options.get(b"frames", b"").decode(errors="replace")) not in ("", "sse", "json"):
             raise Invalid("frames must be sse or json")
         since, durable = options.get(b"since"), options.get(b"durable")
@@ -113,7 +123,7 @@ class NativeFeeds:
         self._opening[id] = options.get(b"paused") == b"1"
         if wish.transport == "tcp":
             return self._opened(id, self._by_tcp(id, wish, window, style, prepare))
-        return self._opened(id, self._by_datagram(id, wish, log[1], self.timeout, prepare))
+        return self._opened(id, self._by_datagram(id, wish, log[1], held, self.timeout, prepare))
 
     async def _opened(self, id: int, opening: Answer) -> resp.Value:
         try:
@@ -123,8 +133,8 @@ class NativeFeeds:
             raise
 
     async def _prepare(self, id: int, *request: Any) -> Start:
-        start = await self._node.prepare(*request)
-        if id not in self._opening:
+        start = await self._node.prepare(*request) if id in self._opening else None
+        if not start or id not in self._opening:
             raise Closed("the feed was ended before it was open")
         return start
 
@@ -134,19 +144,26 @@ class NativeFeeds:
         framing = RelayedFraming(id, cast(Style, style), feed.is_map, feed.source.epoch) if style else NativeFraming(id)
         return self._keep(id, self._node.attach(start, self.caller, wish, framing, framing, window), start)
 
-    async def _by_datagram(self, id: int, wish: Wish, topic: bytes, timeout: float, prepare: Prepare) -> resp.Value:
+    async def _by_datagram(
+        self, id: int, wish: Wish, topic: bytes, held: int, timeout: float, prepare: Prepare
+    ) -> resp.Value:
         udp, notices = self._connection.port.udp, NativeFraming(id)
         if not udp:
             raise Denied(f"transport={wish.transport!r} is off: the node's settings have no udp_port")
         guest, path = udp.invite(topic, multicast=wish.transport == "multicast")
+        self._proving[id] = guest.proved
         try:
-            self._connection.write(notices.path(path))
-            await udp.wait_for_proof(guest, timeout)
+            if id in self._opening:
+                self._connection.write(notices.path(path))
+                await udp.wait_for_proof(guest, timeout)
             start = await prepare()
         except BaseException:
             udp.dismiss(guest)
             raise
+        finally:
+            self._proving.pop(id, None)
         member = cast(Member, self._node.attach(start, self.caller, wish, notices, notices, kind=Member))
+        member.held = held if start.afresh is None else 0
         self._dismissals[member] = partial(udp.dismiss, guest)
         return self._keep(id, member, start) | udp.admit(guest, member)
 

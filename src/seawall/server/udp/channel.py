@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from seawall.errors import Error
+from seawall.feeds.batch import Mark, between
 from seawall.feeds.policies import Drop
 from seawall.server.udp.member import Member
 from seawall.server.udp.pump import Packer, Pump
@@ -13,8 +14,7 @@ from seawall.wire.datagrams.limits import Limits
 from seawall.wire.datagrams.seal import Seal
 from seawall.wire.datagrams.sender import Sender
 
-QUEUED_SECONDS = 0.02
-"""What is queued is beyond any policy."""
+REPLAY_SECONDS = 0.25
 REKEY_AFTER = 0.5
 """A group's next key is announced so long before it is used."""
 
@@ -43,12 +43,13 @@ class Shared(NamedTuple):
 
 class Channel:
     def __init__(self, first: Member, path: SealedPath, is_group: bool, shared: Shared) -> None:
-        """It starts where its first member does, who must then join."""
+        """It starts where its first member does, who must then join. A group's replay is kept short, for the rest."""
         self.members: dict[Member, Asker] = {}
         self._path, self._is_group, self._clock = path, is_group, shared.clock
-        self._sender = sender = Sender(path, first.mark.number, shared.limits, first.feed.hub.now, is_group)
-        bite = int(shared.limits.rate * QUEUED_SECONDS)
-        self._pump = Pump(first.feed, first.mark, sender, shared.packer, bite, self._flush, self._fail)
+        feed, limits = first.feed, shared.limits
+        mark = _within(first.mark, feed.head, limits.rate * REPLAY_SECONDS) if is_group else first.mark
+        self.sender = Sender(path, mark.number, limits, feed.hub.now, is_group)
+        self._pump = Pump(feed, mark, self, limits, shared.packer)
         self._timer: Timer | None = None
         self._timer_at = self._flush_at = self._rekey_at = math.inf
         self._next_seal: Seal | None = None
@@ -61,17 +62,18 @@ class Channel:
 
     def join(self, member: Member, path: Path) -> int:
         """`path` leads to the member alone. Returns the piece from which it is to listen."""
-        self.members[member] = Asker(path, member, self._clock.time(), self._sender.sent)
+        first = self.sender.welcome(member.mark.number)
+        self.members[member] = Asker(path, member, self._clock.time(), first, self.sender.sent)
         self._fit_members()
         self._arm()
-        return self._sender.start_for(member.mark.number)
+        return first
 
     def leave(self, member: Member) -> None:
         del self.members[member]
         if not self.members:
             self._pump.close("")
             self._pump.link.close()
-            self._sender.close()
+            self.sender.close()
             if self._timer:
                 self._timer.cancel()
             return
@@ -83,12 +85,36 @@ class Channel:
             self._arm()
 
     def asked(self, member: Member, ranges: list[range]) -> None:
-        self._sender.asked(self.members[member], ranges, self._clock.time())
+        self.sender.asked(self.members[member], ranges, self._clock.time())
         self._arm()
 
+    # As the pump's stream
+
+    def flush(self) -> bool:
+        now = self._clock.time()
+        if (again := self.sender.flush(now)) is not None:
+            self.wait(again - now)
+        self._arm()
+        return again is None
+
+    def wait(self, seconds: float) -> None:
+        self._flush_at = self._clock.time() + seconds
+        self._pump.link.block()
+        self._arm()
+
+    def fail(self, error: Error) -> None:
+        for member in list(self.members):
+            member.end(error)
+
+    def _max_lag(self, member: Member) -> int:
+        """Only `drop` has a receiver skip what it asked to resume from."""
+        terms = member.terms
+        replayed = 0 if terms.policy == "drop" or self._is_group else member.backlog
+        return replayed + max(terms.max_lag, Drop.default_max_lag if terms.policy == "conflate" else 0)
+
     def _fit_members(self) -> None:
-        self._sender.audience = len(self.members)
-        self._pump.keep_within(max(map(_max_lag, self.members)), _longest([m.terms.max_age for m in self.members]))
+        self.sender.audience = len(self.members)
+        self._pump.keep_within(max(map(self._max_lag, self.members)), _longest([m.terms.max_age for m in self.members]))
 
     def _announce_key(self) -> None:
         """Whoever has left may have lost the right to listen."""
@@ -97,20 +123,8 @@ class Channel:
         for member in self.members:
             member.rekey(self._next_seal.id, self._next_seal.key)
 
-    def _flush(self) -> bool:
-        again = self._sender.flush(self._clock.time())
-        if again is not None:
-            self._flush_at = again
-            self._pump.link.block()
-        self._arm()
-        return again is None
-
-    def _fail(self, error: Error) -> None:
-        for member in list(self.members):
-            member.end(error)
-
     def _arm(self) -> None:
-        if (due := min(self._sender.due, self._flush_at, self._rekey_at)) < self._timer_at:
+        if (due := min(self.sender.due, self._flush_at, self._rekey_at)) < self._timer_at:
             if self._timer:
                 self._timer.cancel()
             self._timer_at = due
@@ -126,16 +140,15 @@ class Channel:
             self._flush_at = math.inf
             self._pump.link.unblock()
             self._pump.wake()
-        self._sender.attend(now)
+        self.sender.attend(now)
         self._arm()
-
-
-def _max_lag(member: Member) -> int:
-    terms = member.terms
-    return (terms.max_lag if terms.policy != "conflate" else max(terms.max_lag, Drop.default_max_lag)) + (
-        member.backlog if terms.policy != "drop" else 0
-    )
 
 
 def _longest(ages: list[float]) -> float:
     return max(ages) if all(ages) else 0
+
+
+def _within(mark: Mark, head: Mark, size: float) -> Mark:
+    """The mark, or else a later one that is about `size` from the head."""
+    share = size / max(head.offset - mark.offset, 1)
+    return mark if share >= 1 else between(mark, head, head.number - int(share * (head.number - mark.number)))

@@ -16,21 +16,31 @@ from seawall.wire.framing import NativeFraming
 class Member(Subscription):
     """Its cursor is at the last message that its client has accounted for. Its link carries only notices."""
 
-    __slots__ = ("_complaint", "_complaint_ends")
+    __slots__ = ("_complaint", "_complaint_ends", "_passed", "held")
     notices: NativeFraming
 
     def __init__(self, feed: Feed, link: Link, terms: Terms, *rest: Any) -> None:
+        self.held = self._passed = 0
+        """How many messages from an earlier subscription waited in its client as this one began."""
         self._complaint, self._complaint_ends = "", 0
         super().__init__(feed, link, structs.replace(terms, policy="drop"), *rest)  # so that no index is kept for it
         self.terms = terms
 
+    @property
+    def offered(self) -> int:
+        return self.held + super().offered
+
+    @property
+    def lag_events(self) -> int:
+        return self.offered - self._passed
+
     def tally(self, passed: int, conflated: int, lost: int, oldest: int) -> None:
         """Takes the client's counts since the feed began, and the stamp of the first message that waits there."""
-        feed, number = self.feed, self._start + passed
+        feed, number = self.feed, self._start + max(0, passed - self.held)
         newly_conflated, newly_lost = conflated - self.conflated, lost - self._lost
         if not (
             min(newly_conflated, newly_lost) >= 0
-            and self.mark.number + newly_conflated + newly_lost <= number <= feed.head.number
+            and self._passed + newly_conflated + newly_lost <= passed <= self.offered
         ):
             raise Invalid(
                 f"{passed} passed, {conflated} conflated and {lost} lost do not fit the {self.offered} offered"
@@ -38,7 +48,7 @@ class Member(Subscription):
         self.mark = between(self.mark, feed.head, number)
         if self.mark is not feed.head:
             self.mark = Mark(number, self.mark.offset, oldest or feed.hub.now())
-        self.conflated, self._lost = conflated, lost
+        self._passed, self.conflated, self._lost = passed, conflated, lost
         feed.hub.totals.conflated += newly_conflated
         feed.hub.totals.lost += newly_lost
         feed.hub.active[feed] = None

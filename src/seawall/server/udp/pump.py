@@ -3,21 +3,27 @@
 It waits only for the stream's rate, and skips what that has left too far behind for every listener.
 """
 
-from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from seawall.errors import Error
 from seawall.feeds.batch import Mark, Span
-from seawall.feeds.feed import Feed
+from seawall.feeds.budget import SMALL_WRITE
+from seawall.feeds.feed import NEVER, Feed
 from seawall.feeds.latest import Digest
 from seawall.feeds.link import Link
 from seawall.feeds.receiver import Receiver
 from seawall.feeds.terms import Terms
+from seawall.wire.datagrams.limits import Limits
 from seawall.wire.datagrams.packets import Piece
 from seawall.wire.datagrams.packing import pack
 from seawall.wire.datagrams.sender import Sender
 from seawall.wire.framing import NativeFraming
-from seawall.wire.limits import MIB
+from seawall.wire.limits import KIB, MIB
+
+QUEUED_SECONDS = 0.02
+"""What is queued is beyond any policy."""
+LARGE = 64 * KIB
+"""Once all streams' queues fill their memory, messages above this wait for one another, and the rest go on."""
 
 
 class Packer:
@@ -40,39 +46,51 @@ class Packer:
         return pieces
 
 
-class Pump(Receiver):
-    __slots__ = ("_bite", "_flush", "_on_error", "_packer", "_sender")
+class Stream(Protocol):
+    sender: Sender
 
-    def __init__(
-        self,
-        feed: Feed,
-        mark: Mark,
-        sender: Sender,
-        packer: Packer,
-        bite: int,
-        flush: Callable[[], bool],
-        on_error: Callable[[Error], None],
-    ) -> None:
-        """It queues about `bite` at a time. `flush` sends some, and says whether there is room for more."""
-        self._sender, self._packer, self._bite, self._flush, self._on_error = sender, packer, bite, flush, on_error
+    def flush(self) -> bool:
+        """Sends some of what is queued. Returns whether that was all; if not, the pump is woken later."""
+
+    def wait(self, seconds: float) -> None: ...
+
+    def fail(self, error: Error) -> None: ...
+
+
+class Pump(Receiver):
+    __slots__ = ("_limits", "_packer", "_stream")
+
+    def __init__(self, feed: Feed, mark: Mark, stream: Stream, limits: Limits, packer: Packer) -> None:
+        self._stream, self._limits, self._packer = stream, limits, packer
         super().__init__(feed, Link(feed.hub, _NoSocket(), ordered=False), Terms(policy="drop"), mark, NativeFraming(0))
 
     def keep_within(self, max_lag: int, max_age: float) -> None:
         self.policy.max_lag, self._max_age = max_lag, int(max_age * 1e6)
 
     def take(self, frames: list[bytes], room: int, until: int, now: int) -> int:
-        if self.state != "gone" and (self._sender.has_room or self._flush()):
-            super().take(frames, min(room, self._bite), until, now)
-            self._sender.reached(self.mark.number)
-            if self._sender.queue:
-                self._flush()
+        stream, limits = self._stream, self._limits
+        if self.state == "gone" or (stream.sender.queue and not stream.flush()):
+            return room
+        crowded = limits.queued >= limits.memory
+        bite = min(SMALL_WRITE if crowded else room, int(limits.rate * QUEUED_SECONDS))
+        if crowded and self._next_is_large(bite):
+            stream.wait(QUEUED_SECONDS)
+            return room
+        super().take(frames, bite, until, now)
+        stream.sender.reached(self.mark.number)
+        if stream.sender.queue:
+            stream.flush()
         return room  # a system call for each datagram makes this a whole turn's work
 
     def end(self, error: Error) -> None:
-        self._on_error(error)
+        self._stream.fail(error)
+
+    def _next_is_large(self, bite: int) -> bool:
+        span = self.feed.span(self, bite, NEVER, NEVER) if self.unsent else None
+        return isinstance(span, Span) and span.size > LARGE
 
     def _emit(self, frames: list[bytes], events: Span | Digest, now: int) -> None:
-        self._sender.add(self._packer.pieces(self.feed, cast(Span, events)))
+        self._stream.sender.add(self._packer.pieces(self.feed, cast(Span, events)))
 
     def _pass_over(self, mark: Mark) -> None:
         """The listeners count the loss, each for itself."""

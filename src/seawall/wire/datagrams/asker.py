@@ -26,13 +26,14 @@ class Listener(Protocol):
 
 
 class Asker:
-    def __init__(self, path: Path, listener: Listener, now: float, sent: int) -> None:
-        """`sent`, here and below, is how many pieces the stream has sent."""
+    def __init__(self, path: Path, listener: Listener, now: float, first: int, sent: int) -> None:
+        """It listens from piece `first`. `sent`, here and below, is how many pieces the stream has sent."""
         self.path, self._listener = path, listener
         self._credit, self._earned = float(SAVED), (now, sent)
         self._period, self._asked, self._refused = (now, sent), 0, False
         self._slow_periods = self._crying_periods = 0
         self._muted_until = 0.0
+        self._joined_at, self._catching_up = sent, sent - first
 
     @property
     def slow(self) -> bool:
@@ -47,8 +48,11 @@ class Asker:
             self._judge(now, sent)
         return now >= self._muted_until
 
-    def ask(self) -> bool:
-        """Counts a request for one piece. Returns whether it may have it."""
+    def ask(self, seq: int) -> bool:
+        """Counts a request for one piece, unless it is catching up from before it joined. Returns whether it may."""
+        if seq < self._joined_at and self._catching_up:
+            self._catching_up -= 1
+            return True
         self._asked += 1
         if self._credit < 1:
             self._refused = True

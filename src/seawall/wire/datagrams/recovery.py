@@ -24,7 +24,7 @@ MAX_HELD = 65_536
 DELAY = 0.0005, 0.003
 """Before the first NAK: a piece may only be late, or another receiver may ask for it."""
 FIRST_RETRY, LAST_RETRY = 0.012, 0.1
-_RANGE = 64
+_RANGE, _RANGE_EVERY = 64, 0.005
 _NAKS_AT_ONCE = 8
 
 NOT_REPAIRED = "their datagrams were lost, and not repaired in time"
@@ -118,7 +118,7 @@ class Recovery:
             when = now + self._rng.uniform(*DELAY)
             for first in range(start, seq, _RANGE):
                 heappush(self._asks, (when, first, min(first + _RANGE, seq), FIRST_RETRY))
-                when += DELAY[1]  # so that a long outage is not repaired in one burst, which would be lost again
+                when += _RANGE_EVERY  # so that a long outage is not repaired in one burst, which would be lost again
 
     def _to_ask(self, now: float) -> list[range]:
         asks, ranges, count = self._asks, list[range](), 0

@@ -58,10 +58,6 @@ class Sender:
         """When to call `attend`."""
         return min(self._beat_at, self._repair_at)
 
-    @property
-    def has_room(self) -> bool:
-        return not self.queue and self._limits.queued < self._limits.memory
-
     def add(self, pieces: list[Piece]) -> None:
         self.queue += pieces
         self._limits.queued += sum([len(piece.body) for piece in pieces])
@@ -71,7 +67,7 @@ class Sender:
         self._added = number
 
     def flush(self, now: float) -> float | None:
-        """Sends what the pace allows. Returns when to call again, or `None` once there is room for more."""
+        """Sends what the pace allows. Returns when to call again, or `None` if nothing is left."""
         queue, kept, limits, send, stamp = self.queue, self._kept, self._limits, self._path.send, self._stamp()
         room, seq, size = self._pace.room(now), self.sent, 0
         while queue and room > 0 and send(packets.data(stamp, seq, queue[0])):
@@ -88,10 +84,11 @@ class Sender:
             limits.queued -= size
             self._resize(size + count * _MEMORY_OVERHEAD)
             self._expire(now)
-        return None if self.has_room else max(self._pace.due, now + RETRY)
+        return max(self._pace.due, now + RETRY) if queue else None
 
-    def start_for(self, after: int) -> int:
-        """The piece from which a receiver that has the messages up to `after` is to listen."""
+    def welcome(self, after: int) -> int:
+        """The piece from which a new receiver, that has the messages up to `after`, is to listen."""
+        self._beat_at, self._beat_after = 0.0, FIRST_BEAT  # so that it learns what it has missed while that is kept
         oldest = self._oldest
         seq = oldest + bisect_left(range(oldest, self.sent), after, key=lambda seq: self._kept[seq].piece.after)
         at = self._kept[seq].piece.after if seq < self.sent else self._after
@@ -107,11 +104,11 @@ class Sender:
                 too_late = True
             elif (wanted and asker in wanted[1]) or kept.on_its_way(asker, now):
                 continue
-            elif not asker.ask():
+            elif not asker.ask(seq):
                 self._limits.counts["refused"] += 1
             else:
                 self._wanted.setdefault(seq, (when, []))[1].append(asker)
-        if too_late and asker.ask():
+        if too_late and asker.ask(self.sent):
             asker.path.send(self._beat())
         self._repair(now)
 
