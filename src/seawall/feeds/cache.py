@@ -61,9 +61,10 @@ class Cache:
 
     def drop_through(self, number: int) -> None:
         """Lets go of the batches that end at or before this event."""
-        count = bisect_right(self._batches, number, key=lambda batch: batch.end.number)
-        for batch in reversed(self._batches[:count]):
-            batch.evict()
+        if self._batches:
+            count = bisect_right(self._batches, number, key=lambda batch: batch.end.number)
+            for batch in reversed(self._batches[:count]):
+                batch.evict()
 
     def _insert(self, index: int, record: Record, end: Mark) -> None:
         batch = Batch(record, end, self._budget, self._remove)

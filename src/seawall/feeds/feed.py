@@ -13,6 +13,7 @@ from seawall.feeds.batch import Mark, Span
 from seawall.feeds.budget import QUANTUM
 from seawall.feeds.cache import Cache
 from seawall.feeds.latest import Latest
+from seawall.feeds.shortcut import FEW_RECEIVERS, hand_over
 from seawall.feeds.wave import WAVE_RECEIVERS, Wave
 from seawall.wire.records import EVENT_OVERHEAD, Gap, Page, Record
 
@@ -103,9 +104,11 @@ class Feed:
         self.hub.active[self] = None
         if not self.receivers:
             return
-        self._cache.append(record, self.head)
         if self.latest:
             self.latest.add(record)
+        if len(self.idle) == len(self.receivers) <= FEW_RECEIVERS and hand_over(self, record):
+            return
+        self._cache.append(record, self.head)
         self.hub.owe(self, record.size)
         idle, self.idle = self.idle, {}
         alone = [receiver for receiver in idle if receiver.link.lane]
@@ -175,13 +178,13 @@ class Feed:
         for receiver in self._reading.pop(after):
             receiver.wake()
 
-    def tidy(self) -> None:
+    def tidy(self, now: int) -> None:
         """Lets go of what no receiver needs, in memory and at the source.
 
         A conflating receiver pins the log like any other, since the budget may clear the index at any time.
         """
         lowest = lowest_moving = lowest_conflating = self.head.number
-        now, self._stuck = self.hub.now(), 0
+        self._stuck = 0
         for receiver in self.receivers:
             number = receiver.mark.number
             if number < self.head.number:

@@ -144,14 +144,16 @@ class Hub:
     def _check_feeds(self) -> Iterator[None]:
         """Looks at each receiver that is not at rest. A feed whose receivers all are is left alone until it changes."""
         feeds, self.active = self.active, {}
+        left, now = _CHECKS_PER_STEP, self.now()
         for feed in feeds:
-            receivers = list(feed.receivers)
-            for start in range(0, len(receivers), _CHECKS_PER_STEP):
-                now = self.now()
-                for receiver in receivers[start : start + _CHECKS_PER_STEP]:
-                    if not receiver.at_rest():
-                        self.active[feed] = None
-                        receiver.check(now)
+            for receiver in list(feed.receivers):
+                if not receiver.at_rest():
+                    self.active[feed] = None
+                    receiver.check(now)
+                if (left := left - 1) <= 0:
+                    yield
+                    left, now = _CHECKS_PER_STEP, self.now()
+            feed.tidy(now)
+            if (left := left - 1) <= 0:
                 yield
-            feed.tidy()
-            yield
+                left, now = _CHECKS_PER_STEP, self.now()

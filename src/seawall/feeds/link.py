@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 TRUSTED_AFTER = 8 * 1024 * 1024
 MIN_STUCK_CAP = 256 * 1024 * 1024
+_GATHERED_SIZE = 4 * SMALL_WRITE
 _LEAST_COST = 512  # of taking from a receiver, so that a step ends even if nothing is sent
 
 
@@ -36,6 +37,9 @@ class Link:
     __slots__ = (
         "_due",
         "_frames",
+        "_gathered",
+        "_gathered_since",
+        "_gathered_size",
         "_held",
         "_hub",
         "_in_background",
@@ -57,6 +61,7 @@ class Link:
         self.blocked_since = self.unblocked_at = self.last_wait = 0
         self._due: list[tuple[int, int, Receiver]] = []
         self._frames: list[bytes] = []
+        self._gathered = self._gathered_size = self._gathered_since = 0  # of the events that `gather` left there
         self._held: list[bytes] = []
         self._in_live = self._in_background = False  # which of the hub's queues have it
         self._receivers: dict[Receiver, None] = {}
@@ -72,7 +77,30 @@ class Link:
 
     def remove(self, receiver: Receiver) -> None:
         del self._receivers[receiver]
+        if self._gathered:
+            self._flush()
         self._open_lane()
+
+    @property
+    def unsent(self) -> int:
+        """The events that have passed their receivers' cursors, and wait for its next step."""
+        return self._gathered
+
+    def can_gather(self) -> bool:
+        """Whether events can go ahead of nothing that is due, in a write that is not yet large."""
+        return not (self._due or self.blocked_since) and self._gathered_size < _GATHERED_SIZE
+
+    def gather(self, frame: bytes, count: int, size: int, stamp: int) -> None:
+        """Sends these events first in its next step."""
+        self._frames.append(frame)
+        if not self._gathered:
+            self._gathered_since = stamp
+        self._gathered += count
+        self._gathered_size += size
+        if not self._in_live:
+            self._in_live = True
+            self._hub.live.append(self)
+            self._hub.start()
 
     def wake(self, receiver: Receiver, live: bool) -> None:
         if not receiver.due:
@@ -116,6 +144,8 @@ class Link:
                 self.sent += write - room
                 if frames:
                     self._flush()
+            if frames:
+                self._flush()
         finally:
             self._in_live = in_live
         if due:
@@ -190,6 +220,10 @@ class Link:
     def _flush(self) -> None:
         frames = self._frames.copy()
         self._frames.clear()
+        if self._gathered:
+            self._hub.totals.note_sent(self._gathered, self._hub.now() - self._gathered_since)
+            self.sent += self._gathered_size
+            self._gathered = self._gathered_size = 0
         if not self._outlet.send(frames):
             self.block()
             self.hold(frames)

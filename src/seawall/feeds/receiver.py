@@ -329,11 +329,12 @@ class Receiver(Account):
         return bool(since and now - since > STUCK_AFTER) or self.health.state == "paused"
 
     def at_rest(self) -> bool:
-        if self.state == "gone":
-            return True
+        health = self.health
+        if health.state != "live":
+            return health.state == "gone"
         if self._snapshot or (self.window and self.window.size):
             return False
-        return self.state == "live" and not (self.lag_events or self.health.slowness.trend or self.link.blocked_since)
+        return self.mark.number == self.feed.head.number and not (health.slowness.trend or self.link.blocked_since)
 
     def check(self, now: int) -> None:
         """Applies the policy to a receiver that may never ask for more, and judges its state."""
@@ -370,5 +371,5 @@ class Receiver(Account):
             self._lose_to(Mark(feed.floor.number, feed.floor.offset, self.mark.stamp), NOT_HELD)
 
     def note_plain(self) -> None:
-        """A plain receiver that has had everything takes the next events as they are, so a wave may serve it."""
+        """A plain receiver that has had everything takes the next events as they are, so it can go a short way."""
         self.plain = self.state == "live" and not (self._max_age or self.policy.blocks)

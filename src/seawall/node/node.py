@@ -199,7 +199,8 @@ class Node:
         while self._loop.time() < deadline:
             await asyncio.sleep(0.01)
             self.holding.close()
-            if drained() and not any(r.state == "live" and r.unsent for r in self.subscriptions.values()):
+            live = (each for each in self.subscriptions.values() if each.state == "live")
+            if drained() and not any(each.unsent or each.link.unsent for each in live):
                 break
 
     async def close(self) -> None:

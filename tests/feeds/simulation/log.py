@@ -21,9 +21,9 @@ class Log:
         return len(self.events)
 
     def append(self, changes):
-        after = self.head
+        after, at_once = self.head, not self.is_map and self.world.rng.random() < 0.5
         for key, value in changes:
-            self.world.time += 1
+            self.world.time += self.head == after or not at_once
             self.events.append((self.world.time, key, value))
             self.entries[key] = value, self.head
         self.offsets += list(accumulate(weights(*zip(*changes, strict=True)), initial=self.offsets[-1]))[1:]

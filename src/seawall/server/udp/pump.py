@@ -82,6 +82,9 @@ class Pump(Receiver):
             stream.flush()
         return room  # a system call for each datagram makes this a whole turn's work
 
+    def note_plain(self) -> None:
+        self.plain = False
+
     def end(self, error: Error) -> None:
         self._stream.fail(error)
 
