@@ -63,34 +63,6 @@ class Log:
         return self.head_offset - self.floor_offset
 
 
-class Draft:
-    """What the open transaction adds to a log."""
-
-    __slots__ = ("keys", "stamps", "values")
-
-    def __init__(self) -> None:
-        self.stamps: list[int] = []
-        self.keys: list[bytes | None] = []
-        self.values: list[bytes | None] = []
-
-    def add(self, stamp: int, keys: Sequence[bytes | None], values: Sequence[bytes | None]) -> None:
-        self.stamps += [stamp] * len(values)
-        self.keys += keys
-        self.values += values
-
-    def records(self, after: int, offset: int) -> Iterator[Record]:
-        size = weight(self.keys, self.values)
-        if size <= RECORD_BYTES:
-            yield Record(after, offset, size, self.stamps, self.keys, self.values)
-            return
-        offsets, start = list(accumulate(weights(self.keys, self.values), initial=offset)), 0
-        while start < len(self.values):
-            end = min(bisect_left(offsets, offsets[start] + RECORD_BYTES, start), len(self.values))
-            columns = self.stamps[start:end], self.keys[start:end], self.values[start:end]
-            yield Record(after + start, offsets[start], offsets[end] - offsets[start], *columns)
-            start = end
-
-
 class Logs:
     def __init__(self, store: Store, clock: Clock) -> None:
         self.by_key: dict[ops.LogId, Log] = {}
@@ -102,7 +74,7 @@ class Logs:
         self.appended = 0
         """The events that all logs have ever had. Each record carries this, so a missing last one is noticed."""
         self._store, self._clock = store, clock
-        self._drafts: dict[Log, Draft] = {}
+        self._drafts: dict[Log, Record] = {}  # what the open transaction adds; not yet weighed
         self._opened: list[tuple[Log, ops.Extent]] = []
 
     def load(self) -> list[Log]:
@@ -150,8 +122,15 @@ class Logs:
         if log.key[0] != ops.TOPICS:
             del self.followed_maps[log.key[0]][log.key[1]]
 
-    def draft(self, log: Log) -> Draft:
-        return self._drafts.get(log) or self._drafts.setdefault(log, Draft())
+    def add(self, log: Log, stamp: int, keys: Sequence[bytes | None], values: Sequence[bytes | None]) -> int:
+        """Returns the number of the last."""
+        if draft := self._drafts.get(log):
+            draft.stamps += [stamp] * len(values)
+            draft.keys += keys
+            draft.values += values
+        else:
+            draft = self._drafts[log] = Record(log.head, log.head_offset, 0, [stamp] * len(values), [*keys], [*values])
+        return log.head + len(draft.values)
 
     def head(self, log: Log) -> int:
         """The log's last event, counting those of the open transaction."""
@@ -159,10 +138,9 @@ class Logs:
 
     def append(self, op: ops.Append) -> bytes:
         log = self.ensure((ops.TOPICS, op.topic))
-        draft = self.draft(log)
         self._clock.stamp += 1
-        draft.add(self._clock.stamp, op.keys or [None] * len(op.values), op.values)
-        return format_position(log.epoch, log.head + len(draft.values))
+        last = self.add(log, self._clock.stamp, op.keys or [None] * len(op.values), op.values)
+        return format_position(log.epoch, last)
 
     def follow(self, op: ops.Follow) -> ops.Extent:
         """The extent is filled in when the transaction is settled."""
@@ -178,7 +156,8 @@ class Logs:
             db.executemany("INSERT INTO logs VALUES (?, ?, ?, ?, ?, ?, ?)", [(*row, checksum(*row)) for row in new])
         written, rows, appended = [], [], self.appended
         for log, draft in self._drafts.items():
-            for record in draft.records(log.head, log.head_offset):
+            draft.size = weight(draft.keys, draft.values)
+            for record in (draft,) if draft.size <= RECORD_BYTES else _split(draft):
                 body, count = _encode((record.stamps, record.keys, record.values)), len(record.values)
                 header = log.id, record.after + count, count, record.offset, record.size, record.stamps[-1], run
                 appended += count
@@ -268,3 +247,12 @@ class Logs:
             return None
         following = db.execute(query, (log.id, op.number + 1)).fetchone()
         return ops.Place(*following[1:]) if following else ops.Place(log.head_offset, self._clock.now())
+
+
+def _split(whole: Record) -> Iterator[Record]:
+    offsets, start = list(accumulate(weights(whole.keys, whole.values), initial=whole.offset)), 0
+    while start < len(whole.values):
+        end = min(bisect_left(offsets, offsets[start] + RECORD_BYTES, start), len(whole.values))
+        columns = whole.stamps[start:end], whole.keys[start:end], whole.values[start:end]
+        yield Record(whole.after + start, offsets[start], offsets[end] - offsets[start], *columns)
+        start = end

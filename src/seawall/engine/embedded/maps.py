@@ -36,11 +36,12 @@ class Maps:
     def get(self, op: ops.Get) -> list[bytes | None]:
         """A lookup is mostly cache misses, which the processor overlaps in a short loop: so each step has its own."""
         space = self.spaces[op.db]
+        if len(op.keys) == 1:
+            slot = space.find(op.keys[0], self._now()) if space.expiring.heap else space.slots.get(op.keys[0])
+            return [None if slot is None else space.values[slot]]
         slots, values = list(map(space.slots.get, op.keys)), space.values
         if space.expiring.heap and space.expiring.any_due(now := self._now()):
             slots = [None if slot is None or 0 < space.deadlines[slot] <= now else slot for slot in slots]
-        if len(slots) == 1:
-            return [None if slots[0] is None else values[slots[0]]]
         return [None if slot is None else values[slot] for slot in slots]
 
     def inspect(self, op: ops.Inspect) -> ops.Entry | None:
@@ -208,7 +209,7 @@ class Maps:
             version += 1
             put(key, value, version, deadline)
             if followed and (log := followed.get(name := map_of(key))):
-                self._logs.draft(log).add(version, [key[len(name) + 1 :] if name else key], [value])
+                self._logs.add(log, version, [key[len(name) + 1 :] if name else key], [value])
         self._clock.stamp = version
         return version
 
