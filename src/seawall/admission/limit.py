@@ -6,6 +6,7 @@ limits creep. It is measured by a probe, which lowers the limit until the respon
 """
 
 import math
+from typing import NamedTuple
 
 INITIAL, LOWEST, HIGHEST = 64, 2, 100_000
 TOLERANCE, SLACK = 1.5, 0.025
@@ -54,6 +55,24 @@ class Probe:
         """The limit to go back to, if there turns out to have been no queue."""
         self.done = Sample()
         self.open, self.open_began = 0, 0.0
+
+
+class Reading(NamedTuple):
+    """What one window showed."""
+
+    mean: float
+    spread: float
+    error: float
+    """Of the mean, as a share of it."""
+    busy: float
+    """How many were in flight, on average."""
+    rate: float
+    pressed: bool
+
+    @property
+    def balance(self) -> float:
+        """Well below 1 while requests pile up, when the quick ones are all that is seen."""
+        return self.rate * self.mean / self.busy
 
 
 class Limit:
@@ -135,24 +154,43 @@ class Limit:
             self.baseline, self._spread = window.mean, window.spread
             self._new_window()
             return
-        mean, spread, tolerated = window.mean, max(window.spread, self._spread), self._tolerated()
+        mean, spread = window.mean, max(window.spread, self._spread)
         error = math.sqrt(spread / window.count)
-        # A probe holds requests back, so below the limit it takes a clear change from the recent past to start one.
-        bar = 1.25 * tolerated if self.pressed else max(1.25 * tolerated, 2 * (self._recent or math.inf))
-        swollen = mean > bar * (1 + 3 * error) and (self.pressed or self.in_flight > INITIAL / 4)
+        swollen = self._swollen(mean, error)
         if window.count < self._samples_needed(spread) and not swollen:
             return
-        busy, rate, pressed = self._area / self._time, window.count / self._time, self.pressed
-        balance = rate * mean / busy  # well below 1 while requests pile up, when the quick ones are all that is seen
+        reading = Reading(mean, spread, error, self._area / self._time, window.count / self._time, self.pressed)
         if not swollen and mean < 1.2 * self.baseline:
             self._spread += (window.spread - self._spread) / 4  # a queue would hide the spread
         self._new_window()
-        # A surge brings its quick requests in first, so one window alone does not show that the work is quicker.
-        before, self._mean_before = self._mean_before, mean
+        if baseline := self._baseline_shown(reading):
+            self.baseline, swollen = baseline, False
+        self._mean_before = mean
         self._recent += (mean - self._recent) / (10 if self._recent else 1)
-        if busy < 1.2 or (balance > 0.8 and max(mean, before) * (1 + 3 * error) < self.baseline):
-            self.baseline, swollen = (mean if busy < 1.2 else max(mean, before)) * (1 + error), False
-            tolerated = self._tolerated()
+        self._steer(now, reading, swollen)
+        self._highest = max(self._highest, self.value)
+
+    def _swollen(self, mean: float, error: float) -> bool:
+        """A probe holds requests back, so below the limit it takes a clear change from the recent past to start one."""
+        bar = 1.25 * self._tolerated()
+        if not self.pressed:
+            bar = max(bar, 2 * (self._recent or math.inf))
+        return mean > bar * (1 + 3 * error) and (self.pressed or self.in_flight > INITIAL / 4)
+
+    def _baseline_shown(self, reading: Reading) -> float | None:
+        """A new baseline that needs no probe: there can have been no queue, or the work has become quicker."""
+        if reading.busy < 1.2:
+            return reading.mean * (1 + reading.error)
+        # A surge brings its quick requests in first, so one window alone does not show that the work is quicker.
+        slower = max(reading.mean, self._mean_before)
+        if reading.balance > 0.8 and slower * (1 + 3 * reading.error) < self.baseline:
+            return slower * (1 + reading.error)
+        return None
+
+    def _steer(self, now: float, reading: Reading, swollen: bool) -> None:
+        """Raises the limit, lowers it, or starts a probe."""
+        mean, spread, error, busy, rate, pressed = reading
+        balance, tolerated = reading.balance, self._tolerated()
         flat = mean < 1.2 * self.baseline + SLACK / 5
         self._flat_windows = self._flat_windows + 1 if flat else min(0, self._flat_windows)
         # Requests that end in waves shake the rate that is counted, and a change of the limit the one that is inferred.
@@ -170,7 +208,6 @@ class Limit:
             self._set(max(self.value, low * tolerated))
         elif pressed and mean > tolerated * (1 + error):
             self._set(min(self.value, max(high * tolerated, self.value / 2)))
-        self._highest = max(self._highest, self.value)
 
     def _start_probe(self, level: float, above: float, rate: float, usual: float, suspect: bool = False) -> None:
         self.value = max(1, round(level))
