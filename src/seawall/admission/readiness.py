@@ -6,6 +6,10 @@ Overload never takes a server out, since its load would then bring down the next
 from collections.abc import MutableSequence
 from typing import Literal, NamedTuple
 
+import msgspec
+
+from seawall.wire.web_responses import JSON, Response, content
+
 RAMP_SECONDS, EASE_SECONDS = 10.0, 2.0
 FIRST_WEIGHT, OVERLOADED_WEIGHT = 0.1, 0.75
 LONGEST_DRAIN = 10.0
@@ -26,6 +30,9 @@ class Report(NamedTuple):
     @property
     def ready(self) -> bool:
         return self.weight > 0
+
+    def for_http(self) -> Response:
+        return content(JSON, msgspec.json.encode(self._asdict()), 200 if self.ready else 503)
 
     def for_agent(self) -> bytes:
         """`ready` would also undo an operator's own drain, so it is said only at the start, to undo the last run's."""

@@ -2,13 +2,12 @@
 
 import math
 import random
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
 
 from seawall.admission.rates import Rate, Verdict
-
-Headers = list[tuple[bytes, bytes]]
+from seawall.wire.web_responses import JSON, Response, content
 
 PAGE = """<!doctype html>
 <html lang="en">
@@ -25,21 +24,15 @@ PAGE = """<!doctype html>
 _CAUSES = {429: "You are sending requests too quickly.", 503: "The service is very busy."}
 
 
-class Refusal(NamedTuple):
-    status: int
-    headers: Headers
-    body: bytes
-
-
-def refusal(status: Literal[429, 503], wait: float, page: str | None, reloads: bool, rng: random.Random) -> Refusal:
+def refusal(status: Literal[429, 503], wait: float, page: str | None, reloads: bool, rng: random.Random) -> Response:
     """`page` is for a browser, which `reloads` only a GET: a reload would turn a form into one, and lose its data.
 
     The caller is told to wait at least `wait`, and a random while more, so that those refused together return apart.
     """
     seconds = math.ceil(wait + rng.uniform(0, max(2, min(wait, 30) if status == 503 else wait / 10)))
-    headers = [(b"retry-after", b"%d" % seconds), (b"cache-control", b"no-store")]
+    headers = [(b"retry-after", b"%d" % seconds)]
     if page is None:
-        kind = b"application/json"
+        kind = JSON
         error, message = "rate_limited" if status == 429 else "overloaded", f"{_CAUSES[status]} Nothing was done."
         body = msgspec.json.encode({"error": error, "message": message, "retry_after": seconds})
     else:
@@ -49,7 +42,7 @@ def refusal(status: Literal[429, 503], wait: float, page: str | None, reloads: b
         body = page.replace("{message}", message).replace("{retry_after}", str(seconds)).encode()
         if reloads:
             headers.append((b"refresh", b"%d" % seconds))
-    return Refusal(status, [*headers, (b"content-type", kind), (b"content-length", b"%d" % len(body))], body)
+    return content(kind, body, status, *headers)
 
 
 def policy_header(rate: Rate) -> tuple[bytes, bytes]:

@@ -5,22 +5,17 @@ import contextlib
 from abc import ABC, abstractmethod
 from typing import Any
 
+from seawall.asgi.responding import respond
 from seawall.asgi.types import Receive, Scope, Send, header
 from seawall.client.codec import to_text
 from seawall.client.relay import Relay
 from seawall.errors import Closed, Error, Invalid
 from seawall.wire import web_events, web_requests
 from seawall.wire.web_events import Style
-from seawall.wire.web_requests import HEARTBEAT_EVERY, SSE_HEADERS, Headers
+from seawall.wire.web_requests import HEARTBEAT_EVERY, SSE_HEADERS
+from seawall.wire.web_responses import NO_SNIFFING, Headers, error_response
 
-_JSON = [(b"content-type", b"application/json"), (b"x-content-type-options", b"nosniff")]
 _YIELD_EVERY = 256
-
-
-async def respond(send: Send, kind: str, status: int, headers: Headers, body: bytes) -> None:
-    headers = [*headers, (b"content-length", b"%d" % len(body))]
-    await send({"type": f"{kind}.response.start", "status": status, "headers": headers})
-    await send({"type": f"{kind}.response.body", "body": body})
 
 
 class Browser(ABC):
@@ -32,6 +27,9 @@ class Browser(ABC):
 
     def allow(self, origin: bytes) -> None:
         self._headers = [(b"access-control-allow-origin", origin), (b"access-control-allow-credentials", b"true")]
+
+    async def refuse(self, status: int, code: str, message: str) -> None:
+        await respond(self._scope, self._send, error_response(status, code, message, NO_SNIFFING), self._headers)
 
     async def fail(self, error: Error) -> None:
         await self.refuse(web_requests.status_of(error), error.code.lower(), str(error))
@@ -50,9 +48,6 @@ class Browser(ABC):
                 task.cancel()
 
     @abstractmethod
-    async def refuse(self, status: int, code: str, message: str) -> None: ...
-
-    @abstractmethod
     async def _pump(self, relay: Relay, position: str | None, opening: bytes | None) -> None: ...
 
     @abstractmethod
@@ -62,12 +57,9 @@ class Browser(ABC):
 class Sse(Browser):
     style = "sse"
 
-    async def refuse(self, status: int, code: str, message: str) -> None:
-        await respond(self._send, "http", status, _JSON + self._headers, web_requests.error_body(code, message))
-
     async def fail(self, error: Error) -> None:
         if web_requests.passes(error) and b"text/event-stream" in header(self._scope, b"accept"):
-            await respond(self._send, "http", 200, SSE_HEADERS + self._headers, web_events.sse_later(error))
+            await respond(self._scope, self._send, web_events.sse_later(error), self._headers)
         else:
             await super().fail(error)
 
@@ -90,12 +82,6 @@ class Sse(Browser):
 
 class WebSocket(Browser):
     style = "json"
-
-    async def refuse(self, status: int, code: str, message: str) -> None:
-        if "websocket.http.response" in (self._scope.get("extensions") or ()):
-            await respond(self._send, "websocket.http", status, _JSON, web_requests.error_body(code, message))
-        else:
-            await self._send({"type": "websocket.close", "code": web_requests.CLOSE_FOR_GOOD})
 
     async def carry(self, relay: Relay, reply: dict[bytes, Any], credit: bool) -> None:
         if (await self._receive())["type"] == "websocket.connect":

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from time import monotonic
 
 from seawall.admission.lanes import Permit, Route
-from seawall.admission.refusals import Headers
 from seawall.admission.turnstile import Turnstile
 from seawall.asgi.types import Message, Receive, Scope, Send, header
+from seawall.wire.web_responses import Headers
 
 LISTEN_AFTER = 0.02
 MAX_READ_AHEAD = 64 * 1024
@@ -112,9 +112,8 @@ class Exchange:
         self._release(False)
 
     def _start_listening(self) -> None:
-        if (not self._listener or self._listener.done()) and not header(
-            self._scope, b"expect"
-        ):  # it would be told to send
+        """Not if the caller waits for leave to send its body, since reading would give it that."""
+        if (not self._listener or self._listener.done()) and not header(self._scope, b"expect"):
             self._listener = asyncio.create_task(self._listen())
 
     async def _listen(self) -> None:

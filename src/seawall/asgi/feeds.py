@@ -5,7 +5,8 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Literal
 
-from seawall.asgi.browsers import Browser, Sse, WebSocket, respond
+from seawall.asgi.browsers import Browser, Sse, WebSocket
+from seawall.asgi.responding import respond
 from seawall.asgi.stopping import Stopping
 from seawall.asgi.types import App, Receive, Scope, Send, header
 from seawall.client.codec import to_bytes
@@ -16,12 +17,12 @@ from seawall.client.relay import Relay
 from seawall.errors import Denied, Error, Invalid, Overloaded
 from seawall.wire import web_requests
 from seawall.wire.web_requests import BROWSER
+from seawall.wire.web_responses import ANY_ORIGIN, SCRIPT, content
 
 Kind = Literal["topic", "map"]
 Authorize = Callable[[Scope, Kind, str], bool | str | Awaitable[bool | str | None] | None]
 
 _KINDS: dict[str, Kind] = {"subscribe": "topic", "watch": "map"}
-_SCRIPT = [(b"content-type", b"text/javascript; charset=utf-8"), (b"access-control-allow-origin", b"*")]
 
 
 class Feeds:
@@ -65,7 +66,7 @@ class Feeds:
         if scope.get("method", "GET") != "GET":
             await browser.refuse(405, "invalid", "use GET")
         elif path == "seawall.js" and scope["type"] == "http":
-            await respond(send, "http", 200, _SCRIPT, web_requests.static("seawall.js"))
+            await respond(scope, send, content(SCRIPT, web_requests.static("seawall.js"), 200, ANY_ORIGIN))
         elif route not in _KINDS or not slash:
             await browser.refuse(404, "not_found", "the routes are subscribe/TOPIC, watch/MAP and seawall.js")
         else:

@@ -11,18 +11,20 @@ import msgspec
 
 from seawall.admission.lanes import Rank
 from seawall.admission.paths import Paths
-from seawall.admission.readiness import Report
-from seawall.admission.refusals import PAGE, Headers, Refusal, refusal
+from seawall.admission.refusals import PAGE, refusal
 from seawall.admission.turnstile import Turnstile
 from seawall.asgi.balancer import Balancer
 from seawall.asgi.callers import Callers
 from seawall.asgi.exchange import Exchange
 from seawall.asgi.rationing import Key, Rationing
+from seawall.asgi.responding import respond
 from seawall.asgi.types import App, Message, Receive, Scope, Send, header
 from seawall.client.fabric import Fabric
 from seawall.errors import Invalid
 from seawall.wire.names import shown
 from seawall.wire.quantities import Duration, seconds
+from seawall.wire.web_requests import CLOSE_FOR_NOW
+from seawall.wire.web_responses import Headers
 
 log = logging.getLogger("seawall.gate")
 
@@ -142,7 +144,7 @@ class Gate:
                     return
                 if not exchange.permit:
                     if asks_if_ready:
-                        await _report(send, self._balancer.report("http"))
+                        await respond(scope, send, self._balancer.report("http").for_http())
                     else:
                         await self._refuse(scope, send, 503, turnstile.gate.pressure, exchange.headers)
                     return
@@ -153,13 +155,8 @@ class Gate:
             self._logged_at = monotonic()
             log.warning("the application is overloaded, so requests are being refused: %s", self.stats)
         page = self._page if b"text/html" in header(scope, b"accept") else None
-        answer = refusal(status, wait, page, scope.get("method") == "GET", _jitter)
-        if scope["type"] == "http":
-            await _respond(send, "http", answer, more)
-        elif "websocket.http.response" in (scope.get("extensions") or ()):
-            await _respond(send, "websocket.http", answer, more)
-        else:
-            await send({"type": "websocket.close", "code": 1013})
+        response = refusal(status, wait, page, scope.get("method") == "GET", _jitter)
+        await respond(scope, send, response, more, CLOSE_FOR_NOW)
 
     async def _answer_check(self, scope: Scope, receive: Receive, send: Send) -> None:
         """If the application has a check of its own at this path, that stands, until it is time to drain.
@@ -177,7 +174,7 @@ class Gate:
         if report.ready:
             await self.app(scope, receive, unless_missing)
         if not theirs:
-            await _report(send, report)
+            await respond(scope, send, report.for_http())
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -195,17 +192,6 @@ class Gate:
             await send(message)
 
         await self.app(scope, receive, closing_first)
-
-
-async def _report(send: Send, report: Report) -> None:
-    body = msgspec.json.encode(report._asdict())
-    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-    await _respond(send, "http", Refusal(200 if report.ready else 503, headers, body), [])
-
-
-async def _respond(send: Send, kind: str, answer: Refusal, more: Headers) -> None:
-    await send({"type": f"{kind}.response.start", "status": answer.status, "headers": answer.headers + more})
-    await send({"type": f"{kind}.response.body", "body": answer.body})
 
 
 def _prefixes(paths: str | Iterable[str], what: str) -> tuple[str, ...]:

@@ -17,6 +17,8 @@ from seawall.errors import Error
 from seawall.wire import resp
 from seawall.wire.framing import NativeFraming
 from seawall.wire.names import NO_POSITION
+from seawall.wire.web_requests import SSE_HEADERS
+from seawall.wire.web_responses import Response
 
 Style = Literal["sse", "websocket", "json"]
 
@@ -53,9 +55,10 @@ def sse_start(position: str | None, wait: float = 0) -> bytes:
     return retry + (b"id: %b\n\n" % position.encode() if position else b"\n")
 
 
-def sse_later(error: Error) -> bytes:
-    """The body of a refusal that will pass. An EventSource gives up for good on any status but 200."""
-    return sse_start(None, min(getattr(error, "retry_after", 1), 60)) + framed("sse", error_event(error))
+def sse_later(error: Error) -> Response:
+    """A refusal that will pass. An EventSource gives up for good on any status but 200."""
+    body = sse_start(None, min(getattr(error, "retry_after", 1), 60)) + framed("sse", error_event(error))
+    return Response(200, [*SSE_HEADERS, (b"content-length", b"%d" % len(body))], body)
 
 
 def error_event(error: Error) -> bytes:

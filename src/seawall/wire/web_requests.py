@@ -16,8 +16,6 @@ from seawall.wire.limits import MAX_LABEL, MAX_WINDOW
 from seawall.wire.names import NO_POSITION, parse_position, shown
 from seawall.wire.quantities import parse_duration
 
-Headers = list[tuple[bytes, bytes]]
-
 BROWSER = "browser"
 """The role of every receiver that comes by HTTP, or with a ticket."""
 
@@ -128,10 +126,6 @@ def status_of(error: errors.Error) -> int:
 def passes(error: errors.Error) -> bool:
     """Whether to ask again later."""
     return status_of(error) >= 500
-
-
-def error_body(code: str, message: str) -> bytes:
-    return msgspec.json.encode({"error": code, "message": message.encode(errors="backslashreplace").decode()})
 
 
 def checked_origin(text: str) -> str:

@@ -13,9 +13,10 @@ from seawall.server.listener import HANDSHAKE_SECONDS, LINGER_SECONDS
 from seawall.server.outbox import JOIN_BELOW, Outbox
 from seawall.server.resp.port import MAX_BUFFERED
 from seawall.server.sockets import fit_for_feeds, limit_writes
-from seawall.server.web.messages import Refused, Request, Response, head
+from seawall.server.web.messages import Refused, Request, head
 from seawall.wire.limits import KIB, MAX_VALUE, MIB
 from seawall.wire.quantities import format_size
+from seawall.wire.web_responses import Response
 
 if TYPE_CHECKING:
     from seawall.server.web.site import Call, Site

@@ -1,14 +1,11 @@
-"""An HTTP request, a response, and a refusal."""
+"""An HTTP request, its refusal, and the head of a response."""
 
 import random
 from collections.abc import Sequence
 from http import HTTPStatus
-from typing import NamedTuple
 
-from seawall.admission.refusals import Headers, refusal
-from seawall.wire.web_requests import error_body
-
-JSON = b"application/json"
+from seawall.admission.refusals import refusal
+from seawall.wire.web_responses import error_response
 
 _jitter = random.SystemRandom()
 
@@ -25,21 +22,10 @@ class Request:
         return self.headers.get(name, b"")
 
 
-class Response(NamedTuple):
-    status: int
-    headers: Headers
-    body: bytes = b""
-
-
 class Refused(Exception):
     def __init__(self, status: int, code: str, message: str, *headers: tuple[bytes, bytes]) -> None:
         super().__init__(message)
-        self.response = content(JSON, error_body(code, message), status, *headers)
-
-
-def content(kind: bytes, body: bytes, status: int = 200, *headers: tuple[bytes, bytes]) -> Response:
-    own = (b"content-type", kind), (b"content-length", b"%d" % len(body)), (b"cache-control", b"no-store")
-    return Response(status, [*own, *headers], body)
+        self.response = error_response(status, code, message, *headers)
 
 
 def head(status: int, headers: Sequence[tuple[bytes, bytes]]) -> bytes:

@@ -7,21 +7,19 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from seawall.server.web.messages import JSON, Response, content
 from seawall.wire.web_requests import static
+from seawall.wire.web_responses import ANY_ORIGIN, JSON, SCRIPT, Response, content
 
 if TYPE_CHECKING:
     from seawall.server.web.site import Call
 
-_SCRIPT = b"text/javascript; charset=utf-8"
 _POLICY = b"content-security-policy", b"default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'"
-_ANY_ORIGIN = b"access-control-allow-origin", b"*"
 
 FILES = {
     b"/": ("dashboard.html", b"text/html; charset=utf-8", [_POLICY]),
     b"/dashboard.css": ("dashboard.css", b"text/css; charset=utf-8", []),
-    b"/dashboard.js": ("dashboard.js", _SCRIPT, []),
-    b"/seawall.js": ("seawall.js", _SCRIPT, [_ANY_ORIGIN]),
+    b"/dashboard.js": ("dashboard.js", SCRIPT, []),
+    b"/seawall.js": ("seawall.js", SCRIPT, [ANY_ORIGIN]),
 }
 """They hold no data, so anyone may have them."""
 

@@ -7,11 +7,9 @@ from collections.abc import Awaitable, Callable
 from typing import Literal, NamedTuple
 from urllib.parse import unquote_to_bytes
 
-import msgspec
-
-from seawall.admission.lanes import Route as Lane
+from seawall.admission import lanes
 from seawall.admission.readiness import Report
-from seawall.admission.refusals import PAGE, Headers, refusal
+from seawall.admission.refusals import PAGE, refusal
 from seawall.admission.turnstile import Turnstile
 from seawall.errors import Error, Invalid, Overloaded
 from seawall.node.meter import RateLimited
@@ -20,14 +18,15 @@ from seawall.server.resp.port import Port
 from seawall.server.web import data, pages, streams
 from seawall.server.web.connection import WebConnection
 from seawall.server.web.guard import PREFLIGHT, Guard
-from seawall.server.web.messages import JSON, Refused, Request, Response, content
+from seawall.server.web.messages import Refused, Request
 from seawall.wire import web_events
 from seawall.wire.names import shown
-from seawall.wire.web_requests import HEARTBEAT_EVERY, SSE_HEADERS, error_body, passes, read_query, status_of
+from seawall.wire.web_requests import HEARTBEAT_EVERY, passes, read_query, status_of
+from seawall.wire.web_responses import NO_SNIFFING, Headers, Response, error_response
 
 log = logging.getLogger("seawall")
 
-_EVERY_RESPONSE = [(b"x-content-type-options", b"nosniff"), (b"vary", b"origin")]
+_EVERY_RESPONSE = [NO_SNIFFING, (b"vary", b"origin")]
 _jitter = random.SystemRandom()
 
 
@@ -78,8 +77,10 @@ class Site:
         self.streams = 0
         self._guard, self._report, self._has_room = guard, report, has_room
         self._turnstile = Turnstile()
-        self._lanes = {
-            r: Lane("critical" if r.right == "admin" else "usual") for by in ROUTES.values() for r in by.values()
+        self._at_gate = {
+            route: lanes.Route("critical" if route.right == "admin" else "usual")
+            for by_method in ROUTES.values()
+            for route in by_method.values()
         }
         self._tasks: set[asyncio.Task[None]] = set()
         self._beating: list[set[WebConnection]] = [set() for _ in range(HEARTBEAT_EVERY)]
@@ -134,8 +135,7 @@ class Site:
         method, path = b"GET" if request.method == b"HEAD" else request.method, request.path
         if path == b"/ready":
             _allow(request.method, (b"GET", b"HEAD", b"OPTIONS"))
-            report = self._report()
-            return content(JSON, msgspec.json.encode(report._asdict()), 200 if report.ready else 503)
+            return self._report().for_http()
         self._guard.check_host(request)
         if path in pages.FILES:
             _allow(method, (b"GET",))
@@ -159,11 +159,11 @@ class Site:
         return None
 
     async def _serve(self, call: Call) -> None:
-        turnstile, lane, permit = self._turnstile, self._lanes[call.route], None
+        turnstile, route, permit = self._turnstile, self._at_gate[call.route], None
         try:
             if self.port.stopping:
                 raise Overloaded("the node is stopping", 1)
-            permit = turnstile.enter(lane) or await turnstile.wait(turnstile.join(lane, False)[0])
+            permit = turnstile.enter(route) or await turnstile.wait(turnstile.join(route, False)[0])
             if not permit:
                 raise Overloaded("the node is very busy", turnstile.gate.pressure)
             if call.route.right != "admin" and not self._has_room():
@@ -173,7 +173,7 @@ class Site:
             response = self._refusal(call, error)
         except Exception:
             log.exception("a request failed")
-            response = content(JSON, error_body("error", "the node failed on this request: see its log"), 500)
+            response = error_response(500, "error", "the node failed on this request: see its log")
         finally:
             if permit:
                 turnstile.leave(permit)
@@ -189,13 +189,12 @@ class Site:
         accepts = request.header(b"accept")
         # An error that passes comes from the limits, the gate or the engine, so the route is known by then.
         if passes(error) and b"text/event-stream" in accepts and call.route.is_feed:
-            body = web_events.sse_later(error)
-            return Response(200, [*SSE_HEADERS, (b"content-length", b"%d" % len(body))], body)
+            return web_events.sse_later(error)
         if isinstance(error, Overloaded):
             status: Literal[429, 503] = 429 if isinstance(error, RateLimited) else 503
             page = PAGE if b"text/html" in accepts else None
-            return Response(*refusal(status, error.retry_after, page, request.method == b"GET", _jitter))
-        return content(JSON, error_body(error.code.lower(), str(error)), status_of(error))
+            return refusal(status, error.retry_after, page, request.method == b"GET", _jitter)
+        return error_response(status_of(error), error.code.lower(), str(error))
 
     def _slice(self, connection: WebConnection) -> set[WebConnection]:
         return self._beating[hash(connection.address) % HEARTBEAT_EVERY]

@@ -20,11 +20,12 @@ from seawall.node.node import Node, Start
 from seawall.node.rules import Wish
 from seawall.node.subscription import Caller, Subscription
 from seawall.server.web.connection import WebConnection
-from seawall.server.web.messages import Refused, Response, head
+from seawall.server.web.messages import Refused, head
 from seawall.wire import web_events, web_requests
 from seawall.wire.names import format_position, parse_position
 from seawall.wire.web_events import Style, WebFraming
 from seawall.wire.web_requests import BROWSER, SSE_HEADERS, FeedQuery
+from seawall.wire.web_responses import Response
 
 if TYPE_CHECKING:
     from seawall.server.web.site import Call
