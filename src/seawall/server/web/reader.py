@@ -1,0 +1,160 @@
+"""Reads one connection's requests within their limits, and hands each to the site. It takes one at a time."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import httptools
+
+from seawall.server.listener import HANDSHAKE_SECONDS
+from seawall.server.resp.port import MAX_BUFFERED
+from seawall.server.web.messages import Request
+from seawall.wire.limits import KIB, MAX_VALUE, MIB
+from seawall.wire.quantities import format_size
+from seawall.wire.web_responses import Response, error_response
+
+if TYPE_CHECKING:
+    from seawall.server.web.connection import WebConnection
+    from seawall.server.web.site import Call, Site
+
+MAX_HEAD = 16 * KIB
+BODY_SECONDS = 60
+
+
+class RequestReader:
+    __slots__ = (
+        "_body",
+        "_connection",
+        "_headers",
+        "_parser",
+        "_resuming",
+        "_site",
+        "_size",
+        "_url",
+        "busy",
+        "call",
+        "keep_alive",
+    )
+
+    def __init__(self, site: Site, connection: WebConnection) -> None:
+        self.call: Call | None = None
+        """Whose head has been read."""
+        self.busy = False
+        """Whether a whole request has been read, and its response has yet to go out."""
+        self.keep_alive = False
+        """Whether another request may follow."""
+        self._site, self._connection = site, connection
+        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
+        self._url, self._headers, self._size = b"", dict[bytes, bytes](), 0
+        self._body: bytearray | None = None
+        self._resuming = False  # whether a body follows a head that offered to upgrade
+
+    def await_head(self) -> None:
+        self._connection.arm(HANDSHAKE_SECONDS, self._fail, 408, f"no request came in {HANDSHAKE_SECONDS:g} s")
+
+    def next_request(self) -> None:
+        self.call, self.busy, self._size = None, False, 0
+
+    def close(self) -> None:
+        self._drop_body()
+        self._parser = self.call = None
+
+    def received(self, data: bytes) -> None:
+        if self.busy:  # it is pipelining, and may ask again on a new connection
+            self.keep_alive = False
+        while data and self._parser and not self.busy:
+            room = len(data) if self.call else MAX_HEAD - self._size
+            some, data = data[:room], data[room:]
+            self._size += len(some)
+            try:
+                self._parser.feed_data(some)
+            except httptools.HttpParserUpgrade as upgrade:
+                self._parser, self.keep_alive = None, False
+                if self._resuming and self.call:
+                    data = self._resume(self.call.request) + some[upgrade.args[0] :] + data
+            except httptools.HttpParserCallbackError:
+                raise
+            except httptools.HttpParserError:
+                self._fail(400, "this is Seawall's HTTP port, and that is not HTTP")
+            if not self.call and self._size >= MAX_HEAD:
+                self._fail(431, f"a request's line and headers may have {MAX_HEAD:,} bytes")
+            elif self._size > 2 * MAX_VALUE:  # in the framing of chunks, or in trailers
+                self._fail(413, "the request is too long")
+            if data and self.busy:
+                self.keep_alive = False
+
+    def _resume(self, request: Request) -> bytes:
+        """The parser stops at an offer such as h2c. A new one reads the body, after the head that this gives."""
+        self._parser, self._resuming = httptools.HttpRequestParser(self), False
+        name = b"transfer-encoding" if request.header(b"transfer-encoding") else b"content-length"
+        return b"PUT / HTTP/1.1\r\n%b: %b\r\n\r\n" % (name, request.header(name))
+
+    # The parser's callbacks
+
+    def on_message_begin(self) -> None:
+        if self.busy:
+            self.keep_alive = False
+        elif self.keep_alive:
+            self.await_head()
+
+    def on_url(self, url: bytes) -> None:
+        if not self.busy:
+            self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not (self.busy or self.call):
+            name, value = name.lower(), value.strip()
+            self._headers[name] = self._headers[name] + b", " + value if name in self._headers else value
+
+    def on_headers_complete(self) -> None:
+        if self.busy or self.call or not (parser := self._parser):
+            return
+        path, _, query = self._url.partition(b"?")
+        request = Request(self._connection.address, parser.get_method(), path, query, self._headers)
+        self._url, self._headers, self.keep_alive = b"", {}, parser.should_keep_alive()
+        length = int(request.header(b"content-length") or 0)
+        has_body = bool(length or request.header(b"transfer-encoding"))
+        self.call = call = self._site.admit(request, self._connection)
+        if length > MAX_VALUE:
+            self._fail(413, f"a value may have {format_size(MAX_VALUE)}, and this one has {length:,} bytes")
+        elif call.answer and has_body:
+            self._answer_early(call.answer)
+        elif has_body:
+            self._body, self._resuming = bytearray(), parser.should_upgrade()
+            self._connection.arm(BODY_SECONDS, self._fail, 408, f"the request's body did not come in {BODY_SECONDS} s")
+            if request.header(b"expect").lower() == b"100-continue":
+                self._connection.send([b"HTTP/1.1 100 Continue\r\n\r\n"])
+
+    def on_body(self, data: bytes) -> None:
+        if self._body is None:
+            return
+        self._body += data
+        self._site.port.input += len(data)
+        if len(self._body) > MAX_VALUE:
+            self._fail(413, f"a value may have {format_size(MAX_VALUE)}")
+        elif self._site.port.input > MAX_BUFFERED and len(self._body) > MIB:
+            self._fail(503, "the node has too many large requests under way: try again")
+
+    def on_message_complete(self) -> None:
+        if self.call and self._connection.open and not (self.busy or self._resuming):
+            self.call.request.body = bytes(self._body or b"")
+            self._drop_body()
+            self.busy = True
+            self._connection.arm(None)
+            self._site.serve(self.call)
+
+    # Giving up on a request
+
+    def _fail(self, status: int, cause: str) -> None:
+        if self.busy:
+            self.keep_alive, self._parser = False, None
+        else:
+            self._answer_early(error_response(status, "invalid" if status < 500 else "overloaded", cause))
+
+    def _answer_early(self, response: Response) -> None:
+        self.keep_alive = False
+        self._connection.respond(response)
+
+    def _drop_body(self) -> None:
+        self._site.port.input -= len(self._body or b"")
+        self._body = None
