@@ -3,8 +3,8 @@
 import asyncio
 from typing import Any
 
+from seawall.client.futures import done, optional
 from seawall.client.session import Session
-from seawall.client.subscription import done, optional
 
 
 class Acks:

@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from seawall.client.address import Address
 from seawall.client.dialer import Dialer
+from seawall.client.futures import optional
 from seawall.client.options import MAX_MILLISECONDS
 from seawall.client.session import Arguments, Session
 from seawall.errors import Overloaded
@@ -130,7 +131,8 @@ class Databases:
                     yield arguments, await answer
                 except BaseException as error:
                     if not isinstance(error, Overloaded) or time.monotonic() + error.retry_after + 1 > deadline:
-                        _abandon(answers)
+                        for each in answers:
+                            optional(each).cancel()
                         raise
                     refused.append(arguments)
                     pause = max(pause, error.retry_after)
@@ -153,13 +155,6 @@ def _batches(keys: list[bytes], sizes: list[int]) -> Iterator[list[bytes]]:
         if total >= BATCH_BYTES or end == len(keys):
             yield keys[start:end]
             start, total = end, 0
-
-
-def _abandon(answers: list[asyncio.Future[Any]]) -> None:
-    """asyncio would log each error that nobody looked at."""
-    for answer in answers:
-        if not answer.cancel() and not answer.cancelled():
-            answer.exception()
 
 
 def _now() -> int:

@@ -16,10 +16,10 @@ import msgspec
 
 from seawall.client import backoff, leases
 from seawall.client.codec import to_bytes
+from seawall.client.futures import optional
 from seawall.client.leases import Lease
 from seawall.client.offsets import offset_of
 from seawall.client.session import Session
-from seawall.client.subscription import optional
 from seawall.errors import Closed, Denied, Error, Invalid
 from seawall.wire.limits import MAX_LABEL
 from seawall.wire.names import SYSTEM_PREFIX, shown

@@ -7,8 +7,8 @@ from time import monotonic
 from typing import Any
 
 from seawall.client import backoff
+from seawall.client.futures import optional
 from seawall.client.session import Session
-from seawall.client.subscription import optional
 from seawall.errors import Closed, Error, Invalid, Unavailable
 from seawall.wire.quantities import Duration, seconds
 

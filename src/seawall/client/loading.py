@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 from seawall.client import leases
 from seawall.client.fallback import Fallback
+from seawall.client.futures import optional
 from seawall.client.leases import Lease
 from seawall.client.session import Session
-from seawall.client.subscription import optional
 from seawall.errors import Closed, Error, Unavailable
 
 log = logging.getLogger("seawall.client")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from seawall.client import backoff
 from seawall.client.codec import Codec, to_text
+from seawall.client.futures import done, optional
 from seawall.client.inbox import Inbox
 from seawall.client.options import FeedOptions
 from seawall.client.session import Arguments, Request, Session
@@ -166,15 +167,3 @@ def write(
     for subscription in handled:
         subscription.awaits(session, is_map, feed, request)
     return request.answer
-
-
-def done() -> asyncio.Future[None]:
-    future = asyncio.get_running_loop().create_future()
-    future.set_result(None)
-    return future
-
-
-def optional(future: asyncio.Future[Any]) -> asyncio.Future[Any]:
-    """For a future that the caller need not await: its failure is not logged as never retrieved."""
-    future.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
-    return future
