@@ -11,9 +11,18 @@ from seawall.client.codec import to_text
 from seawall.client.relay import Relay
 from seawall.errors import Closed, Error, Invalid
 from seawall.wire import web_events, web_requests
-from seawall.wire.web_events import Style
-from seawall.wire.web_requests import HEARTBEAT_EVERY, SSE_HEADERS
-from seawall.wire.web_responses import NO_SNIFFING, Headers, error_response
+from seawall.wire.names import format_position
+from seawall.wire.web_events import HEARTBEAT_EVERY, Style
+from seawall.wire.web_responses import (
+    CLOSE_FOR_GOOD,
+    CLOSE_FOR_NOW,
+    NO_SNIFFING,
+    SSE_HEADERS,
+    Headers,
+    error_response,
+    passes,
+    status_of,
+)
 
 _YIELD_EVERY = 256
 
@@ -32,11 +41,11 @@ class Browser(ABC):
         await respond(self._scope, self._send, error_response(status, code, message, NO_SNIFFING), self._headers)
 
     async def fail(self, error: Error) -> None:
-        await self.refuse(web_requests.status_of(error), error.code.lower(), str(error))
+        await self.refuse(status_of(error), error.code.lower(), str(error))
 
     async def carry(self, relay: Relay, reply: dict[bytes, Any], credit: bool) -> None:
         """Until either end has had enough."""
-        position = None if reply[b"afresh"] else f"{reply[b'epoch'].decode()}-{reply[b'after']}"
+        position = None if reply[b"afresh"] else format_position(reply[b"epoch"], reply[b"after"]).decode()
         opening = web_events.opening(position, reply[b"on_slow"].decode(), reply[b"max_lag"]) if credit else None
         tasks = [asyncio.create_task(work) for work in (self._pump(relay, position, opening), self._listen(relay))]
         try:
@@ -58,7 +67,7 @@ class Sse(Browser):
     style = "sse"
 
     async def fail(self, error: Error) -> None:
-        if web_requests.passes(error) and b"text/event-stream" in header(self._scope, b"accept"):
+        if passes(error) and b"text/event-stream" in header(self._scope, b"accept"):
             await respond(self._scope, self._send, web_events.sse_later(error), self._headers)
         else:
             await super().fail(error)
@@ -106,7 +115,7 @@ class WebSocket(Browser):
                 await self._write(web_events.PING)
         if not isinstance(relay.error, Closed):
             await self._write(web_events.error_event(relay.error))
-        code = web_requests.CLOSE_FOR_NOW if web_requests.passes(relay.error) else web_requests.CLOSE_FOR_GOOD
+        code = CLOSE_FOR_NOW if passes(relay.error) else CLOSE_FOR_GOOD
         await self._send({"type": "websocket.close", "code": code})
 
     async def _write(self, event: bytes) -> None:

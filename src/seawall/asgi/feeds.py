@@ -17,7 +17,7 @@ from seawall.client.relay import Relay
 from seawall.errors import Denied, Error, Invalid, Overloaded
 from seawall.wire import web_requests
 from seawall.wire.web_requests import BROWSER
-from seawall.wire.web_responses import ANY_ORIGIN, SCRIPT, content
+from seawall.wire.web_responses import ANY_ORIGIN, SCRIPT, content, static
 
 Kind = Literal["topic", "map"]
 Authorize = Callable[[Scope, Kind, str], bool | str | Awaitable[bool | str | None] | None]
@@ -66,7 +66,7 @@ class Feeds:
         if scope.get("method", "GET") != "GET":
             await browser.refuse(405, "invalid", "use GET")
         elif path == "seawall.js" and scope["type"] == "http":
-            await respond(scope, send, content(SCRIPT, web_requests.static("seawall.js"), 200, ANY_ORIGIN))
+            await respond(scope, send, content(SCRIPT, static("seawall.js"), 200, ANY_ORIGIN))
         elif route not in _KINDS or not slash:
             await browser.refuse(404, "not_found", "the routes are subscribe/TOPIC, watch/MAP and seawall.js")
         else:

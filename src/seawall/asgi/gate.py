@@ -23,8 +23,7 @@ from seawall.client.fabric import Fabric
 from seawall.errors import Invalid
 from seawall.wire.names import shown
 from seawall.wire.quantities import Duration, seconds
-from seawall.wire.web_requests import CLOSE_FOR_NOW
-from seawall.wire.web_responses import Headers
+from seawall.wire.web_responses import CLOSE_FOR_NOW, Headers
 
 log = logging.getLogger("seawall.gate")
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 
 from seawall.asgi.types import Scope, Send
-from seawall.wire.web_requests import CLOSE_FOR_GOOD
-from seawall.wire.web_responses import Response
+from seawall.wire.web_responses import CLOSE_FOR_GOOD, Response
 
 
 async def respond(

@@ -17,12 +17,12 @@ from seawall.errors import Error
 from seawall.wire import resp
 from seawall.wire.framing import NativeFraming
 from seawall.wire.names import NO_POSITION
-from seawall.wire.web_requests import SSE_HEADERS
-from seawall.wire.web_responses import Response
+from seawall.wire.web_responses import SSE_HEADERS, Response
 
 Style = Literal["sse", "websocket", "json"]
 
 RETRY_MS = 500, 3000
+HEARTBEAT_EVERY = 15
 SSE_HEARTBEAT = b":\n\n"
 PING = b'{"type":"ping"}'
 

@@ -1,16 +1,14 @@
-"""What a browser asks for, and what it is told when it may not: the same on a node and in an application."""
+"""What a browser asks for, and from which site: read in the same way on a node and in an application."""
 
 import re
 from collections.abc import Collection
-from importlib.resources import files
 from typing import get_args
 from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
 from msgspec import Struct
 
-from seawall import errors
-from seawall.errors import Invalid
+from seawall.errors import Denied, Invalid
 from seawall.events import Policy
 from seawall.wire.limits import MAX_LABEL, MAX_WINDOW
 from seawall.wire.names import NO_POSITION, parse_position, shown
@@ -21,27 +19,9 @@ BROWSER = "browser"
 
 MAX_QUERY_FIELDS = 32
 MAX_CLIENT_MESSAGE = 1024
-HEARTBEAT_EVERY = 15
-SSE_HEADERS = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-store, no-transform"),
-    (b"x-accel-buffering", b"no"),
-]
-CLOSE_FOR_GOOD, CLOSE_FOR_NOW = 1008, 1013
 
 _FEED_OPTIONS = ("name", "on_slow", "max_lag", "max_age", "since", "durable", "credit")
 _ORIGIN = re.compile(r"https?://(\[[0-9a-f:.]+]|[a-z0-9._-]+)(:\d{1,5})?")
-_STATUSES: dict[type[errors.Error], int] = {
-    errors.Invalid: 400,
-    errors.Denied: 403,
-    errors.TakenOver: 409,
-    errors.Overloaded: 503,
-    errors.Unavailable: 503,
-    errors.Closed: 503,
-    errors.TooSlow: 503,
-    errors.OutcomeUnknown: 504,
-    errors.Full: 507,
-}
 
 
 class FeedQuery(Struct, frozen=True):
@@ -94,7 +74,7 @@ def feed_query(query: dict[str, str], last_event_id: bytes, websocket: bool) -> 
 def own_durable(user: str, id: str) -> str:
     """A browser's durable id, apart from those of other users and of programs."""
     if not user:
-        raise errors.Denied("a durable browser needs a user: a ticket's subject, or a name that `authorize` gives")
+        raise Denied("a durable browser needs a user: a ticket's subject, or a name that `authorize` gives")
     return f"browser:{user.replace('%', '%25').replace(':', '%3A')}:{id}"
 
 
@@ -117,15 +97,6 @@ def client_message(payload: bytes | str) -> ClientMessage:
     except (ValueError, msgspec.DecodeError):
         pass
     raise Invalid('a feed takes only {"taken": N, "window": N} and {"ack": POSITION}')
-
-
-def status_of(error: errors.Error) -> int:
-    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
-
-
-def passes(error: errors.Error) -> bool:
-    """Whether to ask again later."""
-    return status_of(error) >= 500
 
 
 def checked_origin(text: str) -> str:
@@ -153,10 +124,6 @@ def host_name(host: bytes) -> str:
         return urlsplit(f"//{host.decode()}").hostname or ""
     except ValueError:
         return "?"
-
-
-def static(name: str) -> bytes:
-    return (files("seawall") / "static" / name).read_bytes()
 
 
 def _count(text: str, what: str, most: int) -> int:

@@ -1,8 +1,11 @@
-"""A whole HTTP response, as a node, the gate and `Feeds` all give it."""
+"""HTTP responses, and the status of each error, as a node, the gate and `Feeds` all give them."""
 
+from importlib.resources import files
 from typing import NamedTuple
 
 import msgspec
+
+from seawall import errors
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -10,6 +13,24 @@ JSON = b"application/json"
 SCRIPT = b"text/javascript; charset=utf-8"
 ANY_ORIGIN = b"access-control-allow-origin", b"*"
 NO_SNIFFING = b"x-content-type-options", b"nosniff"
+SSE_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-store, no-transform"),
+    (b"x-accel-buffering", b"no"),
+]
+CLOSE_FOR_GOOD, CLOSE_FOR_NOW = 1008, 1013
+
+_STATUSES: dict[type[errors.Error], int] = {
+    errors.Invalid: 400,
+    errors.Denied: 403,
+    errors.TakenOver: 409,
+    errors.Overloaded: 503,
+    errors.Unavailable: 503,
+    errors.Closed: 503,
+    errors.TooSlow: 503,
+    errors.OutcomeUnknown: 504,
+    errors.Full: 507,
+}
 
 
 class Response(NamedTuple):
@@ -26,3 +47,16 @@ def content(kind: bytes, body: bytes, status: int = 200, *headers: tuple[bytes, 
 def error_response(status: int, code: str, message: str, *headers: tuple[bytes, bytes]) -> Response:
     body = msgspec.json.encode({"error": code, "message": message.encode(errors="backslashreplace").decode()})
     return content(JSON, body, status, *headers)
+
+
+def status_of(error: errors.Error) -> int:
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+
+
+def passes(error: errors.Error) -> bool:
+    """Whether to ask again later."""
+    return status_of(error) >= 500
+
+
+def static(name: str) -> bytes:
+    return (files("seawall") / "static" / name).read_bytes()

@@ -21,8 +21,9 @@ from seawall.server.web.guard import PREFLIGHT, Guard
 from seawall.server.web.messages import Refused, Request
 from seawall.wire import web_events
 from seawall.wire.names import shown
-from seawall.wire.web_requests import HEARTBEAT_EVERY, passes, read_query, status_of
-from seawall.wire.web_responses import NO_SNIFFING, Headers, Response, error_response
+from seawall.wire.web_events import HEARTBEAT_EVERY
+from seawall.wire.web_requests import read_query
+from seawall.wire.web_responses import NO_SNIFFING, Headers, Response, error_response, passes, status_of
 
 log = logging.getLogger("seawall")
 

@@ -23,9 +23,9 @@ from seawall.server.web.connection import WebConnection
 from seawall.server.web.messages import Refused, head
 from seawall.wire import web_events, web_requests
 from seawall.wire.names import format_position, parse_position
-from seawall.wire.web_events import Style, WebFraming
-from seawall.wire.web_requests import BROWSER, SSE_HEADERS, FeedQuery
-from seawall.wire.web_responses import Response
+from seawall.wire.web_events import HEARTBEAT_EVERY, Style, WebFraming
+from seawall.wire.web_requests import BROWSER, FeedQuery
+from seawall.wire.web_responses import CLOSE_FOR_GOOD, CLOSE_FOR_NOW, SSE_HEADERS, Response, passes
 
 if TYPE_CHECKING:
     from seawall.server.web.site import Call
@@ -105,7 +105,7 @@ class Browser:
         """`quietly` is for when reconnecting is all there is to do."""
         if not quietly:
             self._connection.send([web_events.framed(self.style, web_events.error_event(error))])
-        self._hang_up(str(error), web_requests.passes(error))
+        self._hang_up(str(error), passes(error))
 
     def _opening(self, position: str | None, start: Start, asked: FeedQuery) -> bytes:
         return web_events.sse_start(position)
@@ -120,7 +120,7 @@ class Browser:
 
     def _told_why(self, receiver: Subscription) -> None:
         error = cast(WebFraming, receiver.notices).ended_by
-        self._hang_up(receiver.health.reason, not error or web_requests.passes(error))
+        self._hang_up(receiver.health.reason, not error or passes(error))
 
 
 class WebSocket(Browser):
@@ -160,7 +160,7 @@ class WebSocket(Browser):
         """A page cannot see a ping frame, so one that grants credit is also sent an event."""
         self._quiet_beats += 1
         if self._quiet_beats > SILENT_BEATS:
-            self._connection.cut_off(f"it answered no ping for {SILENT_BEATS * web_requests.HEARTBEAT_EVERY} s")
+            self._connection.cut_off(f"it answered no ping for {SILENT_BEATS * HEARTBEAT_EVERY} s")
             return
         self._protocol.send_ping(b"")
         self._flush()
@@ -191,7 +191,7 @@ class WebSocket(Browser):
 
     def _hang_up(self, reason: str, may_return: bool) -> None:
         if self._protocol.state is State.OPEN:
-            self._protocol.send_close(web_requests.CLOSE_FOR_NOW if may_return else web_requests.CLOSE_FOR_GOOD)
+            self._protocol.send_close(CLOSE_FOR_NOW if may_return else CLOSE_FOR_GOOD)
         self._flush()
         self._connection.finish(reason)
 
