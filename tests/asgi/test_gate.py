@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+import seawall
 from seawall import Invalid
 from seawall.admission.limit import INITIAL
 from seawall.asgi import Gate
@@ -200,6 +201,14 @@ async def test_gates_share_a_limit_through_a_fabric_and_limit_alone_while_it_is_
     for gate in (*gates, unreachable):
         gate.app = stops
         await Call(gate, type="lifespan")
+
+
+async def test_a_gate_whose_token_lacks_the_right_says_so_and_limits_alone(app, start_node, caplog, monkeypatch):
+    monkeypatch.setattr("seawall.client.limiter.PATIENCE", 30)
+    node = start_node(config='[[tokens]]\nname = "shop"\nsecret = "shop"\nread = "*"')
+    async with seawall.connect(node.url, token="shop") as fabric:
+        assert await statuses(Gate(app, rate="1/h", fabric=fabric, name="shop"), 2) == [200, 429]
+    assert "no write right on 'shop'" in caplog.text
 
 
 async def test_an_applications_own_readiness_stands_until_it_drains(app):

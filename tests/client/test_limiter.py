@@ -4,7 +4,7 @@ import signal
 import pytest
 
 import seawall
-from seawall import Invalid, Overloaded
+from seawall import Denied, Invalid, Overloaded
 from seawall.client import limiter as limiter_module
 from tests.support.proxy import Proxy
 from tests.support.waiting import until
@@ -56,6 +56,27 @@ async def test_in_an_outage_it_limits_alone_from_what_it_knew_and_then_shares_ag
             return not (await limiter.check("bob")).local
 
         await until(shared)
+
+
+async def test_a_missing_right_or_a_revoked_token_is_raised_and_not_taken_for_an_outage(start_node, patient):
+    node = start_node(config='[[tokens]]\nname = "shop"\nsecret = "shop"\nwrite = "api"')
+    async with seawall.connect(node.url, token="shop") as fabric:
+        for call in (fabric.limiter("mail", "9/s").check, fabric.limiter("mail", "9/s").wait):
+            with pytest.raises(Denied, match="no write right on 'mail'"):
+                await call()
+        assert not (await fabric.limiter("api", "9/s").check()).local
+        node.kill()
+        start_node("--token", "another", "--port", node.port)
+
+        async def denied():
+            try:
+                assert (await fabric.limiter("api", "9/s").check()).local
+            except Denied as error:
+                return "refused the token" in str(error)
+
+        await until(denied)
+        with pytest.raises(Denied, match="refused the token"):
+            await fabric.cached(60, name="one")(lambda: 1)()
 
 
 async def test_waiting_spaces_calls_and_refuses_at_once_a_turn_that_is_too_far_off(fabric, patient):

@@ -144,6 +144,8 @@ async def test_a_token_can_have_some_cached_functions_and_jobs_and_not_others(st
                 return 5
 
             assert await stock() == 5
+            with pytest.raises(seawall.Denied, match="bank"):
+                await fabric.cached(ttl=60, name="bank.balance")(lambda: calls.append(2))()
     assert calls == [1] and not caplog.records
     with Raw(node.port) as raw:
         raw.call(["AUTH", SECRET])

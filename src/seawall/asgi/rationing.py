@@ -27,7 +27,9 @@ class Rationing:
     def __init__(self, name: str, rate: str, burst: int | None, pace: float, key: Key, fabric: Fabric | str | None):
         self._url = fabric if isinstance(fabric, str) else None
         self._fabric = connect(fabric) if isinstance(fabric, str) else fabric
-        self._ledger = Ledger(name, rate, 1 if pace and burst is None else burst, self._session if fabric else None)
+        burst = 1 if pace and burst is None else burst
+        # No code of the application's could catch an error here, so a wrong token would fail all of its requests.
+        self._ledger = Ledger(name, rate, burst, self._session if fabric else None, never_raises=True)
         self._key, self._pace, self._paced = key, pace, 0
         self._policy = policy_header(self._ledger.rate)
         self._opening: asyncio.Task[None] | None = None

@@ -14,8 +14,9 @@ from seawall.admission.buckets import Buckets
 from seawall.admission.rates import Verdict, checked_burst, parse_rate, verdict
 from seawall.client.codec import to_bytes
 from seawall.client.session import Session
-from seawall.errors import Closed, Error, Invalid, Overloaded
+from seawall.errors import Denied, Error, Invalid, Overloaded
 from seawall.wire.limits import MAX_LIMITER_NAME
+from seawall.wire.names import shown
 from seawall.wire.quantities import Duration, seconds
 
 log = logging.getLogger("seawall.client")
@@ -28,14 +29,22 @@ Key = str | bytes | int
 
 
 class Ledger:
-    def __init__(self, name: str, rate: str, burst: int | None, session: Callable[[], Session | None] | None) -> None:
-        """With no `session`, the limit is this process's alone."""
+    def __init__(
+        self,
+        name: str,
+        rate: str,
+        burst: int | None,
+        session: Callable[[], Session | None] | None,
+        *,
+        never_raises: bool = False,
+    ) -> None:
+        """With no `session`, the limit is this process's alone. If it `never_raises`, `Denied` is an outage."""
         self.rate = parse_rate(rate)
         self.burst = checked_burst(self.rate, burst)
         self._name = to_bytes(name, "a limiter's name")
         if not 0 < len(self._name) <= MAX_LIMITER_NAME:
             raise Invalid(f"a limiter's name must have 1 to {MAX_LIMITER_NAME} bytes")
-        self._session = session
+        self._session, self._never_raises = session, never_raises
         self._known = Buckets()
         self._resting_until = 0.0
 
@@ -59,8 +68,11 @@ class Ledger:
         try:
             allowed, owed = await session.call(b"SW.TAKE", arguments, False, PATIENCE)
         except Error as error:
+            if isinstance(error, Denied) and not self._never_raises:
+                self._resting_until = 0.0
+                raise
             if not self._resting_until:
-                log.warning("the limiter %r judges in this process alone for now: %s", self._name.decode(), error)
+                log.warning("the limiter %s judges in this process alone for now: %s", shown(self._name), error)
             self._resting_until = monotonic() + REST
             return None
         self._resting_until, now = 0.0, monotonic()
@@ -98,8 +110,7 @@ class Limiter:
         await asyncio.sleep(delay)
 
     def _check(self, cost: int) -> None:
-        if self._session.closed:
-            raise Closed("the fabric is closed")
+        self._session.check_usable()
         if type(cost) is not int or not 1 <= cost <= self._ledger.burst:
             raise Invalid(f"cost must be a whole number from 1 to the burst, {self._ledger.burst}, not {cost!r}")
 

@@ -19,7 +19,7 @@ from seawall.client.fallback import Fallback
 from seawall.client.futures import optional
 from seawall.client.leases import Lease
 from seawall.client.session import Session
-from seawall.errors import Closed, Error, Unavailable
+from seawall.errors import Closed, Denied, Error, Unavailable
 
 log = logging.getLogger("seawall.client")
 
@@ -135,7 +135,7 @@ class Loading:
     async def _fly(self, key: bytes, flight: _Flight, compute: Compute, refresh: Compute) -> Result:
         try:
             found = await self._find(key, refresh)
-        except Closed:
+        except (Closed, Denied):
             raise
         except Error as error:
             self._failed(error)
@@ -153,7 +153,8 @@ class Loading:
 
     async def _find(self, key: bytes, refresh: Compute) -> Result | Lease:
         session, terms = self.session, self._terms
-        if not (session.connected or session.closed):
+        if not session.connected:
+            session.check_usable()
             raise Unavailable("there is no connection")
         patience = min(terms.patience, SHORT_PATIENCE) if self._fallback.get(key, monotonic()) else terms.patience
         while True:

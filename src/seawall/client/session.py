@@ -82,6 +82,7 @@ class Session:
         self._dialer = dialer
         self._stream: Stream | None = None
         self._cause = ""  # why there is no stream
+        self._denied = False  # whether that is a refusal of its token
         self._last_id = 0
         self._written = self._confirmed = 0  # no write sent is above the first; the node has the second as the floor
         self._open: dict[int, Request] = {}  # by id, rising
@@ -147,6 +148,13 @@ class Session:
                     await asyncio.wait_for(stream.lost.wait(), 1)
                 stream.abort("the fabric was closed")
             await self._dialer.close()
+
+    def check_usable(self) -> None:
+        """For what does without the fabric in an outage. These two are not outages, and will not pass."""
+        if self.closed:
+            raise Closed("the fabric is closed")
+        if self._denied:
+            raise Denied(self._cause)
 
     def deadline(self, timeout: Duration | None) -> float:
         return monotonic() + (self.timeout if timeout is None else checked_timeout(timeout))
@@ -341,10 +349,11 @@ class Session:
                 attempt += 1
                 try:
                     self._stream = stream = await self._dialer.dial(self)
+                    self._denied = False
                 except (Unavailable, Overloaded) as error:
-                    self._cause = str(error)
+                    self._cause, self._denied = str(error), False
                 except Denied as error:
-                    self._cause = str(error)
+                    self._cause, self._denied = str(error), True
                     for request in list(self._open.values()):
                         self._give_up(request, Denied(self._cause))
             log.info("reconnected to %s", self._dialer.address)
