@@ -85,6 +85,22 @@ async def test_a_call_ends_at_its_timeout_and_says_whether_anything_may_have_bee
         assert await m.get("n") is None
 
 
+async def test_a_write_that_is_denied_when_sent_again_may_have_been_applied(start_node):
+    token = '[[tokens]]\nname = "shop"\nsecret = "shop"\n{} = "m"'
+    node = start_node(config=token.format("write"))
+    async with Proxy(node.port) as proxy, seawall.connect(proxy.url, token="shop", timeout=60) as fabric:
+        proxy.dropping_replies = proxy.refusing = True
+        write = asyncio.create_task(fabric.map("m").incr("n"))
+        await until(lambda: not fabric.connected)
+        node.kill()
+        (node.data.parent / "seawall.toml").write_text(token.format("read"))
+        node.start()
+        proxy.refusing = False
+        with pytest.raises(OutcomeUnknown, match="no write right"):
+            await write
+        assert await fabric.map("m").get("n") == 1
+
+
 async def test_a_watcher_is_reset_after_a_restart_and_a_paused_feed_stays_paused(node):
     async with seawall.connect(node.url) as fabric:
         watch, feed = await fabric.map("m").watch(), await fabric.topic("t").subscribe(name="paused")

@@ -396,7 +396,7 @@ def checked_timeout(timeout: Duration) -> float:
 
 def _failure(request: Request, text: str) -> Error:
     error = failures.from_text(text)
-    if isinstance(error, Overloaded | Unavailable) and request.writes and request.sends > 1:
+    if isinstance(error, Overloaded | Unavailable | Denied) and request.writes and request.sends > 1:
         return OutcomeUnknown(
             f"the write was sent on a connection that was lost, and was refused when sent again: {error}"
         )
