@@ -2,6 +2,8 @@ import asyncio
 import dataclasses
 import datetime
 import enum
+import functools
+import runpy
 import subprocess
 import sys
 import threading
@@ -296,6 +298,71 @@ def test_keys_differ_for_different_arguments_and_are_the_same_in_every_process()
         [sys.executable, "-c", script], env={"PYTHONHASHSEED": "1"}, capture_output=True, text=True
     )
     assert printed.stdout.strip() == str(keys()), printed.stderr
+
+
+APPLICATION = """
+DATA = {!r}
+
+async def get_user(loader) -> list:
+    loader.runs += 1
+    run = loader.runs
+    await loader.go.wait()
+    return [DATA, run]
+"""
+
+
+def application(fabric, folder, data, loader):
+    """The `main.get_user` of an application, whose file alone tells it from another's."""
+    (file := folder / f"{data}.py").write_text(APPLICATION.format(data))
+    get_user = fabric.cached(60, ignore="loader")(runpy.run_path(str(file), run_name="main")["get_user"])
+    return functools.partial(get_user, loader), get_user.invalidate
+
+
+async def test_applications_with_one_functions_name_keep_their_own_results_and_share_invalidations(fabric, tmp_path):
+    loader = Loader()
+    (shop, forget), (bank, _), (copy, _) = (application(fabric, tmp_path, d, loader) for d in ("shop", "bank", "bank"))
+    for _ in range(2):
+        assert [await shop(), await bank(), await copy()] == [["shop", 1], ["bank", 2], ["bank", 2]]
+    assert await forget()
+    assert [await shop(), await bank(), await copy()] == [["shop", 3], ["bank", 4], ["bank", 4]]
+    assert await fabric.map("__seawall__").count() == 2
+
+
+async def test_a_load_beside_another_applications_result_is_not_given_to_calls_after_an_invalidation(fabric, tmp_path):
+    loader = Loader(held=True)
+    (shop, forget), (bank, _) = (
+        application(fabric, tmp_path, "shop", Loader()),
+        application(fabric, tmp_path, "b", loader),
+    )
+    await shop()
+    early = asyncio.create_task(bank())
+    await until(lambda: loader.runs)
+    await forget()
+    await shop()
+    late = asyncio.create_task(bank())
+    await fabric.map().get("a trip")
+    loader.go.set()
+    assert [await early, await late, await bank()] == [["b", 1], ["b", 2], ["b", 2]]
+
+
+async def test_functions_with_no_file_are_told_apart_by_their_code(fabric):
+    def defined(result):
+        exec(f"async def load(): return {result}", names := {"__name__": "main"})
+        return fabric.cached(60)(names["load"])
+
+    assert [await defined(result)() for result in (1, 2, 1)] == [1, 2, 1]
+
+
+@pytest.mark.parametrize(("options", "refreshed"), [({}, False), ({"stale": 60}, True)])
+async def test_an_ignored_argument_is_used_in_the_background_only_for_stale(fabric, sent, options, refreshed):
+    @fabric.cached(3600, name="load", ignore=["db"], **options)
+    async def load(db) -> int:
+        return 2
+
+    await fabric.map("__seawall__", type=bytes).set("cached:load()", b"0 1000000000000000 1", ttl=100)
+    assert await load(object()) == 1
+    await fabric.map().get("a trip")
+    assert (b"SW.ACQUIRE" in sent) == refreshed
 
 
 async def test_a_methods_invalidate_is_bound_and_ignored_arguments_may_be_left_out(fabric):

@@ -1,9 +1,8 @@
-"""`fabric.cached`: what a decorated function is called, what it returns, and its wrapper on the asyncio client."""
+"""`fabric.cached`: a decorated function's terms, what it returns, and its wrapper on the asyncio client."""
 
 import asyncio
 import functools
 import inspect
-import sys
 import typing
 from collections.abc import Callable, Coroutine, Iterable
 from types import SimpleNamespace
@@ -11,8 +10,9 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import msgspec
 
-from seawall.client.call_keys import CallKeys, full_name
+from seawall.client.call_keys import CallKeys
 from seawall.client.codec import UNDECODABLE, Codec
+from seawall.client.function_names import FunctionNames, tag_of
 from seawall.client.leases import checked_lease
 from seawall.client.loading import Loading, Terms
 from seawall.client.session import Session, checked_timeout
@@ -44,10 +44,10 @@ class Decorator(Protocol):
 
 
 class Functions:
-    """A fabric's cached functions. Two that would share a name without meaning to are refused."""
+    """A fabric's cached functions."""
 
     def __init__(self) -> None:
-        self._inner: dict[str, Callable[..., Any]] = {}
+        self._names = FunctionNames()
 
     def define(
         self,
@@ -63,33 +63,16 @@ class Functions:
         if fresh + grace > LONGEST:
             raise Invalid("ttl and stale may add up to ten years")
         limits = fresh, grace, checked_lease(lease), checked_timeout(timeout)
+        ignored = frozenset([ignore] if isinstance(ignore, str) else ignore)
+        # An ignored argument is often the request's database session, which must not be used behind its back.
+        refreshes = bool(grace) or ignored <= {"self", "cls"}
 
         def define(function: Callable[..., Any]) -> Function:
             is_async = any(map(inspect.iscoroutinefunction, (function, getattr(function, "__call__", None))))  # noqa: B004
-            terms = Terms(self._name_of(function) if name is None else name, *limits, can_stop=is_async)
-            return Function(function, terms, ignore, type)
+            called = (self._names.of(function), tag_of(function)) if name is None else (name, b"")
+            return Function(function, Terms(*called, *limits, can_stop=is_async, refreshes=refreshes), ignored, type)
 
         return define
-
-    def _name_of(self, function: Callable[..., Any]) -> str:
-        if not inspect.isroutine(function) or not isinstance(getattr(function, "__self__", type), type | type(sys)):
-            raise Invalid(f"{function!r} has no name that says all that its result depends on: give it one with name=")
-        name = full_name(function)
-        if (owner := getattr(function, "__self__", None)) and isinstance(owner, type):
-            name = f"{full_name(owner)}.{function.__name__}"
-        if "<" in name and _identity(self._inner.setdefault(name, function)) != _identity(function):
-            raise Invalid(f"two different functions are called {name}, and would share results: give each a name=")
-        return name
-
-
-def _identity(function: Any) -> list[int]:
-    function, parts = inspect.unwrap(function), []
-    for cell in function.__closure__ or ():
-        try:
-            parts.append(id(cell.cell_contents))
-        except ValueError:  # not yet assigned
-            parts.append(id(cell))
-    return [id(function.__code__), *parts]
 
 
 class Function:

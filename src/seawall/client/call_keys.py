@@ -35,7 +35,7 @@ class CallKeys:
     def __init__(self, function: Callable[..., Any], name: str, ignore: Iterable[str]) -> None:
         self._name, self._signature = name, inspect.signature(function)
         self._prefix = SYSTEM_PREFIX + b"cached:" + ascii(to_bytes(name, "name", MAX_LABEL))[2:-1].encode()
-        self._ignored = frozenset([ignore] if isinstance(ignore, str) else ignore)
+        self._ignored = frozenset(ignore)
         if "(" in name or not name:
             raise Invalid(f"a cached function's name is not empty and has no bracket, unlike {name!r}")
         if unknown := self._ignored - self._signature.parameters.keys():

@@ -3,6 +3,10 @@
 A process has one flight for each key at a time, which reads the key, and then either takes its lease and computes or
 waits for whoever has. An entry is `STALE COST VALUE`: it is fresh while its TTL is above STALE, and took COST to
 compute, both in milliseconds.
+
+Two applications may each have a `main.get_user`. So unless a function was given its name, its entries begin with a tag
+for its code. One that finds another's entry keeps its own aside, tagged with that entry's version. Both thus keep their
+hits, as do old and new code during a deployment, and an invalidation by either reaches both.
 """
 
 import asyncio
@@ -34,23 +38,33 @@ WELL_AFTER = 1.0
 
 Compute = Callable[[], Awaitable[bytes]]
 
+_ABSENT = b"", 0, 0
 _random = random.SystemRandom()  # a seeded or forked generator would give a whole fleet the same jitter
 
 
 class Terms(NamedTuple):
     name: str
+    tag: bytes
+    """What its entries begin with."""
     ttl: float
     stale: float
     lease: float
     patience: float
     can_stop: bool
     """Whether cancelling a computation ends it. One on a thread goes on, and so must its lease."""
+    refreshes: bool
+    """Whether it may be computed in the background."""
 
 
 class Result(NamedTuple):
     raw: bytes
     as_of: float
     """It will do for the calls that began before this. A later one may have followed an invalidation."""
+
+
+class _Place(NamedTuple):
+    key: bytes
+    tag: bytes
 
 
 class _Stored(NamedTuple):
@@ -60,11 +74,12 @@ class _Stored(NamedTuple):
 
 
 class _Flight:
-    __slots__ = ("callers", "computing", "task", "void")
+    __slots__ = ("callers", "computing", "key", "task", "void")
 
     task: asyncio.Task[Result]
 
-    def __init__(self) -> None:
+    def __init__(self, key: bytes) -> None:
+        self.key = key
         self.callers = 0
         self.computing = False
         self.void = False
@@ -79,7 +94,7 @@ class Loading:
         self.session = session
         self._terms, self._fits = terms, fits
         self._flights: dict[bytes, _Flight] = {}
-        self._refreshes: dict[tuple[bytes, int], asyncio.Task[None]] = {}
+        self._refreshes: dict[tuple[_Place, int], asyncio.Task[None]] = {}
         self._leases: set[Lease] = set()
         self._fallback = Fallback()
         self._warned_at = self._failed_at = -math.inf
@@ -100,7 +115,7 @@ class Loading:
                 unwanted = not flight.callers and (self._terms.can_stop or not flight.computing)
                 if unwanted or (leads and tied):
                     flight.task.cancel()
-                    self._land(key, flight)
+                    self._land(flight)
             if flight.task.cancelled() and not leads:
                 continue
             if began <= (result := flight.task.result()).as_of:
@@ -123,16 +138,17 @@ class Loading:
             task.cancel()
 
     def _take_off(self, key: bytes, compute: Compute, refresh: Compute) -> _Flight:
-        flight = self._flights[key] = _Flight()
-        flight.task = self.session.loop.create_task(self._fly(key, flight, compute, refresh))
-        optional(flight.task).add_done_callback(lambda _: self._land(key, flight))
+        flight = self._flights[key] = _Flight(key)
+        flight.task = self.session.loop.create_task(self._fly(flight, compute, refresh))
+        optional(flight.task).add_done_callback(lambda _: self._land(flight))
         return flight
 
-    def _land(self, key: bytes, flight: _Flight) -> None:
-        if self._flights.get(key) is flight:
-            del self._flights[key]
+    def _land(self, flight: _Flight) -> None:
+        if self._flights.get(flight.key) is flight:
+            del self._flights[flight.key]
 
-    async def _fly(self, key: bytes, flight: _Flight, compute: Compute, refresh: Compute) -> Result:
+    async def _fly(self, flight: _Flight, compute: Compute, refresh: Compute) -> Result:
+        key = flight.key
         try:
             found = await self._find(key, refresh)
         except (Closed, Denied):
@@ -141,7 +157,7 @@ class Loading:
             self._failed(error)
             if (raw := self._fallback.get(key, monotonic())) is None:
                 flight.computing = True
-                self._keep_here(key, flight, raw := await compute())
+                self._keep_here(flight, raw := await compute())
             return Result(raw, monotonic())
         self._fallback.drop(key)
         if monotonic() - self._failed_at > WELL_AFTER:
@@ -149,26 +165,29 @@ class Loading:
         if isinstance(found, Result):
             return found
         flight.computing = True
-        return await self._compute(key, found, compute, flight)
+        return await self._compute(*found, compute, flight)
 
-    async def _find(self, key: bytes, refresh: Compute) -> Result | Lease:
+    async def _find(self, key: bytes, refresh: Compute) -> Result | tuple[_Place, Lease]:
         session, terms = self.session, self._terms
         if not session.connected:
             session.check_usable()
             raise Unavailable("there is no connection")
         patience = min(terms.patience, SHORT_PATIENCE) if self._fallback.get(key, monotonic()) else terms.patience
         while True:
-            asked_at = monotonic()
-            raw, version, ttl = await session.call(b"SW.ENTRY", (key,), False, patience) or (b"", 0, 0)
-            if stored := self._read(raw, ttl):
+            asked_at, place = monotonic(), _Place(key, terms.tag)
+            raw, version, ttl = await session.call(b"SW.ENTRY", (key,), False, patience) or _ABSENT
+            if raw and not raw.startswith(terms.tag):
+                place = _Place(key + terms.tag.rstrip(), b"#%d " % version)
+                raw, version, ttl = await session.call(b"SW.ENTRY", (place.key,), False, patience) or _ABSENT
+            if raw.startswith(place.tag) and (stored := self._read(raw.removeprefix(place.tag), ttl)):
                 early = min(stored.cost * _random.expovariate(1), EARLIEST * terms.ttl)
-                if stored.fresh_for <= early:
-                    self._refresh_soon(key, version, refresh)
+                if stored.fresh_for <= early and terms.refreshes:
+                    self._refresh_soon(place, version, refresh)
                 return Result(stored.raw, asked_at)
-            lease, holder = await leases.acquire(session, key, version, terms.lease, patience)
+            lease, holder = await leases.acquire(session, place.key, version, terms.lease, patience)
             if lease:
-                return lease
-            await leases.wait(session, key, holder, terms.patience)
+                return place, lease
+            await leases.wait(session, place.key, holder, terms.patience)
 
     def _read(self, entry: bytes, ttl: int) -> _Stored | None:
         """What other code stored, under other terms or with another type, is a miss if it will not do."""
@@ -179,48 +198,50 @@ class Loading:
                 return _Stored(raw, fresh_for, int(cost) / 1000)
         return None
 
-    async def _compute(self, key: bytes, lease: Lease, compute: Compute, flight: _Flight | None) -> Result:
+    async def _compute(self, place: _Place, lease: Lease, compute: Compute, flight: _Flight | None) -> Result:
         terms, began, stored = self._terms, monotonic(), None
         self._leases.add(lease)
         self.session.dependents.add(self)
         try:
             raw = await compute()
             ended = monotonic()
-            entry = b"%d %d %b" % (1000 * terms.stale, 1000 * (ended - began), raw)
+            entry = b"%b%d %d %b" % (place.tag, 1000 * terms.stale, 1000 * (ended - began), raw)
             try:
                 stored = await lease.end(terms.patience, entry, self._jittered() + terms.stale)
             except Error as error:
                 self._failed(error)
-                self._keep_here(key, flight, raw)
-            return Result(raw, ended if stored else began)
+                self._keep_here(flight, raw)
+            # An invalidation revokes the lease on the key itself, and not one that is aside.
+            return Result(raw, ended if stored and flight and flight.key == place.key else began)
         finally:
             self._leases.discard(lease)
             self._leave_if_idle()
             if stored is None:
                 lease.abandon()
 
-    def _keep_here(self, key: bytes, flight: _Flight | None, raw: bytes) -> None:
+    def _keep_here(self, flight: _Flight | None, raw: bytes) -> None:
         if flight and not flight.void:
-            self._fallback.put(key, raw, monotonic() + self._jittered())
+            self._fallback.put(flight.key, raw, monotonic() + self._jittered())
 
-    def _refresh_soon(self, key: bytes, version: int, refresh: Compute) -> None:
-        if (key, version) not in self._refreshes and len(self._refreshes) < MAX_REFRESHES:
-            self._refreshes[key, version] = self.session.loop.create_task(self._refresh(key, version, refresh))
+    def _refresh_soon(self, place: _Place, version: int, refresh: Compute) -> None:
+        if (place, version) not in self._refreshes and len(self._refreshes) < MAX_REFRESHES:
+            self._refreshes[place, version] = self.session.loop.create_task(self._refresh(place, version, refresh))
             self.session.dependents.add(self)
 
-    async def _refresh(self, key: bytes, version: int, refresh: Compute) -> None:
-        """Unless it has replaced that version, it keeps its place for a moment, so that not every call tries."""
+    async def _refresh(self, place: _Place, version: int, refresh: Compute) -> None:
+        """Unless it has replaced that version, it stays listed for a moment, so that not every call tries."""
+        terms = self._terms
         try:
             try:
-                lease, _ = await leases.acquire(self.session, key, version, self._terms.lease, self._terms.patience)
+                lease, _ = await leases.acquire(self.session, place.key, version, terms.lease, terms.patience)
                 if lease:
-                    await self._compute(key, lease, refresh, None)
+                    await self._compute(place, lease, refresh, None)
                     return
             except Exception as error:
                 self._warn(error, "could not be refreshed, and serves what it had")
             await asyncio.sleep(REFRESH_PAUSE)
         finally:
-            del self._refreshes[key, version]
+            del self._refreshes[place, version]
             self._leave_if_idle()
 
     def _leave_if_idle(self) -> None:

@@ -1,0 +1,55 @@
+"""Which cached functions share their results: those of one name and, unless they were given it, the same code."""
+
+import inspect
+import linecache
+import sys
+from collections.abc import Callable
+from hashlib import sha256
+from types import CodeType
+from typing import Any
+
+from seawall.client.call_keys import full_name
+from seawall.errors import Invalid
+
+
+class FunctionNames:
+    """One fabric's. Two functions that would share a name without meaning to are refused."""
+
+    def __init__(self) -> None:
+        self._inner: dict[str, Callable[..., Any]] = {}
+
+    def of(self, function: Callable[..., Any]) -> str:
+        if not inspect.isroutine(function) or not isinstance(getattr(function, "__self__", type), type | type(sys)):
+            raise Invalid(f"{function!r} has no name that says all that its result depends on: give it one with name=")
+        name = full_name(function)
+        if (owner := getattr(function, "__self__", None)) and isinstance(owner, type):
+            name = f"{full_name(owner)}.{function.__name__}"
+        if "<" in name and _identity(self._inner.setdefault(name, function)) != _identity(function):
+            raise Invalid(f"two different functions are called {name}, and would share results: give each a name=")
+        return name
+
+
+def tag_of(function: Callable[..., Any]) -> bytes:
+    """A hash of its whole file: the same few lines do different things among different imports and helpers."""
+    function = inspect.unwrap(function)
+    if not (code := getattr(function, "__code__", None)):
+        return b""  # a builtin is the same in every application
+    source = "".join(linecache.getlines(code.co_filename, function.__globals__)) or _spelt(code)
+    return b"#%b " % sha256(source.encode(errors="surrogatepass")).hexdigest()[:16].encode()
+
+
+def _spelt(part: object) -> str:
+    """Code that has no file, in words that are the same in every process."""
+    if isinstance(part, CodeType):
+        return ascii([part.co_code, part.co_names, *map(_spelt, part.co_consts)])
+    return ascii(sorted(map(ascii, part)) if isinstance(part, frozenset) else part)
+
+
+def _identity(function: Any) -> list[int]:
+    function, parts = inspect.unwrap(function), []
+    for cell in function.__closure__ or ():
+        try:
+            parts.append(id(cell.cell_contents))
+        except ValueError:  # not yet assigned
+            parts.append(id(cell))
+    return [id(function.__code__), *parts]
