@@ -121,6 +121,7 @@ async def test_a_refused_websocket_gets_a_status_and_a_reason(server, path, opti
         await connect(server, path, **options)
     assert refused.value.response.status_code == status
     assert json.loads(refused.value.response.body)["message"]
+    assert refused.value.response.headers.get("access-control-allow-origin") == ("*" if "origin" in options else None)
 
 
 def test_sse_is_refused_when_authorize_says_no(server):

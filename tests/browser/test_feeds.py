@@ -151,7 +151,8 @@ async def test_a_page_of_another_site_reads_and_writes_only_if_it_is_allowed(pag
         await fabric.map("prices").set("kettle", 1)
         await page.goto(other_site)
         await watch(page, node, "prices")
-        await holds(page, "map.error || map.size")
+        outcome = await page.evaluate("map.ready.then(() => map.state, (error) => `${map.state}: ${error.message}`)")
+        assert outcome == "live" if allowed else outcome.startswith("closed") and "allowed_origins" in outcome
         outcomes = await page.evaluate(
             """async (node) => {
                 const works = (path, options) => fetch(node + path, options).then(({ ok }) => ok, () => false);

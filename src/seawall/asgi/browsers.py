@@ -14,6 +14,7 @@ from seawall.wire import web_events, web_requests
 from seawall.wire.names import format_position
 from seawall.wire.web_events import HEARTBEAT_EVERY, Style
 from seawall.wire.web_responses import (
+    ANY_ORIGIN,
     CLOSE_FOR_GOOD,
     CLOSE_FOR_NOW,
     NO_SNIFFING,
@@ -36,6 +37,10 @@ class Browser(ABC):
 
     def allow(self, origin: bytes) -> None:
         self._headers = [(b"access-control-allow-origin", origin), (b"access-control-allow-credentials", b"true")]
+
+    def allow_any(self) -> None:
+        """For a refusal that holds no data, so that a page of any origin can read why, and stop trying."""
+        self._headers = [ANY_ORIGIN]
 
     async def refuse(self, status: int, code: str, message: str) -> None:
         await respond(self._scope, self._send, error_response(status, code, message, NO_SNIFFING), self._headers)

@@ -91,6 +91,7 @@ class Feeds:
         origin, query = header(scope, b"origin"), web_requests.read_query(scope.get("query_string", b""))
         sent = origin, header(scope, b"host"), header(scope, b"sec-fetch-site")
         if cause := web_requests.why_foreign(*sent, self._origins):
+            browser.allow_any()
             raise Denied(cause)
         if origin.decode(errors="replace") in self._origins:
             browser.allow(origin)

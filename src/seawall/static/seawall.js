@@ -207,8 +207,7 @@ async function whyRefused(url, signal) {
   // A WebSocket sends cookies, which an application may need and a node on another origin does not allow.
   const response = await ask("include").catch(() => ask("same-origin")).catch(() => null);
   if (!response) {
-    const message = `${url.origin} cannot be reached, or does not allow pages of this origin`;
-    return { status: 0, error: failure("unavailable", message) };
+    return { status: 0, error: failure("unavailable", `${url.origin} cannot be reached`) };
   }
   const { status } = response;
   if (response.ok) return { status, error: failure("unavailable", `${url.origin} answers, but not to a WebSocket`) };

@@ -8,7 +8,7 @@ from seawall.server.settings import is_loopback
 from seawall.server.web.messages import Refused, Request
 from seawall.wire.names import shown
 from seawall.wire.web_requests import checked_origin, host_name, why_foreign
-from seawall.wire.web_responses import Headers
+from seawall.wire.web_responses import ANY_ORIGIN, Headers
 
 PREFLIGHT = [
     (b"access-control-allow-methods", b"GET, HEAD, PUT, POST, DELETE"),
@@ -33,7 +33,7 @@ class Guard:
         """Gives the headers that let an allowed page read the response."""
         origin, fetch_site = request.header(b"origin"), request.header(b"sec-fetch-site")
         if cause := why_foreign(origin, request.header(b"host"), fetch_site, self._origins):
-            raise Refused(403, "denied", cause)
+            raise Refused(403, "denied", cause, ANY_ORIGIN)  # so that the page can read why, and stop trying
         try:
             allowed = checked_origin(origin.decode(errors="replace")).encode()
         except Invalid:
