@@ -39,3 +39,12 @@ def in_django():
     settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=["127.0.0.1"])
     urlpatterns.append(path("lively", lambda request: HttpResponse("Django")))
     return Feeds(fabric, authorize=authorize, app=get_asgi_application(), path="/live")
+
+
+def with_sessions():
+    """A cookie is good while the map `sessions` has it."""
+
+    async def signed_in(scope, kind, name):
+        return await (await fabric).map("sessions").get(dict(scope["headers"]).get(b"cookie", b"").decode())
+
+    return Feeds(fabric, authorize=signed_in, recheck=0.05)

@@ -9,6 +9,8 @@ import pytest
 import websockets
 
 import seawall
+from seawall.asgi import Feeds
+from tests.asgi.calling import Call
 from tests.support.http import get
 from tests.support.processes import NodeProcess
 from tests.support.uvicorn import uvicorn
@@ -127,6 +129,32 @@ async def test_a_refused_websocket_gets_a_status_and_a_reason(server, path, opti
 def test_sse_is_refused_when_authorize_says_no(server):
     status, body = get(server.port, "/live/subscribe/news")
     assert (status, json.loads(body)["error"]) == (403, "denied")
+
+
+async def hangs():
+    await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize(
+    ("later", "error"),
+    [(lambda: False, "denied"), (lambda: "bob", "denied"), (lambda: 1 / 0, "unavailable"), (hangs, "unavailable")],
+)
+async def test_a_feed_lasts_only_while_authorize_gives_the_same_answer(fabric, monkeypatch, later, error):
+    asked, answers = [], [lambda: "ann"]
+
+    async def authorize(scope, kind, name):
+        asked.append((kind, name))
+        return await hangs() if answers[-1] is hangs else answers[-1]()
+
+    monkeypatch.setattr("seawall.asgi.permission.PATIENCE", 0.01)
+    call = Call(Feeds(fabric, authorize=authorize, recheck=0.01), "/subscribe/private")
+    await until(lambda: len(asked) > 2)
+    await fabric.topic("private").publish("still allowed")
+    await until(lambda: "still allowed" in call.text)
+    answers.append(later)
+    await asyncio.wait_for(call.task, PATIENCE)
+    assert json.loads(call.text.rpartition("data: ")[2])["error"] == error
+    assert set(asked) == {("topic", "private")}
 
 
 async def test_a_browser_resumes_where_it_was(server, fabric):

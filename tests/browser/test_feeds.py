@@ -144,6 +144,21 @@ async def test_a_wrong_ticket_ends_a_live_map_with_the_reason_unless_it_can_ask_
     assert await page.evaluate(renewing, tickets) == "live"
 
 
+async def test_a_live_map_goes_on_with_a_newer_cookie_and_closes_when_its_user_signs_out(page, node):
+    with uvicorn("tests.asgi.feeding:with_sessions", "--factory", SEAWALL_URL=node.url) as server:
+        async with seawall.connect(node.url) as fabric:
+            sessions, site = fabric.map("sessions"), f"http://127.0.0.1:{server.port}"
+            await sessions.set_many({"id=old": "ann", "id=new": "ann"})
+            await page.goto(f"{site}/seawall.js")
+            await page.evaluate("document.cookie = 'id=old'")
+            await page.evaluate(WATCH, [site, "prices", {}])
+            await page.evaluate("map.ready.then(() => document.cookie = 'id=new')")
+            await sessions.delete("id=old")
+            await holds(page, "states.join() === 'live,connecting,live'")
+            await sessions.delete("id=new")
+            await holds(page, "map.state === 'closed' && map.error.code === 'denied'")
+
+
 @pytest.mark.parametrize("allowed", [False, True])
 async def test_a_page_of_another_site_reads_and_writes_only_if_it_is_allowed(page, start_node, other_site, allowed):
     node = start_node(*(["--allowed-origins", other_site] if allowed else []))

@@ -1,11 +1,10 @@
 """`Feeds`: a node's SSE and WebSocket feeds, served by the user's own application under its own rules."""
 
 import asyncio
-import inspect
-from collections.abc import Awaitable, Callable, Iterable
-from typing import Literal
+from collections.abc import Iterable
 
 from seawall.asgi.browsers import Browser, Sse, WebSocket
+from seawall.asgi.permission import Authorize, Kind, Permission
 from seawall.asgi.responding import respond
 from seawall.asgi.stopping import Stopping
 from seawall.asgi.types import App, Receive, Scope, Send, header
@@ -16,11 +15,9 @@ from seawall.client.options import FeedOptions
 from seawall.client.relay import Relay
 from seawall.errors import Denied, Error, Invalid, Overloaded
 from seawall.wire import web_requests
+from seawall.wire.quantities import Duration, seconds
 from seawall.wire.web_requests import BROWSER
 from seawall.wire.web_responses import ANY_ORIGIN, SCRIPT, content, static
-
-Kind = Literal["topic", "map"]
-Authorize = Callable[[Scope, Kind, str], bool | str | Awaitable[bool | str | None] | None]
 
 _KINDS: dict[str, Kind] = {"subscribe": "topic", "watch": "map"}
 
@@ -31,11 +28,14 @@ class Feeds:
         fabric: Fabric,
         *,
         authorize: Authorize,
+        recheck: Duration = 60,
         allowed_origins: str | Iterable[str] = (),
         app: App | None = None,
         path: str = "",
     ) -> None:
         """`authorize(scope, kind, name)` says whether a request may read a feed; text says yes, and names the receiver.
+
+        It is asked again at least every `recheck`, and the feed ends if the answer has changed.
 
         Where there is nothing to mount it with, as in Django, it serves `path` and passes the rest on to `app`.
         """
@@ -50,7 +50,7 @@ class Feeds:
         if "*" in self._origins:
             raise Invalid("name the allowed origins: with *, any site could read feeds with your users' cookies")
         self._fabric, self._authorize, self._app, self._path = fabric, authorize, app, path.rstrip("/") + "/"
-        self._stopping = Stopping()
+        self._recheck, self._stopping = seconds(recheck, "recheck"), Stopping()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, root = scope.get("path", ""), scope.get("root_path", "").rstrip("/")
@@ -73,21 +73,26 @@ class Feeds:
             await self._feed(scope, browser, _KINDS[route], name)
 
     async def _feed(self, scope: Scope, browser: Browser, kind: Kind, name: str) -> None:
-        relay = None
+        relay, keeping, permission = None, None, Permission(self._authorize, scope, kind, name)
         try:
             try:
-                relay, credit = await self._relay(scope, browser, kind, name)
+                relay, credit = await self._relay(scope, browser, permission, kind, name)
                 reply = await relay.open()
             except Error as error:
                 await browser.fail(error)
                 return
+            keeping = asyncio.create_task(permission.keep(self._recheck, relay.end))
             with self._stopping.ends(relay):
                 await browser.carry(relay, reply, credit)
         finally:
+            if keeping:
+                keeping.cancel()
             if relay:
                 await relay.close()
 
-    async def _relay(self, scope: Scope, browser: Browser, kind: Kind, name: str) -> tuple[Relay, bool]:
+    async def _relay(
+        self, scope: Scope, browser: Browser, permission: Permission, kind: Kind, name: str
+    ) -> tuple[Relay, bool]:
         origin, query = header(scope, b"origin"), web_requests.read_query(scope.get("query_string", b""))
         sent = origin, header(scope, b"host"), header(scope, b"sec-fetch-site")
         if cause := web_requests.why_foreign(*sent, self._origins):
@@ -97,22 +102,13 @@ class Feeds:
             browser.allow(origin)
         asked = web_requests.feed_query(query, header(scope, b"last-event-id"), scope["type"] == "websocket")
         feed = checked_map_name(name) if kind == "map" else to_bytes(name, "a topic's name")
-        verdict = await self._ask(scope, kind, name)
-        if verdict is not True and not (verdict and isinstance(verdict, str)):
-            raise Denied(f"you may not read this {kind}")
+        await permission.obtain()
         if self._stopping.now:
             raise Overloaded("the server is stopping", 1)
-        label = asked.name if verdict is True else verdict
+        label = permission.user or asked.name
         limits = asked.on_slow, asked.max_lag or None, asked.max_age or None
-        durable = asked.durable and web_requests.own_durable("" if verdict is True else verdict, asked.durable)
+        durable = asked.durable and web_requests.own_durable(permission.user, asked.durable)
         options = FeedOptions(feed, kind == "map", label, BROWSER, *limits, asked.since, None, durable)
         session = (await self._fabric).session()
         assert session
         return Relay(session, options, browser.style, asked.credit), bool(asked.credit)
-
-    async def _ask(self, scope: Scope, kind: Kind, name: str) -> bool | str | None:
-        """A plain function runs on a thread, where it may use a database."""
-        authorize = self._authorize
-        is_async = inspect.iscoroutinefunction(authorize)
-        verdict = authorize(scope, kind, name) if is_async else await asyncio.to_thread(authorize, scope, kind, name)
-        return await verdict if inspect.isawaitable(verdict) else verdict

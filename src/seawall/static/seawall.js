@@ -140,7 +140,9 @@ export class LiveMap extends EventTarget {
   async #closed(link, code) {
     if (link.opened) {
       const error = link.error ?? failure("unavailable", "the connection was lost");
-      return this.#lost(error, code === CLOSE_FOR_GOOD && !this.#renews);
+      // The next connection may carry a newer ticket, or newer cookies.
+      const mayDiffer = this.#renews || (!this.#ticket && error.code === "denied");
+      return this.#lost(error, code === CLOSE_FOR_GOOD && !mayDiffer);
     }
     const { status, error } = await whyRefused(link.url, link.abort.signal);
     const passes = status < 400 || status >= 500 || status === 429 || (status === 401 && this.#renews);

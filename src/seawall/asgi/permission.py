@@ -1,0 +1,55 @@
+"""An application's word on whether one request may read one feed, asked as it opens and for as long as it lasts."""
+
+import asyncio
+import inspect
+import logging
+import random
+from collections.abc import Awaitable, Callable
+from typing import Literal
+
+from seawall.asgi.types import Scope
+from seawall.errors import Denied, Error, Unavailable
+from seawall.wire.names import shown
+
+log = logging.getLogger("seawall.feeds")
+
+PATIENCE = 10.0
+
+Kind = Literal["topic", "map"]
+Authorize = Callable[[Scope, Kind, str], bool | str | Awaitable[bool | str | None] | None]
+
+
+class Permission:
+    def __init__(self, authorize: Authorize, scope: Scope, kind: Kind, name: str) -> None:
+        self.user = ""
+        """Empty if `authorize` gave no name."""
+        self._authorize, self._scope, self._kind, self._name = authorize, scope, kind, name
+
+    async def obtain(self) -> None:
+        if (user := await self._ask()) is None:
+            raise Denied(f"you may not read this {self._kind}")
+        self.user = user
+
+    async def keep(self, every: float, end: Callable[[Error], None]) -> None:
+        """Calls `end` once the answer changes, or cannot be had."""
+        try:
+            while True:
+                await asyncio.sleep(every * random.uniform(0.5, 1))  # feeds that opened together ask apart
+                async with asyncio.timeout(PATIENCE):
+                    if await self._ask() != self.user:
+                        break
+        except Exception:
+            log.exception("authorize gave no answer, so a feed of %s is ended", shown(self._name))
+            end(Unavailable(f"it could not be checked that you may still read this {self._kind}"))
+        else:
+            end(Denied(f"you may no longer read this {self._kind}"))
+
+    async def _ask(self) -> str | None:
+        """`None` for no. A plain function runs on a thread, where it may use a database."""
+        authorize, question = self._authorize, (self._scope, self._kind, self._name)
+        is_async = inspect.iscoroutinefunction(authorize)
+        answer = authorize(*question) if is_async else await asyncio.to_thread(authorize, *question)
+        verdict = await answer if inspect.isawaitable(answer) else answer
+        if verdict is True:
+            return ""
+        return verdict if verdict and isinstance(verdict, str) else None
