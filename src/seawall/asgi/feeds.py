@@ -70,13 +70,13 @@ class Feeds:
         elif route not in _KINDS or not slash:
             await browser.refuse(404, "not_found", "the routes are subscribe/TOPIC, watch/MAP and seawall.js")
         else:
-            await self._feed(scope, browser, _KINDS[route], name)
+            await self._feed(scope, browser, Permission(self._authorize, scope, _KINDS[route], name))
 
-    async def _feed(self, scope: Scope, browser: Browser, kind: Kind, name: str) -> None:
-        relay, keeping, permission = None, None, Permission(self._authorize, scope, kind, name)
+    async def _feed(self, scope: Scope, browser: Browser, permission: Permission) -> None:
+        relay = keeping = None
         try:
             try:
-                relay, credit = await self._relay(scope, browser, permission, kind, name)
+                relay, credit = await self._relay(scope, browser, permission)
                 reply = await relay.open()
             except Error as error:
                 await browser.fail(error)
@@ -90,9 +90,8 @@ class Feeds:
             if relay:
                 await relay.close()
 
-    async def _relay(
-        self, scope: Scope, browser: Browser, permission: Permission, kind: Kind, name: str
-    ) -> tuple[Relay, bool]:
+    async def _relay(self, scope: Scope, browser: Browser, permission: Permission) -> tuple[Relay, bool]:
+        is_map, name = permission.kind == "map", permission.name
         origin, query = header(scope, b"origin"), web_requests.read_query(scope.get("query_string", b""))
         sent = origin, header(scope, b"host"), header(scope, b"sec-fetch-site")
         if cause := web_requests.why_foreign(*sent, self._origins):
@@ -101,14 +100,14 @@ class Feeds:
         if origin.decode(errors="replace") in self._origins:
             browser.allow(origin)
         asked = web_requests.feed_query(query, header(scope, b"last-event-id"), scope["type"] == "websocket")
-        feed = checked_map_name(name) if kind == "map" else to_bytes(name, "a topic's name")
+        feed = checked_map_name(name) if is_map else to_bytes(name, "a topic's name")
         await permission.obtain()
         if self._stopping.now:
             raise Overloaded("the server is stopping", 1)
         label = permission.user or asked.name
         limits = asked.on_slow, asked.max_lag or None, asked.max_age or None
         durable = asked.durable and web_requests.own_durable(permission.user, asked.durable)
-        options = FeedOptions(feed, kind == "map", label, BROWSER, *limits, asked.since, None, durable)
+        options = FeedOptions(feed, is_map, label, BROWSER, *limits, asked.since, None, durable)
         session = (await self._fabric).session()
         assert session
         return Relay(session, options, browser.style, asked.credit), bool(asked.credit)

@@ -23,11 +23,12 @@ class Permission:
     def __init__(self, authorize: Authorize, scope: Scope, kind: Kind, name: str) -> None:
         self.user = ""
         """Empty if `authorize` gave no name."""
-        self._authorize, self._scope, self._kind, self._name = authorize, scope, kind, name
+        self.kind, self.name = kind, name
+        self._authorize, self._scope = authorize, scope
 
     async def obtain(self) -> None:
         if (user := await self._ask()) is None:
-            raise Denied(f"you may not read this {self._kind}")
+            raise Denied(f"you may not read this {self.kind}")
         self.user = user
 
     async def keep(self, every: float, end: Callable[[Error], None]) -> None:
@@ -39,14 +40,14 @@ class Permission:
                     if await self._ask() != self.user:
                         break
         except Exception:
-            log.exception("authorize gave no answer, so a feed of %s is ended", shown(self._name))
-            end(Unavailable(f"it could not be checked that you may still read this {self._kind}"))
+            log.exception("authorize gave no answer, so a feed of %s is ended", shown(self.name))
+            end(Unavailable(f"it could not be checked that you may still read this {self.kind}"))
         else:
-            end(Denied(f"you may no longer read this {self._kind}"))
+            end(Denied(f"you may no longer read this {self.kind}"))
 
     async def _ask(self) -> str | None:
         """`None` for no. A plain function runs on a thread, where it may use a database."""
-        authorize, question = self._authorize, (self._scope, self._kind, self._name)
+        authorize, question = self._authorize, (self._scope, self.kind, self.name)
         is_async = inspect.iscoroutinefunction(authorize)
         answer = authorize(*question) if is_async else await asyncio.to_thread(authorize, *question)
         verdict = await answer if inspect.isawaitable(answer) else answer
