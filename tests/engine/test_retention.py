@@ -1,6 +1,11 @@
 """How long an engine keeps its logs."""
 
+import struct
+
+from seawall import Full
 from seawall.engine import contract as ops
+from seawall.engine.embedded import cursors
+from seawall.engine.valkey.partitions import Partition, partition_of
 from seawall.wire.names import parse_position
 from seawall.wire.records import Gap
 from tests.engine.driver import TOPIC
@@ -45,6 +50,77 @@ async def test_a_pin_lasts_the_spools_age_and_a_stored_cursor_its_own(open_engin
     await engine.write(ops.ClaimCursor(b"t", b"d", 50))
     await until(lambda: engine.floors[TOPIC] == 10)
     assert await engine.read(ops.ListCursors()) == []
+
+
+async def test_an_expired_cursor_keeps_its_place_in_an_idle_topic_but_no_events(open_engine):
+    engine = await open_engine(history_age=0.05)
+    claims = [ops.ClaimCursor(b"t", name, 50) for name in (b"a", b"b", b"c", b"d")]
+    *_, saved, resumed, _ = await engine.write(ops.Append(b"t", [KB, KB]), *claims)
+    await publish(engine, 3)
+    witness = await publish(engine, 1, b"witness")
+
+    async def only_the_witness_is_forgotten():
+        located, read = await engine.read(ops.Locate((ops.TOPICS, b"witness"), *witness), ops.Read(TOPIC, 4, 1))
+        return located is None and isinstance(read, Gap)
+
+    await until(only_the_witness_is_forgotten)
+    assert await engine.read(ops.ListCursors()) == []
+    assert await engine.write(ops.DropCursor(b"t", b"d"), ops.DropCursor(b"t", b"d")) == [1, 0]
+    back = await engine.write(
+        ops.ClaimCursor(b"t", b"a", 60_000),
+        ops.SaveCursor(b"t", b"b", saved.claim, 3),
+        ops.ClaimCursor(b"t", b"b", 60_000),
+        ops.ClaimCursor(b"t", b"c", 60_000, resumed.claim),
+        ops.ClaimCursor(b"t", b"d", 60_000),
+        ops.ClaimCursor(b"t", b"new", 60_000),
+    )
+    assert [cursor.number for cursor in back if cursor != 1] == [2, 3, 2, 5, 5]
+    assert await engine.read(ops.Locate(TOPIC, back[0].epoch, 2))
+    assert len(await engine.read(ops.ListCursors())) == 5
+
+
+async def test_an_expired_cursor_that_is_set_aside_outlasts_a_restart(open_embedded):
+    engine = open_embedded()
+    saved, *_ = await engine.write(*[ops.ClaimCursor(b"t", name, 0) for name in (b"a", b"b", b"c")])
+    await publish(engine, 3)
+    for _ in range(2):  # a node sets them aside as it starts
+        await engine.close()
+        engine = open_embedded(history_age=0.05)
+        await until(lambda engine=engine: engine.engine.describe()["log_bytes"] == 0)
+    assert await engine.write(ops.SaveCursor(b"t", b"a", saved.claim, 1), ops.DropCursor(b"t", b"c")) == [1, 1]
+    back = await engine.write(*[ops.ClaimCursor(b"t", name, 60_000) for name in (b"a", b"b", b"c")])
+    assert [(cursor.number, cursor.head) for cursor in back] == [(1, 3), (0, 3), (3, 3)]
+
+
+async def check_the_limit_of_three_cursors(engine, expired):
+    for name, ttl in (b"first", 1), (b"second", 20), (b"live", 60_000):
+        await engine.write(ops.ClaimCursor(b"t", name, ttl))
+    await publish(engine, 1)
+    await until(expired)
+    new, second, first = await engine.write(
+        *[ops.ClaimCursor(b"t", name, 60_000) for name in (b"new", b"second", b"first")]
+    )
+    assert (new.number, second.number) == (1, 0)
+    assert isinstance(first, Full)
+
+
+async def test_a_new_cursor_takes_the_room_of_the_first_to_expire(open_embedded, monkeypatch):
+    monkeypatch.setattr(cursors, "MAX_CURSORS", 3)
+    engine = open_embedded()
+
+    async def expired():
+        return len(await engine.read(ops.ListCursors())) == 1
+
+    await check_the_limit_of_three_cursors(engine, expired)
+
+
+async def test_on_valkey_a_new_cursor_takes_the_room_of_the_first_to_expire(valkey, open_valkey):
+    valkey.call("CONFIG", "SET", "appendonly", "yes")
+    engine = await open_valkey(valkey.url, copies=1, history_age=0.05)
+    await engine.write(ops.Follow(TOPIC))
+    prefix = Partition(partition_of(b"t"), "seawall").prefix
+    valkey.call("SETRANGE", prefix + b"state", 80, struct.pack(">d", 100_000 - 3))  # its count of cursors
+    await check_the_limit_of_three_cursors(engine, lambda: valkey.call("ZCARD", prefix + b"expired") == 2)
 
 
 async def test_at_the_cap_the_largest_log_is_trimmed_whatever_pins_it_and_no_write_is_refused(open_engine):

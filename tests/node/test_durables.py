@@ -87,6 +87,28 @@ async def test_only_an_absent_durable_receiver_expires(start_node):
         await present.ack()
 
 
+@pytest.mark.parametrize("engine", ["embedded", "valkey"])
+async def test_an_id_that_returns_after_its_expiry_is_told_what_it_lost(engine, request, start_node):
+    flags = ("--engine", request.getfixturevalue("standalone_url")) if engine == "valkey" else ()
+    node = start_node("--durable-expiry", "0.2s", "--history-age", "0.2s", *flags)
+    async with seawall.connect(node.url) as fabric:
+        topic = fabric.topic("t")
+        await (await topic.subscribe(durable="d")).close()
+        before = await topic.publish(0)
+        await topic.publish_many([1, 2])
+
+        async def trimmed():
+            async with topic.subscribe(since=before) as feed:
+                return isinstance(await feed.next(30), Loss)
+
+        await until(trimmed)
+        assert await fabric.durables() == []
+        returned, new = await topic.subscribe(durable="d"), await topic.subscribe(durable="new")
+        await topic.publish(3)
+        loss, message = await take(returned, 2)
+        assert (loss.count, message.value, await values(new, 1)) == (3, 3, [3])
+
+
 async def test_past_the_cap_a_durable_receiver_is_told_what_it_lost(start_node):
     async with seawall.connect(start_node("--log-bytes", "32KB").url) as fabric:
         await (await fabric.topic("t").subscribe(durable="d")).close()

@@ -149,7 +149,7 @@ class StoredCursor(NamedTuple):
 
 
 class ListCursors(Op):
-    """Every `StoredCursor`."""
+    """Every `StoredCursor` that has not expired."""
 
 
 # Writes
@@ -303,7 +303,8 @@ class ClaimCursor(Op):
     """Takes over a topic's stored cursor, making it at the head if need be. The `StoredCursor`, with a new claim.
 
     With `claim`, it goes on under that claim instead, or fails with `TakenOver`. A cursor keeps the events after it in
-    the log, and lasts for `ttl` after its last use.
+    the log, until it expires `ttl` after its last use. From then it keeps only its place, in a topic that goes on
+    counting, until it is used again, dropped, or its room is needed for a new one.
     """
 
     topic: bytes
@@ -322,7 +323,7 @@ class SaveCursor(Op):
 
 
 class DropCursor(Op):
-    """Whether the stored cursor was there."""
+    """Whether the stored cursor was there, expired or not."""
 
     topic: bytes
     name: bytes

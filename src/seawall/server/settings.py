@@ -189,7 +189,9 @@ class Settings:
     log_bytes: int = _setting(
         4 * GIB, _size, "SIZE", "The cap on all history and spools; never over a quarter of the free disk."
     )
-    durable_expiry: float = _setting(7 * 86400, _duration, "TIME", "How long an absent durable receiver is kept.")
+    durable_expiry: float = _setting(
+        7 * 86400, _duration, "TIME", "How long messages wait for an absent durable receiver."
+    )
     slow_after: float = _setting(1, _duration, "TIME", "A receiver this far behind is slow.")
     slow_send: float = _setting(0.5, _duration, "TIME", "So is one whose sends take this long.")
     slow_events: int = _setting(1_000_000, _whole(1, 10**15), "N", "So is one this many events behind.")

@@ -154,7 +154,8 @@ async def test_nothing_is_left_of_what_has_gone_and_other_keys_are_never_touched
     engine = await open_valkey(valkey.url, copies=1, history_age=0.05)
     await engine.write(ops.Follow(TOPIC), ops.Follow(MAP), ops.ClaimCursor(b"t", b"d", 50))
     await engine.write(ops.Append(b"t", [b"a"]), ops.Set(0, [b"m:a", b"b"], [b"1"] * 2, ttl=60_000))
-    await engine.write(ops.Clear(None))
+    await until(lambda: valkey.call("KEYS", "seawall:*:expired"))
+    await engine.write(ops.Clear(None), ops.DropCursor(b"t", b"d"))
     for log in (TOPIC, MAP):
         engine.engine.release(log)
 

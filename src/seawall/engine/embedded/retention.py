@@ -129,7 +129,7 @@ class Retention:
 
     def _unwanted(self, log: Log, now: int) -> bool:
         wanted = log.followed or log.pin is not None or now - log.used < self._history_age
-        return not wanted and self._cursors.lowest(log) is None
+        return not wanted and not self._cursors.remembers(log)
 
     def _cut(self, log: Log, to_offset: int | None) -> _Cut:
         """How far the log can be trimmed in one step: up to an offset whatever pins it, or else by its bounds."""
@@ -153,7 +153,8 @@ class Retention:
                 break
         if log.floor < floor < log.head:
             return _Cut(floor, offset, run, 0)
-        return _Cut(log.head, log.head_offset, run, max(soon, log.used + self._history_age))
+        since = log.used if now - log.used < self._history_age else now  # an idle log that stays needs few visits
+        return _Cut(log.head, log.head_offset, run, max(soon, since + self._history_age))
 
     def _apply(self, cuts: dict[Log, _Cut], gone: list[Log]) -> None:
         cuts = {log: cut for log, cut in cuts.items() if cut.floor > log.floor}

@@ -32,7 +32,8 @@ local function lowest_pin(log)
   return is_topic(log.name) and lowest or NEVER
 end
 
--- A log keeps its history, what a node pins up to the spool's age, and what a stored cursor pins.
+-- A log keeps its history, what a node pins up to the spool's age, and what a stored cursor pins. An expired cursor
+-- keeps only the log's extent, by which its number still has a meaning.
 local function visit(log)
   local age, pin, cursor = age_of(log), lowest_pin(log), lowest_cursor(log)
   if log.deleted then
@@ -52,7 +53,7 @@ local function visit(log)
     visit_at(log, now + SECOND)
   elseif log.head > log.floor then
     visit_at(log, math.max(soon, entry_at(log, log.floor + 1).stamp + age))
-  elseif log.followers > 0 or cursor < NEVER then
+  elseif log.followers > 0 or cursor < NEVER or has_expired_cursors(log) then
     visit_at(log, now + (is_topic(log.name) and age or 10 * age) + SECOND)
   elseif log.count > 0 or now - log.used < age then
     visit_at(log, math.max(soon, log.used + age))

@@ -1,27 +1,66 @@
 -- Stored cursors: a hash for each topic that has durable receivers.
+--
+-- One that has expired is set aside in another, so that trimming a busy log does not have to read it.
 
 local CURSOR, MAX_CURSORS = '>dddd', 100000 -- number, claim, TTL, and when it expires
 local TAKEN_OVER = { err = 'TAKENOVER the durable receiver was taken over by a newer subscription, or removed' }
+local EXPIRED = '>I4c0I4c0' -- a member of `expired`: the log's name and the cursor's, each after its length
+
+local function expired_member(log_name, name)
+  return pack(EXPIRED, #log_name, log_name, #name, name)
+end
 
 local function find_cursor(log_name, name)
   local cursor = call('HGET', PREFIX .. 'cursors:' .. log_name, name)
-  if cursor and select(4, unpack_struct(CURSOR, cursor)) > now then
+    or call('HGET', PREFIX .. 'expired:' .. log_name, name)
+  if cursor then
     return unpack_struct(CURSOR, cursor)
   end
 end
 
 local function delete_cursor(log_name, name)
-  cursor_count = cursor_count - call('HDEL', PREFIX .. 'cursors:' .. log_name, name)
+  local deleted = call('HDEL', PREFIX .. 'cursors:' .. log_name, name)
+  cursor_count = cursor_count - deleted
   if call('EXISTS', PREFIX .. 'cursors:' .. log_name) == 0 then
     call('SREM', PREFIX .. 'durable', log_name)
   end
+  return deleted
+end
+
+local function delete_expired(log_name, name)
+  call('ZREM', PREFIX .. 'expired', expired_member(log_name, name))
+  return call('HDEL', PREFIX .. 'expired:' .. log_name, name)
+end
+
+local function store_cursor(log, name, number, claim, ttl)
+  if call('HSET', PREFIX .. 'cursors:' .. log.name, name, pack(CURSOR, number, claim, ttl, now + ttl)) == 1 then
+    cursor_count = cursor_count + 1
+    call('SADD', PREFIX .. 'durable', log.name)
+    delete_expired(log.name, name)
+  end
+end
+
+-- Whether there is room for a new cursor, if need be that of the one that expired first.
+local function make_room()
+  if cursor_count + call('ZCARD', PREFIX .. 'expired') < MAX_CURSORS then
+    return true
+  end
+  local oldest = call('ZRANGE', PREFIX .. 'expired', 0, 0)[1]
+  if oldest then
+    delete_expired(unpack_struct(EXPIRED, oldest))
+  end
+  return oldest ~= nil
+end
+
+local function has_expired_cursors(log)
+  return call('EXISTS', PREFIX .. 'expired:' .. log.name) == 1
 end
 
 local function report_of(log, name, number, claim, expires)
   return { log.name, name, format('%x.%x', log.birth, era), number, log.head + log.count, claim, expires }
 end
 
--- The number after which stored cursors keep the log's events. Those that have expired are deleted.
+-- The number after which stored cursors keep the log's events. Those that have expired are set aside.
 local function lowest_cursor(log)
   local lowest, cursors = NEVER, cursor_count > 0 and call('HGETALL', PREFIX .. 'cursors:' .. log.name) or {}
   for i = 1, #cursors, 2 do
@@ -30,6 +69,8 @@ local function lowest_cursor(log)
       lowest = math.min(lowest, number)
     else
       delete_cursor(log.name, cursors[i])
+      call('HSET', PREFIX .. 'expired:' .. log.name, cursors[i], cursors[i + 1])
+      call('ZADD', PREFIX .. 'expired', expires, expired_member(log.name, cursors[i]))
     end
   end
   return lowest
@@ -40,14 +81,12 @@ function steps.claim(at)
   local number, claim = find_cursor(ARGV[at], name)
   if wanted > 0 and wanted ~= claim then
     return TAKEN_OVER
-  elseif not claim and cursor_count >= MAX_CURSORS then
+  elseif not claim and not make_room() then
     return { err = 'FULL the topic shares a partition with 100,000 durable receivers: remove some' }
   end
   local log = ensure_log(ARGV[at])
   number, claim = number or log.head + log.count, wanted > 0 and wanted or next_stamp()
-  local cursor = pack(CURSOR, number, claim, ttl, now + ttl)
-  cursor_count = cursor_count + call('HSET', PREFIX .. 'cursors:' .. log.name, name, cursor)
-  call('SADD', PREFIX .. 'durable', log.name)
+  store_cursor(log, name, number, claim, ttl)
   return report_of(log, name, number, claim, now + ttl)
 end
 
@@ -57,15 +96,12 @@ function steps.save(at)
   if not log or claim ~= tonumber(ARGV[at + 2]) then
     return TAKEN_OVER
   end
-  number = math.min(tonumber(ARGV[at + 3]) or number, log.head + log.count)
-  call('HSET', PREFIX .. 'cursors:' .. log.name, name, pack(CURSOR, number, claim, ttl, now + ttl))
+  store_cursor(log, name, math.min(tonumber(ARGV[at + 3]) or number, log.head + log.count), claim, ttl)
   return 1
 end
 
 function steps.drop(at)
-  local was_there = find_cursor(ARGV[at], ARGV[at + 1])
-  delete_cursor(ARGV[at], ARGV[at + 1])
-  return was_there and 1 or 0
+  return delete_cursor(ARGV[at], ARGV[at + 1]) + delete_expired(ARGV[at], ARGV[at + 1])
 end
 
 function steps.cursors()
