@@ -72,7 +72,7 @@ def embedded(folder, **bounds):
     return Driver(EmbeddedEngine(folder, Bounds(**ROOMY | bounds)))
 
 
-async def on_valkey(url, copies=None, **bounds):
-    engine = ValkeyEngine(address.parse(url), Bounds(**ROOMY | bounds), 1 << 26)
-    await engine.open(copies)
+async def on_valkey(url, **asked):
+    engine = ValkeyEngine(address.parse(url), 1 << 26)
+    await engine.open(asked)
     return Driver(engine)

@@ -84,3 +84,10 @@ def test_a_dump_moves_the_maps_to_valkey_and_back_and_copies_can_be_changed(star
     assert b"would need 4 copies" in run("cluster", "copies", cluster_url, 4).stderr
     assert run("cluster", "copies", cluster_url, 3).stdout == run("cluster", "copies", cluster_url).stdout == b"3\n"
     wait_until(lambda: info(on_valkey.port, "copies") == 3)
+
+
+def test_a_fabric_stores_its_first_nodes_bounds_until_they_are_changed(start_node, standalone_url):
+    node = start_node("--engine", standalone_url, "--history-age", "7d")
+    shown = run("cluster", "bounds", standalone_url, "--log-bytes", "8MB").stdout
+    assert shown == b'history_age = "7d"\nhistory_bytes = "256MB"\nspool_age = "1h"\nlog_bytes = "8MB"\n'
+    wait_until(lambda: info(node.port, "log_cap") == 8 << 20)

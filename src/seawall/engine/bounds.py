@@ -1,13 +1,16 @@
-"""How much an engine may hold."""
+"""How much an engine may hold. Sizes are in bytes and ages in seconds. The node's settings describe each."""
 
 from msgspec import Struct
 
+from seawall.wire.limits import MIB
 
-class Bounds(Struct, frozen=True, kw_only=True):
-    """Sizes are in bytes and ages in seconds. The node's settings describe each."""
 
+class LogBounds(Struct, frozen=True, kw_only=True):
+    log_bytes: int = 4096 * MIB
+    history_bytes: int = 256 * MIB
+    history_age: float = 3600
+    spool_age: float = 3600
+
+
+class Bounds(LogBounds, frozen=True, kw_only=True):
     max_memory: int
-    log_bytes: int
-    history_bytes: int
-    history_age: float
-    spool_age: float

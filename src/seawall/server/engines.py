@@ -3,8 +3,9 @@
 import contextlib
 import os
 from pathlib import Path
+from typing import Any
 
-from seawall.engine.bounds import Bounds
+from seawall.engine.bounds import Bounds, LogBounds
 from seawall.engine.contract import Engine
 from seawall.engine.embedded import EmbeddedEngine
 from seawall.server.settings import Settings
@@ -15,19 +16,18 @@ async def open_engine(settings: Settings) -> Engine:
         return EmbeddedEngine(settings.data, bounds_of(settings))
     from seawall.engine.valkey.engine import ValkeyEngine  # a node on the embedded engine is spared its memory
 
-    engine = ValkeyEngine(settings.valkey, bounds_of(settings), settings.feed_memory)
-    await engine.open(settings.copies)
+    engine = ValkeyEngine(settings.valkey, settings.feed_memory)
+    await engine.open(_given(settings, "copies", *LogBounds.__struct_fields__))
     return engine
 
 
 def bounds_of(settings: Settings) -> Bounds:
-    return Bounds(
-        max_memory=settings.max_memory or _memory_available() // 2,
-        log_bytes=settings.log_bytes,
-        history_bytes=settings.history_bytes,
-        history_age=settings.history_age,
-        spool_age=settings.spool_age,
-    )
+    max_memory = settings.max_memory or _memory_available() // 2
+    return Bounds(max_memory=max_memory, **_given(settings, *LogBounds.__struct_fields__))
+
+
+def _given(settings: Settings, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(settings, name)) is not None}
 
 
 def _memory_available() -> int:

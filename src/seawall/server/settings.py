@@ -25,7 +25,6 @@ from seawall.wire.names import shown
 from seawall.wire.quantities import parse_duration, parse_size
 from seawall.wire.web_requests import checked_origin
 
-GIB = 1024 * MIB
 Parser = Callable[[str], Any]
 _ROUTERS_GROUPS = ipaddress.IPv4Network("224.0.0.0/23")
 
@@ -183,11 +182,15 @@ class Settings:
         None, _size, "SIZE", "Memory for maps and topic names, past which writes are refused; by default half of all."
     )
     feed_memory: int = _setting(64 * MIB, _size, "SIZE", "The memory budget that all feeds share.")
-    history_age: float = _setting(3600, _duration, "TIME", "How long a topic keeps messages, and is kept when idle.")
-    history_bytes: int = _setting(256 * MIB, _size, "SIZE", "The most history that one topic keeps.")
-    spool_age: float = _setting(3600, _duration, "TIME", "How long events are kept for a receiver that lags.")
-    log_bytes: int = _setting(
-        4 * GIB, _size, "SIZE", "The cap on all history and spools; never over a quarter of the free disk."
+    history_age: float | None = _setting(
+        None, _duration, "TIME", "How long a topic keeps messages, and is kept when idle; by default 1h."
+    )
+    history_bytes: int | None = _setting(None, _size, "SIZE", "The most history that a topic keeps; by default 256MB.")
+    spool_age: float | None = _setting(
+        None, _duration, "TIME", "How long events are kept for a receiver that lags; by default 1h."
+    )
+    log_bytes: int | None = _setting(
+        None, _size, "SIZE", "The cap on all history and spools; by default 4GB, and at most a quarter of the room."
     )
     durable_expiry: float = _setting(
         7 * 86400, _duration, "TIME", "How long messages wait for an absent durable receiver."

@@ -10,7 +10,7 @@ import trustme
 
 from seawall import Denied, Full, Invalid, OutcomeUnknown, Overloaded, StorageError, Unavailable
 from seawall.engine import contract as ops
-from seawall.engine.valkey import address, charter
+from seawall.engine.valkey import address, membership
 from seawall.engine.valkey.partitions import Partition, partition_of
 from seawall.wire.names import parse_position
 from tests.engine.driver import TOPIC
@@ -85,7 +85,7 @@ async def test_copies_are_stored_with_the_fabric_and_changed_for_all_nodes(valke
     second = await open_valkey(valkey.url)
     refusal = await second.write(ops.Set(0, [b"k"], [b"v"]), timeout=0.6)
     assert isinstance(refusal, Unavailable | OutcomeUnknown) and "too few copies: a write needs 2" in str(refusal)
-    assert await charter.amend(address.parse(valkey.url), 1) == 1
+    assert (await membership.amend(address.parse(valkey.url), {"copies": 1})).copies == 1
     assert [await engine.write(ops.Increment(0, b"n", 1)) for engine in (first, second)] == [1, 2]
 
 

@@ -126,7 +126,7 @@ async def test_keys_expire_for_followers_when_the_node_that_wrote_them_has_gone(
 
 
 async def test_a_node_that_falls_behind_the_log_is_told_so(open_valkey, cluster_url, no_announcements, monkeypatch):
-    reader, writer = await open_valkey(cluster_url), await open_valkey(cluster_url, log_bytes=4096)
+    reader, writer = await open_valkey(cluster_url, log_bytes=4096), await open_valkey(cluster_url)
     await reader.write(ops.Follow(TOPIC))
     with monkeypatch.context() as deaf:
         deaf.setattr("seawall.engine.valkey.repair.Repair._pump", lambda self, partition: None)

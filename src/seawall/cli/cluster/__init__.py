@@ -3,11 +3,12 @@
 import typer
 
 from seawall.cli.cluster.balance import add_host, balance, drain
+from seawall.cli.cluster.bounds import bounds
 from seawall.cli.cluster.copies import copies
 from seawall.cli.cluster.plan import plan
 from seawall.cli.cluster.status import status
 from seawall.cli.cluster.up import up
 
 cluster = typer.Typer(help="Run a Valkey Cluster, the engine for more than one node, and keep it safe and even.")
-for command in (plan, up, status, balance, add_host, drain, copies):
+for command in (plan, up, status, balance, add_host, drain, copies, bounds):
     cluster.command()(command)

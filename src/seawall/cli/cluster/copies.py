@@ -7,7 +7,7 @@ import typer
 import uvloop
 
 from seawall.cli.cluster import options
-from seawall.engine.valkey import address, charter
+from seawall.engine.valkey import address, membership
 
 
 def copies(
@@ -17,7 +17,7 @@ def copies(
     ] = None,
 ) -> None:
     """Show or change how many servers must have each of a fabric's writes. Its nodes follow within seconds."""
-    stored = uvloop.run(charter.amend(address.parse(url), count))
+    stored = uvloop.run(membership.amend(address.parse(url), {"copies": count} if count else {}))
     if count == 1:
-        print(f"With one copy, {charter.ONE_COPY}", file=sys.stderr)
-    print(stored)
+        print(f"With one copy, {membership.ONE_COPY}", file=sys.stderr)
+    print(stored.copies)

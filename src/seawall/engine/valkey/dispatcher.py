@@ -12,8 +12,8 @@ from typing import Any
 
 from hiredis import ReplyError
 
-from seawall.engine.bounds import Bounds
 from seawall.engine.valkey.address import Address
+from seawall.engine.valkey.charter import Charter
 from seawall.engine.valkey.connection import Argument
 from seawall.engine.valkey.jobs import PENDING, Call, Group, Job, read_trailer
 from seawall.engine.valkey.partitions import PARTITIONS, Partition, Queue
@@ -43,24 +43,28 @@ _NO_ROOM = "NOROOM for the reply"
 
 
 class Dispatcher:
-    def __init__(self, address: Address, bounds: Bounds, node: bytes, now: Callable[[], int]) -> None:
+    def __init__(self, address: Address, node: bytes, now: Callable[[], int]) -> None:
         self.partitions = [Partition(index, address.prefix) for index in range(PARTITIONS)]
         self.routes = Routes(self, address)
         self.spreading = Spreading(self, address)
         self.now = now
-        self.copies = 1
         self.started = False
         self.unfit = ""
         """Why no data may be written, if Valkey is set up so as to lose it."""
         self.jobs: dict[Job, None] = {}
         self.on_news: Callable[[News], None] = lambda news: None
         self.on_lost: Callable[[Partition], None] = lambda partition: None
-        ages = round(bounds.history_age * 1e6), round(bounds.spool_age * 1e6)
-        self._header_end = Struct(">ddd").pack(bounds.history_bytes, *ages) + node
+        self._node = node
         self._queued = 0
         self._behind: dict[Partition, float] = {}  # for how long the first in its queues has waited
         self._troubled_at: dict[Partition, float] = {}
         self._timer = asyncio.get_running_loop().call_later(TICK, self._tick)
+        self.adopt(Charter(copies=1))  # until the fabric's own is read, which touches no log
+
+    def adopt(self, charter: Charter) -> None:
+        self.charter, self.copies = charter, charter.copies
+        ages = round(charter.history_age * 1e6), round(charter.spool_age * 1e6)
+        self._header_end = Struct(">ddd").pack(charter.history_bytes, *ages) + self._node
 
     def submit(self, job: Job) -> None:
         """`job.done` is called later, never from here."""

@@ -5,13 +5,13 @@ import contextlib
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from time import monotonic
+from typing import Any
 
 from seawall.engine import contract as ops
-from seawall.engine.bounds import Bounds
 from seawall.engine.clock import Clock
-from seawall.engine.valkey import charter
+from seawall.engine.valkey import membership
 from seawall.engine.valkey.address import Address
 from seawall.engine.valkey.batches import Batch
 from seawall.engine.valkey.channels import Channels
@@ -32,16 +32,16 @@ _TICKS_PER_TIDY = 20
 
 
 class ValkeyEngine:
-    def __init__(self, address: Address, bounds: Bounds, ring_bytes: int) -> None:
+    def __init__(self, address: Address, ring_bytes: int) -> None:
         """`ring_bytes` bounds the changes held for watchers that lag. `open` must be awaited before `start`."""
         self.node = secrets.token_hex(4)
         self._clock = Clock()
         self.now = self._clock.now
-        self._dispatcher = dispatcher = Dispatcher(address, bounds, self.node.encode(), self.now)
+        self._dispatcher = dispatcher = Dispatcher(address, self.node.encode(), self.now)
         self._shards = dispatcher.routes.shards
         self._channels = Channels(dispatcher.routes, dispatcher.partitions, address.db, self._may_have_missed)
         self._following = following = Following(dispatcher, self._channels, ring_bytes)
-        self._upkeep = Upkeep(dispatcher, following, bounds)
+        self._upkeep = Upkeep(dispatcher, following)
         self._planners = MapPlans(dispatcher).planners | LogPlans(dispatcher, following, self._upkeep).planners
         self.pin, self.release = following.pin, following.release
         self.heard_until = self._upkeep.heard_until
@@ -50,14 +50,10 @@ class ValkeyEngine:
         self._charter_keeper: asyncio.Task[None] | None = None
         dispatcher.on_lost = self._lost
 
-    @property
-    def copies(self) -> int:
-        return self._dispatcher.copies
-
-    async def open(self, copies: int | None = None) -> None:
-        """Joins the fabric, or makes it. `copies` must be what the fabric has stored."""
+    async def open(self, asked: Mapping[str, Any]) -> None:
+        """Joins the fabric, or makes it. `asked` has the charter's fields that the node's settings give."""
         try:
-            await charter.join(self._dispatcher, copies)
+            await membership.join(self._dispatcher, asked)
         except BaseException:
             self._stop()
             raise
@@ -69,16 +65,15 @@ class ValkeyEngine:
             for name in (b"nodes", b"node:" + self.node.encode()):
                 self._channels.subscribe(partition, name, listener.told)
         self._upkeep.tick()
-        self._charter_keeper = asyncio.create_task(charter.follow(self._dispatcher))
-        if self.copies == 1:
-            log.warning("this fabric keeps one copy, so %s", charter.ONE_COPY)
+        self._charter_keeper = asyncio.create_task(membership.follow(self._dispatcher))
+        membership.warn_of_risks(self._dispatcher)
 
     def describe(self) -> dict[str, int | str]:
         shards = self._shards.values()
         return {
             "engine": "valkey",
             "node": self.node,
-            "copies": self.copies,
+            "copies": self._dispatcher.copies,
             "shards": len(shards),
             "shards_in_trouble": sum(bool(shard.trouble) for shard in shards),
             "used_memory": sum(int(shard.info.get("used_memory", 0)) for shard in shards),
@@ -150,7 +145,8 @@ class ValkeyEngine:
         self._clock.follow_wall_clock()
         self._channels.tick()
         if self._dispatcher.started:
-            unfit = next(filter(None, (charter.unfit(shard, self.copies) for shard in self._shards.values())), "")
+            causes = (membership.unfit(shard, self._dispatcher.copies) for shard in self._shards.values())
+            unfit = next(filter(None, causes), "")
             if unfit and not self._dispatcher.unfit:
                 log.error("writes are refused: %s", unfit)
             self._dispatcher.unfit = unfit

@@ -16,7 +16,7 @@ def _lua(*names: str) -> str:
 
 def _script(flags: str, writes: bool, full: bool) -> Script:
     # Lua makes each function anew on each run, so the rare steps are defined only when one is asked for.
-    rare = _lua("scans", "reading", "followers", "cursors", "chores", "limits", "leases")
+    rare = _lua("scans", "reading", "followers", "cursors", "chores", "limits", "leases", "charter")
     source = (
         f"#!lua {flags}\nlocal WRITES, FULL = {str(writes).lower()}, {str(full).lower()}\n"
         + _lua("call", "logs", "maps", "receipts")

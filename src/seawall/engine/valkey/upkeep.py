@@ -8,7 +8,6 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from seawall.engine.bounds import Bounds
 from seawall.engine.valkey.connection import Argument
 from seawall.engine.valkey.dispatcher import TICK, Dispatcher
 from seawall.engine.valkey.entries import Report
@@ -108,9 +107,9 @@ class Keeper:
 
 
 class Upkeep:
-    def __init__(self, dispatcher: Dispatcher, following: Following, bounds: Bounds) -> None:
+    def __init__(self, dispatcher: Dispatcher, following: Following) -> None:
         self.keepers = [Keeper(dispatcher, following, partition) for partition in dispatcher.partitions]
-        self._shards, self._log_bytes = dispatcher.routes.shards, bounds.log_bytes
+        self._dispatcher = dispatcher
         self._hurried_until = self._heard_at = 0.0
         self._heard = 0
 
@@ -133,7 +132,7 @@ class Upkeep:
             self._poll_every(POLL_EVERY)
         for keeper in self.keepers:
             keeper.tick(now)
-        for shard in self._shards.values():
+        for shard in self._dispatcher.routes.shards.values():
             keepers = [keeper for keeper in self.keepers if keeper.partition.shard is shard]
             cap, total = self.cap(shard), sum(keeper.partition.log_bytes for keeper in keepers)
             if cap and total > cap:
@@ -145,10 +144,11 @@ class Upkeep:
 
     def cap(self, shard: Shard) -> int:
         """On the shard's history and spools, well below its room so that they never cost a write. 0 if not known."""
+        log_bytes = self._dispatcher.charter.log_bytes
         if most := int(shard.info.get("maxmemory", 0)):
-            return min(self._log_bytes, most // 4, max((most - shard.other_memory) // 2, most // 64))
+            return min(log_bytes, most // 4, max((most - shard.other_memory) // 2, most // 64))
         room = int(shard.info.get("total_system_memory", 0)) // 4
-        return min(self._log_bytes, room // 4 or self._log_bytes) if shard.info else 0
+        return min(log_bytes, room // 4 or log_bytes) if shard.info else 0
 
     @staticmethod
     def _shrink(keepers: list[Keeper], excess: int) -> None:

@@ -98,11 +98,3 @@ function steps.poll(at)
   end
   return found
 end
-
--- What is stored of the fabric itself. A value given is stored if there is none, or if the next argument is 1.
-function steps.fabric(at, stop)
-  if at < stop then
-    call(ARGV[at + 1] == '1' and 'SET' or 'SETNX', PREFIX .. 'fabric', ARGV[at])
-  end
-  return call('GET', PREFIX .. 'fabric')
-end

@@ -1,0 +1,141 @@
+"""Keeps a node to its fabric's charter: joins under it, follows its changes, and amends it."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import secrets
+from collections.abc import Mapping
+from time import monotonic
+from typing import Any
+
+from msgspec.structs import replace
+
+from seawall.engine.clock import Clock
+from seawall.engine.valkey.address import Address
+from seawall.engine.valkey.charter import Charter, decode, encode, written
+from seawall.engine.valkey.dispatcher import Dispatcher
+from seawall.engine.valkey.jobs import Job
+from seawall.engine.valkey.shard import Shard
+from seawall.errors import Error, Invalid, Unavailable
+
+log = logging.getLogger("seawall.engine")
+
+START_SECONDS = 5.0
+FOLLOW_EVERY = 1.0
+
+ONE_COPY = (
+    "a crash of Valkey's machine can lose the last second or two of acknowledged writes, a failover those that the "
+    "replica lacked, and a lost disk all of them"
+)
+
+
+async def join(dispatcher: Dispatcher, asked: Mapping[str, Any]) -> None:
+    """Connects, and takes up the fabric's charter, or stores the first. It must agree with the settings asked for."""
+    if not (stored := await _connect(dispatcher)):
+        first = Charter(**asked)
+        _check_shards(dispatcher, first.copies, count_replicas=True)
+        stored = await _swap(dispatcher, b"", first)
+    charter = decode(stored)
+    _check_shards(dispatcher, charter.copies, count_replicas=False)
+    for name, value in asked.items():
+        if value != getattr(charter, name):
+            flag, wanted = "--" + name.replace("_", "-"), written(name, value)
+            command = f"copies URL {wanted}" if name == "copies" else f"bounds URL {flag} {wanted}"
+            raise Invalid(
+                f"the fabric has {name} = {written(name, getattr(charter, name))} stored, not {wanted}: "
+                f"leave out {flag}, or change it for all nodes with `seawall cluster {command}`"
+            )
+    dispatcher.adopt(charter)
+    for partition in dispatcher.partitions:
+        partition.confirmed = partition.era = 0  # so far, nothing has waited for a replica
+
+
+async def follow(dispatcher: Dispatcher) -> None:
+    """Takes up changes to the charter for as long as the node runs, and stores it again if Valkey has lost it."""
+    while True:
+        await asyncio.sleep(FOLLOW_EVERY)
+        with contextlib.suppress(Error):
+            old = dispatcher.charter
+            new = decode(await _read(dispatcher, math.inf) or await _swap(dispatcher, b"", old))
+            for name in Charter.__struct_fields__:
+                if (now := getattr(new, name)) != (before := getattr(old, name)):
+                    log.warning(
+                        "the fabric now has %s = %s, where it had %s", name, written(name, now), written(name, before)
+                    )
+            dispatcher.adopt(new)
+
+
+async def amend(address: Address, changes: Mapping[str, Any]) -> Charter:
+    """Returns the charter that is stored afterwards."""
+    dispatcher = Dispatcher(address, secrets.token_hex(4).encode(), Clock().now)
+    try:
+        if not (stored := await _connect(dispatcher)):
+            raise Invalid(f"Valkey at {address} has no fabric with the prefix {address.prefix}: start a node first")
+        while changes:
+            old = decode(stored)
+            new = replace(old, **changes)
+            _check_shards(dispatcher, new.copies, count_replicas=new.copies > old.copies)
+            dispatcher.adopt(new)
+            if (stored := await _swap(dispatcher, stored, new)) == encode(new):
+                break
+        return decode(stored)
+    finally:
+        dispatcher.close()
+
+
+def unfit(shard: Shard, copies: int) -> str:
+    """Why the shard, as it is set up, could lose data in silence."""
+    if (policy := shard.info.get("maxmemory_policy", "noeviction")) != "noeviction":
+        return f"Valkey at {shard.endpoint} may evict data, with its maxmemory-policy of {policy}: set it to noeviction"
+    if copies == 1 and shard.info.get("aof_enabled") == "0":
+        return f"Valkey at {shard.endpoint} has the only copy, and a restart would lose it: set appendonly to yes"
+    return ""
+
+
+def warn_of_risks(dispatcher: Dispatcher) -> None:
+    """Those that an operator may have chosen, or met in a way that a node cannot see."""
+    if dispatcher.copies == 1:
+        log.warning("this fabric keeps one copy, so %s", ONE_COPY)
+    if bare := [str(at) for at, shard in dispatcher.routes.shards.items() if shard.info.get("aof_enabled") == "0"]:
+        log.warning(
+            "appendonly is off on Valkey at %s. A primary that restarts before a replica has replaced it wipes its "
+            "replicas: set appendonly to yes, or keep a failed one down",
+            ", ".join(bare),
+        )
+
+
+def _check_shards(dispatcher: Dispatcher, copies: int, count_replicas: bool) -> None:
+    for shard in dispatcher.routes.shards.values():
+        if cause := unfit(shard, copies):
+            raise Invalid(cause)
+        if count_replicas and not shard.info:
+            raise Unavailable(shard.trouble)
+        if count_replicas and (servers := int(shard.info["connected_slaves"]) + 1) < copies:
+            if servers > 1:
+                raise Invalid(f"a write would need {copies} copies, and the shard at {shard.endpoint} has {servers}")
+            raise Invalid(
+                f"Valkey at {shard.endpoint} has no replica, and a write needs {copies} copies. Add replicas, or turn "
+                f"on appendonly and pass --copies 1. With one copy, {ONE_COPY}"
+            )
+
+
+async def _connect(dispatcher: Dispatcher) -> bytes | None:
+    await dispatcher.routes.open()
+    await asyncio.gather(*[shard.tried.wait() for shard in dispatcher.routes.shards.values()])
+    return await _read(dispatcher, START_SECONDS)
+
+
+async def _read(dispatcher: Dispatcher, timeout: float) -> bytes | None:
+    job = Job(False, monotonic() + timeout)
+    job.read(dispatcher.partitions[0], b"charter", ())
+    stored: bytes | None = (await dispatcher.run(job))[0]
+    return stored
+
+
+async def _swap(dispatcher: Dispatcher, expected: bytes, charter: Charter) -> bytes:
+    """Returns what is stored afterwards, which is somebody else's if that came first."""
+    job = Job(True, monotonic() + START_SECONDS)
+    job.write(dispatcher.partitions[0], b"charter", (expected, encode(charter)))
+    stored: bytes = (await dispatcher.run(job))[0]
+    return stored
