@@ -5,6 +5,7 @@ import pytest
 import seawall
 from seawall import Invalid, Loss, TakenOver
 from tests.support.proxy import Proxy
+from tests.support.raw import info
 from tests.support.waiting import take, until
 
 
@@ -94,15 +95,12 @@ async def test_an_id_that_returns_after_its_expiry_is_told_what_it_lost(engine, 
     async with seawall.connect(node.url) as fabric:
         topic = fabric.topic("t")
         await (await topic.subscribe(durable="d")).close()
-        before = await topic.publish(0)
-        await topic.publish_many([1, 2])
+        await topic.publish_many([0, 1, 2])
 
-        async def trimmed():
-            async with topic.subscribe(since=before) as feed:
-                return isinstance(await feed.next(30), Loss)
+        async def expired_and_trimmed():
+            return not await fabric.durables() and info(node.port, "log_bytes") == 0
 
-        await until(trimmed)
-        assert await fabric.durables() == []
+        await until(expired_and_trimmed)
         returned, new = await topic.subscribe(durable="d"), await topic.subscribe(durable="new")
         await topic.publish(3)
         loss, message = await take(returned, 2)
