@@ -9,7 +9,7 @@ import heapq
 from collections.abc import Callable
 from typing import NamedTuple
 
-from seawall.engine.bounds import Bounds
+from seawall.engine.bounds import LogBounds
 from seawall.engine.clock import Clock
 from seawall.engine.embedded.checksums import RECORD_INTACT, checksum
 from seawall.engine.embedded.cursors import Cursors
@@ -34,7 +34,13 @@ class _Cut(NamedTuple):
 
 class Retention:
     def __init__(
-        self, store: Store, clock: Clock, logs: Logs, cursors: Cursors, bounds: Bounds, on_trim: Callable[[Log], None]
+        self,
+        store: Store,
+        clock: Clock,
+        logs: Logs,
+        cursors: Cursors,
+        bounds: LogBounds,
+        on_trim: Callable[[Log], None],
     ) -> None:
         self.total = 0
         self.cap = self._log_bytes = bounds.log_bytes
@@ -51,7 +57,7 @@ class Retention:
         now = self._clock.now()
         for log in logs:
             self.grew(log, log.size)
-            if self._logs.by_key.get(log.key) is log:
+            if self._alive(log):
                 heapq.heappush(self._visits, (now, log.id, log))
             else:
                 self.drop(log)
@@ -97,14 +103,18 @@ class Retention:
             cut = self._cut(log, log.head_offset)
             self._apply({log: cut}, [log] if cut.floor == log.head else [])
             return True
-        for log in [log for log, due in self._oversized.items() if due <= now][:1]:
-            cut = self._cut(log, None)
-            self._apply({log: cut}, [])
-            del self._oversized[log]
-            if log.size > self._history_bytes:
-                self._oversized[log] = cut.again and now + _SECOND
-            return True
+        for log, due in self._oversized.items():
+            if due <= now:
+                self._trim_oversized(log, now)
+                return True
         return self._visit(now)
+
+    def _trim_oversized(self, log: Log, now: int) -> None:
+        cut = self._cut(log, None)
+        self._apply({log: cut}, [])
+        del self._oversized[log]
+        if log.size > self._history_bytes:
+            self._oversized[log] = cut.again and now + _SECOND
 
     def _visit(self, now: int) -> bool:
         cuts: dict[Log, _Cut] = {}

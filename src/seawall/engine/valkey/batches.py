@@ -61,8 +61,9 @@ class Batch:
         self._job.late = None
         waits: dict[int, asyncio.Future[Any]] = {}
         for index, (plan, start, stop) in enumerate(self._plans):
-            staged = type(plan) is Stages and plan.wait and not _failure(replies[start:stop], False) and plan.wait
-            if staged and (wait := staged(replies[start:stop])):
+            if type(plan) is not Stages or not plan.wait or _failure(replies[start:stop]):
+                continue
+            if wait := plan.wait(replies[start:stop]):
                 waits[index] = asyncio.ensure_future(wait)
         if waits:
             _waiting.add(task := asyncio.create_task(self._finish_after(waits, replies)))
@@ -85,15 +86,15 @@ class Batch:
     def _result(self, plan: Plan | Error, replies: list[Any]) -> Any:
         if isinstance(plan, Error):
             return plan
-        if type(plan) is Stages:
-            if not (error := _failure(replies, False)):
+        if isinstance(plan, Stages):
+            if not (error := _failure(replies)):
                 return plan.result(replies)
             if plan.failed:
                 plan.failed()
             return Unavailable(_cause(error)) if isinstance(error, OutcomeUnknown) else error
         if len(replies) == 1 and not isinstance(replies[0], Error):
-            return plan(replies)  # type: ignore[operator]
-        return _failure(replies, type(plan) is Changes) or plan(replies)  # type: ignore[operator]
+            return plan(replies)
+        return _failure(replies, type(plan) is Changes) or plan(replies)
 
     def _held_up(self) -> None:
         """One shard's trouble must not hold back what the others have answered."""
@@ -120,7 +121,7 @@ class Changes:
         return self._result(replies)
 
 
-def _failure(replies: list[Any], changes: bool) -> Error | None:
+def _failure(replies: list[Any], changes: bool = False) -> Error | None:
     errors = [reply for reply in replies if isinstance(reply, Error)]
     if unknown := [error for error in errors if isinstance(error, OutcomeUnknown)]:
         return unknown[0]

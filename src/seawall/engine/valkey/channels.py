@@ -58,10 +58,10 @@ class Channels:
 
     def _serve(self, partition: Partition, connection: Connection | None) -> None:
         self._served_by.pop(partition, None)
-        if connection and (channels := list(self._wanted[partition])):
-            self._last_joined.add(channels[-1])
-            connection.send([pack((b"SSUBSCRIBE", *channels))])
         if connection:
+            if channels := list(self._wanted[partition]):
+                self._last_joined.add(channels[-1])
+                connection.send([pack((b"SSUBSCRIBE", *channels))])
             self._served_by[partition] = connection
 
     def _channel(self, partition: Partition, name: bytes) -> bytes:

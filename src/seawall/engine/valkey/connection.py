@@ -128,8 +128,8 @@ async def connect(address: Address, endpoint: Endpoint) -> Connection:
     except ConnectionRefusedError as error:
         raise NobodyThere(f"cannot connect to Valkey at {endpoint}: {os.strerror(error.errno or 0)}") from None
     except OSError as error:
-        cause = str(error)
-        raise Unavailable(f"cannot connect to Valkey at {endpoint}: {cause or 'it closed the connection'}") from None
+        cause = str(error) or "it closed the connection"
+        raise Unavailable(f"cannot connect to Valkey at {endpoint}: {cause}") from None
     login = () if address.password is None else ("AUTH", address.user, address.password)
     try:
         await connection.call("HELLO", 3, *login, "SETNAME", "seawall")

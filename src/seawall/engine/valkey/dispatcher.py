@@ -39,7 +39,7 @@ News = list[tuple[Partition, int, list[Any]]]
 """For each partition, the era and the log entries of a confirmed call."""
 
 _header = Struct(">ddddd").pack
-_NO_ROOM = "NOROOM for the reply"
+_NO_ROOM, _NO_MEMORY = "NOROOM for the reply", "FULL of data"
 
 
 class Dispatcher:
@@ -262,7 +262,7 @@ class Dispatcher:
                     log.exception("an acknowledgement failed")  # the other jobs still get theirs
 
     def _error(self, group: Group, reply: ReplyError) -> Error:
-        if (text := str(reply)) == "FULL of data":
+        if (text := str(reply)) == _NO_MEMORY:
             where = group.partition.shard and group.partition.shard.endpoint
             return Full(f"Valkey at {where} has reached its maxmemory: delete some data, or raise that")
         if text == _NO_ROOM:

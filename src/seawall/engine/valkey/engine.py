@@ -125,7 +125,7 @@ class ValkeyEngine:
         leaving = Job(True, monotonic() + CLOSE_SECONDS)
         for partition in self._dispatcher.partitions if self._dispatcher.started else ():
             if not self._dispatcher.trouble(partition):
-                leaving.write(partition, b"lease", (0, 0))
+                leaving.write(partition, b"node_lease", (0, 0))
         self._dispatcher.started = False
         try:
             with contextlib.suppress(Error):

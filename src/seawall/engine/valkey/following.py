@@ -224,7 +224,7 @@ class Following:
 
 def _within(announced: list[Announced], room: int) -> list[Announced]:
     kept = []
-    for *where, entry in announced:
+    for index, birth, era, entry in announced:
         room -= len(entry.body or b"")
-        kept.append((*where, entry if room >= 0 else msgspec.structs.replace(entry, body=None)))
-    return kept  # type: ignore[return-value]
+        kept.append((index, birth, era, entry if room >= 0 else msgspec.structs.replace(entry, body=None)))
+    return kept

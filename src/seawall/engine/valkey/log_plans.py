@@ -83,7 +83,7 @@ class LogPlans:
             self._following.hear_patterns(bool(op.patterns))
         patterns.ask_for(op.patterns)
         for keeper in keepers:
-            job.write(keeper.partition, b"lease", keeper.lease())
+            job.write(keeper.partition, b"node_lease", keeper.lease())
 
         def begin(replies: list[Any]) -> None:
             for keeper, reply in zip(keepers, replies, strict=True):

@@ -12,7 +12,7 @@ from seawall.engine.valkey.connection import Argument
 from seawall.engine.valkey.dispatcher import Dispatcher
 from seawall.engine.valkey.jobs import Job
 from seawall.engine.valkey.paging import Pager
-from seawall.engine.valkey.partitions import partition_of
+from seawall.engine.valkey.partitions import Partition, partition_of
 from seawall.errors import Invalid, Unavailable
 from seawall.wire.limits import DATABASES, MAX_KEY
 
@@ -63,11 +63,11 @@ class MapPlans:
         return lambda replies: [row and ops.Entry(*row) for row in _in_order(op.keys, asked, replies)]
 
     def _measure(self, job: Job, op: ops.Measure, once: ops.Once | None) -> Plan:
-        job.read(self._partitions[partition_of(op.key)], b"measure", (op.db, op.key))
+        job.read(self._home(op.key), b"measure", (op.db, op.key))
         return only
 
     def _inspect(self, job: Job, op: ops.Inspect, once: ops.Once | None) -> Plan:
-        job.read(self._partitions[partition_of(op.key)], b"inspect", (op.db, op.key, int(op.with_value)))
+        job.read(self._home(op.key), b"inspect", (op.db, op.key, int(op.with_value)))
         return lambda replies: replies[0] and ops.Entry(*replies[0])
 
     def _count(self, job: Job, op: ops.Count, once: ops.Once | None) -> Plan:
@@ -97,7 +97,7 @@ class MapPlans:
     def _swap(self, job: Job, op: ops.Swap, once: ops.Once | None) -> Plan:
         self._check([op.key])
         arguments = op.db, op.key, op.expect, min(op.ttl, MAX_TTL), op.value
-        job.write(self._partitions[partition_of(op.key)], b"swap", arguments, len(op.key) + len(op.value), once)
+        job.write(self._home(op.key), b"swap", arguments, len(op.key) + len(op.value), once)
         return only
 
     def _delete(self, job: Job, op: ops.Delete, once: ops.Once | None) -> Plan:
@@ -108,13 +108,13 @@ class MapPlans:
 
     def _increment(self, job: Job, op: ops.Increment, once: ops.Once | None) -> Plan:
         self._check([op.key])
-        job.write(self._partitions[partition_of(op.key)], b"increment", (op.db, op.key, op.amount), len(op.key), once)
+        job.write(self._home(op.key), b"increment", (op.db, op.key, op.amount), len(op.key), once)
         return lambda replies: int(replies[0])
 
     def _expire(self, job: Job, op: ops.Expire, once: ops.Once | None) -> Plan:
         ttl: Argument = b"" if op.ttl is None else max(-1, min(op.ttl, MAX_TTL))
         arguments = op.db, op.key, ttl, "".join(op.only)
-        job.write(self._partitions[partition_of(op.key)], b"expire", arguments, len(op.key), once)
+        job.write(self._home(op.key), b"expire", arguments, len(op.key), once)
         return lambda replies: bool(replies[0])
 
     def _clear(self, job: Job, op: ops.Clear, once: ops.Once | None) -> Plan:
@@ -125,24 +125,27 @@ class MapPlans:
     def _acquire(self, job: Job, op: ops.Acquire, once: ops.Once | None) -> Plan:
         self._check([op.key])
         arguments = op.db, op.key, op.expect, min(op.ttl, MAX_TTL)
-        job.write(self._partitions[partition_of(op.key)], b"acquire", arguments, len(op.key), once)
+        job.write(self._home(op.key), b"acquire", arguments, len(op.key), once)
         return only
 
     def _renew(self, job: Job, op: ops.Renew, once: ops.Once | None) -> Plan:
         self._check([op.key])
         entry: tuple[Argument, ...] = () if op.value is None else (min(op.ttl, MAX_TTL), op.value)
         arguments = op.db, op.key, op.token, min(op.lease, MAX_TTL), *entry
-        job.write(self._partitions[partition_of(op.key)], b"renew", arguments, len(op.key) + len(op.value or b""), once)
+        job.write(self._home(op.key), b"renew", arguments, len(op.key) + len(op.value or b""), once)
         return _outcome
 
     def _revoke(self, job: Job, op: ops.Revoke, once: ops.Once | None) -> Plan:
-        job.write(self._partitions[partition_of(op.key)], b"revoke", (op.db, op.key), len(op.key), once)
+        job.write(self._home(op.key), b"revoke", (op.db, op.key), len(op.key), once)
         return _outcome
 
     def _take(self, job: Job, op: ops.Take, once: ops.Once | None) -> Plan:
-        partition = self._partitions[partition_of(op.limiter + op.caller)]
+        partition = self._home(op.limiter + op.caller)
         job.write(partition, b"take", (op.limiter, op.caller, op.charge, op.ceiling), len(op.caller), once)
         return lambda replies: (bool(replies[0][0]), replies[0][1])
+
+    def _home(self, key: bytes) -> Partition:
+        return self._partitions[partition_of(key)]
 
     def _check(self, keys: Sequence[bytes]) -> None:
         if self._dispatcher.unfit:

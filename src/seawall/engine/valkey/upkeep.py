@@ -46,7 +46,7 @@ class Keeper:
 
     def tick(self, now: float) -> None:
         if now >= self._renew_at:
-            self._start(self._dispatcher.order, b"lease", self.lease(), self.renewed)
+            self._start(self._dispatcher.order, b"node_lease", self.lease(), self.renewed)
         if now >= self.asked_at + self.poll_every and self._leased:
             since = self._following.patterns.polled[self.partition.index]
             if self._start(self._dispatcher.ask, b"poll", (since,), lambda reply: self._polled(reply, now)):

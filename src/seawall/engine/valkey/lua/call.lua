@@ -8,6 +8,7 @@ local call, pack, unpack_struct, format = redis.call, struct.pack, struct.unpack
 local PREFIX = KEYS[1]
 local STATE = '>ddddddddddd'
 local NEVER = 2 ^ 53
+local NO_MEMORY = 'FULL of data' -- dispatcher.py words it for the caller
 
 local run, confirmed, known_era, node_floor, reply_room, history_bytes, history_age, spool_age, node_at =
   unpack_struct('>dddddddd', ARGV[1])

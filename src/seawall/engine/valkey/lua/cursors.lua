@@ -56,7 +56,7 @@ local function has_expired_cursors(log)
   return call('EXISTS', PREFIX .. 'expired:' .. log.name) == 1
 end
 
-local function report_of(log, name, number, claim, expires)
+local function stored_cursor(log, name, number, claim, expires)
   return { log.name, name, format('%x.%x', log.birth, era), number, log.head + log.count, claim, expires }
 end
 
@@ -87,7 +87,7 @@ function steps.claim(at)
   local log = ensure_log(ARGV[at])
   number, claim = number or log.head + log.count, wanted > 0 and wanted or next_stamp()
   store_cursor(log, name, number, claim, ttl)
-  return report_of(log, name, number, claim, now + ttl)
+  return stored_cursor(log, name, number, claim, now + ttl)
 end
 
 function steps.save(at)
@@ -111,7 +111,7 @@ function steps.cursors()
     for i = 1, #cursors, 2 do
       local number, claim, _, expires = unpack_struct(CURSOR, cursors[i + 1])
       if expires > now then
-        found[#found + 1] = report_of(find_log(log_name), cursors[i], number, claim, expires)
+        found[#found + 1] = stored_cursor(find_log(log_name), cursors[i], number, claim, expires)
       end
     end
   end

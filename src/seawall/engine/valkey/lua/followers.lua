@@ -47,7 +47,7 @@ function steps.follow(at)
   local pins = pins_of(log)
   pins[node] = pins[node] or NO_PIN
   save_pins(log, pins)
-  return { extent_of(log), era, last }
+  return { report_of(log), era, last }
 end
 
 -- With no number, the node stops following.
@@ -63,7 +63,7 @@ end
 
 -- Renews the node's lease, or with a length of 0 ends it, and drops those that have run out.
 -- Gives whether it still had one, the partition's last stamp, and about how many nodes there are.
-function steps.lease(at)
+function steps.node_lease(at)
   local nodes, length = PREFIX .. 'nodes', tonumber(ARGV[at])
   local had = 1 - call('HSET', nodes, node, pack('>dB', now + length, tonumber(ARGV[at + 1])))
   local leases = call('HGETALL', nodes)
@@ -79,8 +79,8 @@ function steps.lease(at)
   return { had, last, #leases / 2 }
 end
 
--- Gives the stamp to ask from next time, and the extents of the node's logs that changed after the one given. With no
--- lease, it gives nothing: the node may have missed anything.
+-- Gives the stamp to ask from next time, and a report of each of the node's logs that changed after the one given.
+-- With no lease, it gives nothing: the node may have missed anything.
 function steps.poll(at)
   local lease = call('HGET', PREFIX .. 'nodes', node)
   if not lease then
@@ -92,7 +92,7 @@ function steps.poll(at)
   for i = 1, #changed, 2 do
     local log, stamp = find_log(changed[i]), tonumber(changed[i + 1])
     if log and ((has_patterns and is_topic(log.name)) or pins_of(log)[node]) then
-      found[1], found[#found + 1] = math.max(found[1], stamp), extent_of(log)
+      found[1], found[#found + 1] = math.max(found[1], stamp), report_of(log)
       see(stamp)
     end
   end

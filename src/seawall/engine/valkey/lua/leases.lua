@@ -21,7 +21,7 @@ function steps.acquire(at)
     store(leases, key, 'awaited', token, deadline)
     return -token
   end
-  return FULL and { err = 'FULL of data' } or put(leases, key, '', now_ms + ARGV[at + 3])
+  return FULL and { err = NO_MEMORY } or put(leases, key, '', now_ms + ARGV[at + 3])
 end
 
 function steps.renew(at, stop)
@@ -32,7 +32,7 @@ function steps.renew(at, stop)
   end
   if stop > at + 3 then
     if FULL then
-      return { err = 'FULL of data' }
+      return { err = NO_MEMORY }
     end
     local ttl = tonumber(ARGV[at + 4])
     put(ARGV[at], key, ARGV[at + 5], ttl > 0 and now_ms + ttl or 0)

@@ -5,7 +5,7 @@ local MAX_CALLERS = 8192
 
 function steps.take(at)
   if FULL then
-    return { err = 'FULL of data' }
+    return { err = NO_MEMORY }
   end
   local key, caller = PREFIX .. 'limits:' .. ARGV[at], redis.sha1hex(ARGV[at + 1]):sub(1, 14)
   local charge, ceiling = tonumber(ARGV[at + 2]), tonumber(ARGV[at + 3])

@@ -24,8 +24,8 @@ end
 
 local function log_from(name, ...)
   local log = { name = name, count = 0, size = 0, bodies = {} }
-  log.birth, log.head, log.head_offset, log.floor, log.floor_offset, log.floor_era, log.floor_stamp, log.used, log.visit,
-    log.followers = ...
+  log.birth, log.head, log.head_offset, log.floor, log.floor_offset, log.floor_era, log.floor_stamp, log.used,
+    log.visit, log.followers = ...
   log.held = cost_of(log)
   return log
 end
@@ -69,7 +69,8 @@ local function write_entry(log)
   call('XADD', PREFIX .. 'log:' .. log.name, format('%d-0', log.head + log.count), 'h', header, 'b', body)
   if log.followers > 0 or pattern_nodes > 0 then
     local echo = #body <= ECHO_BYTES and body
-    news[#news + 1] = { log.followers, log.name, log.birth, log.head, log.count, log.head_offset, log.size, stamp, echo }
+    news[#news + 1] =
+      { log.followers, log.name, log.birth, log.head, log.count, log.head_offset, log.size, stamp, echo }
     log.has_news = true
   end
   if log.head == log.floor and log.visit > stamp + age_of(log) then

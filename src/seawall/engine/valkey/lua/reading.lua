@@ -37,18 +37,19 @@ local function holds(log, birth, position_era, number)
   return number < log.floor or log.floor_era <= position_era
 end
 
-local function extent_of(log)
+-- A `Report` of entries.py.
+local function report_of(log)
   return { log.name, log.birth, log.floor, log.floor_offset, log.head, log.head_offset }
 end
 
--- The log's extent, and entries of about `room` that have the events after a position, up to a number.
+-- A report of the log, and entries of about `room` that have the events after a position, up to a number.
 function steps.read(at)
   local log, birth, position_era = find_log(ARGV[at]), tonumber(ARGV[at + 1]), tonumber(ARGV[at + 2])
   local after, up_to, room = tonumber(ARGV[at + 3]), tonumber(ARGV[at + 4]), tonumber(ARGV[at + 5])
   if not holds(log, birth or (log and log.birth), position_era or era, after) then
     return false
   end
-  local found, wanted = { extent_of(log), era }, 1
+  local found, wanted = { report_of(log), era }, 1
   up_to = math.min(up_to or NEVER, log.head)
   while after >= log.floor and after < up_to and room > 0 do
     local rows = call('XRANGE', PREFIX .. 'log:' .. log.name, format('%d', after + 1), '+', 'COUNT', wanted)
@@ -86,5 +87,5 @@ function steps.seek(at)
   end)
   see(log.used)
   local number, offset = entry and entry.last or log.floor, entry and entry.offset + entry.size or log.floor_offset
-  return { extent_of(log), era, number, offset }
+  return { report_of(log), era, number, offset }
 end

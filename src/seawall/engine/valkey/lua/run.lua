@@ -2,7 +2,7 @@
 
 if FULL then
   local function refuse()
-    return { err = 'FULL of data' }
+    return { err = NO_MEMORY }
   end
   steps.set, steps.swap, steps.increment, steps.append = refuse, refuse, refuse, refuse
 end
@@ -35,12 +35,12 @@ if WRITES then
     save_receipts(sender)
   end
   -- Written even if nothing else was: a WAIT covers what came before only on a connection that has just written.
-  call('SET', PREFIX .. 'state', pack(STATE, last, born, gone, safe, era, era_run, due, log_bytes, watched, pattern_nodes,
-    cursor_count))
+  local state = pack(STATE, last, born, gone, safe, era, era_run, due, log_bytes, watched, pattern_nodes, cursor_count)
+  call('SET', PREFIX .. 'state', state)
   seen = last
 elseif seen <= safe then
   seen = 0
 end
-local trailer =
-  pack('>ddddddddBB', now, seen, era, last, due, log_bytes, pattern_nodes, reply_room, lost and 1 or 0, hollow and 1 or 0)
+local trailer = pack('>ddddddddBB', now, seen, era, last, due, log_bytes, pattern_nodes, reply_room, lost and 1 or 0,
+  hollow and 1 or 0)
 return { results, news, trailer }

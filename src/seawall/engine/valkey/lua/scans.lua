@@ -25,7 +25,8 @@ end
 -- snapshot. With `whole`, it gives all that there is or nothing.
 function steps.scan(at, stop)
   local db, whole, map = ARGV[at], ARGV[at + 5] == '1', at + 6 == stop and ARGV[stop]
-  local from, count, room, cut = tonumber(ARGV[at + 1]), tonumber(ARGV[at + 2]), tonumber(ARGV[at + 3]), tonumber(ARGV[at + 4])
+  local from, count = tonumber(ARGV[at + 1]), tonumber(ARGV[at + 2])
+  local room, cut = tonumber(ARGV[at + 3]), tonumber(ARGV[at + 4])
   local order, entries = PREFIX .. 'order:' .. db, PREFIX .. 'entries:' .. db
   local low, high = places_of(map)
   low = math.max(low, from)
@@ -71,7 +72,8 @@ function steps.clear(at, stop)
         end
       end
     end
-    call('UNLINK', PREFIX .. 'entries:' .. db, PREFIX .. 'order:' .. db, PREFIX .. 'counts:' .. db, PREFIX .. 'expiry:' .. db)
+    call('UNLINK', PREFIX .. 'entries:' .. db, PREFIX .. 'order:' .. db, PREFIX .. 'counts:' .. db,
+      PREFIX .. 'expiry:' .. db)
   end
   gone = next_stamp()
   return 0
