@@ -30,11 +30,9 @@ class Alerts:
         self._lines = self._unlogged = self._period_began = 0
 
     def raise_alert(self, alert: Alert) -> None:
-        receiver = alert.receiver
-        cut_off = receiver.reason.startswith("cut off")
-        self.cut_offs += cut_off
-        if cut_off or "slow" in (receiver.state, alert.previous):
-            self._log(alert, logging.WARNING if cut_off or receiver.state == "slow" else logging.INFO)
+        self.cut_offs += _is_cut_off(alert)
+        if is_notable(alert):
+            self._log(alert)
         self._pending.append(alert)
         if len(self._pending) >= _BATCH:
             self._publish()
@@ -47,7 +45,7 @@ class Alerts:
                 log.warning("%d more changes of state are on the topic %s", self._unlogged, ALERTS)
             self._lines = self._unlogged = 0
 
-    def _log(self, alert: Alert, level: int) -> None:
+    def _log(self, alert: Alert) -> None:
         if self._lines >= LINES:
             self._unlogged += 1
             return
@@ -55,20 +53,14 @@ class Alerts:
             self._period_began = self._engine.now()
         self._lines += 1
         r = alert.receiver
+        level = logging.WARNING if r.state == "slow" or _is_cut_off(alert) else logging.INFO
         if r.kind in ("node", "replica"):
             log.log(level, "the %s at %s is %s: %s", r.kind, r.address, r.state, r.reason)
             return
         who = f"receiver {shown(r.name) if r.name else r.id} at {r.address} of {r.kind} {shown(r.feed)}"
         counts = f"{r.policy}; delivered {r.delivered}, conflated {r.conflated}, lost {r.lost}, behind {r.lag_events}"
-        log.log(
-            level,
-            "%s is %s: %s (%s)",
-            who,
-            r.state,
-            r.reason,
-            counts,
-            extra={"fields": {"receiver": msgspec.to_builtins(r)}},
-        )
+        extra = {"fields": {"receiver": msgspec.to_builtins(r)}}
+        log.log(level, "%s is %s: %s (%s)", who, r.state, r.reason, counts, extra=extra)
 
     def _publish(self) -> None:
         alerts, self._pending = self._pending, []
@@ -77,3 +69,12 @@ class Alerts:
         self._engine.write([append], ignore, MAX_TIMEOUT)
         for listener in self.listeners:
             listener(alerts)
+
+
+def is_notable(alert: Alert) -> bool:
+    """Receivers that simply came and went would crowd out the rest."""
+    return _is_cut_off(alert) or "slow" in (alert.previous, alert.receiver.state)
+
+
+def _is_cut_off(alert: Alert) -> bool:
+    return alert.receiver.reason.startswith("cut off")

@@ -79,14 +79,17 @@ class Allowances:
             self._renew_at = now + RENEW_EVERY
             self._say(list(feeds))
         else:
-            self._say([feed for feed in feeds if self._said.get(feed) != _room_of(feed)])
+            self._say_if_new(feeds)
         for allowance in list(self.by_log.values()):
             allowance.blockers = {node: said for node, said in allowance.blockers.items() if said[2] > now}
             self._settle(allowance)
 
     def _say_changed(self) -> None:
         changed, self._changed = self._changed, set()
-        self._say([feed for feed in changed if self._said.get(feed) != _room_of(feed)])
+        self._say_if_new(changed)
+
+    def _say_if_new(self, feeds: set[Followed]) -> None:
+        self._say([feed for feed in feeds if self._said.get(feed) != _room_of(feed)])
 
     def _say(self, feeds: list[Followed]) -> None:
         rooms = list(map(_room_of, feeds))

@@ -68,11 +68,8 @@ class Laggards:
                 self._alert(laggard, "slow")
         for name, laggard in found.items():
             if known := self.slow.get(name):
-                known.reason, known.lag_bytes, known.lag_seconds = (
-                    laggard.reason,
-                    laggard.lag_bytes,
-                    laggard.lag_seconds,
-                )
+                known.reason = laggard.reason
+                known.lag_bytes, known.lag_seconds = laggard.lag_bytes, laggard.lag_seconds
             else:
                 self.slow[name] = laggard
                 self._roster.add(laggard)

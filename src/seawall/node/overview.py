@@ -5,14 +5,15 @@ import heapq
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate
 from typing import TYPE_CHECKING, TypeVar
 
 from msgspec import Struct
 
 from seawall.engine.contract import ShardInfo
 from seawall.events import Alert, ReceiverInfo, Traffic
+from seawall.node.alerts import is_notable
 from seawall.node.subscription import Subscription, kind_of
+from seawall.node.timeline import Counts, Point, Timeline, merged
 from seawall.wire.names import readable
 
 if TYPE_CHECKING:
@@ -20,23 +21,8 @@ if TYPE_CHECKING:
 
 K = TypeVar("K")
 
-HISTORY_SECONDS = 300
 LISTED, CHANGES, FEEDS = 50, 12, 8
 REUSED_FOR = 0.5
-
-
-class Counts(Struct):
-    """One node's, since it started."""
-
-    requests: int
-    sent: int
-    conflated: int
-    lost: int
-    cut_offs: int
-    refused: dict[str, int]
-    datagrams: dict[str, int]
-    request_times: list[int]
-    delays: list[int]
 
 
 class Gauges(Struct):
@@ -53,19 +39,6 @@ class Gauges(Struct):
     lag_seconds: float
     worst_receiver_lag: float
     counts: Counts
-
-
-class Point(Struct):
-    """One second. Times are 99th percentiles, in seconds, good to a factor of two."""
-
-    time: int
-    requests: float
-    sent: float
-    conflated: float
-    lost: float
-    refused: float
-    request_time: float | None
-    delay: float | None
 
 
 class FeedInfo(Struct, frozen=True):
@@ -103,8 +76,7 @@ class Overview:
         self._node = node
         self._troubled: dict[Subscription, None] = {}
         self._changes: deque[Alert] = deque(maxlen=CHANGES)
-        self._history: deque[Point] = deque(maxlen=HISTORY_SECONDS)
-        self._last = time.time(), self._counts()
+        self._timeline = Timeline(self._counts, time.time())
         self._status: asyncio.Task[Status] | None = None
         self._status_at = 0.0
         node.alerts.listeners.append(self._alerted)
@@ -118,15 +90,7 @@ class Overview:
             self._troubled.pop(receiver, None)
 
     def tick(self) -> None:
-        now, (then, before) = time.time(), self._last
-        if int(now) != int(then) and not 0 <= now - then < 0.5:
-            self._last = now, (after := self._counts())
-            seconds = max(now - then, 0.5)
-            rates = [(getattr(after, name) - getattr(before, name)) / seconds for name in Point.__struct_fields__[1:5]]
-            refused = (sum(after.refused.values()) - sum(before.refused.values())) / seconds
-            times = _p99(before.request_times, after.request_times), _p99(before.delays, after.delays)
-            requests, sent, conflated, lost, refused = (round(rate, 1) for rate in (*rates, refused))
-            self._history.append(Point(int(now), requests, sent, conflated, lost, refused, *times))
+        self._timeline.tick(time.time())
 
     async def status(self) -> Status:
         """However many ask, it is worked out about once a second."""
@@ -155,7 +119,7 @@ class Overview:
             changes=heapq.nlargest(CHANGES, (each for part in parts for each in part.changes), lambda each: each.time),
             feeds=[FeedInfo(*feed, count) for feed, count in Counter(feeds).most_common(FEEDS)],
             refused=_summed(part.gauges.counts.refused for part in parts),
-            history=_merged([part.history for part in parts]),
+            history=merged([part.history for part in parts]),
             traffic=traffic,
             shards=node.engine.shards(),
         )
@@ -166,7 +130,7 @@ class Overview:
         busiest = heapq.nlargest(FEEDS, node.following.feeds.items(), lambda each: len(each[1].receivers))
         return _Part(
             self._gauges(),
-            list(self._history),
+            list(self._timeline.points),
             [each.info(node.engine.node, now) for each in node.laggards.slow.values()]
             + [each.info(node.engine.node, now) for each in worst],
             list(self._changes),
@@ -208,20 +172,7 @@ class Overview:
         )
 
     def _alerted(self, alerts: list[Alert]) -> None:
-        """Those who simply came and went would crowd out the rest."""
-        self._changes += (
-            a for a in alerts if a.receiver.reason.startswith("cut off") or "slow" in (a.previous, a.receiver.state)
-        )
-
-
-def upper_bound(bucket: int) -> float:
-    """In seconds."""
-    return (1 << bucket) / 1e6
-
-
-def _p99(before: list[int], after: list[int]) -> float | None:
-    reached = list(accumulate(new - old for old, new in zip(before, after, strict=True)))
-    return next((upper_bound(at) for at, count in enumerate(reached) if count and count >= 0.99 * reached[-1]), None)
+        self._changes += filter(is_notable, alerts)
 
 
 def _listed(receivers: Iterable[object]) -> int:
@@ -238,24 +189,3 @@ def _summed(parts: Iterable[dict[K, int]]) -> dict[K, int]:
         for name, count in part.items():
             totals[name] = totals.get(name, 0) + count
     return totals
-
-
-def _merged(histories: Sequence[list[Point]]) -> list[Point]:
-    """The newest second is left out unless every node has it."""
-    newest, points = min((each[-1].time for each in histories if each), default=0), dict[int, list[Point]]()
-    for point in (point for history in histories for point in history if point.time <= newest):
-        points.setdefault(point.time, []).append(point)
-    return [_together(same) for _, same in sorted(points.items())[-HISTORY_SECONDS:]]
-
-
-def _together(same: list[Point]) -> Point:
-    return Point(
-        time=same[0].time,
-        requests=sum(point.requests for point in same),
-        sent=sum(point.sent for point in same),
-        conflated=sum(point.conflated for point in same),
-        lost=sum(point.lost for point in same),
-        refused=sum(point.refused for point in same),
-        request_time=max((point.request_time for point in same if point.request_time), default=None),
-        delay=max((point.delay for point in same if point.delay), default=None),
-    )

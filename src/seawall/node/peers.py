@@ -118,7 +118,10 @@ class Peers:
 
     def _beat(self) -> None:
         self._beat_at = self._engine.now() + BEAT_EVERY
-        self.tell("beat", Peer(self.address, self.standing.lag, self.standing.reason))
+        self._send_beat()
+
+    def _send_beat(self, node: str = "") -> None:
+        self.tell("beat", Peer(self.address, self.standing.lag, self.standing.reason), node)
 
     def _heard_beat(self, node: str, peer: Peer | None) -> None:
         if peer is None:
@@ -130,5 +133,5 @@ class Peers:
                 other.heard = min(peer.heard, other.heard + deaf)
         self.known[node] = peer
         if is_new and node != self._me:
-            self.tell("beat", Peer(self.address, self.standing.lag, self.standing.reason), node)
+            self._send_beat(node)
             self.on_newcomer()

@@ -33,16 +33,14 @@ class Roster:
     async def page(self, node: str, after: int) -> list[ReceiverInfo]:
         """Some of those that come after this one, by node and id. A node that is silent is itself listed, as slow."""
         for each in self._peers.live():
-            start = after if each == node else 0
-            if each >= node:
-                mine = each == self._engine.node
-                if (
-                    page := self._own(start)
-                    if mine
-                    else await self._peers.ask(each, "receivers", start, list[ReceiverInfo])
-                ):
-                    return page
+            if each >= node and (page := await self._page_of(each, after if each == node else 0)):
+                return page
         return []
+
+    async def _page_of(self, node: str, after: int) -> list[ReceiverInfo]:
+        if node == self._engine.node:
+            return self._own(after)
+        return await self._peers.ask(node, "receivers", after, list[ReceiverInfo]) or []
 
     def _own(self, after: int) -> list[ReceiverInfo]:
         node, now = self._engine.node, self._engine.now()

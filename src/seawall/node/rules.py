@@ -68,6 +68,21 @@ class Rules:
         self._thresholds = thresholds
 
     def terms(self, kind: Kind, feed: bytes, wish: Wish, durable: bool = False) -> Terms:
+        said = self._said(kind, feed, wish)
+        policy = _policy(said, kind, feed, wish, durable)
+        max_lag = wish.max_lag or said.get("max_lag") or POLICIES[policy].default_max_lag
+        base = self._thresholds
+        thresholds = Thresholds(
+            seconds=said.get("slow_after", base.seconds),
+            send_seconds=said.get("slow_send", base.send_seconds),
+            events=max_lag if max_lag and policy in ("spool", "conflate") else said.get("slow_events", base.events),
+            size=said.get("slow_bytes", base.size),
+        )
+        max_age = wish.max_age or said.get("max_age", 0)
+        return Terms(policy=policy, max_lag=max_lag, max_age=max_age, thresholds=thresholds)
+
+    def _said(self, kind: Kind, feed: bytes, wish: Wish) -> dict[str, Any]:
+        """What the rules say of a receiver. Raises `Denied` for a browser that asks for more than they bind it to."""
         said: dict[str, Any] = {}
         binding: dict[str, Any] = {}
         is_browser, names = wish.role == BROWSER, (feed, *map(_bytes, (wish.name, wish.role, wish.token)))
@@ -88,37 +103,34 @@ class Rules:
             if asked and (asked not in (said[field], "block") if field == "on_slow" else asked > said[field]):
                 raise Denied(f"a rule holds browsers here to {field}={said[field]}")
 
-        rule_for = 'a rule with role = "browser" and' if is_browser else "a rule with"
-        if durable and not said.get("allow_durable", not is_browser):
-            raise Denied(f"a durable receiver keeps events in store, so here it needs {rule_for} allow_durable = true")
-        default: Policy = said.get("on_slow", DEFAULT_POLICY[kind])
-        may_block = said.get("allow_block", default == "block")
-        if default == "block" and not may_block:
-            default = DEFAULT_POLICY[kind]
-        if wish.transport != "tcp":
-            _check_for_datagrams(kind, wish, durable)
-            default = "drop" if default in _TCP_ONLY else default
-        if wish.transport == "multicast" and not said.get("allow_multicast", wish.may_write):
-            raise Denied(
-                "a multicast receiver could forge messages to the others, "
-                f"so this one needs a rule with allow_multicast = true for {shown(feed)}"
-            )
-        policy = wish.on_slow or default
-        if policy == "block" and not may_block:
-            raise Denied(
-                f"on_slow='block' lets a receiver hold up everyone who writes to {shown(feed)}, "
-                f"so it needs {rule_for} allow_block = true in the node's settings"
-            )
-        max_lag = wish.max_lag or said.get("max_lag") or POLICIES[policy].default_max_lag
-        base = self._thresholds
-        thresholds = Thresholds(
-            seconds=said.get("slow_after", base.seconds),
-            send_seconds=said.get("slow_send", base.send_seconds),
-            events=max_lag if max_lag and policy in ("spool", "conflate") else said.get("slow_events", base.events),
-            size=said.get("slow_bytes", base.size),
+        return said
+
+
+def _policy(said: dict[str, Any], kind: Kind, feed: bytes, wish: Wish, durable: bool) -> Policy:
+    """Raises if the receiver asks for what it may not have."""
+    is_browser = wish.role == BROWSER
+    rule_for = 'a rule with role = "browser" and' if is_browser else "a rule with"
+    if durable and not said.get("allow_durable", not is_browser):
+        raise Denied(f"a durable receiver keeps events in store, so here it needs {rule_for} allow_durable = true")
+    default: Policy = said.get("on_slow", DEFAULT_POLICY[kind])
+    may_block = said.get("allow_block", default == "block")
+    if default == "block" and not may_block:
+        default = DEFAULT_POLICY[kind]
+    if wish.transport != "tcp":
+        _check_for_datagrams(kind, wish, durable)
+        default = "drop" if default in _TCP_ONLY else default
+    if wish.transport == "multicast" and not said.get("allow_multicast", wish.may_write):
+        raise Denied(
+            "a multicast receiver could forge messages to the others, "
+            f"so this one needs a rule with allow_multicast = true for {shown(feed)}"
         )
-        max_age = wish.max_age or said.get("max_age", 0)
-        return Terms(policy=policy, max_lag=max_lag, max_age=max_age, thresholds=thresholds)
+    policy = wish.on_slow or default
+    if policy == "block" and not may_block:
+        raise Denied(
+            f"on_slow='block' lets a receiver hold up everyone who writes to {shown(feed)}, "
+            f"so it needs {rule_for} allow_block = true in the node's settings"
+        )
+    return policy
 
 
 def _check_for_datagrams(kind: Kind, wish: Wish, durable: bool) -> None:

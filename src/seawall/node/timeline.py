@@ -1,0 +1,99 @@
+"""A node's last few minutes, second by second, worked out from its running counts. It is handed the time."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+from msgspec import Struct
+
+SECONDS = 300
+
+
+class Counts(Struct):
+    """One node's, since it started."""
+
+    requests: int
+    sent: int
+    conflated: int
+    lost: int
+    cut_offs: int
+    refused: dict[str, int]
+    datagrams: dict[str, int]
+    request_times: list[int]
+    delays: list[int]
+
+
+class Point(Struct):
+    """One second. Times are 99th percentiles, in seconds, good to a factor of two."""
+
+    time: int
+    requests: float
+    sent: float
+    conflated: float
+    lost: float
+    refused: float
+    request_time: float | None
+    delay: float | None
+
+
+class Timeline:
+    def __init__(self, counts: Callable[[], Counts], now: float) -> None:
+        self.points: deque[Point] = deque(maxlen=SECONDS)
+        self._counts = counts
+        self._last = now, counts()
+
+    def tick(self, now: float) -> None:
+        then, before = self._last
+        if int(now) == int(then) or 0 <= now - then < 0.5:
+            return
+        after, seconds = self._counts(), max(now - then, 0.5)
+        self._last = now, after
+
+        def rate(new: int, old: int) -> float:
+            return round((new - old) / seconds, 1)
+
+        point = Point(
+            time=int(now),
+            requests=rate(after.requests, before.requests),
+            sent=rate(after.sent, before.sent),
+            conflated=rate(after.conflated, before.conflated),
+            lost=rate(after.lost, before.lost),
+            refused=rate(sum(after.refused.values()), sum(before.refused.values())),
+            request_time=_p99(before.request_times, after.request_times),
+            delay=_p99(before.delays, after.delays),
+        )
+        self.points.append(point)
+
+
+def merged(timelines: Sequence[list[Point]]) -> list[Point]:
+    """All nodes' as one. The newest second is left out unless every node has it."""
+    newest = min((points[-1].time for points in timelines if points), default=0)
+    by_time = defaultdict(list)
+    for points in timelines:
+        for point in points:
+            if point.time <= newest:
+                by_time[point.time].append(point)
+    return [_together(by_time[time]) for time in sorted(by_time)[-SECONDS:]]
+
+
+def upper_bound(bucket: int) -> float:
+    """In seconds."""
+    return (1 << bucket) / 1e6
+
+
+def _p99(before: list[int], after: list[int]) -> float | None:
+    reached = list(accumulate(new - old for old, new in zip(before, after, strict=True)))
+    return next((upper_bound(at) for at, count in enumerate(reached) if count and count >= 0.99 * reached[-1]), None)
+
+
+def _together(same: list[Point]) -> Point:
+    return Point(
+        time=same[0].time,
+        requests=sum(point.requests for point in same),
+        sent=sum(point.sent for point in same),
+        conflated=sum(point.conflated for point in same),
+        lost=sum(point.lost for point in same),
+        refused=sum(point.refused for point in same),
+        request_time=max((point.request_time for point in same if point.request_time), default=None),
+        delay=max((point.delay for point in same if point.delay), default=None),
+    )
