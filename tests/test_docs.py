@@ -15,7 +15,7 @@ import pytest
 import typer
 
 import seawall
-from seawall.cli import app
+from seawall.cli import app_for
 from seawall.cluster import topology
 from seawall.server import settings
 from tests.support.processes import SEAWALL, environment, program
@@ -134,7 +134,7 @@ def commands():
 
 @each(commands())
 def test_a_command_parses(code):
-    command, words = typer.main.get_command(app), list(code)
+    command, words = typer.main.get_command(app_for("")), list(code)
     while hasattr(command, "commands"):
         command = command.commands[words.pop(0)]
     context = command.make_context(command.name, words)
