@@ -49,26 +49,30 @@ class Parser:
         """
         if not data.startswith(b"*") or _may_hold_huge_header(data):
             return [], 0
-        count, last = data.count(b"\r\n*"), data.rfind(b"\r\n*") + 2
-        if not count:
-            return [], 0
+        later = data.count(b"\r\n*")
+        if later and data.endswith(b"\r\n") and (commands := self._exactly(later + 1, data, len(data))):
+            return commands, len(data)
+        last = data.rfind(b"\r\n*") + 2
+        return (commands, last) if later and (commands := self._exactly(later, data, last)) else ([], 0)
+
+    def _exactly(self, count: int, data: bytes, size: int) -> list[Command]:
+        """The commands, if so many fill the first `size` bytes."""
         reader = self._reader
         reader.feed(b"*%d\r\n" % count)
-        reader.feed(data, 0, last)
+        reader.feed(data, 0, size)
         try:
-            commands = reader.gets()
+            commands: list[Command] = reader.gets()
             if commands and not reader.has_data() and all(commands) and set(map(type, commands)) == {list}:
                 # If no argument looks like a header, counting headers shows that each is of its kind and in its place.
                 flat = reduce(iadd, commands, [b""])
                 words = b"\r\n".join(flat)
                 plain = not ((_STAR in words and b"\r\n*" in words) or (_DOLLAR in words and b"\r\n$" in words))
-                if plain and data.count(b"\r\n$", 0, last) == len(flat) - 1:
-                    final = self.one(data[last:]) if data.endswith(b"\r\n") else []
-                    return commands + final, len(data) if final else last
+                if plain and data.count(b"\r\n$", 0, size) == len(flat) - 1:
+                    return commands
         except _NOT_COMMANDS:
             pass
         self._reader = hiredis.Reader()
-        return [], 0
+        return []
 
     def measured(self, buffer: bytearray, size: int) -> Command:
         """The command at the start of the buffer, whose headers have all been checked."""

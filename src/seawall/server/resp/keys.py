@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from operator import itemgetter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from seawall.engine import contract as ops
@@ -20,25 +20,23 @@ if TYPE_CHECKING:
 MAX_SCAN_COUNT = 100_000
 
 _TYPES = (b"string", b"list", b"set", b"zset", b"hash", b"stream")
-_key, _value = itemgetter(1), itemgetter(2)
 
 
-def get_run(session: RedisSession, run: list[Command]) -> bool:
+def get_run(session: RedisSession, keys: Sequence[bytes]) -> bool:
     null = session.null
-    session.read(ops.Get(session.db, list(map(_key, run))), lambda found: replies.values(found, null), len(run))
+    session.read(ops.Get(session.db, keys), lambda found: replies.values(found, null), len(keys))
     return True
 
 
-def set_run(session: RedisSession, run: list[Command]) -> bool:
-    keys = list(map(_key, run))
+def set_run(session: RedisSession, keys: Sequence[bytes], values: Sequence[bytes]) -> bool:
     if max(map(len, keys)) > MAX_KEY:
         return False
-    session.write(ops.Set(session.db, keys, list(map(_value, run))), lambda _: resp.OK * len(keys), len(keys))
+    session.write(ops.Set(session.db, keys, values), lambda _: resp.OK * len(keys), len(keys))
     return True
 
 
 def get(session: RedisSession, command: Command) -> None:
-    get_run(session, [command])
+    get_run(session, command[1:])
 
 
 def mget(session: RedisSession, command: Command) -> None:

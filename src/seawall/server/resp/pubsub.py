@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby
-from operator import itemgetter
+from itertools import compress
+from operator import ne
 from typing import TYPE_CHECKING
 
 from seawall.engine import contract as ops
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     from seawall.server.resp.session import RedisSession
 
 MAX_PATTERNS = 10_000
-
-_topic, _message = itemgetter(1), itemgetter(2)
 
 
 class Subscriber:
@@ -117,15 +115,16 @@ class Subscriber:
         self._session.say(resp.push(kind, name, len(self), version=self._session.version))
 
 
-def publish_run(session: RedisSession, run: list[Command]) -> bool:
-    topics = list(map(_topic, run))
-    same = topics.count(topics[0]) == len(topics)
-    for topic, commands in [(topics[0], run)] if same else groupby(run, _topic):
-        _publish(session, topic, list(map(_message, commands)))
+def publish_run(session: RedisSession, topics: Sequence[bytes], messages: Sequence[bytes]) -> bool:
+    start = 0
+    for end in compress(range(1, len(topics)), map(ne, topics, topics[1:])):
+        _publish(session, topics[start], messages[start:end])
+        start = end
+    _publish(session, topics[start], messages[start:])
     return True
 
 
-def _publish(session: RedisSession, topic: bytes, messages: list[bytes]) -> None:
+def _publish(session: RedisSession, topic: bytes, messages: Sequence[bytes]) -> None:
     count, audience = len(messages), session.node.audience
     if topic.startswith(SYSTEM_PREFIX):
         session.say(resp.error(f"ERR only the node publishes to {text(topic)}") * count)

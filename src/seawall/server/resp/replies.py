@@ -1,9 +1,6 @@
 """Turns an engine's results into replies. A reply that may be large is a list of frames, which share the values."""
 
 from collections.abc import Sequence
-from typing import Any
-
-import hiredis
 
 from seawall.errors import Denied, Error, Full, Overloaded
 from seawall.wire import failures, resp
@@ -12,7 +9,8 @@ Reply = bytes | list[bytes]
 
 _CODES: dict[type[Error], str] = {Full: "OOM", Denied: "NOPERM"}
 _COPY_BELOW = 256 * 1024
-_pack: Any = hiredis.pack_command
+_LISTED = 1024
+_HEADERS = [b"$%d\r\n" % length for length in range(_LISTED)]  # formatting one takes longer than all the rest
 
 
 def ok(result: object) -> bytes:
@@ -27,15 +25,14 @@ def failure(error: Error) -> bytes:
 
 def values(found: Sequence[bytes | None], null: bytes, before: bytes = b"") -> Reply:
     """A bulk string or a null for each."""
-    if sum(map(len, filter(None, found))) < _COPY_BELOW:
-        if len(found) > 4 and all(found):
-            packed: bytes = _pack(tuple(found))
-            return before + packed.partition(b"\n")[2]
-        return before + b"".join([null if v is None else b"$%d\r\n%b\r\n" % (len(v), v) for v in found])
-    frames = [before]
+    frames, size = [before], 0
     for value in found:
-        frames += (null,) if value is None else (b"$%d\r\n" % len(value), value, b"\r\n")
-    return frames
+        if value is None:
+            frames.append(null)
+        else:
+            size += (length := len(value))
+            frames += _HEADERS[length] if length < _LISTED else b"$%d\r\n" % length, value, b"\r\n"
+    return b"".join(frames) if size < _COPY_BELOW else frames
 
 
 def array(found: Sequence[bytes | None], null: bytes, before: bytes = b"") -> Reply:

@@ -220,10 +220,11 @@ class RedisSession:
         self.connection.put_back(commands)
 
     def _plan_all(self, commands: list[Command]) -> None:
+        if commands[0][0] == commands[-1][0] and self._plan_run(commands):
+            return
         planned = 0
         for name, group in groupby(commands, _name):
-            same, run = list(group), RUNS.get(name)
-            if run and self._plain and set(map(len, same)) == {run[0]} and run[1](self, same):
+            if self._plan_run(same := list(group)):
                 planned += len(same)
                 continue
             if name in (b"SUBSCRIBE", b"subscribe") and self._may_subscribe_as_one(same):
@@ -238,6 +239,14 @@ class RedisSession:
                 if not taken or self._task or self.connection.session is not self or not self.connection.open:
                     self._put_back(commands[planned:])
                     return
+
+    def _plan_run(self, commands: list[Command]) -> bool:
+        """Takes them as one operation, if they are all one of the hottest commands."""
+        run = RUNS.get(commands[0][0])
+        if not (run and self._plain and set(map(len, commands)) == {run[0]}):
+            return False
+        names, *columns = zip(*commands)  # noqa: B905  (a keyword makes zip slower)
+        return names.count(names[0]) == len(names) and run[1](self, *columns)
 
     def _may_subscribe_as_one(self, run: list[Command]) -> bool:
         """Each would otherwise wait for the engine in turn."""

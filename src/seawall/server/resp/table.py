@@ -99,16 +99,13 @@ SPECS = [
 ]
 _BY_NAME = {spec.name.encode(): spec for spec in SPECS}
 
-RUNS: dict[bytes, tuple[int, Callable[[RedisSession, list[Command]], bool]]] = {
-    spelling: entry
-    for name, entry in {
-        b"GET": (2, keys.get_run),
-        b"SET": (3, keys.set_run),
-        b"PUBLISH": (3, pubsub.publish_run),
-    }.items()
-    for spelling in (name, name.lower())
+RUNS: dict[bytes, tuple[int, Callable[..., bool]]] = {
+    b"GET": (2, keys.get_run),
+    b"SET": (3, keys.set_run),
+    b"PUBLISH": (3, pubsub.publish_run),
 }
-"""For the hottest commands: their length, and what takes a run of them as one operation, or declines it."""
+"""For the hottest commands: their length, and what takes a run of them, by column, as one operation, or declines it."""
+RUNS |= {name.lower(): run for name, run in RUNS.items()}
 
 
 def look_up(command: Command) -> Spec:
