@@ -34,8 +34,10 @@ def mutated(rng, original):
 
 def samples():
     pieces = pack(0, ([1, 2, 3], [b"k", None, None], [b"a", b"", b"x" * 900]), 400)
-    others = [packets.beat(1, 9, 3, 0), packets.nak([range(3, 9)] * 3), packets.hello(b"", b"")]
-    return [packets.data(1, seq, piece) for seq, piece in enumerate(pieces)] + others + [packets.challenge(True, b"")]
+    others = [packets.beat(1, 7, 9, 3, 0), packets.nak([range(3, 9)] * 3), packets.hello(b"", b"")]
+    return (
+        [packets.data(1, 7, seq, piece) for seq, piece in enumerate(pieces)] + others + [packets.challenge(True, b"")]
+    )
 
 
 @seeded
@@ -44,7 +46,7 @@ def test_any_messages_come_out_of_their_packets_unchanged(sent, size):
     columns = tuple(map(list, zip(*sent, strict=True)))
     core = Recovery(0, 5, 1.0, None, Random(0))
     for seq, piece in enumerate(pack(5, columns, size)):
-        packet = packets.data(0, seq, piece)
+        packet = packets.data(0, 0, seq, piece)
         assert len(packet) <= size
         core.heard(packets.parse(packet), 0)
     assert core.out == [Run(range(6, 6 + len(sent)), *columns)]
@@ -74,7 +76,7 @@ def test_fuzzed_packets_are_refused_or_keep_order_and_bounds(monkeypatch):
     for _ in range(400):
         core, number, now = Recovery(0, 0, 0.05, packets.parse, rng), 0, 0.0
         for _ in range(40):
-            raw = rng.choice([mutated(rng, rng.choice(originals)), rng.choice(originals), rng.randbytes(33)])
+            raw = rng.choice([mutated(rng, rng.choice(originals)), rng.choice(originals), rng.randbytes(37)])
             kinds.add(type(packet := packets.parse(raw)))
             if isinstance(packet, Data | Beat):
                 core.heard(packet, now)
@@ -107,7 +109,7 @@ def test_a_receiver_holds_only_so_much_behind_a_missing_piece(monkeypatch):
     core = Recovery(0, 0, 60.0, None, Random(0))
     for seq in range(1, 12):
         assert not core.out or seq > 9
-        core.heard(Data(0, seq, Piece(packets.WHOLE, seq, pack(seq, ([0], [None], [bytes(100)]), 500)[0].body)), 0)
+        core.heard(Data(0, 0, seq, Piece(packets.WHOLE, seq, pack(seq, ([0], [None], [bytes(100)]), 500)[0].body)), 0)
     assert core.out[0] == Hole(1, 1, recovery.NOT_REPAIRED) and core.out[1].numbers == range(2, 13)
 
 
@@ -115,7 +117,7 @@ def test_a_stalled_backlog_is_bounded_in_bytes_and_in_holes(monkeypatch):
     monkeypatch.setattr(backlog, "MAX_BYTES", 100_000)
     monkeypatch.setattr(backlog, "MAX_ITEMS", 50)
     for policy, size in (("drop", 9000), ("conflate", 9000), ("drop", 1), ("conflate", 1)):
-        waiting = backlog.Backlog(policy, 10**9, 0, (pushes := []).append)
+        waiting = backlog.Backlog(policy, 10**9, 0, 0, (pushes := []).append)
         for number in range(1, 2000, 2):
             waiting.add([Run([number], [1], [b"%d" % number], [bytes(size)]), Hole(1, number + 1, "lost")], 1)
         waiting.grant(0, 10_000, 0, 1)

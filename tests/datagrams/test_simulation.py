@@ -43,6 +43,8 @@ def test_a_hundred_receivers_keep_order_and_exact_accounts_on_bad_networks(seed)
         if rng.random() < 0.08:
             rng.choice([app for app in world.apps if not app.ended]).leave()
             add(behind=rng.choice([0, 3, 40, 10**6]))
+        if rng.random() < 0.02:
+            world.fail_over()
         world.run(rng.choice([0, 0.001, 0.02, 0.06]))
     world.run(1)
     world.finish()
@@ -188,7 +190,7 @@ def test_a_group_is_paced_to_its_rate_and_skips_what_that_leaves_too_far_behind(
 def test_one_who_has_left_soon_cannot_read_the_group():
     world = World(1)
     staying, leaving = world.add(Weather(), multicast=True), world.add(Weather(), multicast=True)
-    staying.key_delay = 2  # longer than repairs are kept
+    staying.push_delay = 2  # longer than repairs are kept
     known = {seal.key for seal in leaving.channel.keys}
     leaving.leave()
     stream(world, 1, 1)
@@ -196,6 +198,30 @@ def test_one_who_has_left_soon_cannot_read_the_group():
     world.run(1.2)
     world.finish()
     assert staying.delivered == 100
+
+
+@pytest.mark.parametrize("multicast", [False, True])
+def test_messages_that_overtake_word_of_their_epoch_wait_for_it(multicast):
+    world = World(1)
+    app = world.add(Weather(), multicast)
+    app.push_delay = 0.5
+    stream(world, 0.1, 1)
+    world.fail_over()
+    stream(world, 0.3, 1)
+    assert app.delivered == 10
+    world.finish()
+    assert app.delivered == 40 and not world.counts["repair"]
+
+
+def test_a_receiver_that_resumed_from_far_back_is_held_to_max_lag_once_it_has_caught_up():
+    world = World(1)
+    world.publish([10] * 500)
+    app = world.add(Weather(), multicast=False, policy="disconnect", max_lag=50, behind=500)
+    world.run(1)
+    assert (app.delivered, app.ended) == (500, None)
+    app.speed = 0
+    stream(world, 0.2, 10, size=10)
+    assert app.ended == "too slow"
 
 
 def test_conflation_starves_no_hot_key():

@@ -159,6 +159,34 @@ async def test_what_waits_in_the_client_outlives_a_connection_and_is_counted_on_
         assert (feed.stats.conflated, feed.stats.lost) == (90, 0)
 
 
+async def test_a_feed_that_is_catching_up_may_go_on_doing_so_on_the_next_connection(node):
+    async with Proxy(node.port) as proxy, seawall.connect(proxy.url) as fabric:
+        topic = fabric.topic("t")
+        options = {"transport": "udp", "on_slow": "disconnect", "max_lag": 50, "since": await topic.publish("first")}
+        await topic.publish_many(range(500))
+        feed = await topic.subscribe(**options)
+        await until(lambda: feed.stats.buffered)
+        proxy.cut()
+        await until(lambda: proxy.connections == 2 and feed.stats.connected)
+        async with topic.subscribe(transport="udp") as other:
+            await topic.publish(500)
+            await other.next(PATIENCE)
+        assert [event.value for event in await take(feed, 501)] == list(range(501))
+
+
+async def test_a_feed_is_not_current_until_it_has_handed_over_what_it_missed(node, fabric):
+    async with Proxy(node.port) as proxy, seawall.connect(proxy.url) as distant:
+        feed = await distant.topic("t").subscribe(transport="udp")
+        proxy.refusing = True
+        proxy.cut()
+        await until(lambda: not feed.stats.connected)
+        await fabric.topic("t").publish("missed")
+        proxy.refusing = False
+        await until(lambda: feed.stats.connected)
+        assert not feed.current
+        assert (await feed.next(PATIENCE)).value == "missed" and feed.current
+
+
 def test_unsubscribing_ends_the_wait_for_a_proof(node):
     with by_hand(node) as (tcp, _, _):
         tcp.send("SW.UNSUBSCRIBE 1")

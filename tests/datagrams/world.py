@@ -1,6 +1,7 @@
 """Runs both ends' production code, seals included, under a seeded clock and a bad network."""
 
 import random
+from bisect import bisect_left
 from collections import Counter
 from heapq import heappop, heappush
 from itertools import count
@@ -81,7 +82,7 @@ class App:
         self.start = self.number = max(0, world.head - behind)
         self.delivered = self.lost = 0
         self.newest, self.reasons, self.pushes = {}, Counter(), []
-        self.ended, self.key_delay = None, world.rng.choice([0.001, 0.7])
+        self.ended, self.push_delay = None, world.rng.choice([0.001, 0.7])
         self._timer_at, self._reader = float("inf"), hiredis.Reader()
 
         framing, terms = NativeFraming(1), Terms(policy=policy, max_lag=max_lag)
@@ -95,9 +96,12 @@ class App:
         for seal in self.channel.keys:
             self.tuner.add_key(seal.id, seal.key, world.now)
         self.inbox = Inbox(codec_for(bytes), False, self._grant, None)
-        self.backlog = Backlog(policy, max_lag, self.start, lambda frame: self.inbox.receive(frame, world.now))
-        reply = {b"epoch": b"e", b"after": self.start, b"head": world.head, b"afresh": 0}
+        self.backlog = Backlog(
+            policy, max_lag, world.head, self.start, lambda frame: self.inbox.receive(frame, world.now)
+        )
+        reply = {b"epoch": world.epoch, b"after": self.start, b"head": world.head, b"afresh": 0}
         self.inbox.opened(reply | {b"max_lag": max_lag, b"max_age": 0}, world.now)
+        self.tuner.add_epoch(world.epoch, world.now)
         self.tuner.start(seq, world.limits.repair_age, self.backlog, world.now)
 
     def heard(self, datagram):
@@ -133,7 +137,8 @@ class App:
             assert self.newest == {key.decode(): value for _, key, value in self.world.events[self.start :]}
 
     def _check(self, event):
-        number = int(event.position.split("-")[1])
+        epoch, number = map(int, event.position.split("-"))
+        assert epoch >= bisect_left(self.world.failovers, number)  # or it would be no position to resume from
         size = event.count if isinstance(event, Loss) else 1
         assert size > 0 and (
             number - self.number == size or (self.policy == "conflate" and number - self.number > size)
@@ -162,9 +167,11 @@ class App:
             self._timer_at = float("inf")
             self._attend()
 
-    def _add_key(self, key):
+    def _pushed(self, kind, _, *words):
+        if kind == b"epoch":
+            self.inbox.use_epoch(*words)
         if not self.ended:
-            self.tuner.add_key(*key, self.world.now)
+            (self.tuner.add_epoch if kind == b"epoch" else self.tuner.add_key)(*words, self.world.now)
             self._attend()
 
     def _grant(self, *credit):
@@ -181,8 +188,8 @@ class App:
         self._reader.feed(b"".join(frames))
         for push in iter(self._reader.gets, False):
             self.pushes.append(push)
-            if push[0] == b"key":
-                self.world.call_later(self.key_delay, lambda key=push[2:]: self._add_key(key))
+            if push[0] in (b"key", b"epoch"):
+                self.world.call_later(self.push_delay, lambda push=push: self._pushed(*push))
             elif push[0] == b"muted":
                 self.tuner.mute(push[2] / 1000, self.world.now)
         return True
@@ -195,6 +202,7 @@ class World:
     def __init__(self, seed, rate=10**7, repair_rate=10**8, repair_age=1.0, memory=10**8):
         self.rng, self.now = random.Random(seed), 100.0
         self.events, self.offsets, self.apps = [], [0], []
+        self.failovers = []  # the head at each
         self._due, self._order = [], count()
         self.counts = Counter()
         self.limits = Limits(rate, repair_rate, repair_age, memory, self.counts)
@@ -208,6 +216,16 @@ class World:
     @property
     def head(self):
         return len(self.events)
+
+    @property
+    def epoch(self):
+        return b"%d" % len(self.failovers)
+
+    def fail_over(self):
+        self.failovers.append(self.head)
+        for app in self.apps:
+            if not app.ended:
+                app.member.link.say(app.member.notices.epoch(self.epoch))
 
     def add(self, *arguments, **options):
         self.apps.append(App(self, *arguments, **options))

@@ -97,21 +97,25 @@ class Inbox:
 
     def opened(self, reply: dict[bytes, Any], now: float) -> None:
         """Takes the node's reply to a subscription: the first, or one that resumes the feed."""
-        self.use_epoch(reply[b"epoch"])
         self._number = reply[b"after"]
+        self.use_terms(reply)
         if not self._is_map and self.resume_after is None:
             self.resume_after = self.position(self._number)
-        self._max_window = min(MAX_WINDOW, reply[b"max_lag"] or MAX_WINDOW)
-        self._max_age = reply[b"max_age"] / 1000
         self._earlier, self._stale, self._stand_in = self._received, 0, False
         self._whole = self._whole or not reply[b"afresh"]
-        self.window = min(self.window, self._max_window)
         self._reported_at = now
-        self._head = reply[b"head"]
-        self._backlog_end = None if reply[b"afresh"] or self._number < self._head else self._received
         self._grant()
         if self._lapsed:
             self._ask_for_reset()
+
+    def use_terms(self, reply: dict[bytes, Any]) -> None:
+        """All that a reply changes where the pushes and the credit run on from the last subscription."""
+        self.use_epoch(reply[b"epoch"])
+        self._max_window = min(MAX_WINDOW, reply[b"max_lag"] or MAX_WINDOW)
+        self._max_age = reply[b"max_age"] / 1000
+        self.window = min(self.window, self._max_window)
+        self._head = reply[b"head"]
+        self._backlog_end = None if reply[b"afresh"] or self._number < self._head else self._received
 
     def use_epoch(self, epoch: bytes) -> None:
         self._prefix = epoch.decode() + "-"

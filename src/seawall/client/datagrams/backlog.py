@@ -37,14 +37,13 @@ class Tally(NamedTuple):
 
 
 class Backlog:
-    def __init__(self, policy: Policy, max_lag: int, after: int, push: Callable[[list[Any]], None]) -> None:
+    def __init__(self, policy: Policy, max_lag: int, head: int, after: int, push: Callable[[list[Any]], None]) -> None:
         self.paused = False
-        self.max_lag = max_lag
         self.after = after
         """The last message that it has had, or had word of."""
         self.skew = 0.0
         """What the node's clock is ahead of the client's, as far as datagrams have shown."""
-        self._policy, self._push = policy, push
+        self._push = push
         self._window = Window(0)
         self._items: deque[Run | Hole] = deque()
         self._count = self._size = 0
@@ -52,6 +51,12 @@ class Backlog:
         self._since = 0.0  # when it was last empty
         self._round = 0  # so many items are being handed over, and are not conflated again, or a hot key would starve
         self._conflate_at = 0
+        self.use_terms(policy, max_lag, head)
+
+    def use_terms(self, policy: Policy, max_lag: int, head: int) -> None:
+        """Of a subscription made when the feed ended at `head`. Under `disconnect`, it may first catch up with that."""
+        self._policy, self._max_lag, self._head = policy, max_lag, head
+        self._grace = self._count + head - self.after if policy == "disconnect" else 0
 
     @property
     def tally(self) -> Tally:
@@ -68,6 +73,8 @@ class Backlog:
         """Raises `TooSlow` if the policy ends the feed."""
         if not self._items:
             self._since = now
+            if self.after >= self._head:
+                self._grace = 0
         for item in items:
             if isinstance(item, Hole):
                 self._offered += item.count or 0
@@ -108,8 +115,8 @@ class Backlog:
         if self._policy == "conflate":
             if self._count >= self._conflate_at and self._conflating(now):
                 self._conflate()
-        elif self._count > self.max_lag:
-            self._shed(lambda: self._count - self.max_lag, f"it was more than max_lag, {self.max_lag:,} events, behind")
+        elif self._count > (most := self._max_lag + self._grace):
+            self._shed(lambda: self._count - most, f"it was more than max_lag, {self._max_lag:,} events, behind")
         if self._size > MAX_BYTES or len(self._items) > MAX_ITEMS:
             self._shed(self._past_bounds, f"its client had no room for more than {format_size(MAX_BYTES)}")
 
@@ -140,7 +147,7 @@ class Backlog:
             self.paused
             or now - self._since > CONFLATE_AFTER
             or self._size > MAX_BYTES
-            or 0 < self.max_lag < self._count
+            or 0 < self._max_lag < self._count
         )
 
     def _conflate(self) -> None:

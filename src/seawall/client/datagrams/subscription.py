@@ -78,9 +78,14 @@ class DatagramSubscription(Subscription):
         elif frame[0] == b"muted" and self._tuner:
             self._tuner.mute(frame[2] / 1000, monotonic())
             self._listen()
-        elif frame[0] in (b"state", b"epoch", b"end"):
-            if frame[0] == b"end":
-                self._tune_out()
+        elif frame[0] == b"epoch" and self._tuner:
+            super().pushed(frame)
+            self._tuner.add_epoch(frame[2], monotonic())
+            self._listen()
+        elif frame[0] == b"end":
+            self._tune_out()
+            super().pushed(frame)
+        elif frame[0] == b"state":
             super().pushed(frame)
 
     def disconnected(self, attempt: int = 0) -> None:
@@ -101,18 +106,18 @@ class DatagramSubscription(Subscription):
     def _opened(self, reply: dict[bytes, Any], since: str | None) -> None:
         assert self._tuner and self.policy
         now, after = monotonic(), reply[b"after"]
-        # One that resumes may first make up its backlog.
-        max_lag = reply[b"max_lag"] + (reply[b"head"] - after if self.policy == "disconnect" else 0)
+        terms = self.policy, reply[b"max_lag"], reply[b"head"]
         if self._backlog and not reply[b"afresh"]:
-            self._backlog.max_lag = max_lag
-            self.inbox.use_epoch(reply[b"epoch"])
+            self._backlog.use_terms(*terms)
+            self.inbox.use_terms(reply)
         else:
-            self._backlog, self._before = Backlog(self.policy, max_lag, after, super().pushed), Tally()
+            self._backlog, self._before = Backlog(*terms, after, super().pushed), Tally()
             self._backlog.paused = self._paused
             super()._opened(reply, since)
             if reply[b"afresh"]:
                 self._backlog.add([Hole(None, after, UNKNOWN_POSITION)], now)
         self._tally, self._tally_at, self._silent = Tally(), now + TALLY_EVERY, 0
+        self._tuner.add_epoch(reply[b"epoch"], now)
         for id, key in reply[b"keys"]:
             self._tuner.add_key(id, key, now)
         patience = min(reply[b"repair_age"], reply[b"max_age"] or math.inf) / 1000

@@ -23,7 +23,8 @@ class Tuner:
         self._seals = {seal.id: seal}
         self._cookies = [NO_COOKIE, NO_COOKIE]
         self._hello_at = 0.0
-        self._early: deque[bytes] = deque(maxlen=_EARLY)  # those that overtook the node's reply, or their key
+        self._epochs: deque[int] = deque(maxlen=2)  # the last one's datagrams may still be on their way
+        self._early: deque[bytes] = deque(maxlen=_EARLY)  # those that overtook the node's reply, their key or epoch
         self._started: tuple[Recovery, Backlog] | None = None
 
     @property
@@ -35,6 +36,10 @@ class Tuner:
         self._seals[id] = Seal(id, key)
         if len(self._seals) > 1 + GROUP_KEYS:
             del self._seals[list(self._seals)[1]]
+        self._hear_early(now)
+
+    def add_epoch(self, epoch: bytes, now: float) -> None:
+        self._epochs.append(packets.epoch_tag(epoch))
         self._hear_early(now)
 
     def start(self, seq: int, patience: float, backlog: Backlog, now: float) -> None:
@@ -51,13 +56,13 @@ class Tuner:
         packet = packets.parse(opened) if seal and (opened := seal.open(datagram)) else None
         if isinstance(packet, Challenge):
             self._challenged(packet)
-        elif not (seal and self._started):
-            self._early.append(datagram)
-        elif isinstance(packet, Data | Beat):
+        elif seal and self._started and isinstance(packet, Data | Beat) and packet.epoch in self._epochs:
             recovery, backlog = self._started
             if seal.fresh or not backlog.skew:
                 self.fresh, backlog.skew = True, packet.stamp / 1e6 - now
             recovery.heard(packet, now)
+        elif packet or not seal:
+            self._early.append(datagram)
 
     def attend(self, now: float) -> None:
         """Raises `TooSlow` if the policy ends the feed."""

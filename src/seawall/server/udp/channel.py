@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 from seawall.errors import Error
 from seawall.feeds.batch import Mark, between
 from seawall.feeds.policies import Drop
+from seawall.node.following import Followed
 from seawall.server.udp.member import Member
 from seawall.server.udp.pump import Packer, Pump
 from seawall.wire.datagrams.asker import Asker, Path
 from seawall.wire.datagrams.limits import Limits
+from seawall.wire.datagrams.packets import epoch_tag
 from seawall.wire.datagrams.seal import Seal
 from seawall.wire.datagrams.sender import Sender
 
@@ -46,9 +48,11 @@ class Channel:
         """It starts where its first member does, who must then join. A group's replay is kept short, for the rest."""
         self.members: dict[Member, Asker] = {}
         self._path, self._is_group, self._clock = path, is_group, shared.clock
-        feed, limits = first.feed, shared.limits
+        feed, limits = cast(Followed, first.feed), shared.limits
         mark = _within(first.mark, feed.head, limits.rate * REPLAY_SECONDS) if is_group else first.mark
-        self.sender = Sender(path, mark.number, limits, feed.hub.now, is_group)
+        self.sender = Sender(
+            path, mark.number, limits, lambda: (feed.hub.now(), epoch_tag(feed.source.epoch)), is_group
+        )
         self._pump = Pump(feed, mark, self, limits, shared.packer)
         self._timer: Timer | None = None
         self._timer_at = self._flush_at = self._rekey_at = math.inf

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from struct import Struct as Layout
+from zlib import crc32
 
 from msgspec import Struct
 
@@ -13,8 +14,8 @@ MAX_RANGES = 40
 MAX_ASKED = 512
 """The most pieces that one NAK asks for."""
 
-_DATA = Layout("!BQQQ")
-_BEAT_LAYOUT = Layout("!BQQQQ")
+_DATA = Layout("!BQIQQ")
+_BEAT_LAYOUT = Layout("!BQIQQQ")
 _CHALLENGE_LAYOUT = Layout(f"!B?{COOKIE_SIZE}s")
 _HELLO_LAYOUT = Layout(f"!B{COOKIE_SIZE}s{COOKIE_SIZE}s")
 _RANGE = Layout("!QH")
@@ -30,9 +31,10 @@ class Piece(Struct, gc=False):
 
 
 class Data(Struct, gc=False):
-    """A stream's pieces are numbered by `seq`. `stamp` is the node's clock, in microseconds."""
+    """A stream's pieces are numbered by `seq`. `stamp` is the node's clock, in microseconds, and `epoch` a tag."""
 
     stamp: int
+    epoch: int
     seq: int
     piece: Piece
 
@@ -41,6 +43,7 @@ class Beat(Struct):
     """The pieces below `seq` were sent, and account for the messages up to `after`. Those below `oldest` are gone."""
 
     stamp: int
+    epoch: int
     seq: int
     after: int
     oldest: int
@@ -65,12 +68,17 @@ class Nak(Struct):
 Packet = Data | Beat | Challenge | Hello | Nak
 
 
-def data(stamp: int, seq: int, piece: Piece) -> bytes:
-    return _DATA.pack(piece.part, stamp, seq, piece.after) + piece.body
+def epoch_tag(epoch: bytes) -> int:
+    """Datagrams can overtake the connection's word of a new epoch, so each says which one it needs."""
+    return crc32(epoch)
 
 
-def beat(stamp: int, seq: int, after: int, oldest: int) -> bytes:
-    return _BEAT_LAYOUT.pack(_BEAT, stamp, seq, after, oldest)
+def data(stamp: int, epoch: int, seq: int, piece: Piece) -> bytes:
+    return _DATA.pack(piece.part, stamp, epoch, seq, piece.after) + piece.body
+
+
+def beat(stamp: int, epoch: int, seq: int, after: int, oldest: int) -> bytes:
+    return _BEAT_LAYOUT.pack(_BEAT, stamp, epoch, seq, after, oldest)
 
 
 def challenge(by_group: bool, cookie: bytes) -> bytes:
@@ -89,8 +97,8 @@ def parse(packet: bytes) -> Packet | None:
     """`None` for anything that is not a packet within the limits."""
     kind, size = packet[0] if packet else -1, len(packet)
     if WHOLE <= kind <= LAST and size > DATA_HEADER:
-        _, stamp, seq, after = _DATA.unpack_from(packet)
-        return Data(stamp, seq, Piece(kind, after, packet[DATA_HEADER:]))
+        _, stamp, epoch, seq, after = _DATA.unpack_from(packet)
+        return Data(stamp, epoch, seq, Piece(kind, after, packet[DATA_HEADER:]))
     if kind == _BEAT and size == _BEAT_LAYOUT.size:
         return Beat(*_BEAT_LAYOUT.unpack(packet)[1:])
     if kind == _CHALLENGE and size == _CHALLENGE_LAYOUT.size:

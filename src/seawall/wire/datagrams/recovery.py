@@ -62,7 +62,7 @@ class Recovery:
         self._asks: list[tuple[float, int, int, float]] = []  # when to ask, for which, and how long to wait after that
         self._deadlines: deque[tuple[float, int]] = deque()  # when to give up on the pieces below each number
         self._fragments: bytearray | None = None
-        self._beat = Beat(0, -1, 0, 0)
+        self._beat = Beat(0, 0, -1, 0, 0)
         self._cause = NOT_SENT  # of the next hole
         self._muted_until = 0.0
 

@@ -13,7 +13,8 @@ from itertools import chain
 from seawall.wire.datagrams import packets
 from seawall.wire.datagrams.asker import Asker, Path
 from seawall.wire.datagrams.limits import Limits, Pace
-from seawall.wire.datagrams.packets import Piece
+from seawall.wire.datagrams.packets import DATA_HEADER, Piece
+from seawall.wire.datagrams.seal import SEAL_SIZE
 
 FIRST_BEAT, IDLE_BEAT = 0.005, 0.5
 GATHER = 0.003
@@ -21,8 +22,8 @@ GATHER = 0.003
 IN_FLIGHT = 0.008
 """A request that comes this soon after its repair crossed with it."""
 RETRY = 0.001
-WIRE_OVERHEAD = 86
-"""IPv4's and UDP's headers, the seal, and the packet's own."""
+WIRE_OVERHEAD = 28 + SEAL_SIZE + DATA_HEADER
+"""With IPv4's and UDP's headers."""
 _MEMORY_OVERHEAD = 300
 
 
@@ -38,12 +39,15 @@ class _Kept:
 
 
 class Sender:
-    def __init__(self, path: Path, after: int, limits: Limits, stamp: Callable[[], int], is_group: bool) -> None:
+    def __init__(
+        self, path: Path, after: int, limits: Limits, heading: Callable[[], tuple[int, int]], is_group: bool
+    ) -> None:
+        """`heading` gives the stamp and the epoch's tag for a packet that is sent now."""
         self.audience = 0
         self.sent = 0
         """The number of the next piece."""
         self.queue: deque[Piece] = deque()
-        self._path, self._limits, self._stamp, self._is_group = path, limits, stamp, is_group
+        self._path, self._limits, self._heading, self._is_group = path, limits, heading, is_group
         self._pace = Pace(limits.rate)
         self._added = after  # the last message that was queued or skipped
         self._kept: dict[int, _Kept] = {}
@@ -68,9 +72,9 @@ class Sender:
 
     def flush(self, now: float) -> float | None:
         """Sends what the pace allows. Returns when to call again, or `None` if nothing is left."""
-        queue, kept, limits, send, stamp = self.queue, self._kept, self._limits, self._path.send, self._stamp()
-        room, seq, size = self._pace.room(now), self.sent, 0
-        while queue and room > 0 and send(packets.data(stamp, seq, queue[0])):
+        queue, kept, limits, send = self.queue, self._kept, self._limits, self._path.send
+        (stamp, epoch), room, seq, size = self._heading(), self._pace.room(now), self.sent, 0
+        while queue and room > 0 and send(packets.data(stamp, epoch, seq, queue[0])):
             piece = queue.popleft()
             kept[seq] = _Kept(piece, now)
             seq += 1
@@ -135,7 +139,7 @@ class Sender:
         return self.queue[0].after if self.queue else self._added
 
     def _beat(self) -> bytes:
-        return packets.beat(self._stamp(), self.sent, self._after, self._oldest)
+        return packets.beat(*self._heading(), self.sent, self._after, self._oldest)
 
     def _repair(self, now: float) -> None:
         wanted, budget = self._wanted, self._limits.repairs
@@ -163,7 +167,7 @@ class Sender:
             paths, kept.repaired_for = [asker.path for asker in served], served
         kept.repaired_at = now
         for path in paths:
-            path.send(packets.data(self._stamp(), seq, kept.piece))
+            path.send(packets.data(*self._heading(), seq, kept.piece))
         budget.spend(size * len(paths))
         counts["repair"] += len(paths)
 
