@@ -15,7 +15,7 @@ from seawall.wire.datagrams import packets
 from seawall.wire.datagrams.seal import Seal
 from tests.cli.commands import Command
 from tests.support.http import get
-from tests.support.processes import SEAWALL, environment, free_port
+from tests.support.processes import SEAWALL, ValkeyProcess, environment, free_port
 from tests.support.proxy import Proxy
 from tests.support.raw import Raw
 from tests.support.waiting import PATIENCE, take, until
@@ -274,6 +274,19 @@ def test_a_udp_port_that_is_in_use_stops_a_second_node(node, tmp_path):
     flags = ["--port", "0", "--http-port", "0", "--data", tmp_path / "second", *node.flags]
     result = subprocess.run([*SEAWALL, "serve", *flags], capture_output=True, text=True, env=environment(), timeout=60)
     assert result.returncode == 1 and "--udp-port" in result.stderr
+
+
+async def test_a_feed_follows_valkey_into_a_new_epoch(start_node, tmp_path):
+    with ValkeyProcess(tmp_path / "valkey", "--appendonly", "yes", "--appendfsync", "always") as valkey:
+        node = start_node("--engine", valkey.url, "--copies", 1, "--udp-port", 0, *PATIENT)
+        async with seawall.connect(node.url) as fabric, fabric.topic("t").subscribe(transport="udp") as feed:
+            before, (receiver,) = await fabric.topic("t").publish(1), await fabric.receivers()
+            await feed.next(PATIENCE)
+            valkey.kill()
+            valkey.start()
+            after = await fabric.topic("t").publish(2, timeout=PATIENCE)
+            assert (await feed.next(PATIENCE)).position == after and after.split("-")[0] != before.split("-")[0]
+            assert [each.id for each in await fabric.receivers()] == [receiver.id]
 
 
 async def test_each_worker_serves_datagrams_from_valkey(start_node, standalone_url):
