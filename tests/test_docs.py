@@ -17,7 +17,7 @@ import typer
 import seawall
 from seawall.cli import app_for
 from seawall.cluster import topology
-from seawall.server import settings
+from seawall.server import loading, settings
 from tests.support.processes import SEAWALL, environment, program
 from tests.support.uvicorn import uvicorn
 from tests.support.waiting import wait_until
@@ -119,7 +119,7 @@ def test_a_toml_block_loads(code, tmp_path, monkeypatch):
     if "hosts = " in code:
         assert topology.load(file).hosts
     else:
-        assert settings.load({}, file, {}) != settings.Settings()
+        assert loading.load({}, file, {}) != settings.Settings()
 
 
 def commands():
@@ -139,7 +139,7 @@ def test_a_command_parses(code):
         command = command.commands[words.pop(0)]
     context = command.make_context(command.name, words)
     if command.name == "serve":
-        settings.load(context.params, None, {"SEAWALL_TOKEN": "secret"})
+        loading.load(context.params, None, {"SEAWALL_TOKEN": "secret"})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

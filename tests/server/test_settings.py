@@ -4,7 +4,8 @@ import pytest
 
 from seawall import Invalid
 from seawall.node.rules import Rule
-from seawall.server.settings import FLAGS, Settings, load
+from seawall.server.loading import load
+from seawall.server.settings import FLAGS, Settings
 
 
 def from_file(tmp_path, text, encoding="utf-8"):

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from seawall.server import running, settings, workers
+from seawall.server import loading, running, settings, workers
 from seawall.wire.quantities import format_size
 
 log = logging.getLogger("seawall")
@@ -18,7 +18,7 @@ log = logging.getLogger("seawall")
 
 def serve(config: Path | None = None, **flags: str | None) -> None:
     """Run a node. Each option is also a SEAWALL_* variable and a key of the settings file."""
-    chosen = settings.load(flags, config)
+    chosen = loading.load(flags, config)
     running.start_logging(chosen)
     if not chosen.tls_cert and not settings.is_loopback(chosen.host):
         log.warning("with no tls_cert, tokens and data cross the network in the clear")
