@@ -12,7 +12,7 @@ from typing import Any
 import typer
 
 from seawall.cli.descriptors import fill_standard_descriptors
-from seawall.cli.terminal import printable
+from seawall.cli.terminal import printable, say
 from seawall.errors import Error
 
 COMMANDS = (
@@ -68,7 +68,7 @@ def main() -> None:
         sys.exit(app_for(arguments[0])(arguments, prog_name="seawall", standalone_mode=False))
     except _UsageError as error:
         path = error.ctx.command_path if error.ctx else "seawall"
-        print(printable(f"seawall: {error.format_message().rstrip('.')} (see `{path} --help`)"), file=sys.stderr)
+        say(f"seawall: {error.format_message().rstrip('.')} (see `{path} --help`)")
         sys.exit(2)
     except OSError as error:
         if error.errno != errno.ENOSPC or error.filename:

@@ -1,7 +1,5 @@
 """`seawall dump`: writes a node's maps to a file or a pipe, a batch at a time."""
 
-import asyncio
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -11,11 +9,11 @@ from seawall.cli import dump_format, options
 from seawall.cli.descriptors import Descriptor
 from seawall.cli.destination import Destination
 from seawall.cli.progress import progress_bar
-from seawall.cli.running import run
-from seawall.cli.selection import Dbs, Maps, Selection, entries_counted
-from seawall.cli.terminal import printable
+from seawall.cli.running import run, saying_how_far
+from seawall.cli.selection import Dbs, Maps, Selection
+from seawall.cli.terminal import counted, say
 from seawall.client.databases import Databases
-from seawall.errors import Error, Invalid
+from seawall.errors import Invalid
 
 
 def dump(
@@ -33,18 +31,11 @@ def dump(
 
 
 async def _dump(selection: Selection, destination: Destination) -> None:
-    try:
+    with saying_how_far(destination.outcome):
         async with Databases(selection.node) as databases:
             count = await _write(databases, selection, destination)
         destination.finish()
-    except Error as error:
-        error.add_note(destination.outcome())
-        raise
-    except asyncio.CancelledError:
-        print(printable(f"Stopped: {destination.outcome()}"), file=sys.stderr)
-        raise
-    summary = "; ".join([f"Dumped {entries_counted(count)} to {destination.name}", *selection.remarks()])
-    print(printable(summary), file=sys.stderr)
+    say("; ".join([f"Dumped {counted(count, 'entry', 'entries')} to {destination.name}", *selection.remarks()]))
 
 
 async def _write(databases: Databases, selection: Selection, destination: Destination) -> int:

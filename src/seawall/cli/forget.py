@@ -1,12 +1,12 @@
 """`seawall forget`: removes a durable receiver."""
 
-import sys
 from typing import Annotated
 
 import typer
 
 from seawall.cli import options
 from seawall.cli.running import run
+from seawall.cli.terminal import say
 from seawall.client.fabric import connect
 from seawall.errors import Invalid
 from seawall.wire.names import shown
@@ -19,7 +19,7 @@ def forget(
 ) -> None:
     """Remove a durable receiver: its position, and its feed if it is connected."""
     run(_forget(url, topic, id))
-    print(f"Removed the durable receiver {shown(id)} of {shown(topic)}", file=sys.stderr)
+    say(f"Removed the durable receiver {shown(id)} of {shown(topic)}")
 
 
 async def _forget(url: str | None, topic: str, id: str) -> None:

@@ -13,7 +13,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from seawall.cli.options import duration
-from seawall.cli.terminal import printable
+from seawall.cli.terminal import say
 from seawall.client.every import LONGEST
 from seawall.client.offsets import offset_of
 
@@ -63,5 +63,5 @@ def _environment() -> dict[bytes, bytes]:
 
 
 def _fail(program: str, cause: str, status: int) -> NoReturn:
-    print(printable(f"seawall: cannot run {program!r}: {cause}"), file=sys.stderr)
+    say(f"seawall: cannot run {program!r}: {cause}")
     raise typer.Exit(status)

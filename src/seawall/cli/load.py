@@ -8,7 +8,8 @@ from seawall.cli import options
 from seawall.cli.options import Format
 from seawall.cli.records import Parser, Record
 from seawall.cli.running import run
-from seawall.cli.sending import Sender, Source
+from seawall.cli.sending import Sender
+from seawall.cli.source import Source
 from seawall.client.codec import to_bytes
 from seawall.client.fabric import connect
 from seawall.wire.limits import MAX_KEY

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import sys
 from collections.abc import AsyncIterator, Iterator
 from typing import TextIO
 
@@ -126,10 +125,6 @@ class _LogLines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not self._output.full:
             self._output.add(printable(f"seawall: {record.getMessage()}").encode())
-
-
-def standard_streams() -> tuple[Output, Output]:
-    return Output(sys.stdout), Output(sys.stderr)
 
 
 @contextlib.contextmanager

@@ -1,11 +1,12 @@
 """Prints a feed, for `tail` and `watch`. It takes an event only when there is room for it, so the policy applies."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from seawall.cli.output import standard_streams
+from seawall.cli.output import Output
 from seawall.cli.terminal import counted
 from seawall.cli.values import as_json
 from seawall.client.feed import Feed
@@ -20,7 +21,7 @@ async def print_feed(
     feed: Feed[Any], opened: str, line_of: Callable[[Any], bytes | None], count: int | None, durable: bool = False
 ) -> None:
     """`count` is of messages, puts and deletes. `line_of` gives `None` for an event that is not to be printed."""
-    out, notes = standard_streams()
+    out, notes = Output(sys.stdout), Output(sys.stderr)
     with notes.logging():
         async with feed, out.watched():
             await notes.say(f"{opened} (on_slow={feed.stats.policy})")

@@ -1,8 +1,6 @@
 """`seawall restore`: writes a dump's entries to a node. A file is read twice, so that a bad one changes nothing."""
 
-import asyncio
 import os
-import sys
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated
@@ -10,15 +8,13 @@ from typing import Annotated
 import typer
 
 from seawall.cli import dump_format, options
-from seawall.cli.descriptors import Descriptor
-from seawall.cli.lines import Splitter
 from seawall.cli.progress import progress_bar
-from seawall.cli.running import run
-from seawall.cli.selection import Dbs, Maps, Selection, entries_counted
-from seawall.cli.sending import READ_BYTES, Source
-from seawall.cli.terminal import printable
+from seawall.cli.running import run, saying_how_far
+from seawall.cli.selection import Dbs, Maps, Selection
+from seawall.cli.source import Source
+from seawall.cli.terminal import counted, say
 from seawall.client.databases import Databases, Entry, Tally
-from seawall.errors import Error, Invalid
+from seawall.errors import Invalid
 
 
 def restore(
@@ -44,17 +40,10 @@ class _Restore:
         self._began = False
 
     async def run(self) -> None:
-        try:
+        with saying_how_far(self._so_far):
             async with self._databases:
                 await self._check_and_write()
-        except Error as error:
-            error.add_note(self._so_far())
-            raise
-        except asyncio.CancelledError:
-            print(f"Stopped: {self._so_far()}", file=sys.stderr)
-            raise
-        summary = [*_summary(self._databases.tally, self._keep_existing), *self._selection.remarks()]
-        print(printable("; ".join(summary)), file=sys.stderr)
+        say("; ".join([*_summary(self._databases.tally, self._keep_existing), *self._selection.remarks()]))
 
     async def _check_and_write(self) -> None:
         source = self._source
@@ -72,25 +61,18 @@ class _Restore:
     def _so_far(self) -> str:
         if not self._began:
             return "nothing was restored"
-        written = entries_counted(self._databases.tally.written)
+        written = counted(self._databases.tally.written, "entry", "entries")
         return f"the restore is not complete (at least {written} written), and can be run again"
 
 
 async def _read(source: Source, doing: str) -> AsyncGenerator[list[Entry], None]:
-    descriptor, splitter = Descriptor(source.number), Splitter(dump_format.MAX_LINE)
     reader, done = dump_format.Reader(source.name), 0
     with progress_bar(source.size, wanted=True, label=doing) as show:
-        while True:
-            try:
-                chunk = await descriptor.read(READ_BYTES)
-            except OSError as error:
-                raise source.unreadable(error) from None
-            yield reader.read(splitter.feed(chunk))
-            if not chunk:
-                reader.finish()
-                return
-            done += len(chunk)
+        async for lines, size in source.read(dump_format.MAX_LINE):
+            yield reader.read(lines)
+            done += size
             show(done, reader.entries)
+    reader.finish()
 
 
 def _summary(tally: Tally, keep_existing: bool) -> list[str]:
@@ -98,4 +80,4 @@ def _summary(tally: Tally, keep_existing: bool) -> list[str]:
         f"kept {tally.kept:,} that the node already had" if keep_existing else "any with the same keys were replaced"
     )
     expired = [f"skipped {tally.expired:,} that had expired"] if tally.expired else []
-    return [f"Restored {entries_counted(tally.written)}", existing, *expired]
+    return [f"Restored {counted(tally.written, 'entry', 'entries')}", existing, *expired]

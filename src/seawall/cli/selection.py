@@ -50,7 +50,3 @@ class Selection:
     def remarks(self) -> Iterable[str]:
         """On the maps of which `among` met no entry, since their names may be misspelt."""
         return [f"found no entry of the map {shown(name)}" for name in sorted(self._unseen)]
-
-
-def entries_counted(count: int) -> str:
-    return f"{count:,} {'entry' if count == 1 else 'entries'}"

@@ -5,43 +5,20 @@ one read and one line, and whatever stops it can say exactly which lines were st
 """
 
 import asyncio
-import os
-import stat
-import sys
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 
-from seawall.cli.descriptors import Descriptor
-from seawall.cli.lines import Splitter
 from seawall.cli.pacing import TICK, Pacer
 from seawall.cli.progress import progress_bar
 from seawall.cli.records import Parser, Record
-from seawall.cli.terminal import counted, printable
-from seawall.errors import Error, Invalid, OutcomeUnknown
-from seawall.wire.limits import KIB, MAX_VALUE
+from seawall.cli.running import saying_how_far
+from seawall.cli.source import Source
+from seawall.cli.terminal import counted, say
+from seawall.errors import Invalid, OutcomeUnknown
+from seawall.wire.limits import MAX_VALUE
 
-READ_BYTES = 256 * KIB
 BATCH_LINES = 4096
 
 Store = Callable[[list[Record]], Awaitable[object]]
-
-
-class Source:
-    """Open it before the loop runs: a named pipe waits here for its writer."""
-
-    def __init__(self, path: Path | None) -> None:
-        named = path if path != Path("-") else None
-        self.name = str(named or "standard input")
-        try:
-            self.number = os.open(named, os.O_RDONLY) if named else 0
-            about = os.fstat(self.number)
-        except OSError as error:
-            raise self.unreadable(error) from None
-        self.size = about.st_size if stat.S_ISREG(about.st_mode) else None
-        self.is_terminal = os.isatty(self.number)
-
-    def unreadable(self, error: OSError) -> Invalid:
-        return Invalid(f"cannot read {self.name}: {error.strerror}")
 
 
 class Sender:
@@ -54,38 +31,25 @@ class Sender:
 
     async def send(self, store: Store, where: str) -> None:
         if self._source.is_terminal:
-            _say("Reading lines from the terminal. End with Ctrl-D.")
-        try:
+            say("Reading lines from the terminal. End with Ctrl-D.")
+        with saying_how_far(self._so_far):
             await self._send_all(store)
-        except Error as error:
-            error.add_note(self._so_far())
-            raise
-        except asyncio.CancelledError:
-            _say(f"Stopped: {self._so_far()}")
-            raise
         kind = {"json": " of JSON", "text": " of text"}.get(self._parser.format, "")
         skipped = f", and skipped {counted(self._parser.blank, 'blank line')}" if self._parser.blank else ""
-        _say(f"{self._verb.capitalize()} {counted(self._stored, 'line')}{kind} {where}{skipped}")
+        say(f"{self._verb.capitalize()} {counted(self._stored, 'line')}{kind} {where}{skipped}")
 
     async def _send_all(self, store: Store) -> None:
-        source, splitter = self._source, Splitter(MAX_VALUE)
-        descriptor, done = Descriptor(source.number), 0
+        source, done = self._source, 0
         with progress_bar(source.size, wanted=not source.is_terminal) as show:
-            while True:
-                try:
-                    chunk = await descriptor.read(READ_BYTES)
-                except OSError as error:
-                    raise source.unreadable(error) from None
-                records, fault = self._parser.parse(splitter.feed(chunk))
+            async for lines, size in source.read(MAX_VALUE):
+                records, fault = self._parser.parse(lines)
                 for start in range(0, len(records), self._batch_lines):
                     batch = records[start : start + self._batch_lines]
                     await self._send_batch(store, batch)
-                    show(done + len(chunk) * (start + len(batch)) / len(records), self._stored)
+                    show(done + size * (start + len(batch)) / len(records), self._stored)
                 if fault:
                     raise Invalid(f"{source.name}: {fault}")
-                if not chunk:
-                    return
-                done += len(chunk)
+                done += size
 
     async def _send_batch(self, store: Store, batch: list[Record]) -> None:
         async def stored() -> None:
@@ -110,7 +74,3 @@ class Sender:
         if not self._stored:
             return f"no line was {self._verb} before that"
         return f"everything up to line {self._last_line} was {self._verb} ({counted(self._stored, 'line')})"
-
-
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr)

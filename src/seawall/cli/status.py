@@ -31,7 +31,7 @@ def status(
 
 
 async def _status(url: str | None, watch: bool, json: bool, rows: int | None) -> None:
-    from seawall.cli import report
+    from seawall.cli import status_tables
     from seawall.cli.screen import Screen
 
     out = Output(sys.stdout)
@@ -44,16 +44,17 @@ async def _status(url: str | None, watch: bool, json: bool, rows: int | None) ->
             except Unavailable as error:
                 if not in_place:
                     raise
-                await screen.redraw(report.unavailable(error))
+                await screen.redraw(status_tables.unavailable(error))
             else:
                 if json:
                     await out.write(
                         msgspec.json.encode({"receivers": receivers, "durables": durables, "traffic": traffic})
                     )
                 elif in_place:
-                    await screen.redraw(report.fitted(receivers, durables, traffic, screen.width, screen.height))
+                    await screen.redraw(status_tables.fitted(receivers, durables, traffic, screen.width, screen.height))
                 else:
-                    await screen.print(report.tables(receivers, durables, traffic, screen.width, rows), gap=watch)
+                    lines = status_tables.tables(receivers, durables, traffic, screen.width, rows)
+                    await screen.print(lines, gap=watch)
             if not watch:
                 return
             await asyncio.sleep(REFRESH_SECONDS)

@@ -1,6 +1,7 @@
 """Text for people: users' text made safe for a terminal, and figures made short."""
 
 import re
+import sys
 
 # Control characters but the tab, the marks that reorder a line, and the surrogates that stand for bad bytes.
 _UNSAFE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -11,13 +12,18 @@ def printable(text: str) -> str:
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
+def say(text: str) -> None:
+    """A line on standard error, which may block: a command that prints a feed uses `Output`."""
+    print(printable(text), file=sys.stderr, flush=True)
+
+
 def label(text: str) -> str:
     """For a cell of a table."""
     return printable(text.replace("\t", "\\t"))
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def brief_count(count: int) -> str:

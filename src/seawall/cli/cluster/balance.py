@@ -1,7 +1,6 @@
 """`seawall cluster balance`, `add-host` and `drain`: print the steps to a better placement, or carry them out."""
 
 import asyncio
-import sys
 from typing import Annotated
 
 import typer
@@ -10,7 +9,7 @@ from msgspec.structs import replace
 from seawall.cli.cluster import options
 from seawall.cli.cluster.status import UNSAFE
 from seawall.cli.running import run
-from seawall.cli.terminal import counted, printable
+from seawall.cli.terminal import counted, printable, say
 from seawall.cluster import measuring, topology
 from seawall.cluster.balancer import Balancer
 from seawall.cluster.proposal import Proposal
@@ -30,7 +29,7 @@ def balance(
 ) -> None:
     """Make a running cluster safe and even, or change how many shards or replicas it has."""
     wishes = topology.load(file, None, shards, replicas, reserve or (), dev)
-    run(_balance(Balancer(address.parse(url), wishes, measure, _progress), apply))
+    run(_balance(Balancer(address.parse(url), wishes, measure, say), apply))
 
 
 def add_host(
@@ -52,7 +51,7 @@ def add_host(
     addresses = {host.name: host.address or host.name for host in wishes.hosts}
     named = (address.parse_endpoint(each, wishes.port) for each in servers)
     add = list(dict.fromkeys(address.Endpoint(addresses.get(host, host), port) for host, port in named))
-    run(_balance(Balancer(address.parse(url), wishes, measure, _progress, add=add), apply))
+    run(_balance(Balancer(address.parse(url), wishes, measure, say, add=add), apply))
 
 
 def drain(
@@ -67,26 +66,26 @@ def drain(
 ) -> None:
     """Move every copy off a host, and take it out of the cluster."""
     wishes = replace(topology.load(file, None, None, replicas, reserve or (), dev), shards=None)
-    run(_balance(Balancer(address.parse(url), wishes, measure, _progress, drain=hosts), apply))
+    run(_balance(Balancer(address.parse(url), wishes, measure, say, drain=hosts), apply))
 
 
 async def _balance(balancer: Balancer, apply: bool) -> None:
     if not apply:
         _show(proposal := await balancer.propose())
         if proposal.steps or proposal.open_slots:
-            _progress("Nothing was changed: add --apply to carry this out")
+            say("Nothing was changed: add --apply to carry this out")
     else:
         try:
             proposal = await balancer.apply(_show)
         except asyncio.CancelledError:
-            _progress("Interrupted: run the same command again to finish")
+            say("Interrupted: run the same command again to finish")
             raise
         if proposal.steps:
-            _progress(f"Done: {counted(len(proposal.steps), 'step')}")
+            say(f"Done: {counted(len(proposal.steps), 'step')}")
     if proposal.blocked:
         raise Error("; ".join(proposal.blocked))
     if apply and any(breach.unsafe for breach in proposal.left):
-        _progress("The cluster is still unsafe: see the lines marked UNSAFE")
+        say("The cluster is still unsafe: see the lines marked UNSAFE")
         raise typer.Exit(UNSAFE)
 
 
@@ -95,13 +94,9 @@ def _show(proposal: Proposal) -> None:
 
     steps = [f"{number:>3}. {step}" for number, step in enumerate(proposal.steps, 1)]
     if steps:
-        steps.insert(0, f"For {proposal.copies} {'copy' if proposal.copies == 1 else 'copies'} of each shard:")
+        steps.insert(0, f"For {counted(proposal.copies, 'copy', 'copies')} of each shard:")
     steps[:0] = [f"First, slot {slot} is half moved, and that is to be finished." for slot in proposal.open_slots]
     if not (steps or proposal.blocked):
         steps = ["There is nothing to move."]
     for line in (*steps, *map(said, proposal.left)):
         print(printable(line), flush=True)
-
-
-def _progress(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)

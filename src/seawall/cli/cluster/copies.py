@@ -1,12 +1,12 @@
 """`seawall cluster copies`."""
 
-import sys
 from typing import Annotated
 
 import typer
 import uvloop
 
 from seawall.cli.cluster import options
+from seawall.cli.terminal import say
 from seawall.engine.valkey import address, membership
 
 
@@ -19,5 +19,5 @@ def copies(
     """Show or change how many servers must have each of a fabric's writes. Its nodes follow within seconds."""
     stored = uvloop.run(membership.amend(address.parse(url), {"copies": count} if count else {}))
     if count == 1:
-        print(f"With one copy, {membership.ONE_COPY}", file=sys.stderr)
+        say(f"With one copy, {membership.ONE_COPY}")
     print(stored.copies)

@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import signal
-import sys
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from functools import partial
@@ -16,7 +14,8 @@ import uvloop
 
 from seawall.cli.cluster import options
 from seawall.cli.options import duration
-from seawall.cli.terminal import printable
+from seawall.cli.running import on_stop_signal
+from seawall.cli.terminal import say
 from seawall.cluster import layout, local, program, topology
 from seawall.cluster.config import BUS_OFFSET, NODE_TIMEOUT, Config, memory_share
 from seawall.cluster.folder import Folder
@@ -139,20 +138,21 @@ def _as_host(me: Machine, wishes: Topology, data: Path, config: Config, sized: b
     config = replace(config, label=Label(me.name, me.zone, first.port, *told))
 
     def ready(is_member: bool) -> None:
-        each = f"{config.program}, {format_size(config.max_memory)} each"
-        print(printable(f"The servers of {me.name} ({each}) are up with their data in {data}"), file=sys.stderr)
+        say(f"The servers of {me.name} ({_each(config)}) are up with their data in {data}")
         if not is_member:
-            print(f"It is in no cluster. Run: seawall cluster add-host URL {first} --apply", file=sys.stderr)
+            say(f"It is in no cluster. Run: seawall cluster add-host URL {first} --apply")
         print(layout.url_of(founding.seeds if founding and is_member else [first], config.password), flush=True)
 
     return partial(LocalHost(Folder(data), first, config).run, me.name, founding, ready)
 
 
+def _each(config: Config) -> str:
+    return f"{config.program}, {format_size(config.max_memory)} each"
+
+
 async def _until_stopped(run: Work) -> None:
     stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    on_stop_signal(lambda number: stop.set())
     work = asyncio.create_task(run())
     work.add_done_callback(lambda _: stop.set())
     await stop.wait()
@@ -164,9 +164,8 @@ async def _until_stopped(run: Work) -> None:
 
 async def _keep_local_up(data: Path, port: int | None, config: Config) -> None:
     async with local.running(data, port, config) as (port, servers):
-        each = f"{config.program}, {format_size(config.max_memory)} each"
-        print(printable(f"{len(servers)} servers ({each}) are up with their data in {data}"), file=sys.stderr)
+        say(f"{len(servers)} servers ({_each(config)}) are up with their data in {data}")
         url = layout.url(port, password=config.password and "PASSWORD")
-        print(f"Run a node on them with: seawall serve --engine {url}", file=sys.stderr)
+        say(f"Run a node on them with: seawall serve --engine {url}")
         print(layout.url(port, password=config.password), flush=True)
         await Supervisor(config.node_timeout).run(servers)

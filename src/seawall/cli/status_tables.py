@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from seawall.cli import traffic_report
+from seawall.cli import traffic_tables
 from seawall.cli.columns import Cell, columns
 from seawall.cli.screen import STATE_STYLES
 from seawall.cli.terminal import brief_count, brief_time, counted, label, printable
@@ -27,7 +27,7 @@ def tables(
     return (
         _receivers(receivers, width, rows)
         + _durables(durables, width, rows)
-        + traffic_report.tables(traffic, width, rows)
+        + traffic_tables.tables(traffic, width, rows)
     )
 
 
@@ -37,7 +37,7 @@ def fitted(
     """As many rows as the screen has room for."""
     below = (
         _durables(durables, width, max(1, height // 8))
-        + traffic_report.tables(traffic, width, height // 8)[: height // 2]
+        + traffic_tables.tables(traffic, width, height // 8)[: height // 2]
     )
     room, rows = height - len(below) - 4, 0
     for receiver in receivers:
