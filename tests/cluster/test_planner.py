@@ -4,13 +4,14 @@ import itertools
 import os
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 from seawall.cluster.placement import slots
 from seawall.cluster.placement.cooling import LOAD, SIZE, totals
 from seawall.cluster.placement.model import SLOTS, Host, Place, Problem, Shard, count_copies, count_primaries, score
-from seawall.cluster.placement.planner import moves, placed, plan
+from seawall.cluster.placement.planner import moves, plan
 from seawall.cluster.placement.rules import breaches
 from seawall.cluster.placement.sequencing import Sequencer
 from seawall.cluster.placement.steps import Swap
@@ -18,6 +19,11 @@ from seawall.cluster.placement.steps import Swap
 SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 150)))
 ABC = [Host(name) for name in "abc"]
 GIB = 1 << 30
+
+
+def placed(problem, places):
+    shards = [replace(shard, place=place) for shard, place in zip(problem.shards, places, strict=True)]
+    return Problem(problem.hosts, shards)
 
 
 def at(hosts):

@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import sys
 from collections.abc import Callable
 from dataclasses import Field
 from pathlib import Path
@@ -10,7 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from seawall.server import loading, running, settings, workers
+from seawall.cli.terminal import say
+from seawall.server import loading, logs, running, settings, workers
 from seawall.wire.quantities import format_size
 
 log = logging.getLogger("seawall")
@@ -19,7 +19,7 @@ log = logging.getLogger("seawall")
 def serve(config: Path | None = None, **flags: str | None) -> None:
     """Run a node. Each option is also a SEAWALL_* variable and a key of the settings file."""
     chosen = loading.load(flags, config)
-    running.start_logging(chosen)
+    logs.start(chosen.log_level, chosen.log_format)
     if not chosen.tls_cert and not settings.is_loopback(chosen.host):
         log.warning("with no tls_cert, tokens and data cross the network in the clear")
 
@@ -27,7 +27,10 @@ def serve(config: Path | None = None, **flags: str | None) -> None:
         more = f" and {chosen.workers} workers" if chosen.workers > 1 else ""
         data = f"Valkey at {chosen.valkey}" if chosen.engine else chosen.data
         news = f"Seawall is listening on {url} with its data in {data}{more}"
-        log.info("%s", news) if chosen.log_format == "json" else print(news, file=sys.stderr)
+        if chosen.log_format == "json":
+            log.info("%s", news)
+        else:
+            say(news)
 
     (workers.run if chosen.workers > 1 else running.run)(chosen, listening)
     log.info("stopped cleanly")

@@ -10,7 +10,9 @@ from seawall.cluster import forming, migration
 from seawall.cluster.members import OpenSlot
 from seawall.cluster.patience import PATIENCE, uninterrupted
 from seawall.cluster.placement import steps
-from seawall.cluster.survey import Group, Seen, Survey, Surveyor, for_each
+from seawall.cluster.remote import for_each
+from seawall.cluster.survey import Group, Seen, Survey
+from seawall.cluster.surveyor import Surveyor
 from seawall.cluster.waiting import LOOK_EVERY, Changed, Waiting
 from seawall.engine.valkey.address import Endpoint
 from seawall.engine.valkey.connection import Refused

@@ -6,11 +6,12 @@ from time import monotonic
 
 from seawall.cluster import measuring
 from seawall.cluster.actions import Actions, is_empty
-from seawall.cluster.founding import resolve
+from seawall.cluster.addresses import resolve
 from seawall.cluster.lock import Lock
 from seawall.cluster.proposal import Proposal, propose
 from seawall.cluster.situation import Situation
-from seawall.cluster.survey import Seen, Survey, Surveyor
+from seawall.cluster.survey import Seen, Survey
+from seawall.cluster.surveyor import Surveyor
 from seawall.cluster.topology import Topology, listed
 from seawall.cluster.waiting import Changed, Waiting
 from seawall.engine.valkey.address import Address, Endpoint

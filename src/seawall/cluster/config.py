@@ -1,15 +1,14 @@
 """A server's configuration file. All servers get the same one but for their address, since any may become a primary."""
 
-import contextlib
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
-from pathlib import Path
 
 from seawall.cluster.label import DIRECTIVE, Label
 from seawall.cluster.program import Program
+from seawall.engine import memory
 from seawall.engine.valkey.address import Endpoint
+from seawall.wire.limits import MIB
 
 NODE_TIMEOUT = 2.0
 BUS_OFFSET = 10_000
@@ -20,9 +19,6 @@ VALIDITY_FACTOR = 10
 
 MEMBERS_FILE = "nodes.conf"
 AOF_FOLDER = "appendonlydir"
-
-_MIB = 1024 * 1024
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -48,7 +44,7 @@ class Config:
             "appendonly": "yes",
             "appendfsync": "everysec",
             "appenddirname": AOF_FOLDER,
-            "auto-aof-rewrite-min-size": max(64 * _MIB, self.max_memory // 2),
+            "auto-aof-rewrite-min-size": max(64 * MIB, self.max_memory // 2),
             "save": '""',
             "shutdown-on-sigterm": "now force",
             "maxmemory": self.max_memory,
@@ -64,10 +60,10 @@ class Config:
             # CLUSTER SLOTS leaves out a replica until something has been replicated, if only a ping.
             "repl-ping-replica-period": 1,
             # The backlog counts towards maxmemory. Each of the other buffers holds several values of 64 MiB.
-            "repl-backlog-size": min(256 * _MIB, self.max_memory // 4),
-            "client-output-buffer-limit replica": f"{max(512 * _MIB, self.max_memory)} 0 0",
-            "client-output-buffer-limit pubsub": f"{256 * _MIB} 0 0",
-            "cluster-link-sendbuf-limit": 256 * _MIB,
+            "repl-backlog-size": min(256 * MIB, self.max_memory // 4),
+            "client-output-buffer-limit replica": f"{max(512 * MIB, self.max_memory)} 0 0",
+            "client-output-buffer-limit pubsub": f"{256 * MIB} 0 0",
+            "cluster-link-sendbuf-limit": 256 * MIB,
         }
         if self.program.has_slot_stats:
             directives["cluster-slot-stats-enabled"] = "yes"
@@ -84,11 +80,7 @@ class Config:
 
 def memory_share(servers: int) -> int:
     """A `maxmemory` for each of so many servers here. Half of the memory is left for buffers, forks and the rest."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for limit in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            memory = min(memory, int(Path(limit).read_text()))
-    return memory // (2 * servers) // _MIB * _MIB
+    return memory.available() // (2 * servers) // MIB * MIB
 
 
 def _quoted(text: str) -> str:

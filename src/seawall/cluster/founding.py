@@ -1,21 +1,19 @@
 """A new cluster on several hosts: which servers each starts, and the wait until all of them are there."""
 
 import asyncio
-import ipaddress
 import logging
-import socket
 from collections import Counter
 from hashlib import sha256
 from time import monotonic
 
 from seawall.cluster import forming, label, members
+from seawall.cluster.addresses import check_reachable, resolve
 from seawall.cluster.placement import planner, rules
 from seawall.cluster.placement.model import Problem
 from seawall.cluster.remote import Remote
 from seawall.cluster.topology import Topology, listed
 from seawall.engine.valkey.address import Address, Endpoint
-from seawall.errors import Error, Invalid
-from seawall.wire.names import shown
+from seawall.errors import Error
 
 log = logging.getLogger("seawall.cluster")
 
@@ -27,7 +25,7 @@ class Founding:
 
     def __init__(self, topology: Topology, password: str | None) -> None:
         self.addresses = {host.name: resolve(host.address or host.name) for host in topology.hosts}
-        _check_addresses(self.addresses)
+        check_reachable(self.addresses)
         self._problem: Problem = topology.problem()
         self._places, self._dev = planner.plan(self._problem), topology.dev
         self._login, self._port = Address((), password=password), topology.port
@@ -91,28 +89,3 @@ class Founding:
 
     def _remote(self, host: str, number: int) -> Remote:
         return Remote(Endpoint(self.addresses[host], self._port + number), self._login)
-
-
-def resolve(name: str) -> str:
-    """Servers know each other by IP address."""
-    try:
-        found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError) as error:
-        raise Invalid(f"cannot find the address of {shown(name)} ({error}): write the host as NAME=ADDRESS") from None
-    address = str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
-    if ipaddress.ip_address(address).is_unspecified:
-        raise Invalid(f"{shown(name)} is no address at which other hosts can reach this one")
-    return address
-
-
-def is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
-
-
-def _check_addresses(addresses: dict[str, str]) -> None:
-    local = [name for name, address in addresses.items() if is_loopback(address)]
-    if 0 < len(local) < len(addresses):
-        raise Invalid(f"the other hosts cannot reach {local[0]} at {addresses[local[0]]}: write it as NAME=ADDRESS")
-    for address, count in Counter(addresses.values()).items():
-        if count > 1:
-            raise Invalid(f"{count} hosts have the address {address}")

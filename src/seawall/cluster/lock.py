@@ -12,8 +12,7 @@ import socket
 import time
 from collections.abc import Sequence
 
-from seawall.cluster.remote import Remote
-from seawall.cluster.survey import for_each
+from seawall.cluster.remote import Remote, for_each
 from seawall.engine.valkey.connection import Connection, Refused, pack
 from seawall.errors import Denied, Overloaded, Unavailable
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import msgspec
 
 from seawall.cluster.placement.model import SLOTS
-from seawall.cluster.survey import Group, Survey, for_each
+from seawall.cluster.remote import for_each
+from seawall.cluster.survey import Group, Survey
 from seawall.engine.valkey.charter import Charter
 from seawall.engine.valkey.connection import Refused
 from seawall.engine.valkey.partitions import Partition

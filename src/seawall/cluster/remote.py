@@ -1,12 +1,18 @@
 """Calls to one server, wherever it runs and whoever started it."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import Any, TypeVar
 
 from seawall.cluster.members import Member, View, parse, parse_all
 from seawall.engine.valkey.address import Address, Endpoint
 from seawall.engine.valkey.connection import CONNECT_SECONDS, Argument, Connection, connect, fields
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+AT_ONCE = 64
 
 
 class Remote:
@@ -39,3 +45,18 @@ class Remote:
 
     async def members(self) -> list[Member]:
         return parse_all(await self.call("CLUSTER", "NODES"))
+
+
+async def for_each(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
+    """A call to each of many servers. All have ended by the time that it raises the first error."""
+    room = asyncio.Semaphore(AT_ONCE)
+
+    async def one(item: T) -> R:
+        async with room:
+            return await work(item)
+
+    results = await asyncio.gather(*map(one, items), return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results  # type: ignore[return-value]

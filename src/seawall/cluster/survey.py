@@ -1,29 +1,17 @@
 """A running cluster as its servers describe it: who is where, who holds what, and whether it has settled."""
 
-import asyncio
-import contextlib
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import TypeVar
 
-from seawall.cluster import label, members
 from seawall.cluster.label import Label
 from seawall.cluster.members import Member, OpenSlot
 from seawall.cluster.placement.model import SLOTS, Place
 from seawall.cluster.remote import Remote
-from seawall.engine.valkey.address import Address, Endpoint
-from seawall.engine.valkey.connection import Refused
-from seawall.errors import Denied, Invalid, Unavailable
 from seawall.wire.quantities import format_size
 
-T = TypeVar("T")
-R = TypeVar("R")
-
-AT_ONCE = 64
 _TAKE_OVER = " (if it is gone for good and no replica stands, send one CLUSTER FAILOVER FORCE)"
-_ENDED = (b"success", b"failed", b"cancelled")
 
 
 @dataclass(eq=False)
@@ -166,83 +154,3 @@ class Survey:
                 ):
                     return f"{voter} has yet to hear what {server} does"
         return None
-
-
-class Surveyor:
-    def __init__(self, address: Address, named: dict[str, tuple[str, str]]) -> None:
-        """`named` has the name and zone for some IP addresses."""
-        self._address, self._named = replace(address, db=0), dict(named)
-        self._seeds = [Remote(seed, self._address) for seed in address.seeds]
-
-    async def survey(self) -> Survey:
-        known = [member for member in await self._members() if "handshake" not in member.flags]
-        servers = await for_each(self.look_at, known)
-        for server in servers:
-            if server.label:
-                self._named.setdefault(server.remote.endpoint.host, server.label[:2])
-        zones: dict[str, str] = {}
-        for server in servers:
-            server.host, zone = self.name_of(server)
-            if "noaddr" not in server.member.flags:
-                zones[server.host] = zones.get(server.host) or zone
-        self._seeds = [server.remote for server in servers if server.up and server.member.slots][:8] or self._seeds
-        return Survey(servers, dict(sorted(zones.items())))
-
-    def name_of(self, server: Seen) -> tuple[str, str]:
-        address = server.remote.endpoint.host
-        name, zone = self._named.get(address) or (server.label[:2] if server.label else (address, ""))
-        return name, zone or server.info.get("availability_zone", "")
-
-    def remote(self, endpoint: Endpoint, hostname: str = "") -> Remote:
-        return Remote(endpoint, self._address, hostname)
-
-    async def look_at(self, member: Member) -> Seen:
-        server = Seen(member, self.remote(member.endpoint, member.hostname))
-        if "noaddr" not in member.flags:
-            with contextlib.suppress(Unavailable):
-                found = await self.ask(server.remote)
-                return found if found.id == member.id else server
-        return server
-
-    async def ask(self, remote: Remote) -> Seen:
-        async with remote.connected() as connection:
-            info = await connection.info()
-            if info.get("cluster_enabled") != "1":
-                raise Invalid(f"Valkey at {remote} is not in cluster mode")
-            try:
-                view = members.parse_all(await connection.call("CLUSTER", "NODES"))
-            except Refused as refusal:
-                raise (Denied if "NOPERM" in str(refusal) else Unavailable)(str(refusal)) from None
-            itself = next(member for member in view if "myself" in member.flags)
-            if not itself.endpoint.host:
-                itself = replace(itself, endpoint=Endpoint(remote.endpoint.host, itself.endpoint.port))
-            known = {member.id: member for member in view} | {itself.id: itself}
-            server = Seen(itself, remote, "", info, await label.read(connection), known)
-            with contextlib.suppress(Refused):  # only Valkey 9 has it
-                jobs = await connection.call("CLUSTER", "GETSLOTMIGRATIONS")
-                server.migrating = any(job[b"state"] not in _ENDED for job in jobs)
-            return server
-
-    async def _members(self) -> list[Member]:
-        """A seed may be a host's spare, or may have just joined, so the one that knows the most is believed."""
-        answers = await asyncio.gather(*map(self.ask, self._seeds), return_exceptions=True)
-        if not (views := [list(answer.view.values()) for answer in answers if isinstance(answer, Seen)]):
-            raise next(answer for answer in answers if isinstance(answer, BaseException))
-        most = max(views, key=len)
-        if not any(member.slots for member in most):
-            raise Invalid(f"Valkey at {self._address} is not part of a cluster that has slots: name another server")
-        return most
-
-
-async def for_each(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
-    room = asyncio.Semaphore(AT_ONCE)
-
-    async def one(item: T) -> R:
-        async with room:
-            return await work(item)
-
-    results = await asyncio.gather(*map(one, items), return_exceptions=True)
-    for result in results:
-        if isinstance(result, BaseException):
-            raise result
-    return results  # type: ignore[return-value]

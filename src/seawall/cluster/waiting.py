@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable, Collection
 from time import monotonic
 
 from seawall.cluster.patience import PATIENCE
-from seawall.cluster.survey import Group, Survey, Surveyor
+from seawall.cluster.survey import Group, Survey
+from seawall.cluster.surveyor import Surveyor
 from seawall.errors import Unavailable
 
 LOOK_EVERY = 0.05

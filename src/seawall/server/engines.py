@@ -1,10 +1,8 @@
 """Opens the engine that a node's settings name."""
 
-import contextlib
-import os
-from pathlib import Path
 from typing import Any
 
+from seawall.engine import memory
 from seawall.engine.bounds import Bounds, LogBounds
 from seawall.engine.contract import Engine
 from seawall.engine.embedded import EmbeddedEngine
@@ -22,17 +20,9 @@ async def open_engine(settings: Settings) -> Engine:
 
 
 def bounds_of(settings: Settings) -> Bounds:
-    max_memory = settings.max_memory or _memory_available() // 2
+    max_memory = settings.max_memory or memory.available() // 2
     return Bounds(max_memory=max_memory, **_given(settings, *LogBounds.__struct_fields__))
 
 
 def _given(settings: Settings, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(settings, name)) is not None}
-
-
-def _memory_available() -> int:
-    """The machine's memory, or the container's limit if that is less."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with contextlib.suppress(OSError, ValueError):
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return memory

@@ -11,7 +11,7 @@ from time import monotonic
 import uvloop
 
 from seawall.admission.readiness import Readiness
-from seawall.server import descriptors, logs
+from seawall.server import descriptors
 from seawall.server.engines import open_engine
 from seawall.server.server import Server, tls_context
 from seawall.server.settings import Settings
@@ -21,10 +21,6 @@ log = logging.getLogger("seawall")
 STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 SAME_SIGNAL = 0.25
 """A worker can get one signal twice: with its whole process group, and from its supervisor."""
-
-
-def start_logging(settings: Settings) -> None:
-    logs.start(settings.log_level, settings.log_format)
 
 
 def run(

@@ -12,7 +12,7 @@ from typing import Any
 
 from seawall.admission.readiness import SHARED_TIMES, Readiness
 from seawall.errors import Error
-from seawall.server import running
+from seawall.server import logs, running
 from seawall.server.listener import bind
 from seawall.server.settings import Settings
 
@@ -119,7 +119,7 @@ def _reserve(settings: Settings, held: contextlib.ExitStack) -> Settings:
 
 
 def _work(settings: Settings, checks: Any, news: Connection) -> None:
-    running.start_logging(settings)
+    logs.start(settings.log_level, settings.log_format)
     supervisor = multiprocessing.parent_process()
     assert supervisor
     try:

@@ -17,9 +17,10 @@ from seawall.cli.options import duration
 from seawall.cli.running import on_stop_signal
 from seawall.cli.terminal import say
 from seawall.cluster import layout, local, program, topology
+from seawall.cluster.addresses import is_loopback, resolve
 from seawall.cluster.config import BUS_OFFSET, NODE_TIMEOUT, Config, memory_share
 from seawall.cluster.folder import Folder
-from seawall.cluster.founding import Founding, is_loopback, resolve
+from seawall.cluster.founding import Founding
 from seawall.cluster.host import LocalHost
 from seawall.cluster.label import Label
 from seawall.cluster.supervisor import Supervisor

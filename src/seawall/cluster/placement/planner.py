@@ -5,7 +5,6 @@ gain by breaking it. Where reservations or zones leave no good choice of primari
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from math import ceil
 
 from seawall.cluster.placement import flow
@@ -35,11 +34,6 @@ def moves(problem: Problem, places: Sequence[Place]) -> tuple[int, int]:
         sum(len(set(new.hosts) - set(old.hosts)) for old, new in pairs),
         sum(old.primary != new.primary for old, new in pairs),
     )
-
-
-def placed(problem: Problem, places: Sequence[Place]) -> Problem:
-    shards = [replace(shard, place=place) for shard, place in zip(problem.shards, places, strict=True)]
-    return Problem(problem.hosts, shards)
 
 
 def _led_as_well_as_can_be(problem: Problem, places: Sequence[Place]) -> bool:
