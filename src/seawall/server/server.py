@@ -18,10 +18,10 @@ from seawall.server.resp.connection import Connection
 from seawall.server.resp.port import Port
 from seawall.server.resp.session import RedisSession
 from seawall.server.settings import Settings
-from seawall.server.webhook import Webhook
 
 if TYPE_CHECKING:
     from seawall.server.listeners import Listeners
+    from seawall.server.webhook import Webhook
 
 DRAIN_SECONDS = 3.0
 
@@ -42,8 +42,11 @@ class Server:
             self.node, Access(settings.token, settings.tokens), Room(settings.max_connections), rations or None
         )
         self._listeners: Listeners | None = None
-        self._webhook = Webhook(settings.alert_webhook) if settings.alert_webhook else None
-        if self._webhook:
+        self._webhook: Webhook | None = None
+        if settings.alert_webhook:
+            from seawall.server import webhook  # with an HTTP client, whose memory other nodes are spared
+
+            self._webhook = webhook.Webhook(settings.alert_webhook)
             self.node.alerts.listeners.append(self._webhook.post)
 
     async def listen(self, readiness: Readiness) -> str:
