@@ -3,7 +3,9 @@ from pathlib import Path
 import pytest
 
 from seawall import Invalid
+from seawall.engine import memory
 from seawall.node.rules import Rule
+from seawall.server.engines import bounds_of
 from seawall.server.loading import load
 from seawall.server.settings import FLAGS, Settings
 
@@ -54,6 +56,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         ("[[rules]]\n[[rules]]\non_slow = 'skip'", "rule 2: on_slow: 'skip' is not one of"),
         ("[[rules]]\nmax_lag = -1", "rule 1: max_lag"),
         ("[[rules]]\nport = 1", "move it above"),
+        ("[[rules]]\nfeed = 'a'\ntoken = 's3cret'", "^(?!.*s3cret).*rule 1: .* the node has no token"),
     ],
 )
 def test_a_bad_setting_is_named(tmp_path, text, cause):
@@ -66,6 +69,15 @@ def test_a_bad_flag_or_variable_is_named():
         load({"history_age": "soon"}, None, {})
     with pytest.raises(Invalid, match="SEAWALL_TOKEN: it is empty"):
         load({}, None, {"SEAWALL_TOKEN": ""})
+
+
+@pytest.mark.parametrize("limits", [("67108864\n", None), (None, "67108864\n"), ("max\n", "67108864\n")])
+def test_max_memory_is_by_default_half_of_a_containers_under_either_version_of_cgroups(limits, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "CGROUP_LIMITS", (tmp_path / "v2", tmp_path / "v1"))
+    for file, limit in zip(memory.CGROUP_LIMITS, limits, strict=True):
+        if limit:
+            file.write_text(limit)
+    assert bounds_of(Settings()).max_memory == 32 << 20
 
 
 def test_secrets_are_not_in_the_settings_text():

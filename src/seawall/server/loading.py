@@ -47,7 +47,20 @@ def load(flags: Mapping[str, str | None], config: Path | None, environment: Mapp
             values[name] = _parsed(parse, text, f"--{name.replace('_', '-')}")
         elif variable in environment:
             values[name] = _parsed(parse, environment[variable], variable)
-    return Settings(**values)
+    settings = Settings(**values)
+    if not (settings.token or settings.tokens):
+        _check_no_rule_needs_a_token(settings, config)
+    return settings
+
+
+def _check_no_rule_needs_a_token(settings: Settings, config: Path | None) -> None:
+    """A line `token = "SECRET"` that is added at the end of a file is the last rule's, and leaves the node open."""
+    for number, rule in enumerate(settings.rules, 1):
+        if rule.token.strip("*"):
+            raise Invalid(
+                f"{config}, rule {number}: its `token` is a token's name, and the node has no token: "
+                "if that line is the node's secret, move it above the first [[rules]]"
+            )
 
 
 def _read_file(path: Path) -> dict[str, Any]:
