@@ -20,7 +20,8 @@ def up(tmp_path, port):
     def start(*flags, env=None):
         arguments = ["cluster", "up", "--local", "--data", tmp_path / "data", "--port", port, *flags]
         command = Command(tmp_path / f"up{len(started)}", arguments, env or {}, process_group=0)
-        started.append(Supervised(command, port))
+        password = flags[flags.index("--password") + 1] if "--password" in flags else None
+        started.append(Supervised(command, port, password))
         return started[-1]
 
     yield start

@@ -9,7 +9,6 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from seawall.cluster import layout, members
-from seawall.engine.valkey.address import parse
 from tests.support.waiting import PATIENCE, wait_until
 
 KEY = "b"
@@ -17,8 +16,8 @@ KEY = "b"
 
 
 class Supervised:
-    def __init__(self, command, port):
-        self.command = command
+    def __init__(self, command, port, password):
+        self.command, self.password = command, password
         self.shards = layout.shards(port)
         self.endpoints = [endpoint for shard in self.shards for endpoint in shard]
         self.url = None
@@ -30,8 +29,8 @@ class Supervised:
         return self
 
     def client(self, endpoint):
-        password, once = parse(self.url).password, Retry(NoBackoff(), 0)
-        return redis.Redis(*endpoint, password=password, protocol=2, retry=once, socket_timeout=PATIENCE)
+        once = Retry(NoBackoff(), 0)
+        return redis.Redis(*endpoint, password=self.password, protocol=2, retry=once, socket_timeout=PATIENCE)
 
     def call(self, endpoint, *command):
         """`None` if the server is down or refuses."""

@@ -1,6 +1,7 @@
 """Clusters that were made with valkey-cli, and hold none of Seawall's data."""
 
 import contextlib
+import json
 import signal
 import subprocess
 import threading
@@ -94,14 +95,21 @@ def test_a_lopsided_one_is_repaired_by_one_run_at_a_time_with_the_servers_that_i
     report = operator.status()
     assert not rules_broken(report) and set(counts(report, "primaries").values()) == {1} and by_hand.has_all_keys()
     assert operator.run("balance").out == b"There is nothing to move.\n"
+    assert sum(shard["keys"] for shard in report["shards"]) == len(KEYS)
 
 
-def test_applying_fails_if_it_leaves_the_cluster_unsafe(by_hand, operator):
+def test_applying_stores_reservations_and_fails_if_it_cannot_read_them_or_leaves_the_cluster_unsafe(by_hand, operator):
     by_hand.server("a")
     operator.call("a", 0, "CLUSTER", "ADDSLOTSRANGE", 0, 16383)
     assert b"UNSAFE: Shard 0 has no working replica" in operator.run("balance").out
-    run = operator.run("balance", "--apply", status=3)
+    run = operator.run("balance", "--reserve", f"shard:0={A}", "--apply", status=3)
     assert b"UNSAFE: Shard 0 has no working replica" in run.out and "still unsafe" in run.err
+
+    operator.run("balance", "--unreserve", "shard:0", "--reserve", f"key:k={A}", "--apply", status=3)
+    assert json.loads(operator.call("a", 0, "GET", "seawall:reservations")) == [{"host": A, "key": "k"}]
+    operator.call("a", 0, "ACL", "SETUSER", "default", "resetkeys")
+    assert "cannot read the cluster's reservations" in operator.run("balance", "--apply", status=1).err
+    assert "without any stored reservations" in operator.run("status", status=3).err
 
 
 def test_it_waits_for_a_failover_finishes_a_half_moved_slot_and_reshards_key_by_key(by_hand, operator):

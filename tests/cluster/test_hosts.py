@@ -12,11 +12,12 @@ from tests.support.waiting import wait_until
 
 SHARDS = int(os.environ.get("CLUSTER_SHARDS", 5))
 HOSTS = ",".join(f"{name}={ADDRESSES[name]}" for name in "abc")
-FLAGS = "--hosts", HOSTS, "--shards", SHARDS, "--replicas", 1, "--max-memory", "256MB"
+FLAGS = "--hosts", HOSTS, "--shards", SHARDS, "--replicas", 1, "--max-memory", "256MB", "--reserve", "shard:0=c"
 
 
 def assert_even(report, hosts):
     assert report["safe"] and not rules_broken(report), report["breaches"]
+    assert report["reservations"] == [{"what": "slot:0", "host": "c"}]
     for what in ("primaries", "copies"):
         found = counts(report, what)
         assert "".join(found) == hosts and max(found.values()) - min(found.values()) <= 1, found
@@ -33,7 +34,7 @@ def form(operator):
     odd.process.terminate()
     odd.ended()
     hosts["c"] = operator.up("c", *FLAGS)
-    assert set(map(ready, hosts.values())) == {operator.url}
+    assert set(map(ready, hosts.values())) == {operator.url.replace("open%20sesame", "PASSWORD")}
     return hosts
 
 

@@ -30,8 +30,8 @@ def ports_are_free(cluster):
 def test_ctrl_c_stops_it_and_it_comes_back_with_every_write_and_the_same_primaries(up, tmp_path):
     flags = ("--node-timeout", "5s", "--password", "open sesame")
     first = up(*flags).ready()
-    assert f"seawall serve --engine {first.url.replace('open%20sesame', 'PASSWORD')}\n" in first.command.err
-    assert "sesame" not in first.command.err
+    assert f"seawall serve --engine {first.url}\n" in first.command.err
+    assert first.url.startswith("valkey://:PASSWORD@") and "sesame" not in first.command.err + first.url
     assert (tmp_path / "data").stat().st_mode & 0o777 == 0o700
     assert "is up already" in up().command.failed()
 

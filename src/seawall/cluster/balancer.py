@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from time import monotonic
 
-from seawall.cluster import measuring
+from seawall.cluster import health, measuring, reservations
 from seawall.cluster.actions import Actions, is_empty
 from seawall.cluster.addresses import resolve
 from seawall.cluster.lock import Lock
@@ -12,10 +12,10 @@ from seawall.cluster.proposal import Proposal, propose
 from seawall.cluster.situation import Situation
 from seawall.cluster.survey import Seen, Survey
 from seawall.cluster.surveyor import Surveyor
-from seawall.cluster.topology import Topology, listed
+from seawall.cluster.topology import Reservation, Topology, listed
 from seawall.cluster.waiting import Changed, Waiting
 from seawall.engine.valkey.address import Address, Endpoint
-from seawall.errors import Invalid, Unavailable
+from seawall.errors import Error, Invalid, Unavailable
 from seawall.wire.names import shown
 
 PLANS = 3
@@ -31,20 +31,23 @@ class Balancer:
         say: Callable[[str], None],
         add: Sequence[Endpoint] = (),
         drain: Sequence[str] = (),
+        unreserve: Sequence[Reservation] = (),
     ) -> None:
         """Load is measured for `seconds`."""
         named = {resolve(host.address or host.name): (host.name, host.zone) for host in topology.hosts}
         self._surveyor = Surveyor(address, named)
         self._prefix, self._topology, self._seconds, self._say = address.prefix, topology, seconds, say
         self._add, self._drain = [Endpoint(resolve(host), port) for host, port in add], drain
-        self._draining = frozenset[str]()
+        self._unreserve, self._draining = unreserve, frozenset[str]()
 
     async def look(self) -> Situation:
         """As it is, settled or not."""
-        return await self._situation(await self._surveyor.survey())
+        survey = await self._surveyor.survey()
+        return await self._situation(survey, await self._reservations_if_readable(survey))
 
     async def propose(self) -> Proposal:
-        return propose(await self._situation(await (await self._begin()).settled()))
+        survey = await (await self._begin()).settled()
+        return propose(await self._situation(survey, await self._reservations_if_readable(survey)))
 
     async def apply(self, show: Callable[[Proposal], None]) -> Proposal:
         waiting, plans = await self._begin(), 0
@@ -67,8 +70,13 @@ class Balancer:
         actions = Actions(self._surveyor, waiting, self._say)
         await waiting.settled()
         await actions.close_open_slots()
-        situation = await self._situation(waiting.survey)
+        stored = None  # with slots that have no shard, there will be no steps
+        if not waiting.survey.uncovered and (keeper := waiting.survey.owner(reservations.SLOT)):
+            await health.wait_for(health.down, [keeper.primary.remote])  # one that has just started refuses keys
+            stored = await reservations.read(waiting.survey)
+        situation = await self._situation(waiting.survey, stored)
         show(proposal := propose(situation))
+        await self._store(waiting, lock, stored or [], situation.to_store())
         actions.begin(proposal.groups, situation.newcomers)
         for number, step in enumerate(proposal.steps, 1):
             await lock.hold([server.remote for server in waiting.survey.live])
@@ -76,13 +84,33 @@ class Balancer:
             began = monotonic()
             await actions.do(step)
             self._say(f"  done in {monotonic() - began:.1f} s")
+        await self._store(waiting, lock, situation.to_store(), situation.to_store(proposal.steps))
         return proposal
 
-    async def _situation(self, survey: Survey) -> Situation:
+    async def _store(self, waiting: Waiting, lock: Lock, old: list[Reservation], new: list[Reservation]) -> None:
+        if set(new) != set(old) and (keeper := waiting.survey.owner(reservations.SLOT)):
+            await lock.hold([server.remote for server in waiting.survey.live])
+            await reservations.write(keeper.primary.remote, new)
+            await waiting.caught_up(keeper)
+            self._say(f"Stored the cluster's reservations: it has {len(new):,}")
+
+    async def _reservations_if_readable(self, survey: Survey) -> list[Reservation] | None:
+        """For a run that changes nothing, which is of most use when the cluster is in trouble."""
+        try:
+            return await reservations.read(survey)
+        except Error as error:
+            self._say(f"Going on without any stored reservations: {error}")
+            return None
+
+    async def _situation(self, survey: Survey, stored: list[Reservation] | None) -> Situation:
         newcomers = [server for endpoint in self._add if (server := await self._newcomer(endpoint, survey))]
         loads = await measuring.loads(survey, self._seconds)
         copies = await measuring.fabric_copies(survey, self._prefix)
-        return Situation(survey, loads, self._topology, copies, newcomers, self._draining)
+        situation = Situation(survey, loads, self._topology, copies, newcomers, self._draining)
+        situation = situation.with_stored(stored, self._unreserve)
+        for remark in situation.stored.remarks:
+            self._say(remark)
+        return situation
 
     def _host_called(self, name: str, survey: Survey) -> str:
         for server in survey.servers.values():

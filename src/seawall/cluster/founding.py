@@ -2,14 +2,17 @@
 
 import asyncio
 import logging
+from bisect import bisect
 from collections import Counter
+from collections.abc import Sequence
 from hashlib import sha256
 from time import monotonic
 
-from seawall.cluster import forming, label, members
+from seawall.cluster import forming, health, label, members, reservations
 from seawall.cluster.addresses import check_reachable, resolve
 from seawall.cluster.placement import planner, rules
 from seawall.cluster.placement.model import Problem
+from seawall.cluster.placement.slots import first_ranges
 from seawall.cluster.remote import Remote
 from seawall.cluster.topology import Topology, listed
 from seawall.engine.valkey.address import Address, Endpoint
@@ -33,6 +36,9 @@ class Founding:
         self.servers = Counter[str]()
         """How many each host starts."""
         self._shards = [[self._next_server(host) for host in place.hosts] for place in self._places]
+        first_slots = [slots[0] for slots in first_ranges(len(self._places))]
+        self._reservations = reservations.as_stored(topology.reservations, dict(enumerate(first_slots)), self.addresses)
+        self._keeper = self._shards[bisect(first_slots, reservations.SLOT) - 1][0]
         self.digest = sha256(repr([list(map(str, shard)) for shard in self._shards]).encode()).hexdigest()[:12]
 
     @property
@@ -47,6 +53,8 @@ class Founding:
 
     async def wait(self, me: str) -> None:
         """Returns once the cluster exists."""
+        if await self.exists():
+            return
         said, said_at = "", 0.0
         while not await self.exists():
             complaint = await self._absent()
@@ -56,6 +64,19 @@ class Founding:
                 said, said_at = complaint, monotonic()
                 log.info("%s", complaint)
             await asyncio.sleep(LOOK_EVERY)
+        if self._reservations:
+            await self._store_reservations()
+
+    async def _store_reservations(self) -> None:
+        """Each host that saw the cluster form does this, so it is done whichever of them stops."""
+
+        async def store(servers: Sequence[Remote]) -> None:
+            await reservations.write(servers[0], self._reservations, only_if_absent=True)
+
+        try:
+            await health.wait_for(store, [self._keeper])
+        except Error as error:
+            log.warning("%s; give the reservations to `seawall cluster balance --apply`", error)
 
     async def _form(self) -> str:
         log.info("all hosts are there: forming the cluster")

@@ -30,6 +30,7 @@ class Proposal:
     """What is wanted and cannot be done."""
     left: list[Breach] = field(default_factory=list)
     """After the steps."""
+    changes_reservations: bool = False
 
 
 def propose(situation: Situation) -> Proposal:
@@ -43,6 +44,7 @@ def propose(situation: Situation) -> Proposal:
     _check_room(situation, evening)
 
     proposal = Proposal(dict(enumerate(survey.shards)), situation.copies(), [s.slot for s in survey.open_slots])
+    proposal.changes_reservations = set(situation.to_store()) != set(situation.stored.found or ())
     proposal.steps += [Join(str(server.remote)) for server in situation.newcomers if not server.label]
     proposal.steps += evening if len(kept) < len(survey.shards) else []
     freed = _disband(situation, proposal, kept, len(survey.shards) + new)

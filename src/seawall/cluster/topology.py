@@ -1,5 +1,6 @@
 """What an operator says of a cluster, in a TOML file and in flags: its hosts, its size, and its reservations."""
 
+import contextlib
 import re
 import tomllib
 from collections import Counter
@@ -9,7 +10,7 @@ from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from seawall.cluster import layout
 from seawall.cluster.placement import slots
@@ -25,7 +26,7 @@ MAX_FILE = 1 << 20
 NAME = r"[\w.:-]{1,64}"
 
 _HOST = re.compile(r"(?P<name>[^=/]*)(?:=(?P<address>[^=/]+))?(?:/(?P<zone>[^=/]+))?")
-_RESERVATION = re.compile(r"(shard|slot|key|valkey_key):(.+)=([^=]+)", re.DOTALL)
+_SUBJECT = re.compile(r"(shard|slot|key|valkey_key):(.+)", re.DOTALL)
 
 
 class Machine(Struct, frozen=True, forbid_unknown_fields=True):
@@ -35,7 +36,7 @@ class Machine(Struct, frozen=True, forbid_unknown_fields=True):
     zone: str = ""
 
 
-class Reservation(Struct, frozen=True, forbid_unknown_fields=True):
+class Reservation(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     host: str
     shard: Annotated[int, Meta(ge=0)] | None = None
     slot: Annotated[int, Meta(ge=0, lt=SLOTS)] | None = None
@@ -47,6 +48,16 @@ class Reservation(Struct, frozen=True, forbid_unknown_fields=True):
         if (key := self.valkey_key if self.key is None else self.key) is not None:
             return f"the key {shown(key)}"
         return f"shard {self.shard}" if self.slot is None else f"slot {self.slot}"
+
+    @property
+    def subject(self) -> "Reservation":
+        """What is reserved, with no host."""
+        return replace(self, host="")
+
+    @property
+    def what(self) -> str:
+        """Its subject, as a flag has it."""
+        return next(f"{kind}:{value}" for kind, value in asdict(self).items() if kind != "host" and value is not None)
 
     def pinned_slot(self) -> int | None:
         if self.key is not None:
@@ -160,15 +171,26 @@ def machine(text: str) -> Machine:
     return found
 
 
+def subject(text: str) -> Reservation:
+    if not (found := _subject(text)):
+        raise Invalid(f"{shown(text)} cannot be reserved: write shard:0, or the same with slot:, key: or valkey_key:")
+    return found
+
+
 def _reservation(text: str) -> Reservation:
-    try:
-        if match := _RESERVATION.fullmatch(text):
-            return msgspec.convert({match[1]: match[2], "host": match[3]}, Reservation, strict=False)
-    except msgspec.ValidationError:
-        pass
-    raise Invalid(
-        f"{shown(text)} is not a reservation: write shard:0=HOST, or the same with slot:, key: or valkey_key:"
-    )
+    what, _, host = text.rpartition("=")
+    if not (host and (found := _subject(what))):
+        raise Invalid(
+            f"{shown(text)} is not a reservation: write shard:0=HOST, or the same with slot:, key: or valkey_key:"
+        )
+    return replace(found, host=host)
+
+
+def _subject(text: str) -> Reservation | None:
+    with contextlib.suppress(msgspec.ValidationError):
+        if match := _SUBJECT.fullmatch(text):
+            return msgspec.convert({match[1]: match[2], "host": ""}, Reservation, strict=False)
+    return None
 
 
 def _check(topology: Topology) -> None:

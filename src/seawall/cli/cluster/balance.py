@@ -23,13 +23,14 @@ def balance(
     shards: options.Shards = None,
     replicas: options.Replicas = None,
     reserve: options.Reserve = None,
+    unreserve: options.Unreserve = None,
     file: options.Topology = None,
     measure: options.Measure = measuring.SECONDS,
     dev: options.Dev = False,
 ) -> None:
     """Make a running cluster safe and even, or change how many shards or replicas it has."""
     wishes = topology.load(file, None, shards, replicas, reserve or (), dev)
-    run(_balance(Balancer(address.parse(url), wishes, measure, say), apply))
+    run(_balance(Balancer(address.parse(url), wishes, measure, say, unreserve=_subjects(unreserve)), apply))
 
 
 def add_host(
@@ -42,6 +43,7 @@ def add_host(
     shards: options.Shards = None,
     replicas: options.Replicas = None,
     reserve: options.Reserve = None,
+    unreserve: options.Unreserve = None,
     file: options.Topology = None,
     measure: options.Measure = measuring.SECONDS,
     dev: options.Dev = False,
@@ -51,7 +53,7 @@ def add_host(
     addresses = {host.name: host.address or host.name for host in wishes.hosts}
     named = (address.parse_endpoint(each, wishes.port) for each in servers)
     add = list(dict.fromkeys(address.Endpoint(addresses.get(host, host), port) for host, port in named))
-    run(_balance(Balancer(address.parse(url), wishes, measure, say, add=add), apply))
+    run(_balance(Balancer(address.parse(url), wishes, measure, say, add=add, unreserve=_subjects(unreserve)), apply))
 
 
 def drain(
@@ -60,19 +62,25 @@ def drain(
     apply: options.Apply = False,
     replicas: options.Replicas = None,
     reserve: options.Reserve = None,
+    unreserve: options.Unreserve = None,
     file: options.Topology = None,
     measure: options.Measure = measuring.SECONDS,
     dev: options.Dev = False,
 ) -> None:
     """Move every copy off a host, and take it out of the cluster."""
     wishes = replace(topology.load(file, None, None, replicas, reserve or (), dev), shards=None)
-    run(_balance(Balancer(address.parse(url), wishes, measure, say, drain=hosts), apply))
+    balancer = Balancer(address.parse(url), wishes, measure, say, drain=hosts, unreserve=_subjects(unreserve))
+    run(_balance(balancer, apply))
+
+
+def _subjects(texts: list[str] | None) -> list[topology.Reservation]:
+    return [topology.subject(text) for text in texts or ()]
 
 
 async def _balance(balancer: Balancer, apply: bool) -> None:
     if not apply:
         _show(proposal := await balancer.propose())
-        if proposal.steps or proposal.open_slots:
+        if proposal.steps or proposal.open_slots or proposal.changes_reservations:
             say("Nothing was changed: add --apply to carry this out")
     else:
         try:

@@ -32,6 +32,10 @@ Reserve = Annotated[
     list[str] | None,
     typer.Option("--reserve", metavar="WHAT=HOST", help="Pin a primary: shard:N, slot:N, key:K or valkey_key:K."),
 ]
+Unreserve = Annotated[
+    list[str] | None,
+    typer.Option("--unreserve", metavar="WHAT", help="End a stored reservation; with shard:N, all of that shard's."),
+]
 Dev = Annotated[bool, typer.Option("--dev", help="Let copies of a shard share a host.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Apply = Annotated[bool, typer.Option("--apply", help="Carry the steps out. Without it, they are only printed.")]

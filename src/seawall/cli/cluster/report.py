@@ -9,6 +9,7 @@ from seawall.cluster.placement.rules import Breach
 from seawall.cluster.placement.steps import spans
 from seawall.cluster.situation import Situation
 from seawall.cluster.survey import Group, Seen
+from seawall.wire.names import readable
 
 
 class CopyReport(Struct):
@@ -43,10 +44,17 @@ class HostReport(Struct):
     load: float
 
 
+class ReservationReport(Struct):
+    what: str
+    """As `--reserve` and `--unreserve` take it."""
+    host: str
+
+
 class Report(Struct):
     safe: bool
     hosts: list[HostReport]
     shards: list[ShardReport]
+    reservations: list[ReservationReport]
     breaches: list[Breach]
 
 
@@ -72,7 +80,8 @@ def report_of(situation: Situation) -> Report:
         up, idle = any(server.host == host for server in survey.live), len(survey.idle(host))
         keys, size = sum(shard.keys for shard in held), sum(shard.bytes for shard in held)
         hosts.append(HostReport(host, zone, up, len(led), len(held), idle, keys, size, sum(each.load for each in led)))
-    return Report(not any(breach.unsafe for breach in breaches), hosts, shards, breaches)
+    reservations = [ReservationReport(readable(each.what), each.host) for each in situation.reservations]
+    return Report(not any(breach.unsafe for breach in breaches), hosts, shards, reservations, breaches)
 
 
 def _copy(group: Group, server: Seen) -> CopyReport:

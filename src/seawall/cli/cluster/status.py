@@ -6,6 +6,7 @@ import typer
 from seawall.cli.cluster import options
 from seawall.cli.cluster.report import report_of
 from seawall.cli.running import run
+from seawall.cli.terminal import say
 from seawall.cluster import measuring, topology
 from seawall.cluster.balancer import Balancer
 from seawall.engine.valkey import address
@@ -22,7 +23,7 @@ def status(
     json: options.Json = False,
 ) -> None:
     """Show each host's copies of each shard, and what breaks the rules. The exit status is 3 if that is unsafe."""
-    balancer = Balancer(address.parse(url), topology.load(file, reserve=reserve or (), dev=dev), measure, print)
+    balancer = Balancer(address.parse(url), topology.load(file, reserve=reserve or (), dev=dev), measure, say)
     run(_status(balancer, json))
 
 

@@ -63,10 +63,12 @@ def of_report(report: Report) -> list[Text]:
         ]
         for host in report.hosts
     ]
+    reserved: list[list[Cell]] = [[label(each.what), label(each.host)] for each in report.reservations]
     return [
         *_table(("SHARD", "SLOTS", "KEYS", "BYTES", "LOAD", *headings), "><>>>" + "<" * len(headings), shards),
         Text(),
         *_table(("HOST", "ZONE", "STATE", "PRIMARIES", "COPIES", "IDLE", "KEYS", "BYTES", "LOAD"), "<<<>>>>>>", hosts),
+        *([Text(), *_table(("RESERVED", "FOR"), "<<", reserved)] if reserved else []),
     ]
 
 

@@ -142,9 +142,14 @@ def _as_host(me: Machine, wishes: Topology, data: Path, config: Config, sized: b
         say(f"The servers of {me.name} ({_each(config)}) are up with their data in {data}")
         if not is_member:
             say(f"It is in no cluster. Run: seawall cluster add-host URL {first} --apply")
-        print(layout.url_of(founding.seeds if founding and is_member else [first], config.password), flush=True)
+        print(layout.url_of(founding.seeds if founding and is_member else [first], _login(config)), flush=True)
 
     return partial(LocalHost(Folder(data), first, config).run, me.name, founding, ready)
+
+
+def _login(config: Config) -> str | None:
+    """What a printed URL has for the password. A service's output goes to logs that others read."""
+    return "PASSWORD" if config.password else None
 
 
 def _each(config: Config) -> str:
@@ -166,7 +171,7 @@ async def _until_stopped(run: Work) -> None:
 async def _keep_local_up(data: Path, port: int | None, config: Config) -> None:
     async with local.running(data, port, config) as (port, servers):
         say(f"{len(servers)} servers ({_each(config)}) are up with their data in {data}")
-        url = layout.url(port, password=config.password and "PASSWORD")
+        url = layout.url(port, password=_login(config))
         say(f"Run a node on them with: seawall serve --engine {url}")
-        print(layout.url(port, password=config.password), flush=True)
+        print(url, flush=True)
         await Supervisor(config.node_timeout).run(servers)
