@@ -11,6 +11,7 @@ from seawall.node.node import Node
 from seawall.server.access import Access
 from seawall.server.descriptors import Room
 from seawall.server.rations import Rations
+from seawall.server.resp.burst import Burst
 from seawall.server.resp.turns import Turns
 from seawall.wire.parser import Parser
 
@@ -27,6 +28,7 @@ class Port:
         self.node, self.access, self.room, self.rations = node, access, room, rations
         self.turns = Turns(node.strain)
         self.parser = Parser()
+        self.burst = Burst()
         self.number = 0
         self.udp: UdpPort | None = None
         self.started = time.monotonic()

@@ -338,7 +338,7 @@ class RedisSession:
     def _finish(self, results: list[Any]) -> None:
         frames: list[bytes] = []
         pending, at = self._replies, 0
-        self._ops, self._replies, self._writes = [], [], False
+        wrote, self._ops, self._replies, self._writes = self._writes, [], [], False
         for item in pending:
             if isinstance(item, bytes):
                 frames.append(item)
@@ -354,14 +354,19 @@ class RedisSession:
             else:
                 reply = make(*mine)
                 frames += (reply,) if isinstance(reply, bytes) else reply
+        if wrote or self._subscriber is not None or self.connection.session is not self:
+            self.answer(frames)
+        else:
+            self.port.burst.add(self, frames)
+
+    def answer(self, frames: list[bytes]) -> None:
         self.busy = False
         self.connection.answer(frames)
 
     def _got(self, results: list[Any]) -> None:
         found = results[0]
         if type(found) is list and len(found[0] or b"") < _COPIED:
-            self.busy = False
-            self.connection.answer([self.null if found[0] is None else b"$%d\r\n%b\r\n" % (len(found[0]), found[0])])
+            self.port.burst.add(self, [self.null if found[0] is None else b"$%d\r\n%b\r\n" % (len(found[0]), found[0])])
         else:
             self._replies.append((lambda found: replies.values(found, self.null), 1, 1))
             self._finish(results)
