@@ -22,7 +22,8 @@ class Keyspace:
     def __init__(self) -> None:
         self.slots: dict[bytes, int] = {}
         self.keys: list[bytes] = []
-        self.values: list[bytes | None] = []
+        self.values: list[bytes | None] = [None]
+        """One longer than the other columns, so that slot -1 can stand for any absent key."""
         self.versions: array[int] = array("q")
         self.deadlines: array[int] = array("q")
         self.members = Members()
@@ -98,7 +99,7 @@ class Keyspace:
         self.keys[slot], self.values[slot], self.versions[slot], self.deadlines[slot] = row
 
     def index(self) -> None:
-        for slot, value in enumerate(self.values):
+        for slot, value in enumerate(self.values[:-1]):
             if value is None:
                 self.keys[slot] = b""
                 self._free.append(slot)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from itertools import repeat
+from operator import itemgetter
 
 from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
@@ -39,10 +40,10 @@ class Maps:
         if len(op.keys) == 1:
             slot = space.find(op.keys[0], self._now()) if space.expiring.heap else space.slots.get(op.keys[0])
             return [None if slot is None else space.values[slot]]
-        slots, values = list(map(space.slots.get, op.keys)), space.values
+        slots = list(map(space.slots.get, op.keys, repeat(-1)))
         if space.expiring.heap and space.expiring.any_due(now := self._now()):
-            slots = [None if slot is None or 0 < space.deadlines[slot] <= now else slot for slot in slots]
-        return [None if slot is None else values[slot] for slot in slots]
+            slots = [-1 if slot < 0 or 0 < space.deadlines[slot] <= now else slot for slot in slots]
+        return list(itemgetter(*slots)(space.values)) if slots else []
 
     def inspect(self, op: ops.Inspect) -> ops.Entry | None:
         space, now = self.spaces[op.db], self._now()
