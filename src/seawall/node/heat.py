@@ -93,7 +93,7 @@ class Heat:
 
     def _count_results(self, batch: Sequence[Any], chosen: bool, done: ops.Done, results: list[Any]) -> None:
         done(results)
-        for op, found in zip(batch, results, strict=True):
+        for op, found in zip(batch, results):  # noqa: B905
             if type(op) is ops.Get and type(found) is list:
                 self._count_keys(op.db, op.keys, found, chosen if len(batch) <= WHOLE else random() < self._chance)
             else:
@@ -119,7 +119,8 @@ class Heat:
         return [None if len(value or b"") >= LARGE else value for value in values]
 
     def _sample(self, db: int, keys: Sequence[bytes], values: Sequence[bytes | None]) -> None:
-        values = self._count_large(db, keys, values)
+        if len(keys) != 1 or len(values[0] or b"") >= LARGE:
+            values = self._count_large(db, keys, values)
         if len(keys) > WHOLE:
             places = slice(int(random() * self._stride), None, self._stride)
             keys, values = keys[places], values[places]

@@ -1,7 +1,7 @@
 """Runs the contract's operations, and commits them in groups.
 
-Writes wait for the end of the loop's turn. Then all of them are applied and committed in one go, or undone if the
-commit fails. Nothing else runs in between, so whatever a read or a feed can see is already durable.
+Writes wait for the end of the loop's turn, or of a few. Then all of them are applied and committed in one go, or
+undone if the commit fails. Nothing else runs in between, so what a read or a feed can see is already durable.
 """
 
 import asyncio
@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from seawall.engine import contract as ops
@@ -33,6 +34,8 @@ from seawall.wire.records import Record
 logger = logging.getLogger("seawall.engine")
 
 TICK = 0.05
+GATHER = 0.0005
+"""While each turn of the loop brings several more writes, they wait so long to share a commit."""
 SWEEP_KEYS = 1000
 SHRINK_WHEN_CALM_FOR = 5_000_000
 COMMIT_BYTES = 32 * 1024  # about what a commit adds to the WAL beyond its data
@@ -104,6 +107,7 @@ class EmbeddedEngine:
             ops.DropCursor: cursors.drop,
         }
         self._queue: list[_Batch] = []
+        self._gathered, self._gather_until = 0, 0.0
         self._writing = threading.Lock()
         self._syncer: Syncer | None = None
         self._turn_due = self._chores_due = self._closed = self._hear_all = self._full = False
@@ -160,6 +164,8 @@ class EmbeddedEngine:
     def write(
         self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = 0, early: ops.Early | None = None
     ) -> None:
+        if not self._queue:
+            self._gather_until = monotonic() + GATHER
         self._queue.append((batch, done))
         if not self._turn_due:
             self._turn_soon()
@@ -205,6 +211,11 @@ class EmbeddedEngine:
 
     def _turn(self) -> None:
         self._turn_due = False
+        if len(self._queue) > self._gathered + 1 and monotonic() < self._gather_until:
+            self._gathered = len(self._queue)
+            self._turn_soon()
+            return
+        self._gathered = 0
         if self._closed or not self._disk_keeps_up or not self._writing.acquire(blocking=False):
             return  # the syncer calls back when it is done
         try:
@@ -243,7 +254,7 @@ class EmbeddedEngine:
         if self._disk.full and self._syncer and not self._closed:
             self._disk.refill(self._syncer.wal_size())
         try:
-            results = self._transaction(lambda: [[self._apply(op) for op in batch] for batch, _ in batches])
+            results = self._transaction(lambda: [[*map(self._apply, batch)] for batch, _ in batches])
         except Error as failure:
             results = [[self._without_disk(op, failure) for op in batch] for batch, _ in batches]
         except Exception:

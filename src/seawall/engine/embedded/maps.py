@@ -95,9 +95,14 @@ class Maps:
         return page
 
     def set(self, op: ops.Set) -> int:
-        if len(op.keys) > 1 or len(op.keys[0]) > MAX_KEY:
-            _check_keys(op.keys)
-        return self._write(op.db, op.keys, op.values, op.ttl and self._now() + op.ttl)
+        db, keys, deadline = op.db, op.keys, op.ttl and self._now() + op.ttl
+        if len(keys) > 1 or len(keys[0]) > MAX_KEY or self._logs.followed_maps[db]:
+            _check_keys(keys)
+            return self._write(db, keys, op.values, deadline)
+        self.changed.add(db)
+        self._clock.stamp = version = self._clock.stamp + 1
+        self.spaces[db].put(keys[0], op.values[0], version, deadline)
+        return version
 
     def swap(self, op: ops.Swap) -> int:
         _check_keys([op.key])
