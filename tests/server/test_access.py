@@ -189,6 +189,7 @@ def test_metrics_and_logs_hold_no_secret_and_no_label_of_a_users(start_node):
     assert after.keys() == before.keys()
     counted = ("seawall_receivers", "slow", "0"), ("seawall_refusals_total", "denied", "0")
     assert [after[name] for name in (*counted, ("seawall_events_sent_total", "0"))] == [1, 1, 1]
+    assert after["seawall_tasks", "0"] >= 1
     assert "s3cret" not in shown and ticket not in shown
     assert all(json.loads(line)["level"] for line in node.log.splitlines() if "is listening" not in line)
 

@@ -34,6 +34,7 @@ class Gauges(Struct):
     receivers: dict[str, int]
     """By state."""
     connections: dict[str, int]
+    tasks: int
     feed_memory: int
     overloaded: bool
     lag_seconds: float
@@ -150,6 +151,7 @@ class Overview:
             worker=self.worker,
             receivers={"live": len(node.subscriptions) - len(self._troubled), **states},
             connections=self.connections(),
+            tasks=len(asyncio.all_tasks()),
             feed_memory=node.hub.budget.used,
             overloaded=node.strain.overloaded,
             lag_seconds=round(node.peers.standing.lag, 3),

@@ -27,6 +27,7 @@ _SINGLE: list[tuple[_Kind, str, str, Callable[[Gauges], float]]] = [
         "The lag of the receiver furthest behind.",
         lambda w: w.worst_receiver_lag,
     ),
+    (GaugeMetricFamily, "tasks", "Tasks on the node's event loop.", lambda w: w.tasks),
     (GaugeMetricFamily, "feed_memory_bytes", "What feeds use of their budget.", lambda w: w.feed_memory),
     (GaugeMetricFamily, "overloaded", "1 while the node's loop is late.", lambda w: w.overloaded),
     (GaugeMetricFamily, "engine_lag_seconds", "How far the node is behind its engine.", lambda w: w.lag_seconds),
