@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin
 
-.PHONY: demo test lint bench chaos valkey node nats-server cc nft ip haproxy chromium
+.PHONY: demo test lint bench chaos soak valkey node nats-server cc nft ip haproxy chromium
 .DELETE_ON_ERROR:
 
 demo: .venv/runtime.stamp
@@ -27,6 +27,9 @@ bench: .venv/dev.stamp valkey nats-server cc haproxy nft ip
 
 chaos: .venv/dev.stamp valkey nft ip
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+soak: .venv/dev.stamp valkey nft ip
+	$(BIN)/python -m tests.soak $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -28,10 +28,14 @@ class Host:
     def ip(self, *commands: str) -> None:
         subprocess.run([*self.prefix, program("ip"), "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
-    def drop(self, match: str = "", percent: int = 100) -> None:
-        """From now on, loses that share of the packets which arrive and match an nftables expression; or none."""
+    def drop(self, match: str = "", percent: int = 100, own: bool = False) -> None:
+        """From now on, loses that share of the packets which arrive and match an nftables expression; or none.
+
+        Those that the host sends to itself are spared, unless `own`.
+        """
         chance = f"numgen random mod 100 < {percent}" if percent < 100 else ""
-        rule = f'iifname != "lo" {match} {chance} counter drop;' if match else ""
+        source = "" if own else 'iifname != "lo"'
+        rule = f"{source} {match} {chance} counter drop;" if match else ""
         script = f"flush ruleset\ntable ip loss {{ chain in {{ type filter hook input priority 0; {rule} }}; }}"
         subprocess.run([*self.prefix, program("nft"), "-f", "-"], input=script, text=True, check=True)
 

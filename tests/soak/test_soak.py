@@ -1,0 +1,48 @@
+"""The quick form of `make soak`, and that its checks can fail."""
+
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from seawall import Loss, Message
+from tests.soak.books import TopicBook
+from tests.soak.levels import Levels
+from tests.soak.writers import key_of, value_of
+
+
+@pytest.mark.timeout(300)
+def test_accounting_is_exact_with_everything_at_once():
+    command = [sys.executable, "-m", "tests.soak", "--minutes=0.15", "--seed=1", "--accounting-only"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert result.returncode == 0 and "no faults" in result.stdout, result.stdout + result.stderr
+
+
+def message(number):
+    return Message(value_of(number), key_of(number), f"e-{number}")
+
+
+@pytest.mark.parametrize(
+    ("policy", "event", "complaint"),
+    [
+        ("spool", message(1), "came again"),
+        ("spool", message(3), "skipped in silence"),
+        ("drop", Loss(2, "", "e-4"), "skipped in silence"),
+        ("conflate", message(5), "lacks the newest"),
+    ],
+)
+def test_a_book_notices_a_wrong_event(policy, event, complaint):
+    book = TopicBook(SimpleNamespace(sent=5), policy, "e-0")
+    book.enter(message(1))
+    with pytest.raises(AssertionError, match=complaint):
+        book.enter(event)
+
+
+def test_a_slow_leak_is_a_fault_and_a_warm_up_or_a_mob_is_not():
+    levels = Levels(1200)
+    for at in range(1200):
+        mob = 200 * (at > 1150)
+        levels.add(at, {("leaky", "memory, MiB"): 60 + at / 100, ("sound", "memory, MiB"): min(at / 10, 50) + mob})
+    assert [fault.split(":")[0] for fault in levels.faults()] == ["leaky"]
