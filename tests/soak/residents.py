@@ -18,9 +18,7 @@ async def subscriber(fabric, writers, transport, policy):
     since = publisher.positions[-1]
     topic = fabric.client.topic(publisher.name)
     async with topic.subscribe(name=name, transport=transport, on_slow=policy, since=since) as feed:
-        book = TopicBook(publisher, policy, since)
-        await _stay(fabric, name, feed, book)
-        assert policy != "spool" or not book.lost, f"a spool lost messages: {book}"
+        await _stay(fabric, name, feed, TopicBook(publisher, policy, since), spools=policy == "spool")
 
 
 async def watcher(fabric, writers):
@@ -28,11 +26,14 @@ async def watcher(fabric, writers):
         await _stay(fabric, "resident-watcher", feed, MapBook(writers[BOARD]))
 
 
-async def _stay(fabric, name, feed, book):
-    reading, rng = Reading(fabric, name, feed, book), fabric.rng(name)
+async def _stay(fabric, name, feed, book, spools=False):
+    """A spool is kept for a connected receiver, so only the death of a node excuses a loss from one."""
+    reading, rng, kills = Reading(fabric, name, feed, book), fabric.rng(name), fabric.kills[fabric.nodes[-1]]
     while not fabric.ending.is_set():
-        await reading.at_pace(rng.choice(PACES), rng.uniform(5, 15))
+        mark, lost = kills.mark, spools and book.lost
+        await reading.at_pace(rng.choice(PACES), rng.uniform(5, 20))
         await reading.settle()
+        assert not spools or book.lost == lost or kills.since(mark), f"a spool lost messages: {book}"
 
 
 async def mirrors(fabric, writers):

@@ -98,6 +98,9 @@ class Visit:
             fabric.counts[f"settled: {self._kind} by {self._transport}"] += 1
         fabric.counts["visits"] += 1
         if self._book.counts:
+            may_lose = self._policy in ("drop", "conflate") or self._transport in ("udp", "multicast")
+            may_lose = may_lose or self.options.keys() & {"since", "max_age"} or fabric.faults.since(mark)
+            assert may_lose or not self._book.lost, f"it lost messages: {self._book}"
             fabric.counts.update(conflated=self._book.conflated, lost=self._book.lost)
 
     async def _open(self, stack):
