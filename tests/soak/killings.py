@@ -25,7 +25,8 @@ class Killings:
         fabric, pause = self._fabric, min(40, self._seconds / 8)
         end = monotonic() + (self._seconds if fabric.cluster else self._seconds / 3)
         for strike in itertools.cycle((self._primary, self._node) if fabric.cluster else (self._node,)):
-            if not await fabric.rest(pause * self._rng.uniform(0.5, 1.5)) or monotonic() > end:
+            goes_on = await fabric.rest(pause * self._rng.uniform(0.5, 1.5))
+            if not goes_on or (monotonic() > end and fabric.counts["nodes killed"]):
                 return
             with fabric.faults.one():
                 await strike()

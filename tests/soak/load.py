@@ -38,8 +38,10 @@ def _users(fabric, writers, findings, seconds):
             yield f"visits by {transport}", visits.churn(fabric, writers, findings, kind, transport, lane)
     for transport, policy in ("tcp", "spool"), ("udp", "conflate"), ("multicast", "drop"):
         yield f"the resident by {transport}", residents.subscriber(fabric, writers, transport, policy)
-    for resident in residents.watcher, residents.mirrors, residents.durable, residents.pattern:
+    for resident in residents.watcher, residents.mirrors, residents.pattern:
         yield f"the resident {resident.__name__}", resident(fabric, writers)
+    for topic in TOPICS:
+        yield f"the durable receiver of {topic}", residents.durable(fabric, writers[topic])
     for user in hot_keys.USERS:
         yield user.__name__, user(fabric)
     yield "mobs", Mobs(fabric).run()

@@ -48,14 +48,18 @@ async def mirrors(fabric, writers):
             fabric.counts["settled: mirrors"] += 1
 
 
-async def durable(fabric, writers):
-    """It leaves and returns. Each time it must start after what it acknowledged, and skip nothing."""
-    publisher, rng = writers[TOPICS[1]], fabric.rng("durable")
+async def durable(fabric, publisher):
+    """It leaves and returns. Each time it must start after what it acknowledged, and skip nothing.
+
+    It also keeps its topic from being forgotten, should a restart take longer than `history_age`.
+    """
+    name = f"durable-{publisher.name}"
+    rng = fabric.rng(name)
     since, acknowledged, last = publisher.positions[-1], 0, math.inf
     while not fabric.ending.is_set():
-        async with fabric.client.topic(publisher.name).subscribe(name="durable", durable="kept", since=since) as feed:
+        async with fabric.client.topic(publisher.name).subscribe(name=name, durable="kept", since=since) as feed:
             book = TopicBook(publisher, "spool", since)
-            reading = Reading(fabric, "durable", feed, book)
+            reading = Reading(fabric, name, feed, book)
             await reading.settle()
             assert acknowledged <= book.start <= last, f"it acknowledged {acknowledged} and had {last}: {book}"
             await feed.ack()

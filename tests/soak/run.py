@@ -6,14 +6,17 @@ import os
 from time import monotonic
 
 from tests.soak import gauges, visits
+from tests.soak.fabrics import TIMEOUT
 from tests.soak.levels import Levels
 from tests.soak.load import load
+from tests.support.waiting import until
 
 READ_EVERY = 2
-MUST_HAPPEN = (
+IN_ANY_RUN = "events", "mobs", "nodes killed"
+IN_A_FULL_RUN = (
     *(f"settled: {kind} by {transport}" for kind, transport in visits.KINDS),
+    *(f"settled: on_slow {policy}" for policy in visits.POLICIES),
     *("settled: durable", "settled: mirrors", "listings matched", "conflated", "lost", "cut off"),
-    *("mobs", "nodes killed"),
 )
 
 
@@ -24,11 +27,13 @@ async def soak(fabrics, findings, seconds, must_level):
         for fabric in fabrics:
             group.create_task(load(fabric, findings, seconds))
         await _observe(fabrics, findings, levels, seconds)
+        # On a busy machine a short run takes longer, rather than leave something out.
+        await until(lambda: findings.faults or not any(_omissions(fabrics, IN_ANY_RUN)), 3 * TIMEOUT)
         for fabric in fabrics:
             fabric.ending.set()
     print("", *levels.table(), "", *_counts(fabrics), "", sep="\n")
     if must_level:
-        for fault in (*levels.faults(), *_omissions(fabrics)):
+        for fault in (*levels.faults(), *_omissions(fabrics, IN_A_FULL_RUN)):
             findings.add(fault)
 
 
@@ -73,9 +78,9 @@ def _counts(fabrics):
         yield f"{name:36}" + "".join(f"{fabric.counts[name]:12,}" for fabric in fabrics)
 
 
-def _omissions(fabrics):
+def _omissions(fabrics, names):
     """A run that left something out has not passed."""
     for fabric in fabrics:
-        for name in (*MUST_HAPPEN, *["primaries killed"] * bool(fabric.cluster)):
+        for name in (*names, *["primaries killed"] * bool(fabric.cluster)):
             if not fabric.counts[name]:
                 yield f"{fabric.name}: the count of {name!r} is 0"

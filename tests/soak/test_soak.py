@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from seawall import Loss, Message
-from tests.soak.books import TopicBook
+from seawall import Loss, Message, Put, Reset, Synced
+from tests.soak.books import MapBook, TopicBook
 from tests.soak.levels import Levels
 from tests.soak.writers import key_of, value_of
 
@@ -31,6 +31,8 @@ def message(number):
         ("spool", message(3), "skipped in silence"),
         ("drop", Loss(2, "", "e-4"), "skipped in silence"),
         ("conflate", message(5), "lacks the newest"),
+        ("drop", Loss(5, "", "e-6"), "never published"),
+        ("spool", Message({"n": 2, "pad": ""}, key_of(2), "e-2"), "damaged"),
     ],
 )
 def test_a_book_notices_a_wrong_event(policy, event, complaint):
@@ -38,6 +40,17 @@ def test_a_book_notices_a_wrong_event(policy, event, complaint):
     book.enter(message(1))
     with pytest.raises(AssertionError, match=complaint):
         book.enter(event)
+
+
+def test_a_book_notices_a_copy_that_differs_or_goes_back():
+    book = MapBook(SimpleNamespace(idle=True, entries={key_of(17): value_of(17)}))
+    for event in Reset(""), Put(key_of(1), value_of(1), ""), Synced("e-1"):
+        book.enter(event)
+    assert not book.complete
+    book.enter(Put(key_of(17), value_of(17), "e-2"))
+    assert book.complete
+    with pytest.raises(AssertionError, match="went back"):
+        book.enter(Put(key_of(1), value_of(1), "e-3"))
 
 
 def test_a_slow_leak_is_a_fault_and_a_warm_up_or_a_mob_is_not():

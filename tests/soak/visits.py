@@ -95,7 +95,7 @@ class Visit:
             await reading.settle(
                 lambda row: first and (row.node, row.id) == (first.node, first.id) and not fabric.faults.since(mark)
             )
-            fabric.counts[f"settled: {self._kind} by {self._transport}"] += 1
+            fabric.counts.update([f"settled: {self._kind} by {self._transport}", f"settled: on_slow {self._policy}"])
         fabric.counts["visits"] += 1
         if self._book.counts:
             may_lose = self._policy in ("drop", "conflate") or self._transport in ("udp", "multicast")
