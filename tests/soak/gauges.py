@@ -1,5 +1,6 @@
 """Reads what each process holds. A reading is keyed by its owner and its quantity."""
 
+import asyncio
 import contextlib
 import os
 from pathlib import Path
@@ -19,6 +20,20 @@ def of_process(pid):
         "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
         "threads": int(status["Threads"]),
     }
+
+
+class Client:
+    """This process. A task counts once it has lasted from one reading to the next.
+
+    The busier the machine, the more of the brief ones are under way, and that is no leak.
+    """
+
+    def __init__(self):
+        self._tasks = set()
+
+    def read(self):
+        before, self._tasks = self._tasks, asyncio.all_tasks()
+        return named("client", of_process(os.getpid()) | {"tasks": len(before & self._tasks)})
 
 
 def metrics(node):

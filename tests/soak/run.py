@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from time import monotonic
 
 from tests.soak import gauges, visits
@@ -31,6 +30,8 @@ async def soak(fabrics, findings, seconds, must_level):
         await until(lambda: findings.faults or not any(_omissions(fabrics, IN_ANY_RUN)), 3 * TIMEOUT)
         for fabric in fabrics:
             fabric.ending.set()
+    with findings.about("the client at the end"):
+        await _leaves_no_task()
     print("", *levels.table(), "", *_counts(fabrics), "", sep="\n")
     if must_level:
         for fault in (*levels.faults(), *_omissions(fabrics, IN_A_FULL_RUN)):
@@ -38,9 +39,9 @@ async def soak(fabrics, findings, seconds, must_level):
 
 
 async def _observe(fabrics, findings, levels, seconds):
-    start, minute, latest = monotonic(), 1, {}
+    start, minute, latest, client = monotonic(), 1, {}, gauges.Client()
     while (at := monotonic() - start) < seconds and not findings.enough:
-        readings = gauges.named("client", gauges.of_process(os.getpid()) | {"tasks": len(asyncio.all_tasks())})
+        readings = client.read()
         for fabric in fabrics:
             readings |= await _read(fabric, findings)
         levels.add(at, readings)
@@ -49,6 +50,12 @@ async def _observe(fabrics, findings, levels, seconds):
         if monotonic() - start >= 60 * minute:
             print(_line(minute, fabrics, findings, latest), flush=True)
             minute += 1
+
+
+async def _leaves_no_task():
+    if left := asyncio.all_tasks() - {asyncio.current_task()}:
+        _, left = await asyncio.wait(left, timeout=TIMEOUT)
+    assert not left, f"these tasks remain: {left}"
 
 
 async def _read(fabric, findings):

@@ -1,5 +1,6 @@
 """The quick form of `make soak`, and that its checks can fail."""
 
+import asyncio
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from seawall import Loss, Message, Put, Reset, Synced
+from tests.soak import gauges
 from tests.soak.books import MapBook, TopicBook
 from tests.soak.levels import Levels
 from tests.soak.writers import key_of, value_of
@@ -51,6 +53,17 @@ def test_a_book_notices_a_copy_that_differs_or_goes_back():
     assert book.complete
     with pytest.raises(AssertionError, match="went back"):
         book.enter(Put(key_of(1), value_of(1), "e-3"))
+
+
+async def test_a_task_counts_only_if_it_lasts():
+    client, counts = gauges.Client(), []
+    lasting = asyncio.create_task(asyncio.Event().wait())
+    for _ in range(2):
+        brief = asyncio.create_task(asyncio.sleep(0))
+        counts.append(client.read()["client", "tasks"])
+        await brief
+    lasting.cancel()
+    assert counts == [0, 2]  # with the test's own
 
 
 def test_a_slow_leak_is_a_fault_and_a_warm_up_or_a_mob_is_not():
