@@ -17,7 +17,7 @@ async def subscriber(fabric, writers, transport, policy):
     publisher, name = writers[TOPICS[0]], f"resident-{transport}"
     since = publisher.positions[-1]
     topic = fabric.client.topic(publisher.name)
-    async with topic.subscribe(name=name, transport=transport, on_slow=policy, since=since) as feed:
+    async with await transports.subscribed(topic, transport, name=name, on_slow=policy, since=since) as feed:
         await _stay(fabric, name, feed, TopicBook(publisher, policy, since), spools=policy == "spool")
 
 

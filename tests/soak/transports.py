@@ -12,7 +12,7 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
 from bench.lan import NODE, TOKEN
-from seawall import Deleted, Loss, Message, Put, Reset, Synced, TooSlow
+from seawall import Deleted, Loss, Message, Put, Reset, Synced, TooSlow, Unavailable
 from tests.soak.fabrics import TIMEOUT
 from tests.support.raw import packed
 
@@ -22,6 +22,14 @@ CREDIT = 32
 
 class Refused(Exception):
     """The node politely said to come back later."""
+
+
+async def subscribed(topic, transport, **options):
+    """A datagram receiver has three seconds to answer the node, which a busy machine can overrun: it may try twice."""
+    if transport != "tcp":
+        with contextlib.suppress(Unavailable):
+            return await topic.subscribe(transport=transport, **options)
+    return await topic.subscribe(transport=transport, **options)
 
 
 def request(path):

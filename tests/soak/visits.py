@@ -115,4 +115,4 @@ class Visit:
         client = await enter(self._fabric.connect()) if self._own_client else self._fabric.client
         if self._kind == "map":
             return await enter(client.map(feed).watch(name=name, **self.options))
-        return await enter(client.topic(feed).subscribe(name=name, transport=transport, **self.options))
+        return await enter(await transports.subscribed(client.topic(feed), transport, name=name, **self.options))
