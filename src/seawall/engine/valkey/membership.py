@@ -122,7 +122,8 @@ def _check_shards(dispatcher: Dispatcher, copies: int, count_replicas: bool) -> 
 
 async def _connect(dispatcher: Dispatcher) -> bytes | None:
     await dispatcher.routes.open()
-    await asyncio.gather(*[shard.tried.wait() for shard in dispatcher.routes.shards.values()])
+    while untried := [shard for shard in dispatcher.routes.shards.values() if not shard.tried.is_set()]:
+        await untried[0].tried.wait()  # a failover may replace any of them meanwhile
     return await _read(dispatcher, START_SECONDS)
 
 

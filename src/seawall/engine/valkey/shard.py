@@ -48,7 +48,7 @@ class Shard:
         self.failure: Error | None = None
         """Why it is not connected."""
         self.tried = asyncio.Event()
-        """Set once it has first connected, or failed to."""
+        """Set once it has first connected, failed to, or been closed."""
         self.replicas = Replicas(str(endpoint))
         self._dispatcher, self._routes, self._address = dispatcher, routes, address
         self._connections: list[Connection] = []
@@ -95,6 +95,7 @@ class Shard:
 
     def close(self) -> None:
         self._keeper.cancel()
+        self.tried.set()
         self._drop("it no longer has any of the fabric's partitions")
 
     def _drop(self, cause: str) -> None:
