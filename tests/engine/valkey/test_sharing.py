@@ -71,6 +71,16 @@ async def test_following_by_name_skips_nothing_that_a_pattern_is_owed(pair, no_a
     assert values(reader.heard[TOPIC]) == [b"owed"]
 
 
+async def test_a_watcher_that_moves_to_a_node_that_is_behind_is_not_taken_back_in_time(pair, no_announcements):
+    writer, reader = pair
+    extent, _ = [await engine.write(ops.Follow(MAP)) for engine in pair]
+    for _ in range(2):
+        await writer.write(*(ops.Increment(0, b"m:%d" % key, 1) for key in range(10)))
+    assert await reader.read(ops.Locate(MAP, extent.epoch, 20)) is None
+    assert len(reader.heard[MAP]) == 20
+    assert (await reader.read(ops.Snapshot(MAP, 0, 1000))).values == [b"2"] * 10
+
+
 async def test_a_position_from_another_node_is_heard_by_the_time_it_is_located(pair, no_announcements):
     writer, reader = pair
     await reader.write(ops.Follow(TOPIC))

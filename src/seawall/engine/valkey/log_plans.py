@@ -13,7 +13,7 @@ from seawall.engine.valkey.followed import Tail
 from seawall.engine.valkey.following import Following
 from seawall.engine.valkey.jobs import Job
 from seawall.engine.valkey.map_plans import only
-from seawall.engine.valkey.paging import CURSOR_BITS, Pager
+from seawall.engine.valkey.paging import CURSOR_BITS, Pager, ask_head
 from seawall.engine.valkey.partitions import PARTITIONS, Partition, log_name, partition_of
 from seawall.engine.valkey.upkeep import Upkeep
 from seawall.errors import Error, Invalid, Unavailable
@@ -120,6 +120,15 @@ class LogPlans:
 
     def _locate(self, job: Job, op: ops.Locate, once: ops.Once | None) -> Plan:
         followed, epoch = self._following.find(op.log), entries.read_epoch(op.epoch)
+        if followed and followed.ring and followed.epoch != op.epoch:
+            # Its watcher may come from a node that had heard more, so its snapshot must not be cut before the present.
+            tails = list(followed.tails.values())
+            for tail in tails:
+                ask_head(job, tail.partition, *op.log)
+            return Stages(
+                lambda replies: None,
+                lambda replies: self._reach((tail, reply[1]) for tail, reply in zip(tails, replies, strict=True)),
+            )
         if op.log[0] != ops.TOPICS or not epoch:
             ring = followed.ring if followed and followed.epoch == op.epoch else None
             return lambda replies: ring and ring.locate(op.number, self._dispatcher.now())

@@ -8,12 +8,17 @@ from typing import Any
 
 from seawall.engine.valkey.dispatcher import Dispatcher
 from seawall.engine.valkey.jobs import Job
-from seawall.engine.valkey.partitions import NEVER, PARTITIONS
+from seawall.engine.valkey.partitions import NEVER, PARTITIONS, Partition
 from seawall.wire.records import Page
 
 PAGE_BYTES = 128 * 1024
 PLACE_BITS = 52
 CURSOR_BITS = 64
+
+
+def ask_head(job: Job, partition: Partition, db: int, map: bytes) -> None:
+    """A scan that finds nothing. The second item of its reply is how far the map's log goes in that partition."""
+    job.read(partition, b"scan", (db, 1 << PLACE_BITS, 1, 0, 0, 0, map))
 
 
 class Pager:
