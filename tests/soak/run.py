@@ -4,6 +4,7 @@ import asyncio
 import logging
 from time import monotonic
 
+from seawall import Unavailable
 from tests.soak import gauges, visits
 from tests.soak.fabrics import TIMEOUT
 from tests.soak.levels import Levels
@@ -59,12 +60,12 @@ async def _leaves_no_task():
 
 
 async def _read(fabric, findings):
-    """Nothing, if a fault is in the way."""
+    """Nothing, if a fault is in the way or a Valkey is slow to answer. A quarter with no readings is a fault."""
     mark = fabric.faults.mark
     try:
         return await asyncio.to_thread(gauges.of_fabric, fabric)
     except Exception as error:
-        if not fabric.faults.since(mark):
+        if not (fabric.faults.since(mark) or isinstance(error, Unavailable)):
             findings.add(f"{fabric.name}: its gauges could not be read: {error!r}")
         return {}
 
