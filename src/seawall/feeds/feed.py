@@ -120,8 +120,10 @@ class Feed:
 
     def rest(self, receivers: list[Receiver]) -> None:
         """These have had everything. Once all but the stuck have, the cache's memory is best reused while warm."""
-        self.idle.update(dict.fromkeys(receivers))
-        if len(self.idle) + self._stuck >= len(self.receivers):
+        idle = self.idle
+        for receiver in receivers:
+            idle[receiver] = None
+        if len(idle) + self._stuck >= len(self.receivers):
             self._cache.drop_through(self.head.number)
 
     def trimmed(self, floor: int, offset: int) -> None:

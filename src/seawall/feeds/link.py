@@ -68,7 +68,7 @@ class Link:
         self.lane: Callable[[bytes], None] | None = None
         """Writes a frame, while the link has one receiver and a free socket."""
         self._turns = 0
-        self.sent = 0  # since it last stalled
+        self.sent = 0  # since it last stalled; the short ways leave out small writes
 
     def add(self, receiver: Receiver) -> None:
         self._leave_wave()  # where its events would not be merged with the newcomer's
@@ -222,7 +222,6 @@ class Link:
         self._frames.clear()
         if self._gathered:
             self._hub.totals.note_sent(self._gathered, self._hub.now() - self._gathered_since)
-            self.sent += self._gathered_size
             self._gathered = self._gathered_size = 0
         if not self._outlet.send(frames):
             self.block()

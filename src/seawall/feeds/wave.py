@@ -44,7 +44,8 @@ class Wave:
 
     def _send(self, span: Span, now: int) -> list[Receiver]:
         mark, end, size, count = self._mark, span.end, span.size, span.count
-        wary = self._feed.hub.budget.tight and size > SMALL_WRITE
+        large = size > SMALL_WRITE
+        wary = large and self._feed.hub.budget.tight
         served, format, frame = [], None, b""
         for receiver in self._receivers:
             link, window = receiver.link, receiver.window
@@ -61,7 +62,8 @@ class Wave:
                 format, frame = receiver.framing.format, span.frame(receiver.framing)
             data = receiver.notices.header(now, span.numbers, count) + frame if receiver.notices else frame
             write(data)
-            link.sent += size
+            if large:
+                link.sent += size
             if link.blocked_since:
                 link.hold([data])
             if window:

@@ -1,7 +1,6 @@
 """How a feed's events and notices look on the wire, for Redis subscribers and for Seawall's own clients."""
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from itertools import chain
 from typing import Protocol, cast
 
@@ -45,11 +44,7 @@ class RedisFraming:
 
     def __init__(self, version: int, topic: bytes, pattern: bytes | None = None) -> None:
         words = (b"message", topic) if pattern is None else (b"pmessage", pattern, topic)
-        self.format = resp.push(*words, None).removesuffix(resp.NULL[3])
-        self.use(version)
-
-    def use(self, version: int) -> None:
-        self.format = _shared((b">" if version == 3 else b"*") + self.format[1:])
+        self.format = resp.push(*words, None, version=version).removesuffix(resp.NULL[version])
 
     def encode(
         self, numbers: Sequence[int], stamps: list[int], keys: list[bytes | None], values: list[bytes | None]
@@ -135,12 +130,6 @@ class NativeFraming:
 
     def muted(self, seconds: float) -> bytes:
         return resp.push("muted", self._feed, round(seconds * 1000))
-
-
-@lru_cache(256)
-def _shared(format: bytes) -> bytes:
-    """A topic's subscribers get the one object, which is quicker to compare than a thousand copies."""
-    return format
 
 
 def _each(numbers: list[int], template: bytes, before: bytes = b"") -> Iterator[bytes]:

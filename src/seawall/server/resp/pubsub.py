@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import compress
 from operator import ne
 from typing import TYPE_CHECKING
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from seawall.server.resp.session import RedisSession
 
 MAX_PATTERNS = 10_000
+
+_framing = lru_cache(256)(RedisFraming)  # a topic's subscribers share one, which then stays in the processor's cache
 
 
 class Subscriber:
@@ -74,8 +76,7 @@ class Subscriber:
 
     def use(self, version: int) -> None:
         for receiver in self._receivers():
-            assert isinstance(receiver.framing, RedisFraming)
-            receiver.framing.use(version)
+            receiver.framing = _framing(version, receiver.log[1], receiver.pattern)
 
     def close(self, reason: str) -> None:
         for topic in list(self.channels):
@@ -93,7 +94,7 @@ class Subscriber:
     def _attach(self, pattern: bytes | None, feed: Followed) -> Subscription:
         topic, wish = feed.source.log[1], self._wish()
         start = Start(feed, self._node.rules.terms("topic", topic, wish))
-        framing = RedisFraming(self._session.version, topic, pattern)
+        framing = _framing(self._session.version, topic, pattern)
         return self._node.attach(start, self._caller, wish, framing, pattern=pattern)
 
     def _leave(self, kind: bytes, names: list[bytes], drop: Callable[[bytes, str], None]) -> None:
