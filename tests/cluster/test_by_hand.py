@@ -1,5 +1,6 @@
 """Clusters that were made with valkey-cli, and hold none of Seawall's data."""
 
+import asyncio
 import contextlib
 import json
 import signal
@@ -10,6 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import redis
 
+from seawall.cluster import migration
+from seawall.cluster.remote import Remote
+from seawall.engine.valkey import address
 from tests.cluster.operator import ADDRESSES, PASSWORD, counts, rules_broken
 from tests.support.processes import program
 from tests.support.waiting import wait_until
@@ -135,6 +139,24 @@ def test_it_waits_for_a_failover_finishes_a_half_moved_slot_and_reshards_key_by_
     report = operator.status()
     assert not rules_broken(report) and set(counts(report, "copies").values()) == {2} and by_hand.has_all_keys()
     assert all(400 < shard["keys"] < 600 for shard in report["shards"])
+
+
+def test_marking_a_slot_outlasts_a_replica_that_stalls(by_hand, operator):
+    primary, _ = by_hand.server("a"), by_hand.server("b")
+    id = operator.call("a", 0, "CLUSTER", "MYID")
+    operator.call("a", 0, "CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+    operator.call("b", 0, "CLUSTER", "MEET", *primary.split(":"))
+    wait_until(lambda: by_hand.cli("-h", B, "-p", str(by_hand.port), "CLUSTER", "REPLICATE", id) == "OK")
+    wait_until(lambda: "'online'" in str(operator.call("a", 0, "INFO", "replication")))
+    wait_until(lambda: operator.call("a", 0, "CLUSTER", "REPLICAS", id))
+    remote = Remote(address.Endpoint(A, by_hand.port), address.parse(operator.url))
+    by_hand.processes["b", 0].send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as pool:
+        marking = pool.submit(asyncio.run, migration.mark(remote, 0, "STABLE"))
+        wait_until(lambda: "errorstat_NOREPLICAS" in operator.call("a", 0, "INFO", "errorstats") or marking.done())
+        assert not marking.done()
+        by_hand.processes["b", 0].send_signal(signal.SIGCONT)
+        marking.result()
 
 
 @pytest.mark.parametrize("same_shard", [False, True])

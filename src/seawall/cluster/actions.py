@@ -79,7 +79,7 @@ class Actions:
                     f"{server} has keys of slot {mark.slot}, which is not its own: run `valkey-cli --cluster fix`"
                 )
             self._say(f"Clearing a stale mark on slot {mark.slot} at {server}")
-            await server.remote.call("CLUSTER", "SETSLOT", mark.slot, "STABLE", timeout=PATIENCE)
+            await migration.mark(server.remote, mark.slot, "STABLE")
 
     def _group(self, shard: int) -> Group:
         if not (group := self._survey.group_of(self._ids[shard])):

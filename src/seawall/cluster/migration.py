@@ -7,6 +7,7 @@ from time import monotonic
 
 from seawall.cluster import health
 from seawall.cluster.patience import PATIENCE, uninterrupted
+from seawall.cluster.remote import Remote
 from seawall.cluster.survey import Seen
 from seawall.engine.valkey.connection import Argument, Connection, Refused
 from seawall.errors import Unavailable
@@ -44,6 +45,19 @@ async def finish(source: Seen, target: Seen, slot: int) -> None:
         await uninterrupted(_move_by_key(giver, taker, source, target, slot))
 
 
+async def mark(server: Connection | Remote, slot: int, *state: Argument) -> None:
+    """Valkey waits for the server's replicas to have the mark, but for only two seconds."""
+    deadline = monotonic() + PATIENCE
+    while True:
+        try:
+            await server.call("CLUSTER", "SETSLOT", slot, *state, timeout=PATIENCE)
+            return
+        except Refused as error:
+            if "NOREPLICAS" not in str(error) or monotonic() > deadline:
+                raise
+        await asyncio.sleep(LOOK_EVERY)
+
+
 async def _has_atomic(connection: Connection) -> bool:
     with contextlib.suppress(Refused):
         await connection.call("CLUSTER", "GETSLOTMIGRATIONS")
@@ -70,21 +84,18 @@ async def _move_atomically(giver: Connection, target: Seen, slots: range, say: C
 
 
 async def _move_by_key(giver: Connection, taker: Connection, source: Seen, target: Seen, slot: int) -> None:
-    async def mark(connection: Connection, *state: Argument) -> None:
-        await connection.call("CLUSTER", "SETSLOT", slot, *state, timeout=PATIENCE)
-
     if not any(slot in span for span in target.member.slots):
-        await mark(taker, "IMPORTING", source.id)
+        await mark(taker, slot, "IMPORTING", source.id)
     if any(slot in span for span in source.member.slots):
-        await mark(giver, "MIGRATING", target.id)
+        await mark(giver, slot, "MIGRATING", target.id)
     login = source.remote.address
     auth = () if login.password is None else ("AUTH2", login.user, login.password)
     while keys := await giver.call("CLUSTER", "GETKEYSINSLOT", slot, KEYS_AT_ONCE, timeout=PATIENCE):
         where = *target.remote.endpoint, "", 0, int(1000 * PATIENCE)
         await giver.call("MIGRATE", *where, "REPLACE", *auth, "KEYS", *keys, timeout=2 * PATIENCE)
-    await mark(taker, "NODE", target.id)
+    await mark(taker, slot, "NODE", target.id)
     try:
-        await mark(giver, "NODE", target.id)
+        await mark(giver, slot, "NODE", target.id)
     except Refused:
         if (await giver.info("replication"))["role"] == "master":  # else, left with no slots, it follows the target
             raise
