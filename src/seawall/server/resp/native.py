@@ -36,6 +36,14 @@ _BEHIND_AFTER = 1.0
 _PING, _BEHIND, _CUT_OFF = map(resp.push, ("ping", "behind", "cut-off"))
 
 
+def _is_rationed(command: Command) -> bool:
+    """A client over its rate must still be able to keep or end a lease, though not to store a value with it."""
+    match command:
+        case [b"SW.RENEW", _id, _timeout, _key, _token, _length]:
+            return False
+    return command[0] not in _UNRATIONED
+
+
 def hello(session: RedisSession, command: Command) -> None:
     _, version, client, db, silence = command
     if version != b"1" or session.version != 3 or session.connection.link:
@@ -152,7 +160,7 @@ class NativeSession:
             self._open += 1
             self._open_bytes += sum(map(len, command))
             return
-        if self._port.rations and name not in _UNRATIONED and not (name == b"SW.RENEW" and len(command) == 6):
+        if self._port.rations and _is_rationed(command):
             self._port.rations.take(self._connection.address, self._scope.rights.token)
         if read := READS.get(name):
             # After a write of the same read, it goes with that write, and so sees it.
