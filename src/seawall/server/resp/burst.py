@@ -1,10 +1,12 @@
-"""Sends the replies to one turn's reads together, at its end.
+"""Sends the small replies to one turn's reads together, at its end or once they are many.
 
 Written one by one between the lookups, each would have to wake a client that had just gone back to sleep.
 """
 
 import asyncio
 from typing import Protocol
+
+MAX_WAITING = 256
 
 
 class Answerer(Protocol):
@@ -16,9 +18,11 @@ class Burst:
         self._due: list[tuple[Answerer, list[bytes]]] = []
 
     def add(self, session: Answerer, frames: list[bytes]) -> None:
-        if not self._due:
-            asyncio.get_running_loop().call_soon(self._send)
         self._due.append((session, frames))
+        if (waiting := len(self._due)) == 1:
+            asyncio.get_running_loop().call_soon(self._send)
+        elif waiting == MAX_WAITING:
+            self._send()
 
     def _send(self) -> None:
         due, self._due = self._due, []

@@ -65,7 +65,6 @@ class Connection(asyncio.Protocol):
         "_reason",
         "_stranger",
         "_timer",
-        "_tls",
         "_transport",
         "_unread",
         "_unread_size",
@@ -77,6 +76,7 @@ class Connection(asyncio.Protocol):
         "port",
         "reader",
         "session",
+        "tls",
     )
 
     def __init__(self, port: Port, start_session: Callable[[Connection], Session]) -> None:
@@ -103,8 +103,8 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._tls = limit_writes(self._transport)
-        self._direct = not self._tls
+        self.tls = limit_writes(self._transport)
+        self._direct = not self.tls
         peer = transport.get_extra_info("peername")
         self.address = f"{peer[0]}:{peer[1]}" if peer else "memory"
         self.port.connections.add(self)
@@ -175,7 +175,7 @@ class Connection(asyncio.Protocol):
             self._transport.close()
         else:
             self._read_later()
-        return not self._tls
+        return not self.tls
 
     def put_back(self, commands: list[Command]) -> None:
         """Takes back commands that must wait for the session's answer to those before them."""
@@ -332,7 +332,7 @@ class Connection(asyncio.Protocol):
         if self._reason:
             self._shut()
             return
-        self._direct = not self._tls
+        self._direct = not self.tls
         if self.link:
             self.link.unblock()
         self.session.drained()

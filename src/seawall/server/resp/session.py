@@ -354,7 +354,14 @@ class RedisSession:
             else:
                 reply = make(*mine)
                 frames += (reply,) if isinstance(reply, bytes) else reply
-        if wrote or self._subscriber is not None or self.connection.session is not self:
+        if wrote or self.connection.session is not self or sum(map(len, frames)) >= _COPIED:
+            self.answer(frames)
+        else:
+            self._answer_read(frames)
+
+    def _answer_read(self, frames: list[bytes]) -> None:
+        """Not put off if a message could overtake it, or under TLS, which sends nothing once the client has ended."""
+        if self._subscriber is not None or self.connection.tls:
             self.answer(frames)
         else:
             self.port.burst.add(self, frames)
@@ -366,7 +373,7 @@ class RedisSession:
     def _got(self, results: list[Any]) -> None:
         found = results[0]
         if type(found) is list and len(found[0] or b"") < _COPIED:
-            self.port.burst.add(self, [self.null if found[0] is None else b"$%d\r\n%b\r\n" % (len(found[0]), found[0])])
+            self._answer_read([self.null if found[0] is None else b"$%d\r\n%b\r\n" % (len(found[0]), found[0])])
         else:
             self._replies.append((lambda found: replies.values(found, self.null), 1, 1))
             self._finish(results)
