@@ -328,6 +328,12 @@ async def test_applications_with_one_functions_name_keep_their_own_results_and_s
     assert await fabric.map("__seawall__").count() == 2
 
 
+async def test_a_file_that_is_changed_and_loaded_again_gets_its_own_results(fabric, tmp_path):
+    for text in ("old", "newer"):
+        (file := tmp_path / "main.py").write_text(f"async def load(): return {text!r}")
+        assert await fabric.cached(60)(runpy.run_path(str(file), run_name="main")["load"])() == text
+
+
 async def test_a_load_beside_another_applications_result_is_not_given_to_calls_after_an_invalidation(fabric, tmp_path):
     loader = Loader(held=True)
     (shop, forget), (bank, _) = (

@@ -34,6 +34,7 @@ def tag_of(function: Callable[..., Any]) -> bytes:
     function = inspect.unwrap(function)
     if not (code := getattr(function, "__code__", None)):
         return b""  # a builtin is the same in every application
+    linecache.checkcache(code.co_filename)  # the file may have been changed and loaded again
     source = "".join(linecache.getlines(code.co_filename, function.__globals__)) or _spelt(code)
     return b"#%b " % sha256(source.encode(errors="surrogatepass")).hexdigest()[:16].encode()
 
