@@ -143,6 +143,18 @@ async def test_a_feed_goes_on_across_a_lost_connection_and_a_restart(node):
             assert (loss.count, first.value) == (None, 0)
 
 
+async def test_a_receiver_that_is_behind_only_by_what_it_held_is_marked_slow(start_node):
+    node = start_node("--udp-port", free_port(), "--slow-after", "50ms", *PATIENT)
+    async with Proxy(node.port) as proxy, seawall.connect(proxy.url) as fabric:
+        feed = await fabric.topic("t").subscribe(transport="udp")
+        await fabric.topic("t").publish_many(range(10))
+        await until(lambda: feed.stats.buffered == 10)
+        (before,) = await fabric.receivers()
+        proxy.cut()
+        after = await listed(fabric, lambda each: each.id != before.id and each.state == "slow")
+        assert after.lag_events == 10 and after.lag_seconds > 0
+
+
 async def test_what_waits_in_the_client_outlives_a_connection_and_is_counted_on_the_next(node):
     async with Proxy(node.port) as proxy, seawall.connect(proxy.url) as fabric:
         feed = await fabric.topic("t").subscribe(transport="udp", on_slow="conflate")

@@ -16,12 +16,13 @@ from seawall.wire.framing import NativeFraming
 class Member(Subscription):
     """Its cursor is at the last message that its client has accounted for. Its link carries only notices."""
 
-    __slots__ = ("_complaint", "_complaint_ends", "_passed", "held")
+    __slots__ = ("_complaint", "_complaint_ends", "_oldest", "_passed", "held")
     notices: NativeFraming
 
     def __init__(self, feed: Feed, link: Link, terms: Terms, *rest: Any) -> None:
         self.held = self._passed = 0
         """How many messages from an earlier subscription waited in its client as this one began."""
+        self._oldest = 0  # the stamp of the first message that waits in its client
         self._complaint, self._complaint_ends = "", 0
         super().__init__(feed, link, structs.replace(terms, policy="drop"), *rest)  # so that no index is kept for it
         self.terms = terms
@@ -33,6 +34,14 @@ class Member(Subscription):
     @property
     def lag_events(self) -> int:
         return self.offered - self._passed
+
+    def lag_seconds(self, now: int) -> float:
+        if self._passed < self.held and self._oldest:  # those are from before its cursor
+            return max(0, now - self._oldest) / 1e6
+        return super().lag_seconds(now)
+
+    def at_rest(self) -> bool:
+        return super().at_rest() and (self._passed >= self.held or self.state == "gone")
 
     def tally(self, passed: int, conflated: int, lost: int, oldest: int) -> None:
         """Takes the client's counts since the feed began, and the stamp of the first message that waits there."""
@@ -48,7 +57,7 @@ class Member(Subscription):
         self.mark = between(self.mark, feed.head, number)
         if self.mark is not feed.head:
             self.mark = Mark(number, self.mark.offset, oldest or feed.hub.now())
-        self._passed, self.conflated, self._lost = passed, conflated, lost
+        self._passed, self.conflated, self._lost, self._oldest = passed, conflated, lost, oldest
         feed.hub.totals.conflated += newly_conflated
         feed.hub.totals.lost += newly_lost
         feed.hub.active[feed] = None
