@@ -5,7 +5,7 @@ Nothing is written to a link whose socket is full, so a stalled connection holds
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
 from typing import TYPE_CHECKING, Protocol
 
@@ -23,11 +23,11 @@ _LEAST_COST = 512  # of taking from a receiver, so that a step ends even if noth
 
 
 class Outlet(Protocol):
-    def send(self, frames: list[bytes]) -> bool:
+    def send(self, frames: Sequence[bytes | memoryview]) -> bool:
         """Returns whether the socket took it all. If not, `Link.unblock` must be called when it has."""
 
-    def direct(self) -> Callable[[bytes], None] | None:
-        """What writes a frame with the least ado, if the socket is free. It calls `Link.block` if that fills."""
+    def direct(self) -> Callable[[bytes], int] | None:
+        """The socket's own `send`, if nothing waits for the socket and nothing has to be done to the bytes."""
 
     def cut_off(self, reason: str) -> None:
         """Ends the connection."""
@@ -65,8 +65,8 @@ class Link:
         self._held: list[bytes] = []
         self._in_live = self._in_background = False  # which of the hub's queues have it
         self._receivers: dict[Receiver, None] = {}
-        self.lane: Callable[[bytes], None] | None = None
-        """Writes a frame, while the link has one receiver and a free socket."""
+        self.lane: Callable[[bytes], int] | None = None
+        """The outlet's direct way, while the link has one receiver. What that does not take is for `send_rest`."""
         self._turns = 0
         self.sent = 0  # since it last stalled; the short ways leave out small writes
 
@@ -161,6 +161,10 @@ class Link:
         self._frames.append(frame)
         self._flush()
 
+    def send_rest(self, frame: bytes, taken: int) -> None:
+        if not self._outlet.send([memoryview(frame)[taken:]]):
+            self._hold([frame])
+
     def cut_off(self, reason: str) -> None:
         self.lane = None
         self._outlet.cut_off(reason)
@@ -169,12 +173,6 @@ class Link:
         """The socket is full."""
         if not self.blocked_since:
             self.blocked_since, self.lane = self._hub.now(), None
-
-    def hold(self, frames: list[bytes]) -> None:
-        """The socket is stuck on these."""
-        self._held += frames
-        self._hub.budget.hold(frames)
-        self._hub.stuck[self] = None
 
     def unblock(self) -> None:
         if self.blocked_since:
@@ -224,8 +222,14 @@ class Link:
             self._hub.totals.note_sent(self._gathered, self._hub.now() - self._gathered_since)
             self._gathered = self._gathered_size = 0
         if not self._outlet.send(frames):
-            self.block()
-            self.hold(frames)
+            self._hold(frames)
+
+    def _hold(self, frames: list[bytes]) -> None:
+        """The socket is stuck on these."""
+        self.block()
+        self._held += frames
+        self._hub.budget.hold(frames)
+        self._hub.stuck[self] = None
 
     def _let_go(self) -> None:
         if self._held:

@@ -52,7 +52,7 @@ class Wave:
             if (
                 receiver.mark is not mark
                 or not receiver.plain
-                or not (write := link.lane)
+                or not (send := link.lane)
                 or (window and (window.credit < count or size > _COPIED_BELOW))
                 or (wary and not link.trusted())
             ):
@@ -61,11 +61,13 @@ class Wave:
             if receiver.framing.format != format:
                 format, frame = receiver.framing.format, span.frame(receiver.framing)
             data = receiver.notices.header(now, span.numbers, count) + frame if receiver.notices else frame
-            write(data)
+            try:
+                if (taken := send(data)) < len(data):
+                    link.send_rest(data, taken)
+            except OSError:
+                link.send_rest(data, 0)
             if large:
                 link.sent += size
-            if link.blocked_since:
-                link.hold([data])
             if window:
                 window.spend(count, size, span.stamp, now)
             receiver.mark = end

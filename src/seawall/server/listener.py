@@ -60,7 +60,7 @@ class Service(NamedTuple):
     tls: ssl.SSLContext | None
     arriving: set[object]
     has_room: Callable[[], bool]
-    protocol: Callable[[], asyncio.Protocol]
+    protocol: Callable[[socket.socket], asyncio.Protocol]
     refusal: Callable[[], bytes]
 
 
@@ -141,7 +141,7 @@ class Listener:
             self._loop.call_soon(self._set_up_some)
 
     async def _serve(self, sock: socket.socket) -> None:
-        arriving, protocol = self._arriving, self._protocol()
+        arriving, protocol = self._arriving, self._protocol(sock)
         arriving.remove(sock)
         arriving.add(protocol)
         try:

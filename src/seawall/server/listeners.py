@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import socket
 import ssl
 from collections.abc import Callable
 from functools import partial
@@ -30,7 +31,7 @@ class Listeners:
         settings: Settings,
         tls: ssl.SSLContext | None,
         port: Port,
-        connection: Callable[[], asyncio.Protocol],
+        connection: Callable[[socket.socket], asyncio.Protocol],
         readiness: Readiness,
     ) -> None:
         self._readiness = readiness
@@ -92,11 +93,11 @@ class Listeners:
         """A full node must still say that it is up, or its balancer would drop the clients that it has."""
         return self._sockets() < self._room.sockets + self._room.for_checks
 
-    def _agent(self) -> OneLine:
+    def _agent(self, sock: socket.socket) -> OneLine:
         return OneLine(self._report("agent").for_agent())
 
-    def _web_connection(self) -> WebConnection:
-        return WebConnection(self.site)
+    def _web_connection(self, sock: socket.socket) -> WebConnection:
+        return WebConnection(self.site, sock)
 
     def _report(self, checker: Literal["http", "agent"]) -> Report:
         node = self._port.node

@@ -63,7 +63,7 @@ class Server:
 
     async def adopt(self, sock: socket.socket) -> None:
         """Serves a socket that is already connected."""
-        await asyncio.get_running_loop().connect_accepted_socket(self._connection, sock)
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: self._connection(sock), sock)
 
     async def close(self) -> None:
         """Takes no more requests, answers those it has taken, and makes the data safe.
@@ -85,8 +85,8 @@ class Server:
             if self._webhook:
                 await self._webhook.close()
 
-    def _connection(self) -> Connection:
-        return Connection(self.port, RedisSession)
+    def _connection(self, sock: socket.socket) -> Connection:
+        return Connection(self.port, sock, RedisSession)
 
 
 def tls_context(settings: Settings) -> ssl.SSLContext | None:

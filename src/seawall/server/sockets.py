@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+from collections.abc import Callable
 
 from seawall.wire.limits import KIB
 
@@ -14,6 +15,12 @@ def limit_writes(transport: asyncio.Transport) -> bool:
     tls = transport.get_extra_info("sslcontext") is not None
     transport.set_write_buffer_limits(*((64 * KIB, 1) if tls else (0, 0)))
     return tls
+
+
+def direct_send(sock: socket.socket) -> Callable[[bytes], int]:
+    """Skips the transport and the kernel's file layer. It is safe once the transport has closed, which voids `sock`."""
+    sock.setblocking(False)
+    return sock.send
 
 
 def fit_for_feeds(transport: asyncio.Transport) -> None:

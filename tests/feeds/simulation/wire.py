@@ -26,7 +26,13 @@ class Wire:
         return not self.link.blocked_since
 
     def direct(self):
-        return self._write
+        return self._send_what_fits
+
+    def _send_what_fits(self, frame):
+        if (room := self.capacity - len(self.unread)) <= 0:
+            raise BlockingIOError
+        self._write(frame[:room])
+        return min(room, len(frame))
 
     def cut_off(self, reason):
         self.cut_off_for = reason

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import asyncio
 import math
+import socket
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol, cast
 
 from seawall.errors import ProtocolError
@@ -18,7 +19,7 @@ from seawall.feeds.link import Link
 from seawall.server.listener import HANDSHAKE_SECONDS
 from seawall.server.outbox import JOIN_BELOW, Outbox
 from seawall.server.resp.port import MAX_BUFFERED, Port
-from seawall.server.sockets import fit_for_feeds, limit_writes
+from seawall.server.sockets import direct_send, fit_for_feeds, limit_writes
 from seawall.wire import resp
 from seawall.wire.commands import CommandReader
 from seawall.wire.inline import HttpRequest
@@ -63,6 +64,7 @@ class Connection(asyncio.Protocol):
         "_read_due",
         "_reading",
         "_reason",
+        "_send",
         "_stranger",
         "_timer",
         "_transport",
@@ -79,8 +81,8 @@ class Connection(asyncio.Protocol):
         "tls",
     )
 
-    def __init__(self, port: Port, start_session: Callable[[Connection], Session]) -> None:
-        self.port = port
+    def __init__(self, port: Port, sock: socket.socket, start_session: Callable[[Connection], Session]) -> None:
+        self.port, self._send = port, direct_send(sock)
         self.reader = CommandReader(port.parser, MAX_REQUEST_BEFORE_AUTH if port.access.needs_token else MAX_REQUEST)
         self.link: Link | None = None
         self.holding = False
@@ -186,7 +188,12 @@ class Connection(asyncio.Protocol):
     def answer(self, frames: list[bytes]) -> None:
         """Sends the replies to what the session was holding for, and lets it have more commands."""
         if len(frames) == 1 and self._direct:
-            self._transport.write(frames[0])
+            try:
+                taken = self._send(frames[0])
+            except OSError:  # the transport will meet it too, and knows what to do
+                taken = 0
+            if taken < len(frames[0]):
+                self._transport.write(memoryview(frames[0])[taken:])
         elif frames:
             self.send(frames)
         if not (self.outbox_size and self.backed_up):
@@ -291,13 +298,13 @@ class Connection(asyncio.Protocol):
     def backed_up(self) -> bool:
         return self.outbox_size > (MAX_OUTBOX if self.port.output < MAX_BUFFERED else 0)
 
-    def direct(self) -> Callable[[bytes], None] | None:
-        return self._transport.write if self._direct else None
+    def direct(self) -> Callable[[bytes], int] | None:
+        return self._send if self._direct else None
 
     def write(self, frame: bytes) -> None:
         self.send([frame])
 
-    def send(self, frames: list[bytes]) -> bool:
+    def send(self, frames: Sequence[bytes | memoryview]) -> bool:
         """Returns whether the socket took it all. Large frames are not copied."""
         if self._direct:
             if len(frames) == 1:

@@ -101,7 +101,7 @@ class Pump(Receiver):
 
 
 class _NoSocket:
-    def send(self, frames: list[bytes]) -> bool:
+    def send(self, frames: object) -> bool:
         return True
 
     def direct(self) -> None:

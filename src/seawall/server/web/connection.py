@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+import socket
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol, cast
 
 from seawall.feeds.link import Link
 from seawall.server.listener import LINGER_SECONDS
 from seawall.server.outbox import JOIN_BELOW, Outbox
-from seawall.server.sockets import fit_for_feeds, limit_writes
+from seawall.server.sockets import direct_send, fit_for_feeds, limit_writes
 from seawall.server.web.messages import head
 from seawall.server.web.reader import RequestReader
 from seawall.wire.web_responses import Response
@@ -37,6 +38,7 @@ class WebConnection(asyncio.Protocol):
         "_outbox",
         "_reader",
         "_reason",
+        "_send",
         "_site",
         "_timer",
         "_tls",
@@ -46,10 +48,10 @@ class WebConnection(asyncio.Protocol):
         "stream",
     )
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, sock: socket.socket) -> None:
         self.link: Link | None = None
         self.stream: Stream | None = None
-        self._site = site
+        self._site, self._send = site, direct_send(sock)
         self._reader: RequestReader | None = None  # for as long as it takes requests
         self._blocked = False
         self._held = 0  # the size of a response that has yet to go out
@@ -130,10 +132,10 @@ class WebConnection(asyncio.Protocol):
         self.send([first])
         return self.link
 
-    def direct(self) -> Callable[[bytes], None] | None:
-        return None if self._tls or self._blocked or self._reason else self._transport.write
+    def direct(self) -> Callable[[bytes], int] | None:
+        return None if self._tls or self._blocked or self._reason else self._send
 
-    def send(self, frames: list[bytes]) -> bool:
+    def send(self, frames: Sequence[bytes | memoryview]) -> bool:
         """Returns whether the socket took it all. Large frames are not copied."""
         if self._reason or self._transport.is_closing():
             return True
