@@ -25,7 +25,7 @@ SCENARIOS = [
         [
             Target("messages/s", figure("messages/s"), "at least", 100_000),
             Target("lost %", figure("lost %"), "at most", 0),
-            Target("lost % at half that rate, with 5% loss", figure("lost %", "seawall, 5% loss")),
+            Target("lost % at half that rate, with 5% loss", figure("lost %", "seawall, 5% loss"), "at most", 0),
         ],
     ),
     Scenario(

@@ -5,7 +5,7 @@ from bench.scenario import Figures, Scenario, Target, each, figure, ratio
 from bench.servers import PLAIN_WRITES, running
 
 BROKERS = ["seawall", "valkey", "nats"]
-WITH_CEILING = [*BROKERS, PLAIN_WRITES]
+WITH_PLAIN_WRITES = [*BROKERS, PLAIN_WRITES]
 
 
 def pubsub(name: str, native: bool = False, **options: int) -> Figures:
@@ -18,7 +18,7 @@ def pubsub(name: str, native: bool = False, **options: int) -> Figures:
     return {name: found[name] for name in shown}
 
 
-OF_CEILING = Target("deliveries/s as a share of plain writes'", ratio("deliveries/s", PLAIN_WRITES))
+OF_PLAIN_WRITES = Target("deliveries/s as a share of plain writes'", ratio("deliveries/s", PLAIN_WRITES))
 
 
 def _deliveries(least: float = 0) -> Target:
@@ -29,20 +29,20 @@ SCENARIOS = [
     Scenario(
         "fanout",
         "1,000 Redis subscribers and messages of 100 B. The publisher is pipelined: up to 2,000 messages ahead.",
-        each(WITH_CEILING, pubsub, readers=1000),
-        [_deliveries(5), OF_CEILING],
+        each(WITH_PLAIN_WRITES, pubsub, readers=1000),
+        [_deliveries(5), OF_PLAIN_WRITES],
     ),
     Scenario(
         "fanout-20",
         "1,000 Redis subscribers and messages of 100 B. The publisher is up to 20 messages ahead.",
-        each(WITH_CEILING, pubsub, readers=1000, window=20),
-        [_deliveries(1.2), OF_CEILING],
+        each(WITH_PLAIN_WRITES, pubsub, readers=1000, window=20),
+        [_deliveries(1.2), OF_PLAIN_WRITES],
     ),
     Scenario(
         "fanout-1",
         "1,000 Redis subscribers and messages of 100 B, one at a time: nothing can be batched.",
-        each(WITH_CEILING, pubsub, readers=1000, window=1),
-        [_deliveries(0.7), OF_CEILING],
+        each(WITH_PLAIN_WRITES, pubsub, readers=1000, window=1),
+        [_deliveries(0.7), OF_PLAIN_WRITES],
     ),
     Scenario(
         "shape-topics",
@@ -53,14 +53,14 @@ SCENARIOS = [
     Scenario(
         "shape-trickle",
         "1,000 Redis subscribers get 50 messages of 100 B a second.",
-        each(WITH_CEILING, pubsub, readers=1000, rate=50),
+        each(WITH_PLAIN_WRITES, pubsub, readers=1000, rate=50),
         [Target(f"{name} over Valkey's", ratio(name, "valkey")) for name in ("p99 ms", "server busy")],
     ),
     Scenario(
         "shape-large",
         "100 Redis subscribers and messages of 64 KB. The publisher is up to 20 messages ahead.",
-        each(WITH_CEILING, pubsub, readers=100, size=65_536, window=20),
-        [_deliveries(), OF_CEILING],
+        each(WITH_PLAIN_WRITES, pubsub, readers=100, size=65_536, window=20),
+        [_deliveries(), OF_PLAIN_WRITES],
     ),
     Scenario(
         "shape-tls",
