@@ -6,7 +6,6 @@ import itertools
 import json
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -56,9 +55,7 @@ def lines(page, start):
 
 
 def curl(line, port):
-    if not shutil.which("curl"):
-        pytest.skip("curl is not installed")
-    command = ["curl", "--silent", "--fail", "--noproxy", "*", "--max-time", "1" if " -N " in line else "20"]
+    command = [program("curl"), "--silent", "--fail", "--noproxy", "*", "--max-time", "1" if " -N " in line else "20"]
     command += shlex.split(re.sub(r"localhost:\d+", f"127.0.0.1:{port}", line))[1:]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == (28 if " -N " in line else 0), line  # a feed ends only at the time limit
