@@ -18,7 +18,7 @@ import msgspec
 from seawall.client.codec import to_bytes
 from seawall.errors import Invalid
 from seawall.wire.limits import MAX_LABEL
-from seawall.wire.names import SYSTEM_PREFIX
+from seawall.wire.names import CACHED_PREFIX
 
 SHOWN = 160
 """Arguments that take more characters than this are cut, and followed by a hash of them all."""
@@ -34,7 +34,7 @@ class _Unfit(Exception):
 class CallKeys:
     def __init__(self, function: Callable[..., Any], name: str, ignore: Iterable[str]) -> None:
         self._name, self._signature = name, inspect.signature(function)
-        self._prefix = SYSTEM_PREFIX + b"cached:" + ascii(to_bytes(name, "name", MAX_LABEL))[2:-1].encode()
+        self._prefix = CACHED_PREFIX + ascii(to_bytes(name, "name", MAX_LABEL))[2:-1].encode()
         self._ignored = frozenset(ignore)
         if "(" in name or not name:
             raise Invalid(f"a cached function's name is not empty and has no bracket, unlike {name!r}")

@@ -15,7 +15,7 @@ from seawall.errors import Denied, Invalid
 from seawall.events import ALERTS
 from seawall.node.rules import Wish
 from seawall.wire import glob, tickets
-from seawall.wire.names import SYSTEM_PREFIX, map_of, shown
+from seawall.wire.names import CACHED_PREFIX, SYSTEM_PREFIX, map_of, shown
 from seawall.wire.web_requests import BROWSER, own_durable
 
 Right = Literal["read", "write", "admin"]
@@ -23,7 +23,7 @@ Right = Literal["read", "write", "admin"]
 EVERYTHING = "*"
 DEFAULT_TOKEN = "default"
 _REMEMBERED = 1024
-_ALERTS, _CACHED = ALERTS.encode(), SYSTEM_PREFIX + b"cached:"
+_ALERTS, _CACHED = ALERTS.encode(), CACHED_PREFIX
 
 _READS_KEYS, _READS_KEY = (ops.Get, ops.Fetch), ops.Inspect
 _WRITES_KEYS = ops.Set, ops.Delete

@@ -5,6 +5,8 @@ import re
 from seawall.errors import Invalid
 
 SYSTEM_PREFIX = b"__seawall__:"
+CACHED_PREFIX = SYSTEM_PREFIX + b"cached:"
+"""What the keys of cached functions' results begin with. They are evicted when room runs out."""
 NO_POSITION = "0-0"
 UNKNOWN_POSITION = "the node does not hold that position"
 

@@ -1,0 +1,29 @@
+"""What gives way when an engine runs out of room. Both engines follow this one rule.
+
+1. Whatever nobody waits for goes first, the least recently used first: evictable entries, idle topics, and history that
+   no receiver pins. A topic is idle if it has no receiver, durable or connected.
+2. Only then go spools, which are events that a receiver has yet to get. The receiver gets `Loss`.
+3. Entries of ordinary maps never go, so only they can make a write get `Full`.
+
+Leases, acknowledgements, the state of scheduled jobs and alerts go on working in a full fabric. They may pass its limit
+by a bounded reserve.
+"""
+
+from msgspec import Struct
+
+from seawall.wire.names import CACHED_PREFIX
+
+
+def is_evictable(key: bytes) -> bool:
+    """Whether the entry with this Redis key may be deleted to make room. Its watchers then see an ordinary delete."""
+    return key.startswith(CACHED_PREFIX)
+
+
+class Evictions(Struct):
+    """How much has given way, and how many writes were refused. `Engine.describe` reports these under their names."""
+
+    evicted_keys: int = 0
+    evicted_topics: int = 0
+    evicted_history_events: int = 0
+    evicted_spool_events: int = 0
+    refused_full: int = 0
