@@ -1,7 +1,11 @@
 """Takes commits from SQLite's WAL to the disk, on a thread, so that the loop never waits for an fsync.
 
 The WAL is synced twice a second. When it has grown, it is copied into the data file while commits go on. SQLite reuses
-a WAL only if a copy leaves nothing behind, so commits wait for the last, short pass; reads and feeds do not.
+a WAL only if a copy leaves nothing behind, so commits wait for a second, shorter pass; reads and feeds do not.
+
+SQLite before 3.51.3 can corrupt the file if a commit restarts the WAL just as a checkpoint begins (its "WAL-reset
+bug"). A commit restarts only a WAL that is wholly copied. So a pass runs beside commits only while the WAL is known to
+end with a commit that has not been copied.
 """
 
 import contextlib
@@ -12,6 +16,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.embedded.mark import Mark
 from seawall.engine.embedded.store import connect, wal_of
 
@@ -21,7 +26,6 @@ SYNC_EVERY = 0.5
 WAL_BYTES = 16 * 1024 * 1024  # on a roomy disk, the size to which the WAL is cut back, and past which it is emptied
 MAX_WAL_BYTES = 16 * WAL_BYTES
 RETRY_AFTER = 0.25
-_FEW_PAGES = 128
 
 
 class Syncer:
@@ -37,6 +41,7 @@ class Syncer:
         """After a failed fsync, the system may have dropped the pages: no later write can be trusted."""
         self._writing = writing
         self._on_free = on_free
+        self._failures = ThrottledLog(log)
         self._db = connect(path)
         self._wal = os.open(wal_of(path), os.O_RDONLY)
         os.fsync(self._wal)  # this run's name must be safe before any position carries it
@@ -85,7 +90,7 @@ class Syncer:
                 self._checkpoint()
                 self.stuck = False
             except sqlite3.Error as error:
-                log.debug("could not empty the WAL: %s", error)  # commits fail too, and say why
+                self._failures.warning("cannot copy the WAL into the data file, so the WAL keeps growing: %s", error)
                 self.stuck = True
             self._checkpoint_due.clear()
             self._on_free()
@@ -94,19 +99,15 @@ class Syncer:
 
     def _checkpoint(self) -> None:
         self._db.execute(f"PRAGMA journal_size_limit = {self._wal_bytes}")
-        copied = 0
-        for _ in range(3):
-            before, copied = copied, self._copy()
-            if copied - before < _FEW_PAGES:
-                break
+        if not self.stuck:  # the WAL ends with the commit below, or with the one that opened the store
+            self._copy()
         with self._writing:
             self._copy()
-            # The first write to an emptied WAL syncs its header: better here than on the loop.
+            # This also moves a cost off the loop: the first write to an emptied WAL syncs its header.
             self._db.execute("UPDATE meta SET checkpoints = checkpoints + 1")
 
-    def _copy(self) -> int:
-        copied: int = self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()[2]
-        return copied
+    def _copy(self) -> None:
+        self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def close(self) -> None:
         self._closing.set()
