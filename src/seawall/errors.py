@@ -1,12 +1,21 @@
 """Every error that Seawall raises. Each class has the `code` that stands for it on the wire."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 
 class Error(Exception):
     """The base of Seawall's errors."""
 
     code: ClassVar[str] = "ERR"
+
+    def detached(self) -> Self:
+        """Drops the traceback and the cause, and returns this error, to be passed on as a result.
+
+        A traceback holds the frames that handled the error, and they hold the request's values and often the error too.
+        Such a cycle would keep the values in memory until the cyclic collector ran.
+        """
+        self.__traceback__ = self.__cause__ = self.__context__ = None
+        return self
 
 
 class Invalid(Error, ValueError):

@@ -14,6 +14,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
 from seawall.engine.bounds import Bounds
 from seawall.engine.clock import Clock
@@ -28,6 +29,7 @@ from seawall.engine.embedded.retention import Retention
 from seawall.engine.embedded.store import Store
 from seawall.engine.embedded.syncer import MAX_WAL_BYTES, Syncer
 from seawall.errors import Error, Full, OutcomeUnknown, StorageError
+from seawall.wire.names import shown
 from seawall.wire.quantities import format_size
 from seawall.wire.records import Record
 
@@ -37,6 +39,8 @@ TICK = 0.05
 GATHER = 0.0005
 """While each turn of the loop brings several more writes, they wait so long to share a commit."""
 SWEEP_KEYS = 1000
+SWEEP_LAG_S = 2 * TICK
+"""The sweep runs each tick, so an expiry that has waited longer than this is part of a backlog."""
 SHRINK_WHEN_CALM_FOR = 5_000_000
 COMMIT_BYTES = 32 * 1024  # about what a commit adds to the WAL beyond its data
 CHORE_BYTES = 2 * 1024 * 1024  # and a turn of chores
@@ -114,7 +118,8 @@ class EmbeddedEngine:
         self._disk_keeps_up = True
         self._unsealed = False
         self._allowance = 0  # the bytes that may be written before the disk is looked at again
-        self._last_busy = self._cursors_expired = self._failure_logged = self._watchers_checked = 0
+        self._last_busy = self._cursors_expired = self._watchers_checked = 0
+        self._storage_failures, self._listener_failures = ThrottledLog(logger), ThrottledLog(logger)
 
     def start(self, listener: ops.Listener) -> None:
         self._listener = listener
@@ -122,7 +127,8 @@ class EmbeddedEngine:
         if path := self._store.path:
             freed = partial(loop.call_soon_threadsafe, self._disk_freed)
             self._syncer = Syncer(path, self._store.seal, self._writing, freed)
-        self._chore(self._look_at_disk)
+        with self._writing:
+            self._chore(self._look_at_disk)
         self._timer = loop.call_later(TICK, self._tick)
 
     def describe(self) -> dict[str, int | str]:
@@ -136,7 +142,8 @@ class EmbeddedEngine:
         }
 
     def standing(self) -> ops.Standing:
-        return ops.Standing()
+        lag_s = (self.now() - self._maps.swept_until()) / 1e6
+        return ops.Standing(lag_s, "it is deleting expired entries") if lag_s > SWEEP_LAG_S else ops.Standing()
 
     def shards(self) -> Sequence[ops.ShardInfo]:
         return ()
@@ -156,7 +163,7 @@ class EmbeddedEngine:
             try:
                 results.append(self._reads[type(op)](op))
             except Error as error:
-                results.append(error)
+                results.append(error.detached())
             except sqlite3.Error as error:
                 results.append(self._store.explain(error))
         done(results)
@@ -256,7 +263,7 @@ class EmbeddedEngine:
         try:
             results = self._transaction(lambda: [[*map(self._apply, batch)] for batch, _ in batches])
         except Error as failure:
-            results = [[self._without_disk(op, failure) for op in batch] for batch, _ in batches]
+            results = [[self._without_disk(op, failure.detached()) for op in batch] for batch, _ in batches]
         except Exception:
             logger.exception("a group of writes failed")
             results = [[OutcomeUnknown("the node failed on this write: see its log")] * len(b) for b, _ in batches]
@@ -322,7 +329,22 @@ class EmbeddedEngine:
         for log, record in written:
             self._retention.grew(log, record.size)
         for log, record in heard:
-            self._listener.appended(log.key, log.epoch, record)
+            self._notify(log, self._listener.appended, log.epoch, record)
+
+    def _notify(self, log: Log, hear: Callable[..., None], *news: object) -> None:
+        """If the listener fails on one log, that log's feed starts again, and the others still hear their news."""
+        try:
+            hear(log.key, *news)
+        except Exception:
+            self._listener_failures.exception("the feed of %s failed, and starts again", shown(log.key[1]))
+            self._break(log, "the node failed on this feed: see its log")
+
+    def _break(self, log: Log, reason: str) -> None:
+        self.release(log.key)
+        try:
+            self._listener.broken(log.key, reason)
+        except Exception:
+            logger.exception("the feed of %s could not be ended", shown(log.key[1]))
 
     def _apply(self, op: ops.Op) -> Any:
         try:
@@ -333,7 +355,7 @@ class EmbeddedEngine:
                 raise self._store.no_room("what is left is kept for deletes")
             return self._operations[type(op)](op)
         except Error as error:
-            return error
+            return error.detached()
 
     def _needs_memory(self, op: ops.Op) -> bool:
         if isinstance(op, ops.Append | ops.ClaimCursor):
@@ -405,8 +427,7 @@ class EmbeddedEngine:
         if self.now() - self._watchers_checked > 1_000_000:
             self._watchers_checked = self.now()
             for log in self._maps.misled():
-                self.release(log.key)
-                self._listener.broken(log.key, reason)
+                self._break(log, reason)
 
     def _expire_cursors(self) -> None:
         if self.now() - self._cursors_expired > 60_000_000:
@@ -423,16 +444,14 @@ class EmbeddedEngine:
         failure = self._store.explain(error)
         if isinstance(failure, Full):
             self._disk.release()
-        if self.now() - self._failure_logged > 10_000_000:
-            self._failure_logged = self.now()
-            logger.error("%s", failure)
+        self._storage_failures.error("%s", failure)
         if self._syncer:
             self._syncer.checkpoint_soon()  # an emptied WAL has room without growing
         return failure
 
     def _trimmed(self, log: Log) -> None:
         if log.followed or log.pin is not None:
-            self._listener.trimmed(log.key, log.floor, log.floor_offset)
+            self._notify(log, self._listener.trimmed, log.floor, log.floor_offset)
 
 
 def _adds_data(op: ops.Op) -> bool:
