@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Any
 
 from seawall.engine.contract import TIMEOUT, Done, Op
@@ -14,7 +15,8 @@ async def call(submit: Callable[[Sequence[Op], Done, float], object], *ops: Op, 
     submit(ops, lambda results: None if answer.done() else answer.set_result(results), timeout)
     for result in await answer:
         if isinstance(result, Error):
-            raise result
+            # A raised error refers to this frame. Raising the result itself would make a cycle that holds `ops`.
+            raise copy(result)
     return answer.result()
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from seawall.admission.hot import Hot
 from seawall.engine import contract as ops
+from seawall.node.bookkeeping import answer_then_record
 
 NAME_BYTES = 256
 LARGE = 16 * 1024
@@ -60,11 +61,11 @@ class Heat:
     def count_reads(self, batch: Sequence[Any], done: ops.Done) -> ops.Done:
         """What to call in place of `done`. Most batches are not looked at again."""
         if random() < self._chance:
-            return partial(self._count_results, batch, True, done)
+            return self._counting(batch, True, done)
         for op in batch:
             if type(op) is not ops.Get or len(op.keys) > WHOLE or (self._large and not self._large.isdisjoint(op.keys)):
-                return partial(self._count_results, batch, False, done)
-        return done if len(batch) <= WHOLE else partial(self._count_results, batch, False, done)
+                return self._counting(batch, False, done)
+        return done if len(batch) <= WHOLE else self._counting(batch, False, done)
 
     def tick(self, now: float) -> None:
         """Brings the counts up to date."""
@@ -91,8 +92,10 @@ class Heat:
         elif found := _keys_and_values(op, result):
             self._count_keys(op.db, *found, chosen=random() < self._chance)
 
-    def _count_results(self, batch: Sequence[Any], chosen: bool, done: ops.Done, results: list[Any]) -> None:
-        done(results)
+    def _counting(self, batch: Sequence[Any], chosen: bool, done: ops.Done) -> ops.Done:
+        return partial(answer_then_record, done, partial(self._count_results, batch, chosen))
+
+    def _count_results(self, batch: Sequence[Any], chosen: bool, results: list[Any]) -> None:
         for op, found in zip(batch, results):  # noqa: B905
             if type(op) is ops.Get and type(found) is list:
                 self._count_keys(op.db, op.keys, found, chosen if len(batch) <= WHOLE else random() < self._chance)
@@ -102,7 +105,7 @@ class Heat:
     def _count_keys(self, db: int, keys: Sequence[bytes], values: Sequence[bytes | None], chosen: bool) -> None:
         if chosen or len(keys) > WHOLE:
             self._sample(db, keys, values)
-        elif len(keys) > 1 or len(values[0] or b"") >= LARGE:
+        elif len(keys) != 1 or len(values[0] or b"") >= LARGE:
             self._count_large(db, keys, values)
 
     def _count_large(self, db: int, keys: Sequence[bytes], values: Sequence[bytes | None]) -> Sequence[bytes | None]:
@@ -138,7 +141,8 @@ class Heat:
         self._chance, self._room = 1 / self._stride, SAMPLES
 
     def _count_samples(self) -> None:
-        for db, (keys, values) in self._sampled.items():
+        while self._sampled:
+            db, (keys, values) = self._sampled.popitem()
             sizes = dict.fromkeys(keys, 0)
             for key, value in zip(keys, values):  # noqa: B905
                 if value:
@@ -150,7 +154,6 @@ class Heat:
                 for key, weight in top:
                     hot.add(("key", db, key[:NAME_BYTES]), weight * self._stride)
                 hot.add_nameless((sum(weights.values()) - sum(map(_size, top))) * self._stride)
-        self._sampled.clear()
 
     def _note_size(self, db: int, key: bytes, size: int) -> None:
         if size > self._least:

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 from seawall.engine import contract as ops
 from seawall.errors import Denied, Error, Full, Overloaded, Unavailable
 from seawall.feeds.totals import BUCKETS, bucket
+from seawall.node.bookkeeping import record
 
 Cause = Literal["overloaded", "rate_limited", "connections", "denied", "full", "unavailable"]
 
@@ -47,5 +48,8 @@ class Meter:
         self.to_time = TIMED_EACH_TICK
 
     def _ended(self, began: float, done: ops.Done, results: list[Any]) -> None:
-        self.times[bucket(int((monotonic() - began) * 1e6))] += 1
+        record(self._note_time, monotonic() - began)
         done(results)
+
+    def _note_time(self, seconds: float) -> None:
+        self.times[bucket(int(seconds * 1e6))] += 1

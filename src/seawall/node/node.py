@@ -1,12 +1,14 @@
 """Joins an engine to the feeds. Writes go down to the engine, and come back as records for the receivers."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Sequence
 from time import monotonic
 
 from msgspec import Struct
 
 from seawall.admission.strain import Strain
+from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
 from seawall.errors import Invalid, Overloaded
 from seawall.events import Alert, State
@@ -16,6 +18,7 @@ from seawall.feeds.hub import TICK, Hub
 from seawall.feeds.receiver import Receiver
 from seawall.feeds.terms import Terms
 from seawall.feeds.window import Window
+from seawall.node import bookkeeping
 from seawall.node.alerts import Alerts
 from seawall.node.allowances import Allowances
 from seawall.node.calls import call
@@ -78,6 +81,7 @@ class Node:
             *(peers, hub, self.patterns, self.following, allowances, self.durables, laggards, self.alerts),
             *(self.invalidations, self.traffic, self.meter, self.overview),
         )
+        self._tick_faults = ThrottledLog(logging.getLogger("seawall"))
         engine.start(self)
         self._ticked_at = self._loop.time()
         self._timer = self._loop.call_later(TICK, self._tick)
@@ -90,9 +94,13 @@ class Node:
     def read(
         self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = ops.TIMEOUT, early: ops.Early | None = None
     ) -> None:
-        if self.meter.to_time:
-            done = self.meter.timed(done)
-        self.engine.read(batch, self.heat.count_reads(batch, done), timeout, early)
+        try:
+            if self.meter.to_time:
+                done = self.meter.timed(done)
+            done = self.heat.count_reads(batch, done)
+        except Exception:
+            bookkeeping.log_fault()
+        self.engine.read(batch, done, timeout, early)
 
     def write(
         self,
@@ -103,9 +111,12 @@ class Node:
         handlers: Sequence[Subscription] = (),
         early: ops.Early | None = None,
     ) -> Waiter | None:
-        self.heat.count_writes(batch)
-        if self.meter.to_time:
-            done = self.meter.timed(done)
+        try:
+            self.heat.count_writes(batch)
+            if self.meter.to_time:
+                done = self.meter.timed(done)
+        except Exception:
+            bookkeeping.log_fault()
         if self.hub.gated or self.holding.lines or self.allowances.by_log:
             return self.holding.write(batch, done, timeout, caller, handlers)
         self.engine.write(batch, done, timeout, early)
@@ -214,7 +225,10 @@ class Node:
         before, self._ticked_at = self._ticked_at, self._loop.time()
         self.strain.tick(self._ticked_at, self._ticked_at - before - TICK)
         for part in self._ticking:
-            part.tick()
+            try:
+                part.tick()
+            except Exception:  # the other parts still get their turn
+                self._tick_faults.exception("the periodic work of %s failed", type(part).__name__)
 
     # As the engine's listener
 
@@ -257,12 +271,7 @@ class Node:
             self.following.mark_unused(receiver.feed)
         if not isinstance(receiver, Subscription):  # it reads on behalf of others, who are listed
             return
-        now = self.hub.now()
-        self.overview.state_changed(receiver)
-        if receiver.health.reason:  # a pattern's receiver on a topic that has gone quiet leaves without one
-            self.alerts.raise_alert(
-                Alert(time=now / 1e6, previous=previous, receiver=receiver.info(self.engine.node, now))
-            )
+        bookkeeping.record(self._report_change, receiver, previous)
         if receiver.state == "gone":
             del self.subscriptions[receiver.id]
             if receiver.pattern is None:
@@ -271,6 +280,14 @@ class Node:
             if receiver.durable is not None:
                 self.durables.let_go(receiver, receiver.durable)
             receiver.caller.on_gone(receiver)
+
+    def _report_change(self, receiver: Subscription, previous: State) -> None:
+        now = self.hub.now()
+        self.overview.state_changed(receiver)
+        if receiver.health.reason:  # a pattern's receiver on a topic that has gone quiet leaves without one
+            self.alerts.raise_alert(
+                Alert(time=now / 1e6, previous=previous, receiver=receiver.info(self.engine.node, now))
+            )
 
     def eased(self, feed: Feed) -> None:
         assert isinstance(feed, Followed)

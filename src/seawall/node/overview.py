@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from msgspec import Struct
 
+from seawall.base.tasks import spawn
 from seawall.engine.contract import ShardInfo
 from seawall.events import Alert, ReceiverInfo, Traffic
 from seawall.node.alerts import is_notable
@@ -96,7 +97,7 @@ class Overview:
     async def status(self) -> Status:
         """However many ask, it is worked out about once a second."""
         if not self._status or (self._status.done() and time.monotonic() - self._status_at > REUSED_FOR):
-            self._status, self._status_at = asyncio.create_task(self._gather()), time.monotonic()
+            self._status, self._status_at = spawn(self._gather(), "gathering the status"), time.monotonic()
         return await asyncio.shield(self._status)
 
     async def workers(self) -> list[Gauges]:

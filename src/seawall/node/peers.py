@@ -5,6 +5,7 @@ A message may be lost, so whatever matters is either said again or is stored in 
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Callable
 from itertools import count
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
+from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
 
 BEAT_EVERY = 1_000_000
@@ -52,6 +54,7 @@ class Peers:
         self._questions: dict[int, asyncio.Future[Raw]] = {}
         self._ids = count(1)
         self._beat_at = 0
+        self._faults = ThrottledLog(logging.getLogger("seawall"))
         self.handle("beat", Peer | None, self._heard_beat)
 
     def handle(self, subject: str, kind: Any, handler: Callable[[str, Any], object]) -> None:
@@ -99,7 +102,13 @@ class Peers:
         self.tell("beat", None)
 
     def told(self, data: bytes) -> None:
-        message = _decode(data)
+        """Never raises, since the engine calls it while it reads a connection that also carries feeds."""
+        try:
+            self._dispatch(_decode(data))
+        except Exception:
+            self._faults.exception("a message from another node could not be handled")
+
+    def _dispatch(self, message: _Message) -> None:
         if message.subject == "answer":
             if (answer := self._questions.get(message.question)) and not answer.done():
                 answer.set_result(message.body)

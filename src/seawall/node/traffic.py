@@ -12,6 +12,7 @@ from msgspec import Struct
 from seawall.admission.hot import PERIOD, Weight
 from seawall.engine import contract as ops
 from seawall.events import BigValue, HotSpot, PartitionLoad, Traffic
+from seawall.node.bookkeeping import record
 from seawall.node.heat import NAME_BYTES, Heat, Name
 from seawall.node.peers import Peers
 from seawall.wire.limits import MIB
@@ -88,7 +89,7 @@ class Reporter:
 
     async def _biggest(self, keys: list[tuple[int, bytes]]) -> list[BigValue]:
         answer: asyncio.Future[dict[tuple[int, bytes], int | None]] = asyncio.get_running_loop().create_future()
-        self._measure(list(dict.fromkeys(keys)), answer.set_result)
+        self._measure(list(dict.fromkeys(keys)), lambda sizes: None if answer.done() else answer.set_result(sizes))
         found = [BigValue(readable(key[:NAME_BYTES]), db, size) for (db, key), size in (await answer).items() if size]
         return heapq.nlargest(LISTED, found, lambda value: value.size)
 
@@ -99,7 +100,7 @@ class Reporter:
 
         def answered(results: list[Any]) -> None:
             sizes = {key: size for key, size in zip(keys, results, strict=True) if not isinstance(size, Exception)}
-            self._heat.measured({key: size for key, size in sizes.items() if key in self._heat.biggest})
+            record(self._heat.measured, {key: size for key, size in sizes.items() if key in self._heat.biggest})
             then(sizes)
 
         self._engine.read([ops.Measure(*key) for key in keys], answered, MEASURE_SECONDS)

@@ -1,0 +1,38 @@
+"""Keeps statistics and reports from failing the work that they describe.
+
+Hot keys, the meter, traffic, the overview and alerts are all called through here. A fault in one of them is logged, and
+costs at most some figures.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVarTuple
+
+from seawall.base.throttled_log import ThrottledLog
+from seawall.engine.contract import Done
+
+Arguments = TypeVarTuple("Arguments")
+
+_faults = ThrottledLog(logging.getLogger("seawall"))
+
+
+def log_fault() -> None:
+    """Logs the exception being handled. The hottest paths call this from a `try` of their own, which costs nothing."""
+    _faults.exception("the node's bookkeeping failed, so some of its figures may be off; no request was affected")
+
+
+def record(note: Callable[[*Arguments], object], *arguments: *Arguments) -> None:
+    """Calls `note`, and never raises."""
+    try:
+        note(*arguments)
+    except Exception:
+        log_fault()
+
+
+def answer_then_record(done: Done, note: Done, results: list[Any]) -> None:
+    """Gives a batch's results to `done`, and then to `note`, whose faults go no further."""
+    done(results)
+    try:
+        note(results)
+    except Exception:
+        log_fault()
