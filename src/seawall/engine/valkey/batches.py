@@ -1,16 +1,24 @@
 """Runs a batch of the contract's operations as one job, and makes their results from its steps'."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
+from seawall.base.tasks import spawn
+from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
 from seawall.engine.valkey.dispatcher import MAYBE_DONE, NOTHING_DONE, Dispatcher
 from seawall.engine.valkey.jobs import PENDING, Job
 from seawall.errors import Error, OutcomeUnknown, Unavailable
 
 LATE_AFTER = 0.05
+
+_READS = ops.Get, ops.Inspect, ops.Fetch, ops.Measure, ops.Count, ops.Read, ops.ListCursors
+"""The reads whose plans are not `Stages`. They change nothing, so their outcome is never unknown."""
+
+_faults = ThrottledLog(logging.getLogger("seawall.engine"))
 
 
 class Stages(NamedTuple):
@@ -32,11 +40,13 @@ _waiting: set[asyncio.Task[None]] = set()
 
 
 class Batch:
+    """One call of `Engine.read` or `Engine.write`, from its operations to its results."""
+
     __slots__ = ("_done", "_early", "_job", "_plans", "_told")
 
     def __init__(self, writes: bool, done: ops.Done, timeout: float, early: ops.Early | None) -> None:
         self._job = Job(writes, monotonic() + timeout)
-        self._plans: list[tuple[Plan | Error, int, int]] = []
+        self._plans: list[tuple[type[ops.Op], Plan | Error, int, int]] = []
         self._done, self._early = done, early
         self._told = 0
 
@@ -50,51 +60,57 @@ class Batch:
                     planners[type(op.op)](job, op.op, op) if type(op) is ops.Once else planners[type(op)](job, op, None)
                 )
             except Error as error:
-                plan = error
-            self._plans.append((plan, start, len(results)))
+                plan = error.detached()
+            self._plans.append((type(op), plan, start, len(results)))
         job.done = self._answered
         if self._early and len(batch) > 1:
             job.late = self._held_up
         dispatcher.submit(job)
 
     def _answered(self, replies: list[Any]) -> None:
-        self._job.late = None
         waits: dict[int, asyncio.Future[Any]] = {}
-        for index, (plan, start, stop) in enumerate(self._plans):
+        for index, (_, plan, start, stop) in enumerate(self._plans):
             if type(plan) is not Stages or not plan.wait or _failure(replies[start:stop]):
                 continue
             if wait := plan.wait(replies[start:stop]):
                 waits[index] = asyncio.ensure_future(wait)
         if waits:
-            _waiting.add(task := asyncio.create_task(self._finish_after(waits, replies)))
+            _waiting.add(task := spawn(self._finish_after(waits, replies), "finishing a batch"))
             task.add_done_callback(_waiting.discard)
         else:
-            self._done([self._result(plan, replies[start:stop]) for plan, start, stop in self._plans])
+            self._done([self._result(kind, plan, replies[start:stop]) for kind, plan, start, stop in self._plans])
 
     async def _finish_after(self, waits: dict[int, asyncio.Future[Any]], replies: list[Any]) -> None:
         await asyncio.wait(waits.values(), timeout=max(0, self._job.deadline - monotonic()) + 0.1)
-        answers = [replies[start:stop] for _, start, stop in self._plans]
+        answers = [replies[start:stop] for _, _, start, stop in self._plans]
         for index, wait in waits.items():
             if wait.cancel():
                 answers[index] = [Unavailable("the node did not catch up with Valkey in time")]
-            elif isinstance(error := wait.exception(), Error):
-                answers[index] = [error]
-            else:
+                continue
+            try:
                 wait.result()
-        self._done([self._result(plan, mine) for (plan, _, _), mine in zip(self._plans, answers, strict=True)])
+            except Error as error:
+                answers[index] = [error.detached()]
+            except Exception:
+                answers[index] = [_fault(Unavailable)]
+        plans = zip(self._plans, answers, strict=True)
+        self._done([self._result(kind, plan, mine) for (kind, plan, _, _), mine in plans])
 
-    def _result(self, plan: Plan | Error, replies: list[Any]) -> Any:
+    def _result(self, kind: type[ops.Op], plan: Plan | Error, replies: list[Any]) -> Any:
         if isinstance(plan, Error):
             return plan
-        if isinstance(plan, Stages):
-            if not (error := _failure(replies)):
-                return plan.result(replies)
-            if plan.failed:
+        is_sound = len(replies) == 1 and not isinstance(replies[0], Error)  # the usual case, found quickly
+        error = None if is_sound else _failure(replies, type(plan) is Changes)
+        try:
+            if not error:
+                return plan.result(replies) if isinstance(plan, Stages) else plan(replies)
+            if isinstance(plan, Stages) and plan.failed:
                 plan.failed()
-            return Unavailable(_cause(error)) if isinstance(error, OutcomeUnknown) else error
-        if len(replies) == 1 and not isinstance(replies[0], Error):
-            return plan(replies)
-        return _failure(replies, type(plan) is Changes) or plan(replies)
+        except Exception:  # the caller must still be answered, and so must the batch's other operations
+            error = _fault(OutcomeUnknown)
+        if isinstance(error, OutcomeUnknown) and (kind in _READS or isinstance(plan, Stages)):
+            return Unavailable(_cause(error))
+        return error
 
     def _held_up(self) -> None:
         """One shard's trouble must not hold back what the others have answered."""
@@ -104,8 +120,8 @@ class Batch:
             self._told = answered
             self._early(
                 {
-                    index: self._result(plan, replies[start:stop])
-                    for index, (plan, start, stop) in enumerate(self._plans)
+                    index: self._result(kind, plan, replies[start:stop])
+                    for index, (kind, plan, start, stop) in enumerate(self._plans)
                     if type(plan) is not Stages and PENDING not in replies[start:stop]
                 }
             )
@@ -128,6 +144,12 @@ def _failure(replies: list[Any], changes: bool = False) -> Error | None:
     if changes and 0 < len(errors) < len(replies):
         return OutcomeUnknown(f"the write was applied to only some of its keys: {_cause(errors[0])}")
     return errors[0] if errors else None
+
+
+def _fault(kind: type[Error]) -> Error:
+    """Logs the unexpected exception that is being handled, and gives the error for the operation's caller."""
+    _faults.exception("the node failed on a reply from Valkey")
+    return kind("the node failed on Valkey's reply: see its log")
 
 
 def _cause(error: Error) -> str:

@@ -5,6 +5,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from itertools import islice
 from struct import Struct
 from time import monotonic
@@ -12,6 +13,7 @@ from typing import Any
 
 from hiredis import ReplyError
 
+from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.valkey.address import Address
 from seawall.engine.valkey.charter import Charter
 from seawall.engine.valkey.connection import Argument
@@ -56,6 +58,7 @@ class Dispatcher:
         self.on_lost: Callable[[Partition], None] = lambda partition: None
         self._node = node
         self._queued = 0
+        self._failures = ThrottledLog(log)
         self._behind: dict[Partition, float] = {}  # for how long the first in its queues has waited
         self._troubled_at: dict[Partition, float] = {}
         self._timer = asyncio.get_running_loop().call_later(TICK, self._tick)
@@ -69,7 +72,7 @@ class Dispatcher:
     def submit(self, job: Job) -> None:
         """`job.done` is called later, never from here."""
         if not job.left:
-            asyncio.get_running_loop().call_soon(job.done, job.results)
+            asyncio.get_running_loop().call_soon(job.finish)
             return
         self.jobs[job] = None
         if self._queued and job.deadline < math.inf and (cause := self._no_room(job)):
@@ -114,7 +117,7 @@ class Dispatcher:
         self.submit(job)
         for result in await answer:
             if isinstance(result, Error):
-                raise result
+                raise copy(result)  # the result itself would refer to this frame, which refers to it
         return answer.result()
 
     def wake(self, queue: Queue) -> None:
@@ -150,7 +153,10 @@ class Dispatcher:
                 abandoned.update(job.groups)
                 self._give_up(job)
             elif job.late:
-                job.late()
+                try:
+                    job.late()
+                except Exception:
+                    self._failures.exception("an early acknowledgement failed")
         for partition in abandoned:
             for queue in (partition.reads, partition.writes):
                 queue.groups = deque(group for group in queue.groups if group.steps)
@@ -255,11 +261,10 @@ class Dispatcher:
             job.left -= 1
             if not job.left:
                 del self.jobs[job]
-                job.groups.clear()
                 try:
-                    job.done(job.results)
+                    job.finish()
                 except Exception:
-                    log.exception("an acknowledgement failed")  # the other jobs still get theirs
+                    self._failures.exception("an acknowledgement failed")  # the other jobs still get theirs
 
     def _error(self, group: Group, reply: ReplyError) -> Error:
         if (text := str(reply)) == _NO_MEMORY:

@@ -99,6 +99,13 @@ class Job:
         group.payload += size
         self._add(partition, step, header, arguments, size)
 
+    def finish(self) -> None:
+        """Calls `done`. The callbacks are dropped first: they refer back to the job, which holds the values read."""
+        done, self.late = self.done, None
+        del self.done
+        self.groups.clear()
+        done(self.results)
+
     def _add(self, partition: Partition, step: bytes, header: bytes, arguments: Sequence[Argument], size: int) -> Group:
         group = self.groups.get(partition) or self._group(partition)
         group.steps.append((step, header, *arguments))

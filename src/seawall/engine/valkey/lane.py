@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from hiredis import ReplyError
 
+from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.valkey import scripts
 from seawall.engine.valkey.connection import Connection, pack
 from seawall.engine.valkey.jobs import MAX_REPLY, Call, Group
@@ -43,6 +44,7 @@ class Lane:
         self._replies: list[Any] = []
         self._sent_at = self._answered_at = 0
         self._due = False
+        self._script_failures = ThrottledLog(log)
         self._nudge: asyncio.TimerHandle | None = None
 
     @property
@@ -74,7 +76,7 @@ class Lane:
                     break
         if not commands:
             return
-        self._sent_at, self._replies = self._dispatcher.now(), []
+        self._sent_at = self._dispatcher.now()
         if self._writes and (replicas := self._dispatcher.copies - 1):
             commands.append(pack(("WAIT", replicas, WAIT_MS)))
             self._nudge = self._loop.call_later(FIRST_NUDGE, self._hurry, FIRST_NUDGE)
@@ -114,8 +116,9 @@ class Lane:
 
     def _end(self, confirmed: bool) -> None:
         calls, self._round, self.copies_short = self._round, [], ""
+        replies, self._replies = self._replies or [None] * len(calls), []
         dispatcher, answered = self._dispatcher, []
-        for (queue, call), reply in zip(calls, self._replies or [None] * len(calls), strict=True):
+        for (queue, call), reply in zip(calls, replies, strict=True):
             queue.out, groups = False, call.groups
             if type(reply) is not ReplyError:
                 if confirmed:
@@ -123,7 +126,7 @@ class Lane:
                 else:
                     _put_back(queue, groups, uncertain=self._writes)
             elif "user_script" in str(reply):
-                log.error("a script failed on Valkey at %s: %s", self._shard.endpoint, reply)
+                self._script_failures.error("a script failed on Valkey at %s: %s", self._shard.endpoint, reply)
                 failure = OutcomeUnknown if self._writes else Unavailable
                 dispatcher.fail(groups, failure(f"Valkey at {self._shard.endpoint} says: {reply}"))
             else:

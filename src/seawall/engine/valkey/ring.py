@@ -85,6 +85,8 @@ class Ring:
             self._on_trim(self.floor, self.floor_offset)
 
     def close(self) -> None:
+        """Frees the records now. The ring's owner and its tails refer to each other, so they wait for the collector."""
+        self._records, self.floor, self.floor_offset = [], self.head, self.head_offset
         self._resize(-self.size)
         self._rings.holding.discard(self)
 

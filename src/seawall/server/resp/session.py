@@ -346,7 +346,7 @@ class RedisSession:
             make, count, commands = item
             mine = results[at : at + count]
             at += count
-            for result in mine:
+            for result in reversed(mine):  # a command's write comes last, and its error says what became of it
                 if isinstance(result, Error):
                     self.node.meter.failed(result)
                     frames.append(replies.failure(result) * commands)
