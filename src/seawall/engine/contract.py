@@ -87,16 +87,26 @@ class Count(Op):
     map: bytes | None = None
 
 
+class KeyPage(Struct):
+    """Keys with their values' sizes in bytes, and the cursor for the next page: 0 after the last. It may be empty."""
+
+    cursor: int
+    keys: list[bytes]
+    sizes: list[int]
+
+
 class Scan(Op):
     """A `Page` of a map, or of the whole database, from about `count` places. Keys are whole Redis keys.
 
-    An entry that is there from cursor 0 to the last page comes exactly once. With `count` 0, all come in one page.
+    An entry that is there from cursor 0 to the last page comes exactly once. A page ends early once it holds about
+    128 KiB. With `count` 0, all come in one page. Without `with_values`, the result is a `KeyPage`.
     """
 
     db: int
     map: bytes | None
     cursor: int
     count: int
+    with_values: bool = True
 
 
 class Snapshot(Op):

@@ -63,12 +63,10 @@ class Maps:
     def count(self, op: ops.Count) -> int:
         return self.spaces[op.db].count(op.map)
 
-    def scan(self, op: ops.Scan) -> Page:
-        if op.count:
-            return self._page(
-                op.db, op.map, op.cursor, op.count, self._clock.stamp, None if op.map is None else PAGE_BYTES
-            )
-        return self._page(op.db, op.map, 0, 1 << _PLACE_BITS, self._clock.stamp, None)
+    def scan(self, op: ops.Scan) -> Page | ops.KeyPage:
+        cursor, count, room = (op.cursor, op.count, PAGE_BYTES) if op.count else (0, 1 << _PLACE_BITS, None)
+        page = self._page(op.db, op.map, cursor, count, self._clock.stamp, room, op.with_values)
+        return page if op.with_values else ops.KeyPage(page.cursor, page.keys, list(map(len, page.values)))
 
     def snapshot(self, op: ops.Snapshot) -> Page:
         """The cursor carries the stamp at which the snapshot was cut, above the place."""
@@ -78,7 +76,10 @@ class Maps:
         skip = len(prefix_of(name))
         return Page(page.cursor and cut << _PLACE_BITS | page.cursor, [key[skip:] for key in page.keys], page.values)
 
-    def _page(self, db: int, name: bytes | None, cursor: int, count: int, newest: int, room: int | None) -> Page:
+    def _page(
+        self, db: int, name: bytes | None, cursor: int, count: int, newest: int, room: int | None, weigh: bool = True
+    ) -> Page:
+        """`room` is in bytes. Values count toward it only with `weigh`."""
         space, now = self.spaces[db], self._now()
         slots, more = space.page(name, cursor, count)
         page, size = Page(cursor + count if more else 0, [], []), 0
@@ -91,7 +92,7 @@ class Maps:
                 if value is not None and version <= newest and not 0 < deadline <= now:
                     page.keys.append(key)
                     page.values.append(value)
-                    size += len(key) + len(value)
+                    size += len(key) + (len(value) if weigh else 0)
         return page
 
     def set(self, op: ops.Set) -> int:

@@ -76,9 +76,9 @@ class MapPlans:
         return sum
 
     def _scan(self, job: Job, op: ops.Scan, once: ops.Once | None) -> Plan:
-        pager = Pager(self._dispatcher, op.db, op.map, op.cursor, op.count)
+        pager = Pager(self._dispatcher, op.db, op.map, op.cursor, op.count, with_values=op.with_values)
         pager.begin(job)
-        return Stages(lambda replies: pager.page, lambda replies: pager.finish(replies, job.deadline))
+        return Stages(lambda replies: pager.result(), lambda replies: pager.finish(replies, job.deadline))
 
     def _set(self, job: Job, op: ops.Set, once: ops.Once | None) -> Plan:
         keys, values, ttl = op.keys, op.values, min(op.ttl, MAX_TTL)

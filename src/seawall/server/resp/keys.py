@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from seawall.engine import contract as ops
+from seawall.node.calls import call
 from seawall.server.resp import arguments, replies
 from seawall.server.resp.arguments import Refusal, syntax_error, wrong_arity
 from seawall.server.resp.replies import Reply
 from seawall.wire import glob, resp
-from seawall.wire.limits import MAX_KEY
+from seawall.wire.limits import MAX_KEY, MIB
 from seawall.wire.parser import Command
-from seawall.wire.records import Page
 
 if TYPE_CHECKING:
     from seawall.server.resp.session import RedisSession
 
 MAX_SCAN_COUNT = 100_000
+KEYS_PER_PAGE = 1000
+MAX_KEYS_REPLY_BYTES = 256 * MIB
 
 _TYPES = (b"string", b"list", b"set", b"zset", b"hash", b"stream")
 
@@ -143,9 +146,32 @@ def ttl_(session: RedisSession, command: Command) -> None:
 
 
 def keys(session: RedisSession, command: Command) -> None:
-    matches = glob.matcher(command[1])
-    scan = ops.Scan(session.db, _only_map(command[1]), 0, 0)
-    session.read(scan, lambda page: replies.array([key for key in page.keys if matches(key)], b""))
+    matches, name = glob.matcher(command[1]), _only_map(command[1])
+    scan = ops.Scan(session.db, name, 0, 0, with_values=False)
+    if session.may_wait:
+        session.rights.check(scan)
+        session.wait_for(_keys_by_pages(session, name, matches))
+    else:  # in a transaction, nothing may come between it and the other commands
+        session.read(scan, lambda page: replies.array([key for key in page.keys if matches(key)], b""))
+
+
+async def _keys_by_pages(session: RedisSession, name: bytes | None, matches: glob.Matcher) -> None:
+    """Other clients are served between pages. A key that is deleted and set again meanwhile is listed at most once."""
+    listed: set[bytes] = set()
+    frames: list[bytes] = []
+    cursor = size = 0
+    while session.connection.open:
+        (page,) = await call(session.node.read, ops.Scan(session.db, name, cursor, KEYS_PER_PAGE, with_values=False))
+        found = [key for key in filter(matches, page.keys) if key not in listed]
+        listed.update(found)
+        frames.append(b"".join(map(resp.bulk, found)))
+        if (size := size + len(frames[-1])) > MAX_KEYS_REPLY_BYTES:
+            raise Refusal(f"ERR the keys that match take over {MAX_KEYS_REPLY_BYTES // MIB} MiB: list them with SCAN")
+        if not (cursor := page.cursor):
+            for frame in (b"*%d\r\n" % len(listed), *filter(None, frames)):
+                session.say(frame)
+            return
+        await asyncio.sleep(0)  # the embedded engine answers without giving the event loop a turn
 
 
 def scan(session: RedisSession, command: Command) -> None:
@@ -167,11 +193,11 @@ def scan(session: RedisSession, command: Command) -> None:
         raise syntax_error()
     matches = glob.matcher(pattern)
 
-    def reply(page: Page) -> Reply:
+    def reply(page: ops.KeyPage) -> Reply:
         found = list(filter(matches, page.keys)) if kind == b"string" else []
         return replies.array(found, b"", b"*2\r\n" + resp.bulk(b"%d" % page.cursor))
 
-    session.read(ops.Scan(session.db, None, int(command[1]), min(count, MAX_SCAN_COUNT)), reply)
+    session.read(ops.Scan(session.db, None, int(command[1]), min(count, MAX_SCAN_COUNT), with_values=False), reply)
 
 
 def dbsize(session: RedisSession, command: Command) -> None:

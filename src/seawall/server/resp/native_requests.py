@@ -108,11 +108,11 @@ def _map_or_all(arguments: list[bytes]) -> bytes | None:
 def _keys(scope: Scope, arguments: list[bytes]) -> Request:
     (cursor,) = exactly(1, arguments[:1])
 
-    def reply(page: Page) -> Reply:
-        sized = [b"$%d\r\n%b\r\n:%d\r\n" % (len(k), k, len(v)) for k, v in zip(page.keys, page.values, strict=True)]
+    def reply(page: ops.KeyPage) -> Reply:
+        sized = [b"$%d\r\n%b\r\n:%d\r\n" % (len(k), k, size) for k, size in zip(page.keys, page.sizes, strict=True)]
         return b"*2\r\n:%d\r\n*%d\r\n%b" % (page.cursor, 2 * len(sized), b"".join(sized))
 
-    return ops.Scan(scope.db, _map_or_all(arguments[1:]), number(cursor), SCAN_PLACES), reply
+    return ops.Scan(scope.db, _map_or_all(arguments[1:]), number(cursor), SCAN_PLACES, with_values=False), reply
 
 
 def _set(scope: Scope, arguments: list[bytes]) -> Request:

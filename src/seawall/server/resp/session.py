@@ -114,6 +114,11 @@ class RedisSession:
         return self._subscriber
 
     @property
+    def may_wait(self) -> bool:
+        """Whether the command at hand may use `wait_for`. One that runs alone may, unless `EXEC` is running it."""
+        return not self._replies
+
+    @property
     def only_subscribing(self) -> bool:
         return self.version == 2 and bool(self._subscriber)
 

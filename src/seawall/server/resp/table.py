@@ -81,7 +81,7 @@ SPECS = [
     Spec("persist", 2, keys.persist),
     Spec("ttl", 2, keys.ttl_),
     Spec("pttl", 2, keys.ttl_),
-    Spec("keys", 2, keys.keys),
+    Spec("keys", 2, keys.keys, Trait.ALONE),
     Spec("scan", -2, keys.scan),
     Spec("dbsize", 1, keys.dbsize),
     Spec("flushdb", -1, keys.flush),

@@ -21,10 +21,23 @@ function steps.measure(at)
   return size > 0 and size - 16
 end
 
+local SMALL_ENTRY_BYTES = 4096
+
+-- The size of a key's value, or nothing if it is absent or has expired. A large value is not copied to find that out.
+local function size_of_value(db, key)
+  local size = call('HSTRLEN', PREFIX .. 'entries:' .. db, key)
+  if size > SMALL_ENTRY_BYTES and tonumber(call('ZSCORE', PREFIX .. 'expiry:' .. db, key) or NEVER) > now_ms then
+    see(last) -- its version was not read, so it may be the newest write
+    return size - 16
+  end
+  return find_entry(db, key) and size - 16
+end
+
 -- Gives the place to go on from or -1, the head of the map's log, and then keys and values. A `cut` makes it a
--- snapshot. With `whole`, it gives all that there is or nothing.
+-- snapshot. With `whole`, it gives all that there is or nothing. Without `with_values`, it gives the values' sizes.
 function steps.scan(at, stop)
-  local db, whole, map = ARGV[at], ARGV[at + 5] == '1', at + 6 == stop and ARGV[stop]
+  local db, whole, with_values = ARGV[at], ARGV[at + 5] == '1', ARGV[at + 6] == '1'
+  local map = at + 7 == stop and ARGV[stop]
   local from, count = tonumber(ARGV[at + 1]), tonumber(ARGV[at + 2])
   local room, cut = tonumber(ARGV[at + 3]), tonumber(ARGV[at + 4])
   local order, entries = PREFIX .. 'order:' .. db, PREFIX .. 'entries:' .. db
@@ -40,14 +53,20 @@ function steps.scan(at, stop)
     local rows = call('ZRANGEBYSCORE', order, low, high, 'WITHSCORES', 'LIMIT', visited, count + 1)
     for i = 1, #rows, 2 do
       local key, place = rows[i], tonumber(rows[i + 1])
-      if whole and call('HSTRLEN', entries, key) + #key >= room then
+      if whole and (with_values and call('HSTRLEN', entries, key) or 0) + #key >= room then
         return false
       elseif place ~= previous and (visited >= count or room <= 0) then
         page[1] = place
         return page
       end
       visited, previous = visited + 1, place
-      if not map or map_of(key) == map then
+      local is_wanted = not map or map_of(key) == map
+      if is_wanted and not with_values then
+        local size = size_of_value(db, key)
+        if size then
+          page[#page + 1], page[#page + 2], room = key, size, room - #key
+        end
+      elseif is_wanted then
         local entry, version = find_entry(db, key)
         if entry and version <= (cut or NEVER) then
           page[#page + 1] = cut and own_key(map, key) or key
