@@ -304,9 +304,13 @@ class Follow(Op):
 
 
 class FollowPatterns(Op):
-    """The listener also hears the records of every topic that one of these globs matches, and maybe of others."""
+    """Adds `patterns` to the globs that are followed, and takes `dropped` away.
+
+    The listener also hears the records of every topic that a followed glob matches, and maybe of others.
+    """
 
     patterns: Sequence[bytes]
+    dropped: Sequence[bytes] = ()
 
 
 class ClaimCursor(Op):

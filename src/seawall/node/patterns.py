@@ -5,22 +5,29 @@ The receiver is made just before the topic's feed takes a record, so a new topic
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from seawall.engine import contract as ops
+from seawall.errors import Error, Invalid
 from seawall.events import Policy, ReceiverInfo
 from seawall.feeds.hub import Hub
-from seawall.node.calls import call, ignore
+from seawall.node.calls import call
 from seawall.node.following import Followed
 from seawall.node.rules import Wish
 from seawall.node.subscription import Caller, Subscription
 from seawall.wire import glob
+from seawall.wire.glob_index import GlobIndex
 from seawall.wire.names import SYSTEM_PREFIX, readable, shown
 
+MAX_PATTERNS = 10_000
 MAX_TOPICS = 200_000
 QUIET_FOR = 1_000_000
 
 
 class PatternSubscription:
+    """One connection's subscription to one pattern, with its receivers on the topics that are busy."""
+
     __slots__ = (
         "_conflated",
         "_delivered",
@@ -86,35 +93,40 @@ class PatternSubscription:
 
 
 class Patterns:
+    """All of a node's pattern subscriptions."""
+
     def __init__(self, engine: ops.Engine, hub: Hub) -> None:
-        self.by_pattern: dict[bytes, tuple[glob.Matcher, dict[PatternSubscription, None]]] = {}
+        self.by_pattern: dict[bytes, dict[PatternSubscription, None]] = {}
+        self._index = GlobIndex()
         self._engine, self._hub = engine, hub
         self._busy: dict[Followed, tuple[int, dict[PatternSubscription, None]]] = {}  # the longest quiet first
-        self._coming: Counter[bytes] = Counter()
-        self._told: set[bytes] = set()
-        self._check_due = False  # of whether the engine still follows patterns that nobody has
+        self._coming: Counter[bytes] = Counter()  # those that `prepare` is waiting for
+        self._maybe_unused: set[bytes] = set()  # the engine follows these, though nobody may have them any more
+
+    def check(self, patterns: list[bytes]) -> None:
+        """Raises `Invalid` if one is too long, or if the node has no room for them all."""
+        new = {pattern for pattern in (*self._coming, *patterns) if pattern not in self.by_pattern}
+        if len(self.by_pattern) + len(new) > MAX_PATTERNS:
+            raise Invalid(f"a node may have {MAX_PATTERNS:,} patterns")
+        for pattern in patterns:
+            glob.check(pattern)
 
     async def prepare(self, patterns: list[bytes]) -> None:
         """Has the engine follow these too. `add` must come at once."""
+        self.check(patterns)
         self._coming.update(patterns)
         try:
-            await call(self._engine.write, self._follow())
+            await call(self._engine.write, ops.FollowPatterns(patterns))
         finally:
             self._coming -= Counter(patterns)
-            self._check_due = True
+            self._maybe_unused.update(patterns)
 
     def add(self, subscription: PatternSubscription) -> None:
-        pattern = subscription.pattern
-        if pattern not in self.by_pattern:
-            self.by_pattern[pattern] = glob.matcher(pattern), {}
-        self.by_pattern[pattern][1][subscription] = None
-
-    def _follow(self) -> ops.FollowPatterns:
-        self._told = self.by_pattern.keys() | self._coming.keys()
-        return ops.FollowPatterns(list(self._told))
+        self._index.add(subscription.pattern)
+        self.by_pattern.setdefault(subscription.pattern, {})[subscription] = None
 
     def remove(self, subscription: PatternSubscription, reason: str) -> None:
-        _, subscriptions = self.by_pattern[subscription.pattern]
+        subscriptions = self.by_pattern[subscription.pattern]
         del subscriptions[subscription]
         for feed, receiver in subscription.receivers.items():
             del self._busy[feed][1][subscription]
@@ -122,22 +134,20 @@ class Patterns:
         subscription.receivers.clear()
         if not subscriptions:
             del self.by_pattern[subscription.pattern]
-            self._check_due = True
+            self._index.discard(subscription.pattern)
+            self._maybe_unused.add(subscription.pattern)
 
     def matching(self, topic: bytes) -> list[PatternSubscription]:
         """The node's own topics match only a pattern that spells out their prefix."""
-        system = topic.startswith(SYSTEM_PREFIX)
-        return [
-            subscription
-            for pattern, (matches, subscriptions) in self.by_pattern.items()
-            if matches(topic) and (not system or pattern.startswith(SYSTEM_PREFIX))
-            for subscription in subscriptions
-        ]
+        patterns = self._index.matching(topic)
+        if patterns and topic.startswith(SYSTEM_PREFIX):
+            patterns = [pattern for pattern in patterns if pattern.startswith(SYSTEM_PREFIX)]
+        return [subscription for pattern in patterns for subscription in self.by_pattern[pattern]]
 
     def cut_off(self, topic: bytes | None, reason: str) -> None:
         """Ends those that may have missed messages: of this topic, or of any."""
-        everyone = [each for _, subscriptions in self.by_pattern.values() for each in subscriptions]
-        for subscription in everyone if topic is None else self.matching(topic):
+        everyone = (each for subscriptions in self.by_pattern.values() for each in subscriptions)
+        for subscription in list(everyone) if topic is None else self.matching(topic):
             subscription.caller.link.cut_off(reason)
 
     def attach(self, feed: Followed, subscriptions: list[PatternSubscription]) -> None:
@@ -153,9 +163,20 @@ class Patterns:
                 subscription.receivers[feed] = subscription.attach(feed)
 
     def tick(self) -> None:
-        if self._check_due and self._told - self.by_pattern.keys() - self._coming.keys():
-            self._engine.write([self._follow()], ignore)
-        self._check_due = False
+        self._drop_unused()
+        self._retire_quiet()
+
+    def _drop_unused(self) -> None:
+        unused = [each for each in self._maybe_unused if each not in self.by_pattern and each not in self._coming]
+        self._maybe_unused.clear()
+        if unused:
+            self._engine.write([ops.FollowPatterns((), unused)], partial(self._dropped, unused))
+
+    def _dropped(self, patterns: list[bytes], results: list[Any]) -> None:
+        if isinstance(results[0], Error):
+            self._maybe_unused.update(patterns)  # the next tick tries again
+
+    def _retire_quiet(self) -> None:
         now, quiet = self._hub.now(), []
         for feed, (since, _) in self._busy.items():
             if now - since < QUIET_FOR:

@@ -5,7 +5,7 @@ of the two lengths.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from seawall.errors import Invalid
 
@@ -13,32 +13,60 @@ Matcher = Callable[[bytes], object]
 
 MAX_PATTERN = 4096
 
+_ORDINARY = re.compile(rb"[^*?[\\]+")
+_STAR = b".*"
 
-def matcher(pattern: bytes) -> Matcher:
+
+def check(pattern: bytes) -> None:
+    """Raises `Invalid` if the pattern is too long. Any other bytes are a pattern."""
     if len(pattern) > MAX_PATTERN:
         raise Invalid(f"a pattern may have {MAX_PATTERN} bytes, and this one has {len(pattern)}")
-    first, *rest = _between_stars(pattern)
+
+
+def matcher(pattern: bytes) -> Matcher:
+    check(pattern)
+    between_stars = [b""]
+    for text, wildcard in _pieces(pattern):
+        if wildcard == _STAR:
+            between_stars.append(b"")
+        else:
+            between_stars[-1] += wildcard or re.escape(text)
+    first, *rest = between_stars
     middle = b"".join(b"(?>.*?%b)" % part for part in rest[:-1] if part)
     last = b".*" + rest[-1] if rest else b""
     return re.compile(first + middle + last, re.DOTALL).fullmatch
 
 
-def _between_stars(pattern: bytes) -> list[bytes]:
-    parts, at = [b""], 0
+def literal_runs(pattern: bytes) -> list[bytes]:
+    """The text before, between and after the wildcards. Every match starts with the first and ends with the last."""
+    runs = [b""]
+    for text, wildcard in _pieces(pattern):
+        if wildcard:
+            runs.append(b"")
+        else:
+            runs[-1] += text
+    return runs
+
+
+def _pieces(pattern: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Each piece is literal text, or a wildcard as a regular expression. The other of the pair is empty."""
+    at = 0
     while at < len(pattern):
+        if ordinary := _ORDINARY.match(pattern, at):
+            at = ordinary.end()
+            yield ordinary[0], b""
+            continue
         char, at = pattern[at : at + 1], at + 1
         if char == b"*":
-            parts.append(b"")
+            yield b"", _STAR
         elif char == b"?":
-            parts[-1] += b"."
+            yield b"", b"."
         elif char == b"[":
             expression, at = _one_of(pattern, at)
-            parts[-1] += expression
-        else:
-            if char == b"\\" and at < len(pattern):
-                char, at = pattern[at : at + 1], at + 1
-            parts[-1] += re.escape(char)
-    return parts
+            yield b"", expression
+        else:  # a backslash, which at the very end stands for itself
+            yield pattern[at : at + 1] or char, b""
+            at += 1
 
 
 def _one_of(pattern: bytes, at: int) -> tuple[bytes, int]:

@@ -111,6 +111,7 @@ class EmbeddedEngine:
             ops.DropCursor: cursors.drop,
         }
         self._queue: list[_Batch] = []
+        self._patterns: set[bytes] = set()
         self._gathered, self._gather_until = 0, 0.0
         self._writing = threading.Lock()
         self._syncer: Syncer | None = None
@@ -375,7 +376,9 @@ class EmbeddedEngine:
         return result
 
     def _follow_patterns(self, op: ops.FollowPatterns) -> None:
-        self._hear_all = bool(op.patterns)
+        self._patterns.difference_update(op.dropped)
+        self._patterns.update(op.patterns)
+        self._hear_all = bool(self._patterns)
 
     def _without_disk(self, op: ops.Op, failure: Error) -> Any:
         """The result of an operation whose group was not committed. What needs no disk still works."""

@@ -79,9 +79,10 @@ class LogPlans:
 
     def _follow_patterns(self, job: Job, op: ops.FollowPatterns, once: ops.Once | None) -> Plan:
         patterns, keepers = self._following.patterns, self._upkeep.keepers
-        if bool(patterns.wanted) != bool(op.patterns):
-            self._following.hear_patterns(bool(op.patterns))
-        patterns.ask_for(op.patterns)
+        had_any = bool(patterns.wanted)
+        patterns.ask_for(op.patterns, op.dropped)
+        if bool(patterns.wanted) != had_any:
+            self._following.hear_patterns(not had_any)
         for keeper in keepers:
             job.write(keeper.partition, b"node_lease", keeper.lease())
 

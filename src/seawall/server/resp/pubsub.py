@@ -23,8 +23,6 @@ from seawall.wire.parser import Command
 if TYPE_CHECKING:
     from seawall.server.resp.session import RedisSession
 
-MAX_PATTERNS = 10_000
-
 _framing = lru_cache(256)(RedisFraming)  # a topic's subscribers share one, which then stays in the processor's cache
 
 
@@ -54,12 +52,7 @@ class Subscriber:
                 self._confirm(b"subscribe", topic)
 
     async def psubscribe(self, patterns: list[bytes]) -> None:
-        registry = self._node.patterns
-        if len(registry.by_pattern.keys() | patterns) > MAX_PATTERNS:
-            raise Refusal(f"ERR a node may have {MAX_PATTERNS:,} patterns")
-        for pattern in patterns:
-            glob.matcher(pattern)
-        await registry.prepare(patterns)
+        await self._node.patterns.prepare(patterns)
         for pattern in patterns:
             if pattern not in self.patterns and self._session.connection.open:
                 wish, attach = self._wish(), partial(self._attach, pattern)

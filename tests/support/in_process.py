@@ -1,0 +1,22 @@
+"""A listening node in the test's own loop, for tests that look inside it. Talk to it from a thread, or with asyncio."""
+
+import contextlib
+
+from seawall.admission.readiness import Readiness
+from seawall.server.engines import open_engine
+from seawall.server.server import Server, tls_context
+from seawall.server.settings import Settings
+from tests.support.processes import free_port
+
+
+@contextlib.asynccontextmanager
+async def serving(folder, engine=None, **settings):
+    """Yields the `Server`. `engine` is the URL of a Valkey, or `None` for the embedded engine."""
+    where = {"engine": engine} if engine else {"data": folder / "data"}
+    chosen = Settings(**{"port": free_port(), "http_port": free_port(), **where, **settings})
+    server = Server(chosen, await open_engine(chosen), tls_context(chosen))
+    try:
+        await server.listen(Readiness())
+        yield server
+    finally:
+        await server.close()
