@@ -31,6 +31,9 @@ class SmallDisk:
     def fill(self):
         self.size -= self.free
 
+    def shrink(self, size):
+        self.size -= min(size, self.free)
+
 
 @pytest.fixture
 def small_disk(tmp_path, monkeypatch):
@@ -96,3 +99,25 @@ async def test_watchers_are_told_if_expiry_cannot_be_logged(small_disk, open_emb
     small_disk.size = 0
     await until(lambda: broken)
     assert list(broken) == [(0, b"m")] and "disk is full" in broken[0, b"m"]
+
+
+async def test_cached_results_give_way_before_a_spool_or_a_write_does(small_disk, open_embedded):
+    engine = open_embedded()
+    await engine.write(ops.ClaimCursor(b"t", b"d", 60_000))
+    for _ in range(20):
+        await engine.write(ops.Append(b"t", [bytes(100_000)]))
+    for number in range(160):
+        await engine.write(ops.Set(0, [b"__seawall__:cached:%d" % number], [bytes(100_000)]))
+    await until(lambda: engine.engine.describe()["evicted_keys"] or small_disk.shrink(100_000))
+    await until(lambda: accepted(engine))
+    assert len(await engine.messages()) == 20
+
+
+async def test_leases_and_alerts_work_on_a_disk_that_maps_filled(small_disk, open_embedded):
+    engine, job = open_embedded(), b"__seawall__:every:nightly"
+    for number in range(1000):
+        result = await engine.write(ops.Set(0, [b"%d" % number], [bytes(50_000)]))
+    assert isinstance(result, Full)
+    token = await engine.write(ops.Acquire(0, job, ops.ANY, 60_000))
+    assert (await engine.write(ops.Renew(0, job, token, 0, b"ran at noon"))).done
+    assert (await engine.write(ops.Append(b"__seawall__:alerts", [b"{}"]))).endswith(b"-1")

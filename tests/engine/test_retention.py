@@ -112,6 +112,13 @@ async def test_a_new_cursor_takes_the_room_of_the_first_to_expire(open_embedded,
         return len(await engine.read(ops.ListCursors())) == 1
 
     await check_the_limit_of_three_cursors(engine, expired)
+    await engine.write(ops.DropCursor(b"t", b"new"))
+    for _ in range(2):  # until it is moved
+        forgotten = await engine.write(ops.ClaimCursor(b"t", b"first", 60_000))
+        assert await engine.read(ops.Locate(TOPIC, forgotten.epoch, forgotten.number)) is None
+    await engine.write(ops.SaveCursor(b"t", b"first", forgotten.claim, 0))
+    moved = await engine.write(ops.ClaimCursor(b"t", b"first", 60_000))
+    assert await engine.read(ops.Locate(TOPIC, moved.epoch, moved.number))
 
 
 async def test_on_valkey_a_new_cursor_takes_the_room_of_the_first_to_expire(valkey, open_valkey):
@@ -123,9 +130,9 @@ async def test_on_valkey_a_new_cursor_takes_the_room_of_the_first_to_expire(valk
     await check_the_limit_of_three_cursors(engine, lambda: valkey.call("ZCARD", prefix + b"expired") == 2)
 
 
-async def test_at_the_cap_the_largest_log_is_trimmed_whatever_pins_it_and_no_write_is_refused(open_engine):
+async def test_at_the_cap_the_largest_spool_is_trimmed_and_no_write_is_refused(open_engine):
     engine = await open_engine(log_bytes=100 * 1024)
-    await engine.write(ops.Follow(TOPIC), ops.ClaimCursor(b"t", b"d", 60_000))
+    await engine.write(ops.Follow(TOPIC), ops.ClaimCursor(b"t", b"d", 60_000), ops.ClaimCursor(b"small", b"d", 60_000))
     engine.engine.pin(TOPIC, 0)
     await publish(engine, 10, b"small")
     assert (await publish(engine, 500))[1] == 500

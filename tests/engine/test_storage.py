@@ -115,11 +115,12 @@ async def test_a_commit_that_fails_is_undone_whole_and_unheard(open_embedded, mo
     assert await open_embedded().contents() == model[0]
 
 
-async def test_full_memory_refuses_what_would_add_and_evicts_nothing(open_embedded):
+async def test_full_memory_refuses_new_entries_and_takes_messages(open_embedded):
     engine = open_embedded(max_memory=100_000)
     await engine.write(ops.Append(b"t", [b"a"]), ops.Set(0, [b"big"], [b"x" * 100_000]))
-    refused = await engine.write(ops.Set(0, [b"k"], [b"v"]), ops.Append(b"new", [b"a"]))
-    assert all(isinstance(result, Full) and "max_memory" in str(result) for result in refused)
+    refused = await engine.write(ops.Set(0, [b"k"], [b"v"]))
+    assert isinstance(refused, Full) and "max_memory" in str(refused)
+    assert (await engine.write(ops.Append(b"new", [b"a"]))).endswith(b"-1")
     assert (await engine.write(ops.Append(b"t", [b"b"]))).endswith(b"-2")
     assert await engine.write(ops.Delete(0, [b"big"])) == 1
     assert await engine.write(ops.Increment(0, b"k", 1)) == 1

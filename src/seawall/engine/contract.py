@@ -26,6 +26,9 @@ ANY, PRESENT, ABSENT = -2, -1, 0
 LEASES = DATABASES
 """The lease on a key of database `db` is that key's entry in `LEASES + db`. Its version is the lease's token."""
 
+UNKNOWN_EPOCH = b"0"
+"""The epoch of a stored cursor whose place was forgotten. No log has it."""
+
 LogId = tuple[int, bytes]
 """`(TOPICS, name)` for a topic, and `(database, name)` for a map's changes."""
 
@@ -318,7 +321,8 @@ class ClaimCursor(Op):
 
     With `claim`, it goes on under that claim instead, or fails with `TakenOver`. A cursor keeps the events after it in
     the log, until it expires `ttl` after its last use. From then it keeps only its place, in a topic that goes on
-    counting, until it is used again, dropped, or its room is needed for a new one.
+    counting, until it is used again, dropped, or its room is needed for a new one. One that returns after that has
+    `UNKNOWN_EPOCH` until it is moved. So may, rarely, a new one.
     """
 
     topic: bytes

@@ -1,7 +1,11 @@
 """Stored cursors: the positions of durable receivers. They live in SQLite alone, inside the open transaction.
 
-One that has expired is set aside, under its log's id negated, so that trimming a busy log does not have to read it.
+One that has expired is set aside, under its log's id negated, so that trimming a busy log does not have to read it. At
+the limit, expired cursors are forgotten to make room for new ones. Each leaves a short hash of its name, so that if it
+returns it is not taken for a new one: its place is unknown, and its receiver gets `Loss`.
 """
+
+from zlib import crc32
 
 from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
@@ -22,9 +26,12 @@ WHERE {_OF_LOG} AND name = :name AND claim = :claim
 _SET_ASIDE = """
 UPDATE cursors SET log = -log, crc = checksum(-log, name, number, claim, ttl, expires) WHERE log > 0 AND expires <= ?
 """
-_FORGET_OLDEST = """
-DELETE FROM cursors WHERE (log, name) IN (SELECT log, name FROM cursors WHERE expires <= ? ORDER BY expires LIMIT ?)
+_OLDEST_EXPIRED = """
+SELECT logs.name, cursors.name FROM cursors JOIN logs ON abs(log) = id WHERE expires <= ? ORDER BY expires LIMIT ?
 """
+_HASH_BITS = 24
+_UNKNOWN = -1
+"""The number of a cursor that was forgotten and has returned, until its receiver acknowledges the loss."""
 
 
 class Cursors:
@@ -35,7 +42,7 @@ class Cursors:
         now, log = self._clock.now(), self._logs.ensure((ops.TOPICS, op.topic))
         query = f"SELECT number, claim FROM cursors WHERE {_OF_LOG} AND name = :name"
         stored = self._db.execute(query, {"log": log.id, "name": op.name}).fetchone()
-        number, claim = stored or (self._logs.head(log), 0)
+        number, claim = stored or (_UNKNOWN if self._was_forgotten(op.topic, op.name) else self._logs.head(log), 0)
         if op.claim and op.claim != claim:
             raise _taken_over(op.name)
         if claim:
@@ -46,11 +53,12 @@ class Cursors:
         claim, ttl = op.claim or max(self._clock.stamp, claim + 1), op.ttl * 1000
         row = (log.id, op.name, number, claim, ttl, now + ttl)
         self._db.execute("INSERT INTO cursors VALUES (?, ?, ?, ?, ?, ?, ?)", (*row, checksum(*row)))
-        return ops.StoredCursor(op.topic, op.name, log.epoch, number, self._logs.head(log), claim, now + ttl)
+        return self._described(log, op.name, number, claim, now + ttl)
 
     def save(self, op: ops.SaveCursor) -> int:
         log = self._logs.by_key.get((ops.TOPICS, op.topic))
         if log:
+            self._logs.touch(log)
             number = None if op.number is None else min(op.number, self._logs.head(log))
             values = {"number": number, "now": self._clock.now(), "log": log.id, "name": op.name, "claim": op.claim}
             if self._db.execute(_SAVE, values).rowcount:
@@ -59,15 +67,19 @@ class Cursors:
 
     def drop(self, op: ops.DropCursor) -> int:
         log = self._logs.by_key.get((ops.TOPICS, op.topic))
-        return self._delete(log, op.name) if log else 0
+        if not log:
+            return 0
+        self._logs.touch(log)
+        return self._delete(log, op.name)
 
     def all(self, op: ops.ListCursors) -> list[ops.StoredCursor]:
         query = "SELECT logs.name, cursors.name, number, claim, expires FROM cursors JOIN logs ON log = id"
-        cursors = []
-        for topic, name, number, claim, expires in self._db.execute(f"{query} WHERE expires > ?", (self._clock.now(),)):
-            log = self._logs.by_key[ops.TOPICS, topic]
-            cursors.append(ops.StoredCursor(topic, name, log.epoch, number, self._logs.head(log), claim, expires))
-        return cursors
+        rows = self._db.execute(f"{query} WHERE expires > ?", (self._clock.now(),))
+        return [self._described(self._logs.by_key[ops.TOPICS, topic], *row) for topic, *row in rows]
+
+    def _described(self, log: Log, name: bytes, number: int, claim: int, expires: int) -> ops.StoredCursor:
+        epoch, number = (ops.UNKNOWN_EPOCH, log.floor) if number == _UNKNOWN else (log.epoch, number)
+        return ops.StoredCursor(log.key[1], name, epoch, number, self._logs.head(log), claim, expires)
 
     def lowest(self, log: Log) -> int | None:
         """The number after which stored cursors keep the log's events, if it has any."""
@@ -80,7 +92,11 @@ class Cursors:
         return bool(self._db.execute(f"SELECT 1 FROM cursors WHERE {_OF_LOG} LIMIT 1", {"log": log.id}).fetchone())
 
     def expire(self) -> None:
-        self._db.execute(_SET_ASIDE, (self._clock.now(),))
+        now = self._clock.now()
+        query = "SELECT DISTINCT logs.name FROM cursors JOIN logs ON log = id WHERE expires <= ?"
+        for (topic,) in self._db.execute(query, (now,)):
+            self._logs.touch(self._logs.by_key[ops.TOPICS, topic])
+        self._db.execute(_SET_ASIDE, (now,))
 
     def _delete(self, log: Log, name: bytes) -> int:
         query = f"DELETE FROM cursors WHERE {_OF_LOG} AND name = :name"
@@ -89,8 +105,25 @@ class Cursors:
     def _make_room(self, now: int) -> None:
         """Finding the oldest reads the whole table, so a hundredth of the room is freed at once."""
         (count,) = self._db.execute("SELECT count(*) FROM cursors").fetchone()
-        if count >= MAX_CURSORS and not self._db.execute(_FORGET_OLDEST, (now, max(1, MAX_CURSORS // 100))).rowcount:
-            raise Full(f"the node has {MAX_CURSORS:,} durable receivers: remove some")
+        if count < MAX_CURSORS:
+            return
+        oldest = self._db.execute(_OLDEST_EXPIRED, (now, max(1, MAX_CURSORS // 100))).fetchall()
+        if not oldest:
+            raise Full(f"the node has {MAX_CURSORS:,} durable receivers: remove some with `seawall forget`")
+        for topic, name in oldest:
+            log = self._logs.by_key[ops.TOPICS, topic]
+            self._delete(log, name)
+            self._logs.touch(log)
+            self._db.execute("INSERT OR IGNORE INTO forgotten_cursors VALUES (?)", (_hash(topic, name),))
+
+    def _was_forgotten(self, topic: bytes, name: bytes) -> bool:
+        """It is never wrongly false. It is wrongly true for about one new name in 170, for each 100,000 forgotten."""
+        query = "SELECT 1 FROM forgotten_cursors WHERE hash = ?"
+        return bool(self._db.execute(query, (_hash(topic, name),)).fetchone())
+
+
+def _hash(topic: bytes, name: bytes) -> int:
+    return crc32(name, crc32(topic)) % (1 << _HASH_BITS)
 
 
 def _taken_over(name: bytes) -> TakenOver:

@@ -14,17 +14,21 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from msgspec.structs import asdict
+
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
 from seawall.engine.bounds import Bounds
 from seawall.engine.clock import Clock
 from seawall.engine.embedded.cursors import Cursors
+from seawall.engine.embedded.eviction import Eviction
 from seawall.engine.embedded.journal import Journal
 from seawall.engine.embedded.leases import Leases
 from seawall.engine.embedded.limiters import Limiters
 from seawall.engine.embedded.logs import Log, Logs
 from seawall.engine.embedded.maps import Maps
 from seawall.engine.embedded.receipts import NOT_APPLIED, Receipts
+from seawall.engine.embedded.refusals import Refusals
 from seawall.engine.embedded.retention import Retention
 from seawall.engine.embedded.store import Store
 from seawall.engine.embedded.syncer import MAX_WAL_BYTES, Syncer
@@ -41,6 +45,7 @@ GATHER = 0.0005
 SWEEP_KEYS = 1000
 SWEEP_LAG_S = 2 * TICK
 """The sweep runs each tick, so an expiry that has waited longer than this is part of a backlog."""
+CHARGE_DISK_EVERY_US = 2_000_000
 SHRINK_WHEN_CALM_FOR = 5_000_000
 COMMIT_BYTES = 32 * 1024  # about what a commit adds to the WAL beyond its data
 CHORE_BYTES = 2 * 1024 * 1024  # and a turn of chores
@@ -60,12 +65,14 @@ class EmbeddedEngine:
         self._disk = store.disk
         self._logs = logs = Logs(store, clock)
         self._maps = maps = Maps(clock, logs)
-        leases = Leases(maps)
+        self._leases = leases = Leases(maps)
         self._receipts = Receipts()
         self._limiters = Limiters(clock)
         self._cursors = cursors = Cursors(store, clock, logs)
         self._journal = Journal(store, clock, maps, self._receipts)
         self._retention = Retention(store, clock, logs, cursors, bounds, self._trimmed)
+        self._eviction = Eviction(store, maps, logs, cursors, self._retention, bounds, self._transaction)
+        self._refusals = Refusals(store, maps, self._eviction, bounds.max_memory)
         try:
             with store.opening():
                 self._journal.load()
@@ -99,7 +106,7 @@ class EmbeddedEngine:
             ops.Expire: maps.expire,
             ops.Clear: maps.clear,
             ops.Acquire: leases.acquire,
-            ops.Renew: leases.renew,
+            ops.Renew: self._renew,
             ops.Revoke: leases.revoke,
             ops.Append: logs.append,
             ops.Once: self._once,
@@ -115,11 +122,11 @@ class EmbeddedEngine:
         self._gathered, self._gather_until = 0, 0.0
         self._writing = threading.Lock()
         self._syncer: Syncer | None = None
-        self._turn_due = self._chores_due = self._closed = self._hear_all = self._full = False
+        self._turn_due = self._chores_due = self._closed = self._hear_all = self._may_refuse = False
         self._disk_keeps_up = True
         self._unsealed = False
         self._allowance = 0  # the bytes that may be written before the disk is looked at again
-        self._last_busy = self._cursors_expired = self._watchers_checked = 0
+        self._last_busy = self._cursors_expired = self._disk_charged = self._watchers_checked = 0
         self._storage_failures, self._listener_failures = ThrottledLog(logger), ThrottledLog(logger)
 
     def start(self, listener: ops.Listener) -> None:
@@ -135,11 +142,12 @@ class EmbeddedEngine:
     def describe(self) -> dict[str, int | str]:
         return {
             "engine": "embedded",
-            "used_memory": self._maps.size + self._logs.size,
+            "used_memory": self._eviction.used_memory,
             "maxmemory": self._bounds.max_memory,
             "logs": len(self._logs.by_key),
             "log_bytes": self._retention.total,
-            "log_cap": self._retention.cap,
+            "log_cap": self._eviction.cap,
+            **asdict(self._eviction.counts),
         }
 
     def standing(self) -> ops.Standing:
@@ -179,13 +187,16 @@ class EmbeddedEngine:
             self._turn_soon()
 
     def pin(self, log: ops.LogId, after: int) -> None:
-        if found := self._logs.by_key.get(log):
+        if (found := self._logs.by_key.get(log)) and found.pin != after:
             found.pin = after
+            self._logs.touch(found)
 
     def release(self, log: ops.LogId) -> None:
         if found := self._logs.by_key.get(log):
             found.followed, found.pin, found.used = False, None, self.now()
-            if log[0] != ops.TOPICS:
+            if log[0] == ops.TOPICS:
+                self._logs.touch(found)
+            else:
                 self._logs.forget(found)
                 self._retention.drop(found)
 
@@ -229,7 +240,7 @@ class EmbeddedEngine:
         try:
             if self._queue:
                 self._commit_queue()
-            if self._chores_due or self._retention.total > self._retention.cap:
+            if self._chores_due or self._eviction.due:
                 self._chores_due = False
                 self._do_chores()
             if self._allowance <= 0:
@@ -248,7 +259,10 @@ class EmbeddedEngine:
             limit = disk.share(limit)
             self._disk_keeps_up = syncer.keeping_up(limit)
         self._allowance = limit // 4
-        self._retention.fit_cap()
+        self._eviction.fit_to_disk()
+        if self.now() - self._disk_charged > CHARGE_DISK_EVERY_US:
+            self._disk_charged = self.now()
+            self._eviction.charge_disk_shortage()
         self._seal()
 
     def _seal(self) -> None:
@@ -258,7 +272,6 @@ class EmbeddedEngine:
 
     def _commit_queue(self) -> None:
         batches, self._queue = self._queue, []
-        self._full = self._maps.size + self._logs.size >= self._bounds.max_memory
         if self._disk.full and self._syncer and not self._closed:
             self._disk.refill(self._syncer.wal_size())
         try:
@@ -288,6 +301,7 @@ class EmbeddedEngine:
         if self._syncer and self._syncer.failure:
             raise StorageError(f"the disk failed to sync {self._store.path} ({self._syncer.failure}): restart the node")
         self._clock.saw(self.now())
+        self._may_refuse = self._refusals.possible
         try:
             self._store.begin()
             result = work()
@@ -349,23 +363,20 @@ class EmbeddedEngine:
 
     def _apply(self, op: ops.Op) -> Any:
         try:
-            if self._full and self._needs_memory(op):
-                limit = format_size(self._bounds.max_memory)
-                raise Full(f"the node's maps and topics fill its {limit} of memory: delete some, or raise max_memory")
-            if self._disk.full and _adds_data(op):
-                raise self._store.no_room("what is left is kept for deletes")
+            if self._may_refuse:
+                self._refusals.check(op)
             return self._operations[type(op)](op)
         except Error as error:
-            return error.detached()
+            return self._refused(error.detached())
 
-    def _needs_memory(self, op: ops.Op) -> bool:
-        if isinstance(op, ops.Append | ops.ClaimCursor):
-            return (ops.TOPICS, op.topic) not in self._logs.by_key
-        if isinstance(op, ops.Renew) and op.value is not None:
-            op = ops.Set(op.db, [op.key], [op.value])
-        if isinstance(op, ops.Acquire):
-            op = ops.Swap(ops.LEASES + op.db, op.key, b"", ops.ABSENT)
-        return isinstance(op, ops.Set | ops.Swap | ops.Increment) and self._maps.would_grow(op)
+    def _refused(self, error: Error) -> Error:
+        if isinstance(error, Full):
+            self._refusals.note(error)
+        return error
+
+    def _renew(self, op: ops.Renew) -> ops.Outcome:
+        self._refusals.check_cached_result(op)
+        return self._leases.renew(op)
 
     def _once(self, op: ops.Once) -> Any:
         result = self._receipts.look_up(op.client, op.request, op.floor, self._clock.stamp)
@@ -384,7 +395,7 @@ class EmbeddedEngine:
         """The result of an operation whose group was not committed. What needs no disk still works."""
         if isinstance(op, ops.Once):
             known = self._receipts.result(op.client, op.request)
-            return failure if known is NOT_APPLIED else known
+            return self._refused(failure) if known is NOT_APPLIED else known
         if isinstance(op, ops.Follow) and op.log in self._logs.by_key:
             extent = self._logs.follow(op)
             self._logs.settle([])
@@ -394,11 +405,12 @@ class EmbeddedEngine:
         results: list[Any] = []
         if type(op) in self._reads:
             self.read([op], results.extend)
-        return results[0] if results else failure
+        return results[0] if results else self._refused(failure)
 
     def _do_chores(self) -> None:
         """Each chore does a millisecond or two of work a turn. One that fails is tried again at the next tick."""
-        chores = self._trim, self._sweep, self._journal.fold, self._expire_cursors, self._shrink
+        making_room = self._sweep, self._free_memory, self._eviction.enforce_cap, self._retention.step
+        chores = *making_room, self._journal.fold, self._expire_cursors, self._shrink
         if sum(map(self._chore, chores)):
             self._allowance -= CHORE_BYTES
             self._chores_due = True
@@ -412,9 +424,12 @@ class EmbeddedEngine:
             self._failed(error)
             return False
 
-    def _trim(self) -> bool:
-        self._retention.enforce_cap()
-        return self._retention.step()
+    def _free_memory(self) -> bool:
+        try:
+            return self._eviction.free_memory()
+        except Error as error:
+            self._storage_failures.error("cannot evict cached results: %s", str(error))
+            return False
 
     def _sweep(self) -> bool:
         if not self._maps.any_expired():
@@ -447,7 +462,7 @@ class EmbeddedEngine:
         failure = self._store.explain(error)
         if isinstance(failure, Full):
             self._disk.release()
-        self._storage_failures.error("%s", failure)
+        self._storage_failures.error("%s", str(failure))
         if self._syncer:
             self._syncer.checkpoint_soon()  # an emptied WAL has room without growing
         return failure
@@ -455,9 +470,3 @@ class EmbeddedEngine:
     def _trimmed(self, log: Log) -> None:
         if log.followed or log.pin is not None:
             self._notify(log, self._listener.trimmed, log.floor, log.floor_offset)
-
-
-def _adds_data(op: ops.Op) -> bool:
-    if isinstance(op, ops.Renew):
-        return op.value is not None
-    return isinstance(op, ops.Set | ops.Swap | ops.Increment | ops.Append | ops.Acquire)

@@ -5,10 +5,12 @@ A deleted entry keeps its slot, with no value, until the transaction is settled,
 """
 
 from array import array
+from collections import OrderedDict
 from collections.abc import Sequence
 
 from seawall.engine.embedded.deadlines import Deadlines
 from seawall.engine.embedded.members import Members
+from seawall.engine.room import is_evictable
 from seawall.wire.names import map_of
 
 ENTRY_OVERHEAD = 200
@@ -30,6 +32,9 @@ class Keyspace:
         self.expiring = Deadlines()
         self.before: dict[int, tuple[bytes | None, int, int]] = {}
         """The value, version and deadline that each slot had before this transaction changed it."""
+        self.evictable: OrderedDict[int, int] = OrderedDict()
+        """The slots of evictable entries and the stamp of each one's last use, the least recently used first."""
+        self.evictable_size = 0
         self._places: array[int] = array("i")
         self._free: array[int] = array("i")
         self._bytes = 0
@@ -60,6 +65,14 @@ class Keyspace:
         if deadline:
             self.expiring.add(slot, deadline)
 
+    def touch(self, slot: int, stamp: int) -> None:
+        """Notes the use of an evictable entry."""
+        self.evictable[slot] = stamp
+        self.evictable.move_to_end(slot)
+
+    def entry_size(self, slot: int) -> int:
+        return ENTRY_OVERHEAD + len(self.keys[slot]) + len(self.values[slot] or b"")
+
     def row(self, slot: int) -> Row:
         return self.keys[slot], self.values[slot], self.versions[slot], self.deadlines[slot]
 
@@ -83,6 +96,8 @@ class Keyspace:
     def settle(self) -> None:
         """Ends the transaction, and frees the slots that it left with no value."""
         values = self.values
+        if self.evictable:
+            self._settle_evictable()
         for slot in self.before:
             if values[slot] is None:
                 key, self.keys[slot] = self.keys[slot], b""
@@ -91,6 +106,18 @@ class Keyspace:
                 self._bytes -= len(key)
                 self._free.append(slot)
         self.before.clear()
+
+    def _settle_evictable(self) -> None:
+        for slot in filter(self.evictable.__contains__, self.before):
+            old, version, _ = self.before[slot]
+            if old is not None:
+                self.evictable_size -= ENTRY_OVERHEAD + len(self.keys[slot]) + len(old)
+            if self.values[slot] is None:
+                del self.evictable[slot]
+                continue
+            self.evictable_size += self.entry_size(slot)
+            if self.versions[slot] != version:
+                self.touch(slot, self.versions[slot])
 
     def restore(self, slot: int, row: Row) -> None:
         """Fills a slot from the data file. Nothing can be looked up until `index` is called."""
@@ -108,6 +135,9 @@ class Keyspace:
             self._bytes += len(value)
             if self.deadlines[slot]:
                 self.expiring.add(slot, self.deadlines[slot])
+        for slot in sorted(self.evictable, key=self.versions.__getitem__):  # reads are not stored, but writes are
+            self.touch(slot, self.versions[slot])
+            self.evictable_size += self.entry_size(slot)
 
     def _grow(self) -> int:
         self.keys.append(b"")
@@ -122,3 +152,5 @@ class Keyspace:
         self.keys[slot] = key
         self._places[slot] = self.members.add(map_of(key), slot)
         self._bytes += len(key)
+        if is_evictable(key):
+            self.evictable[slot] = 0

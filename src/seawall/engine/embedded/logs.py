@@ -6,6 +6,7 @@ changes them only once the transaction is committed.
 
 import logging
 from bisect import bisect_left
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from zlib import crc32
@@ -27,6 +28,7 @@ RECORD_BYTES = 384 * 1024
 LOG_OVERHEAD = 600
 TRIMMED = "the log no longer holds them"
 
+_COLUMNS = "id, db, name, floor, offset"
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(tuple[list[int], list[bytes | None], list[bytes | None]]).decode
 
@@ -62,6 +64,10 @@ class Log:
     def size(self) -> int:
         return self.head_offset - self.floor_offset
 
+    @property
+    def memory(self) -> int:
+        return LOG_OVERHEAD + len(self.key[1])
+
 
 class Logs:
     def __init__(self, store: Store, clock: Clock) -> None:
@@ -73,6 +79,10 @@ class Logs:
         """The memory that they take."""
         self.appended = 0
         """The events that all logs have ever had. Each record carries this, so a missing last one is noticed."""
+        self.with_history: OrderedDict[Log, None] = OrderedDict()
+        """Every log that may hold events which nobody waits for, the least recently used first."""
+        self.maybe_idle: OrderedDict[Log, None] = OrderedDict()
+        """Every topic that may have no receiver, in the same order. `Eviction` takes logs off both lists."""
         self._store, self._clock = store, clock
         self._drafts: dict[Log, Record] = {}  # what the open transaction adds; not yet weighed
         self._opened: list[tuple[Log, ops.Extent]] = []
@@ -80,9 +90,10 @@ class Logs:
     def load(self) -> list[Log]:
         """Returns every log in the file. Those of maps died with their node, and are only to be deleted."""
         db, now, logs = self._store.db, self._clock.now(), []
+        stamps: dict[Log, int] = {}
         columns = f"last, offset + size, stamp, {RECORD_INTACT}"
         newest = f"SELECT {columns} FROM records WHERE log = ? ORDER BY last DESC LIMIT 1"
-        for id, space, name, floor, offset in db.execute("SELECT id, db, name, floor, offset FROM logs").fetchall():
+        for id, space, name, floor, offset in db.execute(f"SELECT {_COLUMNS} FROM logs ORDER BY id").fetchall():
             log = Log(id, (space, name), self._store.run_name, now)
             log.floor, log.floor_offset = floor, offset
             log.head, log.head_offset, stamp, intact = db.execute(newest, (id,)).fetchone() or (floor, offset, id, True)
@@ -90,8 +101,13 @@ class Logs:
                 raise self._store.damaged(f"the last record of {shown(name)} fails its checksum")
             self._clock.saw(stamp)
             logs.append(log)
+            stamps[log] = stamp
             if space == ops.TOPICS:
+                if evicted := self.by_key.get(log.key):  # and made again, before it was deleted from the file
+                    self.forget(evicted)
                 self._register(log)
+        for log in sorted(self.by_key.values(), key=stamps.__getitem__):
+            self.touch(log)
         trimmed_at, forgotten = db.execute("SELECT appended, forgotten FROM meta").fetchone()
         (written_at,) = db.execute("SELECT appended FROM records ORDER BY rowid DESC LIMIT 1").fetchone() or (0,)
         self.appended = max(trimmed_at, written_at)
@@ -112,15 +128,31 @@ class Logs:
 
     def _register(self, log: Log) -> None:
         self.by_key[log.key] = log
-        self.size += LOG_OVERHEAD + len(log.key[1])
+        self.size += log.memory
         if log.key[0] != ops.TOPICS:
             self.followed_maps[log.key[0]][log.key[1]] = log
 
     def forget(self, log: Log) -> None:
         del self.by_key[log.key]
-        self.size -= LOG_OVERHEAD + len(log.key[1])
+        self.size -= log.memory
+        self.with_history.pop(log, None)
+        self.maybe_idle.pop(log, None)
         if log.key[0] != ops.TOPICS:
             del self.followed_maps[log.key[0]][log.key[1]]
+
+    def touch(self, log: Log) -> None:
+        """Notes that the log has grown, or that a receiver has moved on or left."""
+        if log.head > log.floor:
+            self.with_history[log] = None
+            self.with_history.move_to_end(log)
+        if not log.followed and log.key[0] == ops.TOPICS:
+            self.maybe_idle[log] = None
+            self.maybe_idle.move_to_end(log)
+
+    def put_back(self, topic: Log) -> None:
+        """Returns a topic to the front of `maybe_idle`."""
+        self.maybe_idle[topic] = None
+        self.maybe_idle.move_to_end(topic, last=False)
 
     def add(self, log: Log, stamp: int, keys: Sequence[bytes | None], values: Sequence[bytes | None]) -> int:
         """Returns the number of the last."""
@@ -173,6 +205,7 @@ class Logs:
             log.head += len(record.values)
             log.head_offset += record.size
             log.used = record.stamps[-1]
+            self.touch(log)
         for log, extent in self._opened:
             log.followed = True
             extent.floor, extent.floor_offset = log.floor, log.floor_offset

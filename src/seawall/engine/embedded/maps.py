@@ -1,9 +1,11 @@
 """The contract's operations on maps. Each checks all that it can refuse before it changes anything."""
 
+import heapq
 import re
 from collections.abc import Iterator, Sequence
 from itertools import repeat
 from operator import itemgetter
+from typing import NamedTuple
 
 from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
@@ -21,6 +23,15 @@ _INT64 = range(-(2**63), 2**63)
 _PLACE_BITS = 32
 
 
+class Evictable(NamedTuple):
+    """An entry that may give way. They sort by the stamp of their last use."""
+
+    used: int
+    db: int
+    key: bytes
+    size: int
+
+
 class Maps:
     def __init__(self, clock: Clock, logs: Logs) -> None:
         self.spaces = [Keyspace() for _ in range(ops.LEASES + DATABASES)]
@@ -30,9 +41,22 @@ class Maps:
         """Those that it has cleared, as they were."""
         self.size = 0
         """The memory taken as of the last transaction."""
+        self.evictable_size = 0
+        """The part of that which evictable entries take."""
         self._clock = clock
         self._logs = logs
         self._sizes = [0] * len(self.spaces)
+        self._evictable_sizes = [0] * len(self.spaces)
+
+    @property
+    def lease_size(self) -> int:
+        """The memory that leases take, with those of the open transaction."""
+        return sum(space.size for space in self.spaces[ops.LEASES :])
+
+    @property
+    def ordinary_size(self) -> int:
+        """The memory that the entries of ordinary maps took as of the last transaction."""
+        return sum(self._sizes[: ops.LEASES]) - self.evictable_size
 
     def get(self, op: ops.Get) -> list[bytes | None]:
         """A lookup is mostly cache misses, which the processor overlaps in a short loop: so each step has its own."""
@@ -50,6 +74,8 @@ class Maps:
         slot = space.find(op.key, now)
         if slot is None:
             return None
+        if op.with_value and slot in space.evictable:
+            space.touch(slot, self._clock.now())
         _, value, version, deadline = space.row(slot)
         return ops.Entry((op.with_value and value) or b"", version, deadline - now if deadline else -1)
 
@@ -57,8 +83,9 @@ class Maps:
         return [self.inspect(ops.Inspect(op.db, key)) for key in op.keys]
 
     def measure(self, op: ops.Measure) -> int | None:
-        entry = self.inspect(ops.Inspect(op.db, op.key))
-        return None if entry is None else len(entry.value)
+        space = self.spaces[op.db]
+        slot = space.find(op.key, self._now())
+        return None if slot is None else len(space.values[slot] or b"")
 
     def count(self, op: ops.Count) -> int:
         return self.spaces[op.db].count(op.map)
@@ -175,6 +202,21 @@ class Maps:
             return expected and _growth(space, {op.key: op.value}) > 0
         return op.key not in space.slots
 
+    def least_recently_used(self) -> Iterator[Evictable]:
+        """The evictable entries of all databases. Change nothing while you read this."""
+
+        def entries(db: int, space: Keyspace) -> Iterator[Evictable]:
+            for slot, used in space.evictable.items():
+                yield Evictable(used, db, space.keys[slot], space.entry_size(slot))
+
+        return heapq.merge(
+            *(entries(db, space) for db, space in enumerate(self.spaces[: ops.LEASES]) if space.evictable)
+        )
+
+    def evict(self, keys_by_db: dict[int, list[bytes]]) -> None:
+        for db, keys in keys_by_db.items():
+            self._write(db, keys, repeat(None), 0)
+
     def misled(self) -> list[Log]:
         """The logs of the maps in which an entry has expired, unswept, since they were followed."""
         now, logs = self._now(), {}
@@ -226,6 +268,9 @@ class Maps:
             space.settle()
             self.size += space.size - self._sizes[db]
             self._sizes[db] = space.size
+            if space.evictable_size != self._evictable_sizes[db] and db < ops.LEASES:
+                self.evictable_size += space.evictable_size - self._evictable_sizes[db]
+                self._evictable_sizes[db] = space.evictable_size
         self.changed.clear()
         self.cleared.clear()
 

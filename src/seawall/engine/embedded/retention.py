@@ -1,12 +1,12 @@
 """Keeps the logs within their bounds, and forgets idle ones.
 
 A log keeps its history, by age and bytes. Beyond that it keeps what a lagging receiver pins, up to the spool's age, and
-what a stored cursor pins. All logs share one cap, which nothing pins: there the largest log is trimmed. The cap
-follows the room on the disk, so that a backlog gives way before a write is refused.
+what a stored cursor pins. All logs also share one cap, which `Eviction` enforces.
 """
 
 import heapq
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from seawall.engine.bounds import LogBounds
@@ -19,11 +19,10 @@ from seawall.engine.embedded.store import Store
 STEP_ROWS = 500
 STEP_BYTES = 2 * 1024 * 1024
 STEP_LOGS = 100
-MIN_CAP = 1024 * 1024
 _SECOND = 1_000_000
 
 
-class _Cut(NamedTuple):
+class Cut(NamedTuple):
     """A log's new floor, and when to look at it again: 0 for at once."""
 
     floor: int
@@ -43,14 +42,15 @@ class Retention:
         on_trim: Callable[[Log], None],
     ) -> None:
         self.total = 0
-        self.cap = self._log_bytes = bounds.log_bytes
+        """The bytes in all logs."""
         self._store, self._clock, self._logs, self._cursors, self._on_trim = store, clock, logs, cursors, on_trim
         self._history_bytes = bounds.history_bytes
         self._history_age = int(bounds.history_age * _SECOND)
         self._spool_age = int(bounds.spool_age * _SECOND)
         self._by_rank: list[set[Log]] = [set() for _ in range(64)]  # finds a log at least half as large as any
         self._visits: list[tuple[int, int, Log]] = []  # each log is in this heap once, or in `_dead`
-        self._dead: dict[Log, None] = {}
+        self._dead: OrderedDict[Log, None] = OrderedDict()
+        self._newly_dead = 0
         self._oversized: dict[Log, int] = {}  # and when to look at each
 
     def load(self, logs: list[Log]) -> None:
@@ -62,18 +62,13 @@ class Retention:
             else:
                 self.drop(log)
 
-    def fit_cap(self) -> None:
-        """Logs may grow to a quarter of their room. What they hold beyond that goes only as the disk runs out."""
-        disk = self._store.disk
-        room = disk.spare + self._store.reusable_bytes() + self.total
-        self.cap = min(self._log_bytes, max(MIN_CAP, room // 4, min(self.total, room - disk.reserve)))
-
     def created(self, log: Log) -> None:
         heapq.heappush(self._visits, (log.used + self._history_age, log.id, log))
 
     def drop(self, log: Log) -> None:
         """Deletes, in the background, a log that is already forgotten."""
         self._dead[log] = None
+        self._newly_dead += 1
         if len(self._visits) > 2 * len(self._logs.by_key) + 1000:
             self._visits = sorted(visit for visit in self._visits if self._alive(visit[2]))
 
@@ -88,20 +83,31 @@ class Retention:
         if size > 0 and log.size > self._history_bytes:
             self._oversized.setdefault(log, 0)
 
-    def enforce_cap(self) -> None:
-        while self.total > self.cap:
-            largest = next(logs for logs in reversed(self._by_rank) if logs)
-            log = max(largest, key=lambda log: log.size) if len(largest) < 100 else next(iter(largest))
-            wanted = min(self.total - self.cap + min(STEP_BYTES, self.cap // 64), log.size // 2 + 1)
-            self._apply({log: self._cut(log, log.floor_offset + wanted)}, [])
+    def largest(self) -> Log:
+        """The largest log, or among very many one that is at least half as large."""
+        largest = next(logs for logs in reversed(self._by_rank) if logs)
+        return max(largest, key=lambda log: log.size) if len(largest) < 100 else next(iter(largest))
+
+    def bury(self) -> bool:
+        """Deletes some of the forgotten logs: enough to outrun eviction. Returns whether there were any.
+
+        They go in order. Otherwise a crash could bring back an earlier log of some name without the later one, and a
+        receiver would resume in it and not learn what it had missed.
+        """
+        cuts: dict[Log, Cut] = {}
+        room, most, self._newly_dead = STEP_BYTES, STEP_LOGS + self._newly_dead, 0
+        for log in self._dead:
+            cut = cuts[log] = self.cut_oldest(log, log.size, log.head)
+            room -= cut.offset - log.floor_offset
+            if cut.floor < log.head or room <= 0 or len(cuts) >= most:
+                break
+        self.apply(cuts, [log for log, cut in cuts.items() if cut.floor == log.head])
+        return bool(cuts)
 
     def step(self) -> bool:
         """Does a little of what is due. Returns whether there is more."""
         now = self._clock.now()
-        if self._dead:
-            log = next(iter(self._dead))
-            cut = self._cut(log, log.head_offset)
-            self._apply({log: cut}, [log] if cut.floor == log.head else [])
+        if self.bury():
             return True
         for log, due in self._oversized.items():
             if due <= now:
@@ -110,24 +116,24 @@ class Retention:
         return self._visit(now)
 
     def _trim_oversized(self, log: Log, now: int) -> None:
-        cut = self._cut(log, None)
-        self._apply({log: cut}, [])
+        cut = self._cut_by_bounds(log)
+        self.apply({log: cut})
         del self._oversized[log]
         if log.size > self._history_bytes:
             self._oversized[log] = cut.again and now + _SECOND
 
     def _visit(self, now: int) -> bool:
-        cuts: dict[Log, _Cut] = {}
+        cuts: dict[Log, Cut] = {}
         room = STEP_BYTES
         while self._visits and self._visits[0][0] <= now and len(cuts) < STEP_LOGS and room > 0:
             log = self._visits[0][2]
             if self._alive(log):
-                cuts[log] = self._cut(log, None)
+                cuts[log] = self._cut_by_bounds(log)
                 room -= cuts[log].offset - log.floor_offset
             heapq.heappop(self._visits)
         idle = [log for log, cut in cuts.items() if cut.floor == log.head and self._unwanted(log, now)]
         try:
-            self._apply(cuts, idle)
+            self.apply(cuts, idle)
         finally:
             for log, cut in cuts.items():
                 if self._alive(log):
@@ -141,35 +147,51 @@ class Retention:
         wanted = log.followed or log.pin is not None or now - log.used < self._history_age
         return not wanted and not self._cursors.remembers(log)
 
-    def _cut(self, log: Log, to_offset: int | None) -> _Cut:
-        """How far the log can be trimmed in one step: up to an offset whatever pins it, or else by its bounds."""
-        now, floor, offset, run = self._clock.now(), log.floor, log.floor_offset, 0
-        stored = self._cursors.lowest(log) if to_offset is None else None
-        soon = now + max(_SECOND, self._history_age // 60)
+    def _oldest_records(self, log: Log) -> Iterator[tuple[int, int, int, int]]:
+        """A step's worth: for each its last event, its end offset, its stamp, and the run that wrote it."""
         rows = f"records WHERE log = ? AND {RECORD_INTACT}"
         query = f"SELECT last, offset + size, stamp, run FROM {rows} ORDER BY last LIMIT ?"
-        for last, end, stamp, written_in in self._store.db.execute(query, (log.id, STEP_ROWS)):
-            if to_offset is not None:
-                if offset >= to_offset:
-                    return _Cut(floor, offset, run, 0)
-            elif now - stamp < self._history_age and log.head_offset - offset <= self._history_bytes:
-                return _Cut(floor, offset, run, max(soon, stamp + self._history_age))
-            elif (stored is not None and last > stored) or (
+        for row in self._store.db.execute(query, (log.id, STEP_ROWS)):
+            yield row
+            if row[1] - log.floor_offset >= STEP_BYTES:
+                return
+
+    def cut_oldest(self, log: Log, size: int, through: int) -> Cut:
+        """Up to a step's worth of the oldest `size` bytes, in whole records, and no event later than `through`."""
+        cut = Cut(log.floor, log.floor_offset, 0, 0)
+        if through <= log.floor:
+            return cut
+        for last, end, _, run in self._oldest_records(log):
+            if last > through or cut.offset - log.floor_offset >= size:
+                return cut
+            cut = Cut(last, end, run, 0)
+        # With no intact record left, only the head is a place to cut at.
+        return cut if cut.floor > log.floor or through < log.head else Cut(log.head, log.head_offset, 0, 0)
+
+    def _cut_by_bounds(self, log: Log) -> Cut:
+        """Up to a step's worth of what is past the log's history and is not pinned."""
+        now, floor, offset, run = self._clock.now(), log.floor, log.floor_offset, 0
+        stored = self._cursors.lowest(log)
+        soon = now + max(_SECOND, self._history_age // 60)
+        for last, end, stamp, written_in in self._oldest_records(log):
+            if now - stamp < self._history_age and log.head_offset - offset <= self._history_bytes:
+                return Cut(floor, offset, run, max(soon, stamp + self._history_age))
+            if (stored is not None and last > stored) or (
                 log.pin is not None and last > log.pin and now - stamp < self._spool_age
             ):
-                return _Cut(floor, offset, run, soon)
+                return Cut(floor, offset, run, soon)
             floor, offset, run = last, end, written_in
-            if offset - log.floor_offset >= STEP_BYTES:
-                break
         if log.floor < floor < log.head:
-            return _Cut(floor, offset, run, 0)
+            return Cut(floor, offset, run, 0)
         since = log.used if now - log.used < self._history_age else now  # an idle log that stays needs few visits
-        return _Cut(log.head, log.head_offset, run, max(soon, since + self._history_age))
+        return Cut(log.head, log.head_offset, run, max(soon, since + self._history_age))
 
-    def _apply(self, cuts: dict[Log, _Cut], gone: list[Log]) -> None:
+    def apply(self, cuts: dict[Log, Cut], gone: Sequence[Log] = ()) -> int:
+        """Trims the logs, and deletes those that are `gone`. Returns how many events that removed."""
         cuts = {log: cut for log, cut in cuts.items() if cut.floor > log.floor}
         if not cuts and not gone:
-            return
+            return 0
+        events = sum(cut.floor - log.floor for log, cut in cuts.items())
         with self._store.transaction() as db:
             for log, cut in cuts.items():
                 db.execute("DELETE FROM records WHERE log = ? AND last <= ?", (log.id, cut.floor))
@@ -188,3 +210,4 @@ class Retention:
             self._dead.pop(log, None)
             if self._alive(log):
                 self._logs.forget(log)
+        return events

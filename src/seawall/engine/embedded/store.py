@@ -78,6 +78,7 @@ class Store:
         """The first write. It comes once the data is loaded, so that a damaged file is left as it was found."""
         self.db.execute("PRAGMA journal_mode = WAL")
         with self.transaction() as db:
+            db.execute("CREATE TABLE IF NOT EXISTS forgotten_cursors (hash INTEGER PRIMARY KEY)")
             db.execute(
                 "INSERT INTO runs VALUES (?, ?, ?)", (self.run, self.run_name, checksum(self.run, self.run_name))
             )
@@ -103,8 +104,9 @@ class Store:
         with contextlib.closing(_blank()) as blank:
             if not set(self.db.execute(schema)) >= set(blank.execute(schema)):
                 raise self.damaged("its tables are not those of its format")
-        for table in ("sqlite_master", "meta", "entries", "journal", *ROW_CHECKSUMS):
-            if self.db.execute(f"PRAGMA quick_check({table})").fetchall() != [("ok",)]:
+        tables = self.db.execute("SELECT name FROM sqlite_master WHERE type = 'table' AND name != 'records'").fetchall()
+        for (table,) in (("sqlite_master",), *tables):
+            if self.db.execute("SELECT * FROM pragma_quick_check(?)", (table,)).fetchall() != [("ok",)]:
                 raise self.damaged(f"the table {table} is malformed")
         for table, expected in ROW_CHECKSUMS.items():
             if self.db.execute(f"SELECT count(*) FROM {table} WHERE crc IS NOT {expected}").fetchone()[0]:

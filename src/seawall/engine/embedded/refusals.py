@@ -1,0 +1,86 @@
+"""Which writes get `Full`. `engine.room` states the rule."""
+
+import logging
+
+from seawall.base.throttled_log import ThrottledLog
+from seawall.engine import contract as ops
+from seawall.engine.embedded.eviction import Eviction
+from seawall.engine.embedded.keyspace import ENTRY_OVERHEAD
+from seawall.engine.embedded.maps import Maps
+from seawall.engine.embedded.store import Store
+from seawall.engine.room import is_evictable
+from seawall.errors import Full
+from seawall.events import ALERTS
+from seawall.wire.limits import KIB, MIB
+from seawall.wire.names import SYSTEM_PREFIX, map_of
+from seawall.wire.quantities import format_size
+
+logger = logging.getLogger("seawall.engine")
+
+LEASE_RESERVE_BYTES = 4 * MIB
+RESERVED_JOBS = 10_000
+JOB_STATE_BYTES = KIB
+"""In a full node, leases may take the first, and each database may hold so many jobs' states of at most this size."""
+
+_ALERTS = ALERTS.encode()
+_SYSTEM_MAP = map_of(SYSTEM_PREFIX)
+
+
+class Refusals:
+    """Raises `Full` for a write that has no room, and reports that the node is full."""
+
+    def __init__(self, store: Store, maps: Maps, eviction: Eviction, max_memory: int) -> None:
+        self._store, self._maps, self._eviction, self._max_memory = store, maps, eviction, max_memory
+        self._log = ThrottledLog(logger)
+
+    @property
+    def possible(self) -> bool:
+        """Whether `check` may refuse anything. It stays the same throughout a transaction."""
+        return self._store.disk.full or self._maps.size >= self._max_memory
+
+    def check(self, op: ops.Op) -> None:
+        if isinstance(op, ops.Renew) and op.value is not None:
+            if self._is_job_state(op.db, op.key, op.value):
+                return
+            op = ops.Set(op.db, [op.key], [op.value])
+        if isinstance(op, ops.Set | ops.Swap | ops.Increment):
+            if self._maps.ordinary_size >= self._max_memory and self._maps.would_grow(op):
+                raise self._no_memory("maps")
+            self._check_disk()
+        elif isinstance(op, ops.Append) and op.topic != _ALERTS:
+            self._check_disk()
+        elif isinstance(op, ops.Acquire) and self._maps.lease_size >= LEASE_RESERVE_BYTES:
+            if self._maps.size - self._maps.evictable_size >= self._max_memory:
+                raise self._no_memory("maps and leases")
+            self._check_disk()
+
+    def check_cached_result(self, op: ops.Renew) -> None:
+        """Refuses one that would be evicted at once. Its caller then keeps it, and does not compute it again."""
+        if op.value is None or not is_evictable(op.key):
+            return
+        room = self._max_memory - self._maps.ordinary_size
+        if (size := ENTRY_OVERHEAD + len(op.key) + len(op.value)) > room:
+            raise Full(
+                f"a cached result of {format_size(size)} does not fit in the {format_size(max(room, 0))} of memory "
+                "that the node's maps leave: delete some entries, or raise max_memory"
+            )
+        if self._eviction.disk_shortage:
+            raise self._store.no_room("cached results give way first")
+
+    def note(self, refusal: Full) -> None:
+        self._eviction.counts.refused_full += 1
+        self._log.warning("the node is full, and refused a write: %s", str(refusal))
+
+    def _is_job_state(self, db: int, key: bytes, value: bytes) -> bool:
+        if not key.startswith(SYSTEM_PREFIX) or is_evictable(key) or len(key) + len(value) > JOB_STATE_BYTES:
+            return False
+        space = self._maps.spaces[db]
+        return key in space.slots or space.members.count(_SYSTEM_MAP) - len(space.evictable) < RESERVED_JOBS
+
+    def _check_disk(self) -> None:
+        if self._store.disk.full:
+            raise self._store.no_room("what is left is kept for deletes")
+
+    def _no_memory(self, what: str) -> Full:
+        limit = format_size(self._max_memory)
+        return Full(f"the node's {what} fill its {limit} of memory: delete some entries, or raise max_memory")
