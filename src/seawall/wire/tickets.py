@@ -4,12 +4,16 @@ import math
 import time
 from collections.abc import Iterable
 from hashlib import sha256
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from seawall.errors import Denied, Invalid
 from seawall.wire.limits import MAX_LABEL
 from seawall.wire.quantities import Duration, seconds
+
+if TYPE_CHECKING:
+    from jwt.types import Options
 
 LEAST_SECRET = 32
 """Whoever has a ticket can try secrets against it at leisure."""
@@ -25,6 +29,30 @@ class Claims(msgspec.Struct, frozen=True):
     read: tuple[str, ...] = ()
     write: tuple[str, ...] = ()
     patterns: bool = False
+
+
+class _Written(msgspec.Struct, frozen=True):
+    """The claims as JWT libraries write them.
+
+    They write null for a field that was not set, a number for a user's id, and a list of one as the item alone.
+    """
+
+    exp: float
+    nbf: float | None = None
+    sub: str | int | None = None
+    read: tuple[str, ...] | str | None = None
+    write: tuple[str, ...] | str | None = None
+    patterns: bool | None = None
+
+
+_LEFT_TO_US: "Options" = {
+    "verify_exp": False,
+    "verify_nbf": False,
+    "verify_iat": False,
+    "verify_sub": False,
+    "verify_jti": False,
+}
+"""PyJWT checks the signature and the audience. It has one leeway for all times, and `exp` must have none."""
 
 
 def ticket(
@@ -74,16 +102,32 @@ def read(text: bytes, secrets: dict[str, bytes]) -> tuple[bytes, Claims]:
     if len(text) > MAX_TICKET:
         raise Denied(f"a ticket may have {MAX_TICKET:,} characters")
     try:
-        if (secret := secrets.get(str(jwt.get_unverified_header(text).get("kid")))) is None:
+        if (kid := jwt.get_unverified_header(text).get("kid")) is None:
+            raise Denied("the ticket's header has no kid: give it the first 16 hex digits of the secret's SHA-256")
+        if (secret := secrets.get(str(kid))) is None:
             raise Denied("the ticket was not signed with any of this node's tokens")
-        payload = jwt.decode(text, secret, ["HS256"], {"require": ["exp"]}, audience=AUDIENCE)
-        claims = msgspec.convert(payload, Claims)
-    except jwt.ExpiredSignatureError:
-        raise Denied("the ticket has expired") from None
+        written = msgspec.convert(jwt.decode(text, secret, ["HS256"], _LEFT_TO_US, audience=AUDIENCE), _Written)
     except jwt.InvalidSignatureError:
         raise Denied("the ticket's signature is wrong") from None
     except (jwt.InvalidTokenError, msgspec.ValidationError, RecursionError) as error:
         raise Denied(f"the ticket is malformed: {str(error)[:100]}") from None
-    if claims.exp > time.time() + LONGEST + CLOCKS_DIFFER_BY:
-        raise Denied("a ticket may last a day at most")
-    return secret, claims
+    _check_times(written, time.time())
+    subject = "" if written.sub is None else str(written.sub)
+    return secret, Claims(written.exp, subject, _names(written.read), _names(written.write), bool(written.patterns))
+
+
+def _check_times(written: _Written, now: float) -> None:
+    """Each test is written so that NaN fails it. `iat` only records when a ticket was made, so it is not checked."""
+    if not written.exp > now:
+        raise Denied("the ticket has expired")
+    if not written.exp <= now + LONGEST + CLOCKS_DIFFER_BY:
+        raise Denied("a ticket may last a day at most, and its exp is in seconds since 1970")
+    if written.nbf is not None and not written.nbf <= now + CLOCKS_DIFFER_BY:
+        raise Denied("the ticket is not valid yet: check its nbf, and the clock of the machine that signed it")
+
+
+def _names(claim: tuple[str, ...] | str | None) -> tuple[str, ...]:
+    """Empty text is how some languages write an unset field, so it does not name the default map. `[""]` does."""
+    if not claim:
+        return ()
+    return (claim,) if isinstance(claim, str) else claim
