@@ -59,6 +59,7 @@ async def sse(server, path, user="ann", headers=""):
         writer.write(f"GET /live/{path} HTTP/1.0\r\nCookie: user={user}\r\n{headers}\r\n".encode())
         head = await reader.readuntil(b"\r\n\r\n")
         assert b"text/event-stream" in head, head
+        assert (await event())["type"] == "open"
         yield event
 
 
@@ -74,6 +75,7 @@ async def next_event(socket):
 @contextlib.asynccontextmanager
 async def websocket(server, path, user="ann"):
     async with connect(server, path, user, compression=None) as socket:
+        assert (await next_event(socket))["type"] == "open"
         yield lambda: next_event(socket)
 
 
@@ -215,6 +217,7 @@ async def test_a_durable_browser_keeps_its_last_ack_under_its_users_name(server,
         return {each.id: each.lag_events for each in await fabric.durables()} == {"browser:ann:tab": 1}
 
     async with connect(server, "subscribe/orders?durable=tab") as socket:
+        await next_event(socket)
         await fabric.topic("orders").publish_many(list(range(5)))
         for event in [await next_event(socket) for _ in range(5)][:4]:
             await socket.send(json.dumps({"ack": event["position"]}))

@@ -73,8 +73,8 @@ def test_only_allowed_sites_reach_a_node_on_loopback(start_node):
         {"host": f"rebound.test:{port}", "origin": f"http://rebound.test:{port}", "sec_fetch_site": "same-origin"},
     ):
         assert [get(port, "/maps/m/k", "PUT", b"1", **headers)[0], get(port, "/status", **headers)[0]] == [403, 403]
-    with pytest.raises(InvalidStatus, match="403"):
-        websocket(port, "/watch/m", origin="https://other.test")
+    with pytest.raises(InvalidStatus, match="403"), websocket(port, "/watch/m", origin="https://other.test"):
+        pass
     with opened(port, "GET", "/maps/m/k", origin="https://shop.test") as response:
         assert (response.status, response.headers["access-control-allow-origin"]) == (404, "https://shop.test")
 
@@ -101,7 +101,7 @@ def test_a_rule_can_match_a_token_and_grants_to_browsers_only_by_name(start_node
         with websocket(
             port, f"/subscribe/{path}&credit=1", additional_headers={"authorization": f"Bearer {token}"}
         ) as ws:
-            return told(ws, 1)[0]["on_slow"]
+            return ws.opening["on_slow"]
 
     assert [policy("t?"), policy("t?", "another"), policy("kiosk?on_slow=block")] == ["drop", "spool", "block"]
     assert policy("kiosk?durable=d&on_slow=spool") == "spool"
@@ -165,7 +165,7 @@ def test_the_http_port_takes_tls(start_node, tmp_path):
         raw.socket = trusting.wrap_socket(raw.socket, server_hostname="127.0.0.1")
         for size in (1, 900_000, 900_000, 2):
             raw.call(["PUBLISH", "t", "x" * size])
-        assert [len(each["text"]) for each in told(ws, 4)] == [1, 900_000, 900_000, 2]
+        assert [len(each["text"]) for each in told(ws, 5)[1:]] == [1, 900_000, 900_000, 2]
 
 
 def test_metrics_and_logs_hold_no_secret_and_no_label_of_a_users(start_node):

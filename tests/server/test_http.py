@@ -74,7 +74,7 @@ def test_streams_are_told_different_delays_before_they_reconnect(web):
 
 def test_a_websocket_that_grants_no_credit_is_told_exactly_what_it_lost(web):
     with websocket(web.http_port, "/subscribe/ticks?credit=2&on_slow=drop&max_lag=10") as ws, Raw(web.port) as raw:
-        assert told(ws, 1)[0]["on_slow"] == "drop"
+        assert ws.opening["on_slow"] == "drop"
         for number in range(100):
             raw.call(f"PUBLISH ticks {number}")
         got = []

@@ -23,18 +23,25 @@ def get(port, path, method="GET", body=None, **headers):
 
 
 def events(response, count):
-    """The next events of an SSE response."""
+    """The next events of an SSE response, as `onmessage` would get them: without those that have a name."""
     found = []
     while len(found) < count:
         line = response.readline()
         assert line, f"the stream ended after {found}"
-        if line.startswith(b"data: "):
+        if line.startswith(b"event: "):
+            while response.readline().strip():
+                pass
+        elif line.startswith(b"data: "):
             found.append(json.loads(line[6:]))
     return found
 
 
+@contextlib.contextmanager
 def websocket(port, path, **options):
-    return connect(f"ws://127.0.0.1:{port}{path}", proxy=None, open_timeout=PATIENCE, **options)
+    """A feed whose first event has been read, and is its `opening`."""
+    with connect(f"ws://127.0.0.1:{port}{path}", proxy=None, open_timeout=PATIENCE, **options) as socket:
+        (socket.opening,) = told(socket, 1)
+        yield socket
 
 
 def told(socket, count):

@@ -48,11 +48,11 @@ class Browser(ABC):
     async def fail(self, error: Error) -> None:
         await self.refuse(status_of(error), error.code.lower(), str(error))
 
-    async def carry(self, relay: Relay, reply: dict[bytes, Any], credit: bool) -> None:
+    async def carry(self, relay: Relay, reply: dict[bytes, Any]) -> None:
         """Until either end has had enough."""
         position = None if reply[b"afresh"] else format_position(reply[b"epoch"], reply[b"after"]).decode()
-        opening = web_events.opening(position, reply[b"on_slow"].decode(), reply[b"max_lag"]) if credit else None
-        tasks = [asyncio.create_task(work) for work in (self._pump(relay, position, opening), self._listen(relay))]
+        opening = web_events.opening(self.style, position, reply[b"on_slow"].decode(), reply[b"max_lag"])
+        tasks = [asyncio.create_task(work) for work in (self._pump(relay, opening), self._listen(relay))]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             with contextlib.suppress(OSError):  # how a server says that the browser has gone
@@ -62,7 +62,7 @@ class Browser(ABC):
                 task.cancel()
 
     @abstractmethod
-    async def _pump(self, relay: Relay, position: str | None, opening: bytes | None) -> None: ...
+    async def _pump(self, relay: Relay, opening: bytes) -> None: ...
 
     @abstractmethod
     async def _listen(self, relay: Relay) -> None: ...
@@ -77,9 +77,9 @@ class Sse(Browser):
         else:
             await super().fail(error)
 
-    async def _pump(self, relay: Relay, position: str | None, opening: bytes | None) -> None:
+    async def _pump(self, relay: Relay, opening: bytes) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": SSE_HEADERS + self._headers})
-        await self._write(web_events.sse_start(position))
+        await self._write(opening)
         while (frames := await relay.take(HEARTBEAT_EVERY)) or not relay.error:
             await self._write(b"".join(frames) or web_events.SSE_HEARTBEAT)
             relay.passed(len(frames))
@@ -97,14 +97,13 @@ class Sse(Browser):
 class WebSocket(Browser):
     style = "json"
 
-    async def carry(self, relay: Relay, reply: dict[bytes, Any], credit: bool) -> None:
+    async def carry(self, relay: Relay, reply: dict[bytes, Any]) -> None:
         if (await self._receive())["type"] == "websocket.connect":
-            await super().carry(relay, reply, credit)
+            await super().carry(relay, reply)
 
-    async def _pump(self, relay: Relay, position: str | None, opening: bytes | None) -> None:
+    async def _pump(self, relay: Relay, opening: bytes) -> None:
         await self._send({"type": "websocket.accept"})
-        if opening:
-            await self._write(opening)
+        await self._write(opening)
         while (frames := await relay.take(HEARTBEAT_EVERY)) or not relay.error:
             for number, frame in enumerate(frames, 1):
                 await self._write(frame)
@@ -116,7 +115,7 @@ class WebSocket(Browser):
                 await self._write(
                     web_events.state_event("json", to_text(state), to_text(reason), events, milliseconds / 1000)
                 )
-            elif opening and not frames:
+            elif relay.has_credit and not frames:
                 await self._write(web_events.PING)
         if not isinstance(relay.error, Closed):
             await self._write(web_events.error_event(relay.error))

@@ -76,21 +76,21 @@ class Feeds:
         relay = keeping = None
         try:
             try:
-                relay, credit = await self._relay(scope, browser, permission)
+                relay = await self._relay(scope, browser, permission)
                 reply = await relay.open()
             except Error as error:
                 await browser.fail(error)
                 return
             keeping = asyncio.create_task(permission.keep(self._recheck, relay.end))
             with self._stopping.ends(relay):
-                await browser.carry(relay, reply, credit)
+                await browser.carry(relay, reply)
         finally:
             if keeping:
                 keeping.cancel()
             if relay:
                 await relay.close()
 
-    async def _relay(self, scope: Scope, browser: Browser, permission: Permission) -> tuple[Relay, bool]:
+    async def _relay(self, scope: Scope, browser: Browser, permission: Permission) -> Relay:
         is_map, name = permission.kind == "map", permission.name
         origin, query = header(scope, b"origin"), web_requests.read_query(scope.get("query_string", b""))
         sent = origin, header(scope, b"host"), header(scope, b"sec-fetch-site")
@@ -110,4 +110,4 @@ class Feeds:
         options = FeedOptions(feed, is_map, label, BROWSER, *limits, asked.since, None, durable)
         session = (await self._fabric).session()
         assert session
-        return Relay(session, options, browser.style, asked.credit), bool(asked.credit)
+        return Relay(session, options, browser.style, asked.credit)

@@ -14,7 +14,8 @@ from seawall.client.session import Session
 from seawall.errors import Closed, Error, Invalid, Unavailable
 from seawall.wire import failures
 from seawall.wire.names import parse_position
-from seawall.wire.web_events import Style
+from seawall.wire.web_events import Style, position_of
+from seawall.wire.web_requests import acked_number
 
 FIRST_WINDOW, MAX_WINDOW = 64, 8192
 PROMPT = 0.05
@@ -32,6 +33,7 @@ class Relay:
         self._id = self._claim = self._passed = self._max_lag = 0
         self._window, self._taken = min(credit or FIRST_WINDOW, MAX_WINDOW), 0 if credit else None
         self._handed_at = 0.0
+        self._last_handed = 0  # the number of the last event given out by `take`; kept only for a durable receiver
         self._acks = Acks(session, options.feed, options.durable) if options.durable else None
 
     async def open(self) -> dict[bytes, Any]:
@@ -42,6 +44,7 @@ class Relay:
         def opened(reply: dict[bytes, Any]) -> None:
             if not self.error:  # it may have been ended while the reply was on its way
                 self._claim, self._max_lag, session.feeds[request.id] = reply[b"claim"], reply[b"max_lag"], self
+                self._last_handed = reply[b"after"]
                 session.dependents.add(self)
                 self._grant()
 
@@ -59,6 +62,8 @@ class Relay:
             finally:
                 timer.cancel()
         frames, self._frames, self._handed_at = self._frames, [], monotonic()
+        if frames and self._acks:
+            self._last_handed = parse_position(position_of(frames[-1]))[1]
         return frames
 
     def passed(self, count: int) -> None:
@@ -69,6 +74,11 @@ class Relay:
         self._passed += count
         self._grant()
 
+    @property
+    def has_credit(self) -> bool:
+        """Whether the browser itself grants credit."""
+        return self._taken is not None
+
     def granted(self, taken: int, window: int) -> None:
         if self._taken is None or taken < self._taken:
             raise Invalid("credit needs ?credit=, and `taken` never falls")
@@ -78,7 +88,7 @@ class Relay:
     def ack(self, position: str) -> None:
         if not self._acks:
             raise Invalid("only a durable receiver has a position to store")
-        parse_position(position.encode(errors="replace"))
+        acked_number(position, self._last_handed)
         self._acks.store_in_turn(self._claim, position)
 
     def end(self, error: Error) -> None:

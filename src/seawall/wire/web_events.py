@@ -49,15 +49,14 @@ def text_frame(payload: bytes) -> bytes:
     return (struct.pack(">HH", 0x817E, size) if size < 65_536 else struct.pack(">HQ", 0x817F, size)) + payload
 
 
-def sse_start(position: str | None, wait: float = 0) -> bytes:
+def _sse_retry(wait_s: float = 0) -> bytes:
     """Each stream has its own delay before it reconnects, so that those dropped together come back apart."""
-    retry = b"retry: %d\n" % (1000 * wait + _jitter.randint(*RETRY_MS))
-    return retry + (b"id: %b\n\n" % position.encode() if position else b"\n")
+    return b"retry: %d\n" % (1000 * wait_s + _jitter.randint(*RETRY_MS))
 
 
 def sse_later(error: Error) -> Response:
     """A refusal that will pass. An EventSource gives up for good on any status but 200."""
-    body = sse_start(None, min(getattr(error, "retry_after", 1), 60)) + framed("sse", error_event(error))
+    body = _sse_retry(min(getattr(error, "retry_after", 1), 60)) + framed("sse", error_event(error))
     return Response(200, [*SSE_HEADERS, (b"content-length", b"%d" % len(body))], body)
 
 
@@ -65,8 +64,19 @@ def error_event(error: Error) -> bytes:
     return _encode({"type": "error", "error": error.code.lower(), "message": _valid(str(error))})
 
 
-def opening(position: str | None, policy: str, max_lag: int) -> bytes:
-    return _encode({"type": "open", "position": position, "on_slow": policy, "max_lag": max_lag})
+def opening(style: Style, position: str | None, policy: str, max_lag: int) -> bytes:
+    """The first event of every feed. Its position lets a browser resume even if no other event ever came.
+
+    In SSE the event has a name, which keeps it from `onmessage`: an EventSource resumes from the id by itself.
+    """
+    event = _encode({"type": "open", "position": position, "on_slow": policy, "max_lag": max_lag})
+    frame = framed(style, event, (position or "").encode())
+    return _sse_retry() + b"event: position\n" + frame if style == "sse" else frame
+
+
+def position_of(event: bytes) -> bytes:
+    """The position of one of a feed's items. It is always the last field, so the value need not be parsed."""
+    return event.rpartition(b'"position":"')[2].partition(b'"')[0]
 
 
 def framed(style: Style, event: bytes, position: bytes = b"") -> bytes:

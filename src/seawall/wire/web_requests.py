@@ -11,7 +11,7 @@ from msgspec import Struct
 from seawall.errors import Denied, Invalid
 from seawall.events import Policy
 from seawall.wire.limits import MAX_LABEL, MAX_WINDOW
-from seawall.wire.names import NO_POSITION, parse_position, shown
+from seawall.wire.names import parse_position, shown
 from seawall.wire.quantities import parse_duration
 
 BROWSER = "browser"
@@ -65,10 +65,18 @@ def feed_query(query: dict[str, str], last_event_id: bytes, websocket: bool) -> 
         on_slow,  # type: ignore[arg-type]
         0 if max_lag is None else _count(max_lag, "max_lag", 10**15),
         0 if max_age is None else duration(max_age, "max_age"),
-        None if since in ("", NO_POSITION) else since,
+        since or None,
         durable or None,
         None if credit is None else _count(credit, "credit", MAX_WINDOW),
     )
+
+
+def acked_number(position: str, last_sent: int) -> int:
+    """The number of the event that a browser acknowledges. One past `last_sent` would skip messages unseen."""
+    number = parse_position(position.encode(errors="replace"))[1]
+    if number > last_sent:
+        raise Invalid("that position has not been sent yet")
+    return number
 
 
 def own_durable(user: str, id: str) -> str:

@@ -22,7 +22,7 @@ from seawall.node.subscription import Caller, Subscription
 from seawall.server.web.connection import WebConnection
 from seawall.server.web.messages import Refused, head
 from seawall.wire import web_events, web_requests
-from seawall.wire.names import format_position, parse_position
+from seawall.wire.names import format_position
 from seawall.wire.web_events import HEARTBEAT_EVERY, Style, WebFraming
 from seawall.wire.web_requests import BROWSER, FeedQuery
 from seawall.wire.web_responses import CLOSE_FOR_GOOD, CLOSE_FOR_NOW, SSE_HEADERS, Response, passes
@@ -76,7 +76,8 @@ class Browser:
         position = None
         if start.afresh is None:
             position = format_position(feed.source.epoch, (start.mark or feed.head).number).decode()
-        link = connection.become_stream(self, self._greeting + self._opening(position, start, asked))
+        opening = web_events.opening(self.style, position, start.terms.policy, start.terms.max_lag)
+        link = connection.become_stream(self, self._greeting + opening)
         self._greeting = b""
         framing = WebFraming(self.style, feed.is_map, feed.source.epoch, tells_state=bool(asked.credit))
         window = Window(min(asked.credit, start.terms.max_lag or asked.credit)) if asked.credit else None
@@ -106,9 +107,6 @@ class Browser:
         if not quietly:
             self._connection.send([web_events.framed(self.style, web_events.error_event(error))])
         self._hang_up(str(error), passes(error))
-
-    def _opening(self, position: str | None, start: Start, asked: FeedQuery) -> bytes:
-        return web_events.sse_start(position)
 
     def _hang_up(self, reason: str, may_return: bool) -> None:
         self._connection.finish(reason)
@@ -177,17 +175,8 @@ class WebSocket(Browser):
         if message.ack is not None:
             if receiver.durable is None:
                 raise Invalid("only a durable receiver has a position to store")
-            self._store(receiver, receiver.durable, parse_position(message.ack.encode(errors="replace"))[1])
-
-    def _store(self, receiver: Subscription, name: bytes, number: int) -> None:
-        if number > receiver.mark.number:
-            raise Invalid("that position has not been sent yet")
-        self._node.durables.save_soon(receiver, name, number)
-
-    def _opening(self, position: str | None, start: Start, asked: FeedQuery) -> bytes:
-        if not asked.credit:
-            return b""
-        return web_events.text_frame(web_events.opening(position, start.terms.policy, start.terms.max_lag))
+            number = web_requests.acked_number(message.ack, receiver.mark.number)
+            self._node.durables.save_soon(receiver, receiver.durable, number)
 
     def _hang_up(self, reason: str, may_return: bool) -> None:
         if self._protocol.state is State.OPEN:
