@@ -38,7 +38,7 @@ class Listeners:
         self._port, self._tls = port, tls
         self._room = room = port.room
         guard = Guard(port.access, settings.allowed_origins)
-        self.site = Site(port, guard, partial(self._report, "http"), self._has_room_for_request)
+        self.site = Site(port, guard, partial(self._report, "http"), self._has_room_for_request, settings.http_idle)
         self._web = self.site.connections
         port.node.overview.connections = lambda: {"resp": len(port.connections), "http": len(self._web)}
         self._checks_arriving: set[object] = set()

@@ -32,6 +32,9 @@ class Settings:
     http_port: int | None = _setting(
         None, parsers.whole(0, 65535), "PORT", "The port for HTTP; by default the next after that."
     )
+    http_idle: float = _setting(
+        120, parsers.duration, "TIME", "How long an idle HTTP connection is kept. Make it longer than a balancer's."
+    )
     agent_port: int | None = _setting(None, parsers.whole(1, 65535), "PORT", "A port for HAProxy's agent check.")
     data: Path = _setting(Path("seawall-data"), parsers.path, "DIR", "The data folder.")
     engine: str | None = _setting(

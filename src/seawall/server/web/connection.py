@@ -18,7 +18,7 @@ from seawall.wire.web_responses import Response
 if TYPE_CHECKING:
     from seawall.server.web.site import Site
 
-IDLE_SECONDS, STUCK_SECONDS = 30, 30
+STUCK_SECONDS = 30
 
 
 class Stream(Protocol):
@@ -122,7 +122,7 @@ class WebConnection(asyncio.Protocol):
         self._hold(0)
         assert self._reader
         self._reader.next_request()
-        self.arm(IDLE_SECONDS, self._transport.close)
+        self.arm(self._site.idle_s, self._transport.close)
 
     def become_stream(self, stream: Stream, first: bytes) -> Link:
         self._stop_reading()

@@ -72,8 +72,12 @@ ROUTES: dict[bytes, dict[bytes, Route]] = {
 
 
 class Site:
-    def __init__(self, port: Port, guard: Guard, report: Callable[[], Report], has_room: Callable[[], bool]) -> None:
+    def __init__(
+        self, port: Port, guard: Guard, report: Callable[[], Report], has_room: Callable[[], bool], idle_s: float
+    ) -> None:
         self.port = port
+        self.idle_s = idle_s
+        """How long a connection is kept between requests."""
         self.connections: set[WebConnection] = set()
         self.streams = 0
         self._guard, self._report, self._has_room = guard, report, has_room
