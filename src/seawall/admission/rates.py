@@ -4,6 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
+from seawall.admission.buckets import ROUNDING_S
 from seawall.errors import Invalid
 from seawall.wire.names import shown
 
@@ -82,5 +83,5 @@ def checked_burst(rate: Rate, burst: int | None) -> int:
 def verdict(allowed: bool, debt: float, rate: Rate, burst: int, cost: int, local: bool = False) -> Verdict:
     """From the caller's debt after the call was charged, or refused."""
     room = burst * rate.interval - debt
-    remaining = max(0, math.floor(room / rate.interval + 1e-3))
+    remaining = max(0, math.floor((room + ROUNDING_S) / rate.interval))
     return Verdict(allowed, remaining, 0.0 if allowed else max(0.0, cost * rate.interval - room), debt, local)

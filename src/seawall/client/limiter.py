@@ -64,7 +64,7 @@ class Ledger:
             return False, debt
         if self._resting_until:
             self._resting_until = asked_at + REST  # one call finds out whether it is back
-        arguments = self._name, caller, int(charge * 1e6), round(ceiling * 1e6)
+        arguments = self._name, caller, _microseconds(charge), _microseconds(ceiling)
         try:
             allowed, owed = await session.call(b"SW.TAKE", arguments, False, PATIENCE)
         except Error as error:
@@ -113,6 +113,11 @@ class Limiter:
         self._session.check_usable()
         if type(cost) is not int or not 1 <= cost <= self._ledger.burst:
             raise Invalid(f"cost must be a whole number from 1 to the burst, {self._ledger.burst}, not {cost!r}")
+
+
+def _microseconds(duration_s: float) -> bytes:
+    """Keeps the fraction: at 600,000 calls a second, each is charged 1.67."""
+    return b"%.15g" % (duration_s * 1e6)
 
 
 def _caller(key: Key) -> bytes:

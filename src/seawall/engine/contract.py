@@ -350,13 +350,14 @@ class DropCursor(Op):
 class Take(Op):
     """Adds `charge` to a caller's debt under a limiter, unless that passes `ceiling`. Whether it did, and the debt.
 
-    All are microseconds, which time pays off. Debts are held in bounded memory, and a restart may forgive them.
+    All are microseconds, which time pays off. Fractions of a microsecond count, though the debt that is returned is
+    rounded down. Debts are held in bounded memory, and a restart may forgive them.
     """
 
     limiter: bytes
     caller: bytes
-    charge: int
-    ceiling: int
+    charge: float
+    ceiling: float
 
 
 Done = Callable[[list[Any]], None]

@@ -12,8 +12,10 @@ TIDY_EVERY = 10.0
 
 
 class Limiters:
+    """One table of callers for each limiter's name."""
+
     def __init__(self, clock: Clock) -> None:
-        self._now = clock.now
+        self._clock, self._started_us = clock, clock.now()
         self._by_name: dict[bytes, Buckets] = {}
         self._size = 0
         self._tidied_at = 0.0
@@ -26,12 +28,16 @@ class Limiters:
             self._size += buckets.size
         before = buckets.size
         buckets.max_slots = MAX_SLOTS if self._size + before <= MAX_BYTES else 0
-        allowed, debt = buckets.take(op.caller, op.charge / 1e6, op.ceiling / 1e6, self._now() / 1e6)
+        allowed, debt = buckets.take(op.caller, op.charge / 1e6, op.ceiling / 1e6, self._now_s())
         self._size += buckets.size - before
-        return allowed, round(debt * 1e6)
+        return allowed, int(debt * 1e6 + 1e-3)
 
     def tidy(self) -> None:
-        if (now := self._now() / 1e6) - self._tidied_at >= TIDY_EVERY:
+        if (now := self._now_s()) - self._tidied_at >= TIDY_EVERY:
             self._tidied_at = now
             self._by_name = {name: buckets for name, buckets in self._by_name.items() if buckets.clear_at > now}
             self._size = sum(buckets.size for buckets in self._by_name.values())
+
+    def _now_s(self) -> float:
+        """Counts from the start, because seconds since 1970 in a double are only good to a quarter of a microsecond."""
+        return (self._clock.now() - self._started_us) / 1e6

@@ -141,7 +141,7 @@ class MapPlans:
 
     def _take(self, job: Job, op: ops.Take, once: ops.Once | None) -> Plan:
         partition = self._home(op.limiter + op.caller)
-        job.write(partition, b"take", (op.limiter, op.caller, op.charge, op.ceiling), len(op.caller), once)
+        job.write(partition, b"take", (op.limiter, op.caller, repr(op.charge), repr(op.ceiling)), len(op.caller), once)
         return lambda replies: (bool(replies[0][0]), replies[0][1])
 
     def _home(self, key: bytes) -> Partition:

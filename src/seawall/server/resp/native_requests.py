@@ -174,11 +174,17 @@ def _ack(scope: Scope, arguments: list[bytes]) -> Request:
     return ops.SaveCursor(topic, scope.rights.durable(name), number(claim), parse_position(position)[1]), resp.integer
 
 
+def _microseconds(argument: bytes) -> float:
+    if len(argument) > 32 or not argument.replace(b".", b"", 1).isdigit() or not 1 <= float(argument) <= MAX_DEBT:
+        raise Invalid(f"{shown(argument)} is not a decimal number from 1 to {MAX_DEBT}")
+    return float(argument)
+
+
 def take(arguments: list[bytes]) -> Request:
     limiter, caller, charge, ceiling = exactly(4, arguments)
     if not 0 < len(limiter) <= MAX_LIMITER_NAME or len(caller) > MAX_CALLER:
         raise Invalid(f"a limiter's name has 1 to {MAX_LIMITER_NAME} bytes, and a caller's up to {MAX_CALLER}")
-    op = ops.Take(limiter, caller, number(charge, 1, MAX_DEBT), number(ceiling, 1, MAX_DEBT))
+    op = ops.Take(limiter, caller, _microseconds(charge), _microseconds(ceiling))
     return op, lambda result: b"*2\r\n:%d\r\n:%d\r\n" % result
 
 
