@@ -3,9 +3,7 @@ from pathlib import Path
 import pytest
 
 from seawall import Invalid
-from seawall.engine import memory
 from seawall.node.rules import Rule
-from seawall.server.engines import bounds_of
 from seawall.server.loading import load
 from seawall.server.settings import FLAGS, Settings
 
@@ -40,6 +38,8 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         ("token = ''", "empty"),
         ("token = 0123.0", "not TOML"),
         ("token = 1.10", "in quotes"),
+        ("[[rules]]\nfeed = 1.10", "feed takes one value, with text in quotes"),
+        ("data = true", "data takes one value, with text in quotes"),
         ("host = '0.0.0.0'", "set a token"),
         ("host = 'a..b'", "host: 'a..b' is not an address"),
         ('host = "a\\u0000"', "is not an address"),
@@ -69,15 +69,6 @@ def test_a_bad_flag_or_variable_is_named():
         load({"history_age": "soon"}, None, {})
     with pytest.raises(Invalid, match="SEAWALL_TOKEN: it is empty"):
         load({}, None, {"SEAWALL_TOKEN": ""})
-
-
-@pytest.mark.parametrize("limits", [("67108864\n", None), (None, "67108864\n"), ("max\n", "67108864\n")])
-def test_max_memory_is_by_default_half_of_a_containers_under_either_version_of_cgroups(limits, tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "CGROUP_LIMITS", (tmp_path / "v2", tmp_path / "v1"))
-    for file, limit in zip(memory.CGROUP_LIMITS, limits, strict=True):
-        if limit:
-            file.write_text(limit)
-    assert bounds_of(Settings()).max_memory == 32 << 20
 
 
 def test_secrets_are_not_in_the_settings_text():

@@ -11,6 +11,7 @@ from typing import Any
 
 import typer
 
+from seawall.cli import environment
 from seawall.cli.descriptors import fill_standard_descriptors
 from seawall.cli.terminal import printable, say
 from seawall.errors import Error
@@ -31,6 +32,7 @@ COMMANDS = (
 )
 """Each is the name of a module here, and of a function or a group in it."""
 
+_CLIENT_COMMANDS = set(COMMANDS) - {"demo", "serve", "jitter", "cluster"}
 _CONTEXT_SETTINGS = {"jitter": {"allow_interspersed_args": False}}
 
 # Click's, or that of the copy inside newer Typers, which do not export it.
@@ -65,6 +67,10 @@ def main() -> None:
     arguments = sys.argv[1:] or ["--help"]
     gc.disable()  # until the subcommand runs
     try:
+        if arguments[0] == "cluster":
+            environment.clean_for_cluster()
+        elif arguments[0] in _CLIENT_COMMANDS:
+            environment.check_for_client()
         sys.exit(app_for(arguments[0])(arguments, prog_name="seawall", standalone_mode=False))
     except _UsageError as error:
         path = error.ctx.command_path if error.ctx else "seawall"

@@ -18,8 +18,11 @@ log = logging.getLogger("seawall")
 
 def serve(config: Path | None = None, **flags: str | None) -> None:
     """Run a node. Each option is also a SEAWALL_* variable and a key of the settings file."""
-    chosen = loading.load(flags, config)
+    warnings: list[str] = []
+    chosen = loading.load(flags, config, warn=warnings.append)
     logs.start(chosen.log_level, chosen.log_format)
+    for warning in warnings:
+        log.warning("%s", warning)
     if not chosen.tls_cert and not settings.is_loopback(chosen.host):
         log.warning("with no tls_cert, tokens and data cross the network in the clear")
 
@@ -48,7 +51,7 @@ def _parameter(name: str, annotation: object) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-_CONFIG = Annotated[Path | None, typer.Option(envvar="SEAWALL_CONFIG", metavar="FILE", help="A TOML settings file.")]
+_CONFIG = Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML settings file; by default SEAWALL_CONFIG.")]
 _PARAMETERS = [_parameter("config", _CONFIG), *map(_option, settings.FLAGS.values())]
 serve.__signature__ = inspect.Signature(_PARAMETERS)  # type: ignore[attr-defined]
 serve.__annotations__ = {parameter.name: parameter.annotation for parameter in _PARAMETERS}

@@ -1,11 +1,12 @@
 """Where a client connects: `seawall://[:TOKEN@]HOST[:PORT][,HOST[:PORT]...][/DATABASE]`, `seawalls://` or `memory://`."""
 
-import os
+import logging
 import ssl
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from seawall.errors import Invalid
+from seawall.wire import variables
 from seawall.wire.limits import DATABASES
 
 DEFAULT_PORT = 7379
@@ -30,7 +31,7 @@ class Address:
 
 def parse(url: str | None, token: str | None, tls: ssl.SSLContext | None) -> Address:
     """No error quotes the URL, which may hold a token."""
-    url = (os.environ.get("SEAWALL_URL") or DEFAULT_URL if url is None else url).strip()
+    url = (_from_variable("SEAWALL_URL") or DEFAULT_URL if url is None else url).strip()
     if url == "memory://":
         return Address(())
     scheme, _, rest = url.partition("://")
@@ -49,8 +50,15 @@ def parse(url: str | None, token: str | None, tls: ssl.SSLContext | None) -> Add
             tls = ssl.create_default_context(cafile=options.get("ca"))
         except OSError as error:
             raise Invalid(f"cannot load the certificates in {options.get('ca')}: {error}") from None
-    token = token or unquote(login.split(":", 1)[-1]) or os.environ.get("SEAWALL_TOKEN")
+    token = (token or unquote(login.split(":", 1)[-1])).strip() or _from_variable("SEAWALL_TOKEN")
     return Address(tuple(map(_node, hosts.split(","))), int(db or 0), token, tls)
+
+
+def _from_variable(name: str) -> str | None:
+    if (value := variables.read_secret(name)) is None:
+        for misspelt, meant in variables.near_misses([name, name + variables.FILE_SUFFIX]).items():
+            logging.getLogger("seawall.client").warning("%s", variables.ignored(misspelt, meant))
+    return value
 
 
 def _node(text: str) -> tuple[str, int]:

@@ -3,7 +3,7 @@
 import difflib
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
@@ -14,6 +14,7 @@ from seawall.server import parsers
 from seawall.server.access import Right, Token
 from seawall.server.parsers import Parser
 from seawall.server.settings import FLAGS, Settings
+from seawall.wire import variables
 from seawall.wire.names import shown
 
 _PARSERS: dict[str, Parser] = {name: setting.metadata["parse"] for name, setting in FLAGS.items()}
@@ -32,25 +33,71 @@ _RULE_PARSERS: dict[str, Parser] = {
 } | {name: parse for name, parse in _PARSERS.items() if name.startswith("slow_")}
 _TOKEN_PARSERS: dict[str, Parser] = {
     "name": parsers.name,
-    "secret": parsers.filled,
-    "secret_from": parsers.from_variable,
+    "secret": parsers.secret,
 }
 _TOKEN_PARSERS |= dict.fromkeys(get_args(Right), lambda text: (parsers.pattern(text),))
 _LISTS = ("allowed_origins", *get_args(Right))
+_TEXT_PARSERS = (parsers.pattern, parsers.path, parsers.name, parsers.host)
+
+_VARIABLES = {name: variables.PREFIX + name.upper() for name in FLAGS}
+_SECRET_VARIABLES = [_VARIABLES[name] for name, setting in FLAGS.items() if not setting.repr]
+_OTHER_COMMANDS_SECRETS = ("SEAWALL_URL", "SEAWALL_CLUSTER_PASSWORD")
+_CONFIG_VARIABLE = "SEAWALL_CONFIG"
+_VITAL = {
+    "token": "the node would let every caller in",
+    "tls_cert": "the node would run without TLS",
+    "engine": "the node would keep data of its own, apart from any fabric on Valkey",
+    "data": "the node would keep its data in ./seawall-data",
+}
+"""The settings that must never fall back to their defaults by accident, and what would happen if they did."""
 
 
-def load(flags: Mapping[str, str | None], config: Path | None, environment: Mapping[str, str] = os.environ) -> Settings:
-    values = _read_file(config) if config else {}
-    for name, parse in _PARSERS.items():
-        variable = f"SEAWALL_{name.upper()}"
+def load(
+    flags: Mapping[str, str | None],
+    config: Path | None,
+    environment: Mapping[str, str] = os.environ,
+    warn: Callable[[str], None] = lambda text: None,
+) -> Settings:
+    """`config` is the settings file, by default `SEAWALL_CONFIG`. `warn` is told of each variable that is ignored."""
+    if config is None and (named := variables.read(_CONFIG_VARIABLE, environment)):
+        config = _parsed(parsers.path, named, _CONFIG_VARIABLE)
+    values, secret_variables = _read_file(config, environment) if config else ({}, [])
+    for name, variable in _VARIABLES.items():
+        read = variables.read_secret if variable in _SECRET_VARIABLES else variables.read
         if (text := flags.get(name)) is not None:
-            values[name] = _parsed(parse, text, f"--{name.replace('_', '-')}")
-        elif variable in environment:
-            values[name] = _parsed(parse, environment[variable], variable)
+            values[name] = _parsed(_PARSERS[name], text, f"--{name.replace('_', '-')}")
+        elif text := read(variable, environment):
+            values[name] = _parsed(_PARSERS[name], text, variable)
+    _check_variables(values, secret_variables, environment, warn)
     settings = Settings(**values)
     if not (settings.token or settings.tokens):
         _check_no_rule_needs_a_token(settings, config)
     return settings
+
+
+def _check_variables(
+    values: dict[str, Any], secret_variables: list[str], environment: Mapping[str, str], warn: Callable[[str], None]
+) -> None:
+    """Names the variables that have no effect. One that was meant for a setting in `_VITAL` stops the node."""
+    secrets = [*_SECRET_VARIABLES, *_OTHER_COMMANDS_SECRETS, *secret_variables]
+    known = {*_VARIABLES.values(), _CONFIG_VARIABLE, "SEAWALL_TOPOLOGY", *secrets}
+    known |= {name + variables.FILE_SUFFIX for name in secrets}
+    near = variables.near_misses(known, environment)
+    given = (
+        values.keys() | ({"token"} if values.get("tokens") else set()) | ({"data"} if values.get("engine") else set())
+    )
+    for setting, otherwise in _VITAL.items():
+        if setting in given:
+            continue
+        spellings = _VARIABLES[setting], _VARIABLES[setting] + variables.FILE_SUFFIX
+        for name in sorted(environment):
+            if near.get(name) in spellings:
+                raise Invalid(f"{variables.ignored(name, near[name])} Rename or unset it; as it is, {otherwise}")
+            if name in spellings and name in known:
+                raise Invalid(f"{name}: it is empty, so {otherwise}: give it a value, or unset it")
+    for name in sorted(environment.keys() - known):
+        if name in near or (name.startswith(variables.PREFIX) and variables.read(name, environment)):
+            warn(variables.ignored(name, near.get(name)))
 
 
 def _check_no_rule_needs_a_token(settings: Settings, config: Path | None) -> None:
@@ -63,7 +110,8 @@ def _check_no_rule_needs_a_token(settings: Settings, config: Path | None) -> Non
             )
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def _read_file(path: Path, environment: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
+    """The file's settings, and the names of the variables that its tokens take their secrets from."""
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -77,12 +125,18 @@ def _read_file(path: Path) -> dict[str, Any]:
     values = _read_table(table, _PARSERS, str(path))
     values = {name: path.parent / value if isinstance(value, Path) else value for name, value in values.items()}
     rules = [Rule(**_read_table(rule, _RULE_PARSERS, f"{path}, rule {n}")) for n, rule in enumerate(rules, 1)]
-    tokens = [_token(token, f"{path}, token {n}") for n, token in enumerate(tokens, 1)]
-    return values | {"rules": tuple(rules), "tokens": tuple(tokens)}
+    secret_variables = [str(token["secret_from"]) for token in tokens if "secret_from" in token]
+    tokens = [_token(token, f"{path}, token {n}", environment) for n, token in enumerate(tokens, 1)]
+    return values | {"rules": tuple(rules), "tokens": tuple(tokens)}, secret_variables
 
 
-def _token(table: dict[str, Any], where: str) -> Token:
-    values = _read_table(table, _TOKEN_PARSERS, where)
+def _token(table: dict[str, Any], where: str, environment: Mapping[str, str]) -> Token:
+    def from_variable(name: str) -> str:
+        if secret := variables.read_secret(name, environment):
+            return secret
+        raise Invalid(f"the variable {shown(name)} is not set")
+
+    values = _read_table(table, _TOKEN_PARSERS | {"secret_from": from_variable}, where)
     secrets = [values.pop(key) for key in ("secret", "secret_from") if key in values]
     if "name" not in values or len(secrets) != 1:
         raise Invalid(f"{where}: it needs a name, and either a secret or secret_from, the name of a variable")
@@ -104,8 +158,10 @@ def _read_table(table: dict[str, Any], known: dict[str, Parser], where: str) -> 
         if name in _LISTS and isinstance(value, list) and all(isinstance(item, str) for item in value):
             values[name] = tuple(each for item in value for each in _parsed(known[name], item, f"{where}: {name}"))
             continue
-        if not isinstance(value, str | int | float) or (
-            name in ("token", "secret", *_LISTS) and not isinstance(value, str)
+        if (
+            not isinstance(value, str | int | float)
+            or (name in ("token", "secret", *_LISTS) and not isinstance(value, str))
+            or (known[name] in _TEXT_PARSERS and isinstance(value, float | bool))  # 1.10 would become "1.1"
         ):
             raise Invalid(f"{where}: {name} takes one value, with text in quotes")
         values[name] = _parsed(known[name], str(value), f"{where}: {name}")

@@ -2,7 +2,6 @@
 
 import contextlib
 import ipaddress
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -55,6 +54,11 @@ def filled(text: str) -> str:
     return text
 
 
+def secret(text: str) -> str:
+    """White space at its ends is dropped, as clients drop it, and as HTTP drops it from a header."""
+    return filled(text).strip()
+
+
 def path(text: str) -> Path:
     if "\0" in text:
         raise Invalid("a path cannot hold a NUL character")
@@ -98,12 +102,6 @@ def name(text: str) -> str:
     if not re.fullmatch(r"[\w.-]{1,64}", text, re.ASCII):
         raise Invalid(f"{shown(text)} is not up to 64 letters, digits, and any of _.-")
     return text
-
-
-def from_variable(name: str) -> str:
-    if not os.environ.get(name, "").strip():
-        raise Invalid(f"the variable {shown(name)} is not set")
-    return os.environ[name]
 
 
 def groups(text: str) -> ipaddress.IPv4Network:

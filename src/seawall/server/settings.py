@@ -54,7 +54,7 @@ class Settings:
         1, parsers.whole(1, 256), "N", "Processes behind the one port. More than one needs --engine."
     )
     token: str | None = _setting(
-        None, parsers.filled, "TEXT", "A secret that gives every right. With it, callers need one.", secret=True
+        None, parsers.secret, "TEXT", "A secret that gives every right. With it, callers need one.", secret=True
     )
     allowed_origins: tuple[str, ...] = _setting(
         (),

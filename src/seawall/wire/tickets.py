@@ -67,7 +67,7 @@ def ticket(
     """For a browser. It needs no node. Names are exact, so a user's text is safe in one, unless `patterns` is set."""
     import jwt
 
-    if not isinstance(token, str) or len(secret := token.encode(errors="surrogateescape")) < LEAST_SECRET:
+    if not isinstance(token, str) or len(secret := token.strip().encode(errors="surrogateescape")) < LEAST_SECRET:
         raise Invalid(f"a token that signs tickets needs {LEAST_SECRET} characters, as secrets.token_urlsafe() gives")
     if (length := seconds(ttl, "ttl")) > LONGEST:
         raise Invalid("a ticket may last a day at most")

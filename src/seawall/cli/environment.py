@@ -1,0 +1,35 @@
+"""Prepares the environment for a command that reaches a node or a cluster, and names variables that are misspelt."""
+
+import logging
+import os
+
+from seawall.cli.terminal import say
+from seawall.wire import variables
+
+_CLIENT_SECRETS = ("SEAWALL_URL", "SEAWALL_TOKEN")
+_CLUSTER_SECRETS = ("SEAWALL_ENGINE", "SEAWALL_CLUSTER_PASSWORD")
+_TOPOLOGY = "SEAWALL_TOPOLOGY"
+
+
+def check_for_client() -> None:
+    _name_near_misses(_CLIENT_SECRETS)
+    logging.getLogger("seawall.client").addHandler(logging.NullHandler())  # or the client would name them again
+
+
+def clean_for_cluster() -> None:
+    """Typer reads these variables itself, so each is replaced by its clean value, or removed if it has none."""
+    _name_near_misses(_CLUSTER_SECRETS, _TOPOLOGY)
+    values = {name: variables.read_secret(name) for name in _CLUSTER_SECRETS} | {_TOPOLOGY: variables.read(_TOPOLOGY)}
+    for name, value in values.items():
+        os.environ.pop(name + variables.FILE_SUFFIX, None)
+        if value:
+            os.environ[name] = value
+        else:
+            os.environ.pop(name, None)
+
+
+def _name_near_misses(secrets: tuple[str, ...], *others: str) -> None:
+    known = [*secrets, *(name + variables.FILE_SUFFIX for name in secrets), *others]
+    for name, meant in variables.near_misses(known).items():
+        if not variables.is_set(meant):
+            say(f"seawall: {variables.ignored(name, meant)}")
