@@ -2,7 +2,6 @@ import pytest
 
 from seawall.cluster.placement.model import SLOTS
 from seawall.engine.valkey.address import parse
-from seawall.engine.valkey.connection import fields
 from seawall.errors import Unavailable
 from tests.support.cluster import ValkeyCluster
 
@@ -38,7 +37,7 @@ def test_a_replica_connects_from_its_own_address(cluster):
 
 def test_servers_log_every_write_and_evict_nothing(cluster):
     for server in cluster.servers:
-        info = fields(server.call("INFO"))
+        info = server.info()
         assert (info["aof_enabled"], info["maxmemory_policy"]) == ("1", "noeviction")
         assert int(info["maxmemory"]) * len(cluster.servers) <= int(info["total_system_memory"]) / 2
 

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from seawall.cluster import forming, health, layout, program
 from seawall.cluster.config import BUS_OFFSET, Config, memory_share
+from seawall.cluster.folder import Folder
 from seawall.cluster.server import Server
 from seawall.engine.valkey.address import Endpoint
 from seawall.errors import Invalid, Unavailable
@@ -130,7 +131,7 @@ class ValkeyCluster:
         )
 
         def new_server(endpoint: Endpoint):
-            return Server(endpoint, folder / str(endpoint.port), chosen, (prefixes or {}).get(endpoint.host, ()))
+            return Server(endpoint, Folder(folder).of(endpoint), chosen, (prefixes or {}).get(endpoint.host, ()))
 
         async def form():
             for server in self.servers:

@@ -108,11 +108,16 @@ class NodeProcess:
 
 
 class ValkeyProcess:
-    """A standalone Valkey, or Redis on a machine that has none. It keeps its port and folder across restarts."""
+    """A standalone Valkey, or Redis on a machine that has none. It keeps its port and folder across restarts.
 
-    def __init__(self, folder: Path, *flags):
+    Only its test restarts it. So if `supervised`, it is started from a file like those of `seawall cluster up`, and a
+    node does not ask for `appendfsync always`.
+    """
+
+    def __init__(self, folder: Path, *flags, supervised=True):
         folder.mkdir(parents=True, exist_ok=True)
         self.port, self.folder, self.flags = free_port(), folder, [str(flag) for flag in flags]
+        self.supervised = supervised
         self.start()
 
     def __enter__(self):
@@ -126,7 +131,12 @@ class ValkeyProcess:
         return f"valkey://127.0.0.1:{self.port}"
 
     def start(self):
-        command = [program("valkey-server", "redis-server"), "--bind", "127.0.0.1", "--port", str(self.port)]
+        settings = self.folder / "valkey.conf"
+        if self.supervised:
+            settings = self.folder / "servers" / f"127.0.0.1-{self.port}" / "server.conf"
+        settings.parent.mkdir(parents=True, exist_ok=True)
+        settings.touch()
+        command = [program("valkey-server", "redis-server"), settings, "--bind", "127.0.0.1", "--port", str(self.port)]
         command += ["--save", "", "--repl-diskless-sync-delay", "0", "--dir", self.folder, *self.flags]
         self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         try:
@@ -139,10 +149,11 @@ class ValkeyProcess:
         with redis.Redis("127.0.0.1", self.port, protocol=2) as client:
             return client.execute_command(*command)
 
-    def replica(self):
+    def replica(self, *flags):
         """Starts one, and waits until it takes writes."""
         count = self.call("INFO")["connected_slaves"] + 1
-        replica = ValkeyProcess(self.folder / f"replica{count}", "--replicaof", "127.0.0.1", self.port)
+        flags = "--replicaof", "127.0.0.1", self.port, *flags
+        replica = ValkeyProcess(self.folder / f"replica{count}", *flags, supervised=self.supervised)
         with redis.Redis("127.0.0.1", self.port, single_connection_client=True) as client:
             wait_until(lambda: client.set("probe", 1) and client.delete("probe") and client.wait(count, 50) >= count)
         return replica

@@ -8,7 +8,7 @@ from seawall.cluster.members import View
 from seawall.cluster.patience import PATIENCE
 from seawall.cluster.remote import Remote
 from seawall.cluster.server import Server
-from seawall.engine.valkey.connection import fields
+from seawall.engine.valkey.info import Info
 from seawall.errors import Unavailable
 
 _ASK_EVERY = 0.05
@@ -42,7 +42,7 @@ async def silent(servers: Sequence[Remote]) -> None:
 
 async def down(servers: Sequence[Remote]) -> str | None:
     for server in servers:
-        if fields(await server.call("CLUSTER", "INFO"))["cluster_state"] != "ok":
+        if Info(await server.call("CLUSTER", "INFO"), server)["cluster_state"] != "ok":
             return f"{server} says that the cluster is down"
     return None
 

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from seawall.cluster.members import Member, View, parse, parse_all
 from seawall.engine.valkey.address import Address, Endpoint
-from seawall.engine.valkey.connection import CONNECT_SECONDS, Argument, Connection, connect, fields
+from seawall.engine.valkey.connection import CONNECT_SECONDS, Argument, Connection, connect
+from seawall.engine.valkey.info import Info
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -19,7 +20,7 @@ class Remote:
     def __init__(self, endpoint: Endpoint, address: Address, hostname: str = "") -> None:
         """`address` says how to log in. Under TLS, a `hostname` is what the certificate will name."""
         self.endpoint, self.address = endpoint, address
-        self._dialled = Endpoint(hostname, endpoint.port) if hostname and address.tls else endpoint
+        self._dialled = address.dialled(endpoint, hostname)
 
     def __str__(self) -> str:
         return str(self.endpoint)
@@ -37,8 +38,9 @@ class Remote:
         async with self.connected() as connection:
             return await connection.call(*command, timeout=timeout)
 
-    async def info(self, section: str) -> dict[str, str]:
-        return fields(await self.call("INFO", section))
+    async def info(self, section: str) -> Info:
+        async with self.connected() as connection:
+            return await connection.info(section)
 
     async def view(self) -> View:
         return parse(await self.call("CLUSTER", "NODES"))

@@ -42,16 +42,6 @@ async def test_changes_that_are_made_at_once_all_hold(standalone_url, open_valke
     assert await membership.amend(where, {}) == charter.Charter(**changes)
 
 
-async def test_a_node_warns_of_a_primary_that_would_restart_empty(valkey, open_valkey, caplog):
-    with valkey.replica():
-        await (await open_valkey(valkey.url)).close()
-        assert f"appendonly is off on Valkey at 127.0.0.1:{valkey.port}" in caplog.text
-        caplog.clear()
-        valkey.call("CONFIG", "SET", "appendonly", "yes")
-        await (await open_valkey(valkey.url)).close()
-        assert "appendonly" not in caplog.text
-
-
 @pytest.mark.parametrize(
     ("name", "text"),
     [("spool_age", text) for text in ("0.001s", "90s", "90m", "3650d")]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from seawall.base.tls import client_context
 from seawall.errors import Invalid
 
 DEFAULT_PORT = 6379
@@ -31,6 +32,14 @@ class Address:
     db: int = 0
     prefix: str = "seawall"
     """What all of the fabric's keys and channels start with."""
+    restarts_held: bool = False
+    """The operator's word that a failed primary is kept down until a replica has replaced it."""
+    always_syncs: bool = False
+    """The operator's word that every server has `appendfsync always`, for a user who may not read that."""
+
+    def dialled(self, endpoint: Endpoint, hostname: str) -> Endpoint:
+        """Where to connect to a server of a cluster. Under TLS, its certificate has the hostname it announces."""
+        return Endpoint(hostname, endpoint.port) if hostname and self.tls else endpoint
 
     def __str__(self) -> str:
         return ",".join(map(str, self.seeds))
@@ -50,8 +59,9 @@ def parse(url: str) -> Address:
     prefix = options.pop("prefix", Address.prefix)
     if not re.fullmatch(r"[\w.:-]{1,64}", prefix, re.ASCII):
         raise Invalid("the URL's prefix may have up to 64 letters, digits, and any of _.:-")
+    restarts_held, always_syncs = _flag(options, "restarts", "held"), _flag(options, "appendfsync", "always")
     if options.keys() - ({"ca", "cert", "key"} if _USES_TLS[scheme] else set()):
-        raise Invalid("the URL's options are prefix and, after valkeys://, ca, cert and key")
+        raise Invalid("the URL's options are prefix, restarts, appendfsync and, after valkeys://, ca, cert and key")
     user, _, password = login.partition(":") if ":" in login else ("", "", login)
     return Address(
         seeds=tuple(map(parse_endpoint, hosts.split(","))),
@@ -60,6 +70,8 @@ def parse(url: str) -> Address:
         tls=_tls_context(options) if _USES_TLS[scheme] else None,
         db=int(db or 0),
         prefix=prefix,
+        restarts_held=restarts_held,
+        always_syncs=always_syncs,
     )
 
 
@@ -73,9 +85,16 @@ def parse_endpoint(text: str, default_port: int = DEFAULT_PORT) -> Endpoint:
     raise Invalid(f"a host or port is missing or bad: {_FORM}")
 
 
+def _flag(options: dict[str, str], name: str, only_value: str) -> bool:
+    """Takes an option that has just one value out of `options`, and returns whether it was there."""
+    if (value := options.pop(name, None)) not in (None, only_value):
+        raise Invalid(f"the URL's option {name} has only one value: write {name}={only_value}, or leave it out")
+    return value is not None
+
+
 def _tls_context(files: dict[str, str]) -> ssl.SSLContext:
     try:
-        context = ssl.create_default_context(cafile=files.get("ca"))
+        context = client_context(files.get("ca"))
         if "cert" in files:
             context.load_cert_chain(files["cert"], files.get("key"), password="")
     except OSError as error:

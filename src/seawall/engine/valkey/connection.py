@@ -4,7 +4,9 @@ So a `WAIT` is known to have followed its writes on the same socket, which is al
 """
 
 import asyncio
+import ipaddress
 import os
+import ssl
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
@@ -13,9 +15,12 @@ from typing import Any, cast
 import hiredis
 
 from seawall.engine.valkey.address import Address, Endpoint
-from seawall.errors import Denied, Unavailable
+from seawall.engine.valkey.info import Info
+from seawall.errors import Denied, Invalid, Unavailable
 
 CONNECT_SECONDS = 2.0
+
+_NAME_MISMATCHES = 62, 64  # OpenSSL's X509_V_ERR_HOSTNAME_MISMATCH and X509_V_ERR_IP_ADDRESS_MISMATCH
 
 Argument = bytes | str | int | float
 Replies = Callable[[list[Any] | None], None]
@@ -27,14 +32,23 @@ pack: Callable[[Any], bytes] = hiredis.pack_command
 class Refused(Unavailable):
     """Valkey answered a command with an error."""
 
+    def __init__(self, endpoint: Endpoint, reply: str) -> None:
+        super().__init__(f"Valkey at {endpoint} says: {reply}")
+        self.reply_code = reply.partition(" ")[0]
+        """The error's first word, such as NOPERM."""
+
 
 class NobodyThere(Unavailable):
     """The host is up, and nothing listens on the port."""
 
 
 class Connection(asyncio.Protocol):
+    """Sends pipelined commands, and hands each batch its replies in order."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
+        self.clustered = False
+        """Whether the server said, at login, that it is in cluster mode."""
         self.cause = ""
         """Why it ended."""
         self.on_unasked: Callable[[Any], None] | None = None
@@ -73,11 +87,18 @@ class Connection(asyncio.Protocol):
         if replies is None:
             raise Unavailable(self.cause)
         if isinstance(replies[0], hiredis.ReplyError):
-            raise Refused(f"Valkey at {self.endpoint} says: {replies[0]}")
+            raise Refused(self.endpoint, str(replies[0]))
         return replies[0]
 
-    async def info(self, *sections: str, timeout: float = CONNECT_SECONDS) -> dict[str, str]:
-        return fields(await self.call("INFO", *sections, timeout=timeout))
+    async def info(self, *sections: str, timeout: float = CONNECT_SECONDS) -> Info:
+        text = await self.call("INFO", *sections, timeout=timeout)
+        return Info(text if isinstance(text, bytes) else b"", self.endpoint)
+
+    async def config(self, *names: str, timeout: float = CONNECT_SECONDS) -> dict[str, str]:
+        """Those of the settings that the server has."""
+        found = await self.call("CONFIG", "GET", *names, timeout=timeout)
+        pairs = found.items() if isinstance(found, dict) else ()
+        return {name.decode(): value.decode(errors="replace") for name, value in pairs if isinstance(value, bytes)}
 
     def close(self, cause: str = "the connection was closed") -> None:
         """Whoever waits for a reply hears at once that none will come."""
@@ -118,21 +139,29 @@ class Connection(asyncio.Protocol):
 
 
 async def connect(address: Address, endpoint: Endpoint) -> Connection:
-    """Logs in, in RESP3. Raises `Denied` or `Unavailable`."""
-    connection = Connection(endpoint)
+    """Logs in, in RESP3. Raises `Denied`, `Unavailable`, or `Invalid` if what answers cannot hold data."""
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
-            await asyncio.get_running_loop().create_connection(lambda: connection, *endpoint, ssl=address.tls)
+            connection = await _dial(address, endpoint)
     except TimeoutError:
         raise Unavailable(f"cannot connect to Valkey at {endpoint}: no answer in {CONNECT_SECONDS:g} s") from None
     except ConnectionRefusedError as error:
         raise NobodyThere(f"cannot connect to Valkey at {endpoint}: {os.strerror(error.errno or 0)}") from None
-    except OSError as error:
+    except (OSError, UnicodeError) as error:
         cause = str(error) or "it closed the connection"
+        if _is_name_mismatch(error):
+            cause += "; in a cluster, set each server's cluster-announce-hostname to a name that its certificate has"
         raise Unavailable(f"cannot connect to Valkey at {endpoint}: {cause}") from None
     login = () if address.password is None else ("AUTH", address.user, address.password)
     try:
-        await connection.call("HELLO", 3, *login, "SETNAME", "seawall")
+        hello = await connection.call("HELLO", 3, *login, "SETNAME", "seawall")
+        mode = hello.get(b"mode") if isinstance(hello, dict) else None
+        if mode == b"sentinel":
+            raise Invalid(
+                f"{endpoint} is a Sentinel, which holds no data: name the primary and its replicas instead, as in "
+                "valkey://HOST:6379,HOST:6379. A node follows the failovers that Sentinel makes among them"
+            )
+        connection.clustered = mode == b"cluster"
         if address.db:
             await connection.call("SELECT", address.db)
     except BaseException as error:
@@ -143,16 +172,40 @@ async def connect(address: Address, endpoint: Endpoint) -> Connection:
     return connection
 
 
-def fields(text: bytes) -> dict[str, str]:
-    """The lines of INFO or CLUSTER INFO."""
-    return dict(line.split(":", 1) for line in text.decode(errors="replace").splitlines() if ":" in line)
+async def _dial(address: Address, endpoint: Endpoint) -> Connection:
+    """Under TLS, a server that Valkey lists by its IP address may show a certificate for one of the URL's hosts."""
+    names = [endpoint.host]
+    if endpoint not in address.seeds and _is_ip_address(endpoint.host):
+        names += dict.fromkeys(seed.host for seed in address.seeds if not _is_ip_address(seed.host))
+    while True:
+        name = names.pop(0) if address.tls else None
+        try:
+            _, connection = await asyncio.get_running_loop().create_connection(
+                lambda: Connection(endpoint), *endpoint, ssl=address.tls, server_hostname=name
+            )
+            return connection
+        except ssl.SSLCertVerificationError as error:
+            if not (names and _is_name_mismatch(error)):
+                raise
+
+
+def _is_ip_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _is_name_mismatch(error: Exception) -> bool:
+    return isinstance(error, ssl.SSLCertVerificationError) and error.verify_code in _NAME_MISMATCHES
 
 
 def _why_not(endpoint: Endpoint, error: Unavailable) -> Denied | Unavailable:
     if not isinstance(error, Refused):
         return Unavailable(f"{error}; does the URL's scheme match its use of TLS?")
-    if "WRONGPASS" in str(error):
+    if error.reply_code == "WRONGPASS":
         return Denied(f"Valkey at {endpoint} refused the user or the password")
-    if "NOAUTH" in str(error):
+    if error.reply_code == "NOAUTH":
         return Denied(f"Valkey at {endpoint} needs a password: write the URL like valkey://:PASSWORD@HOST:PORT")
     return error

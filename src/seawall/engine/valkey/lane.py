@@ -14,7 +14,7 @@ from hiredis import ReplyError
 
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.valkey import scripts
-from seawall.engine.valkey.connection import Connection, pack
+from seawall.engine.valkey.connection import Connection
 from seawall.engine.valkey.jobs import MAX_REPLY, Call, Group
 from seawall.engine.valkey.partitions import PARTITIONS, Queue
 from seawall.errors import OutcomeUnknown, Unavailable
@@ -78,9 +78,10 @@ class Lane:
             return
         self._sent_at = self._dispatcher.now()
         if self._writes and (replicas := self._dispatcher.copies - 1):
-            commands.append(pack(("WAIT", replicas, WAIT_MS)))
             self._nudge = self._loop.call_later(FIRST_NUDGE, self._hurry, FIRST_NUDGE)
-        connection.send(commands, self._answered)
+            shard.confirming.send(connection, commands, replicas, WAIT_MS, self._answered)
+        else:
+            connection.send(commands, self._answered)
 
     def _command(self, call: Call) -> bytes:
         script = scripts.WRITE_WHEN_FULL if self._writes and self._shard.full else self._script
@@ -109,7 +110,7 @@ class Lane:
                 f"the shard at {self._shard.endpoint} has too few copies: "
                 f"a write needs {replicas + 1}, and only {replies[0] + 1} took it"
             )
-            self.connection.send([pack(("WAIT", replicas, WAIT_MS))], self._answered)
+            self._shard.confirming.send(self.connection, [], replicas, WAIT_MS, self._answered)
         else:
             self._shard.refused(self._round[0][0].partition, str(replies[0]))
             self._end(confirmed=False)

@@ -88,36 +88,31 @@ def unfit(shard: Shard, copies: int) -> str:
     """Why the shard, as it is set up, could lose data in silence."""
     if (policy := shard.info.get("maxmemory_policy", "noeviction")) != "noeviction":
         return f"Valkey at {shard.endpoint} may evict data, with its maxmemory-policy of {policy}: set it to noeviction"
-    if copies == 1 and shard.info.get("aof_enabled") == "0":
+    if copies == 1 and shard.info and shard.info.get("aof_enabled") != "1":
         return f"Valkey at {shard.endpoint} has the only copy, and a restart would lose it: set appendonly to yes"
-    return ""
+    return shard.restart_risk if copies > 1 else ""
 
 
 def warn_of_risks(dispatcher: Dispatcher) -> None:
     """Those that an operator may have chosen, or met in a way that a node cannot see."""
     if dispatcher.copies == 1:
         log.warning("this fabric keeps one copy, so %s", ONE_COPY)
-    if bare := [str(at) for at, shard in dispatcher.routes.shards.items() if shard.info.get("aof_enabled") == "0"]:
-        log.warning(
-            "appendonly is off on Valkey at %s. A primary that restarts before a replica has replaced it wipes its "
-            "replicas: set appendonly to yes, or keep a failed one down",
-            ", ".join(bare),
-        )
 
 
 def _check_shards(dispatcher: Dispatcher, copies: int, count_replicas: bool) -> None:
     for shard in dispatcher.routes.shards.values():
-        if cause := unfit(shard, copies):
-            raise Invalid(cause)
         if count_replicas and not shard.info:
             raise Unavailable(shard.trouble)
-        if count_replicas and (servers := int(shard.info["connected_slaves"]) + 1) < copies:
-            if servers > 1:
-                raise Invalid(f"a write would need {copies} copies, and the shard at {shard.endpoint} has {servers}")
+        if count_replicas and (servers := shard.confirming.copies + 1) < copies:
+            if servers > 1 or shard.uncounted:
+                short = f"a write would need {copies} copies, and the shard at {shard.endpoint} has {servers}"
+                raise Invalid(short + shard.uncounted)
             raise Invalid(
                 f"Valkey at {shard.endpoint} has no replica, and a write needs {copies} copies. Add replicas, or turn "
                 f"on appendonly and pass --copies 1. With one copy, {ONE_COPY}"
             )
+        if cause := unfit(shard, copies) or (shard.replica_restart_risk if copies > 1 else ""):
+            raise Invalid(cause)
 
 
 async def _connect(dispatcher: Dispatcher) -> bytes | None:

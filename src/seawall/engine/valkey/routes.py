@@ -10,8 +10,9 @@ import contextlib
 import logging
 import random
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from seawall.base.tasks import spawn_restarting
 from seawall.engine.valkey.address import Address, Endpoint
 from seawall.engine.valkey.connection import Connection, connect
 from seawall.engine.valkey.shard import Shard
@@ -30,10 +31,12 @@ Owners = list[Endpoint | None]
 
 
 class TwoPrimaries(Invalid):
-    pass
+    """More than one of the URL's standalone servers says that it is the primary."""
 
 
 class Routes:
+    """Keeps a `Shard` for each primary, and points each partition at its own."""
+
     def __init__(self, dispatcher: Dispatcher, address: Address) -> None:
         self.shards: dict[Endpoint, Shard] = {}
         self.clustered = False
@@ -49,7 +52,7 @@ class Routes:
 
     async def open(self) -> None:
         self._apply(await self._ask_afresh(list(self._known), first=True))
-        self._keeper = asyncio.create_task(self._keep_fresh())
+        self._keeper = spawn_restarting(self._keep_fresh, "finding Valkey's primaries")
 
     def replicas(self, shard: Shard) -> list[Endpoint]:
         return self._listed.get(shard.endpoint, []) if self.clustered else shard.replicas.online
@@ -93,7 +96,9 @@ class Routes:
         async def ask(endpoint: Endpoint) -> Owners:
             connection = await connect(self._address, endpoint)
             try:
-                self.clustered = (await connection.info("cluster"))["cluster_enabled"] == "1"
+                self.clustered = (
+                    connection.clustered or (await connection.info("cluster")).get("cluster_enabled") == "1"
+                )
                 return await self._owners(connection)
             finally:
                 connection.close()
@@ -118,12 +123,12 @@ class Routes:
         if not self.clustered:
             info = await connection.info("replication", timeout=ASK_SECONDS)
             if info["role"] != "master":
-                raise Unavailable(f"Valkey at {here} is a replica of {info['master_host']}:{info['master_port']}")
+                primary = f"{info.get('master_host', '?')}:{info.get('master_port', '?')}"
+                raise Unavailable(f"Valkey at {here} is a replica of {primary}")
             return [here] * len(self._partitions)
         owners: Owners = [None] * len(self._partitions)
         known, listed = set(self._address.seeds), {}
-        for low, high, *servers in await connection.call("CLUSTER", "SLOTS", timeout=ASK_SECONDS):
-            endpoints = [Endpoint(host.decode() if host else here.host, port) for host, port, *_ in servers]
+        for low, high, endpoints in await self._slot_ranges(connection):
             known.update(endpoints)
             listed[endpoints[0]] = endpoints[1:]
             for partition in self._partitions:
@@ -133,6 +138,24 @@ class Routes:
             raise Unavailable(f"Valkey at {here} is not yet part of a cluster that has slots")
         self._known, self._listed = known, listed
         return owners
+
+    async def _slot_ranges(self, connection: Connection) -> list[tuple[int, int, list[Endpoint]]]:
+        """Each range's first and last slot, and its servers, the primary first."""
+        here, reply = connection.endpoint, await connection.call("CLUSTER", "SLOTS", timeout=ASK_SECONDS)
+        try:
+            return [
+                (int(low), int(high), [self._endpoint(here, *server) for server in (primary, *replicas)])
+                for low, high, primary, *replicas in reply
+            ]
+        except (TypeError, ValueError, AttributeError):
+            raise Unavailable(f"the server at {here} answers CLUSTER SLOTS in a form that Valkey does not") from None
+
+    def _endpoint(self, asked: Endpoint, host: bytes | None, port: int, *more: Any) -> Endpoint:
+        """An empty host means the server that was asked, and `?` one that should announce a hostname and has none."""
+        names = next((each for each in more if isinstance(each, dict)), {})
+        host = names.get(b"ip") if host == b"?" else host
+        endpoint = Endpoint(host.decode() if host else asked.host, int(port))
+        return self._address.dialled(endpoint, names.get(b"hostname", b"").decode())
 
     def _apply(self, owners: Owners) -> None:
         changed = set()

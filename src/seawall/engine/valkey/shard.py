@@ -8,13 +8,20 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import math
 import random
+from collections.abc import Sequence
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from seawall.engine.valkey import scripts
+from seawall.base.tasks import spawn_restarting
+from seawall.base.throttled_log import ThrottledLog
+from seawall.engine.valkey import restarts, scripts
 from seawall.engine.valkey.address import Address, Endpoint
+from seawall.engine.valkey.confirming import Confirming
 from seawall.engine.valkey.connection import Connection, Refused, connect, pack
+from seawall.engine.valkey.info import number
+from seawall.engine.valkey.inspection import INSPECT_EVERY_S, Candidates, Probes
 from seawall.engine.valkey.lane import Lane
 from seawall.engine.valkey.partitions import Partition
 from seawall.engine.valkey.replicas import Replicas
@@ -34,6 +41,8 @@ _jitter = random.SystemRandom()
 
 
 class Shard:
+    """One primary: its connections, its latest INFO, and what is known of its replicas."""
+
     def __init__(self, dispatcher: Dispatcher, routes: Routes, address: Address, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.reads, self.writes = Lane(dispatcher, self, False), Lane(dispatcher, self, True)
@@ -50,9 +59,15 @@ class Shard:
         self.tried = asyncio.Event()
         """Set once it has first connected, failed to, or been closed."""
         self.replicas = Replicas(str(endpoint))
+        self.confirming = Confirming(self._why_no_copy)
+        self.restart_risk = ""
+        """Why a quick restart of the primary could wipe acknowledged writes from its replicas, if it could."""
+        self._probes, self._candidates = Probes(address), Candidates()
+        self._inspected_at = -math.inf
+        self._surprises = ThrottledLog(log)
         self._dispatcher, self._routes, self._address = dispatcher, routes, address
         self._connections: list[Connection] = []
-        self._keeper = asyncio.create_task(self._keep_connected())
+        self._keeper = spawn_restarting(self._keep_connected, f"the connection to Valkey at {endpoint}")
 
     @property
     def responsive(self) -> bool:
@@ -69,7 +84,23 @@ class Shard:
             return str(self.failure or f"the node is connecting to Valkey at {self.endpoint}")
         if any(connection.silence >= QUIET_AFTER for connection in self._connections[:2]):
             return f"Valkey at {self.endpoint} is not answering"
-        return self.writes.copies_short
+        return self.writes.copies_short and self.writes.copies_short + self.uncounted
+
+    @property
+    def uncounted(self) -> str:
+        """Which of its replicas are no copies and why, as the end of a message. Empty if all count."""
+        return "".join(f"; the replica at {at} is no copy, as {why}" for at, why in self.confirming.uncounted.items())
+
+    @property
+    def replica_restart_risk(self) -> str:
+        """The `restart_risk` that the shard would have after a failover, if it could have one."""
+        probes = self._probes.by_endpoint.items()
+        return next((p.restart_risk for at, p in probes if p.restart_risk and at not in self.confirming.uncounted), "")
+
+    @property
+    def _relies_on_replicas(self) -> bool:
+        """A node that is starting does not know yet how many copies its fabric keeps."""
+        return self._dispatcher.copies > 1 or not self._dispatcher.started
 
     def tell(self, commands: list[bytes]) -> None:
         """Sends commands that need not arrive."""
@@ -95,6 +126,7 @@ class Shard:
 
     def close(self) -> None:
         self._keeper.cancel()
+        self._probes.track((), log_risks=False)
         self.tried.set()
         self._drop("it no longer has any of the fabric's partitions")
 
@@ -110,18 +142,27 @@ class Shard:
         while True:
             try:
                 await self._connect()
+                if not self._dispatcher.started:  # a node that is starting checks the replicas' settings too
+                    await self._probes.tried()
+                    self.confirming.update(self.replicas.links)
                 self.tried.set()
                 pause = 0.02
                 await self._watch()
             except Error as error:
-                if not self.failure and self._dispatcher.started:
-                    log.warning("%s", error)
-                self.failure = error
-                self._drop(str(error))
-                self.tried.set()
+                self._failed(error)
+            except Exception as error:
+                self._surprises.exception("cannot use Valkey at %s", self.endpoint)
+                self._failed(Unavailable(f"cannot use Valkey at {self.endpoint}: {error!r}"))
             self._routes.refresh_soon()
             await asyncio.sleep(_jitter.uniform(pause / 2, pause))
             pause = min(2 * pause, 0.5)
+
+    def _failed(self, error: Error) -> None:
+        if not self.failure and self._dispatcher.started:
+            log.warning("%s", error)
+        self.failure = error
+        self._drop(str(error))
+        self.tried.set()
 
     async def _connect(self) -> None:
         for _ in range(3):
@@ -132,6 +173,7 @@ class Shard:
         for script in (scripts.READ, scripts.WRITE, scripts.WRITE_WHEN_FULL):
             await writer.call("SCRIPT", "LOAD", script.source)
         self.run = int((await writer.info("server"))["run_id"][:12], 16)
+        self._inspected_at = -math.inf
         await self._check(reader)
         if self.failure and self._dispatcher.started:
             log.info("reconnected to Valkey at %s", self.endpoint)
@@ -155,10 +197,35 @@ class Shard:
                     raise Unavailable(connection.cause)
 
     async def _check(self, reader: Connection) -> None:
+        if monotonic() - self._inspected_at >= INSPECT_EVERY_S:
+            await self._inspect(reader)
         info = await reader.info("replication", "memory", "persistence", timeout=DEAD_AFTER)
         if info["role"] != "master":
             raise Unavailable(f"Valkey at {self.endpoint} is a replica")
+        info.require("maxmemory_policy")  # without it, nothing says that the server never evicts
         self.info, self.full = info, False  # if it still is, the next write finds that out
         logs = sum(partition.log_bytes for partition in self._dispatcher.partitions if partition.shard is self)
-        self.other_memory = int(info["used_memory"]) - int(info["mem_not_counted_for_evict"]) - logs
+        self.other_memory = max(0, number(info, "used_memory") - number(info, "mem_not_counted_for_evict") - logs)
         self.replicas.judge(info, monotonic())
+        self._probes.track(self._replicas_to_probe(), log_risks=self._dispatcher.started)
+        self.confirming.update(self.replicas.links)
+
+    async def _inspect(self, reader: Connection) -> None:
+        if not self._relies_on_replicas:
+            return
+        self.restart_risk = await restarts.risk(reader, self._address, DEAD_AFTER)
+        if self._routes.clustered:
+            self._candidates = Candidates(await reader.call("CLUSTER", "NODES", timeout=DEAD_AFTER))
+        self._inspected_at = monotonic()
+
+    def _replicas_to_probe(self) -> list[Endpoint]:
+        if not self._relies_on_replicas:
+            return []
+        if self._routes.clustered:
+            return [] if self._address.restarts_held else self._routes.replicas(self)
+        return [link.endpoint for link in self.replicas.links]
+
+    def _why_no_copy(self, replica: Endpoint, connected: Sequence[Endpoint]) -> str:
+        if self._routes.clustered:
+            return self._candidates.why_no_copy(replica, connected)
+        return self._probes.why_no_copy(replica)

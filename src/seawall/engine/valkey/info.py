@@ -1,0 +1,31 @@
+"""A server's answer to INFO or CLUSTER INFO. Proxies and managed services leave fields out, so none is assumed."""
+
+from collections.abc import Mapping
+from typing import NoReturn
+
+from seawall.errors import Unavailable
+
+
+class Info(dict[str, str]):
+    """The fields by name. Indexing one that is absent raises `Unavailable`, which names the field and the server."""
+
+    def __init__(self, text: bytes, server: object) -> None:
+        lines = text.decode(errors="replace").splitlines()
+        super().__init__(line.split(":", 1) for line in lines if ":" in line)
+        self._server = server
+
+    def require(self, name: str) -> None:
+        if name not in self:
+            self.__missing__(name)
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise Unavailable(
+            f"the INFO of the server at {self._server} has no {name}, which Seawall needs: "
+            "connect to Valkey, or Redis 7.0 or later, with no proxy that changes its replies"
+        )
+
+
+def number(fields: Mapping[str, str], name: str) -> int:
+    """A count or a size that Seawall can do without. It is 0 if it is absent or is no number."""
+    text = fields.get(name, "")
+    return int(text) if text.isdecimal() else 0

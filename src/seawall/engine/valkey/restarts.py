@@ -1,0 +1,50 @@
+"""Decides whether a server can restart without losing acknowledged writes.
+
+A primary that comes back before a replica has replaced it is still the primary. Its replicas copy it, and so drop every
+write that its disk lacked. Either the disk must have every write, or something must keep a failed primary down.
+"""
+
+import re
+
+from seawall.engine.valkey.address import Address
+from seawall.engine.valkey.connection import Connection, Refused
+
+# `seawall cluster up` starts each server from such a file. INFO gives its path, even to a user who is denied CONFIG.
+_SUPERVISED = re.compile(r".*/servers/[0-9a-f.:]+-\d+/server\.conf")
+
+_SYNCED = {"appendfsync": "always", "no-appendfsync-on-rewrite": "no"}
+_DENIED = ("NOPERM", "ERR")  # by an ACL, and by a server on which CONFIG is renamed or removed
+
+
+async def risk(connection: Connection, address: Address, timeout_s: float) -> str:
+    """Why a quick restart of the server, as a primary, could lose data, and the cure. Empty if it could not."""
+    if address.restarts_held:
+        return ""
+    info = await connection.info("server", "persistence", timeout=timeout_s)
+    if _SUPERVISED.fullmatch(info.get("config_file", "")):
+        return ""
+    if info.get("aof_enabled") != "1":
+        return _explained(connection, "does not have appendonly on", "Set appendonly to yes and appendfsync to always")
+    if address.always_syncs:
+        return ""
+    try:
+        settings = await connection.config(*_SYNCED, timeout=timeout_s)
+    except Refused as refusal:
+        if refusal.reply_code not in _DENIED:
+            raise
+        settings = {}
+    if "appendfsync" not in settings:
+        cure = "Set appendfsync to always, and say so by adding ?appendfsync=always to the URL"
+        return _explained(connection, "does not let this user read its appendfsync with CONFIG GET", cure)
+    for name, wanted in _SYNCED.items():
+        if settings.get(name, wanted) != wanted:
+            return _explained(connection, f"has {name} {settings[name]}", f"Set {name} to {wanted}")
+    return ""
+
+
+def _explained(connection: Connection, fault: str, cure: str) -> str:
+    return (
+        f"Valkey at {connection.endpoint} {fault}. A primary that restarts before a replica has replaced it makes its "
+        f"replicas drop the writes that its disk lacks. {cure}; or run the servers with `seawall cluster up`; or, if "
+        "a failed primary is always kept down until it is replaced, add ?restarts=held to the URL"
+    )
