@@ -5,6 +5,7 @@ import ssl
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from seawall.base.tls import client_context
 from seawall.errors import Invalid
 from seawall.wire import variables
 from seawall.wire.limits import DATABASES
@@ -47,7 +48,7 @@ def parse(url: str | None, token: str | None, tls: ssl.SSLContext | None) -> Add
         raise Invalid("the only option that a URL takes is ?ca=FILE, after seawalls://")
     if scheme == "seawalls" and tls is None:
         try:
-            tls = ssl.create_default_context(cafile=options.get("ca"))
+            tls = client_context(options.get("ca"))
         except OSError as error:
             raise Invalid(f"cannot load the certificates in {options.get('ca')}: {error}") from None
     token = (token or unquote(login.split(":", 1)[-1])).strip() or _from_variable("SEAWALL_TOKEN")

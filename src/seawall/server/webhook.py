@@ -11,6 +11,7 @@ from collections import deque
 
 import msgspec
 
+from seawall.base.tls import client_context
 from seawall.events import Alert
 
 log = logging.getLogger("seawall.webhook")
@@ -33,7 +34,7 @@ class Webhook:
 
     def __init__(self, url: str) -> None:
         self._url = url
-        self._opener = urllib.request.build_opener(_NoRedirects)
+        self._opener = urllib.request.build_opener(_NoRedirects, urllib.request.HTTPSHandler(context=client_context()))
         self._queue: deque[Alert] = deque(maxlen=MAX_QUEUED)
         self._dropped = 0
         self._changed = threading.Condition()

@@ -23,7 +23,9 @@ Topology = Annotated[
         "--topology", envvar="SEAWALL_TOPOLOGY", metavar="FILE", help="Hosts, sizes and reservations, in TOML."
     ),
 ]
-Hosts = Annotated[str | None, typer.Option("--hosts", metavar="A,B,C", help="Each is NAME[=ADDRESS][/ZONE].")]
+Hosts = Annotated[
+    str | None, typer.Option("--hosts", metavar="A,B,C", help="Each is a NAME, which =ADDRESS and /ZONE may follow.")
+]
 Shards = Annotated[int | None, typer.Option("--shards", min=1, max=MAX_SHARDS, metavar="N", help="How many shards.")]
 Replicas = Annotated[
     int | None, typer.Option("--replicas", min=0, max=MAX_REPLICAS, metavar="N", help="How many for each shard.")

@@ -55,7 +55,8 @@ def _node_timeout(text: str) -> float:
 
 def up(
     host: Annotated[
-        str | None, typer.Option("--host", metavar="NAME", help="This host. With no list, NAME[=ADDRESS][/ZONE].")
+        str | None,
+        typer.Option("--host", metavar="NAME", help="This host. With no list, =ADDRESS and /ZONE may follow."),
     ] = None,
     hosts: options.Hosts = None,
     shards: options.Shards = None,
