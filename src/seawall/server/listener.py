@@ -15,6 +15,8 @@ from collections.abc import Callable
 from errno import EADDRINUSE, EADDRNOTAVAIL
 from typing import NamedTuple, cast
 
+from seawall.base.tasks import spawn
+from seawall.base.throttled_log import ThrottledLog
 from seawall.errors import Invalid
 from seawall.server.descriptors import BACKLOG, Room
 
@@ -23,7 +25,6 @@ log = logging.getLogger("seawall")
 ACCEPTS_A_TURN, SETUPS_A_TURN = 512, 32
 HANDSHAKE_SECONDS = 10.0
 LINGER_SECONDS = 1.0
-LOG_EVERY = 10.0
 
 
 def bind(host: str, port: int, setting: str, shared: bool, kind: int = socket.SOCK_STREAM) -> list[socket.socket]:
@@ -93,7 +94,7 @@ class Listener:
         self._loop = asyncio.get_running_loop()
         self._accepted: deque[socket.socket] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._logged_at = -LOG_EVERY
+        self._accept_failures, self._refusals = ThrottledLog(log), ThrottledLog(log)
 
     def start(self) -> None:
         for sock in self._sockets:
@@ -122,7 +123,7 @@ class Listener:
             except ConnectionAbortedError:
                 continue
             except OSError as error:
-                self._complain(f"cannot accept connections: {error.strerror}")
+                self._accept_failures.warning("cannot accept connections: %s", error.strerror)
                 self._loop.remove_reader(listening)
                 self._loop.call_later(0.1, self._watch, listening)
                 return
@@ -136,14 +137,14 @@ class Listener:
 
     def _set_up_some(self) -> None:
         for _ in range(min(len(self._accepted), SETUPS_A_TURN // (8 if self._tls else 1))):
-            self._keep(self._loop.create_task(self._serve(self._accepted.popleft())))
+            self._keep(spawn(self._serve(self._accepted.popleft()), "setting up a connection"))
         if self._accepted:
             self._loop.call_soon(self._set_up_some)
 
     async def _serve(self, sock: socket.socket) -> None:
-        arriving, protocol = self._arriving, self._protocol(sock)
+        arriving = self._arriving
         arriving.remove(sock)
-        arriving.add(protocol)
+        arriving.add(protocol := self._protocol(sock))
         try:
             await self._set_up(sock, protocol, HANDSHAKE_SECONDS)
         finally:
@@ -162,10 +163,10 @@ class Listener:
     def _refuse(self, sock: socket.socket) -> None:
         room = self._room
         self._on_refusal()
-        self._complain(f"refusing connections: the node has its limit of {room.limit:,}")
+        self._refusals.warning("refusing connections: the node has its limit of %s", f"{room.limit:,}")
         if room.refusing < room.for_refusals:
             room.refusing += 1
-            self._keep(self._loop.create_task(self._refuse_gently(sock)))
+            self._keep(spawn(self._refuse_gently(sock), "refusing a connection"))
             return
         with sock, contextlib.suppress(OSError):
             if not self._tls:
@@ -183,8 +184,3 @@ class Listener:
     def _keep(self, task: asyncio.Task[None]) -> None:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-
-    def _complain(self, message: str) -> None:
-        if self._loop.time() - self._logged_at >= LOG_EVERY:
-            self._logged_at = self._loop.time()
-            log.warning("%s", message)

@@ -6,6 +6,8 @@ from seawall.wire.limits import KIB
 
 JOIN_BELOW = 64 * KIB
 """Copying less than this into one write costs less than a write for each frame."""
+MAX_PIECE = 4 * JOIN_BELOW
+"""A larger frame is written in parts. TLS would encrypt, and so copy, all of it at once."""
 
 
 class Outbox(deque[bytes | memoryview]):
@@ -16,7 +18,7 @@ class Outbox(deque[bytes | memoryview]):
         pieces, size = [], 0
         while self and size < JOIN_BELOW:
             piece = self.popleft()
-            if len(piece) > 4 * JOIN_BELOW:  # TLS would encrypt, and so copy, all of it at once
+            if len(piece) > MAX_PIECE:
                 self.appendleft(memoryview(piece)[2 * JOIN_BELOW :])
                 piece = memoryview(piece)[: 2 * JOIN_BELOW]
             pieces.append(piece)

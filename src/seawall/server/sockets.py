@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from seawall.wire.limits import KIB
 
@@ -21,6 +21,22 @@ def direct_send(sock: socket.socket) -> Callable[[bytes], int]:
     """Skips the transport and the kernel's file layer. It is safe once the transport has closed, which voids `sock`."""
     sock.setblocking(False)
     return sock.send
+
+
+def send_what_fits(sock: socket.socket, frames: Sequence[bytes | memoryview]) -> list[bytes | memoryview]:
+    """Writes frames past an empty transport, in one system call and without copying them. Returns what is left.
+
+    `Transport.writelines` would do, but some Pythons, such as 3.12.1 and 3.13.0, report no full socket from it.
+    """
+    try:
+        taken = sock.sendmsg(frames)
+    except OSError:  # the socket is full; or it is broken, which the transport will find and handle
+        taken = 0
+    for at, frame in enumerate(frames):
+        if taken < len(frame):
+            return [memoryview(frame)[taken:], *frames[at + 1 :]]
+        taken -= len(frame)
+    return []
 
 
 def fit_for_feeds(transport: asyncio.Transport) -> None:

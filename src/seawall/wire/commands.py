@@ -79,7 +79,7 @@ class CommandReader:
             # An AUTH among the commands before it may lift the limit that this one broke.
             self.read_again = bool(commands) and self.max_request != MAX_REQUEST
             if not self.read_again:
-                self.failure = failure
+                self.failure = failure.with_traceback(None)  # which refers to this reader, and to the commands
                 self.discard()
         self.unfinished = bool(self._buffer or self.failure)
         return commands

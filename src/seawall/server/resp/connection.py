@@ -2,6 +2,10 @@
 
 The transport is given one write at a time and keeps no queue of its own. Replies wait in the outbox, by reference,
 while the socket is full; feeds do not write at all then.
+
+Every frame that has to wait passes through `Connection.send`, which counts it. Once the count passes `MAX_OUTBOX`, the
+connection is backed up, and its session makes no more replies until the outbox is empty. What cannot be put off, such
+as a refusal or a notice, is still queued, up to a second bound at which the connection is cut off.
 """
 
 from __future__ import annotations
@@ -17,9 +21,9 @@ from typing import Protocol, cast
 from seawall.errors import ProtocolError
 from seawall.feeds.link import Link
 from seawall.server.listener import HANDSHAKE_SECONDS
-from seawall.server.outbox import JOIN_BELOW, Outbox
+from seawall.server.outbox import JOIN_BELOW, MAX_PIECE, Outbox
 from seawall.server.resp.port import MAX_BUFFERED, Port
-from seawall.server.sockets import direct_send, fit_for_feeds, limit_writes
+from seawall.server.sockets import direct_send, fit_for_feeds, limit_writes, send_what_fits
 from seawall.wire import resp
 from seawall.wire.commands import CommandReader
 from seawall.wire.inline import HttpRequest
@@ -28,6 +32,11 @@ from seawall.wire.parser import Command
 
 MAX_OUTBOX = 32 * MIB
 """Past this much in unsent replies, a connection's requests wait."""
+MAX_EXCESS, MAX_EXCESS_WHEN_FULL = 32 * MIB, MIB
+"""How much more may be queued for a connection that is backed up: usually, and once the port has `MAX_BUFFERED`."""
+REPLY_CHUNK = MIB
+"""A session sends its replies, and looks whether the connection is backed up, each time it has made this much."""
+MAX_FRAMES_PER_WRITE = 64
 
 MAX_BATCH = 256 * KIB
 STUCK_SECONDS = 30
@@ -52,6 +61,18 @@ class Session(Protocol):
     def closed(self, reason: str) -> None: ...
 
 
+class _NoSession:
+    """Takes the session's place when the socket has closed, so that the two are freed without the cyclic collector."""
+
+    busy = False
+
+    def received(self, commands: list[Command]) -> None: ...
+
+    def drained(self) -> None: ...
+
+    def closed(self, reason: str) -> None: ...
+
+
 class Connection(asyncio.Protocol):
     __slots__ = (
         "_backlog",
@@ -59,12 +80,14 @@ class Connection(asyncio.Protocol):
         "_counted",
         "_direct",
         "_ended",
+        "_excess",
         "_outbox",
         "_put_back",
         "_read_due",
         "_reading",
         "_reason",
         "_send",
+        "_socket",
         "_stranger",
         "_timer",
         "_transport",
@@ -82,7 +105,7 @@ class Connection(asyncio.Protocol):
     )
 
     def __init__(self, port: Port, sock: socket.socket, start_session: Callable[[Connection], Session]) -> None:
-        self.port, self._send = port, direct_send(sock)
+        self.port, self._socket, self._send = port, sock, direct_send(sock)
         self.reader = CommandReader(port.parser, MAX_REQUEST_BEFORE_AUTH if port.access.needs_token else MAX_REQUEST)
         self.link: Link | None = None
         self.holding = False
@@ -90,6 +113,7 @@ class Connection(asyncio.Protocol):
         self.heard = True
         """Set whenever bytes come."""
         self.outbox_size = 0
+        self._excess = 0  # the bytes queued since it became backed up
         self._outbox: Outbox | None = None
         self._unread: deque[bytes] | None = None
         self._unread_size = self._counted = 0
@@ -139,9 +163,11 @@ class Connection(asyncio.Protocol):
         self.port.output -= self.outbox_size
         self._outbox, self.outbox_size = None, 0
         self.port.connections.discard(self)
-        self.session.closed(self._reason)
+        session, self.session = self.session, _NoSession()
+        session.closed(self._reason)
         if self.link:
             self.link.close()
+            self.link = None
 
     @property
     def open(self) -> bool:
@@ -193,7 +219,7 @@ class Connection(asyncio.Protocol):
             except OSError:  # the transport will meet it too, and knows what to do
                 taken = 0
             if taken < len(frames[0]):
-                self._transport.write(memoryview(frames[0])[taken:])
+                self.send([memoryview(frames[0])[taken:]])
         elif frames:
             self.send(frames)
         if not (self.outbox_size and self.backed_up):
@@ -307,21 +333,26 @@ class Connection(asyncio.Protocol):
     def send(self, frames: Sequence[bytes | memoryview]) -> bool:
         """Returns whether the socket took it all. Large frames are not copied."""
         if self._direct:
-            if len(frames) == 1:
+            if len(frames) == 1 and len(frames[0]) <= MAX_PIECE:
                 self._transport.write(frames[0])
                 return not self._blocked
             if sum(map(len, frames)) < JOIN_BELOW:
                 self._transport.write(b"".join(frames))
                 return not self._blocked
-            if len(frames) < 64:
-                self._transport.writelines(frames)
-                return not self._blocked
+            if len(frames) < MAX_FRAMES_PER_WRITE and not (frames := send_what_fits(self._socket, frames)):
+                return True
         if self._reason:
+            return True
+        size = sum(map(len, frames))
+        self._excess = self._excess + size if self.backed_up else 0
+        if self._excess > (MAX_EXCESS if self.port.output < MAX_BUFFERED else MAX_EXCESS_WHEN_FULL):
+            self.cut_off("it sends requests and reads no replies")
             return True
         if self._outbox is None:
             self._outbox = Outbox()
-        self._outbox += frames
-        self.outbox_size += (size := sum(map(len, frames)))
+        # Each frame costs some tens of bytes beyond those counted, so small ones are not kept apart.
+        self._outbox += [b"".join(frames)] if size < JOIN_BELOW else frames
+        self.outbox_size += size
         self.port.output += size
         self._write_outbox()
         return not self._blocked

@@ -113,6 +113,11 @@ def quit_(session: RedisSession, command: Command) -> None:
 
 
 def reset(session: RedisSession, command: Command) -> None:
+    session.wait_for(_reset(session))
+
+
+async def _reset(session: RedisSession) -> None:
+    await session.unsubscribe_from_all("it reset its connection")
     session.reset()
     session.say(b"+RESET\r\n")
 

@@ -11,12 +11,13 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from seawall.base.tasks import spawn
 from seawall.engine import contract as ops
 from seawall.errors import Error, Invalid, Overloaded
 from seawall.node.calls import ignore
 from seawall.node.holding import Waiter
 from seawall.server.resp.arguments import Refusal, integer
-from seawall.server.resp.connection import Connection
+from seawall.server.resp.connection import REPLY_CHUNK, Connection
 from seawall.server.resp.native_feeds import NativeFeeds
 from seawall.server.resp.native_requests import READS, WRITES, MakeReply, Request, Scope, number, take
 from seawall.server.resp.native_waits import WAITS, NativeWaits
@@ -34,6 +35,14 @@ _BEATS = 4
 _UNRATIONED = frozenset([b"SW.ACK", b"SW.PAUSE", b"SW.RESUME", b"SW.TAKE", b"SW.CHANGES"])
 _BEHIND_AFTER = 1.0
 _PING, _BEHIND, _CUT_OFF = map(resp.push, ("ping", "behind", "cut-off"))
+_ARGUMENT_OVERHEAD = 48
+
+_Answer = tuple[int, ops.Op, MakeReply, Any]
+"""A request's id, its operation, what makes its reply, and the operation's result."""
+
+
+def _held_size(command: Command) -> int:
+    return sum(map(len, command)) + _ARGUMENT_OVERHEAD * len(command)
 
 
 def _is_rationed(command: Command) -> bool:
@@ -67,6 +76,7 @@ class NativeSession:
         self._timeout, self._timeout_text = MAX_TIMEOUT, b""  # of the requests in the batches being gathered
         self._open = self._open_bytes = 0  # requests taken and not yet answered
         self._deferred: list[tuple[float, Command]] = []  # those that wait for the outbox to empty, and since when
+        self._unmade: list[_Answer] = []  # reads whose replies wait for the same
         self._marks: list[int] = []
         self._cost = 0.0  # the seconds that a request has lately taken
         self._waiters: dict[int, Waiter] = {}
@@ -122,10 +132,14 @@ class NativeSession:
         self._marks.clear()
 
     def drained(self) -> None:
-        if self._deferred:
+        if self._unmade:
+            unmade, self._unmade = self._unmade, []
+            self._open -= len(unmade)
+            self._reply(unmade)
+        if self._deferred and not self._connection.backed_up:
             deferred, self._deferred = self._deferred, []
             self._open -= len(deferred)
-            self._open_bytes -= sum(sum(map(len, command)) for _, command in deferred)
+            self._open_bytes -= sum(_held_size(command) for _, command in deferred)
             now, timely = monotonic(), []
             for since, command in deferred:
                 if (left := int(command[2]) - int(1000 * (now - since))) > 0:
@@ -142,6 +156,8 @@ class NativeSession:
             self._node.holding.cancel(waiter)
         self._waiters.clear()
         self._deferred.clear()
+        self._unmade.clear()
+        self._signals.clear()  # they refer back to this session
         if self._port.clients.get(self._client) is self._connection:
             del self._port.clients[self._client]
 
@@ -150,15 +166,13 @@ class NativeSession:
         if self._port.stopping:
             return  # unanswered, so its client sends it again to the next node
         if self._open >= MAX_OPEN_REQUESTS or self._open_bytes > MAX_OPEN_BYTES:
-            if self._connection.outbox_size > MAX_OPEN_BYTES:
-                self._connection.cut_off("it sends requests and reads no replies")
             raise Overloaded("this connection has too many requests under way")
         if command[2] != self._timeout_text:
             self._set_timeout(command[2], reads, writes)
         if self._deferred or (self._connection.outbox_size and self._connection.backed_up):
             self._deferred.append((monotonic(), command))
             self._open += 1
-            self._open_bytes += sum(map(len, command))
+            self._open_bytes += _held_size(command)
             return
         if self._port.rations and _is_rationed(command):
             self._port.rations.take(self._connection.address, self._scope.rights.token)
@@ -180,7 +194,7 @@ class NativeSession:
             self._waits.start(name, id, command[3:], self._timeout)
         elif request := self._feeds.requests.get(name):
             self._feeds.timeout = self._timeout
-            task = self._loop.create_task(self._await(id, request(id, command[3:])))
+            task = spawn(self._await(id, request(id, command[3:])), "a native request")
             self._open += 1
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
@@ -222,22 +236,36 @@ class NativeSession:
         if batch.answered:
             self._answer_early(batch, dict(enumerate(results)))
         else:
-            self._reply(zip(batch.ids, batch.replies, results, strict=True))
+            self._reply(zip(batch.ids, batch.ops, batch.replies, results, strict=True))
 
     def _answer_early(self, batch: _Batch, results: dict[int, Any]) -> None:
         news = results.keys() - batch.answered
         batch.answered = batch.answered | news
-        self._reply((batch.ids[index], batch.replies[index], results[index]) for index in sorted(news))
+        self._reply((batch.ids[at], batch.ops[at], batch.replies[at], results[at]) for at in sorted(news))
 
-    def _reply(self, answers: Iterable[tuple[int, MakeReply, Any]]) -> None:
+    def _reply(self, answers: Iterable[_Answer]) -> None:
+        """While the connection is backed up, replies to reads are not made. Those to writes are small, and are."""
+        connection, size = self._connection, 0
+        backed_up = connection.outbox_size and connection.backed_up
         frames: list[bytes] = []
-        for id, make, result in answers:
+        for id, op, make, result in answers:
+            if backed_up and type(op) is not ops.Once:
+                if connection.open:
+                    self._unmade.append((id, op, make, result))
+                    self._open += 1
+                continue
             reply = self._failure(result) if isinstance(result, Error) else make(result)
             if isinstance(reply, bytes):
                 frames.append(b"*2\r\n:%d\r\n%b" % (id, reply))
+                size += len(reply)
             else:
                 frames += b"*2\r\n:%d\r\n" % id, *reply
-        self._connection.send(frames)
+                size += sum(map(len, reply))
+            if size >= REPLY_CHUNK:
+                connection.send(frames)
+                frames, size, backed_up = [], 0, connection.backed_up or not connection.open
+        if frames:
+            connection.send(frames)
 
     async def _await(self, id: int, work: Coroutine[Any, Any, resp.Value]) -> None:
         try:
@@ -245,6 +273,9 @@ class NativeSession:
             self._feeds.answered(id)
         except Error as error:
             self._answer(id, error)
+        except Exception:
+            self._connection.cut_off("the node failed on one of its requests: see the log")
+            raise
         finally:
             self._open -= 1
 
@@ -267,6 +298,7 @@ class NativeSession:
 
     def _bye(self) -> None:
         self._connection.finish("its client closed")
+        # If this fails, the client's receipts expire in time, like those of a client that dies.
         self._loop.call_soon(self._node.engine.write, [ops.Retire(self._client)], ignore)
 
     def _break_off(self, fault: str) -> None:
@@ -286,8 +318,12 @@ class NativeSession:
             connection.write(_PING if standing.lag < _BEHIND_AFTER else _CUT_OFF if standing.cut_off else _BEHIND)
         if self._retired < self._floor:
             self._retired = self._floor
-            self._node.engine.write([ops.Retire(self._client, self._floor)], ignore)
+            self._node.engine.write([ops.Retire(self._client, self._floor)], self._retire_ended)
         self._timer = self._loop.call_later(self._silence / _BEATS, self._beat)
+
+    def _retire_ended(self, results: list[Any]) -> None:
+        if isinstance(results[0], Error):
+            self._retired = 0  # the next beat tries again
 
 
 class _Batch:

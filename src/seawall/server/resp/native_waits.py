@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from seawall.base.tasks import spawn
 from seawall.errors import Error, Invalid, Overloaded
 from seawall.server.resp.native_requests import Scope, exactly, map_name, number
 from seawall.wire import failures, resp
@@ -25,7 +26,7 @@ class NativeWaits:
         if id in self._tasks:
             raise Invalid(f"request {id} is already waiting")
         work = self._changes if name == b"SW.CHANGES" else self._lease
-        self._tasks[id] = asyncio.create_task(self._answer(id, work, arguments, timeout))
+        self._tasks[id] = spawn(self._answer(id, work, arguments, timeout), "a request that waits")
 
     def cancel(self, id: int) -> None:
         if task := self._tasks.pop(id, None):
@@ -35,6 +36,7 @@ class NativeWaits:
     def close(self) -> None:
         for task in self._tasks.values():
             task.cancel()
+        self._tasks.clear()
 
     async def _answer(
         self, id: int, work: Callable[[list[bytes], float], Coroutine[Any, Any, list[bytes]]], *arguments: Any
@@ -43,7 +45,9 @@ class NativeWaits:
             reply = await work(*arguments)
         except Error as error:
             reply = [resp.error(failures.to_text(error))]
-        del self._tasks[id]
+        finally:
+            if self._tasks.get(id) is asyncio.current_task():  # once it is cancelled, its id can be used again
+                del self._tasks[id]
         self._send([b"*2\r\n:%d\r\n" % id, *reply])
 
     async def _changes(self, arguments: list[bytes], timeout: float) -> list[bytes]:

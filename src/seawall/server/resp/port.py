@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Coroutine
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from seawall.base.tasks import spawn
 from seawall.node.node import Node
 from seawall.server.access import Access
 from seawall.server.descriptors import Room
@@ -38,6 +40,12 @@ class Port:
         """The connection that each native client last opened."""
         self.ids = count(1)
         self.input = self.output = 0
+        self._tidying: set[asyncio.Task[None]] = set()
+
+    def tidy_up(self, work: Coroutine[Any, Any, None]) -> None:
+        """Runs work that outlasts its connection. `close` waits for it."""
+        self._tidying.add(task := spawn(work, "tidying up after a connection"))
+        task.add_done_callback(self._tidying.discard)
 
     def drained(self) -> bool:
         return not any(connection.session.busy for connection in self.connections)
@@ -50,5 +58,5 @@ class Port:
                 await asyncio.sleep(0.01)
         for connection in list(self.connections):
             connection.cut_off("the node stopped")
-        while self.connections:
+        while self.connections or self._tidying:
             await asyncio.sleep(0)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import lru_cache, partial
 from itertools import compress
 from operator import ne
@@ -14,6 +15,7 @@ from seawall.node.node import Start
 from seawall.node.patterns import PatternSubscription
 from seawall.node.rules import Wish
 from seawall.node.subscription import Caller, Subscription
+from seawall.server.resp import replies
 from seawall.server.resp.arguments import Refusal, text
 from seawall.wire import glob, resp
 from seawall.wire.framing import RedisFraming
@@ -22,6 +24,10 @@ from seawall.wire.parser import Command
 
 if TYPE_CHECKING:
     from seawall.server.resp.session import RedisSession
+
+NAMES_PER_TURN = 250
+"""How many channels or patterns one connection subscribes to, or leaves, before the others have a turn."""
+LISTED_PER_TURN = 5000
 
 _framing = lru_cache(256)(RedisFraming)  # a topic's subscribers share one, which then stays in the processor's cache
 
@@ -44,38 +50,65 @@ class Subscriber:
 
     async def subscribe(self, topics: list[bytes]) -> None:
         self._node.check_room(len(topics))
-        feeds = await self._node.following.open([(ops.TOPICS, topic) for topic in topics])
-        if self._session.connection.open:
-            for topic, feed in zip(topics, feeds, strict=True):
-                if topic not in self.channels:
-                    self.channels[topic] = self._attach(None, feed)
-                self._confirm(b"subscribe", topic)
+        async for some in self._in_turns(topics):
+            self._node.check_room(len(some))
+            feeds = await self._node.following.open([(ops.TOPICS, topic) for topic in some])
+            if self._session.connection.open:
+                for topic, feed in zip(some, feeds, strict=True):
+                    if topic not in self.channels:
+                        self.channels[topic] = self._attach(None, feed)
+                    self._confirm(b"subscribe", topic)
 
     async def psubscribe(self, patterns: list[bytes]) -> None:
-        await self._node.patterns.prepare(patterns)
-        for pattern in patterns:
-            if pattern not in self.patterns and self._session.connection.open:
-                wish, attach = self._wish(), partial(self._attach, pattern)
-                policy = self._node.rules.terms("topic", pattern, wish).policy
-                self.patterns[pattern] = PatternSubscription(pattern, self._caller, wish, policy, attach)
-                self._node.add_pattern(self.patterns[pattern])
-            self._confirm(b"psubscribe", pattern)
+        self._node.patterns.check(patterns)
+        async for some in self._in_turns(patterns):
+            await self._node.patterns.prepare(some)
+            for pattern in some:
+                if pattern not in self.patterns and self._session.connection.open:
+                    wish, attach = self._wish(), partial(self._attach, pattern)
+                    policy = self._node.rules.terms("topic", pattern, wish).policy
+                    self.patterns[pattern] = PatternSubscription(pattern, self._caller, wish, policy, attach)
+                    self._node.add_pattern(self.patterns[pattern])
+                self._confirm(b"psubscribe", pattern)
 
-    def unsubscribe(self, topics: list[bytes]) -> None:
-        self._leave(b"unsubscribe", topics or list(self.channels), self._drop_channel)
+    async def unsubscribe(self, topics: list[bytes]) -> None:
+        await self._leave(b"unsubscribe", topics or list(self.channels), self._drop_channel)
 
-    def punsubscribe(self, patterns: list[bytes]) -> None:
-        self._leave(b"punsubscribe", patterns or list(self.patterns), self._drop_pattern)
+    async def punsubscribe(self, patterns: list[bytes]) -> None:
+        await self._leave(b"punsubscribe", patterns or list(self.patterns), self._drop_pattern)
 
     def use(self, version: int) -> None:
         for receiver in self._receivers():
             receiver.framing = _framing(version, receiver.log[1], receiver.pattern)
 
     def close(self, reason: str) -> None:
-        for topic in list(self.channels):
-            self._drop_channel(topic, reason)
-        for pattern in list(self.patterns):
-            self._drop_pattern(pattern, reason)
+        """The connection has ended. If it has many subscriptions, the rest are ended over the next turns."""
+        self._drop_some(reason)
+        if self:
+            self._caller.link.block()  # so that nothing more counts as delivered to them
+            self._session.port.tidy_up(self.drop_all(reason))
+
+    async def drop_all(self, reason: str) -> None:
+        while self:
+            await asyncio.sleep(0)
+            self._drop_some(reason)
+
+    def _drop_some(self, reason: str) -> None:
+        """The newest first, since finding a dictionary's first entry takes longer with each that was deleted."""
+        for _ in range(min(len(self), NAMES_PER_TURN)):
+            if self.patterns:
+                self._node.remove_pattern(self.patterns.popitem()[1], reason)
+            else:
+                self.channels.popitem()[1].close(reason)
+
+    async def _in_turns(self, names: list[bytes]) -> AsyncIterator[list[bytes]]:
+        """The names, a few at a time. The confirmations of each lot are sent before its messages can be."""
+        for start in range(0, len(names), NAMES_PER_TURN):
+            if start:
+                await self._session.flush()
+            if not self._session.connection.open:
+                return
+            yield names[start : start + NAMES_PER_TURN]
 
     def _receivers(self) -> list[Subscription]:
         by_pattern = [receiver for each in self.patterns.values() for receiver in each.receivers.values()]
@@ -90,10 +123,11 @@ class Subscriber:
         framing = _framing(self._session.version, topic, pattern)
         return self._node.attach(start, self._caller, wish, framing, pattern=pattern)
 
-    def _leave(self, kind: bytes, names: list[bytes], drop: Callable[[bytes, str], None]) -> None:
-        for name in names:
-            drop(name, "it unsubscribed")
-            self._confirm(kind, name)
+    async def _leave(self, kind: bytes, names: list[bytes], drop: Callable[[bytes, str], None]) -> None:
+        async for some in self._in_turns(names):
+            for name in some:
+                drop(name, "it unsubscribed")
+                self._confirm(kind, name)
         if not names:
             self._confirm(kind, None)
 
@@ -143,21 +177,40 @@ def psubscribe(session: RedisSession, command: Command) -> None:
 
 
 def unsubscribe(session: RedisSession, command: Command) -> None:
-    session.subscriber().unsubscribe(command[1:])
+    session.wait_for(session.subscriber().unsubscribe(command[1:]))
 
 
 def punsubscribe(session: RedisSession, command: Command) -> None:
-    session.subscriber().punsubscribe(command[1:])
+    session.wait_for(session.subscriber().punsubscribe(command[1:]))
 
 
 def channels(session: RedisSession, command: Command) -> None:
     if len(command) > 3:
         raise Refusal(f"ERR unknown subcommand or wrong number of arguments for '{text(command[1])}'. Try PUBSUB HELP.")
     matches = glob.matcher(command[2] if len(command) > 2 else b"*")
-    heard = [
-        name for (db, name), feed in session.node.following.feeds.items() if db == ops.TOPICS and feed.source.direct
-    ]
-    session.say(resp.encode([name for name in heard if matches(name) and session.rights.has("read", name)]))
+    feeds = session.node.following.feeds
+    if session.may_wait:
+        session.wait_for(_list_channels(session, list(feeds), matches))
+    else:  # in a transaction, whose replies are made only as its client reads them
+        session.read_all([], lambda: replies.array(_heard(session, list(feeds), matches), b""))
+
+
+async def _list_channels(session: RedisSession, logs: list[ops.LogId], matches: glob.Matcher) -> None:
+    count, frames = 0, []
+    for start in range(0, len(logs), LISTED_PER_TURN):
+        names = _heard(session, logs[start : start + LISTED_PER_TURN], matches)
+        count += len(names)
+        frames.append(b"".join(map(resp.bulk, names)))
+        await asyncio.sleep(0)
+    for frame in (b"*%d\r\n" % count, *frames):
+        session.say(frame)
+
+
+def _heard(session: RedisSession, logs: list[ops.LogId], matches: glob.Matcher) -> list[bytes]:
+    """The matching topics among these logs that somebody subscribes to by name, and that the client may read."""
+    feeds = session.node.following.feeds
+    topics = [log[1] for log in logs if log[0] == ops.TOPICS and (feed := feeds.get(log)) and feed.source.direct]
+    return [topic for topic in topics if matches(topic) and session.rights.has("read", topic)]
 
 
 def numsub(session: RedisSession, command: Command) -> None:

@@ -5,19 +5,21 @@ one operation, so that little Python runs for each.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
-from typing import Any
+from typing import Any, cast
 
+from seawall.base.tasks import spawn
 from seawall.engine.contract import Get, Op, Set
 from seawall.errors import Error, Overloaded
 from seawall.server.access import Rights
 from seawall.server.rations import Rations
 from seawall.server.resp import replies
 from seawall.server.resp.arguments import Refusal
-from seawall.server.resp.connection import Connection
-from seawall.server.resp.pubsub import Subscriber
+from seawall.server.resp.connection import REPLY_CHUNK, Connection
+from seawall.server.resp.pubsub import NAMES_PER_TURN, Subscriber
 from seawall.server.resp.replies import Reply
 from seawall.server.resp.table import RUNS, Spec, Trait, look_up
 from seawall.wire import resp
@@ -26,11 +28,14 @@ from seawall.wire.parser import Command
 
 HOLD_SECONDS = 5.0
 """How long a write waits for room in a feed. Redis's protocol carries no timeout."""
+MAX_BATCH_OPS = 4096
+"""Once a batch has so many operations, the remaining commands of a read wait for the next."""
 
 _Pending = tuple[Callable[..., Reply], int, int]
 """What makes a reply from results, how many results it takes, and how many commands it answers."""
 
 _COPIED = 64 * 1024
+_FAULT = "the node failed on one of its commands: see the log"
 _name = itemgetter(0)
 
 
@@ -45,6 +50,7 @@ class _Transaction:
 
 class RedisSession:
     __slots__ = (
+        "_on_drained",
         "_ops",
         "_paid",
         "_plain",
@@ -77,6 +83,7 @@ class RedisSession:
         self._replies: list[bytes | _Pending] = []
         self._subscriber: Subscriber | None = None
         self._task: asyncio.Task[None] | None = None
+        self._on_drained: Callable[[], None] | None = None  # what goes on once the outbox is empty
         self.reset()
 
     # What commands do
@@ -106,7 +113,18 @@ class RedisSession:
 
     def wait_for(self, work: Coroutine[Any, Any, None], commands: int = 1) -> None:
         """Runs a command that has to await the node. Later commands wait for it."""
-        self._task = asyncio.create_task(self._await(work, commands))
+        self._task = spawn(self._await(work, commands), "a Redis client's command")
+
+    async def flush(self) -> None:
+        """For a long command under `wait_for`: sends its replies so far, and lets other connections have a turn."""
+        said, self._replies = cast(list[bytes], self._replies), []
+        self.connection.send(said)
+        if self.connection.backed_up and self.connection.open:
+            room = asyncio.Event()
+            self._on_drained = room.set
+            await room.wait()
+        else:
+            await asyncio.sleep(0)
 
     def subscriber(self) -> Subscriber:
         if self._subscriber is None:
@@ -138,9 +156,12 @@ class RedisSession:
         self.connection.reader.max_request = MAX_REQUEST if authenticated else MAX_REQUEST_BEFORE_AUTH
         self._note_mode()
 
-    def reset(self) -> None:
+    async def unsubscribe_from_all(self, reason: str) -> None:
         if self._subscriber:
-            self._subscriber.close("it reset its connection")
+            await self._subscriber.drop_all(reason)
+
+    def reset(self) -> None:
+        """`unsubscribe_from_all` comes first."""
         self.db, self.name = 0, b""
         self._transaction: _Transaction | None = None
         self.use(2)
@@ -159,9 +180,14 @@ class RedisSession:
         for spec, command in transaction.commands:
             self._handle(spec, command)
             if isinstance(reply := self._replies[-1], bytes) and reply.startswith(b"-NOPERM"):
-                del self._ops[ops:], self._replies[replies:]  # none of them has run yet
-                self.db = db
-                raise Refusal(f"EXECABORT Transaction discarded because of: {reply[1:-2].decode(errors='replace')}")
+                cause = reply[1:-2].decode(errors="replace")
+            elif len(self._ops) - ops > 2 * MAX_ARGUMENTS:
+                cause = "the transaction is larger than one command may be"
+            else:
+                continue
+            del self._ops[ops:], self._replies[replies:]  # none of them has run yet
+            self.db = db
+            raise Refusal(f"EXECABORT Transaction discarded because of: {cause}")
 
     def discard(self) -> None:
         self._end_transaction("DISCARD")
@@ -196,12 +222,21 @@ class RedisSession:
             self.node.read(self._ops, self._finish)
 
     def drained(self) -> None:
-        if self.connection.holding and not self.busy:
+        if self._on_drained:
+            self._go_on()
+        elif self.connection.holding and not self.busy:
             self.connection.answer([])
 
     def closed(self, reason: str) -> None:
-        if self._subscriber:
-            self._subscriber.close(reason)
+        subscriber, self._subscriber = self._subscriber, None
+        if subscriber:
+            subscriber.close(reason)
+        self._go_on()
+
+    def _go_on(self) -> None:
+        go_on, self._on_drained = self._on_drained, None
+        if go_on:
+            go_on()
 
     def _ration(self, rations: Rations, commands: list[Command]) -> list[Command]:
         """Those that may run now. A refusal in the middle of a pipeline would leave it half done, so the rest wait."""
@@ -232,14 +267,14 @@ class RedisSession:
             if self._plan_run(same := list(group)):
                 planned += len(same)
                 continue
-            if name in (b"SUBSCRIBE", b"subscribe") and self._may_subscribe_as_one(same):
-                topics = [topic for command in same for topic in command[1:]]
+            if name in (b"SUBSCRIBE", b"subscribe") and (run := self._subscribing_as_one(same)):
+                topics = [topic for command in run for topic in command[1:]]
                 self.subscriber().catch_up()
-                self.wait_for(self.subscriber().subscribe(topics), len(same))
-                self._put_back(commands[planned + len(same) :])
+                self.wait_for(self.subscriber().subscribe(topics), len(run))
+                self._put_back(commands[planned + len(run) :])
                 return
             for command in same:
-                taken = self._plan(command)
+                taken = len(self._ops) < MAX_BATCH_OPS and self._plan(command)
                 planned += taken
                 if not taken or self._task or self.connection.session is not self or not self.connection.open:
                     self._put_back(commands[planned:])
@@ -253,9 +288,16 @@ class RedisSession:
         names, *columns = zip(*commands)  # noqa: B905  (a keyword makes zip slower)
         return names.count(names[0]) == len(names) and run[1](self, *columns)
 
-    def _may_subscribe_as_one(self, run: list[Command]) -> bool:
-        """Each would otherwise wait for the engine in turn."""
-        return self.rights.unlimited and not (self._transaction or self._replies) and min(map(len, run)) > 1
+    def _subscribing_as_one(self, subscribes: list[Command]) -> list[Command]:
+        """The first few, whose channels can be opened together. Each would otherwise wait for the engine in turn."""
+        if not self.rights.unlimited or self._transaction or self._replies:
+            return []
+        channels = 0
+        for count, command in enumerate(subscribes):
+            channels += len(command) - 1
+            if len(command) == 1 or channels > NAMES_PER_TURN:
+                return subscribes[:count]
+        return subscribes
 
     def _plan(self, command: Command) -> bool:
         """Returns false if the command must first wait for the replies to those before it."""
@@ -336,33 +378,62 @@ class RedisSession:
         except (Refusal, Error) as error:
             for _ in range(commands):
                 self._refuse(error)
-        self._task = None
+        except Exception:
+            self.connection.cut_off(_FAULT)
+            raise
+        finally:
+            self._task = None
         self._note_mode()
         self._finish([])
 
     def _finish(self, results: list[Any]) -> None:
+        pending, wrote = self._replies, self._writes
+        self._ops, self._replies, self._writes = [], [], False
+        self._reply(iter(pending), results, 0, urgent=wrote)
+
+    def _reply(self, pending: Iterator[bytes | _Pending], results: list[Any], at: int, urgent: bool) -> None:
+        """Makes and sends the replies, from result `at` on. It stops while the connection is backed up.
+
+        No message can come between the parts: feeds do not write to a full socket, and this goes on before they do.
+        """
+        connection, size = self.connection, 0
         frames: list[bytes] = []
-        pending, at = self._replies, 0
-        wrote, self._ops, self._replies, self._writes = self._writes, [], [], False
         for item in pending:
             if isinstance(item, bytes):
-                frames.append(item)
-                continue
-            make, count, commands = item
-            mine = results[at : at + count]
-            at += count
-            for result in reversed(mine):  # a command's write comes last, and its error says what became of it
-                if isinstance(result, Error):
-                    self.node.meter.failed(result)
-                    frames.append(replies.failure(result) * commands)
-                    break
+                reply: Reply = item
             else:
-                reply = make(*mine)
-                frames += (reply,) if isinstance(reply, bytes) else reply
-        if wrote or self.connection.session is not self or sum(map(len, frames)) >= _COPIED:
+                make, count, commands = item
+                reply = self._make_reply(make, results[at : at + count], commands)
+                at += count
+            if isinstance(reply, bytes):
+                frames.append(reply)
+                size += len(reply)
+            else:
+                frames += reply
+                size += sum(map(len, reply))
+            if size >= REPLY_CHUNK:
+                connection.send(frames)
+                frames, size, urgent = [], 0, True
+                if not connection.open:
+                    break
+                if connection.backed_up:
+                    self._on_drained = partial(self._reply, pending, results, at, urgent)
+                    return
+        if urgent or connection.session is not self or size >= _COPIED:
             self.answer(frames)
         else:
             self._answer_read(frames)
+
+    def _make_reply(self, make: Callable[..., Reply], results: list[Any], commands: int) -> Reply:
+        for result in results:
+            if isinstance(result, Error):
+                self.node.meter.failed(result)
+                return replies.failure(result) * commands
+        try:
+            return make(*results)
+        except Exception:
+            self.connection.cut_off(_FAULT)  # or its client would wait for ever
+            raise
 
     def _answer_read(self, frames: list[bytes]) -> None:
         """Not put off if a message could overtake it, or under TLS, which sends nothing once the client has ended."""

@@ -91,7 +91,7 @@ SPECS = [
     Spec("unsubscribe", -1, pubsub.unsubscribe, _SUBSCRIBING),
     Spec("psubscribe", -2, pubsub.psubscribe, _SUBSCRIBING),
     Spec("punsubscribe", -1, pubsub.punsubscribe, _SUBSCRIBING),
-    Spec("pubsub|channels", -2, pubsub.channels),
+    Spec("pubsub|channels", -2, pubsub.channels, Trait.ALONE),
     Spec("pubsub|numsub", -2, pubsub.numsub),
     Spec("pubsub|numpat", 2, pubsub.numpat),
     Spec("pubsub|help", 2, _help),

@@ -1,0 +1,71 @@
+"""One connection's thousands of channels are opened, listed and ended a few at a time."""
+
+import asyncio
+
+import pytest
+
+from tests.support.in_process import serving
+from tests.support.raw import Raw
+from tests.support.waiting import until
+
+CHANNELS = [b"room.%d" % number for number in range(3000)]
+
+
+@pytest.fixture
+async def server(tmp_path):
+    async with serving(tmp_path) as server:
+        yield server
+
+
+def subscribe(raw):
+    raw.send(["SUBSCRIBE", *CHANNELS])
+    assert [raw.reply() for _ in CHANNELS] == [[b"subscribe", name, n] for n, name in enumerate(CHANNELS, 1)]
+
+
+async def largest_step(server, target):
+    """The most that the count of receivers changes in one turn of the loop, on its way to `target`."""
+    largest, count = 0, len(server.node.subscriptions)
+    async with asyncio.timeout(30):
+        while count != target:
+            await asyncio.sleep(0)
+            before, count = count, len(server.node.subscriptions)
+            largest = max(largest, abs(count - before))
+    return largest
+
+
+@pytest.mark.parametrize("ending", ["UNSUBSCRIBE", "RESET", "QUIT", None])
+async def test_other_connections_get_turns_while_channels_are_opened_and_ended(server, ending):
+    with Raw(server.port.number) as raw:
+        step, _ = await asyncio.gather(largest_step(server, len(CHANNELS)), asyncio.to_thread(subscribe, raw))
+        assert step <= 500
+        if ending:
+            raw.send(ending)
+        else:
+            raw.socket.close()
+        assert await largest_step(server, 0) <= 500
+        if ending == "UNSUBSCRIBE":
+            left = await asyncio.to_thread(lambda: [raw.reply()[2] for _ in CHANNELS])
+            assert left == list(reversed(range(len(CHANNELS))))
+
+
+async def test_a_connection_that_ends_while_it_subscribes_leaves_no_receiver(server):
+    with Raw(server.port.number) as raw:
+        raw.send(["SUBSCRIBE", *CHANNELS])
+        while not server.node.subscriptions:
+            await asyncio.sleep(0)
+        (connection,) = server.port.connections
+        connection.cut_off("a test")
+        await until(lambda: not server.port.connections and not server.node.subscriptions)
+
+
+async def test_channels_are_listed_alike_in_turns_and_in_a_transaction(server, monkeypatch):
+    monkeypatch.setattr("seawall.server.resp.pubsub.LISTED_PER_TURN", 700)
+
+    def talk():
+        with Raw(server.port.number) as subscriber, Raw(server.port.number) as asker:
+            subscribe(subscriber)
+            asker.send("PUBSUB CHANNELS *7", "MULTI", "PUBSUB CHANNELS *7", "EXEC")
+            return [asker.reply() for _ in range(4)]
+
+    listed, _, _, (in_transaction,) = await asyncio.to_thread(talk)
+    assert listed == in_transaction == CHANNELS[7::10]

@@ -1,0 +1,120 @@
+"""A client that does not read costs a bounded amount, whatever it sends, and gets every reply if it then reads."""
+
+import asyncio
+import random
+from asyncio.selector_events import _SelectorSocketTransport
+
+import pytest
+
+import seawall
+from tests.support.in_process import serving
+from tests.support.raw import Raw, packed
+from tests.support.waiting import take
+
+VALUE = bytes(range(250)) * 800  # small enough to be copied into its reply
+COUNT = 3000  # so that all the copies would take 600 MB
+MAX_GROWTH_MB = 150
+
+
+@pytest.fixture(params=["embedded", "valkey"])
+def node(request, start_node):
+    flags = ["--engine", request.getfixturevalue("standalone_url")] if request.param == "valkey" else []
+    node = start_node(*flags, fresh=True)
+    with Raw(node.port) as raw:
+        raw.call([b"SET", b"k", VALUE])
+    return node
+
+
+def test_a_pipelines_replies_are_made_only_as_they_are_read(node):
+    before = node.peak_mb
+    with Raw(node.port) as raw:
+        raw.send(*["MGET k"] * COUNT, "PING")
+        assert all(raw.reply() == [VALUE] for _ in range(COUNT)) and raw.reply() == b"PONG"
+    assert node.peak_mb < before + MAX_GROWTH_MB
+
+
+def test_native_replies_are_made_only_as_they_are_read(node):
+    before = node.peak_mb
+    with Raw(node.port) as raw:
+        raw.go_native().send(*(["SW.GET", id, 60_000, "k"] for id in range(1, COUNT + 1)))
+        replies = (raw.reply() for _ in range(COUNT))
+        assert sorted(id for id, values in replies if values == [VALUE]) == list(range(1, COUNT + 1))
+    assert node.peak_mb < before + MAX_GROWTH_MB
+
+
+def test_no_message_comes_between_the_parts_of_a_transactions_reply(start_node):
+    node = start_node(fresh=True)
+    before = node.peak_mb
+    with Raw(node.port) as raw, Raw(node.port) as publisher:
+        raw.send("HELLO 3", [b"SET", b"k", VALUE], "SUBSCRIBE t", "MULTI", *["GET k"] * COUNT)
+        assert [raw.reply() for _ in range(4 + COUNT)][-1] == b"QUEUED"
+        raw.send("EXEC")
+        assert raw.socket.recv(7) == b"*3000\r\n"
+        assert publisher.call("PUBLISH t m") == 1
+        assert all(raw.reply() == VALUE for _ in range(COUNT))
+        assert raw.reply() == [b"message", b"t", b"m"]
+    assert node.peak_mb < before + MAX_GROWTH_MB
+
+
+@pytest.mark.parametrize(
+    "request_", [["SW.MARK", 2**62], ["SW.GET", 10**14, "9" * 100, "k"]], ids=["pushes", "refusals"]
+)
+async def test_a_native_client_that_never_reads_is_cut_off(monkeypatch, tmp_path, request_):
+    monkeypatch.setattr("seawall.server.resp.connection.MAX_OUTBOX", 100_000)
+    monkeypatch.setattr("seawall.server.resp.connection.MAX_EXCESS", 100_000, raising=False)
+
+    def flood(port):
+        with Raw(port, small_buffer=True) as raw, pytest.raises(ConnectionError):
+            raw.go_native()
+            for _ in range(30):
+                raw.socket.sendall(packed(request_) * 20_000)
+
+    async with serving(tmp_path) as server:
+        await asyncio.to_thread(flood, server.port.number)
+
+
+@pytest.mark.parametrize("command", ["PING", "ECHO hello", "NONSENSE", "INFO", "CLIENT HELP", "SUBSCRIBE t"])
+async def test_a_redis_client_that_never_reads_is_no_longer_served(monkeypatch, tmp_path, command):
+    monkeypatch.setattr("seawall.server.resp.connection.MAX_OUTBOX", 100_000)
+    monkeypatch.setattr("seawall.server.resp.connection.MAX_BUFFERED", 100_000)
+    monkeypatch.setattr("seawall.server.resp.connection.STUCK_SECONDS", 0.1)
+
+    def flood(port):
+        with Raw(port, small_buffer=True) as raw, pytest.raises(ConnectionError):
+            raw.call("SUBSCRIBE t" if command == "SUBSCRIBE t" else "PING")
+            for _ in range(300):
+                raw.socket.sendall(packed(command) * 20_000)
+
+    async with serving(tmp_path) as server:
+        await asyncio.to_thread(flood, server.port.number)
+        assert server.port.output == server.port.input == 0
+
+
+@pytest.fixture
+def writelines_never_pauses(monkeypatch):
+    """Makes asyncio's transport behave as in Python 3.12.1 and 3.13.0."""
+
+    def writelines(transport, frames):
+        with monkeypatch.context() as patch:
+            patch.setattr(_SelectorSocketTransport, "_maybe_pause_protocol", lambda transport: None)
+            transport.write(b"".join(frames))
+
+    monkeypatch.setattr(_SelectorSocketTransport, "writelines", writelines)
+
+
+async def test_large_gets_during_a_feed_arrive_whole(writelines_never_pauses, caplog):
+    async with seawall.connect("memory://", timeout=5) as fabric:
+        m, topic, large = fabric.map("m", type=bytes), fabric.topic("t", type=bytes), VALUE * 2
+        rng = random.Random(1)
+        await m.set("k", large)
+        messages, calls = [b"%30000d" % number for number in range(200)], []
+        async with topic.subscribe() as feed:
+            reading = asyncio.create_task(take(feed, len(messages), timeout=10))
+            for message in messages:  # in varied turns of the loop, so that some message is sent in mid-reply
+                for call in (topic.publish(message), m.get("k")):
+                    calls.append(asyncio.create_task(call))
+                    for _ in range(rng.randrange(4)):
+                        await asyncio.sleep(0)
+            assert (await asyncio.gather(*calls))[1::2] == [large] * len(messages)
+            assert [event.value for event in await reading] == messages
+    assert not caplog.records
