@@ -216,7 +216,7 @@ class Node:
 
     async def close(self) -> None:
         self._timer.cancel()
-        self.alerts.tick()
+        self.alerts.close()
         self.peers.leave()
         await self.engine.close()
 
