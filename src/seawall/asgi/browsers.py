@@ -1,12 +1,11 @@
 """Passes a relayed feed on to one browser, through ASGI. Each has a task of its own, so one that stalls waits alone."""
 
 import asyncio
-import contextlib
 from abc import ABC, abstractmethod
 from typing import Any
 
 from seawall.asgi.responding import respond
-from seawall.asgi.types import Receive, Scope, Send, header
+from seawall.asgi.types import Receive, Scope, Send, header, shares_connection
 from seawall.client.codec import to_text
 from seawall.client.relay import Relay
 from seawall.errors import Closed, Error, Invalid
@@ -54,12 +53,16 @@ class Browser(ABC):
         opening = web_events.opening(self.style, position, reply[b"on_slow"].decode(), reply[b"max_lag"])
         tasks = [asyncio.create_task(work) for work in (self._pump(relay, opening), self._listen(relay))]
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            with contextlib.suppress(OSError):  # how a server says that the browser has gone
-                done.pop().result()
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
+            relay.end(Closed("the browser has gone"))  # so that the pump stops even if a server's `send` hides a cancel
             for task in tasks:
                 task.cancel()
+            outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+        for outcome in outcomes:
+            # OSError is how a server says that the browser has gone.
+            if isinstance(outcome, Exception) and not isinstance(outcome, OSError):
+                raise outcome
 
     @abstractmethod
     async def _pump(self, relay: Relay, opening: bytes) -> None: ...
@@ -78,7 +81,10 @@ class Sse(Browser):
             await super().fail(error)
 
     async def _pump(self, relay: Relay, opening: bytes) -> None:
-        await self._send({"type": "http.response.start", "status": 200, "headers": SSE_HEADERS + self._headers})
+        headers = SSE_HEADERS + self._headers
+        if not shares_connection(self._scope):  # it may be dropped later, so it must carry no other request
+            headers.append((b"connection", b"close"))
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._write(opening)
         while (frames := await relay.take(HEARTBEAT_EVERY)) or not relay.error:
             await self._write(b"".join(frames) or web_events.SSE_HEARTBEAT)

@@ -1,13 +1,13 @@
 """`Feeds`: a node's SSE and WebSocket feeds, served by the user's own application under its own rules."""
 
-import asyncio
 from collections.abc import Iterable
 
 from seawall.asgi.browsers import Browser, Sse, WebSocket
 from seawall.asgi.permission import Authorize, Kind, Permission
 from seawall.asgi.responding import respond
-from seawall.asgi.stopping import Stopping
+from seawall.asgi.stopping import Stopping, Visit
 from seawall.asgi.types import App, Receive, Scope, Send, header
+from seawall.base.tasks import spawn
 from seawall.client.codec import to_bytes
 from seawall.client.fabric import Fabric
 from seawall.client.maps import checked_map_name
@@ -70,19 +70,22 @@ class Feeds:
         elif route not in _KINDS or not slash:
             await browser.refuse(404, "not_found", "the routes are subscribe/TOPIC, watch/MAP and seawall.js")
         else:
-            await self._feed(scope, browser, Permission(self._authorize, scope, _KINDS[route], name))
+            permission = Permission(self._authorize, scope, _KINDS[route], name)
+            await self._feed(scope, browser, permission, self._stopping.visit(scope, receive, send))
 
-    async def _feed(self, scope: Scope, browser: Browser, permission: Permission) -> None:
+    async def _feed(self, scope: Scope, browser: Browser, permission: Permission, visit: Visit) -> None:
         relay = keeping = None
         try:
             try:
                 relay = await self._relay(scope, browser, permission)
+                if visit.server.stopping:
+                    raise Overloaded("the server is stopping", 1)
                 reply = await relay.open()
             except Error as error:
                 await browser.fail(error)
                 return
-            keeping = asyncio.create_task(permission.keep(self._recheck, relay.end))
-            with self._stopping.ends(relay):
+            keeping = spawn(permission.keep(self._recheck, relay.end), "asking authorize again")
+            async with visit.carrying(relay):
                 await browser.carry(relay, reply)
         finally:
             if keeping:
@@ -102,8 +105,6 @@ class Feeds:
         asked = web_requests.feed_query(query, header(scope, b"last-event-id"), scope["type"] == "websocket")
         feed = checked_map_name(name) if is_map else to_bytes(name, "a topic's name")
         await permission.obtain()
-        if self._stopping.now:
-            raise Overloaded("the server is stopping", 1)
         label = permission.user or asked.name
         limits = asked.on_slow, asked.max_lag or None, asked.max_age or None
         durable = asked.durable and web_requests.own_durable(permission.user, asked.durable)

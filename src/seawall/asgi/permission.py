@@ -8,10 +8,11 @@ from collections.abc import Awaitable, Callable
 from typing import Literal
 
 from seawall.asgi.types import Scope
+from seawall.base.throttled_log import ThrottledLog
 from seawall.errors import Denied, Error, Unavailable
 from seawall.wire.names import shown
 
-log = logging.getLogger("seawall.feeds")
+_failures = ThrottledLog(logging.getLogger("seawall.feeds"))
 
 PATIENCE = 10.0
 
@@ -27,7 +28,13 @@ class Permission:
         self._authorize, self._scope = authorize, scope
 
     async def obtain(self) -> None:
-        if (user := await self._ask()) is None:
+        try:
+            async with asyncio.timeout(PATIENCE):
+                user = await self._ask()
+        except TimeoutError:
+            _failures.exception("authorize gave no answer, so a feed of %s is refused", shown(self.name))
+            raise Unavailable(f"it could not be checked that you may read this {self.kind}") from None
+        if user is None:
             raise Denied(f"you may not read this {self.kind}")
         self.user = user
 
@@ -40,7 +47,7 @@ class Permission:
                     if await self._ask() != self.user:
                         break
         except Exception:
-            log.exception("authorize gave no answer, so a feed of %s is ended", shown(self.name))
+            _failures.exception("authorize gave no answer, so a feed of %s is ended", shown(self.name))
             end(Unavailable(f"it could not be checked that you may still read this {self.kind}"))
         else:
             end(Denied(f"you may no longer read this {self.kind}"))

@@ -4,6 +4,7 @@ Credit goes back as the frames go out, so the browser's slowness is the receiver
 """
 
 import asyncio
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
@@ -27,6 +28,8 @@ class Relay:
         self.error: Error | None = None
         self.state: list[Any] | None = None
         """The node's latest word on the receiver, for whoever passes that on."""
+        self.on_end: Callable[[], None] | None = None
+        """Called once, when the feed ends."""
         self._session, self._options, self._style = session, options, style
         self._frames: list[bytes] = []
         self._news = asyncio.Event()
@@ -99,6 +102,9 @@ class Relay:
             self._session.feeds.pop(self._id, None)
             self._session.signal(b"SW.UNSUBSCRIBE", self._id)
         self._id = 0
+        if on_end := self.on_end:
+            self.on_end = None
+            on_end()
 
     def pushed(self, frame: list[Any]) -> None:
         if frame[0] == b"frames":

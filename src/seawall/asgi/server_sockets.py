@@ -1,0 +1,160 @@
+"""Finds the sockets of the ASGI server that this process runs.
+
+ASGI does not tell a request that its server is stopping, and gives it no way to drop a connection that has bytes
+unsent. Both can be done with the server's sockets. Everything here finds nothing, and does no harm, where there are no
+such sockets, as under a test client.
+"""
+
+import contextlib
+import os
+import socket
+import stat
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from seawall.asgi.types import Receive, Scope, Send
+
+MAX_CALLABLES_SEARCHED = 500
+
+Place = int | str | bytes
+"""Where a server listens: a TCP port, or the path of a Unix socket."""
+
+Ends = tuple[Place, tuple[str, int]]
+"""A TCP connection, by the server's port and the client's host and port."""
+
+# With this flag, wrapping a descriptor leaves its blocking mode alone, whatever `socket.setdefaulttimeout` says.
+_AS_IT_IS = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
+
+
+class ServerSocket(NamedTuple):
+    """A socket that the server owns. Its inode tells it from a later file that gets the same descriptor."""
+
+    descriptor: int
+    inode: int
+    place: Place
+
+    @classmethod
+    def of(cls, sock: socket.SocketType) -> "ServerSocket | None":
+        """`None` if it is closed, or has no address."""
+        try:
+            place = place_of(sock.getsockname())
+            return cls(sock.fileno(), os.fstat(sock.fileno()).st_ino, place) if place else None
+        except (OSError, ValueError):
+            return None
+
+    @property
+    def closed(self) -> bool:
+        try:
+            return os.fstat(self.descriptor).st_ino != self.inode
+        except OSError:
+            return True
+
+    def cut(self) -> None:
+        """Makes the server's next write fail, so that it drops what it has buffered and closes the connection."""
+        if not self.closed:
+            with contextlib.suppress(OSError), _borrowed(self.descriptor) as sock:
+                sock.shutdown(socket.SHUT_RDWR)
+
+
+def place_of(address: Any) -> Place | None:
+    """Takes a socket's address, or the `server` of a scope."""
+    if isinstance(address, tuple | list):
+        address = address[1] or address[0]
+    return address or None
+
+
+def listeners_at(place: Place) -> list[ServerSocket] | None:
+    """The listening sockets at `place`, or `None` if this system cannot list the process's sockets."""
+    found, any_sockets = [], False
+    for sock in _own_sockets():
+        any_sockets = True
+        if _listens(sock) and (listener := ServerSocket.of(sock)) and listener.place == place:
+            found.append(listener)
+    return found if any_sockets else None
+
+
+def connection_of(scope: Scope, receive: Receive, send: Send) -> ServerSocket | None:
+    """The socket that a request came by.
+
+    A server's `send` and `receive` are methods of an object that holds the transport, and a middleware's wrap those.
+    So this follows the callables that each one holds. The scope's `client` would not do: behind a proxy it has been
+    rewritten, and a Unix socket has none.
+    """
+    expected, queue, seen = place_of(scope.get("server")), deque[object]([send, receive]), set[int]()
+    while queue and len(seen) < MAX_CALLABLES_SEARCHED:
+        if id(function := queue.popleft()) in seen:
+            continue
+        seen.add(id(function))
+        found = _socket_held_by(function.__self__) if isinstance(function, MethodType) else None
+        # Some servers leave `server` out of the scope on a Unix socket.
+        if found and (found.place == expected if expected else not isinstance(found.place, int)):
+            return found
+        queue += filter(callable, _held_by(function))
+    return None
+
+
+def cut_by_address(connections: Collection[Ends]) -> None:
+    """For connections that `connection_of` did not find. It looks at every socket of the process."""
+    for sock in _own_sockets():
+        with contextlib.suppress(OSError):
+            if (place_of(sock.getsockname()), sock.getpeername()[:2]) in connections:
+                sock.shutdown(socket.SHUT_RDWR)
+
+
+def _socket_held_by(owner: object) -> ServerSocket | None:
+    attributes = getattr(owner, "__dict__", {})
+    for name in ("transport", "writer"):
+        if get_extra_info := getattr(attributes.get(name), "get_extra_info", None):
+            with contextlib.suppress(AttributeError):  # a TLS transport that has closed
+                return ServerSocket.of(get_extra_info("socket"))
+    return None
+
+
+def _held_by(function: object) -> Iterable[object]:
+    if isinstance(function, MethodType):
+        return list(getattr(function.__self__, "__dict__", {}).values())
+    if isinstance(function, partial):
+        return [function.func, *function.args, *function.keywords.values()]
+    held = []
+    if isinstance(function, FunctionType):
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # the variable has no value yet
+                held.append(cell.cell_contents)
+    return held
+
+
+def _own_sockets() -> Iterator[socket.SocketType]:
+    """Each is usable only until the next is asked for."""
+    try:
+        descriptors = [int(name) for name in os.listdir("/dev/fd")]
+    except OSError:
+        return
+    for descriptor in descriptors:
+        with contextlib.suppress(OSError):  # it may have been closed since it was listed
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                with _borrowed(descriptor) as sock:
+                    yield sock
+
+
+@contextlib.contextmanager
+def _borrowed(descriptor: int) -> Iterator[socket.SocketType]:
+    sock = socket.SocketType(type=_AS_IT_IS, fileno=descriptor)
+    try:
+        yield sock
+    finally:
+        sock.detach()
+
+
+def _listens(sock: socket.SocketType) -> bool:
+    try:
+        return bool(sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+    except OSError:  # macOS lacks that option. There, a listener is a stream with no peer.
+        with contextlib.suppress(OSError):
+            sock.getpeername()
+            return False
+        with contextlib.suppress(OSError):
+            return sock.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM
+        return False
