@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
 from collections import Counter
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+from seawall.base.throttled_log import ThrottledLog
 from seawall.errors import Denied, Overloaded, Unavailable
 from seawall.server.listener import bind
 from seawall.server.settings import Settings
@@ -57,6 +59,7 @@ class UdpPort:
         limits = Limits(settings.udp_rate, settings.repair_rate, settings.repair_age, settings.repair_memory, counts)
         self._shared = Shared(limits, Packer(settings.udp_mtu - _IP_AND_UDP - SEAL_SIZE), _Clock())
         self._guests: dict[bytes, Guest] = {}
+        self._socket_failures = ThrottledLog(logging.getLogger("seawall"))
         self._groups = None
         if settings.multicast_groups and settings.multicast_interface:
             self._groups = Groups(
@@ -152,7 +155,10 @@ class UdpPort:
             channel.asked(member, packet.ranges)
         elif guest and isinstance(packet, Hello):
             if not guest.path and guest.proof.hellos < MAX_HELLOS:
-                self._greet(guest, packet, address, sock)
+                try:
+                    self._greet(guest, packet, address, sock)
+                except OSError as error:  # the receiver repeats its hello, and gives up in the end
+                    self._socket_failures.warning("cannot send datagrams to %s: %s", address[0], error.strerror)
         else:
             self._counts["rejected"] += 1
 

@@ -61,7 +61,8 @@ class Pump(Receiver):
     __slots__ = ("_limits", "_packer", "_stream")
 
     def __init__(self, feed: Feed, mark: Mark, stream: Stream, limits: Limits, packer: Packer) -> None:
-        self._stream, self._limits, self._packer = stream, limits, packer
+        self._stream: Stream | None = stream  # until it is closed
+        self._limits, self._packer = limits, packer
         super().__init__(feed, Link(feed.hub, _NoSocket(), ordered=False), Terms(policy="drop"), mark, NativeFraming(0))
 
     def keep_within(self, max_lag: int, max_age: float) -> None:
@@ -69,7 +70,7 @@ class Pump(Receiver):
 
     def take(self, frames: list[bytes], room: int, until: int, now: int) -> int:
         stream, limits = self._stream, self._limits
-        if self.state == "gone" or (stream.sender.queue and not stream.flush()):
+        if stream is None or (stream.sender.queue and not stream.flush()):
             return room
         crowded = limits.queued >= limits.memory
         bite = min(SMALL_WRITE if crowded else room, int(limits.rate * QUEUED_SECONDS))
@@ -86,14 +87,20 @@ class Pump(Receiver):
         self.plain = False
 
     def end(self, error: Error) -> None:
-        self._stream.fail(error)
+        if self._stream:
+            self._stream.fail(error)
+
+    def close(self, reason: str) -> None:
+        self._stream = None  # which refers to this
+        super().close(reason)
 
     def _next_is_large(self, bite: int) -> bool:
         span = self.feed.span(self, bite, NEVER, NEVER) if self.unsent else None
         return isinstance(span, Span) and span.size > LARGE
 
     def _emit(self, frames: list[bytes], events: Span | Digest, now: int) -> None:
-        self._stream.sender.add(self._packer.pieces(self.feed, cast(Span, events)))
+        if self._stream:
+            self._stream.sender.add(self._packer.pieces(self.feed, cast(Span, events)))
 
     def _pass_over(self, mark: Mark) -> None:
         """The listeners count the loss, each for itself."""
