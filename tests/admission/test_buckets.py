@@ -67,7 +67,7 @@ def test_the_weight_ramps_up_eases_under_overload_and_a_drain_waits_only_for_a_b
     lines = [readiness.report("agent", 100 + now, now > 12).for_agent() for now in range(60)]
     assert lines[0] == b"up ready 10%\n" and lines[5] == b"up ready 55%\n" and lines[12] == b"up 100%\n"
     assert lines[13] == b"up 98%\n" and lines[-1] == b"up 75%\n"
-    assert readiness.drain(159.5) == 1.75 and readiness.report("agent", 160, False).for_agent() == b"drain\n"
+    assert readiness.drain(159.5) == 1.75 and readiness.report("agent", 160, False).for_agent() == b"0%\n"
     assert readiness.drain(200) == Readiness().drain(0) == 0
 
 

@@ -106,7 +106,7 @@ def test_it_ramps_up_and_keeps_serving_while_its_balancer_is_told_to_drain(start
     assert agent_says().startswith(b"up ")
     node.process.send_signal(signal.SIGTERM)
     wait_until(lambda: node.log.count("while the load balancer notices") == workers)
-    assert agent_says() == b"drain\n" and get(node.http_port, "/ready")[0] == 503
+    assert agent_says() == b"0%\n" and get(node.http_port, "/ready")[0] == 503
     assert redis.Redis("127.0.0.1", node.port).set("k", "v")
     assert node.stop() == 0
 

@@ -35,9 +35,13 @@ class Report(NamedTuple):
         return content(JSON, msgspec.json.encode(self._asdict()), 200 if self.ready else 503)
 
     def for_agent(self) -> bytes:
-        """`ready` would also undo an operator's own drain, so it is said only at the start, to undo the last run's."""
+        """The line for HAProxy's agent check.
+
+        Draining is a weight of 0%, which the next answer from any other worker replaces. HAProxy's own `drain` would
+        last until somebody said `ready`, and `ready` also undoes an operator's drain, so it is said only at the start.
+        """
         if self.state == "draining":
-            return b"drain\n"
+            return b"0%\n"
         if self.state == "cut-off":
             return b"down #cannot reach its engine\n"
         return b"up %b%d%%\n" % (b"ready " * (self.state == "starting"), self.weight)

@@ -48,7 +48,11 @@ class Balancer:
 
         def terminated(number: int, frame: FrameType | None) -> None:
             signal.signal(number, theirs)
-            if (delay := self.drain()) and loop.is_running():
+            delay = self.drain()
+            if loop.is_running():
+                # While this worker finishes its requests, only those that still take new ones should answer the agent.
+                loop.call_soon_threadsafe(loop.call_later, delay, self.close)
+            if delay and loop.is_running():
                 loop.call_soon_threadsafe(loop.call_later, delay, theirs, number, None)
             else:
                 theirs(number, frame)
