@@ -1,6 +1,7 @@
 """`Feeds`: a node's SSE and WebSocket feeds, served by the user's own application under its own rules."""
 
 from collections.abc import Iterable
+from functools import partial
 
 from seawall.asgi.browsers import Browser, Sse, WebSocket
 from seawall.asgi.permission import Authorize, Kind, Permission
@@ -96,8 +97,7 @@ class Feeds:
     async def _relay(self, scope: Scope, browser: Browser, permission: Permission) -> Relay:
         is_map, name = permission.kind == "map", permission.name
         origin, query = header(scope, b"origin"), web_requests.read_query(scope.get("query_string", b""))
-        sent = origin, header(scope, b"host"), header(scope, b"sec-fetch-site")
-        if cause := web_requests.why_foreign(*sent, self._origins):
+        if cause := web_requests.why_foreign(partial(header, scope), self._origins):
             browser.allow_any()
             raise Denied(cause)
         if origin.decode(errors="replace") in self._origins:

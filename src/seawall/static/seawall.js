@@ -19,6 +19,8 @@ export class LiveMap extends EventTarget {
   #ready; #resolve; #reject;
   #link = null; // what belongs to one connection
   #failures = 0;
+  #everOpened = false;
+  #logged = null; // the last cause written to the console
   #timer;
   #tasks = new MessageChannel(); // unlike a timer, it is not held back in a hidden tab
 
@@ -89,6 +91,7 @@ export class LiveMap extends EventTarget {
     switch (event.type) {
       case "open":
         link.opened = performance.now();
+        [this.#everOpened, this.#logged] = [true, null];
         if (event.position && this.#position) this.#current(link);
         break;
       case "reset":
@@ -144,7 +147,7 @@ export class LiveMap extends EventTarget {
       const mayDiffer = this.#renews || (!this.#ticket && error.code === "denied");
       return this.#lost(error, code === CLOSE_FOR_GOOD && !mayDiffer);
     }
-    const { status, error } = await whyRefused(link.url, link.abort.signal);
+    const { status, error } = await whyRefused(link.url, link.abort.signal, !this.#everOpened);
     const passes = status < 400 || status >= 500 || status === 429 || (status === 401 && this.#renews);
     if (link === this.#link) this.#lost(error, !passes);
   }
@@ -160,6 +163,11 @@ export class LiveMap extends EventTarget {
     if (performance.now() - this.#link.opened > MAX_DELAY) this.#failures = 0;
     this.#drop();
     this.#error = error;
+    if (error.message !== this.#logged) {
+      this.#logged = error.message;
+      if (forGood) console.error(`Seawall: ${this.#url.pathname} is closed: ${error.message}`);
+      else console.warn(`Seawall: ${this.#url.pathname} will try again: ${error.message}`);
+    }
     if (forGood) {
       this.#flush();
       this.close();
@@ -204,15 +212,20 @@ function failure(code, message) {
 }
 
 // A page is not told why a handshake failed, but the same URL gives the reason over HTTP.
-async function whyRefused(url, signal) {
-  const ask = (credentials) => fetch(url, { credentials, signal, cache: "no-store" });
+async function whyRefused(url, signal, suspectOrigin) {
+  // A handshake always has an Origin header, and a GET to the page's own origin has none, so this stands in for it.
+  const headers = suspectOrigin && url.origin === location.origin ? { "Seawall-Origin": location.origin } : {};
+  const ask = (credentials) => fetch(url, { credentials, headers, signal, cache: "no-store" });
   // A WebSocket sends cookies, which an application may need and a node on another origin does not allow.
   const response = await ask("include").catch(() => ask("same-origin")).catch(() => null);
   if (!response) {
     return { status: 0, error: failure("unavailable", `${url.origin} cannot be reached`) };
   }
   const { status } = response;
-  if (response.ok) return { status, error: failure("unavailable", `${url.origin} answers, but not to a WebSocket`) };
+  if (response.ok) {
+    const advice = "its server must support them, and a proxy must pass on the Upgrade and Connection headers";
+    return { status, error: failure("unavailable", `${url.origin} answers, but not to a WebSocket: ${advice}`) };
+  }
   const body = await response.json().catch(() => null);
   return { status, error: failure(body?.error ?? "refused", body?.message ?? `${url.origin} answered ${status}`) };
 }

@@ -1,7 +1,7 @@
 """What a browser asks for, and from which site: read in the same way on a node and in an application."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import get_args
 from urllib.parse import parse_qsl, urlsplit
 
@@ -115,13 +115,29 @@ def checked_origin(text: str) -> str:
     return origin.removesuffix(":443" if origin.startswith("https") else ":80")
 
 
-def why_foreign(origin: bytes, host: bytes, fetch_site: bytes, allowed: Collection[str]) -> str | None:
-    """Whether a page of another site made the request. Programs send none of these headers but `Host`."""
+def why_foreign(header: Callable[[bytes], bytes], allowed: Collection[str]) -> str | None:
+    """Why the request counts as made by a page of another site, or `None` if it does not. `header` reads its headers.
+
+    A page cannot read why its WebSocket was refused, and its own GET has no `Origin`. So seawall.js asks again with
+    `Seawall-Origin`, to be judged as the handshake was. That header can only add a refusal.
+    """
+    host = header(b"host").decode(errors="replace").lower()
+    cause = _why_foreign(header(b"origin"), host, header(b"sec-fetch-site"), allowed)
+    return cause or _why_foreign(header(b"seawall-origin"), host, b"", allowed)
+
+
+def _why_foreign(origin: bytes, host: str, fetch_site: bytes, allowed: Collection[str]) -> str | None:
     named = origin.decode(errors="replace").lower()
     if "*" in allowed or named in allowed or fetch_site == b"same-origin":
         return None
-    if origin and (fetch_site or named.partition("://")[2] != host.decode(errors="replace").lower()):
+    if origin and fetch_site:
         return f"pages of {shown(named)} are not allowed here: add it to allowed_origins"
+    if origin and named.partition("://")[2] != host:
+        return (
+            f"the page is from {shown(named)}, but the request's Host header is {shown(host)}. If a proxy changed "
+            "that, make it pass on the browser's Host with its port: in nginx, `proxy_set_header Host $http_host;`. "
+            "If the page is from another site of yours, add its origin to allowed_origins"
+        )
     if fetch_site in (b"cross-site", b"same-site"):
         return "pages of other sites are not allowed here"
     return None

@@ -27,15 +27,15 @@ class Guard:
         """A site that points its own name at loopback is, to a browser, the node's own. A token stops that too."""
         name = host_name(request.header(b"host"))
         if name and not (self._access.needs_token or is_loopback(name) or name in self._names):
-            raise Refused(403, "denied", f"a node with no token is not reached as {shown(name)}: use localhost")
+            advice = "use localhost, or set a token, or add the page's origin to allowed_origins"
+            raise Refused(403, "denied", f"a node with no token is not reached as {shown(name)}: {advice}")
 
     def check_origin(self, request: Request) -> Headers:
         """Gives the headers that let an allowed page read the response."""
-        origin, fetch_site = request.header(b"origin"), request.header(b"sec-fetch-site")
-        if cause := why_foreign(origin, request.header(b"host"), fetch_site, self._origins):
+        if cause := why_foreign(request.header, self._origins):
             raise Refused(403, "denied", cause, ANY_ORIGIN)  # so that the page can read why, and stop trying
         try:
-            allowed = checked_origin(origin.decode(errors="replace")).encode()
+            allowed = checked_origin(request.header(b"origin").decode(errors="replace")).encode()
         except Invalid:
             return []
         return [(b"access-control-allow-origin", allowed), (b"access-control-expose-headers", b"retry-after")]
