@@ -14,12 +14,23 @@ PAGE = """<!doctype html>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta name="color-scheme" content="light dark">
+<link rel="icon" href="data:,">
 <title>One moment, please</title>
 <body style="font: 1.1rem/1.5 system-ui, sans-serif; max-width: 32rem; margin: 20vh auto; padding: 0 1rem">
 <h1>One moment, please</h1>
 <p>{message}</p>
 </html>
 """
+
+REQUESTS_FOR_A_PAGE = 50
+"""How many requests a page is taken to need, with its scripts, styles and images."""
+
+# At an address with a fragment, the Refresh header only scrolls. This runs just after that, so that it is not undone.
+_RELOAD = """<script>
+addEventListener("load", () => location.href.includes("#") && setTimeout(() => location.reload(), {milliseconds}));
+</script>
+"""
+_LONGEST_TIMER_MS = 2**31 - 1  # a browser runs a longer one at once
 
 _CAUSES = {429: "You are sending requests too quickly.", 503: "The service is very busy."}
 
@@ -42,7 +53,13 @@ def refusal(status: Literal[429, 503], wait: float, page: str | None, reloads: b
         body = page.replace("{message}", message).replace("{retry_after}", str(seconds)).encode()
         if reloads:
             headers.append((b"refresh", b"%d" % seconds))
+            body += _RELOAD.format(milliseconds=min(1000 * seconds + 200, _LONGEST_TIMER_MS)).encode()
     return content(kind, body, status, *headers)
+
+
+def wait_for_page(verdict: Verdict, rate: Rate, burst: int) -> float:
+    """The seconds until a refused caller has room for a whole page. After `retry_after`, only its HTML would get in."""
+    return verdict.retry_after + (min(burst, REQUESTS_FOR_A_PAGE) - 1) * rate.interval
 
 
 def policy_header(rate: Rate) -> tuple[bytes, bytes]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
@@ -9,11 +10,14 @@ from time import monotonic
 from seawall.admission.lanes import Permit, Route
 from seawall.admission.turnstile import Turnstile
 from seawall.asgi.types import Message, Receive, Scope, Send, header
+from seawall.base.throttled_log import ThrottledLog
 from seawall.wire.web_responses import Headers
 
 LISTEN_AFTER = 0.02
 MAX_READ_AHEAD = 64 * 1024
 SLOW_UPLOAD = 0.05
+
+_failures = ThrottledLog(logging.getLogger("seawall.gate"))
 
 _STARTS = "http.response.start", "websocket.accept", "websocket.http.response.start"
 
@@ -99,8 +103,13 @@ class Exchange:
     def finish(self, telling: bool = True) -> None:
         self._answered = True
         self._release(telling)
-        if self._listener:
-            self._listener.cancel()
+        self._drop_listener()
+
+    def _drop_listener(self) -> None:
+        """Its traceback would refer back to this exchange, and so keep what was read ahead."""
+        listener, self._listener = self._listener, None
+        if listener and not listener.cancel() and not listener.cancelled() and (error := listener.exception()):
+            _failures.warning("a request that waited could not be read: %r", error)
 
     def _release(self, telling: bool) -> None:
         if permit := self.permit:
@@ -113,7 +122,9 @@ class Exchange:
 
     def _start_listening(self) -> None:
         """Not if the caller waits for leave to send its body, since reading would give it that."""
-        if (not self._listener or self._listener.done()) and not header(self._scope, b"expect"):
+        if (listener := self._listener) and (not listener.done() or listener.exception()):
+            return  # `receive` raises that exception to the application
+        if not header(self._scope, b"expect"):
             self._listener = asyncio.create_task(self._listen())
 
     async def _listen(self) -> None:

@@ -19,6 +19,7 @@ from seawall.asgi.exchange import Exchange
 from seawall.asgi.rationing import Key, Rationing
 from seawall.asgi.responding import respond
 from seawall.asgi.types import App, Message, Receive, Scope, Send, header
+from seawall.base.throttled_log import ThrottledLog
 from seawall.client.fabric import Fabric
 from seawall.errors import Invalid
 from seawall.wire.names import shown
@@ -28,7 +29,6 @@ from seawall.wire.web_responses import CLOSE_FOR_NOW, Headers
 log = logging.getLogger("seawall.gate")
 
 HEALTH_CHECKS = frozenset(["/health", "/healthz", "/livez", "/ping", "/ready", "/readyz"])
-LOG_EVERY = 10.0
 
 _jitter = random.SystemRandom()
 
@@ -87,7 +87,7 @@ class Gate:
         self._balancer = Balancer(lambda: self.stats.overloaded, (agent_host, agent_port) if agent_port else None)
         self._turnstile: Turnstile | None = None
         self._paths = Paths()
-        self._rate_limited, self._logged_at = 0, -LOG_EVERY
+        self._rate_limited, self._overload_log = 0, ThrottledLog(log)
 
     @property
     def stats(self) -> GateStats:
@@ -109,7 +109,10 @@ class Gate:
         if not turnstile or turnstile.loop is not asyncio.get_running_loop():  # test clients bring a loop each
             turnstile = self._turnstile = Turnstile()
             self._paths = Paths()
-            await self._balancer.start()
+            try:
+                await self._balancer.start()
+            except OSError as error:  # with no lifespan there is no start to fail, and this request is not to blame
+                log.error("the gate cannot use its agent_port: %s", error)
         exchange = Exchange(turnstile, scope, receive, send)
         try:
             await self._serve(scope, exchange, turnstile, send)
@@ -129,7 +132,9 @@ class Gate:
         if self._rationing and not check and (verdict := await self._rationing.judge(scope, exchange)) is not None:
             if not verdict.allowed:
                 self._rate_limited += 1
-                await self._refuse(scope, send, 429, verdict.retry_after, exchange.headers)
+                loads_page = method == "GET" and _wants_html(scope)
+                wait = self._rationing.wait_for_page(verdict) if loads_page else verdict.retry_after
+                await self._refuse(scope, send, 429, wait, exchange.headers)
             if exchange.left or not verdict.allowed:
                 return
         if not folder.startswith(self._streams):
@@ -150,10 +155,9 @@ class Gate:
         await (self._answer_check if asks_if_ready else self.app)(scope, exchange.receive, exchange.send)
 
     async def _refuse(self, scope: Scope, send: Send, status: Literal[429, 503], wait: float, more: Headers) -> None:
-        if status == 503 and monotonic() - self._logged_at >= LOG_EVERY:
-            self._logged_at = monotonic()
-            log.warning("the application is overloaded, so requests are being refused: %s", self.stats)
-        page = self._page if b"text/html" in header(scope, b"accept") else None
+        if status == 503:
+            self._overload_log.warning("the application is overloaded, so requests are being refused: %s", self.stats)
+        page = self._page if _wants_html(scope) else None
         response = refusal(status, wait, page, scope.get("method") == "GET", _jitter)
         await respond(scope, send, response, more, CLOSE_FOR_NOW)
 
@@ -191,6 +195,10 @@ class Gate:
             await send(message)
 
         await self.app(scope, receive, closing_first)
+
+
+def _wants_html(scope: Scope) -> bool:
+    return b"text/html" in header(scope, b"accept")
 
 
 def _prefixes(paths: str | Iterable[str], what: str) -> tuple[str, ...]:

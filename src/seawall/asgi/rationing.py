@@ -3,12 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from time import monotonic
 
 from seawall.admission.rates import Verdict
-from seawall.admission.refusals import policy_header, remaining_header
+from seawall.admission.refusals import policy_header, remaining_header, wait_for_page
 from seawall.asgi.exchange import Exchange, patience_of
 from seawall.asgi.types import Scope
+from seawall.base.tasks import spawn
+from seawall.base.throttled_log import ThrottledLog
 from seawall.client.fabric import Fabric, connect
 from seawall.client.limiter import Ledger
 from seawall.client.session import Session
@@ -41,7 +42,7 @@ class Rationing:
         if self._url and self._opening and self._opening.get_loop() is not asyncio.get_running_loop():
             self._fabric, self._opening = connect(self._url), None
         if self._fabric and not self._opening and not self._fabric.session():
-            self._opening = asyncio.create_task(self._open(self._fabric))
+            self._opening = spawn(self._open(self._fabric), "opening the gate's fabric")
             await asyncio.wait([self._opening], timeout=FIRST_WAIT)
         longest = self._pace and min(self._pace, patience_of(scope) or self._pace) * (self._paced < MAX_PACED)
         verdict, delay = await self._ledger.take(caller, 1, longest, self._ledger.burst)
@@ -53,6 +54,9 @@ class Rationing:
             finally:
                 self._paced -= 1
         return verdict
+
+    def wait_for_page(self, verdict: Verdict) -> float:
+        return wait_for_page(verdict, self._ledger.rate, self._ledger.burst)
 
     async def close(self) -> None:
         """Closes the fabric only if it was opened here."""
@@ -68,13 +72,11 @@ class Rationing:
 
     @staticmethod
     async def _open(fabric: Fabric) -> None:
-        logged_at = -60.0
+        failures = ThrottledLog(log, interval_s=60)
         while True:
             try:
                 await fabric
                 return
             except Error as error:
-                if monotonic() - logged_at >= 60:
-                    logged_at = monotonic()
-                    log.warning("callers are limited in this process alone: %s", error)
+                failures.warning("callers are limited in this process alone: %s", error)
             await asyncio.sleep(RECONNECT_EVERY)
