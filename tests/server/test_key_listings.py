@@ -16,6 +16,7 @@ def test_listing_keys_leaves_their_values_in_valkey(valkey, start_node):
         assert client.keys("nothing*") == []
         assert sorted(client.keys("m:*")) == sorted(client.scan_iter()) == keys
         assert sorted(client.pipeline(transaction=True).keys().execute()[0]) == keys
+    assert valkey.call("INFO")["total_net_output_bytes"] - before < 5 * MIB
     with Raw(node.port) as native:
         _, (cursor, sized) = native.go_native().call([b"SW.KEYS", b"1", b"5000", b"0"])
         assert (cursor, sorted(sized[::2]), sized[1::2]) == (0, keys, [200_000] * 100)

@@ -18,6 +18,10 @@ from seawall.wire.records import Gap, Page, Record
 
 LINGER = 30_000_000
 READ_AGAIN_AFTER = 0.2
+MAX_LEFT_TOPICS = 1000
+"""How many topics linger after their last receiver has left. The engine cannot evict a topic that is followed."""
+RELEASES_PER_TICK = 500
+"""Or a quarter of the feeds that are due, if that is more, so that a backlog always clears."""
 
 
 class Source:
@@ -66,6 +70,7 @@ class Following:
         self.feeds: dict[ops.LogId, Followed] = {}
         self._engine, self._hub = engine, hub
         self._unused: dict[Followed, int] = {}  # and when to let each go, the soonest first
+        self._left: dict[Followed, None] = {}  # the topics among those whose receivers have left
 
     async def open(self, logs: Sequence[ops.LogId], timeout: float = ops.TIMEOUT) -> list[Followed]:
         def follow(batch: Sequence[ops.Op], done: ops.Done, timeout: float) -> None:
@@ -73,7 +78,7 @@ class Following:
             self._engine.write(batch, lambda results: done(list(map(self._opened, missing, results))), timeout)
 
         for feed in filter(None, map(self.feeds.get, logs)):
-            self.mark_unused(feed)
+            self.mark_unused(feed, opening=True)
         while missing := [log for log in logs if log not in self.feeds or not self.feeds[log].source.followed]:
             await call(follow, *map(ops.Follow, missing), timeout=timeout)
         return [self.feeds[log] for log in logs]
@@ -83,7 +88,7 @@ class Following:
             feed = self.heard_of(log, extent.epoch, extent.head, extent.head_offset)
             feed.trimmed(extent.floor, extent.floor_offset)
             feed.source.followed = True
-            self.mark_unused(feed)
+            self.mark_unused(feed, opening=True)
         return extent
 
     def heard_of(self, log: ops.LogId, epoch: bytes, head: int, offset: int) -> Followed:
@@ -101,11 +106,16 @@ class Following:
             for receiver in list(feed.receivers):
                 receiver.end(Unavailable(reason))
 
-    def mark_unused(self, feed: Followed) -> None:
+    def mark_unused(self, feed: Followed, opening: bool = False) -> None:
         """Lets the feed go, sooner or later, unless it has receivers by then."""
         self._unused.pop(feed, None)
+        self._left.pop(feed, None)
         if feed.source.followed:
             self._unused[feed] = self._hub.now() + LINGER
+            if not (opening or feed.is_map):
+                self._left[feed] = None
+            if len(self._left) > MAX_LEFT_TOPICS:
+                self._stop_lingering(next(iter(self._left)))
         elif not feed.receivers:
             self._release(feed)
 
@@ -115,10 +125,14 @@ class Following:
             if time > now:
                 break
             due.append(feed)
-        for feed in due:
-            del self._unused[feed]
-            if not feed.receivers:
-                self._release(feed)
+        for feed in due[: max(RELEASES_PER_TICK, len(due) // 4)]:
+            self._stop_lingering(feed)
+
+    def _stop_lingering(self, feed: Followed) -> None:
+        del self._unused[feed]
+        self._left.pop(feed, None)
+        if not feed.receivers:
+            self._release(feed)
 
     def _release(self, feed: Followed) -> None:
         if self.feeds.get(feed.source.log) is feed:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from seawall.base.tasks import spawn
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
+from seawall.engine.valkey import uses
 from seawall.engine.valkey.dispatcher import MAYBE_DONE, NOTHING_DONE, Dispatcher
 from seawall.engine.valkey.jobs import PENDING, Job
-from seawall.errors import Error, OutcomeUnknown, Unavailable
+from seawall.errors import Error, Full, OutcomeUnknown, Unavailable
 
 LATE_AFTER = 0.05
 
@@ -42,7 +43,7 @@ _waiting: set[asyncio.Task[None]] = set()
 class Batch:
     """One call of `Engine.read` or `Engine.write`, from its operations to its results."""
 
-    __slots__ = ("_done", "_early", "_job", "_plans", "_told")
+    __slots__ = ("_done", "_early", "_evictions", "_job", "_plans", "_told")
 
     def __init__(self, writes: bool, done: ops.Done, timeout: float, early: ops.Early | None) -> None:
         self._job = Job(writes, monotonic() + timeout)
@@ -51,7 +52,7 @@ class Batch:
         self._told = 0
 
     def run(self, dispatcher: Dispatcher, planners: Mapping[type[ops.Op], Planner], batch: Sequence[ops.Op]) -> None:
-        job, results = self._job, self._job.results
+        job, results, self._evictions = self._job, self._job.results, dispatcher.evictions
         for op in batch:
             start = len(results)
             plan: Plan | Error
@@ -62,6 +63,8 @@ class Batch:
             except Error as error:
                 plan = error.detached()
             self._plans.append((type(op), plan, start, len(results)))
+        if job.used:
+            uses.add_steps(job, dispatcher.partitions, job.used)
         job.done = self._answered
         if self._early and len(batch) > 1:
             job.late = self._held_up
@@ -110,6 +113,7 @@ class Batch:
             error = _fault(OutcomeUnknown)
         if isinstance(error, OutcomeUnknown) and (kind in _READS or isinstance(plan, Stages)):
             return Unavailable(_cause(error))
+        self._evictions.refused_full += isinstance(error, Full)
         return error
 
     def _held_up(self) -> None:

@@ -1,5 +1,6 @@
 """Sharded pub/sub, kept subscribed through failovers and migrations. A message may be lost: nothing relies on one."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -7,10 +8,14 @@ from typing import Any
 
 from hiredis import ReplyError
 
+from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.valkey.connection import Connection, pack
 from seawall.engine.valkey.partitions import Partition
 from seawall.engine.valkey.routes import Routes
 from seawall.engine.valkey.shard import Shard
+
+RESUBSCRIBES_PER_TICK = 5000
+"""Once so many channels have been subscribed to again, further partitions wait for the next tick."""
 
 Handler = Callable[[bytes], None]
 
@@ -26,6 +31,7 @@ class Channels:
         self._served_by: dict[Partition, Connection] = {}
         self._leaving: Counter[tuple[Connection, bytes]] = Counter()
         self._last_joined: set[bytes] = set()
+        self._failures = ThrottledLog(logging.getLogger("seawall.engine"))
         routes.on_change = self._shard_changed
 
     def subscribe(self, partition: Partition, name: bytes, handler: Handler) -> None:
@@ -51,10 +57,12 @@ class Channels:
 
     def tick(self) -> None:
         """Subscribes again where a partition has moved, or its server has dropped its channels."""
+        room = RESUBSCRIBES_PER_TICK
         for partition in self._partitions:
             connection = partition.shard.subscriber if partition.shard else None
             if connection is not self._served_by.get(partition):
-                self._serve(partition, connection)
+                self._serve(partition, connection if room > 0 else None)
+                room -= len(self._wanted[partition]) if connection else 0
 
     def _serve(self, partition: Partition, connection: Connection | None) -> None:
         self._served_by.pop(partition, None)
@@ -78,7 +86,10 @@ class Channels:
             self._start_over(connection)
         elif frame[0] == b"smessage":
             if handler := self._handlers.get(frame[1]):
-                handler(frame[2])
+                try:
+                    handler(frame[2])
+                except Exception:  # a poll finds what it announced, and the messages behind it are still heard
+                    self._failures.exception("the node failed on a message on the channel %r", frame[1][:200])
         elif frame[0] == b"ssubscribe" and frame[1] in self._last_joined:
             self._last_joined.remove(frame[1])
             self._on_gap()

@@ -14,12 +14,15 @@ from typing import Any
 from hiredis import ReplyError
 
 from seawall.base.throttled_log import ThrottledLog
+from seawall.engine.room import Evictions
 from seawall.engine.valkey.address import Address
 from seawall.engine.valkey.charter import Charter
 from seawall.engine.valkey.connection import Argument
+from seawall.engine.valkey.headroom import Memory
 from seawall.engine.valkey.jobs import PENDING, Call, Group, Job, read_trailer
 from seawall.engine.valkey.partitions import PARTITIONS, Partition, Queue
 from seawall.engine.valkey.routes import Routes
+from seawall.engine.valkey.shard import Shard
 from seawall.engine.valkey.spreading import Spreading
 from seawall.errors import Error, Full, OutcomeUnknown, Overloaded, Unavailable
 from seawall.wire import failures
@@ -40,7 +43,7 @@ MAYBE_DONE = ": the write may or may not have been applied"
 News = list[tuple[Partition, int, list[Any]]]
 """For each partition, the era and the log entries of a confirmed call."""
 
-_header = Struct(">ddddd").pack
+_header = Struct(">dddddd").pack
 _NO_ROOM, _NO_MEMORY = "NOROOM for the reply", "FULL of data"
 
 
@@ -56,9 +59,12 @@ class Dispatcher:
         self.jobs: dict[Job, None] = {}
         self.on_news: Callable[[News], None] = lambda news: None
         self.on_lost: Callable[[Partition], None] = lambda partition: None
+        self.on_out_of_memory: Callable[[Shard], None] = _refuse_data
+        """Called when a shard's writes start to wait for room. It must see that `Headroom.resume` is called."""
+        self.evictions = Evictions()
         self._node = node
         self._queued = 0
-        self._failures = ThrottledLog(log)
+        self._failures, self._refusals = ThrottledLog(log), ThrottledLog(log)
         self._behind: dict[Partition, float] = {}  # for how long the first in its queues has waited
         self._troubled_at: dict[Partition, float] = {}
         self._timer = asyncio.get_running_loop().call_later(TICK, self._tick)
@@ -75,7 +81,7 @@ class Dispatcher:
             asyncio.get_running_loop().call_soon(job.finish)
             return
         self.jobs[job] = None
-        if self._queued and job.deadline < math.inf and (cause := self._no_room(job)):
+        if self._queued and job.deadline < math.inf and not job.urgent and (cause := self._no_room(job)):
             self._queued += sum(group.size for group in job.groups.values())
             refusal = Overloaded(f"{cause}, and the node has no room for more that waits: nothing was done", 1)
             asyncio.get_running_loop().call_soon(self.fail, list(job.groups.values()), refusal)
@@ -83,7 +89,7 @@ class Dispatcher:
         for partition, group in job.groups.items():
             self._queued += group.size
             if not (group.relaxed and self.spreading.divert(group)):
-                queue = partition.writes if job.writes else partition.reads
+                queue = (partition.urgent if job.urgent else partition.writes) if job.writes else partition.reads
                 queue.groups.append(group)
                 if len(queue.groups) == 1:
                     self.wake(queue)
@@ -123,11 +129,11 @@ class Dispatcher:
     def wake(self, queue: Queue) -> None:
         partition = queue.partition
         if shard := partition.shard:
-            (shard.writes if queue is partition.writes else shard.reads).wake(queue)
+            (shard.reads if queue is partition.reads else shard.writes).wake(queue)
 
     def wake_all(self) -> None:
         for partition in self.partitions:
-            for queue in (partition.reads, partition.writes):
+            for queue in partition.queues:
                 queue.resting = False
                 if queue.groups:
                     self.wake(queue)
@@ -158,7 +164,7 @@ class Dispatcher:
                 except Exception:
                     self._failures.exception("an early acknowledgement failed")
         for partition in abandoned:
-            for queue in (partition.reads, partition.writes):
+            for queue in partition.queues:
                 queue.groups = deque(group for group in queue.groups if group.steps)
         self.wake_all()
         self.spreading.tick(now)
@@ -177,9 +183,9 @@ class Dispatcher:
 
     # For the lanes
 
-    def header(self, run: int, call: Call) -> bytes:
-        partition = call.partition
-        return _header(run, partition.confirmed, partition.era, call.groups[0].first, call.room) + self._header_end
+    def header(self, run: int, call: Call, fullness: int = 0) -> bytes:
+        partition, first = call.partition, call.groups[0].first
+        return _header(run, partition.confirmed, partition.era, first, call.room, fullness) + self._header_end
 
     def answer(self, groups: list[Group], results: list[Any]) -> None:
         remaining = iter(results)
@@ -199,6 +205,7 @@ class Dispatcher:
             now, seen, era, last, due, log_bytes, pattern_nodes, reply_room, lost, _ = read_trailer(trailer)
             partition.skew = max(now - answered_at, min(partition.skew, now - sent_at))
             partition.due, partition.log_bytes, partition.refusal = due, log_bytes, ""
+            partition.overdue = now - due
             if lost:
                 partition.confirmed = partition.era = 0
                 partition.floor.forget()
@@ -269,7 +276,9 @@ class Dispatcher:
     def _error(self, group: Group, reply: ReplyError) -> Error:
         if (text := str(reply)) == _NO_MEMORY:
             where = group.partition.shard and group.partition.shard.endpoint
-            return Full(f"Valkey at {where} has reached its maxmemory: delete some data, or raise that")
+            cause = f"Valkey at {where} has reached its maxmemory: delete some entries of maps, or raise that"
+            self._refusals.warning("the fabric is full, and refused a write: %s", cause)
+            return Full(cause)
         if text == _NO_ROOM:
             return Overloaded("too much is being read at once: ask for fewer values")
         return failures.from_text(text)
@@ -292,3 +301,8 @@ class Dispatcher:
                 wait = now - max(min(queued), self._troubled_at.get(partition, 0))
                 if wait > TICK and partition.shard and partition.shard.answered_lately:
                     self._behind[partition] = wait
+
+
+def _refuse_data(shard: Shard) -> None:
+    """For a dispatcher that evicts nothing, such as one that only reads or amends the charter."""
+    shard.writes.headroom.resume(Memory(), monotonic())

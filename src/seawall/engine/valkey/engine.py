@@ -6,9 +6,13 @@ import logging
 import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from time import monotonic
 from typing import Any
 
+from msgspec.structs import asdict
+
+from seawall.base.tasks import spawn_restarting
 from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
 from seawall.engine.valkey import membership
@@ -16,18 +20,24 @@ from seawall.engine.valkey.address import Address
 from seawall.engine.valkey.batches import Batch
 from seawall.engine.valkey.channels import Channels
 from seawall.engine.valkey.dispatcher import TICK, Dispatcher
+from seawall.engine.valkey.eviction import Eviction, log_cap
 from seawall.engine.valkey.following import Following
+from seawall.engine.valkey.info import number
 from seawall.engine.valkey.jobs import Job
 from seawall.engine.valkey.log_plans import LogPlans
 from seawall.engine.valkey.map_plans import MapPlans
 from seawall.engine.valkey.partitions import Partition
 from seawall.engine.valkey.repair import TOOK_BACK
 from seawall.engine.valkey.upkeep import POLL_EVERY, Upkeep
+from seawall.engine.valkey.uses import Uses
 from seawall.errors import Error
 
 log = logging.getLogger("seawall.engine")
 
 CLOSE_SECONDS = 2.0
+SWEEP_LAG_S = 0.25
+"""An expiry that has waited longer than this for the sweep is part of a backlog."""
+
 _TICKS_PER_TIDY = 20
 
 
@@ -42,7 +52,9 @@ class ValkeyEngine:
         self._channels = Channels(dispatcher.routes, dispatcher.partitions, address.db, self._may_have_missed)
         self._following = following = Following(dispatcher, self._channels, ring_bytes)
         self._upkeep = Upkeep(dispatcher, following)
-        self._planners = MapPlans(dispatcher).planners | LogPlans(dispatcher, following, self._upkeep).planners
+        self._uses = uses = Uses(dispatcher)
+        self._eviction = Eviction(dispatcher, uses)
+        self._planners = MapPlans(dispatcher, uses).planners | LogPlans(dispatcher, following, self._upkeep).planners
         self.pin, self.release = following.pin, following.release
         self.heard_until = self._upkeep.heard_until
         self._ticks = 0
@@ -59,13 +71,14 @@ class ValkeyEngine:
             raise
 
     def start(self, listener: ops.Listener) -> None:
-        self._following.listener = listener
+        self._following.start(listener)
         self._dispatcher.started = True
+        self._dispatcher.on_out_of_memory = self._eviction.check
         for partition in self._dispatcher.partitions:
             for name in (b"nodes", b"node:" + self.node.encode()):
-                self._channels.subscribe(partition, name, listener.told)
+                self._channels.subscribe(partition, name, self._following.listener.told)
         self._upkeep.tick()
-        self._charter_keeper = asyncio.create_task(membership.follow(self._dispatcher))
+        self._charter_keeper = spawn_restarting(partial(membership.follow, self._dispatcher), "following the charter")
         membership.warn_of_risks(self._dispatcher)
 
     def describe(self) -> dict[str, int | str]:
@@ -76,20 +89,26 @@ class ValkeyEngine:
             "copies": self._dispatcher.copies,
             "shards": len(shards),
             "shards_in_trouble": sum(bool(shard.trouble) for shard in shards),
-            "used_memory": sum(int(shard.info.get("used_memory", 0)) for shard in shards),
-            "maxmemory": sum(int(shard.info.get("maxmemory", 0)) for shard in shards),
+            "used_memory": sum(number(shard.info, "used_memory") for shard in shards),
+            "maxmemory": sum(number(shard.info, "maxmemory") for shard in shards),
             "logs_followed": len(self._following.logs),
             "log_bytes": sum(partition.log_bytes for partition in self._dispatcher.partitions),
-            "log_cap": sum(map(self._upkeep.cap, shards)),
+            "log_cap": sum(log_cap(shard, self._dispatcher.charter.log_bytes) for shard in shards),
+            **asdict(self._dispatcher.evictions),
         }
 
     def standing(self) -> ops.Standing:
         stalest = min(self._upkeep.keepers, key=lambda keeper: keeper.polled_at)
         lag = max(self._following.repair.lag(), monotonic() - stalest.polled_at - POLL_EVERY - TICK, 0)
+        reason = self._dispatcher.trouble(stalest.partition)
+        if self._following.map_count:  # its watchers do not hear that an entry has expired until it is swept
+            overdue_s = max(partition.overdue for partition in self._dispatcher.partitions) / 1e6
+            if overdue_s > max(lag, SWEEP_LAG_S):
+                lag, reason = overdue_s, reason or "it is deleting expired entries"
         shards = self._shards.values()
         return ops.Standing(
             lag=lag,
-            reason=self._dispatcher.trouble(stalest.partition),
+            reason=reason,
             cut_off=not any(shard.responsive for shard in shards),
             replicas={at: replica for shard in shards for at, replica in shard.replicas.by_address.items()},
         )
@@ -97,7 +116,7 @@ class ValkeyEngine:
     def shards(self) -> Sequence[ops.ShardInfo]:
         held = Counter(partition.shard for partition in self._dispatcher.partitions if partition.shard)
         return [
-            ops.ShardInfo(str(s.endpoint), count, int(s.info.get("used_memory", 0)), s.trouble, s.replicas.by_address)
+            ops.ShardInfo(str(s.endpoint), count, number(s.info, "used_memory"), s.trouble, s.replicas.by_address)
             for s, count in held.items()
         ]
 
@@ -137,6 +156,7 @@ class ValkeyEngine:
         self._timer.cancel()
         if self._charter_keeper:
             self._charter_keeper.cancel()
+        self._eviction.close()
         self._dispatcher.close()
 
     def _tick(self) -> None:
@@ -151,6 +171,9 @@ class ValkeyEngine:
                 log.error("writes are refused: %s", unfit)
             self._dispatcher.unfit = unfit
             self._upkeep.tick()
+            self._uses.tick(monotonic())
+            self._eviction.tick()
+            self._following.pins.tick()
             self._following.repair.tick()
             if self._ticks % _TICKS_PER_TIDY == 0:
                 self._following.tidy()

@@ -36,7 +36,8 @@ class Tail:
         return not self.followed.alive or (self.birth != 0 and self.number >= number)
 
     def reaches(self, number: int) -> asyncio.Future[None]:
-        self.waiters = [*(self.waiters or ()), (number, asyncio.get_running_loop().create_future())]
+        waiting = [waiter for waiter in self.waiters or () if not waiter[1].done()]  # some have timed out
+        self.waiters = [*waiting, (number, asyncio.get_running_loop().create_future())]
         return self.waiters[-1][1]
 
     def wake(self) -> None:

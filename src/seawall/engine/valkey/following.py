@@ -14,8 +14,10 @@ from seawall.engine.valkey.channels import Channels
 from seawall.engine.valkey.dispatcher import Dispatcher, News
 from seawall.engine.valkey.entries import Entry, Report
 from seawall.engine.valkey.followed import Followed, Tail
+from seawall.engine.valkey.guarded_listener import GuardedListener
 from seawall.engine.valkey.partitions import Partition, log_name, partition_of
 from seawall.engine.valkey.patterns import Patterns
+from seawall.engine.valkey.pins import Pins
 from seawall.engine.valkey.repair import Repair
 from seawall.engine.valkey.ring import HISTORY_BYTES, Rings
 
@@ -33,6 +35,8 @@ _decode_heads = msgspec.msgpack.Decoder(dict[bytes, int]).decode
 
 
 class Following:
+    """The logs that this node follows by name or by pattern."""
+
     listener: ops.Listener
 
     def __init__(self, dispatcher: Dispatcher, channels: Channels, ring_bytes: int) -> None:
@@ -40,10 +44,19 @@ class Following:
         self.patterns = Patterns()
         self.repair = Repair(dispatcher, self.break_off)
         self._dispatcher, self._channels, self._partitions = dispatcher, channels, dispatcher.partitions
+        self.pins = Pins(dispatcher)
+        self.map_count = 0
         self._rings = Rings(ring_bytes)
         self._unnamed: dict[Followed, None] = {}  # heard only for patterns
         self._raised: dict[Followed, None] = {}  # whose pins Valkey has yet to hear of
         dispatcher.on_news = self._confirmed
+
+    def start(self, listener: ops.Listener) -> None:
+        def break_off(log: ops.LogId, reason: str) -> None:
+            if followed := self.find(log):
+                self.break_off(followed, reason)
+
+        self.listener = GuardedListener(listener, break_off)
 
     def find(self, log: ops.LogId) -> Followed | None:
         return self.logs.get(log_name(log))
@@ -51,6 +64,8 @@ class Following:
     def open(self, log: ops.LogId) -> Followed:
         """For a `Follow` that is about to be sent. `opened` must be called when it has ended."""
         followed = self.find(log) or self._add(log)
+        for tail in followed.tails.values():
+            self.pins.rejoin(tail.partition, followed.name, may_have_pin=not followed.ring)
         followed.openers += 1
         followed.registered = True
         if not followed.subscribed:
@@ -75,7 +90,8 @@ class Following:
         elif followed.stored_pin is not None and after >= followed.stored_pin:
             self._raised[followed] = None
         elif followed.registered or after < followed.tail.number:
-            self._store_pin(followed, after)
+            followed.stored_pin, followed.registered = after, True
+            self.pins.store_now(followed.home, followed.name, after)
 
     def release(self, log: ops.LogId) -> None:
         if followed := self.find(log):
@@ -132,31 +148,27 @@ class Following:
         raised, self._raised = self._raised, {}
         for followed in raised:
             if followed.alive and followed.pin is not None and followed.pin != followed.stored_pin:
-                if self._dispatcher.trouble(followed.home):  # so that an outage builds up no queue of them
-                    self._raised[followed] = None
-                else:
-                    self._store_pin(followed, followed.pin)
-
-    def _store_pin(self, followed: Followed, after: int) -> None:
-        followed.stored_pin, followed.registered = after, True
-        self._dispatcher.order(followed.home, b"pin", (followed.name, after))
+                followed.stored_pin, followed.registered = followed.pin, True
+                self.pins.store_soon(followed.home, followed.name, followed.pin)
 
     def _add(self, log: ops.LogId) -> Followed:
         followed = Followed(log, self._partitions, self._rings, self.listener)
         self.logs[followed.name] = followed
+        self.map_count += followed.ring is not None
         return followed
 
     def _leave(self, followed: Followed) -> None:
         if followed.subscribed:
             self._channels.unsubscribe(followed.home, followed.name)
         for tail in followed.tails.values() if followed.registered else ():
-            self._dispatcher.order(tail.partition, b"pin", (followed.name, b""))
+            self.pins.leave(tail.partition, followed.name)
         followed.subscribed = followed.registered = False
         followed.stored_pin = None
 
     def _remove(self, followed: Followed) -> None:
         self._leave(followed)
         del self.logs[followed.name]
+        self.map_count -= followed.ring is not None
         self._unnamed.pop(followed, None)
         followed.close()
 

@@ -33,6 +33,7 @@ class Group:
         "reads",
         "relaxed",
         "reply",
+        "reserved",
         "sent",
         "size",
         "steps",
@@ -51,6 +52,8 @@ class Group:
         """How many of its steps a replica may answer."""
         self.first = partition.requests + 1
         self.size = self.payload = self.reply = 0
+        self.reserved = 0
+        """About how many bytes it would take from the reserve of a full shard."""
         self.sent = False
         self.large = False
         """Its values did not fit in a call's usual room, so it has a call to itself, with its job's room."""
@@ -59,12 +62,27 @@ class Group:
 
 
 class Job:
-    __slots__ = ("began", "deadline", "done", "groups", "late", "left", "reply_room", "results", "writes")
+    __slots__ = (
+        "began",
+        "deadline",
+        "done",
+        "groups",
+        "late",
+        "left",
+        "reply_room",
+        "results",
+        "urgent",
+        "used",
+        "writes",
+    )
 
     done: Callable[[list[Any]], None]
 
-    def __init__(self, writes: bool, deadline: float) -> None:
-        self.writes, self.began, self.deadline = writes, monotonic(), deadline
+    def __init__(self, writes: bool, deadline: float, urgent: bool = False) -> None:
+        """An `urgent` job overtakes other writes, so its steps can have no receipts: add them with `read`."""
+        self.writes, self.began, self.deadline, self.urgent = writes, monotonic(), deadline, urgent
+        self.used: list[tuple[int, bytes]] = []
+        """The evictable keys that it writes, each with its database."""
         self.groups: dict[Partition, Group] = {}
         self.results: list[Any] = []
         """One for each step: Valkey's reply, an `Error`, or `PENDING`."""
@@ -99,6 +117,10 @@ class Job:
         group.payload += size
         self._add(partition, step, header, arguments, size)
 
+    def may_use_reserve(self, partition: Partition, size: int) -> None:
+        """The step just added stores a lease, a job's state or alerts, of this many bytes."""
+        self.groups[partition].reserved += size + STEP_OVERHEAD
+
     def finish(self) -> None:
         """Calls `done`. The callbacks are dropped first: they refer back to the job, which holds the values read."""
         done, self.late = self.done, None
@@ -126,11 +148,15 @@ class Call:
     That costs no freshness, since the call is sent only after each of them was asked for.
     """
 
-    __slots__ = ("_asked", "groups", "partition", "room", "steps")
+    __slots__ = ("_asked", "groups", "partition", "reserved", "room", "size", "steps")
 
     def __init__(self, groups: list[Group], merge: bool, room: int) -> None:
         self.groups, self.partition, self.room = groups, groups[0].partition, room
         self.steps = self._asked = groups[0].steps if len(groups) == 1 else [s for each in groups for s in each.steps]
+        self.size = self.reserved = 0
+        for group in groups:
+            self.size += group.size
+            self.reserved += group.reserved
         if merge and len(self.steps) > 1:
             self.steps = list(dict.fromkeys(self.steps))
 

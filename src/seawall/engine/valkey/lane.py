@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from hiredis import ReplyError
@@ -15,6 +16,7 @@ from hiredis import ReplyError
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.valkey import scripts
 from seawall.engine.valkey.connection import Connection
+from seawall.engine.valkey.headroom import ADMITTED, USUAL, Headroom
 from seawall.engine.valkey.jobs import MAX_REPLY, Call, Group
 from seawall.engine.valkey.partitions import PARTITIONS, Queue
 from seawall.errors import OutcomeUnknown, Unavailable
@@ -32,10 +34,13 @@ FIRST_NUDGE = 0.002
 
 
 class Lane:
+    """One of a shard's two pipelines: its reads, or its writes."""
+
     def __init__(self, dispatcher: Dispatcher, shard: Shard, writes: bool) -> None:
         self.connection: Connection | None = None
         self.copies_short = ""
         """Why the round that is out is not confirmed, once that has taken a while."""
+        self.headroom = Headroom()
         self._dispatcher, self._shard, self._writes = dispatcher, shard, writes
         self._script = scripts.WRITE if writes else scripts.READ
         self._loop = asyncio.get_running_loop()
@@ -63,19 +68,21 @@ class Lane:
         connection, shard = self.connection, self._shard
         if self._round or not connection or self._dispatcher.routes.split:
             return
-        commands, room = [], ROUND_BYTES
+        room, headroom = ROUND_BYTES, self.headroom
         # A read that does not fit is sent again, which one among writes cannot be, so those get all the room there is.
         share = MAX_REPLY // (len(self._ready) or 1) if self._writes else MAX_REPLY // PARTITIONS
         for queue in list(self._ready):
             del self._ready[queue]
+            if headroom.wait and queue is queue.partition.writes:
+                continue  # it is woken again when the wait ends
             if queue.partition.shard is shard and not (queue.out or queue.resting) and (groups := take(queue)):
                 call = Call(groups, not self._writes, groups[0].job.reply_room if groups[0].large else share)
                 self._round.append((queue, call))
-                commands.append(self._command(call))
-                if (room := room - len(commands[-1])) <= 0 or groups[0].large:
+                if (room := room - call.size) <= 0 or groups[0].large:
                     break
-        if not commands:
+        if not self._round:
             return
+        commands = self._commands()
         self._sent_at = self._dispatcher.now()
         if self._writes and (replicas := self._dispatcher.copies - 1):
             self._nudge = self._loop.call_later(FIRST_NUDGE, self._hurry, FIRST_NUDGE)
@@ -83,9 +90,17 @@ class Lane:
         else:
             connection.send(commands, self._answered)
 
-    def _command(self, call: Call) -> bytes:
-        script = scripts.WRITE_WHEN_FULL if self._writes and self._shard.full else self._script
-        return call.command(b"EVALSHA", script.sha, self._dispatcher.header(self._shard.run, call))
+    def _commands(self) -> list[bytes]:
+        commands, now = [], monotonic()
+        for queue, call in self._round:
+            if queue is queue.partition.writes:
+                admission = self.headroom.admit(call.size, call.reserved, now)
+            else:
+                admission = ADMITTED if self._writes else USUAL
+            script = scripts.WRITE_WHEN_FULL if admission.past_limit else self._script
+            header = self._dispatcher.header(self._shard.run, call, admission.fullness)
+            commands.append(call.command(b"EVALSHA", script.sha, header))
+        return commands
 
     def _hurry(self, delay: float) -> None:
         """Valkey sometimes sits on a `WAIT` for 40 ms, until its next write."""
@@ -130,9 +145,15 @@ class Lane:
                 self._script_failures.error("a script failed on Valkey at %s: %s", self._shard.endpoint, reply)
                 failure = OutcomeUnknown if self._writes else Unavailable
                 dispatcher.fail(groups, failure(f"Valkey at {self._shard.endpoint} says: {reply}"))
-            else:
-                queue.resting = not self._shard.refused(queue.partition, str(reply))
+            elif str(reply).startswith("OOM "):
+                self.headroom.refused(call.size)
                 _put_back(queue, groups, uncertain=False)
+            else:
+                self._shard.refused(queue.partition, str(reply))
+                queue.resting = True
+                _put_back(queue, groups, uncertain=False)
+        if self.headroom.wait:
+            dispatcher.on_out_of_memory(self._shard)
         dispatcher.settle(answered, self._writes, self._sent_at, self._answered_at)
         for queue in [*self._ready, *(queue for queue, _ in calls)]:
             if queue.groups:

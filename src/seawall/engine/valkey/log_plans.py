@@ -17,11 +17,14 @@ from seawall.engine.valkey.paging import CURSOR_BITS, Pager, ask_head
 from seawall.engine.valkey.partitions import PARTITIONS, Partition, log_name, partition_of
 from seawall.engine.valkey.upkeep import Upkeep
 from seawall.errors import Error, Invalid, Unavailable
+from seawall.events import ALERTS
 from seawall.wire.limits import MAX_KEY
 from seawall.wire.names import shown
 from seawall.wire.records import Gap, Page, Record
 
 TRIMMED = "the log no longer holds them"
+
+_ALERTS = ALERTS.encode()
 
 
 class LogPlans:
@@ -47,7 +50,11 @@ class LogPlans:
             raise Unavailable(self._dispatcher.unfit)
         partition, name = self._topic(op.topic)
         bodies, size = entries.bodies(op.keys, op.values)
-        job.write(partition, b"append", (name, *bodies), size, once)
+        if op.topic == _ALERTS:
+            job.write(partition, b"alert", (name, *bodies), size, once)
+            job.may_use_reserve(partition, size)
+        else:
+            job.write(partition, b"append", (name, *bodies), size, once)
         return only
 
     def _follow(self, job: Job, op: ops.Follow, once: ops.Once | None) -> Plan:

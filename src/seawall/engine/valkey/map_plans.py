@@ -7,17 +7,23 @@ from operator import itemgetter
 from typing import Any
 
 from seawall.engine import contract as ops
+from seawall.engine.room import is_evictable
 from seawall.engine.valkey.batches import Changes, Plan, Planner, Stages
 from seawall.engine.valkey.connection import Argument
 from seawall.engine.valkey.dispatcher import Dispatcher
 from seawall.engine.valkey.jobs import Job
 from seawall.engine.valkey.paging import Pager
 from seawall.engine.valkey.partitions import Partition, partition_of
+from seawall.engine.valkey.uses import Uses
 from seawall.errors import Invalid, Unavailable
 from seawall.wire.limits import DATABASES, MAX_KEY
+from seawall.wire.names import SYSTEM_PREFIX
 
 MAX_TTL = 2**52
 """Lua's numbers are exact a little beyond this. It is over 100,000 years."""
+
+_JOB_PREFIX = SYSTEM_PREFIX + b"every:"
+_COPIES_OF_KEY = 3  # with its entry, in the order of scans, and among the deadlines
 
 only = itemgetter(0)
 
@@ -25,8 +31,8 @@ _LAST_VERSION, _TOTAL, _NOTHING = Changes(max), Changes(sum), Changes(lambda rep
 
 
 class MapPlans:
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher, self._partitions = dispatcher, dispatcher.partitions
+    def __init__(self, dispatcher: Dispatcher, uses: Uses) -> None:
+        self._dispatcher, self._partitions, self._uses = dispatcher, dispatcher.partitions, uses
         self.planners: dict[type[ops.Op], Planner] = {
             ops.Get: self._get,
             ops.Inspect: self._inspect,
@@ -47,6 +53,7 @@ class MapPlans:
         }
 
     def _get(self, job: Job, op: ops.Get, once: ops.Once | None) -> Plan:
+        self._uses.read(op.db, op.keys)
         if len(op.keys) == 1:
             job.read(self._partitions[partition_of(op.keys[0])], b"get", (op.db, op.keys[0]))
             return only
@@ -56,6 +63,7 @@ class MapPlans:
         return lambda replies: _in_order(op.keys, asked, replies)
 
     def _fetch(self, job: Job, op: ops.Fetch, once: ops.Once | None) -> Plan:
+        self._uses.read(op.db, op.keys)
         asked, since = _distinct(op.keys), self._dispatcher.now() - op.stale * 1e6
         for index, mine in asked.items():
             job.read(partition := self._partitions[index], b"fetch", (op.db, *mine))
@@ -67,6 +75,8 @@ class MapPlans:
         return only
 
     def _inspect(self, job: Job, op: ops.Inspect, once: ops.Once | None) -> Plan:
+        if op.with_value:
+            self._uses.read(op.db, (op.key,))
         job.read(self._home(op.key), b"inspect", (op.db, op.key, int(op.with_value)))
         return lambda replies: replies[0] and ops.Entry(*replies[0])
 
@@ -82,7 +92,7 @@ class MapPlans:
 
     def _set(self, job: Job, op: ops.Set, once: ops.Once | None) -> Plan:
         keys, values, ttl = op.keys, op.values, min(op.ttl, MAX_TTL)
-        self._check(keys)
+        self._will_store(job, op.db, keys)
         if len(keys) == 1:
             partition = self._partitions[partition_of(keys[0])]
             job.write(partition, b"set", (op.db, ttl, keys[0], values[0]), len(keys[0]) + len(values[0]), once)
@@ -95,7 +105,7 @@ class MapPlans:
         return _LAST_VERSION
 
     def _swap(self, job: Job, op: ops.Swap, once: ops.Once | None) -> Plan:
-        self._check([op.key])
+        self._will_store(job, op.db, [op.key])
         arguments = op.db, op.key, op.expect, min(op.ttl, MAX_TTL), op.value
         job.write(self._home(op.key), b"swap", arguments, len(op.key) + len(op.value), once)
         return only
@@ -107,7 +117,7 @@ class MapPlans:
         return _TOTAL
 
     def _increment(self, job: Job, op: ops.Increment, once: ops.Once | None) -> Plan:
-        self._check([op.key])
+        self._will_store(job, op.db, [op.key])
         job.write(self._home(op.key), b"increment", (op.db, op.key, op.amount), len(op.key), once)
         return lambda replies: int(replies[0])
 
@@ -125,14 +135,21 @@ class MapPlans:
     def _acquire(self, job: Job, op: ops.Acquire, once: ops.Once | None) -> Plan:
         self._check([op.key])
         arguments = op.db, op.key, op.expect, min(op.ttl, MAX_TTL)
-        job.write(self._home(op.key), b"acquire", arguments, len(op.key), once)
+        job.write(partition := self._home(op.key), b"acquire", arguments, len(op.key), once)
+        job.may_use_reserve(partition, _COPIES_OF_KEY * len(op.key))
         return only
 
     def _renew(self, job: Job, op: ops.Renew, once: ops.Once | None) -> Plan:
         self._check([op.key])
-        entry: tuple[Argument, ...] = () if op.value is None else (min(op.ttl, MAX_TTL), op.value)
+        partition, is_job_state = self._home(op.key), op.key.startswith(_JOB_PREFIX)
+        entry: tuple[Argument, ...] = ()
+        if op.value is not None:
+            self._will_store(job, op.db, [op.key])
+            entry = min(op.ttl, MAX_TTL), op.value, int(is_job_state)
         arguments = op.db, op.key, op.token, min(op.lease, MAX_TTL), *entry
-        job.write(self._home(op.key), b"renew", arguments, len(op.key) + len(op.value or b""), once)
+        job.write(partition, b"renew", arguments, len(op.key) + len(op.value or b""), once)
+        if is_job_state and op.value is not None:
+            job.may_use_reserve(partition, _COPIES_OF_KEY * len(op.key) + len(op.value))
         return _outcome
 
     def _revoke(self, job: Job, op: ops.Revoke, once: ops.Once | None) -> Plan:
@@ -146,6 +163,12 @@ class MapPlans:
 
     def _home(self, key: bytes) -> Partition:
         return self._partitions[partition_of(key)]
+
+    def _will_store(self, job: Job, db: int, keys: Sequence[bytes]) -> None:
+        self._check(keys)
+        for key in keys:
+            if is_evictable(key):
+                job.used.append((db, key))
 
     def _check(self, keys: Sequence[bytes]) -> None:
         if self._dispatcher.unfit:

@@ -1,7 +1,6 @@
 """Keeps a node to its fabric's charter: joins under it, follows its changes, and amends it."""
 
 import asyncio
-import contextlib
 import logging
 import math
 import secrets
@@ -11,6 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.clock import Clock
 from seawall.engine.valkey.address import Address
 from seawall.engine.valkey.charter import Charter, decode, encode, written
@@ -53,9 +53,10 @@ async def join(dispatcher: Dispatcher, asked: Mapping[str, Any]) -> None:
 
 async def follow(dispatcher: Dispatcher) -> None:
     """Takes up changes to the charter for as long as the node runs, and stores it again if Valkey has lost it."""
+    failures = ThrottledLog(log)
     while True:
         await asyncio.sleep(FOLLOW_EVERY)
-        with contextlib.suppress(Error):
+        try:
             old = dispatcher.charter
             new = decode(await _read(dispatcher, math.inf) or await _swap(dispatcher, b"", old))
             for name in Charter.__struct_fields__:
@@ -64,6 +65,8 @@ async def follow(dispatcher: Dispatcher) -> None:
                         "the fabric now has %s = %s, where it had %s", name, written(name, now), written(name, before)
                     )
             dispatcher.adopt(new)
+        except Error as error:
+            failures.warning("the node keeps the fabric's settings that it last read: %s", str(error))
 
 
 async def amend(address: Address, changes: Mapping[str, Any]) -> Charter:

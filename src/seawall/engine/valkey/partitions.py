@@ -61,7 +61,8 @@ class Partition:
         self.slot = slot_of(tag)
         self.prefix = b"%b:{%b}:" % (prefix.encode(), tag)
         self.shard: Shard | None = None
-        self.reads, self.writes = Queue(self), Queue(self)
+        self.queues = self.reads, self.writes, self.urgent = Queue(self), Queue(self), Queue(self)
+        """`urgent` is for the writes that make room, which must not wait behind those that need it."""
         self.requests = 0
         """The last number that this node gave to a step here."""
         self.refusal = ""
@@ -75,5 +76,7 @@ class Partition:
         self.skew = 0
         """How far that clock is ahead of the node's."""
         self.due = NEVER
+        self.overdue = 0
+        """For how many microseconds its oldest chore had been due."""
         self.log_bytes = 0
         self.pattern_nodes = 0

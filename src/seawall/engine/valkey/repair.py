@@ -10,7 +10,9 @@ from seawall.engine.valkey.followed import Followed, Tail
 from seawall.engine.valkey.partitions import Partition
 from seawall.errors import Error
 
-READ_BYTES = 256 * 1024
+READ_BYTES, LEAST_READ_BYTES = 256 * 1024, 16 * 1024
+ALL_READS_BYTES = 4 * 1024 * 1024
+"""When many tails are behind, as after a failover, they share this, so that their replies do not stall the node."""
 READS_PER_PARTITION = 4
 
 TOOK_BACK = "Valkey has lost events that it had confirmed"
@@ -60,7 +62,8 @@ class Repair:
             then = partial(self._answered, tail, stamp, tail.birth != 0)
             if tail.birth:
                 position = tail.birth, tail.era, tail.number
-                self._dispatcher.ask(partition, b"read", (name, *position, tail.wanted, READ_BYTES), then)
+                size = max(LEAST_READ_BYTES, min(READ_BYTES, ALL_READS_BYTES // len(self._behind)))
+                self._dispatcher.ask(partition, b"read", (name, *position, tail.wanted, size), then)
             else:
                 self._dispatcher.ask(partition, b"seek", (name, stamp), then)
 

@@ -14,11 +14,11 @@ def _lua(*names: str) -> str:
     return "".join((files("seawall.engine.valkey") / "lua" / f"{name}.lua").read_text() for name in names)
 
 
-def _script(flags: str, writes: bool, full: bool) -> Script:
+def _script(flags: str, writes: bool) -> Script:
     # Lua makes each function anew on each run, so the rare steps are defined only when one is asked for.
-    rare = _lua("scans", "reading", "followers", "cursors", "chores", "limits", "leases", "charter")
+    rare = _lua("scans", "reading", "followers", "cursors", "chores", "room", "limits", "leases", "charter")
     source = (
-        f"#!lua {flags}\nlocal WRITES, FULL = {str(writes).lower()}, {str(full).lower()}\n"
+        f"#!lua {flags}\nlocal WRITES = {str(writes).lower()}\n"
         + _lua("call", "logs", "maps", "receipts")
         + f"local function define_other_steps()\n{rare}end\n"
         + _lua("run")
@@ -26,7 +26,7 @@ def _script(flags: str, writes: bool, full: bool) -> Script:
     return Script(source, sha1(source.encode(), usedforsecurity=False).hexdigest().encode())
 
 
-READ = _script("flags=no-writes", writes=False, full=False)
-WRITE = _script("", writes=True, full=False)
-WRITE_WHEN_FULL = _script("flags=allow-oom", writes=True, full=True)
-"""For when Valkey has refused `WRITE` for want of memory. It refuses the steps that add data, and runs the rest."""
+READ = _script("flags=no-writes", writes=False)
+WRITE = _script("", writes=True)
+WRITE_WHEN_FULL = _script("flags=allow-oom", writes=True)
+"""For when Valkey has refused `WRITE` for want of memory. The call's header says what it may add."""

@@ -20,7 +20,6 @@ from seawall.engine.valkey import restarts, scripts
 from seawall.engine.valkey.address import Address, Endpoint
 from seawall.engine.valkey.confirming import Confirming
 from seawall.engine.valkey.connection import Connection, Refused, connect, pack
-from seawall.engine.valkey.info import number
 from seawall.engine.valkey.inspection import INSPECT_EVERY_S, Candidates, Probes
 from seawall.engine.valkey.lane import Lane
 from seawall.engine.valkey.partitions import Partition
@@ -51,9 +50,6 @@ class Shard:
         """Its latest INFO, or empty while it is not connected."""
         self.run = 0
         """Names the server's process."""
-        self.full = False
-        self.other_memory = 0
-        """What it used at its latest INFO for anything but the fabric's logs."""
         self.failure: Error | None = None
         """Why it is not connected."""
         self.tried = asyncio.Event()
@@ -110,19 +106,15 @@ class Shard:
     def nudge(self, partition: Partition) -> None:
         self.tell([pack((b"SET", partition.prefix + b"nudge", b"", b"PX", 1000))])
 
-    def refused(self, partition: Partition, reply: str) -> bool:
-        """Acts on an error that kept a call from running. Returns whether to send it again at once."""
+    def refused(self, partition: Partition, reply: str) -> None:
+        """Acts on an error that kept a call from running."""
         code = reply.partition(" ")[0]
-        if code == "OOM":
-            was_full, self.full = self.full, True
-            return not was_full
         partition.refusal = f"Valkey at {self.endpoint} says: {reply}"
         if code == "ASK":
             partition.refusal = f"slot {partition.slot} is being moved from Valkey at {self.endpoint}"
         elif code == "NOSCRIPT":
             asyncio.get_running_loop().call_soon(self._drop, "its scripts were flushed")
         self._routes.refresh_soon()
-        return False
 
     def close(self) -> None:
         self._keeper.cancel()
@@ -203,9 +195,7 @@ class Shard:
         if info["role"] != "master":
             raise Unavailable(f"Valkey at {self.endpoint} is a replica")
         info.require("maxmemory_policy")  # without it, nothing says that the server never evicts
-        self.info, self.full = info, False  # if it still is, the next write finds that out
-        logs = sum(partition.log_bytes for partition in self._dispatcher.partitions if partition.shard is self)
-        self.other_memory = max(0, number(info, "used_memory") - number(info, "mem_not_counted_for_evict") - logs)
+        self.info = info
         self.replicas.judge(info, monotonic())
         self._probes.track(self._replicas_to_probe(), log_risks=self._dispatcher.started)
         self.confirming.update(self.replicas.links)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from hiredis import ReplyError
 
+from seawall.base.tasks import spawn
 from seawall.engine.valkey import scripts
 from seawall.engine.valkey.address import Address, Endpoint
 from seawall.engine.valkey.connection import Connection, connect
@@ -90,7 +91,7 @@ class ReplicaReader:
         if now < self._rests_until or self._connecting:
             return False
         if not self._connection or self._connection.cause:
-            self._connecting = asyncio.create_task(self._connect())
+            self._connecting = spawn(self._connect(), f"connecting to the replica at {self._endpoint}")
         return not self._connecting
 
     def add(self, group: Group) -> None:

@@ -4,6 +4,7 @@ None of it has a deadline, and at most one of each kind is under way, so an outa
 """
 
 import random
+from collections import Counter
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
@@ -14,7 +15,6 @@ from seawall.engine.valkey.entries import Report
 from seawall.engine.valkey.following import Following
 from seawall.engine.valkey.freshness import Hearing
 from seawall.engine.valkey.partitions import Partition
-from seawall.engine.valkey.shard import Shard
 from seawall.errors import Error
 
 LEASE = 60_000_000
@@ -23,6 +23,9 @@ POLL_EVERY = 0.5
 HURRY_SECONDS = 2.0
 CHORES_EVERY = 0.1
 """For a partition, by all nodes together."""
+
+SWEEP_KEYS_PER_ROUND, SWEEP_KEYS_PER_CALL = 4096, 1000
+"""A shard serves nobody else during a round of calls, so its partitions that have chores due share the first."""
 
 LAPSED = "the node was out of touch with Valkey for too long"
 
@@ -39,6 +42,7 @@ class Keeper:
         self.asked_at = self._renew_at = self._chores_at = 0.0
         self.poll_every = POLL_EVERY
         self.hearing = Hearing()
+        self.sweep_keys = SWEEP_KEYS_PER_ROUND // len(dispatcher.partitions)
         self._dispatcher, self._following = dispatcher, following
         self._under_way: set[bytes] = set()
         self._leased = False
@@ -52,7 +56,7 @@ class Keeper:
             if self._start(self._dispatcher.ask, b"poll", (since,), lambda reply: self._polled(reply, now)):
                 self.asked_at = now
         if now >= self._chores_at and self.partition.due <= self._dispatcher.now() + self.partition.skew:
-            self._start(self._dispatcher.order, b"chores", (), self._chores_done)
+            self._start(self._dispatcher.order, b"chores", (self.sweep_keys,), self._chores_done)
 
     def lease(self) -> tuple[Argument, ...]:
         return LEASE, int(bool(self._following.patterns.wanted))
@@ -62,9 +66,6 @@ class Keeper:
         if self._leased and not had_one:
             self._following.break_all(self.partition, LAPSED)
         self._leased, self._renew_at = True, monotonic() + RENEW_EVERY
-
-    def shrink(self, size: int) -> None:
-        self._start(self._dispatcher.order, b"shrink", (size,), lambda reply: None)
 
     def lost(self) -> None:
         self._following.patterns.polled[self.partition.index] = 0
@@ -130,34 +131,12 @@ class Upkeep:
         now = monotonic()
         if now > self._hurried_until:
             self._poll_every(POLL_EVERY)
+        stamp = self._dispatcher.now()
+        due = Counter(each.shard for each in self._dispatcher.partitions if each.due <= stamp + each.skew)
         for keeper in self.keepers:
+            keeper.sweep_keys = min(SWEEP_KEYS_PER_CALL, SWEEP_KEYS_PER_ROUND // (due.get(keeper.partition.shard) or 1))
             keeper.tick(now)
-        for shard in self._dispatcher.routes.shards.values():
-            keepers = [keeper for keeper in self.keepers if keeper.partition.shard is shard]
-            cap, total = self.cap(shard), sum(keeper.partition.log_bytes for keeper in keepers)
-            if cap and total > cap:
-                self._shrink(keepers, total - cap + cap // 64)
 
     def poll_soon(self) -> None:
         for keeper in self.keepers:
             keeper.asked_at = 0
-
-    def cap(self, shard: Shard) -> int:
-        """On the shard's history and spools, well below its room so that they never cost a write. 0 if not known."""
-        log_bytes = self._dispatcher.charter.log_bytes
-        if most := int(shard.info.get("maxmemory", 0)):
-            return min(log_bytes, most // 4, max((most - shard.other_memory) // 2, most // 64))
-        room = int(shard.info.get("total_system_memory", 0)) // 4
-        return min(log_bytes, room // 4 or log_bytes) if shard.info else 0
-
-    @staticmethod
-    def _shrink(keepers: list[Keeper], excess: int) -> None:
-        """Brings the largest partitions down to a common level."""
-        keepers.sort(key=lambda keeper: -keeper.partition.log_bytes)
-        sizes = [keeper.partition.log_bytes for keeper in keepers]
-        for count, next_size in enumerate([*sizes[1:], 0], 1):
-            level = (sum(sizes[:count]) - excess) // count
-            if level >= next_size:
-                break
-        for keeper in keepers[:count]:
-            keeper.shrink(max(0, level))

@@ -1,6 +1,7 @@
 -- Expiry and retention. Valkey's own expiry is late and leaves no entry in a log, so none of the data uses it.
 
-local SWEEP_KEYS, VISIT_LOGS, DATABASES, SECOND = 1000, 100, 32, 1000000 -- 16 of data, and their leases
+local DATABASES, SECOND = 32, 1000000 -- 16 of data, and their leases
+local SWEEP_BYTES_PER_KEY, KEYS_PER_VISIT = 4096, 10
 
 local MAP_GRACE = 5 * SECOND -- for its followers to read a change, since they pin nothing
 
@@ -14,6 +15,8 @@ local function trim_through(log, entry)
   log.floor, log.floor_offset = entry.last, entry.offset + entry.size
   log.floor_era, log.floor_stamp = entry.era, entry.stamp
   log.has_news = log.has_news or (log.followers > 0 and is_topic(log.name))
+  call('ZREM', PREFIX .. 'spare', log.name)
+  list_as_spare(log)
 end
 
 -- Drops the followers whose leases have ended, and gives the lowest pin of the rest.
@@ -47,6 +50,8 @@ local function visit(log)
   end)
   if unwanted then
     trim_through(log, unwanted)
+  else
+    list_as_spare(log) -- a cursor may have expired
   end
   local soon = now + math.max(SECOND, math.floor(age / 60))
   if log.head_offset - log.floor_offset > history_bytes then
@@ -66,48 +71,43 @@ local function first_score(key)
   return tonumber(call('ZRANGE', key, 0, 0, 'WITHSCORES')[2] or NEVER)
 end
 
-function steps.chores()
+-- Deletes expired entries of a database, within a number of keys and of bytes. Gives what is left of each.
+local function sweep(db, key_room, byte_room)
+  local expiry, expired = PREFIX .. 'expiry:' .. db, {}
+  for _, key in ipairs(call('ZRANGEBYSCORE', expiry, 0, now_ms, 'LIMIT', 0, key_room)) do
+    if byte_room <= 0 then
+      break
+    end
+    local entry = call('HGET', PREFIX .. 'entries:' .. db, key)
+    local deadline = entry and unpack_struct('>d', entry, 9) or 0
+    key_room, byte_room = key_room - 1, byte_room - (entry and #entry or 0)
+    if deadline > 0 and deadline <= now_ms then
+      expired[#expired + 1] = key
+    else
+      call('ZREM', expiry, key) -- it was written again with no TTL
+    end
+  end
+  remove_all(db, expired)
+  return key_room, byte_room
+end
+
+-- Does the chores that are due, up to the work of deleting so many keys. Gives whether there are more.
+function steps.chores(at)
   due = NEVER
-  local room = SWEEP_KEYS
+  local key_room = tonumber(ARGV[at])
+  local byte_room, visit_room = key_room * SWEEP_BYTES_PER_KEY, math.ceil(key_room / KEYS_PER_VISIT)
   for number = 0, DATABASES - 1 do
     local db = tostring(number)
     local expiry = PREFIX .. 'expiry:' .. db
     if first_score(expiry) < NEVER then
-      for _, key in ipairs(call('ZRANGEBYSCORE', expiry, 0, now_ms, 'LIMIT', 0, room)) do
-        room = room - 1
-        if find_entry(db, key) then
-          call('ZREM', expiry, key) -- it was written again with no TTL
-        else
-          remove(db, key)
-        end
-      end
+      key_room, byte_room = sweep(db, key_room, byte_room)
       chores_at(first_score(expiry) * 1000)
     end
   end
-  local names = call('ZRANGEBYSCORE', PREFIX .. 'visits', 0, now, 'LIMIT', 0, VISIT_LOGS)
+  local names = call('ZRANGEBYSCORE', PREFIX .. 'visits', 0, now, 'LIMIT', 0, visit_room)
   for _, name in ipairs(names) do
     visit(find_log(name))
   end
   chores_at(first_score(PREFIX .. 'visits'))
-  return (room == 0 or #names == VISIT_LOGS) and 1 or 0 -- whether there is more
-end
-
--- Trims the largest logs, whatever pins them, toward a total for the partition.
-function steps.shrink(at)
-  local excess = log_bytes - tonumber(ARGV[at])
-  for _, name in ipairs(excess > 0 and call('ZREVRANGE', PREFIX .. 'sizes', 0, VISIT_LOGS) or {}) do
-    local log = find_log(name)
-    if log and log.head > log.floor then
-      local from, cost = log.floor_offset, cost_of(log)
-      local to = from + math.min(excess, (log.head_offset - from) / 2 + 1)
-      trim_through(log, last_entry_that(log, function(entry)
-        return entry.offset < to
-      end))
-      excess = excess - (cost - cost_of(log))
-      if excess <= 0 or log.floor_offset - from > 64 * 1024 then
-        break
-      end
-    end
-  end
-  return 0
+  return (key_room == 0 or byte_room <= 0 or #names == visit_room) and 1 or 0
 end

@@ -1,13 +1,21 @@
 -- Stored cursors: a hash for each topic that has durable receivers.
 --
--- One that has expired is set aside in another, so that trimming a busy log does not have to read it.
+-- One that has expired is set aside in another, so that trimming a busy log does not have to read it. At the limit,
+-- the one that expired first is forgotten to make room. It leaves a bit in `forgotten`, so that if it returns it is not
+-- taken for a new one: its number is UNKNOWN, and its receiver gets `Loss`.
 
+local UNKNOWN = -1
 local CURSOR, MAX_CURSORS = '>dddd', 100000 -- number, claim, TTL, and when it expires
 local TAKEN_OVER = { err = 'TAKENOVER the durable receiver was taken over by a newer subscription, or removed' }
 local EXPIRED = '>I4c0I4c0' -- a member of `expired`: the log's name and the cursor's, each after its length
 
 local function expired_member(log_name, name)
   return pack(EXPIRED, #log_name, log_name, #name, name)
+end
+
+-- One of 2^24, so for each 100,000 that were forgotten, about one new name in 170 is taken for one of them.
+local function forgotten_bit(member)
+  return tonumber(redis.sha1hex(member):sub(1, 6), 16)
 end
 
 local function find_cursor(log_name, name)
@@ -47,7 +55,9 @@ local function make_room()
   end
   local oldest = call('ZRANGE', PREFIX .. 'expired', 0, 0)[1]
   if oldest then
-    delete_expired(unpack_struct(EXPIRED, oldest))
+    local log_name, name = unpack_struct(EXPIRED, oldest)
+    call('SETBIT', PREFIX .. 'forgotten', forgotten_bit(oldest), 1)
+    delete_expired(log_name, name)
   end
   return oldest ~= nil
 end
@@ -57,7 +67,8 @@ local function has_expired_cursors(log)
 end
 
 local function stored_cursor(log, name, number, claim, expires)
-  return { log.name, name, format('%x.%x', log.birth, era), number, log.head + log.count, claim, expires }
+  local epoch = number == UNKNOWN and '0' or format('%x.%x', log.birth, era)
+  return { log.name, name, epoch, number == UNKNOWN and log.floor or number, log.head + log.count, claim, expires }
 end
 
 -- The number after which stored cursors keep the log's events. Those that have expired are set aside.
@@ -82,9 +93,12 @@ function steps.claim(at)
   if wanted > 0 and wanted ~= claim then
     return TAKEN_OVER
   elseif not claim and not make_room() then
-    return { err = 'FULL the topic shares a partition with 100,000 durable receivers: remove some' }
+    return { err = 'FULL the topic shares a partition with 100,000 durable receivers: remove some with `seawall forget`' }
   end
   local log = ensure_log(ARGV[at])
+  if not number and call('GETBIT', PREFIX .. 'forgotten', forgotten_bit(expired_member(log.name, name))) == 1 then
+    number = UNKNOWN
+  end
   number, claim = number or log.head + log.count, wanted > 0 and wanted or next_stamp()
   store_cursor(log, name, number, claim, ttl)
   return stored_cursor(log, name, number, claim, now + ttl)
@@ -97,10 +111,15 @@ function steps.save(at)
     return TAKEN_OVER
   end
   store_cursor(log, name, math.min(tonumber(ARGV[at + 3]) or number, log.head + log.count), claim, ttl)
+  list_as_spare(log)
   return 1
 end
 
 function steps.drop(at)
+  local log = find_log(ARGV[at])
+  if log then
+    list_as_spare(log)
+  end
   return delete_cursor(ARGV[at], ARGV[at + 1]) + delete_expired(ARGV[at], ARGV[at + 1])
 end
 

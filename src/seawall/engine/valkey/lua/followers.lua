@@ -11,12 +11,21 @@ local function delete_log(log)
   for _, hash in ipairs({ 'logs', 'followers' }) do
     call('HDEL', PREFIX .. hash, log.name)
   end
-  for _, set in ipairs({ 'visits', 'sizes', 'recent' }) do
+  for _, set in ipairs({ 'visits', 'sizes', 'recent', 'spare', 'idle' }) do
     call('ZREM', PREFIX .. set, log.name)
   end
   watched = watched - call('SREM', PREFIX .. 'watched', log.name)
   log_bytes = log_bytes - log.held
   logs[log.name], log.deleted = false, true
+end
+
+-- Notes that the log, or some of its history, may now be free to give way. room.lua checks whether it is.
+local function list_as_spare(log)
+  if log.head > log.floor then
+    call('ZADD', PREFIX .. 'spare', 'NX', math.max(log.birth, log.floor_stamp), log.name)
+  elseif log.followers == 0 and is_topic(log.name) then
+    call('ZADD', PREFIX .. 'idle', log.used, log.name)
+  end
 end
 
 -- A map's changes are logged only while someone follows it.
@@ -33,7 +42,9 @@ local function save_pins(log, pins)
     log.used = last
   else
     delete_log(log)
+    return
   end
+  list_as_spare(log)
 end
 
 function steps.follow(at)
@@ -50,13 +61,15 @@ function steps.follow(at)
   return { report_of(log), era, last }
 end
 
--- With no number, the node stops following.
-function steps.pin(at)
-  local log = find_log(ARGV[at])
-  if log then
-    local pins = pins_of(log)
-    pins[node] = tonumber(ARGV[at + 1])
-    save_pins(log, pins)
+-- Takes logs, each with the number after which the node pins it. With no number, the node stops following.
+function steps.pin(at, stop)
+  for i = at, stop, 2 do
+    local log = find_log(ARGV[i])
+    if log then
+      local pins = pins_of(log)
+      pins[node] = tonumber(ARGV[i + 1])
+      save_pins(log, pins)
+    end
   end
   return 0
 end

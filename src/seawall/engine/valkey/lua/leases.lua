@@ -21,7 +21,7 @@ function steps.acquire(at)
     store(leases, key, 'awaited', token, deadline)
     return -token
   end
-  return FULL and { err = NO_MEMORY } or put(leases, key, '', now_ms + ARGV[at + 3])
+  return RESERVE_SPENT and { err = NO_MEMORY } or put(leases, key, '', now_ms + ARGV[at + 3])
 end
 
 function steps.renew(at, stop)
@@ -31,7 +31,8 @@ function steps.renew(at, stop)
     return { 0, 0 }
   end
   if stop > at + 3 then
-    if FULL then
+    local is_job_state = ARGV[at + 6] == '1'
+    if RESERVE_SPENT or (FULL and not is_job_state) then
       return { err = NO_MEMORY }
     end
     local ttl = tonumber(ARGV[at + 4])

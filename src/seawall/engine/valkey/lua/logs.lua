@@ -73,8 +73,11 @@ local function write_entry(log)
       { log.followers, log.name, log.birth, log.head, log.count, log.head_offset, log.size, stamp, echo }
     log.has_news = true
   end
-  if log.head == log.floor and log.visit > stamp + age_of(log) then
-    visit_at(log, stamp + age_of(log))
+  if log.head == log.floor then
+    call('ZADD', PREFIX .. 'spare', stamp, log.name) -- see room.lua
+    if log.visit > stamp + age_of(log) then
+      visit_at(log, stamp + age_of(log))
+    end
   end
   log.head, log.head_offset, log.used = log.head + log.count, log.head_offset + log.size, stamp
   log.count, log.size, log.bodies = 0, 0, {}
@@ -115,3 +118,5 @@ function steps.append(at, stop)
   end
   return format('%x.%x-%d', log.birth, era, log.head + log.count)
 end
+
+steps.alert = steps.append -- for the alerts topic, which a full shard still takes

@@ -63,17 +63,30 @@ local function put(db, key, value, deadline)
   return version
 end
 
+-- The keys must be stored, and all different.
+local function remove_all(db, keys)
+  call_with_all('HDEL', PREFIX .. 'entries:' .. db, keys)
+  call_with_all('ZREM', PREFIX .. 'order:' .. db, keys)
+  call_with_all('ZREM', PREFIX .. 'expiry:' .. db, keys)
+  call_with_all('ZREM', PREFIX .. 'used:' .. db, keys)
+  local in_a_row = 0 -- keys of one map
+  for i, key in ipairs(keys) do
+    local map = map_of(key)
+    in_a_row = in_a_row + 1
+    if i == #keys or map_of(keys[i + 1]) ~= map then
+      if call('HINCRBY', PREFIX .. 'counts:' .. db, map, -in_a_row) == 0 then
+        call('HDEL', PREFIX .. 'counts:' .. db, map)
+      end
+      in_a_row, gone = 0, next_stamp()
+    end
+    if watched > 0 then
+      log_change(db, key, nil)
+    end
+  end
+end
+
 local function remove(db, key)
-  call('HDEL', PREFIX .. 'entries:' .. db, key)
-  call('ZREM', PREFIX .. 'order:' .. db, key)
-  call('ZREM', PREFIX .. 'expiry:' .. db, key)
-  if call('HINCRBY', PREFIX .. 'counts:' .. db, map_of(key), -1) == 0 then
-    call('HDEL', PREFIX .. 'counts:' .. db, map_of(key))
-  end
-  gone = next_stamp()
-  if watched > 0 then
-    log_change(db, key, nil)
-  end
+  remove_all(db, { key })
 end
 
 local NO_ROOM = { err = 'NOROOM for the reply' }

@@ -5,6 +5,7 @@ if FULL then
     return { err = NO_MEMORY }
   end
   steps.set, steps.swap, steps.increment, steps.append = refuse, refuse, refuse, refuse
+  steps.alert = RESERVE_SPENT and refuse or steps.alert
 end
 
 local results, at, argument_count = {}, 2, #ARGV

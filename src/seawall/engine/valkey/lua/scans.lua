@@ -92,7 +92,7 @@ function steps.clear(at, stop)
       end
     end
     call('UNLINK', PREFIX .. 'entries:' .. db, PREFIX .. 'order:' .. db, PREFIX .. 'counts:' .. db,
-      PREFIX .. 'expiry:' .. db)
+      PREFIX .. 'expiry:' .. db, PREFIX .. 'used:' .. db)
   end
   gone = next_stamp()
   return 0

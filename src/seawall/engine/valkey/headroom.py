@@ -1,0 +1,96 @@
+"""How a node sends writes to a shard that has reached its `maxmemory`. It does no I/O, and is handed the time.
+
+Valkey refuses a whole call when it is out of memory, so nothing of that call has run. The shard's writes then wait, in
+their order, until eviction has made room or has found none to make.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from seawall.engine.valkey.info import number
+from seawall.wire.limits import MIB
+
+DECIDED_FOR_S = 0.25
+"""For how long one reading of a shard's memory decides which writes go in. Later writes ask Valkey again."""
+
+LEAST_RESERVE_BYTES = 4 * MIB
+
+
+class Memory(NamedTuple):
+    """A server's memory in bytes, as Valkey counts it against `maxmemory`. 0 stands for unknown, or no limit."""
+
+    used: int = 0
+    limit: int = 0
+    buffers: int = 0
+    """The part of `used` that holds clients' requests and replies."""
+
+    @classmethod
+    def from_info(cls, info: Mapping[str, str]) -> "Memory":
+        used = number(info, "used_memory") - number(info, "mem_not_counted_for_evict")
+        return cls(used, number(info, "maxmemory"), number(info, "mem_clients_normal"))
+
+    @property
+    def slack(self) -> int:
+        """By how much writes that begin below the limit may pass it."""
+        return self.limit // 64
+
+
+class Admission(NamedTuple):
+    """How to send one call of writes."""
+
+    past_limit: bool
+    """Whether Valkey is to run it even if it is out of memory."""
+    fullness: int
+    """For the script: 0 to add any data, 1 to add only leases, jobs' states and alerts, and 2 to add none."""
+
+
+USUAL, ADMITTED = Admission(past_limit=False, fullness=0), Admission(past_limit=True, fullness=0)
+FULL, RESERVE_SPENT = Admission(past_limit=True, fullness=1), Admission(past_limit=True, fullness=2)
+
+
+class Headroom:
+    """One shard's state: taking writes as usual, waiting for eviction, or full."""
+
+    def __init__(self) -> None:
+        self.wait = 0
+        """While writes are waiting, a number that tells this wait from earlier ones. Otherwise 0."""
+        self._waits = 0
+        self.wanted_bytes = 0
+        """The size of the largest call that is waiting."""
+        self._room_bytes = self._left_bytes = 0  # what the last reading allowed, and what is left of that
+        self._decided_until = 0.0
+        self._limit = self._reserve_bytes = self._reserve_starts_at = 0
+
+    def refused(self, size: int) -> None:
+        """Valkey was out of memory for a call of this size."""
+        if not self.wait:
+            self.wait = self._waits = self._waits + 1
+            self.wanted_bytes = 0
+        self.wanted_bytes = max(self.wanted_bytes, size)
+
+    def resume(self, memory: Memory, now: float) -> None:
+        """Ends the wait. Writes get the room that there is, and if there is none the shard is full."""
+        self.wait, self._decided_until = 0, now + DECIDED_FOR_S
+        free = min(memory.limit - memory.used, self.wanted_bytes)  # other nodes may be taking the same room
+        self._room_bytes = self._left_bytes = free + memory.slack if memory.used and free >= 0 else 0
+        # The reserve starts at the limit, or above it if the shard was already there, as when the limit is lowered.
+        data = memory.used - memory.buffers
+        if memory.limit != self._limit:
+            self._limit, self._reserve_starts_at = memory.limit, data
+        self._reserve_starts_at = max(memory.limit, min(self._reserve_starts_at, data))
+        reserve = max(LEAST_RESERVE_BYTES, memory.limit // 64) + memory.slack
+        self._reserve_bytes = max(0, reserve - max(0, data - self._reserve_starts_at))
+
+    def admit(self, size: int, reserved_bytes: int, now: float) -> Admission:
+        """How to send a call of this size, whose leases, jobs' states and alerts would take `reserved_bytes`."""
+        if now >= self._decided_until:
+            return USUAL
+        if size <= self._left_bytes:
+            self._left_bytes -= size
+            return ADMITTED
+        if self._room_bytes and not self._room_bytes < size <= self.wanted_bytes:
+            return USUAL  # eviction has not yet tried to make room for it
+        if reserved_bytes > self._reserve_bytes:
+            return RESERVE_SPENT
+        self._reserve_bytes -= reserved_bytes
+        return FULL

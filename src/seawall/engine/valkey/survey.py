@@ -1,0 +1,63 @@
+"""Chooses what gives way on a shard, from what its partitions say that they could free. It does no I/O."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from seawall.engine.valkey.partitions import NEVER, Partition
+
+
+class Candidate(NamedTuple):
+    """An evictable entry, an idle topic, or the history of a log. lua/room.lua says what "in transit" means."""
+
+    stamp: int
+    size: int
+    transit_size: int
+    partition: Partition
+
+
+class Choice(NamedTuple):
+    """Each partition is to free about so many bytes, of what was last used no later than the cutoff."""
+
+    budgets: Mapping[Partition, int]
+    cutoff: int
+    is_everything: bool
+    """Whether nothing else on the shard could give way in its place."""
+
+
+class Survey:
+    """The replies of a shard's partitions to the step `survey`."""
+
+    def __init__(self, replies: Mapping[Partition, Any]) -> None:
+        self.log_bytes: dict[Partition, int] = {partition: reply[0] for partition, reply in replies.items()}
+        self._complete_to: int = min((reply[1] for reply in replies.values()), default=NEVER)
+        rows = ((row, partition) for partition, reply in replies.items() for row in reply[2])
+        found = (Candidate(stamp, size, transit, partition) for (stamp, size, transit), partition in rows)
+        self._candidates = sorted(found, key=lambda candidate: candidate.stamp)
+        self.transit_bytes = sum(candidate.transit_size for candidate in self._candidates)
+
+    def oldest(self, wanted_bytes: int, with_transit: bool) -> Choice:
+        """The least recently used, up to about `wanted_bytes`."""
+        budgets: Counter[Partition] = Counter()
+        left = wanted_bytes
+        for stamp, size, transit_size, partition in self._candidates:
+            if stamp > self._complete_to:
+                break
+            if taken := min(left, size + transit_size * with_transit):
+                budgets[partition] += taken
+                if (left := left - taken) <= 0:
+                    return Choice(budgets, stamp, is_everything=False)
+        # All of them are to go. The sizes are estimates, so no partition is held to its own.
+        return Choice(dict.fromkeys(budgets, wanted_bytes), self._complete_to, self._complete_to == NEVER)
+
+
+def levels(sizes: Mapping[Partition, int], excess_bytes: int) -> dict[Partition, int]:
+    """The common size to which the largest partitions must come down, to free that much between them."""
+    largest = sorted(sizes, key=sizes.__getitem__, reverse=True)
+    total = 0
+    for count, partition in enumerate(largest, 1):
+        total += sizes[partition]
+        level = (total - excess_bytes) // count
+        if count == len(largest) or level >= sizes[largest[count]]:
+            return dict.fromkeys(largest[:count], max(0, level))
+    return {}

@@ -1,0 +1,246 @@
+"""What gives way when a shard of Valkey runs out of room."""
+
+import asyncio
+import struct
+
+import pytest
+import redis
+
+from seawall import Full
+from seawall.engine import contract as ops
+from seawall.engine.valkey.partitions import Partition, partition_of
+from seawall.events import ALERTS
+from seawall.wire.limits import KIB, MIB
+from tests.engine.driver import TOPIC
+from tests.support.processes import ValkeyProcess
+from tests.support.waiting import until
+
+LIMIT = 16 * MIB
+VALUE = bytes(60 * KIB)
+SYSTEM_MAP = (0, b"__seawall__")
+JOB = b"__seawall__:every:job"
+
+
+@pytest.fixture
+def small(tmp_path):
+    with ValkeyProcess(
+        tmp_path / "small", "--appendonly", "yes", "--appendfsync", "no", "--maxmemory", LIMIT
+    ) as server:
+        yield server
+
+
+@pytest.fixture
+async def engine(small, open_valkey):
+    return await open_valkey(small.url, copies=1)
+
+
+def cached(number):
+    return b"__seawall__:cached:page:%d" % number
+
+
+def counted(engine, name):
+    return engine.engine.describe()[name]
+
+
+async def store(engine, keys):
+    for key in keys:
+        assert isinstance(await engine.write(ops.Set(0, [key], [VALUE])), int)
+
+
+async def held(engine, keys):
+    """Which of the keys are there. This does not count as using them."""
+    return [key for key in keys if await engine.read(ops.Inspect(0, key, with_value=False))]
+
+
+async def fill(engine):
+    """Writes ordinary entries until one is refused, and gives the keys of the others."""
+    keys = []
+    while not isinstance(await engine.write(ops.Set(0, [key := b"m:%d" % len(keys)], [VALUE])), Full):
+        keys.append(key)
+        assert len(keys) * len(VALUE) < 2 * LIMIT
+    return keys
+
+
+async def make_full(engine, server):
+    """Full to the last byte, whatever Valkey frees of its own buffers."""
+    await fill(engine)
+    server.call("CONFIG", "SET", "maxmemory", LIMIT - 2 * MIB)
+
+    async def refused():
+        return isinstance(await engine.write(ops.Set(0, [b"tiny"], [b"v"])), Full)
+
+    await until(refused)
+
+
+async def leave_unread(engine, count):
+    await engine.write(ops.ClaimCursor(b"t", b"billing", 60_000))
+    for _ in range(count):
+        await engine.write(ops.Append(b"t", [VALUE]))
+
+
+async def test_cached_results_give_way_the_least_recently_used_first(engine):
+    await store(engine, map(cached, range(150)))
+    await engine.read(ops.Fetch(0, [cached(0)]), ops.Get(0, [cached(1)]), ops.Inspect(0, cached(2)))
+    await store(engine, map(cached, range(150, 260)))
+    assert await held(engine, map(cached, range(20))) == [cached(0), cached(1), cached(2)]
+    assert len(await held(engine, map(cached, range(150, 260)))) == 110
+
+
+async def test_watchers_hear_of_each_eviction_and_it_is_counted(engine):
+    await engine.write(ops.Follow(SYSTEM_MAP))
+    await store(engine, keys := list(map(cached, range(300))))
+
+    async def accounted_for():
+        gone = set(keys) - set(await held(engine, keys))
+        deleted = [b"__seawall__:" + key for _, key, value in engine.heard[SYSTEM_MAP] if value is None]
+        return gone and sorted(deleted) == sorted(gone) and counted(engine, "evicted_keys") == len(gone)
+
+    await until(accounted_for)
+    assert not engine.breaks
+
+
+async def test_a_burst_of_cached_results_through_two_nodes_costs_no_write_and_no_unread_message(
+    engine, small, open_valkey
+):
+    other = await open_valkey(small.url)
+    await leave_unread(engine, 50)
+    await store(engine, ordinary := [b"m:%d" % n for n in range(50)])
+    await asyncio.gather(*(store((engine, other)[n % 2], map(cached, range(n, 1000, 20))) for n in range(20)))
+    assert await held(engine, ordinary) == ordinary
+    assert len(await engine.messages()) == 50
+
+
+async def test_cached_results_and_topics_that_an_earlier_release_stored_give_way(small, open_valkey):
+    earlier = await open_valkey(small.url, copies=1)
+    await store(earlier, keys := list(map(cached, range(100))))
+    await earlier.write(ops.Set(0, [JOB], [b"state"]), ops.Append(b"t", [VALUE] * 30))
+    await earlier.close()
+    small.call("DEL", *(key for name in ("used:*", "spare", "idle") for key in small.call("KEYS", f"*}}:{name}")), "-")
+    engine = await open_valkey(small.url)
+    await fill(engine)
+    assert await held(engine, [JOB, *keys]) == [JOB]
+    assert counted(engine, "evicted_history_events") == 30
+
+
+async def test_writes_that_wait_for_room_keep_their_order(engine):
+    await store(engine, map(cached, range(200)))
+    large = ops.Set(0, [b"k"], [bytes(5 * MIB)])
+    results = await asyncio.gather(engine.write(large), engine.write(ops.Delete(0, [b"k"])))
+    assert isinstance(results[0], int) and results[1] == 1
+
+
+async def test_a_write_that_could_never_fit_is_refused(engine):
+    await leave_unread(engine, 20)
+    assert isinstance(await engine.write(ops.Set(0, [b"k"], [bytes(LIMIT + MIB)])), Full)
+    assert len(await engine.messages()) == 20
+
+
+async def test_spools_give_way_to_ordinary_entries_but_only_after_cached_results(engine, caplog):
+    await leave_unread(engine, 50)
+    await store(engine, keys := list(map(cached, range(100))))
+    await store(engine, (b"first:%d" % n for n in range(100)))
+    assert counted(engine, "evicted_keys") > 0 and counted(engine, "evicted_spool_events") == 0
+    await fill(engine)
+    assert await held(engine, keys) == []
+    assert counted(engine, "evicted_spool_events") == 50 - len(await engine.messages()) > 40
+    assert "receivers that are behind lost" in caplog.text
+
+
+async def test_topics_that_nobody_hears_never_cost_a_write(engine):
+    await store(engine, (b"m:%d" % n for n in range(150)))
+    for start in range(0, 4000, 500):
+        results = await engine.write(*(ops.Append(b"task-%0900d" % n, [b"1"]) for n in range(start, start + 500)))
+        assert all(isinstance(result, bytes) for result in results)
+    await store(engine, [b"m:last"])
+    assert counted(engine, "evicted_topics") > 0
+
+
+def test_channels_that_were_subscribed_to_and_left_never_cost_a_write(small, start_node):
+    node = start_node("--engine", small.url, "--copies", "1")
+    with redis.Redis("127.0.0.1", node.port) as client, client.pubsub() as subscriber:
+        client.mset({b"m:%d" % n: VALUE for n in range(100)})
+        for start in range(0, 9000, 250):
+            subscriber.subscribe(*(b"reply-%0300d" % n for n in range(start, start + 250)))
+            subscriber.unsubscribe()
+            assert all(subscriber.get_message(timeout=30) for _ in range(500))
+            assert client.set("m:probe", VALUE)
+
+
+@pytest.mark.parametrize("pinned_by", ["a durable receiver", "a connected receiver"])
+async def test_at_the_cap_unread_messages_outlive_history_in_other_partitions(pinned_by, standalone_url, open_valkey):
+    engine = await open_valkey(standalone_url, log_bytes=2 * MIB)
+    if pinned_by == "a connected receiver":
+        await engine.write(ops.Follow(TOPIC))
+        engine.engine.pin(TOPIC, 0)
+    else:
+        await engine.write(ops.ClaimCursor(b"t", b"billing", 60_000))
+    await engine.write(ops.Append(b"t", [VALUE] * 20))
+    for n in range(160):
+        await engine.write(ops.Append(b"busy.%d" % (n % 16), [VALUE]))
+    await until(lambda: counted(engine, "log_bytes") <= 2 * MIB)
+    assert len(await engine.messages()) == 20
+    assert counted(engine, "evicted_history_events") > 140
+
+
+async def test_at_the_cap_acknowledged_messages_go_before_unread_ones(standalone_url, open_valkey):
+    engine = await open_valkey(standalone_url, log_bytes=2 * MIB)
+    cursor = await engine.write(ops.ClaimCursor(b"read", b"worker", 60_000))
+    await leave_unread(engine, 24)
+    for number in range(1, 41):
+        await engine.write(ops.Append(b"read", [VALUE]), ops.SaveCursor(b"read", b"worker", cursor.claim, number))
+    await until(lambda: counted(engine, "log_bytes") <= 2 * MIB)
+    assert len(await engine.messages()) == 24
+
+
+async def test_a_spool_that_fills_the_cap_costs_a_live_receiver_on_another_node_nothing(standalone_url, open_valkey):
+    writer, reader = await open_valkey(standalone_url, log_bytes=4 * MIB), await open_valkey(standalone_url)
+    live = (ops.TOPICS, b"live")
+    await reader.write(ops.Follow(live))
+    await writer.write(ops.Append(b"live", [VALUE] * 2))
+    await leave_unread(writer, 100)
+    await until(lambda: counted(writer, "evicted_spool_events") + counted(reader, "evicted_spool_events"))
+    await writer.write(ops.Append(b"live", [VALUE] * 2))
+    await until(lambda: len(reader.heard[live]) == 4)
+    assert not reader.breaks
+
+
+async def test_leases_jobs_acknowledgements_and_alerts_work_in_a_full_shard(engine, small, caplog):
+    alerts = (ops.TOPICS, ALERTS.encode())
+    cursor, _ = await engine.write(ops.ClaimCursor(b"t", b"d", 60_000), ops.Follow(alerts))
+    await make_full(engine, small)
+    token = await engine.write(ops.Acquire(0, JOB, ops.ANY, 60_000))
+    assert isinstance(token, int)
+    assert await engine.write(ops.Renew(0, JOB, token, 0, b"ran")) == ops.Outcome(1, 0)
+    assert await engine.write(ops.SaveCursor(b"t", b"d", cursor.claim, 0)) == 1
+    await engine.write(ops.Append(alerts[1], [b"slow"]))
+    assert engine.heard[alerts] == [(1, None, b"slow")]
+    assert counted(engine, "refused_full") >= 2
+    assert "the fabric is full" in caplog.text and "delete some entries" in caplog.text
+
+
+async def test_leases_pass_the_limit_only_by_their_reserve(engine, small):
+    await make_full(engine, small)
+    taken = 0
+    while not isinstance(await engine.write(ops.Acquire(0, b"%020000d" % taken, ops.ANY, 60_000)), Full):
+        taken += 1
+        assert small.call("INFO", "memory")["used_memory"] < LIMIT + 8 * MIB
+    assert taken > 20
+
+
+async def test_a_durable_id_that_gave_up_its_room_returns_with_an_unknown_place(small, open_valkey):
+    engine = await open_valkey(small.url, copies=1, history_age=0.05)
+    await engine.write(ops.Follow(TOPIC))
+    prefix = Partition(partition_of(b"t"), "seawall").prefix
+    small.call("SETRANGE", prefix + b"state", 80, struct.pack(">d", 100_000 - 1))  # its count of cursors
+    await engine.write(ops.ClaimCursor(b"t", b"old", 1), ops.Append(b"t", [b"missed"]))
+    await until(lambda: small.call("ZCARD", prefix + b"expired"))
+    new = await engine.write(ops.ClaimCursor(b"t", b"new", 60_000))
+    assert await engine.read(ops.Locate(TOPIC, new.epoch, new.number))
+    await engine.write(ops.DropCursor(b"t", b"new"))
+    for _ in range(2):  # until it is moved
+        old = await engine.write(ops.ClaimCursor(b"t", b"old", 60_000))
+        assert await engine.read(ops.Locate(TOPIC, old.epoch, old.number)) is None
+    await engine.write(ops.SaveCursor(b"t", b"old", old.claim, 1))
+    moved = await engine.write(ops.ClaimCursor(b"t", b"old", 60_000))
+    assert await engine.read(ops.Locate(TOPIC, moved.epoch, moved.number))
+    assert "seawall forget" in str(await engine.write(ops.ClaimCursor(b"t", b"one too many", 60_000)))
