@@ -9,7 +9,7 @@ import pytest
 import seawall
 from tests.support.in_process import serving
 from tests.support.raw import Raw, packed
-from tests.support.waiting import take
+from tests.support.waiting import take, until
 
 VALUE = bytes(range(250)) * 800  # small enough to be copied into its reply
 COUNT = 3000  # so that all the copies would take 600 MB
@@ -118,3 +118,21 @@ async def test_large_gets_during_a_feed_arrive_whole(writelines_never_pauses, ca
             assert (await asyncio.gather(*calls))[1::2] == [large] * len(messages)
             assert [event.value for event in await reading] == messages
     assert not caplog.records
+
+
+async def test_open_transactions_count_toward_the_bound_on_all_input(monkeypatch, tmp_path):
+    monkeypatch.setattr("seawall.server.resp.connection.MAX_BUFFERED", 3_000_000)
+
+    def queue(raw):
+        return {raw.call(command) for command in ("MULTI", *[[b"SET", b"k", VALUE]] * 10)}
+
+    def talk(port):
+        with Raw(port) as first, Raw(port) as second:
+            assert queue(first) == {b"OK", b"QUEUED"}
+            assert "ERR the node has too many large requests under way: try again" in queue(second)
+            assert second.call("EXEC").startswith("EXECABORT") and first.call("EXEC") == [b"OK"] * 10
+            assert queue(second) == {b"OK", b"QUEUED"}
+
+    async with serving(tmp_path) as server:
+        await asyncio.to_thread(talk, server.port.number)
+        await until(lambda: server.port.input == 0)

@@ -37,6 +37,8 @@ MAX_EXCESS, MAX_EXCESS_WHEN_FULL = 32 * MIB, MIB
 REPLY_CHUNK = MIB
 """A session sends its replies, and looks whether the connection is backed up, each time it has made this much."""
 MAX_FRAMES_PER_WRITE = 64
+ARGUMENT_OVERHEAD = 48
+"""About how many bytes a parsed argument takes beyond its own."""
 
 MAX_BATCH = 256 * KIB
 STUCK_SECONDS = 30
@@ -86,6 +88,7 @@ class Connection(asyncio.Protocol):
         "_read_due",
         "_reading",
         "_reason",
+        "_retained",
         "_send",
         "_socket",
         "_stranger",
@@ -116,7 +119,7 @@ class Connection(asyncio.Protocol):
         self._excess = 0  # the bytes queued since it became backed up
         self._outbox: Outbox | None = None
         self._unread: deque[bytes] | None = None
-        self._unread_size = self._counted = 0
+        self._unread_size = self._retained = self._counted = 0
         self._put_back: list[Command] | None = None
         self._backlog = False  # whether anything comes before new input: commands put back, bytes kept, or the end
         self._direct = False  # whether a frame can go straight to the transport
@@ -210,6 +213,16 @@ class Connection(asyncio.Protocol):
         if commands:
             self._put_back = commands + self._put_back if self._put_back else commands
             self._backlog = True
+
+    def retain(self, size: int) -> None:
+        """Counts, as the port's input, the bytes of all the commands that the session now keeps to run later."""
+        if size != self._retained and not self._reason:
+            self._retained = size
+            self._count_input()
+
+    @property
+    def may_retain_more(self) -> bool:
+        return self._retained < MIB or self.port.input < MAX_BUFFERED
 
     def answer(self, frames: list[bytes]) -> None:
         """Sends the replies to what the session was holding for, and lets it have more commands."""
@@ -308,12 +321,12 @@ class Connection(asyncio.Protocol):
             self._read_later()
 
     def _count_input(self) -> None:
-        size = self._unread_size + self.reader.buffered
+        size = self._unread_size + self._retained + self.reader.buffered
         self.port.input += size - self._counted
         self._counted = size
 
     def _drop_input(self) -> None:
-        self._unread, self._unread_size, self._put_back = None, 0, None
+        self._unread, self._unread_size, self._put_back, self._retained = None, 0, None, 0
         self._backlog, self._direct = True, False
         self.reader.discard()
         self._count_input()

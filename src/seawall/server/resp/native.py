@@ -17,7 +17,7 @@ from seawall.errors import Error, Invalid, Overloaded
 from seawall.node.calls import ignore
 from seawall.node.holding import Waiter
 from seawall.server.resp.arguments import Refusal, integer
-from seawall.server.resp.connection import REPLY_CHUNK, Connection
+from seawall.server.resp.connection import ARGUMENT_OVERHEAD, REPLY_CHUNK, Connection
 from seawall.server.resp.native_feeds import NativeFeeds
 from seawall.server.resp.native_requests import READS, WRITES, MakeReply, Request, Scope, number, take
 from seawall.server.resp.native_waits import WAITS, NativeWaits
@@ -35,14 +35,13 @@ _BEATS = 4
 _UNRATIONED = frozenset([b"SW.ACK", b"SW.PAUSE", b"SW.RESUME", b"SW.TAKE", b"SW.CHANGES"])
 _BEHIND_AFTER = 1.0
 _PING, _BEHIND, _CUT_OFF = map(resp.push, ("ping", "behind", "cut-off"))
-_ARGUMENT_OVERHEAD = 48
 
 _Answer = tuple[int, ops.Op, MakeReply, Any]
 """A request's id, its operation, what makes its reply, and the operation's result."""
 
 
 def _held_size(command: Command) -> int:
-    return sum(map(len, command)) + _ARGUMENT_OVERHEAD * len(command)
+    return sum(map(len, command)) + ARGUMENT_OVERHEAD * len(command)
 
 
 def _is_rationed(command: Command) -> bool:
@@ -140,6 +139,7 @@ class NativeSession:
             deferred, self._deferred = self._deferred, []
             self._open -= len(deferred)
             self._open_bytes -= sum(_held_size(command) for _, command in deferred)
+            self._connection.retain(0)
             now, timely = monotonic(), []
             for since, command in deferred:
                 if (left := int(command[2]) - int(1000 * (now - since))) > 0:
@@ -170,9 +170,12 @@ class NativeSession:
         if command[2] != self._timeout_text:
             self._set_timeout(command[2], reads, writes)
         if self._deferred or (self._connection.outbox_size and self._connection.backed_up):
+            if not self._connection.may_retain_more:
+                raise Overloaded("the node has too many large requests under way")
             self._deferred.append((monotonic(), command))
             self._open += 1
             self._open_bytes += _held_size(command)
+            self._connection.retain(self._open_bytes)
             return
         if self._port.rations and _is_rationed(command):
             self._port.rations.take(self._connection.address, self._scope.rights.token)

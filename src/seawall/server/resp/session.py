@@ -18,7 +18,7 @@ from seawall.server.access import Rights
 from seawall.server.rations import Rations
 from seawall.server.resp import replies
 from seawall.server.resp.arguments import Refusal
-from seawall.server.resp.connection import REPLY_CHUNK, Connection
+from seawall.server.resp.connection import ARGUMENT_OVERHEAD, REPLY_CHUNK, Connection
 from seawall.server.resp.pubsub import NAMES_PER_TURN, Subscriber
 from seawall.server.resp.replies import Reply
 from seawall.server.resp.table import RUNS, Spec, Trait, look_up
@@ -342,6 +342,8 @@ class RedisSession:
             )
 
     def _note_mode(self) -> None:
+        if not self._transaction:
+            self.connection.retain(0)
         self._plain = self.rights.unlimited and not self._transaction and not self.only_subscribing
 
     def _queue(self, transaction: _Transaction, spec: Spec, command: Command) -> None:
@@ -352,7 +354,10 @@ class RedisSession:
         if transaction.size > MAX_REQUEST or transaction.arguments > MAX_ARGUMENTS:
             transaction.commands.clear()
             raise Refusal("ERR the transaction is larger than one command may be")
+        if not self.connection.may_retain_more:
+            raise Refusal("ERR the node has too many large requests under way: try again")
         transaction.commands.append((spec, command))
+        self.connection.retain(transaction.size + ARGUMENT_OVERHEAD * transaction.arguments)
         self.say(b"+QUEUED\r\n")
 
     def _end_transaction(self, name: str) -> _Transaction:
