@@ -9,11 +9,9 @@ import json
 import re
 import signal
 import socket
-import ssl
 import sys
 
 import pytest
-import trustme
 
 import seawall
 from tests.support import processes
@@ -188,7 +186,7 @@ def refused_writes(node):
     with Raw(node.port) as raw:
         assert any(str(raw.call(["SET", f"k{n}", VALUE * 20])).startswith("OOM") for n in range(1000))
         raw.send("MULTI", ["SET", "more", VALUE * 20], "EXEC")
-        assert [raw.reply() for _ in range(3)][0] == b"OK"
+        assert [raw.reply() for _ in range(3)][:2] == [b"OK", b"QUEUED"]
         assert "FULL" in str(raw.go_native().call(["SW.SET", 1, 5000, 0, "more", VALUE * 20]))
     assert get(node.http_port, "/maps/m/more", "PUT", VALUE)[0] in (204, 507)
 

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from seawall.engine import contract as ops
+from seawall.engine.room import Evictions
 from seawall.errors import Denied
 from seawall.server.resp import arguments
 from seawall.server.resp.arguments import Refusal, syntax_error, text, wrong_arity
@@ -174,6 +175,7 @@ def info(session: RedisSession, command: Command) -> None:
 
 def _sections(session: RedisSession, counts: tuple[int, ...]) -> dict[str, dict[str, int | str]]:
     port, node = session.port, session.node
+    engine = node.engine.describe()
     return {
         "Server": {
             "redis_version": REDIS_VERSION,
@@ -185,8 +187,9 @@ def _sections(session: RedisSession, counts: tuple[int, ...]) -> dict[str, dict[
             "uptime_in_seconds": int(time.monotonic() - port.started),
         },
         "Clients": {"connected_clients": len(port.connections)},
-        "Memory": node.engine.describe(),
+        "Memory": {name: value for name, value in engine.items() if name not in Evictions.__struct_fields__},
         "Persistence": {"loading": 0},
+        "Stats": {name: value for name, value in engine.items() if name in Evictions.__struct_fields__},
         "Replication": {"role": "master"},
         "Cluster": {"cluster_enabled": 0},
         "Feeds": {

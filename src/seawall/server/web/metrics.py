@@ -48,6 +48,13 @@ _OF_ENGINE = {
     "log_bytes": ("log_bytes", "History and spools."),
     "log_cap": ("log_limit_bytes", "Past this, the largest log is trimmed."),
 }
+_GIVEN_WAY = {
+    "evicted_keys": "Evictable entries that were deleted to make room.",
+    "evicted_topics": "Idle topics that were deleted to make room.",
+    "evicted_history_events": "Events of history that no receiver waited for, trimmed to make room.",
+    "evicted_spool_events": "Events that a receiver had yet to get, trimmed to make room.",
+    "refused_full": "Writes refused for lack of room.",
+}
 
 
 class _Figures(Collector):
@@ -75,6 +82,8 @@ class _Figures(Collector):
             yield times
         for key, (name, about) in _OF_ENGINE.items():
             yield GaugeMetricFamily(f"seawall_engine_{name}", about, int(self._engine[key]))
+        for key, about in _GIVEN_WAY.items():
+            yield CounterMetricFamily(f"seawall_engine_{key}", about, int(self._engine[key]))
         troubled = sum(bool(shard.trouble) for shard in self._shards)
         slow = sum(bool(replica.reason) for shard in self._shards for replica in shard.replicas.values())
         yield GaugeMetricFamily("seawall_shards_in_trouble", "Shards whose calls are held up.", troubled)
