@@ -5,12 +5,14 @@ None imports Rich until it has something to draw.
 
 import errno
 import gc
+import signal
 import sys
 from importlib import import_module
 from typing import Any
 
 import typer
 
+from seawall.base import signals
 from seawall.cli import environment
 from seawall.cli.descriptors import fill_standard_descriptors
 from seawall.cli.terminal import printable, say
@@ -63,6 +65,7 @@ def _before_command() -> None:
 
 
 def main() -> None:
+    signals.end_on([signal.SIGINT, signal.SIGTERM])
     fill_standard_descriptors()
     arguments = sys.argv[1:] or ["--help"]
     gc.disable()  # until the subcommand runs

@@ -91,7 +91,7 @@ class Descriptor:
             function, argument, answer = self._calls.get()
             try:
                 outcome = function(argument)
-            except OSError as error:
+            except Exception as error:
                 outcome = error
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(_settle, answer, outcome)
@@ -99,4 +99,4 @@ class Descriptor:
 
 def _settle(answer: asyncio.Future[Any], outcome: Any) -> None:
     if not answer.done():
-        (answer.set_exception if isinstance(outcome, OSError) else answer.set_result)(outcome)
+        (answer.set_exception if isinstance(outcome, Exception) else answer.set_result)(outcome)

@@ -58,7 +58,5 @@ class Destination:
     def explained(self) -> Iterator[None]:
         try:
             yield
-        except BrokenPipeError:
-            raise
         except OSError as error:
             raise Error(f"cannot write {self.name}: {error.strerror}") from None

@@ -27,12 +27,16 @@ class Output:
         self._descriptor = Descriptor(stream.fileno())
         self._buffer = bytearray()
         self._writer: asyncio.Task[None] | None = None
-        self._failure: OSError | None = None
+        self._failure: Exception | None = None
 
     @property
     def full(self) -> bool:
         """Whether to await `flush` before adding more."""
         return len(self._buffer) >= BUFFER_BYTES
+
+    @property
+    def reader_left(self) -> bool:
+        return self._descriptor.reader_left
 
     def add(self, line: bytes) -> None:
         self._buffer += self._finished(line)
@@ -111,7 +115,7 @@ class Output:
                 data = bytes(self._buffer)
                 self._buffer.clear()
                 await self._descriptor.write(data)
-        except OSError as error:
+        except Exception as error:  # `flush` raises it
             self._failure = error
         finally:
             self._writer = None
@@ -123,7 +127,7 @@ class _LogLines(logging.Handler):
         self._output = output
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not self._output.full:
+        if not (self._output.full or (record.exc_info and record.levelno >= logging.ERROR)):  # `run` shows those
             self._output.add(printable(f"seawall: {record.getMessage()}").encode())
 
 

@@ -10,21 +10,27 @@ from typing import Any
 import typer
 import uvloop
 
+from seawall.base import signals
 from seawall.cli.terminal import say
 from seawall.errors import Error
 
+STOP_WITHIN_S = 4.0
 
-def run(work: Coroutine[Any, Any, None]) -> None:
-    logging.getLogger("seawall").addHandler(logging.NullHandler())  # the last resort would write from the loop
-    if status := uvloop.run(_until_stopped(work)):
+
+def run(work: Coroutine[Any, Any, None], stop_within_s: float = STOP_WITHIN_S) -> None:
+    """After a signal the process ends within `stop_within_s`, even if a frozen node or a full pipe holds it up."""
+    # Only a failed background task is shown. A command that wants more shows it itself, without blocking the loop.
+    failures = logging.StreamHandler()
+    failures.addFilter(lambda record: record.exc_info is not None and record.levelno >= logging.ERROR)
+    logging.getLogger("seawall").addHandler(failures)
+    if status := uvloop.run(_until_stopped(work, stop_within_s)):
         raise typer.Exit(status)
 
 
 def on_stop_signal(stop: Callable[[int], None]) -> None:
-    """`stop` gets the signal's number."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    """For a command that runs its own loop, and bounds its own stop. `stop` gets the signal's number."""
+    for number in _stop_signals():
+        asyncio.get_running_loop().add_signal_handler(number, stop, number)
 
 
 @contextlib.contextmanager
@@ -40,16 +46,27 @@ def saying_how_far(so_far: Callable[[], str]) -> Iterator[None]:
         raise
 
 
-async def _until_stopped(work: Coroutine[Any, Any, None]) -> int:
+def _stop_signals() -> list[int]:
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
+
+
+async def _until_stopped(work: Coroutine[Any, Any, None], stop_within_s: float) -> int:
+    loop, deadline = asyncio.get_running_loop(), signals.Deadline()
     task, status = asyncio.create_task(work), 0
 
     def stop(number: int) -> None:
         nonlocal status
         status = 128 + number
-        task.cancel()
+        if not deadline.is_set:
+            deadline.set(stop_within_s, status, lambda: say(f"Stopped: gave up a clean end after {stop_within_s:g} s"))
+        loop.call_soon_threadsafe(task.cancel)
 
-    on_stop_signal(stop)
-    await asyncio.wait([task])
-    if not task.cancelled() and not isinstance(task.exception(), BrokenPipeError):
+    with signals.handled_on_a_thread(_stop_signals(), stop):
+        await asyncio.wait([task])
+    if task.cancelled():
+        if not status:
+            raise Error("the command was cancelled from within, before it had finished")
+    elif not isinstance(task.exception(), BrokenPipeError):
         task.result()
     return status

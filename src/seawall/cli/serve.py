@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from seawall.cli.terminal import say
+from seawall.errors import Error
 from seawall.server import loading, logs, running, settings, workers
 from seawall.wire.quantities import format_size
 
@@ -35,7 +36,13 @@ def serve(config: Path | None = None, **flags: str | None) -> None:
         else:
             say(news)
 
-    (workers.run if chosen.workers > 1 else running.run)(chosen, listening)
+    try:
+        (workers.run if chosen.workers > 1 else running.run)(chosen, listening)
+    except Error as error:
+        if chosen.log_format != "json":
+            raise
+        log.error("%s", error)
+        raise typer.Exit(1) from None
     log.info("stopped cleanly")
 
 

@@ -1,12 +1,17 @@
 """Opens the engine that a node's settings name."""
 
+import asyncio
 from typing import Any
 
 from seawall.engine import memory
 from seawall.engine.bounds import Bounds, LogBounds
 from seawall.engine.contract import Engine
 from seawall.engine.embedded import EmbeddedEngine
+from seawall.errors import Unavailable
 from seawall.server.settings import Settings
+
+JOIN_WITHIN_S = 60.0
+"""The engine's own timeouts are shorter, and name the cause. This one bounds the start as a whole."""
 
 
 async def open_engine(settings: Settings) -> Engine:
@@ -15,7 +20,14 @@ async def open_engine(settings: Settings) -> Engine:
     from seawall.engine.valkey.engine import ValkeyEngine  # a node on the embedded engine is spared its memory
 
     engine = ValkeyEngine(settings.valkey, settings.feed_memory)
-    await engine.open(_given(settings, "copies", *LogBounds.__struct_fields__))
+    try:
+        async with asyncio.timeout(JOIN_WITHIN_S):
+            await engine.open(_given(settings, "copies", *LogBounds.__struct_fields__))
+    except TimeoutError:
+        raise Unavailable(
+            f"could not join the fabric on Valkey at {settings.valkey} within {JOIN_WITHIN_S:g} s: "
+            "check that its servers answer, with `seawall cluster status`"
+        ) from None
     return engine
 
 
