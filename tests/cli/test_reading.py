@@ -127,13 +127,13 @@ def test_fuzzed_lines_do_not_depend_on_how_the_bytes_arrive():
 def test_fuzzed_input_comes_back_as_it_was_or_is_refused():
     rng, accepted = random.Random(2), 0
     for _ in range(20_000):
-        data, format = noise(rng), rng.choice(list(Format))
+        data, format = noise(rng), rng.choice([Format.AUTO, Format.JSON, Format.TEXT])
         field = None if format is Format.TEXT else rng.choice([None, "k"])
         records, fault = read(data, format, field=field)
         lines = data.removeprefix(BOM).splitlines()
         for record in records:
             value = json.loads(record.value)
-            assert as_line(record.value) == lines[record.line - 1], data
+            assert as_line(record.value) == lines[record.number - 1], data
             assert record.key == (str(value[field]) if field else ""), data
         if fault:
             assert 1 <= int(re.match(r"line (\d+) ", str(fault))[1]) <= len(lines), data

@@ -6,6 +6,9 @@ from codecs import BOM_UTF8
 class Splitter:
     """A line ends with LF, CRLF or CR, or with the stream. A byte-order mark at the start is not part of a line."""
 
+    fault = None
+    """Any bytes can be cut into lines, where an `ItemSplitter` can find a fault."""
+
     def __init__(self, limit: int) -> None:
         self._limit = limit + len(BOM_UTF8)
         self._unfinished = bytearray()

@@ -1,4 +1,4 @@
-"""`seawall load`: each line of JSON becomes an entry of a map."""
+"""`seawall load`: each line of JSON, or each item of a JSON array, becomes an entry of a map."""
 
 from typing import Annotated
 
@@ -25,9 +25,10 @@ def load(
     ] = None,
     url: options.Url = None,
 ) -> None:
-    """Load JSON Lines into a map. The last line with each key wins."""
+    """Load JSON Lines or a JSON array into a map. The last record with each key wins."""
     max_key = MAX_KEY - len(prefix_of(to_bytes(map, "a map's name")))
-    run(_load(url, map, ttl, Sender(Source(file), Parser(Format.JSON, field=key, max_key=max_key), "loaded")))
+    source = Source(file)
+    run(_load(url, map, ttl, Sender(source, Parser(Format.JSON, source.name, key, max_key), "loaded")))
 
 
 async def _load(url: str | None, name: str, ttl: float | None, sender: Sender) -> None:

@@ -19,6 +19,7 @@ POLICIES = get_args(Policy)
 class Format(StrEnum):
     AUTO = "auto"
     JSON = "json"
+    ARRAY = "array"
     TEXT = "text"
 
 

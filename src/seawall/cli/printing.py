@@ -18,20 +18,39 @@ Event = Message[bytes] | Put[bytes] | Deleted | Reset | Synced | Loss
 
 
 async def print_feed(
-    feed: Feed[Any], opened: str, line_of: Callable[[Any], bytes | None], count: int | None, durable: bool = False
+    feed: Feed[Any],
+    opened: str,
+    line_of: Callable[[Any], bytes | None],
+    count: int | None,
+    durable: bool = False,
+    may_lose: bool = False,
 ) -> None:
-    """`count` is of messages, puts and deletes. `line_of` gives `None` for an event that is not to be printed."""
+    """`count` is of messages, puts and deletes. `line_of` gives `None` for an event that is not to be printed.
+
+    Unless the user chose that it `may_lose` messages, a feed that lost any fails once it has printed its `count`.
+    """
     out, notes = Output(sys.stdout), Output(sys.stderr)
+    lost = False
+
+    async def note(text: str) -> None:
+        try:
+            await notes.say(text)
+        except BrokenPipeError:
+            if out.reader_left:
+                raise
+            raise Error("standard error was closed, so a loss could not be reported") from None
+
     with notes.logging():
         async with feed, out.watched():
-            await notes.say(f"{opened} (on_slow={feed.stats.policy})")
+            await note(f"{opened} (on_slow={feed.stats.policy})")
             printed = 0
             try:
                 async for event in feed:
                     is_data = isinstance(event, Message | Put | Deleted)
                     if not is_data and (warning := _warning(event)):
                         await out.flush()
-                        await notes.say(f"seawall: {warning}")
+                        await note(f"seawall: {warning}")
+                        lost |= isinstance(event, Loss)
                     if (line := line_of(event)) is None:
                         continue
                     if durable:
@@ -50,6 +69,8 @@ async def print_feed(
                 raise
             if durable:
                 await feed.ack()
+    if lost and not may_lose:
+        raise Error("messages were lost, so the output has gaps; to accept that, pass --on-slow drop")
 
 
 def as_object(event: Event) -> bytes:
@@ -57,9 +78,19 @@ def as_object(event: Event) -> bytes:
     fields = {"type": type(event).__name__.lower()} | msgspec.structs.asdict(event)
     if isinstance(event, Message | Put):
         fields["value"] = msgspec.Raw(as_json(event.value))
+        _add_if_binary(fields, "value_base64", event.value)
     if key := fields.get("key"):
         fields["key"] = readable(key)
+        _add_if_binary(fields, "key_base64", key.encode(errors="surrogateescape"))
     return msgspec.json.encode(fields)
+
+
+def _add_if_binary(fields: dict[str, Any], name: str, raw: bytes) -> None:
+    """Bytes that are not UTF-8 are shown with escapes, which other text could also spell. This field is exact."""
+    try:
+        raw.decode()
+    except UnicodeDecodeError:
+        fields[name] = raw
 
 
 def _warning(event: Event) -> str | None:

@@ -1,4 +1,4 @@
-"""`seawall publish`: each line of a file or a pipe becomes a message."""
+"""`seawall publish`: each line of a file or a pipe, or each item of a JSON array, becomes a message."""
 
 from typing import Annotated
 
@@ -18,17 +18,17 @@ def publish(
     topic: options.TopicName,
     file: options.File = None,
     rate: Annotated[
-        float | None, typer.Option(parser=options.rate, metavar="N", help="At most this many lines a second.")
+        float | None, typer.Option(parser=options.rate, metavar="N", help="At most this many messages a second.")
     ] = None,
     key: Annotated[
         str | None, typer.Option(metavar="FIELD", help="The field that holds each message's key, for conflation.")
     ] = None,
     format: Annotated[
-        Format, typer.Option(help="JSON Lines or plain text. With auto, the file's name or first line decides.")
+        Format, typer.Option(help="JSON Lines, one JSON array, or text. With auto, the file's name or start decides.")
     ] = Format.AUTO,
     url: options.Url = None,
 ) -> None:
-    """Publish each line of a file or a pipe to a topic."""
+    """Publish each line of a file or a pipe, or each item of a JSON array, to a topic."""
     source = Source(file)
     run(_publish(url, topic, Sender(source, Parser(format, source.name, key), "published", rate)))
 

@@ -1,10 +1,12 @@
-"""Reads lines as JSON Lines or as text. One input has one format, and a line that does not fit it is an error."""
+"""Makes records of lines, or of an array's items. One input has one format, and what does not fit it is an error."""
 
 import re
 from typing import NamedTuple
 
 import msgspec
 
+from seawall.cli import csv_advice
+from seawall.cli.layout import CHOICES
 from seawall.cli.options import Format
 from seawall.cli.values import NOT_JSON, check_json, from_text
 from seawall.errors import Invalid
@@ -15,65 +17,103 @@ from seawall.wire.quantities import format_size
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # A bracket alone proves little: `[INFO] ready` and `[2024-05-01 10:00] ready` are text.
 _OPENS_JSON = re.compile(rb'\s*(\{|\[\s*($|[\[{"]|(-?\d[\d.eE+-]*|true|false|null)\s*,))')
+_COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
+_FIRST_BYTES = 4096
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Record(NamedTuple):
-    line: int
+    number: int
+    """Of its line, or of its item in an array, from 1."""
     key: str
     """Empty if no field was asked for."""
     value: bytes
 
 
 class Parser:
+    """Checks each line or item, and finds its key. A value is never decoded, so no number or field in it can change."""
+
     def __init__(self, format: Format, name: str = "", field: str | None = None, max_key: int = MAX_KEY) -> None:
         """With `Format.AUTO`, a key's `field` or the file's `name` can say JSON Lines. Else the first line decides."""
         if field is not None and format is Format.TEXT:
             raise Invalid("--key names a field of each line's JSON object, so it cannot go with --format text")
+        self.asked_format, self.keyed = format, field is not None
         self._guessed = format is Format.AUTO and field is None
         if format is Format.AUTO and (field is not None or name.lower().endswith(_JSON_SUFFIXES)):
             format = Format.JSON
         self.format = format
-        self.lines = self.blank = 0
-        self._field, self._max_key = field, max_key
+        """Set it to `Format.ARRAY` before the first `parse` if the input proves to be an array."""
+        self.count = self.blank = 0
+        self._name, self._field, self._max_key = name, field, max_key
+        self._first = b""  # the start of the first line or item that is not blank
 
-    def parse(self, lines: list[bytes]) -> tuple[list[Record], Invalid | None]:
-        """The records before the first bad line, and what is wrong with that line."""
+    @property
+    def unit(self) -> str:
+        return "item" if self.format is Format.ARRAY else "line"
+
+    def parse(self, pieces: list[bytes], fault_after: str | None = None) -> tuple[list[Record], Invalid | None]:
+        """The records before the first bad line or item, and what is wrong with that one.
+
+        `fault_after` is what is wrong with the input after these pieces, if anything.
+        """
         records: list[Record] = []
-        undecided = self.format is Format.AUTO
-        for self.lines, line in enumerate(lines, self.lines + 1):  # noqa: B020
-            if len(line) <= MAX_VALUE and (not line or line.isspace()):
+        at_start, in_array = not self._first, self.format is Format.ARRAY
+        fault = fault_after and f"it {fault_after}"
+        for self.count, piece in enumerate(pieces, self.count + 1):  # noqa: B020
+            if not in_array and len(piece) <= MAX_VALUE and (not piece or piece.isspace()):
                 self.blank += 1
                 continue
+            self._first = self._first or piece[:_FIRST_BYTES]
             try:
-                records.append(self._record(line))
+                records.append(self._record(piece))
             except Invalid as error:
-                if undecided and self.format is Format.TEXT and _is_json_record(line):
+                if at_start and self.format is Format.TEXT and _is_json_record(piece):
                     records.clear()  # they may be a title, or the broken start of a file of JSON
-                return records, Invalid(f"line {self.lines} {error}")
-        return records, None
+                fault = f"{self.unit} {self.count} {error}"
+                break
+        if fault and at_start and in_array and self._guessed:
+            records.clear()  # it may be no array at all
+            fault += "; it was read as one JSON array, so if it is not, pass --format json or --format text"
+        return records, Invalid(fault) if fault else None
 
-    def _record(self, line: bytes) -> Record:
-        if len(line) > MAX_VALUE:
+    def remark(self) -> str | None:
+        """What to tell the user at the end, if `auto` may not have read the input as they meant it."""
+        if not self._guessed:
+            return None
+        if self.format is Format.TEXT and csv_advice.is_named_so(self._name):
+            return (
+                f"CSV is published as lines of text, header and all; for objects, {csv_advice.conversion(self._first)}"
+            )
+        if self.format is Format.JSON and self.count - self.blank == 1 and self._first.lstrip().startswith(b"["):
+            return f"the only line was a JSON array, and became one message; to choose, pass {CHOICES}"
+        return None
+
+    def _record(self, piece: bytes) -> Record:
+        if len(piece) > MAX_VALUE:
             raise Invalid(f"is longer than a value may be, {format_size(MAX_VALUE)}")
         try:
-            text = line.decode()
+            text = piece.decode()
         except UnicodeDecodeError as error:
+            if piece.startswith(_COMPRESSED):
+                raise Invalid("starts as gzip, zstd or zip does: give the input uncompressed") from None
             raise Invalid(f"is not UTF-8 (byte {error.start}): save or convert the input as UTF-8") from None
         if "\0" in text:
             raise Invalid("has a NUL byte, as UTF-16 and binary files do: the input must be text in UTF-8")
         if self.format is Format.AUTO:
-            self.format = Format.JSON if _OPENS_JSON.match(line) or _is_json_record(line) else Format.TEXT
+            self.format = Format.JSON if _OPENS_JSON.match(piece) or _is_json_record(piece) else Format.TEXT
         if self.format is Format.TEXT:
-            return Record(self.lines, "", self._text(line, text))
+            return Record(self.count, "", self._text(piece, text))
         try:
+            if self.format is Format.ARRAY:
+                piece = piece.strip()
+                piece = msgspec.json.format(piece, indent=-1)  # it drops white space, and copies each token as it is
             if self._field is None:
-                check_json(line)
-                return Record(self.lines, "", line)
-            fields = _decode_fields(line)
+                check_json(piece)
+                return Record(self.count, "", piece)
+            fields = _decode_fields(piece)
         except NOT_JSON as error:
-            raise Invalid(self._why_not_json(line, error)) from None
-        return Record(self.lines, self._key(fields, self._field), line)
+            raise Invalid(self._why_not_json(piece, error)) from None
+        return Record(self.count, self._key(fields, self._field), piece)
 
     def _text(self, line: bytes, text: str) -> bytes:
         if self._guessed and _is_json_record(line):
@@ -95,18 +135,29 @@ class Parser:
             raise Invalid(f"has more in {shown(field)} than a key may hold, {self._max_key:,} bytes")
         return key
 
-    def _why_not_json(self, line: bytes, error: Exception) -> str:
+    def _why_not_json(self, piece: bytes, error: Exception) -> str:
+        in_array = self.format is Format.ARRAY
         if isinstance(error, RecursionError):
             return "is nested too deeply"
+        if in_array and not piece:
+            return "is empty: the array has a comma too many"
+        is_first_line = not in_array and self.count - self.blank == 1
+        if is_first_line and (csv_advice.is_named_so(self._name) or csv_advice.looks_like_header(piece)):
+            return f"is not JSON, and looks like CSV: {shown(piece)}; {csv_advice.conversion(piece)}"
         if isinstance(error, msgspec.ValidationError):
-            return f"is not a JSON object, so it has no field {shown(self._field or '')}: {shown(line)}"
+            return f"is not a JSON object, so it has no field {shown(self._field or '')}: {shown(piece)}"
         cause = str(error).removeprefix("JSON is malformed: ").replace("Input data was truncated", "it ends too soon")
-        advice = ""
-        if line.strip() in (b"[", b"{"):
-            advice = "; JSON Lines has one whole value on each line, as `jq -c` writes it"
-        elif self._guessed:
-            advice = "; for lines that need not be JSON, pass --format text"
-        return f"is not JSON: {cause}: {shown(line)}{advice}"
+        return f"is not JSON: {cause}: {shown(piece)}{'' if in_array else self._advice(piece, is_first_line)}"
+
+    def _advice(self, line: bytes, is_first: bool) -> str:
+        rule = "; JSON Lines has one whole value on each line"
+        if line.strip() == b"{":
+            return f"{rule}, as `jq -c .` writes it; if a field holds the records, `jq -c '.FIELD[]'` takes them out"
+        if line.strip() == b"[":
+            return f"{rule}; for an array, {'remove what comes before it' if not is_first else 'pass --format array'}"
+        if self._guessed:
+            return "; for lines that need not be JSON, pass --format text"
+        return "; the input must be JSON Lines, or one JSON array" if is_first else ""
 
 
 def _is_json_record(line: bytes) -> bool:
