@@ -12,6 +12,7 @@ from seawall.cli.running import run
 from seawall.cli.terminal import counted, printable, say
 from seawall.cluster import measuring, topology
 from seawall.cluster.balancer import Balancer
+from seawall.cluster.patience import PATIENCE
 from seawall.cluster.proposal import Proposal
 from seawall.engine.valkey import address
 from seawall.errors import Error
@@ -30,7 +31,7 @@ def balance(
 ) -> None:
     """Make a running cluster safe and even, or change how many shards or replicas it has."""
     wishes = topology.load(file, None, shards, replicas, reserve or (), dev)
-    run(_balance(Balancer(address.parse(url), wishes, measure, say, unreserve=_subjects(unreserve)), apply))
+    run(_balance(Balancer(address.parse(url), wishes, measure, say, unreserve=_subjects(unreserve)), apply), PATIENCE)
 
 
 def add_host(
@@ -53,7 +54,10 @@ def add_host(
     addresses = {host.name: host.address or host.name for host in wishes.hosts}
     named = (address.parse_endpoint(each, wishes.port) for each in servers)
     add = list(dict.fromkeys(address.Endpoint(addresses.get(host, host), port) for host, port in named))
-    run(_balance(Balancer(address.parse(url), wishes, measure, say, add=add, unreserve=_subjects(unreserve)), apply))
+    run(
+        _balance(Balancer(address.parse(url), wishes, measure, say, add=add, unreserve=_subjects(unreserve)), apply),
+        PATIENCE,
+    )
 
 
 def drain(
@@ -70,7 +74,7 @@ def drain(
     """Move every copy off a host, and take it out of the cluster."""
     wishes = replace(topology.load(file, None, None, replicas, reserve or (), dev), shards=None)
     balancer = Balancer(address.parse(url), wishes, measure, say, drain=hosts, unreserve=_subjects(unreserve))
-    run(_balance(balancer, apply))
+    run(_balance(balancer, apply), PATIENCE)
 
 
 def _subjects(texts: list[str] | None) -> list[topology.Reservation]:
