@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import time
@@ -54,4 +55,7 @@ def test_a_command_that_cannot_run_is_refused_before_the_wait(program, status):
 def test_the_command_gets_just_the_environment_that_was_given_and_needs_no_first_line(tmp_path):
     (script := tmp_path / "job").write_text('echo "$1 $A ${LC_CTYPE-unset}"')
     script.chmod(0o700)
-    assert jitter("--over", "1ms", script, "x", env={"A": "b"}).stdout == "x b unset\n"
+    assert (
+        jitter("--over", "1ms", script, "x", env={"A": "b", "PYTHONPATH": os.environ.get("PYTHONPATH", "")}).stdout
+        == "x b unset\n"
+    )
