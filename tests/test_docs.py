@@ -108,15 +108,14 @@ def test_the_curl_and_valkey_cli_examples_run(node):
 
 
 @each(blocks("toml"))
-def test_a_toml_block_loads(code, tmp_path, monkeypatch):
-    for variable in re.findall(r'secret_from = "(\w+)"', code):
-        monkeypatch.setenv(variable, f"the secret in {variable}")
+def test_a_toml_block_loads(code, tmp_path):
+    variables = {variable: f"the secret in {variable}" for variable in re.findall(r'secret_from = "(\w+)"', code)}
     file = tmp_path / "example.toml"
     file.write_text(code)
     if "hosts = " in code:
         assert topology.load(file).hosts
     else:
-        assert loading.load({}, file, {}) != settings.Settings()
+        assert loading.load({}, file, variables) != settings.Settings()
 
 
 def commands():
