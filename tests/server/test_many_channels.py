@@ -48,6 +48,24 @@ async def test_other_connections_get_turns_while_channels_are_opened_and_ended(s
             assert left == list(reversed(range(len(CHANNELS))))
 
 
+@pytest.mark.parametrize("ending", ["PUNSUBSCRIBE", "QUIT"])
+async def test_other_connections_get_turns_while_a_pattern_on_many_busy_topics_is_ended(server, monkeypatch, ending):
+    monkeypatch.setattr("seawall.node.patterns.QUIET_FOR", 10**9)
+
+    def hear_all(subscriber):
+        subscriber.call("PSUBSCRIBE room.*")
+        with Raw(server.port.number) as publisher:
+            publisher.send(*(["PUBLISH", name, "m"] for name in CHANNELS))
+            assert {subscriber.reply()[2] for _ in CHANNELS} == set(CHANNELS)
+
+    with Raw(server.port.number) as raw:
+        await asyncio.to_thread(hear_all, raw)
+        assert len(server.node.subscriptions) == len(CHANNELS)
+        raw.send(ending)
+        assert await largest_step(server, 0) <= 500
+        assert await asyncio.to_thread(raw.reply) in (b"OK", [b"punsubscribe", b"room.*", 0])
+
+
 async def test_a_connection_that_ends_while_it_subscribes_leaves_no_receiver(server):
     with Raw(server.port.number) as raw:
         raw.send(["SUBSCRIBE", *CHANNELS])

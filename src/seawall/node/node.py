@@ -134,9 +134,10 @@ class Node:
         self.roster.add(subscription)
         self.patterns.add(subscription)
 
-    def remove_pattern(self, subscription: PatternSubscription, reason: str) -> None:
+    def remove_pattern(self, subscription: PatternSubscription) -> None:
+        """`patterns.close_receivers` must follow."""
         self.roster.remove(subscription)
-        self.patterns.remove(subscription, reason)
+        self.patterns.remove(subscription)
 
     def check_room(self, more: int) -> None:
         if len(self.subscriptions) + more > MAX_RECEIVERS:

@@ -125,17 +125,23 @@ class Patterns:
         self._index.add(subscription.pattern)
         self.by_pattern.setdefault(subscription.pattern, {})[subscription] = None
 
-    def remove(self, subscription: PatternSubscription, reason: str) -> None:
+    def remove(self, subscription: PatternSubscription) -> None:
+        """It gets no new receivers. `close_receivers` must follow, until it has none."""
         subscriptions = self.by_pattern[subscription.pattern]
         del subscriptions[subscription]
-        for feed, receiver in subscription.receivers.items():
-            del self._busy[feed][1][subscription]
-            receiver.close("" if receiver.at_rest() else reason)
-        subscription.receivers.clear()
         if not subscriptions:
             del self.by_pattern[subscription.pattern]
             self._index.discard(subscription.pattern)
             self._maybe_unused.add(subscription.pattern)
+
+    def close_receivers(self, subscription: PatternSubscription, reason: str, limit: int) -> int:
+        """Closes up to `limit` of them, and returns how many."""
+        count = min(limit, len(subscription.receivers))
+        for _ in range(count):
+            feed, receiver = subscription.receivers.popitem()
+            del self._busy[feed][1][subscription]
+            receiver.close("" if receiver.at_rest() else reason)
+        return count
 
     def matching(self, topic: bytes) -> list[PatternSubscription]:
         """The node's own topics match only a pattern that spells out their prefix."""

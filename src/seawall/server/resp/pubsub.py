@@ -38,6 +38,7 @@ class Subscriber:
     def __init__(self, session: RedisSession) -> None:
         self.channels: dict[bytes, Subscription] = {}
         self.patterns: dict[bytes, PatternSubscription] = {}
+        self._ending: list[PatternSubscription] = []  # dropped, but their receivers are not all closed yet
         self._session, self._node = session, session.node
         self._caller = Caller(session.connection.open_link(ordered=True), session.connection.address)
 
@@ -84,22 +85,32 @@ class Subscriber:
     def close(self, reason: str) -> None:
         """The connection has ended. If it has many subscriptions, the rest are ended over the next turns."""
         self._drop_some(reason)
-        if self:
+        if self or self._ending:
             self._caller.link.block()  # so that nothing more counts as delivered to them
             self._session.port.tidy_up(self.drop_all(reason))
 
     async def drop_all(self, reason: str) -> None:
-        while self:
+        while self or self._ending:
             await asyncio.sleep(0)
             self._drop_some(reason)
 
     def _drop_some(self, reason: str) -> None:
         """The newest first, since finding a dictionary's first entry takes longer with each that was deleted."""
-        for _ in range(min(len(self), NAMES_PER_TURN)):
+        left = self._close_ending(reason, NAMES_PER_TURN)
+        while left > 0 and self:
             if self.patterns:
-                self._node.remove_pattern(self.patterns.popitem()[1], reason)
+                self._end(self.patterns.popitem()[1])
             else:
                 self.channels.popitem()[1].close(reason)
+            left = self._close_ending(reason, left - 1)
+
+    def _close_ending(self, reason: str, limit: int) -> int:
+        """Closes up to `limit` receivers of the patterns that were dropped. Returns what is left of the limit."""
+        while self._ending and limit > 0:
+            limit -= self._node.patterns.close_receivers(self._ending[-1], reason, limit)
+            if not self._ending[-1].receivers:
+                self._ending.pop()
+        return limit
 
     async def _in_turns(self, names: list[bytes]) -> AsyncIterator[list[bytes]]:
         """The names, a few at a time. The confirmations of each lot are sent before its messages can be."""
@@ -124,9 +135,12 @@ class Subscriber:
         return self._node.attach(start, self._caller, wish, framing, pattern=pattern)
 
     async def _leave(self, kind: bytes, names: list[bytes], drop: Callable[[bytes, str], None]) -> None:
+        reason = "it unsubscribed"
         async for some in self._in_turns(names):
             for name in some:
-                drop(name, "it unsubscribed")
+                drop(name, reason)
+                while self._ending and not self._close_ending(reason, NAMES_PER_TURN):
+                    await asyncio.sleep(0)
                 self._confirm(kind, name)
         if not names:
             self._confirm(kind, None)
@@ -137,7 +151,11 @@ class Subscriber:
 
     def _drop_pattern(self, pattern: bytes, reason: str) -> None:
         if subscription := self.patterns.pop(pattern, None):
-            self._node.remove_pattern(subscription, reason)
+            self._end(subscription)
+
+    def _end(self, subscription: PatternSubscription) -> None:
+        self._node.remove_pattern(subscription)
+        self._ending.append(subscription)
 
     def _confirm(self, kind: bytes, name: bytes | None) -> None:
         self._session.say(resp.push(kind, name, len(self), version=self._session.version))

@@ -229,7 +229,7 @@ class RedisSession:
 
     def closed(self, reason: str) -> None:
         subscriber, self._subscriber = self._subscriber, None
-        if subscriber:
+        if subscriber is not None:
             subscriber.close(reason)
         self._go_on()
 
