@@ -1,5 +1,7 @@
 """Values as JSON, and names and keys as bytes. A value is stored only if it would come back equal."""
 
+import contextlib
+import datetime
 import reprlib
 from collections.abc import Callable
 from functools import lru_cache
@@ -7,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from seawall.client.equality import Change, first_change, has_full_equality
 from seawall.errors import DecodeError, Invalid
 from seawall.wire.limits import MAX_KEY, MAX_VALUE
 from seawall.wire.names import shown
@@ -15,18 +18,24 @@ from seawall.wire.quantities import format_size
 UNDECODABLE = (ValueError, msgspec.DecodeError, RecursionError)
 
 _to_json = msgspec.json.Encoder().encode
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 100
 
 
 class Codec:
-    __slots__ = ("_type", "parse")
+    """Encodes and decodes the values of one type. Each write is decoded again, and refused if it has changed."""
 
-    def __init__(self, type: Any) -> None:
-        self._type = type
+    __slots__ = ("_has_full_equality", "_named_where", "_type", "parse")
+
+    def __init__(self, type: Any, named_where: str = "with type=") -> None:
+        """`named_where` tells the reader of an error where the type is given."""
+        self._type, self._named_where = type, named_where
         self.parse: Callable[[bytes], Any]
         """Raises one of `UNDECODABLE`."""
         try:
             self.parse = bytes if type is bytes else msgspec.json.Decoder(type).decode
-        except TypeError as error:
+            self._has_full_equality = type is Any or has_full_equality(type)
+        except (TypeError, NameError) as error:
             raise Invalid(f"type={type!r} cannot be read from JSON: {error}") from None
 
     def encode(self, value: Any) -> bytes:
@@ -46,21 +55,29 @@ class Codec:
     def _passed_through(self, value: Any) -> bytes:
         if not isinstance(value, bytes | bytearray | memoryview):
             raise Invalid(f"with type=bytes a value must be bytes, not {type(value).__name__}")
+        if isinstance(value, memoryview) and (value.format, value.ndim) != ("B", 1):
+            raise Invalid("this memoryview would come back as plain bytes, and not equal: store its tobytes()")
         return bytes(value)
 
     def _as_json(self, value: Any) -> bytes:
         try:
             raw = _to_json(value)
             back = self.parse(raw)
-            # A class may have no equality of its own, and a dict may stand for a struct.
-            if back == value or (self._type is not Any and msgspec.to_builtins(back) == msgspec.to_builtins(value)):
+            if (self._has_full_equality and back == value) or not (change := first_change(value, back)):
                 return raw
-        except (TypeError, OverflowError, msgspec.EncodeError, *UNDECODABLE) as error:
+        except (TypeError, ArithmeticError, msgspec.EncodeError, *UNDECODABLE) as error:
             raise Invalid(f"this {type(value).__name__} cannot be stored as JSON: {error}") from None
         raise Invalid(
-            f"JSON would change this value: {reprlib.repr(value)} would come back as {reprlib.repr(back)}. "
-            "Use finite numbers, text, lists and dicts with text keys, or name the value's type with type="
+            f"JSON would change this value: {_brief.repr(change.before)}{change.path and f', at {change.path},'} "
+            f"would come back as {_brief.repr(change.after)}. {self._advice(change)}"
         )
+
+    def _advice(self, change: Change) -> str:
+        if isinstance(change.before, datetime.datetime) and isinstance(change.after, datetime.datetime):
+            return "JSON keeps only the offset from UTC, so convert it with astimezone(datetime.UTC)"
+        if isinstance(change.before, dict) and not isinstance(change.after, dict):
+            return f"Pass a {type(change.after).__qualname__}, and not a dict"
+        return f"Use finite numbers, text, lists and dicts with text keys, or name that part's type {self._named_where}"
 
 
 codec_for = lru_cache(maxsize=1024)(Codec)
@@ -71,12 +88,20 @@ def to_bytes(text: str, what: str, limit: int = MAX_KEY) -> bytes:
     if not isinstance(text, str):
         raise Invalid(f"{what} must be a str, not {type(text).__name__}")
     try:
-        raw = text.encode(errors="surrogateescape")
+        raw = text.encode()
     except UnicodeError:
-        raise Invalid(f"{what} {shown(text)} is not valid Unicode") from None
+        raw = _escaped(text, what)
     if len(raw) > limit:
         raise Invalid(f"{what} may have {limit:,} bytes, and this one has {len(raw):,}")
     return raw
+
+
+def _escaped(text: str, what: str) -> bytes:
+    """Surrogates that stand for valid UTF-8 are refused, since they would name another key."""
+    with contextlib.suppress(UnicodeError):
+        if to_text(raw := text.encode(errors="surrogateescape")) == text:
+            return raw
+    raise Invalid(f"{what} {shown(text)} is not valid Unicode")
 
 
 def to_text(raw: bytes) -> str:
