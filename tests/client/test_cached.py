@@ -90,19 +90,20 @@ async def test_an_error_reaches_its_callers_is_not_cached_and_wakes_the_other_pr
     assert [await failing, await waiting, await here()] == [[failure, failure], 2, 2]
 
 
-async def test_a_load_outlives_its_first_caller_but_not_its_last(two, sent):
+async def test_a_load_ends_with_its_caller_and_a_waiter_here_or_elsewhere_takes_over(two, sent):
     loader = Loader(held=True)
     here, there = (loader.on(fabric, lease=3600) for fabric in two)
     first, second = asyncio.create_task(here()), asyncio.create_task(here())
     await until(lambda: loader.runs)
     first.cancel()
+    await until(lambda: loader.runs == 2)
+    del sent[:]
     waiting = asyncio.create_task(there())
     await until(lambda: b"SW.AWAIT" in sent)
-    assert loader.runs == 1
     second.cancel()
-    await until(lambda: loader.runs == 2)
+    await until(lambda: loader.runs == 3)
     loader.go.set()
-    assert await waiting == 2
+    assert await waiting == 3
 
 
 async def test_a_loader_that_cancels_itself_strands_no_waiter(fabric):
@@ -128,10 +129,10 @@ async def test_closing_the_loaders_fabric_hands_over_at_once_and_ends_its_waiter
     assert [await own, await waiting] == [1, 2]
 
 
-async def test_a_stale_value_is_served_during_one_refresh_and_after_one_that_fails(two, monkeypatch):
+async def test_a_stale_value_is_served_during_one_background_refresh_and_after_one_that_fails(two, monkeypatch):
     monkeypatch.setattr(loading, "REFRESH_PAUSE", 0.01)
     loader = Loader()
-    loads = [loader.on(fabric, ttl=0.05, stale=60) for fabric in two]
+    loads = [loader.on(fabric, ttl=0.05, stale=60, background=True) for fabric in two]
     assert await loads[0]() == 1
     loader.go.clear()
 
@@ -165,8 +166,7 @@ async def test_ttls_are_spread_below_what_was_asked_and_a_costly_value_is_refres
         client.set("__seawall__:cached:load(key='k')", "0 1000000000000 -1", ex=2500)
         assert [await load() for _ in range(20)] == [-1] * 20 and loader.runs == 50
         client.expire("__seawall__:cached:load(key='k')", 1500)
-    assert await load() == -1
-    await until(lambda: loader.runs == 51)
+    assert [await load(), await load()] == [51, 51]
 
 
 async def test_with_the_fabric_down_each_process_computes_once_and_shares_again_after(node, sent):
@@ -359,16 +359,13 @@ async def test_functions_with_no_file_are_told_apart_by_their_code(fabric):
     assert [await defined(result)() for result in (1, 2, 1)] == [1, 2, 1]
 
 
-@pytest.mark.parametrize(("options", "refreshed"), [({}, False), ({"stale": 60}, True)])
-async def test_an_ignored_argument_is_used_in_the_background_only_for_stale(fabric, sent, options, refreshed):
-    @fabric.cached(3600, name="load", ignore=["db"], **options)
+async def test_an_early_refresh_uses_its_own_callers_ignored_argument(fabric):
+    @fabric.cached(3600, name="load", ignore=["db"])
     async def load(db) -> int:
-        return 2
+        return db
 
     await fabric.map("__seawall__", type=bytes).set("cached:load()", b"0 1000000000000000 1", ttl=100)
-    assert await load(object()) == 1
-    await fabric.map().get("a trip")
-    assert (b"SW.ACQUIRE" in sent) == refreshed
+    assert [await load(2), await load(3)] == [2, 2]
 
 
 async def test_a_methods_invalidate_is_bound_and_ignored_arguments_may_be_left_out(fabric):
@@ -394,12 +391,17 @@ async def test_a_plain_function_whose_callers_gave_up_is_still_run_once_and_stor
         runs.append(None)
         return go.wait() and len(runs)
 
+    calls = []
     for _ in range(3):
-        call = asyncio.create_task(load())
+        calls.append(asyncio.create_task(load()))
         await until(lambda: runs)
         await fabric.map().get("a trip")
-        call.cancel()
+        calls[-1].cancel()
+    await asyncio.wait(calls[1:])
+    outlived_its_call = calls[0].done()
     go.set()
+    await asyncio.wait(calls)
+    assert not outlived_its_call and all(call.cancelled() for call in calls)
     assert await load() == 1
 
 

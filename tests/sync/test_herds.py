@@ -51,10 +51,10 @@ def test_threads_share_one_run_on_a_callers_thread_and_its_error(fabric, monkeyp
     assert (double.invalidate(2), double.invalidate(2), double.__name__) == (True, False, "double")
 
 
-def test_an_interrupted_loader_strands_no_waiter_and_a_refresh_holds_up_no_caller(fabric):
+def test_an_interrupted_loader_strands_no_waiter_and_a_background_refresh_holds_up_no_caller(fabric):
     runs, go = [], threading.Event()
 
-    @fabric.cached(0.01, stale=60, lease=3600)
+    @fabric.cached(0.01, stale=60, background=True, lease=3600)
     def load() -> int:
         runs.append(None)
         if len(runs) != 2:
@@ -121,7 +121,7 @@ def test_a_tick_passes_on_after_an_interrupt_and_not_after_a_break(fabric):
     assert (seen[0].again or seen[0].missed) and not seen[1].again
 
 
-async def test_an_async_load_outlives_its_first_caller(fabric):
+async def test_an_async_load_passes_to_the_next_caller_when_its_own_is_cancelled(fabric):
     runs, go = [], asyncio.Event()
 
     @fabric.cached(60)
@@ -136,13 +136,13 @@ async def test_an_async_load_outlives_its_first_caller(fabric):
     first.cancel()
     await asyncio.to_thread(fabric.map().get, "a trip")
     go.set()
-    assert await second == 1
+    assert await second == 2
 
 
-def test_a_refresh_on_a_loop_that_has_stopped_gives_up_its_lease(fabric):
+def test_a_background_refresh_on_a_loop_that_has_stopped_gives_up_its_lease(fabric):
     runs = []
 
-    @fabric.cached(0.01, stale=0.3, lease=0.5)
+    @fabric.cached(0.01, stale=0.3, background=True, lease=0.5)
     async def load() -> int:
         runs.append(None)
         if len(runs) == 2:

@@ -1,21 +1,23 @@
 """`fabric.cached`: a decorated function's terms, what it returns, and its wrapper on the asyncio client."""
 
 import asyncio
+import contextvars
 import functools
 import inspect
-import typing
+import threading
 from collections.abc import Callable, Coroutine, Iterable
-from types import SimpleNamespace
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import msgspec
 
 from seawall.client.call_keys import CallKeys
 from seawall.client.codec import UNDECODABLE, Codec
+from seawall.client.computations import Computation
 from seawall.client.function_names import FunctionNames, tag_of
 from seawall.client.leases import checked_lease
-from seawall.client.loading import Loading, Terms
+from seawall.client.loading import Compute, Loading, Terms
 from seawall.client.session import Session, checked_timeout
+from seawall.client.signatures import return_type_of, signature_of
 from seawall.errors import Invalid
 from seawall.wire.quantities import Duration, seconds
 
@@ -53,6 +55,7 @@ class Functions:
         self,
         ttl: Duration,
         stale: Duration | None,
+        background: bool,
         name: str | None,
         ignore: Iterable[str],
         type: Any,
@@ -64,22 +67,27 @@ class Functions:
             raise Invalid("ttl and stale may add up to ten years")
         limits = fresh, grace, checked_lease(lease), checked_timeout(timeout)
         ignored = frozenset([ignore] if isinstance(ignore, str) else ignore)
-        # An ignored argument is often the request's database session, which must not be used behind its back.
-        refreshes = bool(grace) or ignored <= {"self", "cls"}
+        if background and (borrowed := ignored - {"self", "cls"}):
+            raise Invalid(
+                f"background=True would use the ignored argument {min(borrowed, key=repr)!r} after its call has "
+                "returned: leave background out, and one caller refreshes inside its own call"
+            )
 
         def define(function: Callable[..., Any]) -> Function:
-            is_async = any(map(inspect.iscoroutinefunction, (function, getattr(function, "__call__", None))))  # noqa: B004
             called = (self._names.of(function), tag_of(function)) if name is None else (name, b"")
-            return Function(function, Terms(*called, *limits, can_stop=is_async, refreshes=refreshes), ignored, type)
+            return Function(function, Terms(*called, *limits, background), ignored, type)
 
         return define
 
 
 class Function:
+    """A decorated function, with its keys and its codec. Both clients wrap one."""
+
     def __init__(self, function: Callable[..., Any], terms: Terms, ignore: Iterable[str], type: Any) -> None:
         if any(test(function) for test in (inspect.isgeneratorfunction, inspect.isasyncgenfunction)):
             raise Invalid(f"{terms.name} is a generator, which cannot be cached: return a list")
-        self.is_async, self.lease = terms.can_stop, terms.lease
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, getattr(function, "__call__", None))))  # noqa: B004
+        self.lease = terms.lease
         self.keys = CallKeys(function, terms.name, ignore)
         self._function, self._terms, self._type = function, terms, type
         self._loading: Loading | None = None
@@ -99,39 +107,43 @@ class Function:
     def decode(self, raw: bytes) -> Any:
         return self._codec.parse(raw)
 
-    def compute(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
-        return self._encode(self._function(*args, **kwargs))
+    def compute(self, args: tuple[Any, ...], kwargs: dict[str, Any], computation: Computation) -> bytes:
+        with computation:
+            try:
+                return self._encode(self._function(*args, **kwargs))
+            except StopIteration as error:  # a future cannot carry one, and its waiters would hang
+                raise RuntimeError(f"{self._terms.name} raised StopIteration") from error
 
-    async def compute_async(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
-        """A plain function runs on a thread, so that the loop can renew its lease."""
-        if self.is_async:
+    async def compute_async(self, args: tuple[Any, ...], kwargs: dict[str, Any], computation: Computation) -> bytes:
+        with computation:
             return self._encode(await self._function(*args, **kwargs))
-        return await asyncio.to_thread(self.compute, args, kwargs)
+
+    def detach(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Compute:
+        """For a background refresh. It has its own copy of the arguments, since the caller may go on to change them."""
+        args, kwargs = self.keys.copied(args, kwargs)
+        if self.is_async:
+            return functools.partial(self.compute_async, args, kwargs)
+        return lambda computation: asyncio.to_thread(self.compute, args, kwargs, computation)
 
     def dress(self, wrapper: Any, invalidate: Callable[..., Any]) -> Any:
         functools.update_wrapper(wrapper, self._function).invalidate = invalidate  # type: ignore[attr-defined]
-        first = next(iter(inspect.signature(self._function).parameters), None)
+        first = next(iter(signature_of(self._function).parameters), None)
         return Method(wrapper) if first in ("self", "cls") else wrapper
 
     def _find_codec(self) -> Codec:
-        codec = Codec(kind := self._annotated() if self._type is None else self._type)
         try:
-            msgspec.json.schema(Any if kind is object else kind)
+            kind = return_type_of(self._function) if self._type is None else self._type
+        except NameError as error:
+            raise Invalid(f"cannot use the return annotation of {self._terms.name} ({error}): give type=") from None
+        codec = Codec(kind, "in the return annotation" if self._type is None else "with type=")
+        try:
+            msgspec.json.schema(kind, schema_hook=_allow_only_object)
         except TypeError:
             raise Invalid(
                 f"the result of {self._terms.name}, {kind!r}, cannot be read from JSON: "
                 "return plain data, a dataclass or a msgspec struct"
             ) from None
         return codec
-
-    def _annotated(self) -> Any:
-        function = inspect.unwrap(getattr(self._function, "func", self._function))
-        annotation = inspect.signature(self._function).return_annotation
-        holder = SimpleNamespace(__annotations__={"it": Any if annotation is inspect.Signature.empty else annotation})
-        try:
-            return typing.get_type_hints(holder, getattr(function, "__globals__", {}), include_extras=True)["it"]
-        except NameError as error:
-            raise Invalid(f"cannot use the return annotation of {self._terms.name} ({error}): give type=") from None
 
     def _encode(self, result: Any) -> bytes:
         try:
@@ -140,7 +152,7 @@ class Function:
             if inspect.iscoroutine(result):
                 result.close()
             what = f"the result of {self._terms.name}, a {type(result).__qualname__}, cannot be cached"
-            raise Invalid(f"{what}: {str(error).replace('with type=', 'in the return annotation')}") from None
+            raise Invalid(f"{what}: {error}") from None
 
     def _fits(self, raw: bytes) -> bool:
         try:
@@ -148,6 +160,13 @@ class Function:
         except UNDECODABLE:
             return False
         return True
+
+
+def _allow_only_object(kind: type) -> dict[str, Any]:
+    """msgspec asks this for the schema of each class that it does not know."""
+    if kind is not object:
+        raise TypeError(kind)
+    return {"description": "any value"}
 
 
 class Method:
@@ -168,10 +187,54 @@ class Method:
         return bound
 
 
+class _ThreadedCall:
+    """Runs a plain function on a thread, with its caller's context, so that the loop can renew its lease.
+
+    A thread cannot be stopped, and the function must not outlive its call. So once it has begun, a cancellation is held
+    back until it has ended and its result is stored.
+    """
+
+    def __init__(self, compute: Callable[[Computation], bytes]) -> None:
+        self._compute = compute
+        self._cancellation: tuple[Any, ...] | None = None
+
+    async def __call__(self, computation: Computation) -> bytes:
+        start = threading.Lock()  # whoever takes it first decides whether the function runs
+
+        def run() -> bytes:
+            return self._compute(computation) if start.acquire(blocking=False) else b""
+
+        running = asyncio.get_running_loop().run_in_executor(None, contextvars.copy_context().run, run)
+        try:
+            while not running.done():
+                try:
+                    await asyncio.wait([running])
+                except asyncio.CancelledError as error:
+                    if start.acquire(blocking=False):
+                        running.cancel()
+                        raise
+                    self._cancellation = error.args
+            return running.result()
+        finally:
+            del running  # it may hold an error whose traceback holds this frame
+
+    def raise_if_cancelled(self) -> None:
+        if self._cancellation is not None:
+            raise asyncio.CancelledError(*self._cancellation)
+
+
 def wrap(function: Function, session: Callable[[], Session]) -> Any:
     async def call(*args: Any, **kwargs: Any) -> Any:
-        key, compute = function.key(args, kwargs), functools.partial(function.compute_async, args, kwargs)
-        return function.decode(await function.loading(session()).get(key, compute, compute))
+        key, detach = function.key(args, kwargs), functools.partial(function.detach, args, kwargs)
+        loading = function.loading(session())
+        if function.is_async:
+            raw = await loading.get(key, functools.partial(function.compute_async, args, kwargs), detach)
+            return function.decode(raw)
+        threaded = _ThreadedCall(functools.partial(function.compute, args, kwargs))
+        try:
+            return function.decode(await loading.get(key, threaded, detach))
+        finally:
+            threaded.raise_if_cancelled()
 
     async def invalidate(*args: Any, **kwargs: Any) -> bool:
         return await function.loading(session()).invalidate(function.keys.of(args, kwargs, partly=True))

@@ -1,8 +1,8 @@
 """The key for a call of a cached function: the same in every process, and different for different arguments."""
 
+import copy
 import dataclasses
 import datetime
-import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -16,6 +16,7 @@ from uuid import UUID
 import msgspec
 
 from seawall.client.codec import to_bytes
+from seawall.client.signatures import signature_of
 from seawall.errors import Invalid
 from seawall.wire.limits import MAX_LABEL
 from seawall.wire.names import CACHED_PREFIX
@@ -32,8 +33,10 @@ class _Unfit(Exception):
 
 
 class CallKeys:
+    """Makes the keys for one function's calls."""
+
     def __init__(self, function: Callable[..., Any], name: str, ignore: Iterable[str]) -> None:
-        self._name, self._signature = name, inspect.signature(function)
+        self._name, self._signature = name, signature_of(function)
         self._prefix = CACHED_PREFIX + ascii(to_bytes(name, "name", MAX_LABEL))[2:-1].encode()
         self._ignored = frozenset(ignore)
         if "(" in name or not name:
@@ -51,6 +54,13 @@ class CallKeys:
         if len(text) > SHOWN:
             text = f"#{sha256(text.encode()).hexdigest()},{text[: SHOWN // 2]}"
         return b"%b(%b)" % (self._prefix, text.encode())
+
+    def copied(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The same call, with a deep copy of each argument that is part of its key."""
+        bound = self._signature.bind(*args, **kwargs)
+        for name in bound.arguments.keys() - self._ignored:
+            bound.arguments[name] = copy.deepcopy(bound.arguments[name])
+        return bound.args, bound.kwargs
 
     def _argument(self, name: str, value: Any) -> str:
         try:

@@ -138,6 +138,7 @@ class Fabric:
         ttl: Duration,
         *,
         stale: Duration | None = None,
+        background: bool = False,
         name: str | None = None,
         ignore: Iterable[str] = (),
         type: Any = None,
@@ -146,9 +147,11 @@ class Fabric:
     ) -> cached.Decorator:
         """A decorator: each result is computed once across all processes, and kept for `ttl`. See docs/caching.md.
 
-        For `stale` more, it is served while it is computed again. The fabric need not be open until the first call.
+        The function runs only inside a call to it. For `stale` more, one caller computes the result again while the
+        others get the old one; with `background`, a detached task or thread does, and no caller waits. The fabric need
+        not be open until the first call.
         """
-        define = self._functions.define(ttl, stale, name, ignore, type, lease, timeout)
+        define = self._functions.define(ttl, stale, background, name, ignore, type, lease, timeout)
         return lambda function: cached.wrap(define(function), lambda: self._session)
 
     def counter(self, name: str) -> Counter:

@@ -6,6 +6,7 @@ import math
 from time import monotonic
 from typing import Any
 
+from seawall.base.tasks import spawn
 from seawall.client import backoff
 from seawall.client.futures import optional
 from seawall.client.session import Session
@@ -22,11 +23,13 @@ def checked_lease(lease: Duration) -> float:
 
 
 class Lease:
+    """A lease that this process has taken. It is renewed until it is ended."""
+
     def __init__(self, session: Session, key: bytes, token: int, length: float, asked_at: float) -> None:
         self.token = token
         self._session, self._key, self._length = session, key, length
         self._until = asked_at + length
-        self._renewer = session.loop.create_task(self._keep())
+        self._renewer: asyncio.Task[None] | None = spawn(self._keep(), "the renewal of a lease", session.loop)
 
     @property
     def held(self) -> bool:
@@ -50,7 +53,12 @@ class Lease:
 
     def let_lapse(self) -> None:
         self._until = -math.inf
-        self._renewer.cancel()
+        renewer, self._renewer = (
+            self._renewer,
+            None,
+        )  # a cancelled task refers back to this, and to its caller's context
+        if renewer:
+            renewer.cancel()
 
     async def _renew(self, patience: float, *entry: int | bytes) -> bool:
         arguments, now = (self._key, self.token, math.ceil(1000 * self._length), *entry), monotonic()

@@ -1,8 +1,12 @@
 """Gets a cached function's result: from the fabric, or by one computation across all processes.
 
-A process has one flight for each key at a time, which reads the key, and then either takes its lease and computes or
-waits for whoever has. An entry is `STALE COST VALUE`: it is fresh while its TTL is above STALE, and took COST to
-compute, both in milliseconds.
+A process has one flight for each key at a time. Its search reads the key, and on a miss either takes the lease or waits
+for whoever has it. With the lease, one of the flight's callers computes, inside its own call, and the others wait for
+that. If it is cancelled, they start a new flight. A refresh is no part of a flight, so nobody waits for it but the
+caller that makes it.
+
+An entry is `STALE COST VALUE`: it is fresh while its TTL is above STALE, and took COST to compute, both in
+milliseconds.
 
 Two applications may each have a `main.get_user`. So unless a function was given its name, its entries begin with a tag
 for its code. One that finds another's entry keeps its own aside, tagged with that entry's version. Both thus keep their
@@ -14,11 +18,14 @@ import contextlib
 import logging
 import math
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from seawall.client import leases
+from seawall.base.tasks import spawn
+from seawall.base.throttled_log import ThrottledLog
+from seawall.client import computations, deadlocks, leases
+from seawall.client.computations import Computation
 from seawall.client.fallback import Fallback
 from seawall.client.futures import optional
 from seawall.client.leases import Lease
@@ -36,13 +43,17 @@ SHORT_PATIENCE = 0.25
 WELL_AFTER = 1.0
 """An answer this long after the last failure ends an outage. Sooner, it may be from another shard."""
 
-Compute = Callable[[], Awaitable[bytes]]
+Compute = Callable[[Computation], Awaitable[bytes]]
+"""Runs the function inside that computation, and gives its encoded result."""
+Outer = tuple[Computation, ...]
 
 _ABSENT = b"", 0, 0
 _random = random.SystemRandom()  # a seeded or forked generator would give a whole fleet the same jitter
 
 
 class Terms(NamedTuple):
+    """How one function is cached. Times are in seconds."""
+
     name: str
     tag: bytes
     """What its entries begin with."""
@@ -50,21 +61,38 @@ class Terms(NamedTuple):
     stale: float
     lease: float
     patience: float
-    can_stop: bool
-    """Whether cancelling a computation ends it. One on a thread goes on, and so must its lease."""
-    refreshes: bool
-    """Whether it may be computed in the background."""
-
-
-class Result(NamedTuple):
-    raw: bytes
-    as_of: float
-    """It will do for the calls that began before this. A later one may have followed an invalidation."""
+    background: bool
+    """Whether a refresh is detached from the call that asks for it."""
 
 
 class _Place(NamedTuple):
+    """Where a function's entry for a call is, and what the entry begins with."""
+
     key: bytes
     tag: bytes
+
+
+class _Ageing(NamedTuple):
+    """An entry that is due for a refresh."""
+
+    place: _Place
+    version: int
+
+
+class Result(NamedTuple):
+    """An encoded result."""
+
+    raw: bytes
+    as_of: float
+    """It will do for the calls that began before this. A later one may have followed an invalidation."""
+    ageing: _Ageing | None = None
+
+
+class _Miss(NamedTuple):
+    """A caller must compute. There is no lease if the fabric is down."""
+
+    place: _Place
+    lease: Lease | None
 
 
 class _Stored(NamedTuple):
@@ -74,52 +102,63 @@ class _Stored(NamedTuple):
 
 
 class _Flight:
-    __slots__ = ("callers", "computing", "key", "task", "void")
+    """The calls of one process that want one key at the same time."""
 
-    task: asyncio.Task[Result]
+    __slots__ = ("callers", "computed", "holder", "key", "search", "void")
+
+    search: asyncio.Task[Result | _Miss]
 
     def __init__(self, key: bytes) -> None:
         self.key = key
         self.callers = 0
-        self.computing = False
+        self.holder = 0
+        """The token of another's lease, if the search waits for one."""
+        self.computed: asyncio.Future[Result] | None = None
+        """Set once a caller is computing."""
         self.void = False
         """Whether this process has invalidated its key since it began."""
 
 
 class Loading:
-    """One function's, on one session."""
+    """Gets one function's results, on one session."""
 
     def __init__(self, session: Session, terms: Terms, fits: Callable[[bytes], bool]) -> None:
         """`fits` says whether a stored value is of the function's type."""
         self.session = session
         self._terms, self._fits = terms, fits
         self._flights: dict[bytes, _Flight] = {}
-        self._refreshes: dict[tuple[_Place, int], asyncio.Task[None]] = {}
+        self._refreshing: set[_Ageing] = set()
+        self._detached: set[asyncio.Task[Any]] = set()
         self._leases: set[Lease] = set()
         self._fallback = Fallback()
-        self._warned_at = self._failed_at = -math.inf
+        self._failed_at = -math.inf
+        self._outages, self._failed_refreshes = ThrottledLog(log), ThrottledLog(log)
 
-    async def get(self, key: bytes, compute: Compute, refresh: Compute, tied: bool = False) -> bytes:
-        """A computation ends when no caller waits for it; or, if it is `tied` to this caller, when that leaves."""
-        began = monotonic()
+    async def get(self, key: bytes, compute: Compute, detach: Callable[[], Compute]) -> bytes:
+        """Awaits `compute` once at most. For a background refresh, `detach` gives one that may outlive this call."""
+        began, outer = monotonic(), computations.around(self.session, key)
         while True:
-            flight = self._flights.get(key)
-            if leads := not flight or flight.task.done():
-                flight = self._take_off(key, compute, refresh)
-            assert flight
+            flight = self._flights.get(key) or self._take_off(key)
             flight.callers += 1
             try:
-                await asyncio.wait([flight.task])
+                await self._wait(flight.search, flight, outer)
+                if isinstance(found := flight.search.result(), _Miss):
+                    if not flight.computed:
+                        return await self._lead(flight, found, compute, outer)
+                    await self._wait(flight.computed, flight, outer)
+                    if flight.computed.cancelled():
+                        continue
+                    found = flight.computed.result()
             finally:
-                flight.callers -= 1
-                unwanted = not flight.callers and (self._terms.can_stop or not flight.computing)
-                if unwanted or (leads and tied):
-                    flight.task.cancel()
-                    self._land(flight)
-            if flight.task.cancelled() and not leads:
-                continue
-            if began <= (result := flight.task.result()).as_of:
-                return result.raw
+                self._leave(flight)
+            if began <= found.as_of:
+                break
+        if (ageing := found.ageing) and ageing not in self._refreshing and len(self._refreshing) < MAX_REFRESHES:
+            if not self._terms.background:
+                self._refreshing.add(ageing)
+                return (await self._refresh(key, ageing, compute, outer) or found).raw
+            self._refresh_detached(key, ageing, detach())
+        return found.raw
 
     async def invalidate(self, key: bytes) -> bool:
         self._fallback.drop(key)
@@ -134,41 +173,60 @@ class Loading:
         """Others need not wait for a result that could not be stored."""
         for lease in list(self._leases):
             lease.abandon()
-        for task in self._refreshes.values():
+        for task in self._detached:
             task.cancel()
 
-    def _take_off(self, key: bytes, compute: Compute, refresh: Compute) -> _Flight:
+    def _take_off(self, key: bytes) -> _Flight:
         flight = self._flights[key] = _Flight(key)
-        flight.task = self.session.loop.create_task(self._fly(flight, compute, refresh))
-        optional(flight.task).add_done_callback(lambda _: self._land(flight))
+        flight.search = self.session.loop.create_task(self._search(flight))
+        optional(flight.search)  # its callers raise its error
         return flight
 
+    def _wait(self, ready: asyncio.Future[Any], flight: _Flight, outer: Outer) -> Awaitable[object]:
+        """Cancelling this does not cancel `ready`, which other callers share."""
+        if outer:
+            return deadlocks.wait(self.session, ready, flight.key, lambda: flight.holder, outer)
+        return asyncio.wait([ready])
+
+    def _leave(self, flight: _Flight) -> None:
+        flight.callers -= 1
+        if flight.callers:
+            return
+        self._land(flight)
+        search = flight.search
+        if not (flight.computed or search.cancel() or search.cancelled() or search.exception()):
+            found = search.result()
+            if isinstance(found, _Miss) and found.lease:  # its last caller was cancelled just as the lease came
+                found.lease.abandon()
+        # These may hold an error whose traceback holds the flight, and the call's arguments with it.
+        del flight.search, flight.computed
+
     def _land(self, flight: _Flight) -> None:
+        """Later calls start a new flight."""
         if self._flights.get(flight.key) is flight:
             del self._flights[flight.key]
 
-    async def _fly(self, flight: _Flight, compute: Compute, refresh: Compute) -> Result:
-        key = flight.key
+    async def _search(self, flight: _Flight) -> Result | _Miss:
+        key, found = flight.key, None
         try:
-            found = await self._find(key, refresh)
+            found = await self._find(flight)
         except (Closed, Denied):
             raise
         except Error as error:
             self._failed(error)
-            if (raw := self._fallback.get(key, monotonic())) is None:
-                flight.computing = True
-                self._keep_here(flight, raw := await compute())
-            return Result(raw, monotonic())
-        self._fallback.drop(key)
-        if monotonic() - self._failed_at > WELL_AFTER:
-            self._fallback.clear()
-        if isinstance(found, Result):
-            return found
-        flight.computing = True
-        return await self._compute(*found, compute, flight)
+            raw = self._fallback.get(key, monotonic())
+            found = _Miss(_Place(key, self._terms.tag), None) if raw is None else Result(raw, monotonic())
+        else:
+            self._fallback.drop(key)
+            if monotonic() - self._failed_at > WELL_AFTER:
+                self._fallback.clear()
+        finally:
+            if not isinstance(found, _Miss):
+                self._land(flight)
+        return found
 
-    async def _find(self, key: bytes, refresh: Compute) -> Result | tuple[_Place, Lease]:
-        session, terms = self.session, self._terms
+    async def _find(self, flight: _Flight) -> Result | _Miss:
+        session, terms, key = self.session, self._terms, flight.key
         if not session.connected:
             session.check_usable()
             raise Unavailable("there is no connection")
@@ -181,13 +239,11 @@ class Loading:
                 raw, version, ttl = await session.call(b"SW.ENTRY", (place.key,), False, patience) or _ABSENT
             if raw.startswith(place.tag) and (stored := self._read(raw.removeprefix(place.tag), ttl)):
                 early = min(stored.cost * _random.expovariate(1), EARLIEST * terms.ttl)
-                if stored.fresh_for <= early and terms.refreshes:
-                    self._refresh_soon(place, version, refresh)
-                return Result(stored.raw, asked_at)
-            lease, holder = await leases.acquire(session, place.key, version, terms.lease, patience)
+                return Result(stored.raw, asked_at, _Ageing(place, version) if stored.fresh_for <= early else None)
+            lease, flight.holder = await leases.acquire(session, place.key, version, terms.lease, patience)
             if lease:
-                return place, lease
-            await leases.wait(session, place.key, holder, terms.patience)
+                return _Miss(place, lease)
+            await leases.wait(session, place.key, flight.holder, terms.patience)
 
     def _read(self, entry: bytes, ttl: int) -> _Stored | None:
         """What other code stored, under other terms or with another type, is a miss if it will not do."""
@@ -198,54 +254,91 @@ class Loading:
                 return _Stored(raw, fresh_for, int(cost) / 1000)
         return None
 
-    async def _compute(self, place: _Place, lease: Lease, compute: Compute, flight: _Flight | None) -> Result:
-        terms, began, stored = self._terms, monotonic(), None
-        self._leases.add(lease)
-        self.session.dependents.add(self)
+    async def _lead(self, flight: _Flight, miss: _Miss, compute: Compute, outer: Outer) -> bytes:
+        """Computes for all of the flight's callers."""
+        flight.computed = optional(self.session.loop.create_future())
+        began, (place, lease) = monotonic(), miss
         try:
-            raw = await compute()
-            ended = monotonic()
-            entry = b"%b%d %d %b" % (place.tag, 1000 * terms.stale, 1000 * (ended - began), raw)
-            try:
-                stored = await lease.end(terms.patience, entry, self._jittered() + terms.stale)
-            except Error as error:
-                self._failed(error)
-                self._keep_here(flight, raw)
+            with self._holding(lease):
+                raw = await compute(Computation(self.session, flight.key, lease.token if lease else None, outer))
+                ended = monotonic()
+                stored = await self._store(place, lease, raw, ended - began) if lease else None
+            if stored is None and not flight.void:
+                self._fallback.put(flight.key, raw, monotonic() + self._jittered())
             # An invalidation revokes the lease on the key itself, and not one that is aside.
-            return Result(raw, ended if stored and flight and flight.key == place.key else began)
+            is_current = not lease or (stored and flight.key == place.key)
+            flight.computed.set_result(Result(raw, ended if is_current else began))
+            return raw
+        except Exception as error:
+            flight.computed.set_exception(error)
+            raise
         finally:
-            self._leases.discard(lease)
-            self._leave_if_idle()
-            if stored is None:
-                lease.abandon()
+            flight.computed.cancel()
+            self._land(flight)
 
-    def _keep_here(self, flight: _Flight | None, raw: bytes) -> None:
-        if flight and not flight.void:
-            self._fallback.put(flight.key, raw, monotonic() + self._jittered())
+    async def _refresh(self, key: bytes, ageing: _Ageing, compute: Compute, outer: Outer) -> Result | None:
+        """`None` if another process is refreshing the entry, or the function raises.
 
-    def _refresh_soon(self, place: _Place, version: int, refresh: Compute) -> None:
-        if (place, version) not in self._refreshes and len(self._refreshes) < MAX_REFRESHES:
-            self._refreshes[place, version] = self.session.loop.create_task(self._refresh(place, version, refresh))
-            self.session.dependents.add(self)
-
-    async def _refresh(self, place: _Place, version: int, refresh: Compute) -> None:
-        """Unless it has replaced that version, it stays listed for a moment, so that not every call tries."""
-        terms = self._terms
+        Unless it replaces the entry, that stays in `_refreshing` for a moment, so that not every call tries.
+        """
+        terms, (place, version), stored = self._terms, ageing, None
         try:
-            try:
-                lease, _ = await leases.acquire(self.session, place.key, version, terms.lease, terms.patience)
-                if lease:
-                    await self._compute(place, lease, refresh, None)
-                    return
-            except Exception as error:
-                self._warn(error, "could not be refreshed, and serves what it had")
-            await asyncio.sleep(REFRESH_PAUSE)
+            lease, _ = await leases.acquire(self.session, place.key, version, terms.lease, terms.patience)
+            if not lease:
+                return None
+            with self._holding(lease):
+                began = monotonic()
+                raw = await compute(Computation(self.session, key, lease.token, outer))
+                stored = await self._store(place, lease, raw, monotonic() - began)
+            return Result(raw, began)
+        except Exception:
+            if not self.session.closed:
+                self._failed_refreshes.exception("%s could not be refreshed, and serves what it had", terms.name)
+            return None
         finally:
-            del self._refreshes[place, version]
+            if stored:
+                self._refreshing.discard(ageing)
+            else:
+                self.session.loop.call_later(REFRESH_PAUSE, self._refreshing.discard, ageing)
+
+    def _refresh_detached(self, key: bytes, ageing: _Ageing, compute: Compute) -> None:
+        def ended(task: asyncio.Task[Any]) -> None:
+            self._detached.discard(task)
             self._leave_if_idle()
+
+        self._refreshing.add(ageing)
+        self._detached.add(task := spawn(self._refresh(key, ageing, compute, ()), f"a refresh of {self._terms.name}"))
+        task.add_done_callback(ended)
+        self.session.dependents.add(self)
+
+    @contextlib.contextmanager
+    def _holding(self, lease: Lease | None) -> Iterator[None]:
+        """Gives the lease up at the end, unless `_store` has."""
+        if lease:
+            self._leases.add(lease)
+            self.session.dependents.add(self)
+        try:
+            yield
+        finally:
+            if lease in self._leases:
+                self._leases.remove(lease)
+                lease.abandon()
+            self._leave_if_idle()
+
+    async def _store(self, place: _Place, lease: Lease, raw: bytes, cost: float) -> bool | None:
+        """Ends the lease. Returns whether that still held, so that the result is stored. `None` in an outage."""
+        terms = self._terms
+        entry = b"%b%d %d %b" % (place.tag, 1000 * terms.stale, 1000 * cost, raw)
+        try:
+            stored = await lease.end(terms.patience, entry, self._jittered() + terms.stale)
+        except Error as error:
+            self._failed(error)
+            return None
+        self._leases.discard(lease)
+        return bool(stored)
 
     def _leave_if_idle(self) -> None:
-        if not (self._leases or self._refreshes):
+        if not (self._leases or self._detached):
             self.session.dependents.discard(self)
 
     def _jittered(self) -> float:
@@ -253,9 +346,5 @@ class Loading:
 
     def _failed(self, error: Error) -> None:
         self._failed_at = monotonic()
-        self._warn(error, "is cached in this process alone for now")
-
-    def _warn(self, error: Exception, what: str) -> None:
-        if monotonic() - self._warned_at > 10 and not self.session.closed:
-            self._warned_at = monotonic()
-            log.warning("%s %s: %r", self._terms.name, what, error)
+        if not self.session.closed:
+            self._outages.warning("%s is cached in this process alone for now: %s", self._terms.name, repr(error))

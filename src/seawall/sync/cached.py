@@ -1,14 +1,18 @@
-"""`fabric.cached` without `await`. The function stays plain or async, and runs where its caller does."""
+"""`fabric.cached` without `await`. The function stays plain or async, and runs where its caller does.
+
+The fabric's thread looks the key up and holds the lease. When the function must run, it hands that back to the caller.
+"""
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from seawall.client import cached
-from seawall.client.loading import Loading
-from seawall.sync.runner import Errand, Runner, Worker
+from seawall.client.computations import Computation
+from seawall.client.loading import Compute, Loading
+from seawall.errors import Closed
+from seawall.sync.runner import Errand, Runner, Worker, answer, tell
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -28,34 +32,80 @@ class Decorator(Protocol):
     def __call__(self, function: Callable[P, R], /) -> Cached[P, R]: ...
 
 
-async def _run_on(loop: asyncio.AbstractEventLoop, work: Callable[[], Coroutine[Any, Any, R]], every: float) -> R:
-    """It counts as cancelled if that loop stops, since the lease would otherwise be renewed for ever."""
-    outcome: asyncio.Future[R] = asyncio.get_running_loop().create_future()
-
-    def settle(task: asyncio.Task[R]) -> None:
-        if task.cancelled():
-            outcome.cancel()
-        elif not outcome.done():
-            outcome.set_exception(error) if (error := task.exception()) else outcome.set_result(task.result())
-
-    def start() -> None:
-        tasks.append(task := loop.create_task(work()))
-        task.add_done_callback(partial(_tell, outcome.get_loop(), settle))
-
-    tasks: list[asyncio.Task[R]] = []
-    _tell(loop, start)
+async def _while_running(loop: asyncio.AbstractEventLoop, outcome: asyncio.Future[R], check_every_s: float) -> None:
+    """Waits for work on another loop. It cancels `outcome` if that stops, or the lease would be renewed for ever."""
     try:
         while loop.is_running() and not outcome.done():
-            await asyncio.wait([outcome], timeout=every)
-        outcome.cancel()
-        return outcome.result()
+            await asyncio.wait([outcome], timeout=check_every_s)
     finally:
-        _tell(loop, lambda: [task.cancel() for task in tasks])
+        outcome.cancel()
 
 
-def _tell(loop: asyncio.AbstractEventLoop, *call: Any) -> None:
-    with contextlib.suppress(RuntimeError):  # it is closed
-        loop.call_soon_threadsafe(*call)
+def _raised(outcome: bytes | Exception) -> bytes:
+    """The function's error crosses threads as a value, and is raised on the fabric's, for all who wait for it."""
+    try:
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+    finally:
+        del outcome  # its traceback holds this frame
+
+
+async def _attempt(compute: Compute, computation: Computation) -> bytes | Exception:
+    try:
+        return await compute(computation)
+    except Exception as error:
+        return error
+
+
+async def _detached_on(
+    loop: asyncio.AbstractEventLoop, compute: Compute, check_every_s: float, computation: Computation
+) -> bytes:
+    """Runs a background refresh as a task of its own, on the loop of the caller that asked for it."""
+    if not loop.is_running():
+        raise asyncio.CancelledError
+    running = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_attempt(compute, computation), loop))
+    await _while_running(loop, running, check_every_s)
+    return _raised(running.result())
+
+
+class _AsyncCall:
+    """One call of an async function, shared between its caller's task and the fabric's thread."""
+
+    def __init__(self, compute: Compute, check_every_s: float) -> None:
+        self._compute, self._check_every_s = compute, check_every_s
+        self._loop = asyncio.get_running_loop()
+        self._mail: asyncio.Queue[Computation | None] = asyncio.Queue()
+        self._answer: asyncio.Future[bytes | Exception] | None = None
+
+    async def run(self, worker: Worker, get: Callable[[Compute], Awaitable[bytes]]) -> bytes:
+        """In the caller's task. `get` runs on the fabric's thread."""
+        outcome, own = worker.submit(lambda: get(self._ask_caller)), None
+        outcome.add_done_callback(lambda _: tell(self._loop, self._mail.put_nowait, None))
+        try:
+            if computation := await self._mail.get():
+                own = await _attempt(self._compute, computation)
+                assert self._answer
+                tell(self._answer.get_loop(), answer, self._answer, own)
+                await self._mail.get()
+            if not outcome.cancelled():
+                return outcome.result()
+            if own is None:
+                raise Closed("the fabric was closed")
+            return _raised(own)  # it lost its lease, because the fabric was closed or this loop was stopped for a while
+        finally:
+            outcome.cancel()
+            del outcome
+            own = self._answer = None  # these may hold an error whose traceback holds this frame
+
+    async def _ask_caller(self, computation: Computation) -> bytes:
+        self._answer = answered = asyncio.get_running_loop().create_future()
+        tell(self._loop, self._mail.put_nowait, computation)
+        try:
+            await _while_running(self._loop, answered, self._check_every_s)
+            return _raised(answered.result())
+        finally:
+            del answered
 
 
 def wrap(function: cached.Function, runner: Runner) -> Any:
@@ -67,21 +117,17 @@ def wrap(function: cached.Function, runner: Runner) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
         worker, key = runner.worker, function.key(args, kwargs)
 
-        def attempt() -> bytes | Exception:
+        def attempt(computation: Computation) -> bytes | Exception:
             try:
-                return function.compute(args, kwargs)
-            except Exception as error:  # for all who wait, and not just for this thread
+                return function.compute(args, kwargs, computation)
+            except Exception as error:
                 return error
 
-        async def compute(errand: Errand) -> bytes:
-            outcome: bytes | Exception = await errand(attempt)
-            if isinstance(outcome, Exception):
-                raise outcome
-            return outcome
-
         def get(errand: Errand) -> Awaitable[bytes]:
-            refresh = partial(function.compute_async, args, kwargs)
-            return loading(worker).get(key, partial(compute, errand), refresh, tied=True)
+            async def compute(computation: Computation) -> bytes:
+                return _raised(await errand(partial(attempt, computation)))
+
+            return loading(worker).get(key, compute, partial(function.detach, args, kwargs))
 
         return function.decode(worker.call_with_errands(get))
 
@@ -92,9 +138,11 @@ def wrap(function: cached.Function, runner: Runner) -> Any:
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         worker, key, loop = runner.worker, function.key(args, kwargs), asyncio.get_running_loop()
 
-        compute = partial(_run_on, loop, partial(function.compute_async, args, kwargs), function.lease / 10)
-        answer = worker.submit(lambda: loading(worker).get(key, compute, compute))
-        return function.decode(await asyncio.wrap_future(answer))
+        def detach() -> Compute:
+            return partial(_detached_on, loop, function.detach(args, kwargs), function.lease / 10)
+
+        shared = _AsyncCall(partial(function.compute_async, args, kwargs), function.lease / 10)
+        return function.decode(await shared.run(worker, lambda compute: loading(worker).get(key, compute, detach)))
 
     async def invalidate_async(*args: Any, **kwargs: Any) -> bool:
         worker, key = runner.worker, function.keys.of(args, kwargs, partly=True)

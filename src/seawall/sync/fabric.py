@@ -108,13 +108,14 @@ class Fabric:
         ttl: Duration,
         *,
         stale: Duration | None = None,
+        background: bool = False,
         name: str | None = None,
         ignore: Iterable[str] = (),
         type: Any = None,
         lease: Duration = LEASE,
         timeout: Duration = PATIENCE,
     ) -> cached.Decorator:
-        define = self._functions.define(ttl, stale, name, ignore, type, lease, timeout)
+        define = self._functions.define(ttl, stale, background, name, ignore, type, lease, timeout)
         return lambda function: cached.wrap(define(function), self._runner)
 
     def counter(self, name: str) -> Counter:

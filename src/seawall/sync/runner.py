@@ -5,6 +5,7 @@ connection, and opens its own when it first needs it.
 """
 
 import asyncio
+import contextlib
 import os
 import queue
 import sys
@@ -60,23 +61,29 @@ class Worker:
         mail: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
         async def errand(function: Callable[[], Any]) -> Any:
-            answer = self._loop.create_future()
-            mail.put((function, answer))
-            return await answer
+            answered = self._loop.create_future()
+            mail.put((function, answered))
+            try:
+                return await answered
+            finally:
+                del answered
 
         outcome = self.submit(lambda: work(errand))
         outcome.add_done_callback(mail.put)
         try:
             while (letter := mail.get()) is not outcome:
-                function, answer = letter
-                self._loop.call_soon_threadsafe(_answer, answer, function())
+                tell(self._loop, answer, letter[1], letter[0]())
+            if outcome.cancelled():
+                raise Closed("the fabric was closed")
+            result: R = outcome.result()
+            return result
         except BaseException:
             outcome.cancel()
             raise
-        if outcome.cancelled():
-            raise Closed("the fabric was closed")
-        result: R = outcome.result()
-        return result
+        finally:
+            # These may hold an error whose traceback holds this frame, and so the value that was being written.
+            del outcome
+            letter = None
 
     def soon(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """For a finaliser, which may run on any thread and must not wait."""
@@ -143,7 +150,14 @@ class Runner:
         return worker
 
 
-def _answer(future: asyncio.Future[Any], result: Any) -> None:
+def tell(loop: asyncio.AbstractEventLoop, *call: Any) -> None:
+    """Has another thread's loop make a call, unless that loop is closed."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(*call)
+
+
+def answer(future: asyncio.Future[Any], result: Any) -> None:
+    """Sets the result, unless the future was cancelled."""
     if not future.done():
         future.set_result(result)
 

@@ -1,0 +1,78 @@
+"""A function's signature and return type, where annotations may name what only a type checker imports."""
+
+import ast
+import inspect
+import linecache
+import sys
+import typing
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """It does not need the names in the annotations to be defined."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+    return inspect.signature(function)
+
+
+def return_type_of(function: Callable[..., Any]) -> Any:
+    """Makes the imports under `if TYPE_CHECKING:` that the return annotation needs, and no others.
+
+    The type is `Any` if such an import fails, or if the name is defined there in some other way. It raises `NameError`
+    if the name is not there either.
+    """
+    if (annotation := signature_of(function).return_annotation) is inspect.Signature.empty:
+        return Any
+    inner = inspect.unwrap(getattr(function, "func", function))
+    module = getattr(inner if inspect.isroutine(inner) else inner.__call__, "__globals__", {})
+    holder, imported = SimpleNamespace(__annotations__={"it": annotation}), dict[str, Any]()
+    while True:
+        try:
+            return typing.get_type_hints(holder, module, imported, include_extras=True)["it"]
+        except NameError as error:
+            name = error.name or ""
+            bindings = [node for node in _for_type_checkers(module) if name in _names_bound_by(node)]
+            if name in imported or not bindings:
+                raise
+        try:
+            imported[name] = _import(bindings, name, module.get("__package__"))
+        except ImportError:
+            return Any
+
+
+def _for_type_checkers(module: dict[str, Any]) -> Iterator[ast.AST]:
+    """Everything in the module's `if TYPE_CHECKING:` blocks."""
+    source = "".join(linecache.getlines(module.get("__file__") or "", module))
+    for block in ast.walk(ast.parse(source)):
+        if isinstance(block, ast.If) and ast.unparse(block.test).endswith("TYPE_CHECKING"):
+            for statement in block.body:
+                yield from ast.walk(statement)
+
+
+def _names_bound_by(node: ast.AST) -> list[str]:
+    match node:
+        case ast.Import(aliases) | ast.ImportFrom(_, aliases):
+            return list(map(_bound_name, aliases))
+        case ast.Name(name, ast.Store()) | ast.ClassDef(name):
+            return [name]
+    return []
+
+
+def _bound_name(alias: ast.alias) -> str:
+    return alias.asname or alias.name.partition(".")[0]
+
+
+def _import(bindings: list[ast.AST], name: str, package: str | None) -> Any:
+    """Runs the import statements among `bindings`, for that name alone."""
+    names: dict[str, Any] = {"__package__": package, "__name__": package or ""}
+    for node in bindings:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            node.names = [alias for alias in node.names if _bound_name(alias) == name]
+            exec(ast.unparse(node), names)
+    if name not in names:
+        raise ImportError(name)
+    return names[name]
