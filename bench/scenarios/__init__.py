@@ -21,6 +21,7 @@ from bench.scenarios import (
     spool,
     stalled_mix,
     valkey,
+    watch_herd,
     web,
 )
 
@@ -35,6 +36,7 @@ SCENARIOS = [
     flat_memory.SCENARIO,
     *scale.SCENARIOS,
     snapshot.SCENARIO,
+    watch_herd.SCENARIO,
     *stalled_mix.SCENARIOS,
     flagging.SCENARIO,
     catch_up.SCENARIO,

@@ -81,6 +81,11 @@ class Feed(Generic[E]):
         live = self._subscription.connected and self._subscription.standing.state == "live"
         return live and self._inbox.caught_up and not self._session.quiet
 
+    @property
+    def awaits_snapshot(self) -> bool:
+        """Whether the node has accepted the watch, is being heard from, and has not yet begun its snapshot."""
+        return self._subscription.connected and self._inbox.awaits_reset and not self._session.quiet
+
     async def next(self, timeout: Duration | None = None) -> E:
         """The next event. Raises `TimeoutError` if none comes in time, and `Closed` if the feed is closed."""
         while (event := self.poll()) is None:

@@ -44,6 +44,8 @@ class _Run:
 
 
 class Inbox:
+    """What a feed has received and its application has not yet taken, across reconnections."""
+
     def __init__(
         self, codec: Codec, is_map: bool, send_credit: Callable[[int, int, int], None], resync: Callable[[], None]
     ) -> None:
@@ -60,6 +62,7 @@ class Inbox:
         self._prefix, self._number = "", 0
         self._max_window, self._max_age = MAX_WINDOW, 0.0
         self._whole = not is_map  # false while a snapshot is arriving
+        self._starts_with_reset = False
         self._in_snapshot = False  # the application has had `Reset`, and not yet `Synced`
         self._lapsed = False  # changes were discarded, and so is all up to the next `Reset`
         self._discarded_at = -math.inf
@@ -92,6 +95,11 @@ class Inbox:
         return self._backlog_end is not None and self.taken >= self._backlog_end
 
     @property
+    def awaits_reset(self) -> bool:
+        """Whether a watch has to start with a snapshot, and nothing has come since it was made."""
+        return self._starts_with_reset and self._received == self._earlier
+
+    @property
     def unreported(self) -> bool:
         return self.taken != self._reported
 
@@ -103,6 +111,7 @@ class Inbox:
             self.resume_after = self.position(self._number)
         self._earlier, self._stale, self._stand_in = self._received, 0, False
         self._whole = self._whole or not reply[b"afresh"]
+        self._starts_with_reset = self._is_map and bool(reply[b"afresh"])
         self._reported_at = now
         self._grant()
         if self._lapsed:

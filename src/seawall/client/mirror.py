@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Generator, ItemsView, Iterator, Mapping, ValuesView
 from typing import Any, Self, TypeVar
 
+from seawall.base.tasks import spawn
 from seawall.client import backoff
 from seawall.client.feed import Feed
 from seawall.errors import Closed, DecodeError, Error, Unavailable
@@ -60,18 +61,22 @@ class Mirror(Mapping[str, T]):
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
-        """Waits for the whole map, for as long as it keeps coming."""
+        """Waits for the whole map, for as long as it keeps coming or the node has other watchers to serve first."""
         if self._task is None:
             try:
                 await self._feed
                 while self._draft is not None:
-                    self._apply(await self._feed.next(self._timeout))
+                    try:
+                        self._apply(await self._feed.next(self._timeout))
+                    except TimeoutError:
+                        if not self._feed.awaits_snapshot:
+                            raise
             except BaseException as error:
                 await self._feed.close()
                 if isinstance(error, TimeoutError):
                     raise Unavailable("the node stopped sending the map's snapshot") from None
                 raise
-            self._task = asyncio.create_task(self._follow())
+            self._task = spawn(self._follow(), "keeping a mirror up to date")
         return self
 
     async def __aexit__(self, *exception: object) -> None:

@@ -116,8 +116,8 @@ class Snapshot(Op):
     """A `Page` of a followed map, with the map's own keys.
 
     The snapshot is cut at the last record that the listener heard before cursor 0 was asked for. Its pages hold each
-    entry that has not changed since, and no other. By the last page, the listener has heard the changes of those left
-    out.
+    entry that has not changed since, and no other. By the time of each page, the listener has heard the changes of
+    those that it leaves out. Any cursor but 0 may be asked for again, and the entries keep their order.
     """
 
     log: LogId

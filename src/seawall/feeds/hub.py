@@ -15,6 +15,7 @@ from seawall.events import State
 from seawall.feeds.batch import Batch, Span
 from seawall.feeds.budget import QUANTUM, Budget
 from seawall.feeds.totals import Totals
+from seawall.feeds.turns import Turns
 
 if TYPE_CHECKING:
     from seawall.feeds.feed import Feed
@@ -59,6 +60,8 @@ class Hub:
         """The links whose sockets are full, the longest first."""
         self._call_soon = call_soon
         self._owed: dict[Feed, None] = {}
+        self._turns: dict[Feed, Turns] = {}  # of the maps that have snapshots under way
+        self._admitting: dict[Turns, None] = {}
         self._left_in_pass = 0
         self._checks: Iterator[None] | None = None
         self._ticks = 0
@@ -82,6 +85,15 @@ class Hub:
                 self.gated.discard(feed)
             self.observer.eased(feed)
 
+    def turns_of(self, feed: Feed) -> Turns:
+        if feed not in self._turns:
+            self._turns[feed] = Turns(feed)
+        return self._turns[feed]
+
+    def admit_soon(self, turns: Turns) -> None:
+        self._admitting[turns] = None
+        self.start()
+
     def tick(self) -> None:
         self._ticks += 1
         if self._ticks % _TICKS_CACHED == 0:
@@ -91,6 +103,10 @@ class Hub:
                     entry.evict()
         for link in list(self.stuck):
             link.check_room(self.now())
+        for feed, turns in list(self._turns.items()):
+            turns.tick()
+            if turns.idle:
+                del self._turns[feed]
         if self.active and not self._checks:
             self._checks = self._check_feeds()
             self.start()
@@ -98,11 +114,13 @@ class Hub:
     def _run(self) -> None:
         try:
             self._serve_live()
+            while self._admitting:
+                self._admitting.popitem()[0].admit()
             self._serve_background()
         finally:
             self.spans.clear()
             self.running = False
-            if self.live or self.background or self._owed or self._checks:
+            if self.live or self.background or self._owed or self._checks or self._admitting:
                 self.start()
 
     def _serve_live(self) -> None:

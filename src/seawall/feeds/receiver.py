@@ -21,7 +21,7 @@ from seawall.feeds.snapshot import Snapshot
 from seawall.feeds.terms import Terms
 from seawall.feeds.window import Window
 from seawall.wire.framing import Framing, Notices
-from seawall.wire.records import Gap, Page, weight
+from seawall.wire.records import Gap
 
 if TYPE_CHECKING:
     from seawall.feeds.link import Link
@@ -90,12 +90,17 @@ class Receiver(Account):
     def state(self) -> State:
         return self.health.state
 
+    @property
+    def in_line(self) -> bool:
+        """Whether it is a watcher that waits for its turn to take a snapshot."""
+        return self._snapshot is not None and self._snapshot.in_line
+
     # What its client and its node tell it
 
     def start_afresh(self, reason: str) -> None:
         """It has no position in this feed: a watcher gets a snapshot, and a subscriber a loss of unknown size."""
         if self.feed.is_map:
-            self._snapshot = Snapshot(self, reason)
+            self._replace_snapshot(Snapshot(self, reason, opens_feed=True))
         else:
             self._loss = None, reason
 
@@ -136,7 +141,8 @@ class Receiver(Account):
         if self.state != "gone":
             self.feed.remove(self)
             self.link.remove(self)
-            self._round = self._snapshot = None
+            self._round = None
+            self._replace_snapshot(None)
             self.health.become("gone", reason)
 
     def end(self, error: Error) -> None:
@@ -170,7 +176,7 @@ class Receiver(Account):
         if credit <= 0 or health.state in ("paused", "gone") or (window and window.size > AMPLE and self.is_stuck(now)):
             self._waited = True
             return 0
-        if (self._loss or self._snapshot) and (size := self._take_notice(frames, credit, now)) is not None:
+        if (self._loss or self._snapshot) and (size := self._take_notice(frames, credit, room, now)) is not None:
             return size
         if self.mark is feed.head:
             if self._snapshot:
@@ -214,24 +220,24 @@ class Receiver(Account):
         self._round = None
         self.feed.rest([self])
 
-    def _take_notice(self, frames: list[bytes], credit: int, now: int) -> int | None:
-        """Adds the notice or page that is due before any more events. `None` if there is none."""
-        notices, snapshot, count, size = self.notices, self._snapshot, 1, 0
+    def _take_notice(self, frames: list[bytes], credit: int, room: int, now: int) -> int | None:
+        """Adds the notice or entries that are due before any more events. Returns their cost, or `None` if none are."""
+        notices, snapshot, count, size, cost = self.notices, self._snapshot, 1, 0, 0
         assert notices
         if self._loss:
             frames.append(notices.loss(self._loss[0], self.mark.number, self._loss[1]))
             self._loss = None
-        elif snapshot and not snapshot.begun:
-            self._pass_over(self.feed.head)
+        elif snapshot and not snapshot.announced:
+            snapshot.ask_for_turn()
+            if not snapshot.begun:
+                return 0
             frames.append(notices.reset(self.mark.number, snapshot.reason))
-            snapshot.begin(credit - 1)
+            snapshot.announced = True
         elif snapshot and snapshot.whole_at is None:
-            page = snapshot.next_page(credit)
-            if not isinstance(page, Page):
-                return self._miss(page)
-            count, size = len(page.keys), weight(page.keys, page.values)
-            if count:
-                frames.append(notices.entries(page.keys, page.values))
+            taken = snapshot.take(frames, credit, room)
+            if not isinstance(taken, tuple):
+                return self._miss(taken)
+            count, size, cost = taken
         elif snapshot and snapshot.finished(now):
             frames.append(notices.synced(self.mark.number))
             self._snapshot, self._waited = None, False
@@ -240,7 +246,7 @@ class Receiver(Account):
         if self.window and count:
             self.window.spend(count, size, 0, now)
         self.wake()
-        return 4 * size  # entries are encoded for each watcher, which takes longer than sending a shared batch
+        return cost
 
     def _miss(self, cause: Mark | Gap | Error | None) -> int:
         if isinstance(cause, Error):
@@ -281,7 +287,7 @@ class Receiver(Account):
     def skip(self, mark: Mark, reason: str) -> None:
         """Moves the cursor forward, and owes the receiver word of it."""
         if self.feed.is_map:
-            self._snapshot = Snapshot(self, reason)
+            self._replace_snapshot(Snapshot(self, reason, opens_feed=False))
             self._pass_over(self.feed.head)
         else:
             count = mark.number - self.mark.number
@@ -291,8 +297,17 @@ class Receiver(Account):
             self._pass_over(mark)
         self.health.fell_behind(f"it lost events: {reason}")
 
+    def pass_over_all(self) -> None:
+        """Moves the cursor to the head. It is for a watcher whose snapshot has yet to be cut, and will cover that."""
+        self._pass_over(self.feed.head)
+
+    def _replace_snapshot(self, snapshot: Snapshot | None) -> None:
+        if self._snapshot:
+            self._snapshot.leave()
+        self._snapshot = snapshot
+
     def _pass_over(self, mark: Mark) -> None:
-        if self._snapshot and not self._snapshot.reason:
+        if self._snapshot and self._snapshot.opens_feed:
             self._start += mark.number - self.mark.number  # changes before a watcher's first snapshot are not offered
         else:
             self._lost += mark.number - self.mark.number
@@ -338,6 +353,13 @@ class Receiver(Account):
 
     def check(self, now: int) -> None:
         """Applies the policy to a receiver that may never ask for more, and judges its state."""
+        snapshot = self._snapshot
+        if snapshot and snapshot.in_line:
+            self.pass_over_all()
+            if self.state == "live":
+                return
+        elif snapshot:
+            snapshot.drop_evicted_page()
         blocked_for = now - self.link.blocked_since if self.link.blocked_since else 0
         if self.policy.blocks and not self.window and blocked_for > DEAD_AFTER:
             # With no heartbeat, a frozen process looks just like this.
@@ -346,15 +368,17 @@ class Receiver(Account):
             self._waited |= bool(blocked_for)
             if self._waited:
                 self._shed(now)
-            if self._snapshot and self._snapshot.whole_at is not None:
-                self.wake()  # one that waits at the head for `Synced` is not woken by new changes
-        self.health.check(now, self._waited)
+            # Nothing else wakes a watcher that has to start over, or that waits at the head for `Synced`.
+            if self._snapshot and (self._snapshot is not snapshot or self._snapshot.whole_at is not None):
+                self.wake()
+        # While it shares the node with the others of its group, the changes that queue are not of its making.
+        self.health.check(now, self._waited and not (snapshot and snapshot.has_turn))
         self._behind |= self._waited and self.state != "live"
 
     def _shed(self, now: int) -> None:
         feed, snapshot = self.feed, self._snapshot
         if snapshot and not snapshot.begun:
-            self._pass_over(feed.head)
+            self.pass_over_all()
             return
         if not snapshot or snapshot.stalled(now):
             self.policy.apply(self)

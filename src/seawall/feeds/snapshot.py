@@ -1,7 +1,8 @@
 """Brings a watcher to a known state: `Reset`, the map's entries a page at a time, the changes since, and `Synced`.
 
-No copy of the map is made. The source leaves out of later pages whatever has changed since the first, and those keys
-come as changes before `Synced`. So no key is missed, and none goes back in time.
+No copy of the map is made. The source leaves out of later pages whatever has changed since the cut, and those keys
+come as changes before `Synced`. So no key is missed, and none goes back in time. Watchers share their pages
+(`pages.py`), and start in groups (`turns.py`).
 
 The changes that queue meanwhile are not the watcher's fault. So `max_lag` and `max_age` leave it alone while it makes
 progress, and `Synced`, from which they hold, waits until it has caught up or has shown that it cannot.
@@ -13,45 +14,129 @@ from typing import TYPE_CHECKING
 
 from seawall.errors import Error
 from seawall.feeds.feed import NEVER
-from seawall.wire.records import Page
+from seawall.feeds.pages import FIRST_CURSOR, PAGE_ENTRIES, Cut, SharedPage
 
 if TYPE_CHECKING:
     from seawall.feeds.receiver import Receiver
+    from seawall.feeds.turns import Turns
 
-PAGE_ENTRIES = 1000
+ENCODING_COST = 4
+"""How many times its weight a page counts for in a link's step when it had to be encoded, which keeps steps short."""
 
 
 class Snapshot:
-    __slots__ = ("_asking", "_cursor", "_lap_end", "_lap_lag", "_page", "_receiver", "begun", "reason", "whole_at")
+    """One watcher's way through a snapshot: it waits for its turn, gets the pages, and then catches up."""
 
-    def __init__(self, receiver: Receiver, reason: str) -> None:
+    __slots__ = (
+        "_asking",
+        "_cursor",
+        "_cut",
+        "_index",
+        "_lap_end",
+        "_lap_lag",
+        "_page",
+        "_receiver",
+        "_sent_keys",
+        "_turns",
+        "announced",
+        "begun",
+        "opens_feed",
+        "reason",
+        "whole_at",
+    )
+
+    def __init__(self, receiver: Receiver, reason: str, opens_feed: bool) -> None:
         self.reason = reason
-        """Why it is needed; empty for a watcher's first."""
+        """Why it is needed; empty for a watcher that has had none before."""
+        self.opens_feed = opens_feed
+        """Whether the receiver starts with it. If so, the changes before its cut are not offered, and so not lost."""
         self.begun = False
+        """Whether it has been cut."""
+        self.announced = False
+        """Whether `Reset` has been sent."""
         self.whole_at: int | None = None
         """Once every page is out, the event by which the watcher has the whole map."""
         self._receiver = receiver
         self._lap_end, self._lap_lag = 0, NEVER
-        self._cursor = 0
-        self._page: tuple[Page | Error, int] | None = None
+        self._turns: Turns | None = None  # from joining the line until the last page
+        self._cut: Cut | None = None
+        self._cursor = FIRST_CURSOR
+        self._page: SharedPage | Error | None = None  # the one at the cursor
+        self._index = 0  # of the next entry in that page
+        self._sent_keys: set[bytes] = set()  # of a page that was evicted when only part of it had been sent
         self._asking = False
 
-    def begin(self, count: int) -> None:
-        """Cuts the snapshot at the feed's head."""
-        self.begun = True
-        self._ask(count)
+    @property
+    def in_line(self) -> bool:
+        return self._turns is not None and not self.begun
 
-    def next_page(self, count: int) -> Page | Error | None:
-        """`None` while the source is reading it. The receiver is woken when it has."""
-        if not self._page and not self._asking:
-            self._ask(count)
-        if not self._page:
-            return None
-        (page, head), self._page = self._page, None
-        if isinstance(page, Page):
-            self._cursor = page.cursor
-            self.whole_at = None if page.cursor else head
-        return page
+    @property
+    def has_turn(self) -> bool:
+        return self._turns is not None and self._turns.has_turn(self)
+
+    @property
+    def waits_for_node(self) -> bool:
+        """Whether its client could take more now."""
+        return self._asking or (self._receiver.due and not self._receiver.link.blocked_since)
+
+    @property
+    def credit(self) -> int:
+        window = self._receiver.window
+        return window.credit if window else NEVER
+
+    def ask_for_turn(self) -> None:
+        """A `block` watcher does not wait, since publishers would wait with it."""
+        if not self._turns:
+            feed = self._receiver.feed
+            self._turns = feed.hub.turns_of(feed)
+            self._turns.join(self, urgent=self._receiver.policy.blocks)
+
+    def begin(self, cut: Cut, count: int) -> None:
+        """Its turn has come. `cut` is at the feed's head, and `count` is the size of its first page."""
+        self._receiver.pass_over_all()
+        self.begun, self._cut, self._asking = True, cut, True
+        cut.fetch(FIRST_CURSOR, count, self._arrived)
+        self._receiver.wake()
+
+    def leave(self) -> None:
+        """Gives up its pages and its place."""
+        turns, cut = self._turns, self._cut
+        self._turns = self._cut = self._page = None
+        if turns:
+            turns.leave(self, cut)
+
+    def take(self, frames: list[bytes], credit: int, room: int) -> tuple[int, int, int] | Error | None:
+        """Adds the next entries to `frames`. Returns their count, their weight, and the weight of the work done.
+
+        `None` means that the source is reading them, and the receiver will be woken.
+        """
+        page = self._page or self._next_page()
+        if not isinstance(page, SharedPage):
+            return page
+        receiver, start = self._receiver, self._index
+        count = size = cost = 0
+        if start < page.count:
+            assert receiver.notices and self._turns
+            format = receiver.framing.format
+            self._index, size = page.extent(start, credit, room)
+            count, cost = self._index - start, size if page.is_encoded(format) else ENCODING_COST * page.size
+            entries = page.encoded(format, receiver.notices, start, self._index)
+            frames += receiver.notices.entries_header(count), entries
+            if self._turns.has_turn(self):
+                self._turns.sent_bytes += size
+        if self._index == page.count:
+            self._cursor, self._page, self._index = page.next_cursor, None, 0
+            if not page.next_cursor:
+                self.whole_at = receiver.feed.head.number
+                self.leave()
+        return count, size, cost
+
+    def drop_evicted_page(self) -> None:
+        """A watcher that cannot go on must not keep a page in memory. It reads the page again when it can."""
+        page = self._page
+        if isinstance(page, SharedPage) and not (page.cached or self._cursor == FIRST_CURSOR or self.waits_for_node):
+            self._sent_keys.update(page.keys[: self._index])
+            self._page, self._index = None, 0
 
     def finished(self, now: int) -> bool:
         """Whether `Synced` is due."""
@@ -82,10 +167,26 @@ class Snapshot:
             self._lap_end, self._lap_lag = head, lag
         return True
 
-    def _ask(self, count: int) -> None:
-        self._asking = True
-        self._receiver.feed.source.snapshot(self._cursor, max(1, min(count, PAGE_ENTRIES)), self._arrived)
+    def _next_page(self) -> SharedPage | Error | None:
+        assert self._cut
+        if not self._asking:
+            if page := self._cut.cached(self._cursor):
+                self._open(page)
+            else:
+                self._asking = True
+                self._cut.fetch(self._cursor, PAGE_ENTRIES, self._arrived)
+        return self._page
 
-    def _arrived(self, page: Page | Error) -> None:
-        self._asking, self._page = False, (page, self._receiver.feed.head.number)
-        self._receiver.wake()
+    def _arrived(self, page: SharedPage | Error) -> None:
+        if self._cut:
+            self._asking = False
+            self._open(page)
+            self._receiver.wake()
+
+    def _open(self, page: SharedPage | Error) -> None:
+        """A page that is read again has its entries in the same order, less those that have changed meanwhile."""
+        self._page = page
+        if self._sent_keys and isinstance(page, SharedPage):
+            self._index = max((after for after, key in enumerate(page.keys, 1) if key in self._sent_keys), default=0)
+            if self._index < page.count:
+                self._sent_keys = set()

@@ -11,6 +11,8 @@ from seawall.feeds.receiver import Receiver
 from seawall.node.rules import Kind, Wish
 from seawall.wire.names import readable
 
+IN_LINE = "it is waiting for its turn to take a snapshot"
+
 
 class Caller(Struct):
     """The connection that a subscription is for."""
@@ -55,7 +57,7 @@ class Subscription(Receiver):
             durable=None if self.durable is None else readable(self.durable),
             policy=self.terms.policy,
             state=self.state,
-            reason=self.health.reason,
+            reason=self.health.reason or (IN_LINE if self.in_line else ""),
             offered=self.offered,
             delivered=self.delivered,
             conflated=self.conflated,

@@ -1,7 +1,6 @@
 """How a feed's events and notices look on the wire, for Redis subscribers and for Seawall's own clients."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from typing import Protocol, cast
 
 from seawall.errors import Error
@@ -28,7 +27,11 @@ class Notices(Protocol):
 
     def reset(self, after: int, reason: str) -> bytes: ...
 
-    def entries(self, keys: list[bytes], values: list[bytes]) -> bytes: ...
+    def encode_entries(self, keys: list[bytes], values: list[bytes]) -> list[bytes]:
+        """One piece for each entry of a snapshot. Watchers whose framings have the same format share them."""
+
+    def entries_header(self, count: int) -> bytes:
+        """What goes before `count` encoded entries."""
 
     def synced(self, number: int) -> bytes: ...
 
@@ -106,9 +109,12 @@ class NativeFraming:
     def reset(self, after: int, reason: str) -> bytes:
         return resp.push("reset", self._feed, after, reason)
 
-    def entries(self, keys: list[bytes], values: list[bytes]) -> bytes:
-        body = b"".join(map(resp.bulk, chain.from_iterable(zip(keys, values, strict=True))))
-        return b">3\r\n+entries\r\n:%d\r\n*%d\r\n%b" % (self._feed, 2 * len(keys), body)
+    def encode_entries(self, keys: list[bytes], values: list[bytes]) -> list[bytes]:
+        entries = zip(map(len, keys), keys, map(len, values), values, strict=True)
+        return [b"$%d\r\n%b\r\n$%d\r\n%b\r\n" % entry for entry in entries]
+
+    def entries_header(self, count: int) -> bytes:
+        return b">3\r\n+entries\r\n:%d\r\n*%d\r\n" % (self._feed, 2 * count)
 
     def synced(self, number: int) -> bytes:
         return resp.push("synced", self._feed, number)

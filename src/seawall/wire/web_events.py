@@ -117,9 +117,12 @@ class WebFraming:
         self._set_whole(False)
         return self._notice(NO_POSITION, type="reset", reason=_valid(reason))
 
-    def entries(self, keys: list[bytes], values: list[bytes]) -> bytes:
+    def encode_entries(self, keys: list[bytes], values: list[bytes]) -> list[bytes]:
         events = (_event(b"put", key, value, NO_POSITION.encode()) for key, value in zip(keys, values, strict=True))
-        return self._items([framed(self._style, event) for event in events])
+        return [framed(self._style, event) for event in events]
+
+    def entries_header(self, count: int) -> bytes:
+        return self.header(0, 0, count)
 
     def synced(self, number: int) -> bytes:
         self._set_whole(True)
@@ -164,6 +167,9 @@ class RelayedFraming(WebFraming):
         self, numbers: Sequence[int], stamps: list[int], keys: list[bytes | None], values: list[bytes | None]
     ) -> list[bytes]:
         return list(map(resp.bulk, super().encode(numbers, stamps, keys, values)))
+
+    def encode_entries(self, keys: list[bytes], values: list[bytes]) -> list[bytes]:
+        return list(map(resp.bulk, super().encode_entries(keys, values)))
 
     def header(self, now: int, numbers: int | Sequence[int], count: int) -> bytes:
         return b">3\r\n+frames\r\n:%d\r\n*%d\r\n" % (self._feed, count)

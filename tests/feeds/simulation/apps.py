@@ -41,6 +41,7 @@ class NativeApp:
         self.delivered = self.lost = self.skipped = 0
         self.unsuperseded = {}  # keys that were passed over, and not since seen with a newer event
         self.state, self.versions, self.synced = {}, {}, False
+        self.newest = {}  # the versions seen in any snapshot or change, however many resets ago
         self.transit = {}  # each event's time on the wire, which the client cannot see
 
     def connect(self, wire):
@@ -58,6 +59,7 @@ class NativeApp:
         if self.paused:
             self.receiver.pause()
         wire.apps[id], self.ended = self, False
+        self.in_line_since = self.world.time
         self.undisturbed = self.inbox.taken == self.inbox.buffered == 0
         reply = {b"epoch": b"%d" % log.epoch, b"after": number, b"head": log.head, b"afresh": afresh}
         limits = {b"max_lag": self.terms.max_lag, b"max_age": self.terms.max_age * 1000}
@@ -149,7 +151,8 @@ class NativeApp:
             if isinstance(event, Put):
                 version = int(event.value.split()[0])
                 assert version > self.versions.get(key, 0), "a key went back in time"
-                self.state[key], self.versions[key] = event.value, version
+                assert version >= self.newest.get(key, 0), "a key went back in time across a reset"
+                self.state[key], self.versions[key], self.newest[key] = event.value, version, version
             else:
                 assert isinstance(event, Deleted)
                 self.state.pop(key, None)

@@ -15,6 +15,8 @@ class Log:
         self.floor = self.pinned = 0
         self.entries = {}  # key: (value, number); a key keeps its place, as in the engine
         self.feed = None
+        self.entries_read = self.entries_sent = 0
+        self._pages_read = set()
 
     @property
     def head(self):
@@ -54,13 +56,19 @@ class Log:
         self.world.now_or_later(answer)
 
     def snapshot(self, cursor, count, done):
+        """A page may end early, as the engines' do when they are full, and at another place each time it is read."""
         cut, place = divmod(cursor - 1, 1 << 20) if cursor else (self.head, 0)
+        self.world.seen["page read again"] += (self.feed, cursor) in self._pages_read
+        if cursor:
+            self._pages_read.add((self.feed, cursor))
 
         def answer():
+            stop = place + min(count, self.world.rng.choice(self.world.page_places))
             places = list(self.entries.items())
-            found = [(k, v) for k, (v, number) in places[place : place + count] if v is not None and number <= cut]
-            more = place + count < len(places)
-            done(Page((cut << 20 | place + count) + 1 if more else 0, [k for k, _ in found], [v for _, v in found]))
+            found = [(k, v) for k, (v, number) in places[place:stop] if v is not None and number <= cut]
+            following = (cut << 20 | stop) + 1 if stop < len(places) else 0
+            self.entries_read += len(found)
+            done(Page(following, [k for k, _ in found], [v for _, v in found]))
 
         self.world.now_or_later(answer)
 

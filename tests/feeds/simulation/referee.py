@@ -17,6 +17,7 @@ class Referee:
         self.has_credit = not app.receiver.window
         self.was_behind = 0 < self.terms.max_lag < self.backlog
         self.clear_at = self.world.time
+        self.asked_at = self.log.head  # no snapshot may show the map as it was before this
 
     @property
     def unsent(self):
@@ -57,6 +58,7 @@ class Referee:
             self.untaken += numbers
         elif kind == b"entries":
             self.untaken += [0] * (len(frame[2]) // 2)
+            self.log.entries_sent += len(frame[2]) // 2
         elif kind == b"end":
             assert self.terms.policy == "disconnect" and self.lag > self.terms.max_lag, "cut off without cause"
         elif kind != b"state":
@@ -79,6 +81,7 @@ class Referee:
             self.sent = frame[3]
         else:
             assert self.owed_reset or self.may_lose(self.sent + 1), "a reset without cause"
+            assert frame[2] >= max(self.asked_at, self.sent), "a snapshot was cut in the past"
             self.sent, self.in_snapshot, self.owed_reset = frame[2], True, False
 
     def observe(self):

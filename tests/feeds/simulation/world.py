@@ -13,9 +13,12 @@ from tests.feeds.simulation.wire import Wire
 
 NO_LIMIT = 10**9
 LARGEST_BATCH = 1_500_000
+LONGEST_WAIT_US = 3_000_000
 
 
 class World:
+    connections = 1, 5
+
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.time = self._ticked = 1_000_000
@@ -26,13 +29,14 @@ class World:
         self.cap = rng.choice([30, 400, NO_LIMIT, NO_LIMIT])
         self.keys = rng.choice([1, 5, 60, 1000])
         self.breaks = rng.random() < 0.6
+        self.page_places = rng.choice([[NO_LIMIT], [20], [3, 10, 40]])
         self.groups = []
-        self.logs = [Log(self, is_map) for is_map in rng.choice([[False], [True], [False, False, True]])]
+        self.logs = self._new_logs()
         self._start_node()
         for log in self.logs:
             for _ in range(rng.choice([1, 12])):
                 self.publish(log)
-        self.groups = [self._new_group() for _ in range(rng.randint(1, 5))]
+        self.groups = [self._new_group() for _ in range(rng.randint(*self.connections))]
         self.wires = [self._connect(group) for group in self.groups]
         self.speeds = [rng.choice([None, None, 0, 1]) for _ in self.groups]
 
@@ -92,6 +96,9 @@ class World:
 
     def eased(self, feed):
         pass
+
+    def _new_logs(self):
+        return [Log(self, is_map) for is_map in self.rng.choice([[False], [True], [False, False, True]])]
 
     def _start_node(self):
         self._soon, self._answers = deque(), deque()
@@ -223,3 +230,37 @@ class World:
         for _ in range(130):
             self.hub.tick()
         assert self.hub.budget.used == 0 and not self.hub.stuck
+
+
+class HerdWorld(World):
+    """Many watchers of one map, who often all come back at once."""
+
+    connections = 6, 12
+
+    def state_changed(self, receiver, previous):
+        super().state_changed(receiver, previous)
+        if receiver.in_line and receiver.state == "slow":
+            assert "pause" in receiver.health.reason, "it was called slow for waiting its turn"
+
+    def _new_logs(self):
+        return [Log(self, is_map=True)]
+
+    def _watch_afresh(self, index):
+        for each in range(len(self.groups)) if self.rng.random() < 0.5 else [index]:
+            super()._watch_afresh(each)
+            self.speeds[each] = self.rng.choice([None, None, 0, 1, 5])
+
+    def _check_bounds(self):
+        super()._check_bounds()
+        for app in self.apps:
+            if not app.receiver.in_line:
+                app.in_line_since = self.time
+                continue
+            self.seen["in line"] += 1
+            assert self.time - app.in_line_since < LONGEST_WAIT_US, "it was held up by other watchers"
+            had_nothing = not (app.referee.taken or app.referee.untaken or app.referee.was_behind)
+            assert not (had_nothing and app.referee.in_snapshot and app.receiver.lost), "it lost changes by waiting"
+
+    def _finish(self):
+        super()._finish()
+        self.seen["pages shared"] += self.logs[0].entries_sent > 1.5 * self.logs[0].entries_read

@@ -1,0 +1,126 @@
+"""Starts the snapshots of one map a group at a time, so that a herd of watchers shares pages and finishes in turn.
+
+Watchers that start together share a cut, however fast the map changes. One that waits has no cut yet, so no changes
+queue for it. A turn only decides when the next group starts: a watcher whose turn has ended goes on with its snapshot.
+
+| The watchers that have the turn           | The next group                                |
+|-------------------------------------------|-----------------------------------------------|
+| Half of them have had every page          | starts at once                                |
+| They took little during a whole tick      | starts, and is twice as large                 |
+| They take much, but keep the node waiting | starts after `MAX_SLOW_TICKS`, twice as large |
+| They take all that the node can send      | waits, since starting it would only slow them |
+"""
+
+from __future__ import annotations
+
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from seawall.feeds.pages import PAGE_ENTRIES, Cut
+from seawall.wire.limits import MIB
+
+if TYPE_CHECKING:
+    from seawall.feeds.feed import Feed
+    from seawall.feeds.snapshot import Snapshot
+
+GROUP_WATCHERS = 64
+"""The usual size of a group. Reading and encoding a page costs about as much as sending it to twenty watchers."""
+LONE_WATCHERS = 4
+"""While fewer than this have the turn, a watcher starts without waiting for others to share with."""
+BUSY_BYTES_PER_TICK = 32 * MIB
+MAX_SLOW_TICKS = 5
+
+
+class Turns:
+    """The watchers of one map that wait for a snapshot, and those that they wait for."""
+
+    __slots__ = ("_cut", "_feed", "_group_size", "_line", "_slow_ticks", "_ticks", "_turn", "sent_bytes")
+
+    def __init__(self, feed: Feed) -> None:
+        self.sent_bytes = 0
+        """The weight of the entries sent since the last tick, to watchers that have the turn."""
+        self._feed = feed
+        self._line: dict[Snapshot, None] = {}
+        self._turn: dict[Snapshot, None] = {}
+        self._cut: Cut | None = None  # the newest
+        self._group_size = GROUP_WATCHERS
+        self._ticks = 0  # since somebody has had the turn
+        self._slow_ticks = 0  # at which most kept the node waiting, since a watcher last started
+
+    @property
+    def idle(self) -> bool:
+        return not (self._line or self._turn or self._cut)
+
+    def has_turn(self, snapshot: Snapshot) -> bool:
+        return snapshot in self._turn
+
+    def join(self, snapshot: Snapshot, urgent: bool) -> None:
+        """Calls `snapshot.begin` when its turn comes, which for an `urgent` one is now."""
+        if urgent:
+            self._start([snapshot])
+        else:
+            self._line[snapshot] = None
+            self.admit()
+
+    def leave(self, snapshot: Snapshot, cut: Cut | None) -> None:
+        """The watcher has had every page of `cut`, or needs no more."""
+        self._line.pop(snapshot, None)
+        self._turn.pop(snapshot, None)
+        if cut:
+            cut.readers -= 1
+            if cut is not self._cut and not cut.readers:
+                cut.clear()
+        if self._line:
+            self._feed.hub.admit_soon(self)  # not now: the feed may be in the middle of a commit
+        else:
+            self._drop_unused_cut()
+
+    def admit(self) -> None:
+        """Starts the next group, if it is time."""
+        waiting, started, size = len(self._line), len(self._turn), self._group_size
+        if started < LONE_WATCHERS or (waiting >= size and started <= size // 2):
+            count = size
+        elif self._cut and self._cut.is_current(self._feed.head.number):
+            count = max(0, size - started)  # they cost no more reading, so they need not start together
+        else:
+            return
+        group = list(islice(self._line, count))
+        for snapshot in group:
+            del self._line[snapshot]
+        self._start(group)
+
+    def tick(self) -> None:
+        busy, self.sent_bytes = self.sent_bytes >= BUSY_BYTES_PER_TICK, 0
+        self._ticks += 1
+        if 2 * sum(each.waits_for_node for each in self._turn) < len(self._turn):
+            self._slow_ticks += 1
+        if self._turn and ((self._ticks > 1 and not busy) or self._slow_ticks >= MAX_SLOW_TICKS):
+            self._turn.clear()
+            self._group_size *= 2
+        if self._line:
+            self.admit()
+        else:
+            self._group_size = GROUP_WATCHERS
+            self._drop_unused_cut()
+
+    def _start(self, group: list[Snapshot]) -> None:
+        if not group:
+            return
+        feed, cut = self._feed, self._cut
+        if not (cut and cut.is_current(feed.head.number)):
+            self._drop_unused_cut()
+            cut = self._cut = Cut(feed.source, feed.hub.budget, feed.head.number)
+        self._slow_ticks = 0
+        if not self._turn:
+            self._ticks = 0
+        cut.readers += len(group)
+        self._turn.update(dict.fromkeys(group))
+        # A watcher must keep the first page until it has been sent all of it, so that page fits everyone's credit.
+        count = max(1, min(PAGE_ENTRIES, *(snapshot.credit - 1 for snapshot in group)))
+        for snapshot in group:
+            snapshot.begin(cut, count)
+
+    def _drop_unused_cut(self) -> None:
+        if self._cut and not self._cut.readers:
+            self._cut.clear()
+            self._cut = None
