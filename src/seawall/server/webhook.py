@@ -4,13 +4,13 @@ import asyncio
 import http.client
 import logging
 import threading
-import time
 import urllib.error
 import urllib.request
 from collections import deque
 
 import msgspec
 
+from seawall.base.throttled_log import ThrottledLog
 from seawall.base.tls import client_context
 from seawall.events import Alert
 
@@ -37,6 +37,7 @@ class Webhook:
         self._opener = urllib.request.build_opener(_NoRedirects, urllib.request.HTTPSHandler(context=client_context()))
         self._queue: deque[Alert] = deque(maxlen=MAX_QUEUED)
         self._dropped = 0
+        self._failures = ThrottledLog(log, interval_s=MAX_PAUSE)
         self._changed = threading.Condition()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -65,17 +66,14 @@ class Webhook:
 
     def _deliver(self, body: bytes) -> bool:
         """Tries until the hook takes it. Returns false if the node stops first."""
-        pause, logged = 0.25, -MAX_PAUSE
+        pause = 0.25
         while True:
             try:
                 request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
                 self._opener.open(request, timeout=TIMEOUT).close()
                 return True
             except (OSError, ValueError, http.client.HTTPException) as error:
-                cause = _cause(error)
-                if time.monotonic() - logged >= MAX_PAUSE:
-                    logged = time.monotonic()
-                    log.warning("the alert webhook failed (%s); trying again", cause)
+                self._failures.warning("the alert webhook failed (%s); trying again", _cause(error))
             if self._closing.wait(pause):
                 return False
             pause = min(2 * pause, MAX_PAUSE)

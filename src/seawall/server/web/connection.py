@@ -82,6 +82,7 @@ class WebConnection(asyncio.Protocol):
             self.stream.closed(self._reason)
         if self.link:
             self.link.close()
+        self.stream = self.link = None  # both refer back to this connection
 
     def eof_received(self) -> bool:
         """A caller that has sent all of its request still gets the response."""

@@ -11,6 +11,8 @@ from seawall.admission import lanes
 from seawall.admission.readiness import Report
 from seawall.admission.refusals import PAGE, refusal
 from seawall.admission.turnstile import Turnstile
+from seawall.base.tasks import spawn
+from seawall.base.throttled_log import ThrottledLog
 from seawall.errors import Error, Invalid, Overloaded
 from seawall.node.meter import RateLimited
 from seawall.server.access import Right, Rights
@@ -87,6 +89,7 @@ class Site:
             for by_method in ROUTES.values()
             for route in by_method.values()
         }
+        self._failures = ThrottledLog(log)
         self._tasks: set[asyncio.Task[None]] = set()
         self._beating: list[set[WebConnection]] = [set() for _ in range(HEARTBEAT_EVERY)]
         self._timer = asyncio.get_running_loop().call_later(1, self._beat, 0)
@@ -108,7 +111,7 @@ class Site:
         if call.answer:  # not from within the parser, which has yet to say whether more follows
             asyncio.get_running_loop().call_soon(call.connection.respond, call.answer)
         else:
-            self._tasks.add(task := asyncio.create_task(self._serve(call)))
+            self._tasks.add(task := spawn(self._serve(call), "an HTTP request"))
             task.add_done_callback(self._tasks.discard)
 
     def stream_opened(self, connection: WebConnection) -> None:
@@ -165,6 +168,7 @@ class Site:
 
     async def _serve(self, call: Call) -> None:
         turnstile, route, permit = self._turnstile, self._at_gate[call.route], None
+        self.port.input += len(call.request.body)  # held while the request waits, even if its caller has gone
         try:
             if self.port.stopping:
                 raise Overloaded("the node is stopping", 1)
@@ -177,13 +181,17 @@ class Site:
         except (Refused, Error) as error:
             response = self._refusal(call, error)
         except Exception:
-            log.exception("a request failed")
+            self._failures.exception("a request failed")
             response = error_response(500, "error", "the node failed on this request: see its log")
         finally:
+            self.port.input -= len(call.request.body)
+            call.request.body = b""
+        try:
             if permit:
                 turnstile.leave(permit)
-        if response:
-            call.connection.respond(response)
+        finally:
+            if response:
+                call.connection.respond(response)
 
     def _refusal(self, call: Call, error: Refused | Error) -> Response:
         meter, request = self.port.node.meter, call.request

@@ -132,11 +132,20 @@ class WebSocket(Browser):
             if name in (b"connection", b"upgrade", b"sec-websocket-key", b"sec-websocket-version"):
                 headers[name.decode()] = value.decode("ascii", "backslashreplace")
         answer = (handshake := ServerProtocol(logger=_quiet)).accept(Request("/", headers))
+        cause = str(handshake.handshake_exc)
+        _dismantle(handshake)
         if answer.status_code != 101:
-            raise Refused(400, "invalid", f"this is no WebSocket handshake: {handshake.handshake_exc}")
+            raise Refused(400, "invalid", f"this is no WebSocket handshake: {cause}")
         self._greeting, self._node, self._quiet_beats = answer.serialize(), call.port.node, 0
         self._message = b""  # its fragments so far, which the protocol holds to the limit
+
+    def attach(self, node: Node, start: Start, wish: Wish, asked: FeedQuery, expires: float) -> None:
         self._protocol = ServerProtocol(state=State.OPEN, max_size=web_requests.MAX_CLIENT_MESSAGE, logger=_quiet)
+        super().attach(node, start, wish, asked, expires)
+
+    def closed(self, reason: str) -> None:
+        super().closed(reason)
+        _dismantle(self._protocol)
 
     def received(self, data: bytes) -> None:
         if not self._connection.open:
@@ -191,3 +200,11 @@ class WebSocket(Browser):
             self._connection.send(writes)
         if self._protocol.close_expected() and b"" in writes:
             self._connection.finish("it closed its WebSocket")
+
+
+def _dismantle(protocol: ServerProtocol) -> None:
+    """Its parser and its exceptions refer back to it, so it and its input would wait for the cyclic collector."""
+    protocol.parser.close()
+    for error in (protocol.parser_exc, protocol.handshake_exc):
+        if error:
+            error.__traceback__ = error.__cause__ = error.__context__ = None
