@@ -2,21 +2,26 @@
 
 The key holds when the last tick was due, and whether it has ended. One that has not, and whose lease has lapsed, has
 lost its process, and is given out again.
+
+Each process moves its clock for the job up to that tick, so those whose wall clocks are behind count the same ticks as
+the others. A tick that is hours ahead is not followed. The process stands by while such ticks keep coming, and goes by
+its own clock once they stop.
 """
 
 import asyncio
 import contextlib
 import logging
-import math
 import time
 from threading import Thread
 from typing import Self
 
 import msgspec
 
+from seawall.base.throttled_log import ThrottledLog
 from seawall.client import backoff, leases
 from seawall.client.codec import to_bytes
 from seawall.client.futures import optional
+from seawall.client.job_clock import JobClock
 from seawall.client.leases import Lease
 from seawall.client.offsets import offset_of
 from seawall.client.session import Session
@@ -29,11 +34,13 @@ log = logging.getLogger("seawall.client")
 
 SHORTEST, LONGEST = 0.01, 366 * 86400
 LOOK_AT_CLOCK_EVERY = 10.0
-CLOCKS_DIFFER_BY = 60.0
-"""A stored tick that is further ahead came from a wrong clock, and must not hold the job up until then."""
+LEAST_GRACE_S = 1.0
+"""A process whose clock is hours ahead is taken to be gone once its tick is this late, or a tenth of a period."""
 
 
 class _Record(msgspec.Struct):
+    """The last tick that was begun."""
+
     due: int
     """In milliseconds since 1970."""
     ended: bool
@@ -48,7 +55,7 @@ class Tick:
         self.token = lease.token
         """Above that of every earlier run. Hand it to what the job writes to, which can then refuse a lower one."""
         self.due = due
-        """As `time.time()` gives it."""
+        """As `time.time()` gives it, by the clock that is furthest ahead."""
         self.missed = missed
         """How many ticks nobody ran since the last that somebody did."""
         self.again = again
@@ -76,6 +83,8 @@ class Job:
         self._name, self._key, self._lease_length = raw, SYSTEM_PREFIX + b"every:" + raw, leases.checked_lease(lease)
         self._period, self._kept_for = round(1000 * length), max(10 * length, 7 * 86400)
         self._offset = int(offset_of(raw, self._period))
+        self._clock, self._wrong_clocks = JobClock(), ThrottledLog(log, 3600)
+        self._seen_version, self._seen_at = 0, 0.0  # of a record that is hours ahead
         self._passed = self._latest()  # ticks up to this are not for this process to begin
         self._finished = 0
         self._run: tuple[Lease, int] | None = None
@@ -92,6 +101,7 @@ class Job:
             return None
         self.session.dependents.add(self)
         self._runner, finding = runner, asyncio.create_task(self._find())
+        optional(finding)  # it may fail just as the job is stopped
         stopping = asyncio.create_task(self._stopped.wait())
         try:
             await asyncio.wait([finding, stopping], return_when=asyncio.FIRST_COMPLETED)
@@ -153,11 +163,15 @@ class Job:
                 await asyncio.sleep(backoff.delay(failures))
 
     async def _try(self) -> Tick | None:
-        session, latest = self.session, self._latest()
-        raw, version, _ = await session.call(b"SW.ENTRY", (self._key,), False, None) or (b"", 0, 0)
-        last = self._read(raw)
-        if not (due := self._wanted(last, latest)):
-            await _sleep_until((latest + self._period) / 1000)
+        session = self.session
+        raw, version, ttl_ms = await session.call(b"SW.ENTRY", (self._key,), False, None) or (b"", 0, 0)
+        last, stands_by = _decoded(raw), False
+        if last and not self._clock.advance_to(last.due):
+            last, stands_by = None, self._is_kept_up(version, ttl_ms)
+        latest = self._latest()
+        self._passed = min(self._passed, latest)  # in case its own clock has been set back by hours
+        if stands_by or not (due := self._wanted(last, latest)):
+            await self._sleep_through(latest)
             return None
         lease, holder = await leases.acquire(session, self._key, version, self._lease_length, session.timeout)
         if not lease:
@@ -185,25 +199,35 @@ class Job:
             return last.due if last.due == self._finished else max(latest, last.due)
         return latest if is_new else None
 
-    def _read(self, raw: bytes) -> _Record | None:
-        with contextlib.suppress(msgspec.DecodeError):
-            record = msgspec.json.decode(raw, type=_Record)
-            return record if record.due / 1000 < time.time() + CLOCKS_DIFFER_BY else None
-        return None
+    def _is_kept_up(self, version: int, ttl_ms: int) -> bool:
+        """Whether a record that is hours ahead was written so lately that its writer may still be running the job."""
+        self._wrong_clocks.warning(
+            "the last tick of the job %s is hours ahead of this machine's clock: check the clocks", shown(self._name)
+        )
+        if version != self._seen_version:
+            self._seen_version, self._seen_at = version, time.monotonic()
+        age_s, period_s = max(time.monotonic() - self._seen_at, self._kept_for - ttl_ms / 1000), self._period / 1000
+        return age_s < period_s + max(LEAST_GRACE_S, period_s / 10)
 
     def _latest(self) -> int:
-        now = math.floor(1000 * time.time())
+        now = self._clock.now_ms()
         return now - (now - self._offset) % self._period
+
+    async def _sleep_through(self, tick: int) -> None:
+        """Until another tick is the latest. It wakes often, since the clock may be set or the machine suspended."""
+        while 0 < (left_ms := tick + self._period - self._clock.now_ms()) <= self._period:
+            await asyncio.sleep(min((left_ms + 1) / 1000, LOOK_AT_CLOCK_EVERY))
 
 
 def _encoded(due: int, ended: bool) -> bytes:
     return msgspec.json.encode(_Record(due, ended))
 
 
-async def _sleep_until(moment: float) -> None:
-    """By the wall clock, which may be set, and goes on while the machine is suspended."""
-    while (left := moment - time.time()) > 0:
-        await asyncio.sleep(min(left + 0.001, LOOK_AT_CLOCK_EVERY))
+def _decoded(raw: bytes) -> _Record | None:
+    try:
+        return msgspec.json.decode(raw, type=_Record)
+    except msgspec.DecodeError:
+        return None
 
 
 class Ticks:
