@@ -1,13 +1,16 @@
 """Counts that are added up in the process, and written to a map in batches, each increment once."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import logging
-import math
 import threading
 from time import monotonic
 from typing import Any
 
+from seawall.base.tasks import spawn_restarting
+from seawall.base.throttled_log import ThrottledLog
+from seawall.client import exiting
 from seawall.client.codec import codec_for, to_bytes
 from seawall.client.invalidations import NearCaches
 from seawall.client.maps import checked_map_name
@@ -42,7 +45,7 @@ class Counter:
         self._idle, self._batches = True, 0
         self._writer: asyncio.Task[None] | None = None
         self._unknown: OutcomeUnknown | None = None  # until a flush has said so
-        self._warned_at = -math.inf
+        self._failures = ThrottledLog(log, 60)
 
     def add(self, key: str | int, amount: int = 1) -> None:
         """It does not wait, and may be called from any thread."""
@@ -96,13 +99,33 @@ class Counter:
         try:
             await self.flush()
         except Error as error:
-            if not (left := [*self._pending.items(), *self._sent.values()]):
+            if not (self._pending or self._sent):
                 raise
-            what = f"{sum(amount for _, amount in left):,} in counts, on {len(dict(left)):,} keys,"
-            raise OutcomeUnknown(f"{what} of the counter {shown(self.name)} may not be stored: {error}") from None
+            raise OutcomeUnknown(self._unwritten(error)) from None
         finally:
+            exiting.unregister(self._flush_at_exit)
             for answer in list(self._sent):
                 answer.cancel()
+
+    def _flush_at_exit(self, timeout_s: float) -> None:
+        """On any thread, whatever the state of the fabric's loop. It logs what it cannot write."""
+        loop = self._session.loop
+        if not (self._pending or self._sent):
+            return
+        try:
+            if loop.is_closed() or _is_running_here(loop):
+                raise Closed("the process ended with the fabric still open: close it first")
+            if loop.is_running():
+                asyncio.run_coroutine_threadsafe(self.flush(timeout=timeout_s), loop).result(timeout_s)
+            elif not (self._session.closer or self._lock.locked()):  # a signal handler may exit from inside `add`
+                loop.run_until_complete(asyncio.wait_for(self.flush(timeout=timeout_s), timeout_s))
+        except (Error, TimeoutError, RuntimeError, concurrent.futures.CancelledError) as error:
+            log.warning("%s", self._unwritten(str(error) or "there was no answer before the process ended"))
+
+    def _unwritten(self, cause: object) -> str:
+        left = [*self._pending.copy().items(), *self._sent.copy().values()]
+        what = f"{sum(amount for _, amount in left):,} in counts, on {len(dict(left)):,} keys,"
+        return f"{what} of the counter {shown(self.name)} may not be stored: {cause}"
 
     def _text(self, key: str | int) -> str:
         if type(key) is bool or not isinstance(key, str | int):
@@ -122,12 +145,13 @@ class Counter:
         if self._idle:
             self._idle = False
             self._session.dependents.add(self)
+            exiting.register(self._flush_at_exit)
             self._session.loop.call_soon_threadsafe(self._start)
         return 0
 
     def _start(self) -> None:
         if not self._session.closer:
-            self._writer = self._session.loop.create_task(self._keep_writing())
+            self._writer = spawn_restarting(self._keep_writing, f"the writing of the counter {shown(self.name)}")
 
     async def _keep_writing(self) -> None:
         while True:
@@ -136,6 +160,7 @@ class Counter:
                 if not (self._pending or self._sent or self._unknown):
                     self._idle = True
                     self._session.dependents.discard(self)
+                    exiting.unregister(self._flush_at_exit)
                     return
                 keys = [key for key in self._pending if key not in self._latest]
             with contextlib.suppress(Overloaded, Unavailable):
@@ -180,6 +205,11 @@ class Counter:
         else:
             with self._lock:
                 self._pending[key] = self._pending.get(key, 0) + amount
-        if monotonic() - self._warned_at > 60:
-            self._warned_at = monotonic()
-            log.warning("could not write %s", error)
+        self._failures.warning("could not write %s", str(error))
+
+
+def _is_running_here(loop: asyncio.AbstractEventLoop) -> bool:
+    try:
+        return asyncio.get_running_loop() is loop
+    except RuntimeError:
+        return False

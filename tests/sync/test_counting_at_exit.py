@@ -1,0 +1,147 @@
+"""What a process has added to a counter is stored however it exits, short of being killed."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import redis
+
+from tests.support.waiting import PATIENCE, wait_until
+
+PREAMBLE = """
+import os, seawall, seawall.client.counter
+
+seawall.client.counter.FLUSH_EVERY = 3600  # so that only an exit writes
+URL = os.environ["URL"]
+"""
+
+CELERY = """
+from celery import Celery
+
+folders = dict.fromkeys(["data_folder_in", "data_folder_out", "control_folder"], "queue")
+app = Celery(broker="filesystem://", broker_transport_options={**folders, "polling_interval": 0.01})
+app.conf.worker_prefetch_multiplier = 0
+done = seawall.sync.connect(URL).counter("done")
+
+@app.task(name="work")
+def work(number):
+    done.add("k")
+    open(f"ran-{number}", "w").close()
+
+if __name__ == "__main__":
+    os.mkdir("queue")
+    for number in range(40):
+        work.delay(number)
+    app.worker_main("worker -c 2 --max-tasks-per-child 5 --without-gossip --without-mingle --without-heartbeat".split())
+"""
+
+WSGI = """
+done = seawall.sync.connect(URL).counter("done")
+
+def app(environ, start_response):
+    done.add("k")
+    start_response("204 No Content", [])
+    return []
+"""
+
+POOL = """
+import multiprocessing
+
+done = seawall.sync.connect(URL).counter("done")
+
+def work(_):
+    done.add("k")
+
+if __name__ == "__main__":
+    pool = multiprocessing.get_context({!r}).Pool(1, maxtasksperchild=20)
+    pool.map(work, range(40), 1)
+    pool.close()
+    pool.join()
+"""
+
+FORK = """
+done = seawall.sync.connect(URL).counter("done")
+done.add("k", 10)
+if not os.fork():
+    done.add("k", 30)
+    os._exit(7)
+os._exit(os.waitstatus_to_exitcode(os.wait()[1]) - 7)
+"""
+
+IDLE_LOOP = """
+import asyncio
+
+async def work():
+    (await seawall.connect(URL)).counter("done").add("k", 40)
+
+asyncio.new_event_loop().run_until_complete(work())
+"""
+
+SCRIPTS = {
+    **{method: POOL.format(method) for method in ("fork", "forkserver", "spawn")},
+    "os._exit": FORK,
+    "plain": 'done = seawall.sync.connect(URL.replace("127.0.0.1", "localhost")).counter("done")\ndone.add("k", 40)',
+    "asyncio": IDLE_LOOP,
+    "asyncio, os._exit": IDLE_LOOP + "os._exit(0)",
+}
+
+
+@pytest.fixture
+def run(node, tmp_path):
+    """Starts Python in a folder where `main.py` has that source."""
+    started = []
+
+    def run(source, *arguments, **options):
+        (tmp_path / "main.py").write_text(PREAMBLE + source)
+        command, env = [sys.executable, *(arguments or ["main.py"])], {**os.environ, "URL": node.url}
+        started.append(subprocess.Popen(command, cwd=tmp_path, env=env, text=True, **options))
+        return started[-1]
+
+    yield run
+    for process in started:
+        process.terminate()
+        process.wait(PATIENCE)
+
+
+def counted(node):
+    with redis.Redis(port=node.port) as client:
+        return int(client.get("done:k") or 0)
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_process_that_exits_stores_its_counts(run, node, script):
+    process = run(SCRIPTS[script], stderr=subprocess.PIPE)
+    errors = process.communicate(timeout=PATIENCE)[1]
+    assert (process.returncode, counted(node)) == (0, 40) and "Traceback" not in errors, errors
+
+
+def test_celery_children_that_are_replaced_store_their_counts(run, node, tmp_path):
+    worker = run(CELERY)
+    wait_until(lambda: len(list(tmp_path.glob("ran-*"))) == 40, 90)
+    worker.terminate()
+    worker.wait(PATIENCE)
+    assert counted(node) == 40
+
+
+def test_gunicorn_workers_that_are_replaced_store_their_counts(run, node):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        flags = f"--preload --max-requests 5 --bind fd://{listener.fileno()} main:app".split()
+        run(WSGI, "-m", "gunicorn", *flags, pass_fds=[listener.fileno()])
+        for _ in range(10):
+            with socket.create_connection(listener.getsockname(), PATIENCE) as connection:
+                connection.sendall(b"GET / HTTP/1.0\r\n\r\n")
+                assert b" 204 " in connection.recv(1000)
+        wait_until(lambda: counted(node) == 10)
+
+
+def test_an_exit_in_an_outage_ends_and_logs_what_is_lost(run, node):
+    source = (
+        'done = seawall.sync.connect(URL).counter("done")\nprint(flush=True)\ninput()\ndone.add("k", 40)\nos._exit(3)'
+    )
+    process = run(source, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    process.stdout.readline()
+    node.kill()
+    errors = process.communicate("\n", PATIENCE)[1]
+    assert process.returncode == 3 and "40 in counts, on 1 keys, of the counter 'done' may not be stored" in errors
