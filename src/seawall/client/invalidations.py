@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from time import monotonic
 from weakref import WeakValueDictionary
 
+from seawall.base.tasks import spawn
 from seawall.client import backoff
 from seawall.client.codec import to_text
 from seawall.client.near_cache import NearCache
@@ -33,7 +34,7 @@ class Follower:
         """Gives the node a moment to follow the map, so that even the first read can be kept."""
         if not (self._task or session.closed):
             self._tried = session.loop.create_future()
-            self._task = session.loop.create_task(self._follow(session, self._tried))
+            self._task = spawn(self._follow(session, self._tried), f"the near cache of {shown(self._name)}")
             self._caches.active.setdefault(self._name, set()).add(self)
             session.dependents.add(self)
         if self._tried and not self._tried.done():

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 
 import hiredis
 
+from seawall.base.tasks import spawn, spawn_restarting
 from seawall.client import backoff
 from seawall.client.dialer import Dialer
 from seawall.client.stream import Stream, pack
@@ -127,7 +128,7 @@ class Session:
             if not persist:
                 raise
             self._cause = str(error)
-        self._keeper = self.loop.create_task(self._keep_connected(self._stream))
+        self._keeper = spawn_restarting(self._keep_connected, "reconnecting to the fabric")
 
     async def close(self) -> None:
         """Lets the requests under way finish first."""
@@ -304,7 +305,7 @@ class Session:
         if stream := self._stream:
             stream.behind = word != b"ping"
             if word == b"cut-off" and len(self._dialer.address.nodes) > 1 and not self._scout:
-                self._scout = self.loop.create_task(self._leave_if_better(stream))
+                self._scout = spawn(self._leave_if_better(stream), "the search for a better node", self.loop)
 
     async def _leave_if_better(self, stream: Stream) -> None:
         """Moving costs each watcher a snapshot, and gains nothing while the engine is down for all."""
@@ -336,8 +337,8 @@ class Session:
         for dependent in list(self.dependents):
             dependent.disconnected()
 
-    async def _keep_connected(self, stream: Stream | None) -> None:
-        attempt = 0
+    async def _keep_connected(self) -> None:
+        stream, attempt = self._stream, 0
         while True:
             since = monotonic()
             if stream:

@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from seawall.base.tasks import spawn
 from seawall.client.fabric import Fabric
 from seawall.errors import Closed, Error
 
@@ -33,6 +34,7 @@ class Worker:
         self._loop = asyncio.SelectorEventLoop()  # whatever the application's policy: uvloop's cannot be inherited
         self._stopping = False
         self._failure: Error | None = None  # of closing, for whoever stops it
+        self._finalisers: set[asyncio.Task[None]] = set()
         self._lock = threading.RLock()
         self._thread = threading.Thread(target=self._run, name="seawall", daemon=True)
         self._thread.start()
@@ -87,8 +89,14 @@ class Worker:
 
     def soon(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """For a finaliser, which may run on any thread and must not wait."""
+
+        def start() -> None:
+            if not self._stopping:
+                self._finalisers.add(task := spawn(work(), "closing what the application dropped"))
+                task.add_done_callback(self._finalisers.discard)
+
         if not (self.inherited or self._stopping):
-            self._loop.call_soon_threadsafe(lambda: self._stopping or self._loop.create_task(work()))
+            tell(self._loop, start)
 
     def stop(self) -> None:
         if self.inherited:
@@ -115,6 +123,8 @@ class Worker:
 
 
 class Runner:
+    """Holds this process's worker, and starts a new one in a forked child."""
+
     def __init__(self, connect: Callable[[], Fabric]) -> None:
         self._connect = connect
         self._lock = threading.Lock()
