@@ -9,9 +9,11 @@ import json
 import re
 import signal
 import socket
+import ssl
 import sys
 
 import pytest
+import trustme
 
 import seawall
 from tests.support import processes
@@ -23,6 +25,7 @@ from tests.support.waiting import take, until, wait_until
 
 VALUE = b'"%b"' % (b"x" * 20_000)
 STORED = "--appendonly", "yes", "--appendfsync", "always"
+SECRET = "s" * 40
 RULES = "[[rules]]\nallow_block = true"
 
 
@@ -156,6 +159,7 @@ async def run(workload, node):
     if result := workload(node):
         await result
     await until(lambda: info(node.port, "connected_clients") == 1 and not info(node.port, "receivers"))
+    await until(lambda: not info(node.port, "feeds"))
 
 
 async def assert_no_cycles(workloads, node):
@@ -180,6 +184,40 @@ def start_counted(start_node, monkeypatch):
 async def test_no_protocol_leaves_a_cycle(start_counted, request, engine):
     node = start_counted(*["--engine", request.getfixturevalue("standalone_url")] if engine == "valkey" else [])
     await assert_no_cycles(WORKLOADS, node)
+
+
+async def test_tls_and_denied_callers_leave_no_cycle(start_counted, tmp_path):
+    authority, trusting = trustme.CA(), ssl.create_default_context()
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "node.pem")
+    authority.configure_trust(trusting)
+    node = start_counted("--tls-cert", tmp_path / "node.pem", "--token", SECRET)
+
+    @contextlib.contextmanager
+    def secured(port):
+        with Raw(port) as raw:
+            raw.socket = trusting.wrap_socket(raw.socket, server_hostname="127.0.0.1")
+            yield raw
+
+    def visit():
+        for port in (node.port, node.http_port):
+            with Raw(port) as plain, contextlib.suppress(ConnectionError):
+                plain.send("PING")
+                plain.rest()
+        with secured(node.http_port) as raw:
+            raw.socket.sendall(b"PUT /maps/m/k HTTP/1.1\r\nConnection: close\r\nContent-Length: 1\r\n\r\n1")
+            assert raw.rest().startswith(b"HTTP/1.1 401")
+        with secured(node.port) as raw:
+            for command in ("GET k", "AUTH wrong", "AUTH a.b.c", ["AUTH", seawall.ticket(SECRET, ttl=60, read="t")]):
+                raw.call(command)
+            assert raw.call(["SET", "k", VALUE]).startswith("NOPERM")
+        with secured(node.port) as raw:
+            assert raw.call(["AUTH", SECRET]) == raw.call(["SET", "k", VALUE]) == b"OK"
+            wait_until(lambda: b"connected_clients:1\r" in raw.call("INFO"))
+
+    visit()
+    garbage(node)
+    visit()
+    assert garbage(node) == []
 
 
 def refused_writes(node):

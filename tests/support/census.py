@@ -10,6 +10,7 @@ import types
 from graphlib import CycleError, TopologicalSorter
 
 from seawall.cli import main
+from seawall.node import following, invalidations, patterns
 
 MARK = "census: "
 MAX_CYCLES = 100
@@ -52,5 +53,6 @@ def report(*signal_arguments):
 if __name__ == "__main__":
     gc.disable()
     gc.enable = lambda: None
+    following.LINGER = patterns.QUIET_FOR = invalidations.KEPT_SECONDS = 0  # so that unused feeds are let go at once
     signal.signal(signal.SIGUSR1, report)
     main()

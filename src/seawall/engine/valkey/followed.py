@@ -5,6 +5,7 @@ A tail takes an entry only if it is the very next, of the same log and era. Anyt
 
 import asyncio
 import secrets
+from copy import copy
 from functools import partial
 
 from seawall.engine import contract as ops
@@ -108,5 +109,8 @@ class Followed:
         self.alive = False
         if self.ring:
             self.ring.close()
+        closed = copy(self)  # for tails that are still being read: referring to this one would keep a reference cycle
+        closed.tails = {}
         for tail in self.tails.values():
+            tail.followed = closed
             tail.wake()

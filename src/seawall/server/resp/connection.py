@@ -64,7 +64,7 @@ class Session(Protocol):
 
 
 class _NoSession:
-    """Takes the session's place when the socket has closed, so that the two are freed without the cyclic collector."""
+    """Stands in before the connection is made and after it is lost, so that it is then in no reference cycle."""
 
     busy = False
 
@@ -91,6 +91,7 @@ class Connection(asyncio.Protocol):
         "_retained",
         "_send",
         "_socket",
+        "_start_session",
         "_stranger",
         "_timer",
         "_transport",
@@ -128,9 +129,11 @@ class Connection(asyncio.Protocol):
         self._reason = ""  # why it is closing
         self._timer: asyncio.TimerHandle | None = None
         self._stranger: asyncio.TimerHandle | None = None
-        self.session = start_session(self)
+        self._start_session = start_session
+        self.session: Session = _NoSession()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.session = self._start_session(self)
         self._transport = cast(asyncio.Transport, transport)
         self.tls = limit_writes(self._transport)
         self._direct = not self.tls
