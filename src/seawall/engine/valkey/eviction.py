@@ -19,7 +19,7 @@ from seawall.engine.valkey.info import number
 from seawall.engine.valkey.jobs import Job
 from seawall.engine.valkey.partitions import Partition
 from seawall.engine.valkey.shard import Shard
-from seawall.engine.valkey.survey import Choice, Survey, levels
+from seawall.engine.valkey.survey import MOST_LIMIT, Choice, Survey, levels
 from seawall.engine.valkey.uses import Uses
 from seawall.errors import Error, Unavailable
 from seawall.wire.limits import MIB
@@ -30,9 +30,6 @@ log = logging.getLogger("seawall.engine")
 STEP_TIMEOUT_S = 5.0
 REST_S = 1.0
 """After finding nothing to evict, or failing, a node waits this long before it looks again with no write waiting."""
-
-SURVEY_LIMITS = 8, 32, 64
-"""How many candidates of each kind a partition lists, in the first rounds. Later rounds use the last."""
 
 MAX_ROUND_BYTES = 32 * MIB
 
@@ -101,7 +98,7 @@ class Evictor:
         self._info: object = None  # the shard's INFO when `_memory` was last read
         self._guessed_limit = 0
         self._memory_rests_until = self._logs_rest_until = 0.0
-        self._limit = SURVEY_LIMITS[0]
+        self._limit = self._next_limit = MOST_LIMIT
         self._adopting: dict[Partition, Sequence[Argument]] = dict.fromkeys(self._partitions(), (0, 0))
         self._adoption_rounds, self._adopt_again_at = 0, 0.0
         self._failures, self._losses = ThrottledLog(log), ThrottledLog(log)
@@ -121,11 +118,10 @@ class Evictor:
 
     async def _make_room(self) -> None:
         self._uses.send(monotonic())
-        self._guessed_limit, rounds = 0, 0
+        self._guessed_limit = 0
         try:
             await self._measure()
             while self._is_short_of_memory() or self._is_over_cap():
-                self._limit, rounds = SURVEY_LIMITS[min(rounds, len(SURVEY_LIMITS) - 1)], rounds + 1
                 wait = self._headroom.wait
                 only_history = not wait and self._is_over_cap()
                 can_free_more = await self._round(only_history)
@@ -245,7 +241,8 @@ class Evictor:
         else:
             self._adopting = {}
         asked = [partition for partition in partitions if partition.log_bytes or not only_history]
-        return Survey(await self._run(b"survey", dict.fromkeys(asked, (int(only_history), self._limit))))
+        self._limit = self._next_limit
+        return Survey(await self._run(b"survey", dict.fromkeys(asked, (int(only_history), self._limit))), self._limit)
 
     def _adopts_more(self) -> bool:
         """Whether more may yet be found to evict. A search that took long is repeated seldom."""
@@ -254,6 +251,7 @@ class Evictor:
         return bool(self._adopting)
 
     async def _evict(self, choice: Choice, only_history: bool, with_transit: bool, sizes: dict[Partition, int]) -> int:
+        self._next_limit = choice.next_limit
         steps = {
             partition: (int(only_history), self._limit, choice.cutoff, budget, int(with_transit))
             for partition, budget in choice.budgets.items()

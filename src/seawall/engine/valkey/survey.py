@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 from seawall.engine.valkey.partitions import NEVER, Partition
 
+LEAST_LIMIT, MOST_LIMIT = 4, 64
+"""Checking a candidate costs Valkey nearly as much as evicting it, so a survey asks for few more than it will need."""
+
 
 class Candidate(NamedTuple):
     """An evictable entry, an idle topic, or the history of a log. lua/room.lua says what "in transit" means."""
@@ -23,12 +26,15 @@ class Choice(NamedTuple):
     cutoff: int
     is_everything: bool
     """Whether nothing else on the shard could give way in its place."""
+    next_limit: int
+    """How many candidates of each kind the next survey should ask each partition for."""
 
 
 class Survey:
     """The replies of a shard's partitions to the step `survey`."""
 
-    def __init__(self, replies: Mapping[Partition, Any]) -> None:
+    def __init__(self, replies: Mapping[Partition, Any], limit: int) -> None:
+        self._limit = limit
         self.log_bytes: dict[Partition, int] = {partition: reply[0] for partition, reply in replies.items()}
         self._complete_to: int = min((reply[1] for reply in replies.values()), default=NEVER)
         rows = ((row, partition) for partition, reply in replies.items() for row in reply[2])
@@ -40,15 +46,18 @@ class Survey:
         """The least recently used, up to about `wanted_bytes`."""
         budgets: Counter[Partition] = Counter()
         left = wanted_bytes
-        for stamp, size, transit_size, partition in self._candidates:
+        for count, (stamp, size, transit_size, partition) in enumerate(self._candidates):
             if stamp > self._complete_to:
                 break
             if taken := min(left, size + transit_size * with_transit):
                 budgets[partition] += taken
                 if (left := left - taken) <= 0:
-                    return Choice(budgets, stamp, is_everything=False)
+                    limit = min(MOST_LIMIT, LEAST_LIMIT + 2 * count // len(self.log_bytes))
+                    return Choice(budgets, stamp, False, limit)
         # All of them are to go. The sizes are estimates, so no partition is held to its own.
-        return Choice(dict.fromkeys(budgets, wanted_bytes), self._complete_to, self._complete_to == NEVER)
+        is_everything = self._complete_to == NEVER
+        limit = MOST_LIMIT if is_everything else min(MOST_LIMIT, 2 * self._limit)
+        return Choice(dict.fromkeys(budgets, wanted_bytes), self._complete_to, is_everything, limit)
 
 
 def levels(sizes: Mapping[Partition, int], excess_bytes: int) -> dict[Partition, int]:

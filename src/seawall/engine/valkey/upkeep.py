@@ -45,12 +45,14 @@ class Keeper:
         self.sweep_keys = SWEEP_KEYS_PER_ROUND // len(dispatcher.partitions)
         self._dispatcher, self._following = dispatcher, following
         self._under_way: set[bytes] = set()
-        self._leased = False
+        self._leased = self._has_ticked = False
         self._nodes = 1
 
     def tick(self, now: float) -> None:
         if now >= self._renew_at:
-            self._start(self._dispatcher.order, b"node_lease", self.lease(), self.renewed)
+            then = self.renewed if self._has_ticked else self._joined
+            self._start(self._dispatcher.order, b"node_lease", self.lease(), then)
+            self._has_ticked = True
         if now >= self.asked_at + self.poll_every and self._leased:
             since = self._following.patterns.polled[self.partition.index]
             if self._start(self._dispatcher.ask, b"poll", (since,), lambda reply: self._polled(reply, now)):
@@ -84,6 +86,11 @@ class Keeper:
         run(self.partition, step, arguments, answered)
         return True
 
+    def _joined(self, reply: list[int]) -> None:
+        """The node followed nothing before its first lease, so its first poll need not list all that ever changed."""
+        self._following.patterns.polled[self.partition.index] = reply[1]
+        self.renewed(reply)
+
     def _polled(self, reply: Any, sent_at: float) -> None:
         if not reply:
             self._renew_at = 0
@@ -108,6 +115,8 @@ class Keeper:
 
 
 class Upkeep:
+    """The upkeep of all partitions."""
+
     def __init__(self, dispatcher: Dispatcher, following: Following) -> None:
         self.keepers = [Keeper(dispatcher, following, partition) for partition in dispatcher.partitions]
         self._dispatcher = dispatcher

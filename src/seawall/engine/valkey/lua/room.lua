@@ -59,12 +59,12 @@ local function topic_candidate(name)
   return { log = log, bytes = in_transit and 0 or bytes, transit_bytes = in_transit and bytes or 0 }
 end
 
--- What may give way, the oldest first, from the first `limit` members of each set. Also gives the stamp up to which
--- that list is complete, leaving aside what is in transit.
-local function candidates(only_history, limit)
+-- What may give way, the oldest first, from the first `limit` members of each set up to a stamp. Also gives the stamp
+-- up to which that list is complete, leaving aside what is in transit.
+local function candidates(only_history, limit, cutoff)
   local found, complete_to = {}, NEVER
   local function gather(set, check)
-    local rows = call('ZRANGE', PREFIX .. set, 0, limit - 1, 'WITHSCORES')
+    local rows = call('ZRANGEBYSCORE', PREFIX .. set, 0, cutoff, 'WITHSCORES', 'LIMIT', 0, limit)
     for i = 1, #rows, 2 do
       local stamp = tonumber(rows[i + 1])
       local candidate = check(rows[i], stamp)
@@ -123,7 +123,7 @@ end
 
 -- Gives the size of the partition's logs, the stamp up to which the list is complete, and the list of `candidates`.
 function steps.survey(at)
-  local found, complete_to = candidates(ARGV[at] == '1', tonumber(ARGV[at + 1]))
+  local found, complete_to = candidates(ARGV[at] == '1', tonumber(ARGV[at + 1]), NEVER)
   local rows = {}
   for i, candidate in ipairs(found) do
     rows[i] = { candidate.stamp, candidate.bytes, candidate.transit_bytes }
@@ -137,9 +137,9 @@ function steps.evict(at)
   local only_history, limit = ARGV[at] == '1', tonumber(ARGV[at + 1])
   local cutoff, budget, with_transit = tonumber(ARGV[at + 2]), tonumber(ARGV[at + 3]), ARGV[at + 4] == '1'
   local freed, keys, topics, events = 0, 0, 0, 0
-  for _, candidate in ipairs((candidates(only_history, limit))) do
+  for _, candidate in ipairs((candidates(only_history, limit, cutoff))) do
     local log = candidate.log
-    if freed >= budget or candidate.stamp > cutoff then
+    if freed >= budget then
       break
     elseif candidate.key then
       remove(candidate.db, candidate.key)
