@@ -1,6 +1,9 @@
+import contextlib
+
 import pytest
 
 from tests.cli.commands import Command
+from tests.cluster.by_hand import ByHand
 from tests.cluster.operator import Operator
 from tests.cluster.supervised import Supervised
 from tests.support.cluster import reserved_ports
@@ -36,3 +39,9 @@ def operator(tmp_path, port):
     operator = Operator(tmp_path, port)
     yield operator
     operator.end()
+
+
+@pytest.fixture
+def by_hand(operator):
+    with contextlib.ExitStack() as stack:
+        yield ByHand(operator, stack)

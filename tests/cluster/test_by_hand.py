@@ -1,10 +1,8 @@
 """Clusters that were made with valkey-cli, and hold none of Seawall's data."""
 
 import asyncio
-import contextlib
 import json
 import signal
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,69 +12,9 @@ import redis
 from seawall.cluster import migration
 from seawall.cluster.remote import Remote
 from seawall.engine.valkey import address
-from tests.cluster.operator import ADDRESSES, PASSWORD, counts, rules_broken
-from tests.support.processes import program
+from tests.cluster.by_hand import KEYS, A, B, C, D
+from tests.cluster.operator import counts, rules_broken
 from tests.support.waiting import wait_until
-
-A, B, C, D = ADDRESSES.values()
-KEYS = {f"k{n}": str(n).encode() for n in range(2000)}
-
-
-class ByHand:
-    def __init__(self, operator, stack):
-        self.operator, self.port, self.processes, self._stack = operator, operator.port, {}, stack
-
-    def server(self, name, *flags):
-        """Starts the host's next, and gives its address."""
-        number = sum(key[0] == name for key in self.processes)
-        (folder := self.operator.folder / f"{name}{number}").mkdir()
-        command = [program("valkey-server", "redis-server"), "--port", self.port + number, "--dir", folder]
-        command += ["--bind", ADDRESSES[name], "--bind-source-addr", ADDRESSES[name], "--cluster-enabled", "yes"]
-        command += ["--requirepass", PASSWORD, "--masterauth", PASSWORD, "--repl-diskless-sync-delay", 0, "--save", ""]
-        command += ["--cluster-node-timeout", 2000, "--repl-ping-replica-period", 1, *flags]
-        process = self.processes[name, number] = subprocess.Popen(map(str, command), stdout=subprocess.DEVNULL)
-        self._stack.callback(lambda: (process.kill(), process.wait()))
-        wait_until(lambda: self._answers(name, number))
-        return f"{ADDRESSES[name]}:{self.port + number}"
-
-    def make(self, *shards, flags=()):
-        """Each shard is its hosts, the primary's first."""
-        primaries = [self.server(hosts[0], *flags) for hosts in shards]
-        self.cli("--cluster", "create", *primaries, "--cluster-yes")
-        for primary, hosts in zip(primaries, shards, strict=True):
-            host, port = primary.split(":")
-            for name in hosts[1:]:
-                replica, id = self.server(name, *flags).split(":"), self.cli("-h", host, "-p", port, "CLUSTER", "MYID")
-                self.cli("-h", replica[0], "-p", replica[1], "CLUSTER", "MEET", host, port)
-                wait_until(
-                    lambda r=replica, id=id: self.cli("-h", r[0], "-p", r[1], "CLUSTER", "REPLICATE", id) == "OK"
-                )
-        self.operator.run("balance", "--dev")  # which waits for them to settle
-        with self.client() as client, client.pipeline() as pipeline:
-            for key, value in KEYS.items():
-                pipeline.set(key, value)
-            pipeline.execute()
-
-    def cli(self, *arguments):
-        command = [program("valkey-cli", "redis-cli"), "-a", PASSWORD, "--no-auth-warning", *arguments]
-        return subprocess.run(command, capture_output=True, text=True).stdout.strip()
-
-    def client(self):
-        return redis.RedisCluster(A, self.port, password=PASSWORD)
-
-    def has_all_keys(self):
-        with self.client() as client:
-            return client.mget_nonatomic(list(KEYS)) == list(KEYS.values())
-
-    def _answers(self, name, number):
-        with contextlib.suppress(redis.ConnectionError):
-            return self.operator.call(name, number, "PING")
-
-
-@pytest.fixture
-def by_hand(operator):
-    with contextlib.ExitStack() as stack:
-        yield ByHand(operator, stack)
 
 
 def test_a_lopsided_one_is_repaired_by_one_run_at_a_time_with_the_servers_that_it_has(by_hand, operator):
@@ -86,20 +24,18 @@ def test_a_lopsided_one_is_repaired_by_one_run_at_a_time_with_the_servers_that_i
     assert f"UNSAFE: The host {B} has 2 of the 3 primaries" in said
     assert "need 9 servers" in operator.run("balance", "--replicas", 2, status=1).err
 
-    first = operator.start("balance", operator.url, "--apply")
+    first = operator.start("balance", operator.url, "--apply", "--measure", "10m")  # so it stays, and does nothing
     wait_until(
         lambda: all("seawall-placement" in str(operator.call(*at, "CLIENT", "LIST")) for at in by_hand.processes)
     )
-    first.process.send_signal(signal.SIGSTOP)
-    try:
-        assert "another run" in operator.run("balance", "--apply", status=1).err
-    finally:
-        first.process.kill()
+    assert "another run" in operator.run("balance", "--apply", status=1).err
+    first.kill()
     operator.run("balance", "--apply")
     report = operator.status()
     assert not rules_broken(report) and set(counts(report, "primaries").values()) == {1} and by_hand.has_all_keys()
     assert operator.run("balance").out == b"There is nothing to move.\n"
     assert sum(shard["keys"] for shard in report["shards"]) == len(KEYS)
+    assert not by_hand.denials()
 
 
 def test_applying_stores_reservations_and_fails_if_it_cannot_read_them_or_leaves_the_cluster_unsafe(by_hand, operator):
@@ -111,28 +47,32 @@ def test_applying_stores_reservations_and_fails_if_it_cannot_read_them_or_leaves
 
     operator.run("balance", "--unreserve", "shard:0", "--reserve", f"key:k={A}", "--apply", status=3)
     assert json.loads(operator.call("a", 0, "GET", "seawall:reservations")) == [{"host": A, "key": "k"}]
-    operator.call("a", 0, "ACL", "SETUSER", "default", "resetkeys")
+    by_hand.deny("resetkeys")
     assert "cannot read the cluster's reservations" in operator.run("balance", "--apply", status=1).err
     assert "without any stored reservations" in operator.run("status", status=3).err
 
 
-def test_it_waits_for_a_failover_finishes_a_half_moved_slot_and_reshards_key_by_key(by_hand, operator):
+def test_it_clears_stale_marks_finishes_half_moved_slots_waits_for_a_failover_and_reshards_by_key(by_hand, operator):
     by_hand.make("ab", "bc", "ca")
-    for name, number in by_hand.processes:  # as on a server that has no atomic migration
-        with contextlib.suppress(redis.ResponseError):
-            operator.call(name, number, "ACL", "SETUSER", "default", "-cluster|getslotmigrations")
-    source, target = (operator.call(name, 0, "CLUSTER", "MYID") for name in "ab")
-    slot = next(s for key in KEYS if (s := redis.crc.key_slot(key.encode())) < 5000)
-    operator.call("b", 0, "CLUSTER", "SETSLOT", slot, "IMPORTING", source)
-    operator.call("a", 0, "CLUSTER", "SETSLOT", slot, "MIGRATING", target)
-    stale = next(s for key in KEYS if (s := redis.crc.key_slot(key.encode())) > 11_000)
-    operator.call("a", 0, "CLUSTER", "SETSLOT", stale, "IMPORTING", target)  # which does not own it
-    by_hand.processes["c", 0].send_signal(signal.SIGSTOP)
+    by_hand.deny("-cluster|getslotmigrations")  # as on a server that has no atomic migration
+    first, second, *_, stale = sorted({redis.crc.key_slot(key.encode()) for key in KEYS})
 
+    # Finishing the move raises b's epoch. If a still has its mark then, it takes c's slot, and c deletes the keys.
+    by_hand.half_move(first, "a", "b")
+    by_hand.mark("a", stale, "IMPORTING", "b")
+    by_hand.mark("c", first, "IMPORTING", "a")  # and c would take this one from b
+    said = operator.run("balance", "--apply").err
+    assert by_hand.has_all_keys(), said
+    before_the_move, finishing, _ = said.partition(f"Finishing the move of slot {first},")
+    assert finishing and f"Clearing a stale mark on slot {stale} at {A}:" in before_the_move, said
+    assert f"Clearing a stale mark on slot {first} at {C}:" in before_the_move, said
+
+    by_hand.half_move(second, "a", "b")
+    by_hand.processes["c", 0].send_signal(signal.SIGSTOP)
     run = operator.start("balance", operator.url, "--apply", "--measure", "0.1s")
     wait_until(lambda: operator.call("a", 1, "INFO")["role"] == "master")
     by_hand.processes["c", 0].send_signal(signal.SIGCONT)
-    assert run.process.wait(100) == 0 and f"Finishing the move of slot {slot}" in run.err, run.err
+    assert run.process.wait(100) == 0 and f"Finishing the move of slot {second}," in run.err, run.err
 
     added = [by_hand.server(name) for name in "dd"]
     operator.run("add-host", *added, "--shards", 4, "--apply")
@@ -162,13 +102,14 @@ def test_marking_a_slot_outlasts_a_replica_that_stalls(by_hand, operator):
 @pytest.mark.parametrize("same_shard", [False, True])
 def test_two_hot_keys_on_one_host_end_on_two_and_the_busiest_hosts_load_falls(by_hand, operator, same_shard):
     by_hand.make(*["ab", "bc", "ca"] * (1 if same_shard else 2), flags=["--cluster-slot-stats-enabled", "yes"])
-    done = threading.Event()
+    done, reading = threading.Event(), threading.Event()
 
     def keep_reading():
         with by_hand.client() as client:
             while not done.is_set():
                 for key in hot:
                     client.eval("#!lua\nfor i = 1, 2000 do redis.call('GET', KEYS[1]) end", 1, key)
+                reading.set()
 
     def hosts_of(keys):
         with by_hand.client() as client:
@@ -178,6 +119,7 @@ def test_two_hot_keys_on_one_host_end_on_two_and_the_busiest_hosts_load_falls(by
     hot = [key for _, key in on_a[:2]] if same_shard else list(dict(on_a).values())
     reader = ThreadPoolExecutor().submit(keep_reading)
     try:
+        wait_until(lambda: reading.is_set() or reader.done())
         before = operator.status("--measure", "1s")
         assert "load" in {breach["rule"] for breach in before["breaches"]}, before
         steps = operator.run("balance", "--apply", "--measure", "1s").out.decode()
@@ -193,7 +135,7 @@ def test_two_hot_keys_on_one_host_end_on_two_and_the_busiest_hosts_load_falls(by
 def test_no_copy_is_removed_for_one_that_dies_as_it_syncs_and_one_that_cannot_sync_can_be_drained(by_hand, operator):
     by_hand.make("ab", "bc", "ca")
     run = operator.start("add-host", operator.url, by_hand.server("d", "--masterauth", "wrong"), "--apply")
-    wait_until(lambda: operator.call("d", 0, "INFO")["role"] == "slave")
+    wait_until(lambda: "of its data, and no more yet" in run.err)
     by_hand.processes["d", 0].kill()
     assert run.process.wait(100) == 1 and "went down as it copied" in run.err, run.err
     assert all(shard["replicas"] for shard in operator.status()["shards"])

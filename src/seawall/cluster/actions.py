@@ -6,23 +6,23 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from time import monotonic
 
-from seawall.cluster import forming, migration
-from seawall.cluster.members import OpenSlot
+from seawall.cluster import forming, key_counts, migration, open_slots
 from seawall.cluster.patience import PATIENCE, uninterrupted
 from seawall.cluster.placement import steps
-from seawall.cluster.remote import for_each
+from seawall.cluster.remote import for_each, ignoring_plain_error
 from seawall.cluster.survey import Group, Seen, Survey
 from seawall.cluster.surveyor import Surveyor
 from seawall.cluster.waiting import LOOK_EVERY, Changed, Waiting
 from seawall.engine.valkey.address import Endpoint
-from seawall.engine.valkey.connection import Refused
-from seawall.errors import Invalid, Unavailable
+from seawall.errors import Unavailable
 
 FAILOVER_SECONDS, FAILOVER_TRIES = 6.0, 8
 """A replica gives up after five seconds, and for two node timeouts after one election, a shard may get no votes."""
 
 
 class Actions:
+    """Does one plan's steps, and remembers which servers each of its shards has."""
+
     def __init__(self, surveyor: Surveyor, waiting: Waiting, say: Callable[[str], None]) -> None:
         self._surveyor, self._wait, self._say = surveyor, waiting, say
         self._ids: dict[int, set[str]] = {}
@@ -40,6 +40,8 @@ class Actions:
         before = _roles(self._survey)
         if _roles(await self._wait.settled()) != before:
             raise Changed("a server has come, gone or failed over meanwhile")
+        if marks := self._survey.open_slots:  # no step is safe beside a stale one
+            raise Changed(f"slot {marks[0].slot} has been marked for a move meanwhile")
         match step:
             case steps.Swap(shard, _, new):
                 await self._swap(shard, new)
@@ -59,27 +61,52 @@ class Actions:
                 await self._dismiss(self._survey.servers[id])
 
     async def close_open_slots(self) -> None:
-        for slot, source, target in self._survey.open_slots:
-            giver, taker = self._survey.group_of([source]), self._survey.group_of([target])
-            if giver and taker and giver is not taker and self._survey.owner(slot) in (giver, taker):
+        """Clears every stale mark, and only then finishes the moves. `open_slots` says why."""
+        await self._clear_marks_of_replicas()
+        closings, keys = [], {}
+        for slot in sorted({mark.slot for mark in self._survey.open_slots}):
+            servers = open_slots.involved(self._survey, slot)
+            counts = {server: (await key_counts.count(server, [slot]))[slot] for server in servers}
+            closings.append(open_slots.closing(self._survey, slot, [server for server in servers if counts[server]]))
+            keys[slot] = sum(counts.values())
+        if not closings:
+            return
+        for slot, stale, move in closings:
+            for server in stale:
+                self._say(f"Clearing a stale mark on slot {slot} at {server}")
+                await migration.mark(server.remote, slot, "STABLE")
+            if move:
+                await migration.correct_marks(*move, slot)
+        for slot, _, move in closings:
+            if move:
                 self._say(f"Finishing the move of slot {slot}, which was interrupted")
-                await migration.finish(giver.primary, taker.primary, slot)
-            else:
-                await self._clear_marks(OpenSlot(slot, source, target))
-            await self._wait.settled()
+                await migration.finish(*await self._ready_to_move(*move), slot)
+                await self._arrived([slot], move[1])
+        await self._wait.settled()
+        await key_counts.check_kept(self._survey, keys)
 
-    async def _clear_marks(self, mark: OpenSlot) -> None:
-        """For a move that can lead nowhere, since it does not name the slot's owner and another shard."""
-        owner = self._survey.owner(mark.slot)
-        for server in filter(lambda each: mark in each.member.moving and not each.member.primary, self._survey.live):
-            if not (owner and server is owner.primary) and await server.remote.call(
-                "CLUSTER", "COUNTKEYSINSLOT", mark.slot
-            ):
-                raise Invalid(
-                    f"{server} has keys of slot {mark.slot}, which is not its own: run `valkey-cli --cluster fix`"
-                )
-            self._say(f"Clearing a stale mark on slot {mark.slot} at {server}")
-            await migration.mark(server.remote, mark.slot, "STABLE")
+    async def _clear_marks_of_replicas(self) -> None:
+        """A replica that missed the end of a move keeps its mark, and would act on it once it was promoted."""
+        for group in (*self._survey.shards, *self._survey.slotless):
+            marked = {mark.slot for replica in group.replicas for mark in replica.member.moving}
+            for slot in sorted(marked - {mark.slot for mark in group.primary.member.moving}):
+                self._say(f"Clearing a stale mark on slot {slot} at the replicas of {group.primary}")
+                await migration.mark(group.primary.remote, slot, "STABLE")
+
+    async def _ready_to_move(self, source: Seen, target: Seen) -> tuple[Seen, Seen]:
+        """Waits until the target's claim to a slot is sure to win, and returns both servers as they are then."""
+        await self._wait.settled(lambda survey: survey.epochs_unsettled(source.id, target.id))
+        now = {server.id: server for server in self._survey.live if not server.member.primary}
+        if source.id not in now or target.id not in now:
+            raise Changed(f"{source} or {target} is no longer a primary")
+        return now[source.id], now[target.id]
+
+    async def _arrived(self, slots: Sequence[int], target: Seen) -> None:
+        def not_moved(survey: Survey) -> str | None:
+            taker = survey.group_of([target.id])
+            return None if taker and set(slots) <= set(taker.slots) else f"{target} does not have the slots yet"
+
+        await self._wait.settled(not_moved)
 
     def _group(self, shard: int) -> Group:
         if not (group := self._survey.group_of(self._ids[shard])):
@@ -195,7 +222,7 @@ class Actions:
             raise Changed(f"{server} is a primary")
 
         async def forget(other: Seen) -> None:
-            with contextlib.suppress(Refused):  # it has heard from another
+            with ignoring_plain_error():  # it has heard from another
                 await other.remote.call("CLUSTER", "FORGET", server.id)
 
         async def dismiss() -> None:
@@ -223,13 +250,11 @@ class Actions:
             raise Unavailable(f"shard {new} has copies that are down, so slots would have fewer there than they have")
         for group in (source, target):
             await self._wait.caught_up(group)
-        await migration.move(source.primary, target.primary, slots, self._say)
-
-        def not_moved(survey: Survey) -> str | None:
-            taker = survey.group_of([target.primary.id])
-            return None if taker and set(slots) <= set(taker.slots) else f"{target.primary} does not have the slots yet"
-
-        await self._wait.settled(not_moved)
+        giver, taker = await self._ready_to_move(source.primary, target.primary)
+        keys = await key_counts.count(giver, slots)
+        await migration.move(giver, taker, slots, self._say)
+        await self._arrived(slots, taker)
+        await key_counts.check_kept(self._survey, keys)
         await self._wait.caught_up(self._group(new))
 
 
@@ -241,7 +266,7 @@ def is_empty(server: Seen) -> bool:
 async def _reset(server: Seen, how: str) -> None:
     """A server that holds keys as a primary refuses. One that does not has none left, but for those in its files."""
     await server.remote.call("CLUSTER", "RESET", how, timeout=PATIENCE)
-    with contextlib.suppress(Refused):
+    with ignoring_plain_error():  # the command may have been renamed
         await server.remote.call("FLUSHALL", timeout=PATIENCE)
 
 

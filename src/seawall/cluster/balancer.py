@@ -4,10 +4,14 @@ import contextlib
 from collections.abc import Callable, Sequence
 from time import monotonic
 
+from msgspec.structs import replace
+
 from seawall.cluster import health, measuring, reservations
 from seawall.cluster.actions import Actions, is_empty
 from seawall.cluster.addresses import resolve
+from seawall.cluster.findings import findings
 from seawall.cluster.lock import Lock
+from seawall.cluster.placement.rules import Breach
 from seawall.cluster.proposal import Proposal, propose
 from seawall.cluster.situation import Situation
 from seawall.cluster.survey import Seen, Survey
@@ -42,12 +46,11 @@ class Balancer:
 
     async def look(self) -> Situation:
         """As it is, settled or not."""
-        survey = await self._surveyor.survey()
-        return await self._situation(survey, await self._reservations_if_readable(survey))
+        return await self._situation_as_far_as_readable(await self._surveyor.survey())
 
     async def propose(self) -> Proposal:
         survey = await (await self._begin()).settled()
-        return propose(await self._situation(survey, await self._reservations_if_readable(survey)))
+        return propose(await self._situation_as_far_as_readable(survey))
 
     async def apply(self, show: Callable[[Proposal], None]) -> Proposal:
         waiting, plans = await self._begin(), 0
@@ -70,11 +73,13 @@ class Balancer:
         actions = Actions(self._surveyor, waiting, self._say)
         await waiting.settled()
         await actions.close_open_slots()
-        stored = None  # with slots that have no shard, there will be no steps
-        if not waiting.survey.uncovered and (keeper := waiting.survey.owner(reservations.SLOT)):
-            await health.wait_for(health.down, [keeper.primary.remote])  # one that has just started refuses keys
+        stored = copies = None  # with slots that have no shard, there will be no steps
+        if not waiting.survey.uncovered:
+            primaries = [shard.primary.remote for shard in waiting.survey.shards]
+            await health.wait_for(health.down, primaries)  # one that has just started refuses keys
             stored = await reservations.read(waiting.survey)
-        situation = await self._situation(waiting.survey, stored)
+            copies = await measuring.fabric_copies(waiting.survey, self._prefix)
+        situation = await self._situation(waiting.survey, stored, copies)
         show(proposal := propose(situation))
         await self._store(waiting, lock, stored or [], situation.to_store())
         actions.begin(proposal.groups, situation.newcomers)
@@ -85,7 +90,15 @@ class Balancer:
             await actions.do(step)
             self._say(f"  done in {monotonic() - began:.1f} s")
         await self._store(waiting, lock, situation.to_store(), situation.to_store(proposal.steps))
+        await waiting.settled()
+        await actions.close_open_slots()  # a replica that the last step promoted may have had a mark
+        proposal.left = self._unsafe(waiting.survey)
         return proposal
+
+    def _unsafe(self, survey: Survey) -> list[Breach]:
+        """What `status` would call unsafe. A server may have failed during the run, which no plan foresees."""
+        layout = Situation(survey, [measuring.Load()] * len(survey.shards), replace(self._topology, reservations=()))
+        return [breach for breach in findings(layout) if breach.unsafe]
 
     async def _store(self, waiting: Waiting, lock: Lock, old: list[Reservation], new: list[Reservation]) -> None:
         if set(new) != set(old) and (keeper := waiting.survey.owner(reservations.SLOT)):
@@ -94,18 +107,22 @@ class Balancer:
             await waiting.caught_up(keeper)
             self._say(f"Stored the cluster's reservations: it has {len(new):,}")
 
-    async def _reservations_if_readable(self, survey: Survey) -> list[Reservation] | None:
+    async def _situation_as_far_as_readable(self, survey: Survey) -> Situation:
         """For a run that changes nothing, which is of most use when the cluster is in trouble."""
+        stored = copies = None
         try:
-            return await reservations.read(survey)
+            stored = await reservations.read(survey)
         except Error as error:
             self._say(f"Going on without any stored reservations: {error}")
-            return None
+        try:
+            copies = await measuring.fabric_copies(survey, self._prefix)
+        except Error as error:
+            self._say(f"Going on as if the cluster held no fabric: {error}")
+        return await self._situation(survey, stored, copies)
 
-    async def _situation(self, survey: Survey, stored: list[Reservation] | None) -> Situation:
+    async def _situation(self, survey: Survey, stored: list[Reservation] | None, copies: int | None) -> Situation:
         newcomers = [server for endpoint in self._add if (server := await self._newcomer(endpoint, survey))]
         loads = await measuring.loads(survey, self._seconds)
-        copies = await measuring.fabric_copies(survey, self._prefix)
         situation = Situation(survey, loads, self._topology, copies, newcomers, self._draining)
         situation = situation.with_stored(stored, self._unreserve)
         for remark in situation.stored.remarks:

@@ -20,6 +20,7 @@ def findings(situation: Situation) -> list[Breach]:
     places = [shard.place for shard in survey.shards]
     best = planner.plan(problem) if all(shard.primary.up for shard in survey.shards) else places
     found = [*_of_servers(survey), *rules.breaches(problem, places, best, situation.topology.dev)]
+    found += [] if situation.topology.dev else _of_elections(survey)
     for number, place in enumerate(places):
         if problem.shards[number].copies <= len(place.hosts) < situation.copies() and place.replicas:
             text = f"Shard {number} has {len(place.hosts)} working copies, of {situation.copies()}"
@@ -31,11 +32,26 @@ def findings(situation: Situation) -> list[Breach]:
     return sorted(found, key=lambda breach: not breach.unsafe)
 
 
+def _of_elections(survey: Survey) -> Iterator[Breach]:
+    """A replica that may not stand in an election is no copy, since no failover can use it."""
+    for number, shard in enumerate(survey.shards):
+        barred = [replica for replica in shard.replicas if replica.works and not replica.may_stand]
+        has_heir = any(replica.may_stand and replica.host != shard.primary.host for replica in shard.replicas)
+        for replica in barred:
+            text = f"The replica {replica} is no copy of shard {number}, as it has cluster-replica-no-failover on"
+            yield Breach("promotion", not has_heir, text)
+
+
 def _of_servers(survey: Survey) -> Iterator[Breach]:
     if survey.uncovered:
         yield Breach("slots", True, f"{survey.uncovered:,} slots belong to no shard")
-    for slot in survey.open_slots:
-        yield Breach("slots", False, f"Slot {slot.slot} is half moved; `balance --apply` finishes that")
+    for mark in survey.open_slots:
+        owner = survey.owner(mark.slot)
+        if owner in (survey.group_of([mark.source]), survey.group_of([mark.target])):
+            yield Breach("slots", False, f"Slot {mark.slot} is half moved; `balance --apply` finishes that")
+        else:
+            text = f"Slot {mark.slot} has a stale mark, which can make Valkey delete its keys"
+            yield Breach("slots", True, text + "; `balance --apply` clears it")
     for number, shard in enumerate(survey.shards):
         if not shard.primary.up:
             yield Breach("down", True, f"The primary of shard {number}, {shard.primary}, is down")

@@ -3,14 +3,12 @@
 Run again after an interruption, it does what is left.
 """
 
-import contextlib
 from collections.abc import Sequence
 
 from seawall.cluster import health, label
 from seawall.cluster.patience import PATIENCE
 from seawall.cluster.placement.slots import first_ranges
-from seawall.cluster.remote import Remote
-from seawall.engine.valkey.connection import Refused
+from seawall.cluster.remote import Remote, ignoring_plain_error
 
 INTRODUCTIONS = 32
 """Left to gossip, servers take seconds to hear of each other."""
@@ -24,7 +22,7 @@ async def form(shards: Sequence[Shard]) -> None:
     servers = [server for shard in shards for server in shard]
     await health.wait_for(health.silent, servers)
     for epoch, server in enumerate(servers, 1):  # equal epochs, too, take seconds to settle
-        with contextlib.suppress(Refused):  # it has one
+        with ignoring_plain_error():  # it has one
             await server.call("CLUSTER", "SET-CONFIG-EPOCH", epoch, timeout=PATIENCE)
     for index, server in enumerate(servers):
         await introduce(server, servers[:index])

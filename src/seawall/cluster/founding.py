@@ -16,7 +16,7 @@ from seawall.cluster.placement.slots import first_ranges
 from seawall.cluster.remote import Remote
 from seawall.cluster.topology import Topology, listed
 from seawall.engine.valkey.address import Address, Endpoint
-from seawall.errors import Error
+from seawall.errors import Error, Unavailable
 
 log = logging.getLogger("seawall.cluster")
 
@@ -38,7 +38,7 @@ class Founding:
         self._shards = [[self._next_server(host) for host in place.hosts] for place in self._places]
         first_slots = [slots[0] for slots in first_ranges(len(self._places))]
         self._reservations = reservations.as_stored(topology.reservations, dict(enumerate(first_slots)), self.addresses)
-        self._keeper = self._shards[bisect(first_slots, reservations.SLOT) - 1][0]
+        self._keepers = self._shards[bisect(first_slots, reservations.SLOT) - 1]
         self.digest = sha256(repr([list(map(str, shard)) for shard in self._shards]).encode()).hexdigest()[:12]
 
     @property
@@ -71,12 +71,22 @@ class Founding:
         """Each host that saw the cluster form does this, so it is done whichever of them stops."""
 
         async def store(servers: Sequence[Remote]) -> None:
-            await reservations.write(servers[0], self._reservations, only_if_absent=True)
+            refusals = []
+            for server in servers:  # the shard may have failed over already
+                try:
+                    return await reservations.write(server, self._reservations, only_if_absent=True)
+                except Unavailable as refusal:
+                    refusals.append(refusal)
+            raise refusals[0]
 
         try:
-            await health.wait_for(store, [self._keeper])
+            await health.wait_for(store, self._keepers)
         except Error as error:
-            log.warning("%s; give the reservations to `seawall cluster balance --apply`", error)
+            error.add_note(
+                "the cluster is formed, but a later `balance` would undo its reservations: run this command again, "
+                "and then `seawall cluster balance URL --apply` with the same reservations"
+            )
+            raise
 
     async def _form(self) -> str:
         log.info("all hosts are there: forming the cluster")

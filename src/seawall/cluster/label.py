@@ -30,7 +30,7 @@ class Label(NamedTuple):
 
 async def read(connection: Connection) -> Label | None:
     with contextlib.suppress(Refused):
-        title = (await connection.call("CONFIG", "GET", DIRECTIVE)).get(DIRECTIVE.encode(), b"")
-        if match := _LABEL.search(title.decode(errors="replace")):
+        title = (await connection.config(DIRECTIVE)).get(DIRECTIVE, "")
+        if match := _LABEL.search(title):
             return Label(match[1], match[2], int(match[3]), match[4], int(match[5]))
     return None

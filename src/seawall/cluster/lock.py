@@ -11,8 +11,9 @@ import secrets
 import socket
 import time
 from collections.abc import Sequence
+from typing import Any
 
-from seawall.cluster.remote import Remote, for_each
+from seawall.cluster.remote import ACL_ADVICE, Remote, for_each
 from seawall.engine.valkey.connection import Connection, Refused, pack
 from seawall.errors import Denied, Overloaded, Unavailable
 
@@ -48,13 +49,11 @@ class Lock:
         if str(server) not in self._connections or self._connections[str(server)].cause:
             with contextlib.suppress(Unavailable):  # one that is down is missed by the other run too
                 self._connections[str(server)] = connection = await server.connect()
-                await connection.call("CLIENT", "SETNAME", self._name)
+                await _call(connection, "CLIENT", "SETNAME", self._name)
 
     async def _rivals(self, connection: Connection) -> set[str]:
         try:
-            claims = _CLAIM.findall(await connection.call("CLIENT", "LIST", "TYPE", "normal"))
-        except Refused as refusal:
-            raise Denied(f"{refusal}; changing a cluster needs a user with the commands of @admin") from None
+            claims = _CLAIM.findall(await _call(connection, "CLIENT", "LIST", "TYPE", "normal"))
         except Unavailable:
             connection.close()
             return set()
@@ -65,3 +64,11 @@ class Lock:
         for connection in self._connections.values():
             if not connection.silence:
                 connection.send([pack(("PING",))], lambda replies: None)
+
+
+async def _call(connection: Connection, *command: str) -> Any:
+    """A server that refuses is not one that is down: another run could be using it unseen."""
+    try:
+        return await connection.call(*command)
+    except Refused as refusal:
+        raise Denied(f"cannot keep other runs out, as {refusal}; {ACL_ADVICE}") from None

@@ -11,7 +11,6 @@ from seawall.cluster.placement.model import SLOTS
 from seawall.cluster.remote import for_each
 from seawall.cluster.survey import Group, Survey
 from seawall.engine.valkey.charter import Charter
-from seawall.engine.valkey.connection import Refused
 from seawall.engine.valkey.partitions import Partition
 from seawall.errors import Unavailable
 
@@ -39,12 +38,14 @@ async def loads(survey: Survey, seconds: float) -> list[Load]:
 
 
 async def fabric_copies(survey: Survey, prefix: str) -> int | None:
-    """How many copies a write needs, if the cluster holds a Seawall fabric."""
+    """How many copies a write needs, if the cluster holds a Seawall fabric. Raises `Unavailable` if it cannot tell."""
     first = Partition(0, prefix)
     if (shard := survey.owner(first.slot)) and shard.primary.up:
-        with contextlib.suppress(Refused, msgspec.DecodeError):
+        try:
             stored = await shard.primary.remote.call("GET", first.prefix + b"fabric")
-            return msgspec.json.decode(stored or b"", type=Charter).copies
+            return msgspec.json.decode(stored, type=Charter).copies if stored else None
+        except (Unavailable, msgspec.DecodeError) as error:
+            raise Unavailable(f"cannot read how many copies the fabric's writes need: {error}") from None
     return None
 
 
@@ -71,7 +72,7 @@ async def _cpu(shard: Group) -> tuple[float, float] | None:
     with contextlib.suppress(Unavailable):
         if shard.primary.up:
             info = await shard.primary.remote.info("cpu")
-            return monotonic(), sum(float(info.get(f"{kind}_main_thread", info[kind])) for kind in _CPU)
+            return monotonic(), sum(float(info.get(f"{kind}_main_thread") or info[kind]) for kind in _CPU)
     return None
 
 
@@ -79,6 +80,6 @@ async def _slot_times(shard: Group) -> dict[int, int] | None:
     with contextlib.suppress(Unavailable):
         if shard.primary.up:
             rows = await shard.primary.remote.call("CLUSTER", "SLOT-STATS", "SLOTSRANGE", 0, SLOTS - 1)
-            if rows and b"cpu-usec" in rows[0][1]:
+            if rows and all(b"cpu-usec" in figures for _, figures in rows):
                 return {slot: figures[b"cpu-usec"] for slot, figures in rows}
     return None

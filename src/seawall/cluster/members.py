@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from seawall.cluster.placement.model import SLOTS
 from seawall.engine.valkey.address import Endpoint
+from seawall.errors import Unavailable
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Member:
     hostname: str = field(default="", compare=False)
     moving: tuple["OpenSlot", ...] = field(default=(), compare=False)
     """Only a server's own line has them."""
+    epoch: int = field(default=0, compare=False)
+    """Of two primaries that claim a slot, the one with the higher epoch gets it."""
 
 
 class OpenSlot(NamedTuple):
@@ -40,9 +43,15 @@ def parse(text: bytes) -> View:
 
 
 def parse_all(text: bytes) -> list[Member]:
-    """Also for the file in which a server keeps them. Members that have lost their address share an endpoint."""
+    """Also for the file in which a server keeps them. Members that have lost their address share an endpoint.
+
+    Raises `Unavailable` if a line is not in Valkey's form.
+    """
     lines = (line.split() for line in text.decode(errors="replace").splitlines())
-    return [_member(*words) for words in lines if len(words) >= 8]
+    try:
+        return [_member(*words) for words in lines if len(words) >= 8]
+    except ValueError as error:
+        raise Unavailable(f"a server's list of the cluster's members cannot be read: {error}") from None
 
 
 def covers_all_slots(members: Iterable[Member]) -> bool:
@@ -62,4 +71,5 @@ def _member(id: str, address: str, flags: str, primary: str, *rest: str) -> Memb
         flags=frozenset(flags.split(",")),
         hostname=[*address.split(","), ""][1],
         moving=tuple(OpenSlot(int(slot), *((id, other) if way == ">" else (other, id))) for slot, way, other in marks),
+        epoch=int(rest[2]),
     )

@@ -8,7 +8,7 @@ from time import monotonic
 from seawall.cluster import health
 from seawall.cluster.patience import PATIENCE, uninterrupted
 from seawall.cluster.remote import Remote
-from seawall.cluster.survey import Seen
+from seawall.cluster.survey import Seen, keys_by_database
 from seawall.engine.valkey.connection import Argument, Connection, Refused
 from seawall.errors import Unavailable
 
@@ -45,6 +45,13 @@ async def finish(source: Seen, target: Seen, slot: int) -> None:
         await uninterrupted(_move_by_key(giver, taker, source, target, slot))
 
 
+async def correct_marks(source: Seen, target: Seen, slot: int) -> None:
+    """Makes the target's IMPORTING mark, if it has one, name the true source of a move that is to be finished."""
+    if any(each.slot == slot and each.source != source.id for each in target.member.moving):
+        owns = any(slot in span for span in target.member.slots)
+        await mark(target.remote, slot, *(("STABLE",) if owns else ("IMPORTING", source.id)))
+
+
 async def mark(server: Connection | Remote, slot: int, *state: Argument) -> None:
     """Valkey waits for the server's replicas to have the mark, but for only two seconds."""
     deadline = monotonic() + PATIENCE
@@ -53,7 +60,7 @@ async def mark(server: Connection | Remote, slot: int, *state: Argument) -> None
             await server.call("CLUSTER", "SETSLOT", slot, *state, timeout=PATIENCE)
             return
         except Refused as error:
-            if "NOREPLICAS" not in str(error) or monotonic() > deadline:
+            if error.reply_code != "NOREPLICAS" or monotonic() > deadline:
                 raise
         await asyncio.sleep(LOOK_EVERY)
 
@@ -67,20 +74,22 @@ async def _has_atomic(connection: Connection) -> bool:
 
 async def _move_atomically(giver: Connection, target: Seen, slots: range, say: Callable[[str], None]) -> None:
     """The servers see it through, or undo it when it stalls, whatever becomes of this process."""
-    earlier = {job[b"name"] for job in await giver.call("CLUSTER", "GETSLOTMIGRATIONS")}
+    earlier = {job.get(b"name") for job in await giver.call("CLUSTER", "GETSLOTMIGRATIONS")}
     await giver.call("CLUSTER", "MIGRATESLOTS", "SLOTSRANGE", slots[0], slots[-1], "NODE", target.id, timeout=PATIENCE)
     say_at = monotonic() + SAY_EVERY
     while True:
         await asyncio.sleep(LOOK_EVERY)
         jobs = await giver.call("CLUSTER", "GETSLOTMIGRATIONS", timeout=PATIENCE)
-        job = next((job for job in jobs if job[b"name"] not in earlier), None)
-        if not job or job[b"state"] == b"success":
+        job = next((job for job in jobs if job.get(b"name") not in earlier), None)
+        state = job.get(b"state", b"") if job else b""
+        if not job or state in (b"", b"success"):  # the caller checks that the slots have arrived
             return
-        if job[b"state"] in (b"failed", b"cancelled"):
-            raise Unavailable(f"Valkey at {giver.endpoint} kept its slots: {job[b'message'].decode(errors='replace')}")
+        if state in (b"failed", b"cancelled"):
+            cause = (job.get(b"message") or state).decode(errors="replace")
+            raise Unavailable(f"Valkey at {giver.endpoint} kept its slots: {cause}")
         if monotonic() >= say_at:
             say_at += SAY_EVERY
-            say(f"  Valkey is at the stage {job[b'state'].decode(errors='replace')}")
+            say(f"  Valkey is at the stage {state.decode(errors='replace')}")
 
 
 async def _move_by_key(giver: Connection, taker: Connection, source: Seen, target: Seen, slot: int) -> None:
@@ -90,9 +99,14 @@ async def _move_by_key(giver: Connection, taker: Connection, source: Seen, targe
         await mark(giver, slot, "MIGRATING", target.id)
     login = source.remote.address
     auth = () if login.password is None else ("AUTH2", login.user, login.password)
-    while keys := await giver.call("CLUSTER", "GETKEYSINSLOT", slot, KEYS_AT_ONCE, timeout=PATIENCE):
-        where = *target.remote.endpoint, "", 0, int(1000 * PATIENCE)
-        await giver.call("MIGRATE", *where, "REPLACE", *auth, "KEYS", *keys, timeout=2 * PATIENCE)
+    # From Valkey 9 a cluster may have several databases, and each of these commands sees only one.
+    databases = sorted({0, *keys_by_database(await giver.info("keyspace", timeout=PATIENCE))}, reverse=True)
+    for database in databases:
+        if len(databases) > 1:
+            await giver.call("SELECT", database, timeout=PATIENCE)
+        while keys := await giver.call("CLUSTER", "GETKEYSINSLOT", slot, KEYS_AT_ONCE, timeout=PATIENCE):
+            where = *target.remote.endpoint, "", database, int(1000 * PATIENCE)
+            await giver.call("MIGRATE", *where, "REPLACE", *auth, "KEYS", *keys, timeout=2 * PATIENCE)
     await mark(taker, slot, "NODE", target.id)
     try:
         await mark(giver, slot, "NODE", target.id)

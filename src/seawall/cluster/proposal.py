@@ -29,7 +29,7 @@ class Proposal:
     blocked: list[str] = field(default_factory=list)
     """What is wanted and cannot be done."""
     left: list[Breach] = field(default_factory=list)
-    """After the steps."""
+    """After the steps: as foreseen, or once they have been carried out, as found."""
     changes_reservations: bool = False
 
 
@@ -43,7 +43,7 @@ def propose(situation: Situation) -> Proposal:
     evening = slots.even_out(owned, numbers, situation.pinned_slots()) if situation.topology.shards else []
     _check_room(situation, evening)
 
-    proposal = Proposal(dict(enumerate(survey.shards)), situation.copies(), [s.slot for s in survey.open_slots])
+    proposal = Proposal(dict(enumerate(survey.shards)), situation.copies(), sorted({s.slot for s in survey.open_slots}))
     proposal.changes_reservations = set(situation.to_store()) != set(situation.stored.found or ())
     proposal.steps += [Join(str(server.remote)) for server in situation.newcomers if not server.label]
     proposal.steps += evening if len(kept) < len(survey.shards) else []

@@ -2,18 +2,20 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from seawall.cluster.members import Member, View, parse, parse_all
 from seawall.engine.valkey.address import Address, Endpoint
-from seawall.engine.valkey.connection import CONNECT_SECONDS, Argument, Connection, connect
+from seawall.engine.valkey.connection import CONNECT_SECONDS, Argument, Connection, Refused, connect
 from seawall.engine.valkey.info import Info
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 AT_ONCE = 64
+ACL_RULES = "~* +@admin +@connection +cluster +info +get +set +migrate +restore-asking +flushall"
+ACL_ADVICE = f"on every server, give the URL's user the ACL rules `{ACL_RULES}`"
 
 
 class Remote:
@@ -47,6 +49,16 @@ class Remote:
 
     async def members(self) -> list[Member]:
         return parse_all(await self.call("CLUSTER", "NODES"))
+
+
+@contextlib.contextmanager
+def ignoring_plain_error() -> Iterator[None]:
+    """For a command that has nothing to do, or that the server lacks. Other refusals, such as an ACL's, are raised."""
+    try:
+        yield
+    except Refused as refusal:
+        if refusal.reply_code != "ERR":
+            raise
 
 
 async def for_each(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:

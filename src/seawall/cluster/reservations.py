@@ -104,6 +104,6 @@ async def _call(primary: Remote, verb: str, *command: Argument) -> bytes | None:
     try:
         reply: bytes | None = await primary.call(*command)
     except Unavailable as error:
-        kind = Denied if isinstance(error, Refused) and "NOPERM" in str(error) else Unavailable
+        kind = Denied if isinstance(error, Refused) and error.reply_code == "NOPERM" else Unavailable
         raise kind(f"cannot {verb} the cluster's reservations, in the key {KEY}: {error}") from None
     return reply

@@ -12,7 +12,7 @@ from seawall.cluster.members import Member, parse_all
 from seawall.cluster.remote import Remote
 from seawall.cluster.tether import tethered
 from seawall.engine.valkey.address import Address, Endpoint
-from seawall.errors import StorageError
+from seawall.errors import StorageError, Unavailable
 
 _TAIL_BYTES = 4096
 
@@ -49,7 +49,7 @@ class Server(Remote):
     def _members(self) -> list[Member]:
         try:
             return _parsed((self.folder / MEMBERS_FILE).read_bytes())
-        except FileNotFoundError:
+        except (FileNotFoundError, Unavailable):
             return []
 
     def require_data(self) -> None:

@@ -1,6 +1,7 @@
 """A running cluster as its servers describe it: who is where, who holds what, and whether it has settled."""
 
-from collections.abc import Collection, Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -9,9 +10,16 @@ from seawall.cluster.label import Label
 from seawall.cluster.members import Member, OpenSlot
 from seawall.cluster.placement.model import SLOTS, Place
 from seawall.cluster.remote import Remote
+from seawall.engine.valkey.info import number as info_number
 from seawall.wire.quantities import format_size
 
 _TAKE_OVER = " (if it is gone for good and no replica stands, send one CLUSTER FAILOVER FORCE)"
+
+
+def keys_by_database(info: Mapping[str, str]) -> dict[int, int]:
+    """From INFO's keyspace section, which lists only the databases that have keys."""
+    matches = (re.match(r"db(\d+):keys=(\d+)", f"{name}:{value}") for name, value in info.items() if name[:2] == "db")
+    return {int(match[1]): int(match[2]) for match in matches if match}
 
 
 @dataclass(eq=False)
@@ -45,11 +53,16 @@ class Seen:
         return self.info.get("master_link_status") == "down" or self.info.get("loading") == "1"
 
     @property
+    def may_stand(self) -> bool:
+        """Whether it could be elected if its primary failed."""
+        return self.works and "nofailover" not in self.member.flags
+
+    @property
     def works(self) -> bool:
         return self.up and not self.syncing
 
     def number(self, name: str) -> int:
-        return int(self.info.get(name, 0))
+        return info_number(self.info, name)
 
 
 @dataclass(eq=False)
@@ -74,8 +87,7 @@ class Group:
 
     @property
     def keys(self) -> int:
-        spaces = (value for name, value in self.primary.info.items() if name[:2] == "db" and name[2:].isdigit())
-        return sum(int(value.partition(",")[0].removeprefix("keys=")) for value in spaces)
+        return sum(keys_by_database(self.primary.info).values())
 
     @property
     def size(self) -> int:
@@ -127,6 +139,24 @@ class Survey:
     def group_of(self, ids: Iterable[str]) -> Group | None:
         wanted = set(ids)
         return next((g for g in (*self.shards, *self.slotless) if any(s.id in wanted for s in g.servers)), None)
+
+    def epochs_unsettled(self, source_id: str, target_id: str) -> str | None:
+        """Why a slot cannot safely pass between two primaries yet, if it cannot.
+
+        For a moment both claim the slot, and the one with the lower epoch deletes its keys. The target takes an epoch
+        above all that it knows, so it must know the source's. Nor may the source be about to raise its own, as it does
+        when another primary has the same.
+        """
+        primaries = {server.id: server for server in self.live if not server.member.primary}
+        if not ((source := primaries.get(source_id)) and (target := primaries.get(target_id))):
+            return None
+        seen = target.view.get(source_id)
+        if not seen or seen.epoch < source.member.epoch or seen.slots != source.member.slots:
+            return f"{target} has yet to hear what {source} does"
+        for other in primaries.values():
+            if other is not source and other.member.epoch == source.member.epoch:
+                return f"{source} and {other} have the same epoch"
+        return None
 
     def unsettled(self, leaving: Collection[str] = ()) -> str | None:
         """What is under way, if anything is."""

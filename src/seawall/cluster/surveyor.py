@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from seawall.cluster import label, members
 from seawall.cluster.members import Member
-from seawall.cluster.remote import Remote, for_each
+from seawall.cluster.remote import ACL_ADVICE, Remote, for_each
 from seawall.cluster.survey import Seen, Survey
 from seawall.engine.valkey.address import Address, Endpoint
 from seawall.engine.valkey.connection import Refused
@@ -53,21 +53,24 @@ class Surveyor:
 
     async def ask(self, remote: Remote) -> Seen:
         async with remote.connected() as connection:
-            info = await connection.info()
-            if info.get("cluster_enabled") != "1":
-                raise Invalid(f"Valkey at {remote} is not in cluster mode")
             try:
+                info = await connection.info()
+                if not (connection.clustered or info.get("cluster_enabled") == "1"):
+                    raise Invalid(f"Valkey at {remote} is not in cluster mode")
                 view = members.parse_all(await connection.call("CLUSTER", "NODES"))
             except Refused as refusal:
-                raise (Denied if "NOPERM" in str(refusal) else Unavailable)(str(refusal)) from None
-            itself = next(member for member in view if "myself" in member.flags)
+                if refusal.reply_code == "NOPERM":
+                    raise Denied(f"{refusal}; {ACL_ADVICE}") from None
+                raise
+            if not (itself := next((member for member in view if "myself" in member.flags), None)):
+                raise Unavailable(f"the server at {remote} does not list itself in CLUSTER NODES")
             if not itself.endpoint.host:
                 itself = replace(itself, endpoint=Endpoint(remote.endpoint.host, itself.endpoint.port))
             known = {member.id: member for member in view} | {itself.id: itself}
             server = Seen(itself, remote, "", info, await label.read(connection), known)
             with contextlib.suppress(Refused):  # only Valkey 9 has it
                 jobs = await connection.call("CLUSTER", "GETSLOTMIGRATIONS")
-                server.migrating = any(job[b"state"] not in _ENDED for job in jobs)
+                server.migrating = any(job.get(b"state", b"success") not in _ENDED for job in jobs)
             return server
 
     async def _members(self) -> list[Member]:

@@ -96,8 +96,10 @@ async def _balance(balancer: Balancer, apply: bool) -> None:
             say(f"Done: {counted(len(proposal.steps), 'step')}")
     if proposal.blocked:
         raise Error("; ".join(proposal.blocked))
-    if apply and any(breach.unsafe for breach in proposal.left):
-        say("The cluster is still unsafe: see the lines marked UNSAFE")
+    if apply and (unsafe := [breach.text for breach in proposal.left if breach.unsafe]):
+        say("The cluster is still unsafe:")
+        for text in unsafe:
+            say(f"  {text}.")
         raise typer.Exit(UNSAFE)
 
 
@@ -107,7 +109,7 @@ def _show(proposal: Proposal) -> None:
     steps = [f"{number:>3}. {step}" for number, step in enumerate(proposal.steps, 1)]
     if steps:
         steps.insert(0, f"For {counted(proposal.copies, 'copy', 'copies')} of each shard:")
-    steps[:0] = [f"First, slot {slot} is half moved, and that is to be finished." for slot in proposal.open_slots]
+    steps[:0] = [f"First, slot {slot} is marked for a move, to be finished or cleared." for slot in proposal.open_slots]
     if not (steps or proposal.blocked):
         steps = ["There is nothing to move."]
     for line in (*steps, *map(said, proposal.left)):
