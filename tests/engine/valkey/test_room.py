@@ -135,6 +135,16 @@ async def test_a_write_that_could_never_fit_is_refused(engine):
     assert len(await engine.messages()) == 20
 
 
+async def test_a_cached_result_that_does_not_fit_costs_no_spool_and_no_other_write(engine):
+    await leave_unread(engine, 60)
+    await store(engine, (b"m:%d" % n for n in range(110)))
+    neighbour = next(key for n in range(9999) if partition_of(key := b"m:%d" % n) == partition_of(cached(0)))
+    large, small = ops.Set(0, [cached(0)], [bytes(5 * MIB)]), ops.Set(0, [neighbour], [b"v"])
+    results = await asyncio.gather(*map(engine.write, (small, large, small)))
+    assert [type(result) for result in results] == [int, Full, int]
+    assert len(await engine.messages()) == 60
+
+
 async def test_spools_give_way_to_ordinary_entries_but_only_after_cached_results(engine, caplog):
     await leave_unread(engine, 50)
     await store(engine, keys := list(map(cached, range(100))))

@@ -64,7 +64,7 @@ class Batch:
                 plan = error.detached()
             self._plans.append((type(op), plan, start, len(results)))
         if job.used:
-            uses.add_steps(job, dispatcher.partitions, job.used)
+            uses.note_writes(job, dispatcher.partitions)
         job.done = self._answered
         if self._early and len(batch) > 1:
             job.late = self._held_up

@@ -193,25 +193,34 @@ class Evictor:
 
     def _memory_shortage(self) -> Shortage:
         """Eviction starts a sixteenth below the limit, so that writes seldom have to wait for it."""
-        used, limit, _ = memory = self._memory
+        used, limit, _ = self._memory
         if not limit:
             return Shortage(0, 0)
-        waiting = self._headroom.wanted_bytes if self._headroom.wait else 0
-        if waiting >= limit:  # no eviction could fit it
-            waiting = 0
-        excess = used + waiting - (limit - limit // 16)
-        return Shortage(excess + limit // 32 if excess > 0 else 0, used + max(0, waiting - memory.slack) - limit)
+        excess = used + self._waiting(self._headroom.wanted_bytes) - (limit - limit // 16)
+        # Spools give way only for a write that is waiting, and never for a cached result.
+        needed = self._lacking_for(self._headroom.ordinary_bytes) if self._headroom.wait else 0
+        return Shortage(excess + limit // 32 if excess > 0 else 0, needed)
+
+    def _lacking_for(self, size: int) -> int:
+        """How many bytes must be freed before a waiting call of this size may go in."""
+        memory = self._memory
+        return memory.data + max(0, self._waiting(size) - memory.slack) - memory.limit if memory.limit else 0
+
+    def _waiting(self, size: int) -> int:
+        """The size, unless no call is waiting or no eviction could fit it."""
+        return size if self._headroom.wait and size < self._memory.limit else 0
 
     async def _measure(self) -> None:
         """Reads the shard's memory afresh, and lets the waiting writes go if they now fit."""
         if not (connection := self._shard.reads.connection):
             raise Unavailable(self._shard.trouble)
         memory = Memory.from_info(await connection.info("memory", timeout=STEP_TIMEOUT_S))
+        memory = memory._replace(buffers=max(memory.buffers, self._headroom.unreported_buffer_bytes(monotonic())))
         if not memory.limit and self._headroom.wait:  # it has a limit that it does not report
-            self._guessed_limit = self._guessed_limit or memory.used - memory.used // 32
+            self._guessed_limit = self._guessed_limit or memory.data - memory.data // 32
             memory = memory._replace(limit=self._guessed_limit)
         self._memory, self._info = memory, self._shard.info
-        if self._memory_shortage().needed <= 0:
+        if self._lacking_for(self._headroom.wanted_bytes) <= 0:
             self._resume()
 
     def _resume(self) -> None:

@@ -4,6 +4,7 @@ Valkey refuses a whole call when it is out of memory, so nothing of that call ha
 their order, until eviction has made room or has found none to make.
 """
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ from seawall.wire.limits import MIB
 
 DECIDED_FOR_S = 0.25
 """For how long one reading of a shard's memory decides which writes go in. Later writes ask Valkey again."""
+
+BUFFERS_REPORTED_AFTER_S = 1.0
+"""Valkey keeps a buffer as large as a connection's last large argument, and takes up to this long to report it."""
 
 LEAST_RESERVE_BYTES = 4 * MIB
 
@@ -28,6 +32,11 @@ class Memory(NamedTuple):
     def from_info(cls, info: Mapping[str, str]) -> "Memory":
         used = number(info, "used_memory") - number(info, "mem_not_counted_for_evict")
         return cls(used, number(info, "maxmemory"), number(info, "mem_clients_normal"))
+
+    @property
+    def data(self) -> int:
+        """What counts toward being full. Buffers come and go, and must cost no write and no spool."""
+        return max(1, self.used - self.buffers) if self.used else 0
 
     @property
     def slack(self) -> int:
@@ -55,31 +64,45 @@ class Headroom:
         self.wait = 0
         """While writes are waiting, a number that tells this wait from earlier ones. Otherwise 0."""
         self._waits = 0
-        self.wanted_bytes = 0
-        """The size of the largest call that is waiting."""
+        self.wanted_bytes = self.ordinary_bytes = 0
+        """The size of the largest call that is waiting; and the same, leaving out evictable entries."""
         self._room_bytes = self._left_bytes = 0  # what the last reading allowed, and what is left of that
-        self._decided_until = 0.0
+        self._decided_until = self._buffer_unreported_until = 0.0
+        self._buffer_bytes = 0
         self._limit = self._reserve_bytes = self._reserve_starts_at = 0
 
-    def refused(self, size: int) -> None:
-        """Valkey was out of memory for a call of this size."""
+    def refused(self, size: int, evictable_bytes: int) -> None:
+        """Valkey was out of memory for a call of this size, of which so much is evictable entries."""
         if not self.wait:
             self.wait = self._waits = self._waits + 1
-            self.wanted_bytes = 0
+            self.wanted_bytes = self.ordinary_bytes = 0
         self.wanted_bytes = max(self.wanted_bytes, size)
+        self.ordinary_bytes = max(self.ordinary_bytes, size - evictable_bytes)
+
+    def sent_argument(self, size: int, now: float) -> None:
+        """A call that was refused had an argument this large."""
+        if size >= self.unreported_buffer_bytes(now):
+            self._buffer_bytes, self._buffer_unreported_until = size, now + BUFFERS_REPORTED_AFTER_S
+
+    def unreported_buffer_bytes(self, now: float) -> int:
+        return self._buffer_bytes if now < self._buffer_unreported_until else 0
 
     def resume(self, memory: Memory, now: float) -> None:
         """Ends the wait. Writes get the room that there is, and if there is none the shard is full."""
         self.wait, self._decided_until = 0, now + DECIDED_FOR_S
-        free = min(memory.limit - memory.used, self.wanted_bytes)  # other nodes may be taking the same room
+        free = min(memory.limit - memory.data, self.wanted_bytes)  # other nodes may be taking the same room
         self._room_bytes = self._left_bytes = free + memory.slack if memory.used and free >= 0 else 0
         # The reserve starts at the limit, or above it if the shard was already there, as when the limit is lowered.
-        data = memory.used - memory.buffers
+        data = memory.data
         if memory.limit != self._limit:
             self._limit, self._reserve_starts_at = memory.limit, data
         self._reserve_starts_at = max(memory.limit, min(self._reserve_starts_at, data))
         reserve = max(LEAST_RESERVE_BYTES, memory.limit // 64) + memory.slack
         self._reserve_bytes = max(0, reserve - max(0, data - self._reserve_starts_at))
+
+    def most_call_bytes(self, now: float) -> float:
+        """A write that does not fit is sent alone, so that it is refused without its neighbours."""
+        return self._room_bytes if now < self._decided_until and 0 < self._room_bytes < self.wanted_bytes else math.inf
 
     def admit(self, size: int, reserved_bytes: int, now: float) -> Admission:
         """How to send a call of this size, whose leases, jobs' states and alerts would take `reserved_bytes`."""

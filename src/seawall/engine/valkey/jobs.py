@@ -23,7 +23,10 @@ _trailer = Struct(">ddddddddBB").unpack
 
 
 class Group:
+    """A job's steps in one partition."""
+
     __slots__ = (
+        "evictable",
         "first",
         "job",
         "large",
@@ -52,6 +55,8 @@ class Group:
         """How many of its steps a replica may answer."""
         self.first = partition.requests + 1
         self.size = self.payload = self.reply = 0
+        self.evictable = 0
+        """How much of its size is the values of evictable entries."""
         self.reserved = 0
         """About how many bytes it would take from the reserve of a full shard."""
         self.sent = False
@@ -81,8 +86,8 @@ class Job:
     def __init__(self, writes: bool, deadline: float, urgent: bool = False) -> None:
         """An `urgent` job overtakes other writes, so its steps can have no receipts: add them with `read`."""
         self.writes, self.began, self.deadline, self.urgent = writes, monotonic(), deadline, urgent
-        self.used: list[tuple[int, bytes]] = []
-        """The evictable keys that it writes, each with its database."""
+        self.used: list[tuple[int, bytes, int]] = []
+        """The evictable entries that it writes: each one's database, key, and value's size."""
         self.groups: dict[Partition, Group] = {}
         self.results: list[Any] = []
         """One for each step: Valkey's reply, an `Error`, or `PENDING`."""
@@ -159,6 +164,9 @@ class Call:
             self.reserved += group.reserved
         if merge and len(self.steps) > 1:
             self.steps = list(dict.fromkeys(self.steps))
+
+    def largest_argument(self) -> int:
+        return max((len(each) for each in chain.from_iterable(self.steps) if isinstance(each, bytes)), default=0)
 
     def command(self, name: bytes, sha: bytes, header: bytes) -> bytes:
         return pack((name, sha, b"1", self.partition.prefix, header, *chain.from_iterable(self.steps)))

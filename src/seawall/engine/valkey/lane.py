@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -68,21 +69,22 @@ class Lane:
         connection, shard = self.connection, self._shard
         if self._round or not connection or self._dispatcher.routes.split:
             return
-        room, headroom = ROUND_BYTES, self.headroom
+        room, headroom, now = ROUND_BYTES, self.headroom, monotonic()
+        most = headroom.most_call_bytes(now)
         # A read that does not fit is sent again, which one among writes cannot be, so those get all the room there is.
         share = MAX_REPLY // (len(self._ready) or 1) if self._writes else MAX_REPLY // PARTITIONS
         for queue in list(self._ready):
             del self._ready[queue]
             if headroom.wait and queue is queue.partition.writes:
                 continue  # it is woken again when the wait ends
-            if queue.partition.shard is shard and not (queue.out or queue.resting) and (groups := take(queue)):
+            if queue.partition.shard is shard and not (queue.out or queue.resting) and (groups := take(queue, most)):
                 call = Call(groups, not self._writes, groups[0].job.reply_room if groups[0].large else share)
                 self._round.append((queue, call))
                 if (room := room - call.size) <= 0 or groups[0].large:
                     break
         if not self._round:
             return
-        commands = self._commands()
+        commands = self._commands(now)
         self._sent_at = self._dispatcher.now()
         if self._writes and (replicas := self._dispatcher.copies - 1):
             self._nudge = self._loop.call_later(FIRST_NUDGE, self._hurry, FIRST_NUDGE)
@@ -90,8 +92,8 @@ class Lane:
         else:
             connection.send(commands, self._answered)
 
-    def _commands(self) -> list[bytes]:
-        commands, now = [], monotonic()
+    def _commands(self, now: float) -> list[bytes]:
+        commands = []
         for queue, call in self._round:
             if queue is queue.partition.writes:
                 admission = self.headroom.admit(call.size, call.reserved, now)
@@ -146,7 +148,8 @@ class Lane:
                 failure = OutcomeUnknown if self._writes else Unavailable
                 dispatcher.fail(groups, failure(f"Valkey at {self._shard.endpoint} says: {reply}"))
             elif str(reply).startswith("OOM "):
-                self.headroom.refused(call.size)
+                self.headroom.refused(call.size, sum(group.evictable for group in groups))
+                self.headroom.sent_argument(call.largest_argument(), monotonic())
                 _put_back(queue, groups, uncertain=False)
             else:
                 self._shard.refused(queue.partition, str(reply))
@@ -160,15 +163,16 @@ class Lane:
                 dispatcher.wake(queue)
 
 
-def take(queue: Queue) -> list[Group]:
-    """Enough for one call."""
+def take(queue: Queue, most_bytes: float = math.inf) -> list[Group]:
+    """Enough for one call. It is larger than `most_bytes` only if it has one group."""
     groups: list[Group] = []
     waiting, room = queue.groups, CALL_BYTES
-    while waiting and room > 0 and not (groups and waiting[0].large):
+    while waiting and room > 0 and not (groups and (waiting[0].large or waiting[0].size > most_bytes)):
         group = waiting.popleft()
         if group.steps:
             group.sent = queue.out = True
             groups.append(group)
+            most_bytes -= group.size
             room -= CALL_BYTES if group.large else group.size + group.reply
     return groups
 

@@ -92,7 +92,7 @@ class MapPlans:
 
     def _set(self, job: Job, op: ops.Set, once: ops.Once | None) -> Plan:
         keys, values, ttl = op.keys, op.values, min(op.ttl, MAX_TTL)
-        self._will_store(job, op.db, keys)
+        self._will_store(job, op.db, keys, values)
         if len(keys) == 1:
             partition = self._partitions[partition_of(keys[0])]
             job.write(partition, b"set", (op.db, ttl, keys[0], values[0]), len(keys[0]) + len(values[0]), once)
@@ -105,7 +105,7 @@ class MapPlans:
         return _LAST_VERSION
 
     def _swap(self, job: Job, op: ops.Swap, once: ops.Once | None) -> Plan:
-        self._will_store(job, op.db, [op.key])
+        self._will_store(job, op.db, [op.key], [op.value])
         arguments = op.db, op.key, op.expect, min(op.ttl, MAX_TTL), op.value
         job.write(self._home(op.key), b"swap", arguments, len(op.key) + len(op.value), once)
         return only
@@ -117,7 +117,7 @@ class MapPlans:
         return _TOTAL
 
     def _increment(self, job: Job, op: ops.Increment, once: ops.Once | None) -> Plan:
-        self._will_store(job, op.db, [op.key])
+        self._will_store(job, op.db, [op.key], [b""])
         job.write(self._home(op.key), b"increment", (op.db, op.key, op.amount), len(op.key), once)
         return lambda replies: int(replies[0])
 
@@ -144,7 +144,7 @@ class MapPlans:
         partition, is_job_state = self._home(op.key), op.key.startswith(_JOB_PREFIX)
         entry: tuple[Argument, ...] = ()
         if op.value is not None:
-            self._will_store(job, op.db, [op.key])
+            self._will_store(job, op.db, [op.key], [op.value])
             entry = min(op.ttl, MAX_TTL), op.value, int(is_job_state)
         arguments = op.db, op.key, op.token, min(op.lease, MAX_TTL), *entry
         job.write(partition, b"renew", arguments, len(op.key) + len(op.value or b""), once)
@@ -164,11 +164,10 @@ class MapPlans:
     def _home(self, key: bytes) -> Partition:
         return self._partitions[partition_of(key)]
 
-    def _will_store(self, job: Job, db: int, keys: Sequence[bytes]) -> None:
+    def _will_store(self, job: Job, db: int, keys: Sequence[bytes], values: Sequence[bytes]) -> None:
         self._check(keys)
-        for key in keys:
-            if is_evictable(key):
-                job.used.append((db, key))
+        if any(map(is_evictable, keys)):
+            job.used += [(db, key, len(value)) for key, value in zip(keys, values, strict=True) if is_evictable(key)]
 
     def _check(self, keys: Sequence[bytes]) -> None:
         if self._dispatcher.unfit:

@@ -47,12 +47,19 @@ class Uses:
         """The steps go ahead of any later eviction. If they fail, only the order of eviction suffers."""
         read, self._read, self._held_bytes, self._send_at = self._read, {}, 0, now + SEND_EVERY_S
         job = Job(True, now + SEND_EVERY_S, urgent=True)
-        add_steps(job, self._dispatcher.partitions, read)
+        _add_steps(job, self._dispatcher.partitions, read)
         job.done = lambda results: None
         self._dispatcher.submit(job)
 
 
-def add_steps(job: Job, partitions: Sequence[Partition], used: Iterable[tuple[int, bytes]]) -> None:
+def note_writes(job: Job, partitions: Sequence[Partition]) -> None:
+    """Call once the job has all its other steps."""
+    _add_steps(job, partitions, ((db, key) for db, key, _ in job.used))
+    for _, key, size in job.used:
+        job.groups[partitions[partition_of(key)]].evictable += size
+
+
+def _add_steps(job: Job, partitions: Sequence[Partition], used: Iterable[tuple[int, bytes]]) -> None:
     """Adds steps that note the use of these keys, each with its database. They are harmless to run twice."""
     grouped = defaultdict(list)
     for db, key in used:
