@@ -62,4 +62,4 @@ def test_traffic_returns_by_itself_after_some_workers_have_drained(tmp_path, sto
         before = workers_of(master)
         master.send_signal(stop)
         wait_until(lambda: len(workers_of(master) & before) == (1 if stop == signal.SIGTTOU else 0))
-        wait_until(serving)
+        wait_until(lambda: serving() == workers_of(master) != set())

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import json
 import re
+import socket
 
 import uvloop
 from websockets.frames import Frame, Opcode
@@ -106,6 +107,8 @@ async def test_a_websocket_that_pings_and_never_reads_gets_a_bounded_number_of_p
     async with serving(tmp_path) as (server, ask):
         reader, writer = await ask(request("GET", "/subscribe/t", headers=UPGRADE), b'"open"')
         with contextlib.closing(writer):
+            # Left to itself, the kernel would grow this buffer until it held most of the pongs.
+            writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 128 * 1024)
             writer.write(frame(Opcode.PING, b"p" * 125) * pings + frame(Opcode.TEXT, b"the end"))
             await until(lambda: not server.node.subscriptions)
             rest = await reader.read()
