@@ -3,6 +3,7 @@ import dataclasses
 import datetime
 import enum
 import functools
+import os
 import runpy
 import subprocess
 import sys
@@ -295,7 +296,7 @@ def test_keys_differ_for_different_arguments_and_are_the_same_in_every_process()
     assert len(set(keys())) == len(keys()) and max(map(len, keys())) < 300
     script = f"from {__name__} import keys; print(keys())"
     printed = subprocess.run(
-        [sys.executable, "-c", script], env={"PYTHONHASHSEED": "1"}, capture_output=True, text=True
+        [sys.executable, "-c", script], env={**os.environ, "PYTHONHASHSEED": "1"}, capture_output=True, text=True
     )
     assert printed.stdout.strip() == str(keys()), printed.stderr
 

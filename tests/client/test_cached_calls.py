@@ -229,10 +229,16 @@ async def test_a_function_that_reaches_its_own_key_by_another_connection_raises(
 
 @pytest.mark.parametrize(
     ("connect", "where"),
-    [("sync-plain", "one client"), ("asyncio-async", "three clients"), ("sync-async", "outage")],
+    [
+        ("sync-plain", "one client"),
+        ("asyncio-async", "three clients"),
+        ("asyncio-plain", "three clients on Valkey"),
+        ("sync-async", "outage"),
+    ],
     indirect=["connect"],
 )
-async def test_callers_that_each_hold_the_key_that_the_next_needs_all_raise(connect, node, where):
+async def test_callers_that_each_hold_the_key_that_the_next_needs_all_raise(connect, start_node, request, where):
+    node = start_node(*(("--engine", request.getfixturevalue("standalone_url")) if "Valkey" in where else ()))
     parents, begun = {"a": "b", "b": "c", "c": "a"}, set()
 
     def depth_on(client):
@@ -244,7 +250,7 @@ async def test_callers_that_each_hold_the_key_that_the_next_needs_all_raise(conn
         depth = client.cached(body, lease=3600)
         return depth
 
-    depths = [depth_on(await connect(node.url)) for _ in range(3 if where == "three clients" else 1)]
+    depths = [depth_on(await connect(node.url)) for _ in range(3 if "three" in where else 1)]
     if where == "outage":
         node.kill()
     calls = [depths[index % len(depths)](page) for index, page in enumerate("abc")]

@@ -11,7 +11,7 @@ import seawall
 from seawall import Put, Reset, Synced, sync
 from tests.support.waiting import wait_until
 
-FOR_DRIVERS_ONLY = {"disown", "note_handler", "open", "private", "poll", "session", "wait"}
+FOR_DRIVERS_ONLY = {"awaits_snapshot", "disown", "note_handler", "open", "private", "poll", "session", "wait"}
 
 
 def parameters(member):

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from seawall.client import address, cached
-from seawall.client.cached import PATIENCE
+from seawall.client.cached import PATIENCE, Decorator
 from seawall.client.codec import codec_for, to_bytes
 from seawall.client.counter import Counter
 from seawall.client.dialer import Dialer
@@ -144,7 +144,7 @@ class Fabric:
         type: Any = None,
         lease: Duration = LEASE,
         timeout: Duration = PATIENCE,
-    ) -> cached.Decorator:
+    ) -> Decorator:
         """A decorator: each result is computed once across all processes, and kept for `ttl`. See docs/caching.md.
 
         The function runs only inside a call to it. For `stale` more, one caller computes the result again while the

@@ -1,6 +1,7 @@
 """Maps: read, write, and watch."""
 
 import asyncio
+import builtins
 import copy
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping, Sequence
@@ -36,7 +37,7 @@ class Map(Generic[T]):
     __slots__ = ("_caches", "_codec", "_feeds", "_name", "_prefix", "_session", "name")
 
     def __init__(
-        self, session: Session, feeds: set[Feed[Any]], caches: NearCaches, name: str | None, codec: Codec
+        self, session: Session, feeds: builtins.set[Feed[Any]], caches: NearCaches, name: str | None, codec: Codec
     ) -> None:
         self.name = name
         self._name = b"" if name is None else checked_map_name(name)

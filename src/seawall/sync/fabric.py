@@ -25,6 +25,7 @@ from seawall.events import (
     Undecodable,
 )
 from seawall.sync import cached
+from seawall.sync.cached import Decorator
 from seawall.sync.counter import Counter
 from seawall.sync.every import Ticks
 from seawall.sync.feed import Feed, Mirror
@@ -114,7 +115,7 @@ class Fabric:
         type: Any = None,
         lease: Duration = LEASE,
         timeout: Duration = PATIENCE,
-    ) -> cached.Decorator:
+    ) -> Decorator:
         define = self._functions.define(ttl, stale, background, name, ignore, type, lease, timeout)
         return lambda function: cached.wrap(define(function), self._runner)
 
