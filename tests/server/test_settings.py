@@ -33,6 +33,8 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         ("prot = 1", "did you mean port"),
         ("port = 70000", "port: '70000' is not a whole number"),
         ("port = \n", "line 1"),
+        ("port =\u00a01", "line 1 has a no-break space"),
+        ("port = 1\nhost = \u201ca\u201d", "line 2 has a left double quotation mark"),
         ("port = [1]", "takes one value"),
         ("feed_memory = 64", "needs its unit"),
         ("token = ''", "empty"),

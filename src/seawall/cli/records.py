@@ -18,7 +18,9 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # A bracket alone proves little: `[INFO] ready` and `[2024-05-01 10:00] ready` are text.
 _OPENS_JSON = re.compile(rb'\s*(\{|\[\s*($|[\[{"]|(-?\d[\d.eE+-]*|true|false|null)\s*,))')
 _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
-_FIRST_BYTES = 4096
+_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?')
+_NOT_A_NUMBER = re.compile(rb"[\[:,]\s*(NaN|-?Infinity)\s*[,\]}]")  # Python's json module writes these
+_FIRST_BYTES, _SEARCHED_BYTES = 4096, 65_536
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -67,7 +69,7 @@ class Parser:
             try:
                 records.append(self._record(piece))
             except Invalid as error:
-                if at_start and self.format is Format.TEXT and _is_json_record(piece):
+                if at_start and self.format is Format.TEXT and self._is_stray_json(piece):
                     records.clear()  # they may be a title, or the broken start of a file of JSON
                 fault = f"{self.unit} {self.count} {error}"
                 break
@@ -116,13 +118,17 @@ class Parser:
         return Record(self.count, self._key(fields, self._field), piece)
 
     def _text(self, line: bytes, text: str) -> bytes:
-        if self._guessed and _is_json_record(line):
+        if self._guessed and self._is_stray_json(line):
             raise Invalid(
                 "is JSON, but the first line is not: mend that one, or pass --format text to take every line as text"
             )
         if len(value := from_text(text)) > MAX_VALUE:
             raise Invalid(f"is longer, as a JSON string, than a value may be, {format_size(MAX_VALUE)}")
         return value
+
+    def _is_stray_json(self, line: bytes) -> bool:
+        """Whether a line of text is a JSON record, or opens pretty-printed JSON under a one-line title or comment."""
+        return _is_json_record(line) or (self.count - self.blank == 2 and line.strip() in (b"[", b"{"))
 
     def _key(self, fields: dict[str, msgspec.Raw], field: str) -> str:
         if field not in fields:
@@ -146,6 +152,8 @@ class Parser:
             return f"is not JSON, and looks like CSV: {shown(piece)}; {csv_advice.conversion(piece)}"
         if isinstance(error, msgspec.ValidationError):
             return f"is not a JSON object, so it has no field {shown(self._field or '')}: {shown(piece)}"
+        if word := _NOT_A_NUMBER.search(_STRING.sub(b"", piece[:_SEARCHED_BYTES])):
+            return f"is not JSON: it has {word[1].decode()}, which JSON lacks: write null or a string; {shown(piece)}"
         cause = str(error).removeprefix("JSON is malformed: ").replace("Input data was truncated", "it ends too soon")
         return f"is not JSON: {cause}: {shown(piece)}{'' if in_array else self._advice(piece, is_first_line)}"
 

@@ -2,7 +2,9 @@
 
 import difflib
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, get_args
@@ -113,10 +115,12 @@ def _check_no_rule_needs_a_token(settings: Settings, config: Path | None) -> Non
 def _read_file(path: Path, environment: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
     """The file's settings, and the names of the variables that its tokens take their secrets from."""
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise Invalid(f"cannot read the settings file {path}: {error.strerror}") from None
-    except (UnicodeError, tomllib.TOMLDecodeError, RecursionError) as error:
+    except tomllib.TOMLDecodeError as error:
+        raise Invalid(f"{path} is not TOML: {error}{_pasted_character(text)}") from None
+    except (ValueError, RecursionError) as error:
         raise Invalid(f"{path} is not TOML in UTF-8: {error}") from None
     rules, tokens = table.pop("rules", []), table.pop("tokens", [])
     for what, tables in (("rule", rules), ("token", tokens)):
@@ -128,6 +132,14 @@ def _read_file(path: Path, environment: Mapping[str, str]) -> tuple[dict[str, An
     secret_variables = [str(token["secret_from"]) for token in tokens if "secret_from" in token]
     tokens = [_token(token, f"{path}, token {n}", environment) for n, token in enumerate(tokens, 1)]
     return values | {"rules": tuple(rules), "tokens": tuple(tokens)}, secret_variables
+
+
+def _pasted_character(text: str) -> str:
+    """Names the first character that a web page or a word processor may have put in place of a space or a quote."""
+    if not (found := re.search("[\u00a0\u200b\u2018\u2019\u201c\u201d]", text)):
+        return ""
+    line = text.count("\n", 0, found.start()) + 1
+    return f"; line {line} has a {unicodedata.name(found[0]).lower()}, where TOML needs plain spaces and quotes"
 
 
 def _token(table: dict[str, Any], where: str, environment: Mapping[str, str]) -> Token:

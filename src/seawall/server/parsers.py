@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -63,7 +64,10 @@ def path(text: str) -> Path:
     if "\0" in text:
         raise Invalid("a path cannot hold a NUL character")
     try:
+        os.fsencode(text)
         return Path(filled(text)).expanduser()
+    except UnicodeError:
+        raise Invalid(f"{shown(text)} cannot be a file's name in this locale: set LC_ALL=C.UTF-8") from None
     except RuntimeError:
         raise Invalid(f"{shown(text)} starts with the home folder of an unknown user") from None
 
