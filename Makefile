@@ -4,13 +4,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin
 
-.PHONY: demo test lint bench chaos soak valkey node nats-server cc nft ip haproxy curl chromium
+.PHONY: demo test lint bench chaos soak valkey node nats-server cc nft ip haproxy curl openssl chromium
 .DELETE_ON_ERROR:
 
 demo: .venv/runtime.stamp
 	$(BIN)/seawall demo
 
-test: .venv/dev.stamp valkey nft ip haproxy curl chromium .tools/npm/installed.stamp
+test: .venv/dev.stamp valkey nft ip haproxy curl openssl chromium .tools/npm/installed.stamp
 	@# Tests start hundreds of processes. Where Python may not keep bytecode, each would compile the source again.
 	@$(BIN)/python -m compileall -q src
 	@# Three workers, for two cores: many tests wait on servers' timeouts.
@@ -48,5 +48,5 @@ $(BIN)/pip:
 	cd $(@D) && npm ci --ignore-scripts --no-audit --no-fund
 	@touch $@
 
-valkey node nats-server cc nft ip haproxy curl chromium:
+valkey node nats-server cc nft ip haproxy curl openssl chromium:
 	@scripts/install-program $@

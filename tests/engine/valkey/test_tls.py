@@ -59,7 +59,9 @@ async def test_a_cluster_that_lists_addresses_may_have_certificates_for_hosts(tm
         url = f"valkeys://localhost:{port}?ca={files.ca}"
         engine = await open_valkey(url, copies=1)
         assert await engine.write(ops.Increment(0, b"n", 1)) == 1
-        assert {work.shard for work in engine.engine.work()} == {f"{'localhost' if announces else '127.0.0.1'}:{port}"}
+        assert {work.primary for work in engine.engine.work()} == {
+            f"{'localhost' if announces else '127.0.0.1'}:{port}"
+        }
         await engine.close()
         status = Command(tmp_path / "status", ["cluster", "status", url, "--measure", "0.1s", "--json"], {})
         assert b'"state":"up"' in status.ended(3).out
