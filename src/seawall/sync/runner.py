@@ -114,12 +114,15 @@ class Worker:
                 raise failure
 
     def _run(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+        runner = asyncio.Runner(loop_factory=lambda: self._loop)
+        try:
             runner.get_loop().run_forever()
-            try:
-                runner.run(self.fabric.close())
-            except Error as error:
-                self._failure = error
+            runner.run(self.fabric.close())
+        except Error as error:
+            self._failure = error
+        finally:
+            with contextlib.suppress(RuntimeError):  # its last step starts a thread, which Python 3.12 refuses at exit
+                runner.close()
 
 
 class Runner:
