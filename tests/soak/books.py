@@ -62,8 +62,8 @@ class TopicBook:
 class MapBook:
     counts = None  # a snapshot stands for any number of changes
 
-    def __init__(self, writer, may_move=False):
-        self.writer, self._may_move = writer, may_move
+    def __init__(self, writer):
+        self.writer = writer
         self.begun = self._synced = False
         self._copy, self._newest = {}, {}
 
@@ -78,8 +78,6 @@ class MapBook:
     def enter(self, event):
         match event:
             case Reset():
-                if self._may_move and not self._synced:  # with no position to show, it may find a node that is behind
-                    self._newest.clear()
                 self._copy, self._synced = {}, False
             case Synced():
                 self.begun = self._synced = True

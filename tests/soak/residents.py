@@ -23,7 +23,7 @@ async def subscriber(fabric, writers, transport, policy):
 
 async def watcher(fabric, writers):
     async with fabric.client.map(BOARD).watch(name="resident-watcher") as feed:
-        await _stay(fabric, "resident-watcher", feed, MapBook(writers[BOARD], may_move=bool(fabric.cluster)))
+        await _stay(fabric, "resident-watcher", feed, MapBook(writers[BOARD]))
 
 
 async def _stay(fabric, name, feed, book, spools=False):

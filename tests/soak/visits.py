@@ -85,7 +85,7 @@ class Visit:
     async def _read(self, feed, pace, mark):
         fabric = self._fabric
         if self._kind == "map":
-            self._book = MapBook(self._writer, may_move=bool(fabric.cluster))
+            self._book = MapBook(self._writer)
         else:
             self._book = TopicBook(self._writer, self._policy, self.options.get("since"))
         reading = Reading(fabric, self.name, feed, self._book)

@@ -77,8 +77,12 @@ class Feed(Generic[E]):
 
     @property
     def current(self) -> bool:
-        """Whether it is connected and live, and has handed over what it missed while it was not."""
-        live = self._subscription.connected and self._subscription.standing.state == "live"
+        """Whether it is connected and live, and has handed over what it missed while it was not.
+
+        A watch is also not current while the node finds it half a second behind, as when many keys expire at once.
+        """
+        subscription = self._subscription
+        live = subscription.connected and subscription.standing.state == "live" and not subscription.late
         return live and self._inbox.caught_up and not self._session.quiet
 
     @property
@@ -139,7 +143,7 @@ class Feed(Generic[E]):
         if self._timer:
             self._timer.cancel()
         self._inbox.report(monotonic())
-        self._subscription.end()
+        self._subscription.close()
         if self._acks and self._session.connected and not self._session.closed:
             with contextlib.suppress(Error):  # at least once: what is not stored is sent again
                 await self._acks.store(self._subscription.claim, self._position)

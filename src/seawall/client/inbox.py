@@ -126,6 +126,10 @@ class Inbox:
         self._head = reply[b"head"]
         self._backlog_end = None if reply[b"afresh"] or self._number < self._head else self._received
 
+    def detach(self) -> None:
+        """Nobody is to hear of credit any more."""
+        self._send_credit, self._resync = lambda taken, window, stale: None, lambda: None
+
     def use_epoch(self, epoch: bytes) -> None:
         self._prefix = epoch.decode() + "-"
 

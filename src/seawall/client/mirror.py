@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Generator, ItemsView, Iterator, Mapping, ValuesView
+from time import monotonic
 from typing import Any, Self, TypeVar
 
 from seawall.base.tasks import spawn
@@ -13,6 +14,9 @@ from seawall.wire.names import shown
 
 T = TypeVar("T")
 
+PULSE_EVERY_S = 0.25
+STALLED_AFTER_S = 1.0
+
 
 class Mirror(Mapping[str, T]):
     """Open it with `async with`. The values are shared with every reader of the mirror: do not change them."""
@@ -23,11 +27,13 @@ class Mirror(Mapping[str, T]):
         self._entries: dict[str, T | Undecodable] = {}
         self._draft: dict[str, T | Undecodable] | None = {}  # a snapshot on its way, unseen until it is whole
         self._task: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._pulsed_at = self._attended_until = 0.0
 
     @property
     def stale(self) -> bool:
         """True while it is cut off, behind, being rebuilt or closed. It then has the map as it last knew it."""
-        return self._draft is not None or not self._feed.current
+        return self._draft is not None or not self._feed.current or monotonic() > self._attended_until
 
     def __getitem__(self, key: str) -> T:
         return _value(self._entries[key])
@@ -52,9 +58,13 @@ class Mirror(Mapping[str, T]):
         return self.copy().values()
 
     async def close(self) -> None:
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        task, self._task = self._task, None  # a cancelled task's traceback refers back to the mirror
+        if task:
+            task.cancel()
+            await asyncio.wait([task])
         await self._feed.close()
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -77,10 +87,23 @@ class Mirror(Mapping[str, T]):
                     raise Unavailable("the node stopped sending the map's snapshot") from None
                 raise
             self._task = spawn(self._follow(), "keeping a mirror up to date")
+            self._pulsed_at = monotonic()
+            self._pulse(self._task)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+    def _pulse(self, following: asyncio.Task[None]) -> None:
+        """Notes that the event loop runs. While it is blocked, changes wait unread in the socket.
+
+        The first pulse after a stall does not count, since the loop has not yet had time to read them.
+        """
+        before, self._pulsed_at = self._pulsed_at, monotonic()
+        if self._pulsed_at - before < STALLED_AFTER_S:
+            self._attended_until = self._pulsed_at + STALLED_AFTER_S
+        loop = following.get_loop()
+        self._timer = None if following.done() else loop.call_later(PULSE_EVERY_S, self._pulse, following)
 
     async def _follow(self) -> None:
         while True:

@@ -17,6 +17,7 @@ from seawall.client.session import Arguments, Request, Session
 from seawall.errors import Error, Full, OutcomeUnknown, Overloaded, TooSlow, Unavailable
 from seawall.events import Policy, State
 from seawall.wire import failures
+from seawall.wire.framing import LATE_AFTER_S
 
 _handling: ContextVar[tuple["Subscription", ...]] = ContextVar("handling", default=())
 """The `block` feeds that this task or thread reads."""
@@ -35,6 +36,8 @@ class Standing(NamedTuple):
 
 
 class Subscription:
+    """Asks the node for a feed, passes its pushes to the inbox, and asks again when it is interrupted."""
+
     def __init__(self, session: Session, options: FeedOptions, codec: Codec, on_news: Callable[[], None]) -> None:
         self.inbox = Inbox(codec, options.is_map, self._send_credit, self._resync)
         self.standing = Standing()
@@ -52,15 +55,21 @@ class Subscription:
     def connected(self) -> bool:
         return bool(self._id)
 
+    @property
+    def late(self) -> bool:
+        """Whether it is a watch whose changes, by the node's last word, are overdue."""
+        return self._options.is_map and self.standing.lag_seconds >= LATE_AFTER_S
+
     def open(self, deadline: float) -> asyncio.Future[Any]:
         since, paused = self.inbox.resume_after if self.policy else self._options.since, self._paused
         name, arguments = self._command(since)
         self._request = request = self._session.request(name, arguments, False, deadline)
+        id = request.id  # so that the callback does not refer to the request that holds it
 
         def opened(reply: dict[bytes, Any]) -> None:
-            self._id, self.policy, self.claim = request.id, reply[b"on_slow"].decode(), reply[b"claim"]
+            self._id, self.policy, self.claim = id, reply[b"on_slow"].decode(), reply[b"claim"]
             self.standing = Standing()
-            self._session.feeds[request.id] = self
+            self._session.feeds[id] = self
             self._opened(reply, since)
             if paused != self._paused:
                 self.set_paused(self._paused)
@@ -98,6 +107,12 @@ class Subscription:
             self._session.feeds.pop(request.id, None)
             self._session.signal(b"SW.UNSUBSCRIBE", request.id)
         self._id, self._request, self.ended = 0, None, True
+
+    def close(self) -> None:
+        """Ends it for good, and drops the callbacks that would keep the feed and its buffer in a reference cycle."""
+        self.end()
+        self._on_news = lambda: None
+        self.inbox.detach()
 
     def pushed(self, frame: list[Any]) -> None:
         if frame[0] == b"state":

@@ -143,7 +143,8 @@ class Place(NamedTuple):
 class Locate(Op):
     """The `Place` of the event after a position, or `None` if the position is not of this log as it now stands.
 
-    If the log is followed, the listener has by then heard up to that position, whichever node gave it out.
+    If the log is followed, the listener has by then heard up to that position, whichever node gave it out. For a map
+    and an epoch that is not this node's, it has heard every change that was acknowledged before the call.
     """
 
     log: LogId

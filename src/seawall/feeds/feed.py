@@ -8,10 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Protocol
 
-from seawall.errors import Error
+from seawall.errors import Error, Unavailable
 from seawall.feeds.batch import Mark, Span
 from seawall.feeds.budget import QUANTUM
 from seawall.feeds.cache import Cache
+from seawall.feeds.faults import FAILED, log_fault
 from seawall.feeds.latest import Latest
 from seawall.feeds.shortcut import FEW_RECEIVERS, hand_over
 from seawall.feeds.wave import WAVE_RECEIVERS, Wave
@@ -35,6 +36,8 @@ class Source(Protocol):
 
 
 class Feed:
+    """One topic's messages or one map's changes, for all of a node's receivers."""
+
     __slots__ = (
         "_cache",
         "_conflating",
@@ -173,7 +176,11 @@ class Feed:
 
     def _was_read(self, after: int, result: Record | Gap | Error) -> None:
         if isinstance(result, Record):
-            self._cache.fill(result, after, self.head)
+            try:
+                self._cache.fill(result, after, self.head)
+            except Exception:
+                log_fault("reading a feed's log")
+                self._gap = after, Unavailable(FAILED)
         else:
             self._gap = after, result
         self.hub.active[self] = None

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from seawall.events import State
 from seawall.feeds.slowness import CALM_FOR, Sample, Slowness
+from seawall.wire.framing import LATE_AFTER_S
 
 if TYPE_CHECKING:
     from seawall.feeds.receiver import Receiver
@@ -14,29 +15,37 @@ _REPORT_EVERY = 1_000_000
 
 
 class Health:
-    __slots__ = ("_checked", "_fell_at", "_receiver", "_reported", "reason", "slowness", "state")
+    """Judges one receiver, and reports what it finds."""
+
+    __slots__ = ("_checked", "_fell_at", "_receiver", "_reported", "late", "reason", "slowness", "state")
 
     def __init__(self, receiver: Receiver) -> None:
         self.state: State = "live"
         self.reason = ""
+        self.late = False
+        """Whether it is a watcher that was last told that it is `LATE_AFTER_S` or more behind."""
         self.slowness = Slowness(receiver.terms.thresholds)
         self._receiver = receiver
         self._checked = self._fell_at = self._reported = 0
 
     def become(self, state: State, reason: str) -> None:
-        receiver, previous = self._receiver, self.state
-        if state == previous or previous == "gone":
+        if self.state in (state, "gone"):
             return
+        receiver, previous = self._receiver, self.state
         self.state, self.reason = state, reason
         receiver.note_plain()
         hub = receiver.feed.hub
         hub.active[receiver.feed] = None
-        if state != "gone":
+        if state == "gone":
+            del self._receiver  # which refers back to this, and holds its connection
+        else:
             self._report(hub.now())
         hub.observer.state_changed(receiver, previous)
 
     def fell_behind(self, reason: str) -> None:
         """It has had to skip events, which needs no second opinion."""
+        if self.state == "gone":
+            return
         self.slowness.disturb()
         self._fell_at = self._receiver.feed.hub.now()
         if self.state == "live":
@@ -59,8 +68,23 @@ class Health:
             self.become("live", "it caught up")
         elif self.state == "slow" and now - self._fell_at >= CALM_FOR:  # a recent loss says more than any threshold
             self.reason = verdict or _recovering(sample)
-        if self.state != "live" and now - self._reported >= _REPORT_EVERY and not self._receiver.link.blocked_since:
+        if self.state == "live":
+            if self._receiver.feed.is_map and self.late != (self._lag_s(now) >= LATE_AFTER_S):
+                self._report(now)
+        elif now - self._reported >= _REPORT_EVERY and not self._receiver.link.blocked_since:
             self._report(now)
+
+    def _lag_s(self, now: int) -> float:
+        """How far behind it is, whoever's fault that is. For a watcher, that includes what the engine has yet to log.
+
+        What is in the socket or the client's buffer counts too, since only credit shows an event to be delivered.
+        """
+        receiver, hub = self._receiver, self._receiver.feed.hub
+        lag_s = receiver.lag_seconds(now)
+        if not receiver.feed.is_map:
+            return lag_s
+        overdue = receiver.lag_events and now - lag_s * 1e6 <= hub.caught_up_at
+        return max(lag_s, hub.source_lag_s, LATE_AFTER_S if overdue else 0)
 
     def _sample(self, now: int, waited: bool) -> Sample:
         receiver = self._receiver
@@ -80,8 +104,10 @@ class Health:
 
     def _report(self, now: int) -> None:
         receiver, self._reported = self._receiver, now
+        lag_s = self._lag_s(now)
+        self.late = receiver.feed.is_map and lag_s >= LATE_AFTER_S
         if receiver.notices:
-            lag = receiver.lag_events, receiver.lag_bytes, receiver.lag_seconds(now)
+            lag = receiver.lag_events, receiver.lag_bytes, lag_s
             receiver.link.say(receiver.notices.state(self.state, self.reason, *lag))
 
 

@@ -8,14 +8,16 @@ themselves under load, with no timer.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Protocol
 
 from seawall.events import State
 from seawall.feeds.batch import Batch, Span
 from seawall.feeds.budget import QUANTUM, Budget
+from seawall.feeds.faults import log_fault
 from seawall.feeds.totals import Totals
 from seawall.feeds.turns import Turns
+from seawall.wire.framing import LATE_AFTER_S
 
 if TYPE_CHECKING:
     from seawall.feeds.feed import Feed
@@ -40,6 +42,8 @@ class Observer(Protocol):
 
 
 class Hub:
+    """Schedules the sending and checking for all of a node's feeds."""
+
     def __init__(
         self, limit: int, now: Callable[[], int], call_soon: Callable[[Callable[[], None]], object], observer: Observer
     ) -> None:
@@ -58,6 +62,10 @@ class Hub:
         """The feeds whose publishers must ask for room."""
         self.stuck: dict[Link, None] = {}
         """The links whose sockets are full, the longest first."""
+        self.source_lag_s = 0.0
+        """How far the engine is behind with the maps' changes, expiries among them, if that makes watchers late."""
+        self.caught_up_at = 0
+        """When it last stopped being so. The events up to then were overdue when they came."""
         self._call_soon = call_soon
         self._owed: dict[Feed, None] = {}
         self._turns: dict[Feed, Turns] = {}  # of the maps that have snapshots under way
@@ -84,6 +92,14 @@ class Hub:
             if not feed.blockers:
                 self.gated.discard(feed)
             self.observer.eased(feed)
+
+    def note_source_lag(self, lag_s: float, feeds: Iterable[Feed]) -> None:
+        """Takes the engine's lag. When that starts to matter, the watchers of these feeds are told by the next tick."""
+        was_late, self.source_lag_s = self.source_lag_s, lag_s if lag_s >= LATE_AFTER_S else 0.0
+        if self.source_lag_s and not was_late:
+            self.active.update((feed, None) for feed in feeds if feed.is_map)
+        elif was_late and not self.source_lag_s:
+            self.caught_up_at = self.now()
 
     def turns_of(self, feed: Feed) -> Turns:
         if feed not in self._turns:
@@ -167,11 +183,17 @@ class Hub:
             for receiver in list(feed.receivers):
                 if not receiver.at_rest():
                     self.active[feed] = None
-                    receiver.check(now)
+                    try:
+                        receiver.check(now)
+                    except Exception:
+                        receiver.fail()
                 if (left := left - 1) <= 0:
                     yield
                     left, now = _CHECKS_PER_STEP, self.now()
-            feed.tidy(now)
+            try:
+                feed.tidy(now)
+            except Exception:
+                log_fault("tidying a feed")
             if (left := left - 1) <= 0:
                 yield
                 left, now = _CHECKS_PER_STEP, self.now()

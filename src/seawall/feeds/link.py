@@ -10,6 +10,7 @@ from heapq import heappop, heappush
 from typing import TYPE_CHECKING, Protocol
 
 from seawall.feeds.budget import QUANTUM, SMALL_WRITE
+from seawall.feeds.faults import FAILED, log_fault
 from seawall.feeds.feed import NEVER
 
 if TYPE_CHECKING:
@@ -33,8 +34,24 @@ class Outlet(Protocol):
         """Ends the connection."""
 
 
+class NoOutlet:
+    """An outlet that discards everything."""
+
+    def send(self, frames: Sequence[bytes | memoryview]) -> bool:
+        return True
+
+    def direct(self) -> None:
+        return None
+
+    def cut_off(self, reason: str) -> None:
+        pass
+
+
 class Link:
+    """Sends the frames of one connection's receivers."""
+
     __slots__ = (
+        "_closed",
         "_due",
         "_frames",
         "_gathered",
@@ -68,6 +85,7 @@ class Link:
         self.lane: Callable[[bytes], int] | None = None
         """The outlet's direct way, while the link has one receiver. What that does not take is for `send_rest`."""
         self._turns = 0
+        self._closed = False
         self.sent = 0  # since it last stalled; the short ways leave out small writes
 
     def add(self, receiver: Receiver) -> None:
@@ -103,7 +121,7 @@ class Link:
             self._hub.start()
 
     def wake(self, receiver: Receiver, live: bool) -> None:
-        if not receiver.due:
+        if not (receiver.due or self._closed):
             receiver.due = True
             self._turns = turn = self._turns + 1
             heappush(self._due, (receiver.mark.stamp if self._ordered else turn, turn, receiver))
@@ -139,13 +157,21 @@ class Link:
                     receiver = heappop(due)[2]
                     receiver.due = False
                     until = due[0][0] if due and self._ordered else NEVER
-                    room -= receiver.take(frames, room, until, now) + _LEAST_COST
+                    try:
+                        room -= receiver.take(frames, room, until, now) + _LEAST_COST
+                    except Exception:
+                        room -= _LEAST_COST
+                        receiver.fail()
                 left -= write - room
                 self.sent += write - room
                 if frames:
                     self._flush()
             if frames:
                 self._flush()
+        except Exception:  # what was being written is lost, whichever receivers it was for
+            log_fault("writing to a connection")
+            self.cut_off(FAILED)
+            self.close()
         finally:
             self._in_live = in_live
         if due:
@@ -175,7 +201,7 @@ class Link:
             self.blocked_since, self.lane = self._hub.now(), None
 
     def unblock(self) -> None:
-        if self.blocked_since:
+        if self.blocked_since and not self._closed:
             self.unblocked_at = self._hub.now()
             self.last_wait = self.unblocked_at - self.blocked_since
             self.blocked_since = 0
@@ -187,9 +213,12 @@ class Link:
                 self._requeue()
 
     def close(self) -> None:
-        self.lane = None
+        """Nothing more is sent. It lets go of its outlet, which refers back to it."""
+        self.block()
         self._let_go()
         self._due.clear()
+        self._frames.clear()
+        self._outlet, self._closed = NoOutlet(), True
 
     def check_room(self, now: int) -> None:
         """A write is at least one event, so huge events can pass the budget. Past a cap, their holders are cut off."""

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from seawall.errors import Error, TooSlow
+from seawall.errors import Error, TooSlow, Unavailable
 from seawall.events import State
 from seawall.feeds.account import Account
 from seawall.feeds.batch import Mark, Span, between
 from seawall.feeds.budget import QUANTUM
+from seawall.feeds.faults import FAILED, log_fault
 from seawall.feeds.feed import NEVER, Feed
 from seawall.feeds.health import Health
 from seawall.feeds.latest import Digest, Round
@@ -35,6 +36,8 @@ STUCK_AFTER = 250_000
 
 
 class Receiver(Account):
+    """A cursor in a feed, with the policy, credit and snapshot that decide what it is sent next."""
+
     __slots__ = (
         "_age_check",
         "_behind",
@@ -154,6 +157,14 @@ class Receiver(Account):
             else:
                 self.link.cut_off(str(error))
 
+    def fail(self) -> None:
+        """Ends it because of the exception that is being handled, which may have cost it events or its wake-up."""
+        log_fault("serving a receiver")
+        try:
+            self.end(Unavailable(FAILED))
+        except Exception:
+            self.link.cut_off(FAILED)
+
     # Sending
 
     def wake(self) -> None:
@@ -211,9 +222,10 @@ class Receiver(Account):
         return events.size
 
     def _emit(self, frames: list[bytes], events: Span | Digest, now: int) -> None:
+        frame = events.frame(self.framing)  # first, so that a failure leaves no header without its events
         if self.notices:
             frames.append(self.notices.header(now, events.numbers, events.count))
-        frames.append(events.frame(self.framing))
+        frames.append(frame)
 
     def _rest(self) -> None:
         self._waited = self._behind = False
@@ -348,6 +360,8 @@ class Receiver(Account):
         if health.state != "live":
             return health.state == "gone"
         if self._snapshot or (self.window and self.window.size):
+            return False
+        if self.feed.is_map and (health.late or self.feed.hub.source_lag_s):
             return False
         return self.mark.number == self.feed.head.number and not (health.slowness.trend or self.link.blocked_since)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from seawall.feeds.batch import Mark, Span
 from seawall.feeds.budget import SMALL_WRITE
+from seawall.feeds.faults import log_fault
 
 if TYPE_CHECKING:
     from seawall.feeds.feed import Feed
@@ -26,6 +27,14 @@ class Wave:
         self._feed, self._mark, self._receivers = feed, mark, receivers
 
     def step_live(self, now: int) -> None:
+        try:
+            self._step(now)
+        except Exception:
+            log_fault("sending to a group of receivers")
+            for receiver in self._receivers:
+                receiver.wake()  # by its own link, a fault ends only the receiver that it belongs to
+
+    def _step(self, now: int) -> None:
         feed, mark = self._feed, self._mark
         span = feed.shared_span(mark.number)
         if span is None:

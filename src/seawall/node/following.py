@@ -4,6 +4,7 @@ A feed outlives its last receiver for a while, so that a watcher who reconnects 
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -61,20 +62,33 @@ class Source:
 
 
 class Followed(Feed):
+    """The feed of one of the engine's logs."""
+
     __slots__ = ()
     source: Source
 
+    def use_epoch(self, epoch: bytes) -> None:
+        self.source.epoch = epoch
+        for receiver in self.receivers:
+            if receiver.notices:
+                receiver.link.say(receiver.notices.epoch(epoch))
+
 
 class Following:
+    """Opens and releases the node's feeds."""
+
     def __init__(self, engine: ops.Engine, hub: Hub) -> None:
         self.feeds: dict[ops.LogId, Followed] = {}
         self._engine, self._hub = engine, hub
         self._unused: dict[Followed, int] = {}  # and when to let each go, the soonest first
+        self._opening: Counter[ops.LogId] = Counter()  # the `Follow`s under way
+        self._catching_up: dict[ops.LogId, list[ops.Done]] = {}  # who waits for the check after the one under way
         self._left: dict[Followed, None] = {}  # the topics among those whose receivers have left
 
     async def open(self, logs: Sequence[ops.LogId], timeout: float = ops.TIMEOUT) -> list[Followed]:
         def follow(batch: Sequence[ops.Op], done: ops.Done, timeout: float) -> None:
             # The feeds are made in the callback: a record may come before this coroutine runs again.
+            self._opening.update(missing)
             self._engine.write(batch, lambda results: done(list(map(self._opened, missing, results))), timeout)
 
         for feed in filter(None, map(self.feeds.get, logs)):
@@ -83,7 +97,38 @@ class Following:
             await call(follow, *map(ops.Follow, missing), timeout=timeout)
         return [self.feeds[log] for log in logs]
 
+    async def catch_up(self, log: ops.LogId, timeout: float) -> None:
+        """Returns once the node has heard every change to a followed map that any node had heard before the call.
+
+        Callers that come while the engine is being asked share the next question, so a herd asks only a few.
+        """
+
+        def join(batch: Sequence[ops.Op], done: ops.Done, timeout: float) -> None:
+            if log in self._catching_up:
+                self._catching_up[log].append(done)
+            else:
+                self._ask_engine(log, [done])
+
+        try:
+            async with asyncio.timeout(timeout):
+                await call(join)
+        except TimeoutError:
+            raise Unavailable("the node could not catch up with the map's changes in time") from None
+
+    def _ask_engine(self, log: ops.LogId, waiting: list[ops.Done]) -> None:
+        def answered(results: list[Any]) -> None:
+            for done in waiting:
+                done(results)
+            if later := self._catching_up.pop(log):
+                self._ask_engine(log, later)
+
+        self._catching_up[log] = []
+        self._engine.read([ops.Locate(log, ops.UNKNOWN_EPOCH, 0)], answered)
+
     def _opened(self, log: ops.LogId, extent: Any) -> Any:
+        self._opening[log] -= 1
+        if not self._opening[log]:
+            del self._opening[log]
         if isinstance(extent, ops.Extent):
             feed = self.heard_of(log, extent.epoch, extent.head, extent.head_offset)
             feed.trimmed(extent.floor, extent.floor_offset)
@@ -95,6 +140,7 @@ class Following:
         """The feed of a log that is known to end at `head`."""
         feed = self.feeds.get(log)
         if feed is None or feed.head.number != head:  # one that only a pattern kept has missed records since that ended
+            self.break_off(log, "the node missed some of this feed's events")
             mark, source = Mark(head, offset, self._hub.now()), Source(self._engine, log, epoch)
             feed = self.feeds[log] = Followed(self._hub, source, log[0] != ops.TOPICS, Mark(0, 0, 0), mark)
         return feed
@@ -105,6 +151,11 @@ class Following:
             feed.source.release(tell_engine=False)
             for receiver in list(feed.receivers):
                 receiver.end(Unavailable(reason))
+
+    def release_in_engine(self, log: ops.LogId) -> None:
+        """For a feed that is about to be broken off. If another is being opened, that one takes the log over."""
+        if log not in self._opening:
+            self._engine.release(log)
 
     def mark_unused(self, feed: Followed, opening: bool = False) -> None:
         """Lets the feed go, sooner or later, unless it has receivers by then."""
@@ -120,6 +171,7 @@ class Following:
             self._release(feed)
 
     def tick(self) -> None:
+        self._hub.note_source_lag(self._engine.standing().lag, self.feeds.values())
         now, due = self._hub.now(), []
         for feed, time in self._unused.items():
             if time > now:

@@ -13,6 +13,7 @@ from seawall.engine import contract as ops
 from seawall.errors import Invalid, Overloaded
 from seawall.events import Alert, State
 from seawall.feeds.batch import Mark
+from seawall.feeds.faults import FAILED, log_fault
 from seawall.feeds.feed import Feed
 from seawall.feeds.hub import TICK, Hub
 from seawall.feeds.receiver import Receiver
@@ -22,6 +23,7 @@ from seawall.node import bookkeeping
 from seawall.node.alerts import Alerts
 from seawall.node.allowances import Allowances
 from seawall.node.calls import call
+from seawall.node.departures import Departures
 from seawall.node.durables import Durables
 from seawall.node.following import Followed, Following
 from seawall.node.heat import Heat
@@ -38,10 +40,12 @@ from seawall.node.rules import Rules, Wish
 from seawall.node.subscription import Caller, Subscription, kind_of
 from seawall.node.traffic import Reporter
 from seawall.wire.framing import Framing, Notices
-from seawall.wire.names import UNKNOWN_POSITION, parse_position
+from seawall.wire.names import UNKNOWN_POSITION, parse_position, shown
 from seawall.wire.records import Record
 
 MAX_RECEIVERS = 1_000_000
+
+_log = logging.getLogger("seawall")
 
 
 class Start(Struct, frozen=True):
@@ -56,6 +60,8 @@ class Start(Struct, frozen=True):
 
 
 class Node:
+    """What every protocol talks to: reads, writes and subscriptions, over one engine."""
+
     def __init__(self, engine: ops.Engine, rules: Rules, feed_memory: int, durable_expiry: float) -> None:
         self._loop = asyncio.get_running_loop()
         self.engine = engine
@@ -75,13 +81,14 @@ class Node:
         self.laggards = laggards = Laggards(engine, peers, self.roster, self.alerts)
         allowances.on_eased = self.holding.ease
         self.subscriptions: dict[int, Subscription] = {}
+        self.departures = Departures()
         self.meter = Meter()
         self.overview = Overview(self)
         self._ticking = (
-            *(peers, hub, self.patterns, self.following, allowances, self.durables, laggards, self.alerts),
+            *(peers, self.following, hub, self.patterns, allowances, self.durables, laggards, self.alerts),
             *(self.invalidations, self.traffic, self.meter, self.overview),
         )
-        self._tick_faults = ThrottledLog(logging.getLogger("seawall"))
+        self._tick_faults, self._gaps = ThrottledLog(_log), ThrottledLog(_log)
         engine.start(self)
         self._ticked_at = self._loop.time()
         self._timer = self._loop.call_later(TICK, self._tick)
@@ -152,14 +159,21 @@ class Node:
         if durable is not None and log[0] != ops.TOPICS:
             raise Invalid("only a topic can have a durable receiver: a watcher gets the whole map when it starts")
         self.check_room(1)
+        mark: Mark | None = None
+        afresh: str | None = None
+        known = self.following.feeds.get(log)
         (feed,) = await self.following.open([log], timeout)
+        if feed.is_map and (not position or position[0] != feed.source.epoch):
+            # The watcher may have seen newer values on another node than this one has heard of.
+            if feed is known:
+                await self.following.catch_up(log, timeout)
+            position, afresh = None, UNKNOWN_POSITION if position else ""
         if terms.policy == "block":
             await self.allowances.reserve(feed, terms.max_lag)
         cursor = None if durable is None else await self.durables.claim(log[1], durable, claim, timeout)
         if cursor and not position:
             position = cursor.epoch, cursor.number
 
-        mark, afresh = None, "" if feed.is_map else None
         if position:
             (place,) = await call(self.read, ops.Locate(log, *position), timeout=timeout)
             if place and position[1] < feed.floor.number and feed.is_map:
@@ -217,6 +231,8 @@ class Node:
 
     async def close(self) -> None:
         self._timer.cancel()
+        self.departures.finish()
+        self.durables.save()
         self.alerts.close()
         self.peers.leave()
         await self.engine.close()
@@ -234,20 +250,48 @@ class Node:
     # As the engine's listener
 
     def appended(self, log: ops.LogId, epoch: bytes, record: Record) -> None:
+        """A feed that cannot take a record is ended, so that no receiver goes on with a gap that it was not told of."""
         feed = self.following.feeds.get(log)
-        if self.patterns.by_pattern and log[0] == ops.TOPICS and (matching := self.patterns.matching(log[1])):
-            feed = self.following.heard_of(log, epoch, record.after, record.offset)
-            feed.head.stamp = record.stamps[0]  # a new receiver takes its place in its link's line by this
-            self.patterns.attach(feed, matching)
-        if feed and feed.head.number == record.after:
-            if epoch != feed.source.epoch:
-                feed.source.epoch = epoch
-                for receiver in feed.receivers:
-                    if receiver.notices:
-                        receiver.link.say(receiver.notices.epoch(epoch))
-            feed.append(record)
-            if self.invalidations.by_log:
-                self.invalidations.appended(log, record)
+        try:
+            if feed and feed.head.number != record.after:
+                self._not_next(feed, record)
+                return
+            if self.patterns.by_pattern and log[0] == ops.TOPICS:
+                feed = self._attach_patterns(log, epoch, record) or feed
+            if feed:
+                if epoch != feed.source.epoch:
+                    feed.use_epoch(epoch)
+                feed.append(record)
+                if self.invalidations.by_log:
+                    self.invalidations.appended(log, record)
+        except Exception:
+            log_fault(f"the feed of {shown(log[1])}")
+            self._end_feed(log, FAILED)
+
+    def _attach_patterns(self, log: ops.LogId, epoch: bytes, record: Record) -> Followed | None:
+        """Gives the matching patterns receivers on the topic. Returns its feed, if any match."""
+        feed, matching = None, None
+        try:
+            if matching := self.patterns.matching(log[1]):
+                feed = self.following.heard_of(log, epoch, record.after, record.offset)
+                feed.head.stamp = record.stamps[0]  # a new receiver takes its place in its link's line by this
+                self.patterns.attach(feed, matching)
+        except Exception:  # the topic's other receivers still get the record
+            log_fault(f"matching patterns to {shown(log[1])}")
+            self.patterns.cut_off(log[1] if matching else None, FAILED)
+            if feed:
+                self.following.mark_unused(feed)
+        return feed
+
+    def _not_next(self, feed: Followed, record: Record) -> None:
+        if record.after + len(record.values) > feed.head.number:  # otherwise it has had them all
+            log, message = feed.source.log, "the feed of %s was at event %d and heard what follows %d; it starts again"
+            self._gaps.error(message, shown(log[1]), feed.head.number, record.after)
+            self._end_feed(log, "the node missed some of this feed's events")
+
+    def _end_feed(self, log: ops.LogId, reason: str) -> None:
+        self.following.release_in_engine(log)
+        self.broken(log, reason)
 
     def trimmed(self, log: ops.LogId, floor: int, offset: int) -> None:
         if feed := self.following.feeds.get(log):

@@ -165,8 +165,8 @@ class Patterns:
             if len(subscription.receivers) >= MAX_TOPICS:
                 subscription.caller.link.cut_off(f"its pattern is behind on {MAX_TOPICS:,} topics")
             else:
-                attached[subscription] = None
                 subscription.receivers[feed] = subscription.attach(feed)
+                attached[subscription] = None
 
     def tick(self) -> None:
         self._drop_unused()

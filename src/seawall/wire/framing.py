@@ -6,6 +6,9 @@ from typing import Protocol, cast
 from seawall.errors import Error
 from seawall.wire import failures, resp
 
+LATE_AFTER_S = 0.5
+"""A watcher that is this far behind is told so with `state`, though it is still live. Its copy is then stale."""
+
 
 class Framing(Protocol):
     format: bytes
@@ -120,7 +123,7 @@ class NativeFraming:
         return resp.push("synced", self._feed, number)
 
     def state(self, state: str, reason: str, events: int, size: int, seconds: float) -> bytes:
-        return resp.push("state", self._feed, state, reason, events, size, round(seconds * 1000))
+        return resp.push("state", self._feed, state, reason, events, size, int(seconds * 1000))
 
     def epoch(self, epoch: bytes) -> bytes:
         return resp.push("epoch", self._feed, epoch)

@@ -33,6 +33,8 @@ Prepare = Callable[[], Awaitable[Start]]
 
 
 class NativeFeeds:
+    """Opens, steers and closes the feeds of one native connection, each known by its request's id."""
+
     def __init__(self, connection: Connection, scope: Scope) -> None:
         self._connection, self._node, self._rights = connection, scope.node, scope.rights
         self.caller = Caller(connection.open_link(ordered=False), connection.address, self._gone)
@@ -99,8 +101,13 @@ class NativeFeeds:
         self._opening.clear()
         for proved in self._proving.values():
             proved.set()
-        for subscription in list(self._ids):
-            subscription.close(reason)
+        leaving, dismissals = list(self._ids), list(self._dismissals.values())
+        for table in (self._by_id, self._ids, self._awaited, self._dismissals, self.requests):
+            table.clear()
+        self.caller.on_gone = lambda subscription: None  # like `requests`, it referred back to this
+        self._node.departures.add(leaving, reason)
+        for dismiss in dismissals:
+            dismiss()
 
     def _open(self, id: int, space: int, arguments: list[bytes]) -> Answer:
         if len(arguments) % 2 == 0:

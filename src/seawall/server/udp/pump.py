@@ -10,7 +10,7 @@ from seawall.feeds.batch import Mark, Span
 from seawall.feeds.budget import SMALL_WRITE
 from seawall.feeds.feed import NEVER, Feed
 from seawall.feeds.latest import Digest
-from seawall.feeds.link import Link
+from seawall.feeds.link import Link, NoOutlet
 from seawall.feeds.receiver import Receiver
 from seawall.feeds.terms import Terms
 from seawall.wire.datagrams.limits import Limits
@@ -63,7 +63,7 @@ class Pump(Receiver):
     def __init__(self, feed: Feed, mark: Mark, stream: Stream, limits: Limits, packer: Packer) -> None:
         self._stream: Stream | None = stream  # until it is closed
         self._limits, self._packer = limits, packer
-        super().__init__(feed, Link(feed.hub, _NoSocket(), ordered=False), Terms(policy="drop"), mark, NativeFraming(0))
+        super().__init__(feed, Link(feed.hub, NoOutlet(), ordered=False), Terms(policy="drop"), mark, NativeFraming(0))
 
     def keep_within(self, max_lag: int, max_age: float) -> None:
         self.policy.max_lag, self._max_age = max_lag, int(max_age * 1e6)
@@ -105,13 +105,3 @@ class Pump(Receiver):
     def _pass_over(self, mark: Mark) -> None:
         """The listeners count the loss, each for itself."""
         self.mark = self.feed.head if mark.number == self.feed.head.number else mark
-
-
-class _NoSocket:
-    def send(self, frames: object) -> bool:
-        return True
-
-    def direct(self) -> None:
-        return None
-
-    def cut_off(self, reason: str) -> None: ...
