@@ -1,6 +1,7 @@
 """Variables as Kubernetes, Docker, env files and secret stores set them."""
 
 import pytest
+import redis
 
 import seawall
 from seawall import Invalid
@@ -104,6 +105,18 @@ async def test_a_secret_with_a_newline_is_the_same_to_the_node_and_to_every_clie
     for token in (None, SECRET + "\n"):
         async with seawall.connect(token=token) as fabric:
             assert await fabric.map().get("k") == 1
+
+
+@pytest.mark.parametrize("form", ["{}\n", '"{}"'])
+def test_an_application_may_hand_on_a_secret_just_as_it_read_it(start_node, tmp_path, form):
+    in_variable, in_file = form.format(SECRET), form.format(SECRET.upper())
+    (tmp_path / "secret").write_text(in_file)
+    variables = {"SEAWALL_TOKEN": in_variable, "SHOP_FILE": str(tmp_path / "secret")}
+    node = start_node(env=variables, config='tokens = [{ name = "shop", secret_from = "SHOP", read = "m" }]')
+    for secret in (in_variable, in_file):
+        for password in (secret, seawall.ticket(secret, read="m")):
+            with redis.Redis(port=node.port, password=password) as client:
+                assert client.get("m:k") is None
 
 
 def test_the_client_names_a_misspelt_variable(monkeypatch, caplog):

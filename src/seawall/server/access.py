@@ -14,7 +14,7 @@ from seawall.engine import contract as ops
 from seawall.errors import Denied, Invalid
 from seawall.events import ALERTS
 from seawall.node.rules import Wish
-from seawall.wire import glob, tickets
+from seawall.wire import glob, tickets, variables
 from seawall.wire.names import CACHED_PREFIX, SYSTEM_PREFIX, map_of, shown
 from seawall.wire.web_requests import BROWSER, own_durable
 
@@ -158,6 +158,7 @@ class Access:
         """From a token's secret, or a ticket. A node with no tokens asks for neither, and takes any."""
         if not self.needs_token:
             return self.stranger
+        credential = _bytes(variables.cleaned(credential.decode(errors="surrogateescape")))
         if rights := self._by_digest.get(self._digest(credential)):
             return rights
         if not tickets.looks_like_one(credential):

@@ -145,7 +145,7 @@ def _pasted_character(text: str) -> str:
 def _token(table: dict[str, Any], where: str, environment: Mapping[str, str]) -> Token:
     def from_variable(name: str) -> str:
         if secret := variables.read_secret(name, environment):
-            return secret
+            return parsers.secret(secret)
         raise Invalid(f"the variable {shown(name)} is not set")
 
     values = _read_table(table, _TOKEN_PARSERS | {"secret_from": from_variable}, where)

@@ -10,7 +10,7 @@ from typing import Any
 
 from seawall.engine.valkey import address
 from seawall.errors import Invalid
-from seawall.wire import glob
+from seawall.wire import glob, variables
 from seawall.wire.names import shown
 from seawall.wire.quantities import parse_duration, parse_size
 
@@ -56,8 +56,7 @@ def filled(text: str) -> str:
 
 
 def secret(text: str) -> str:
-    """White space at its ends is dropped, as clients drop it, and as HTTP drops it from a header."""
-    return filled(text).strip()
+    return filled(variables.cleaned(text))
 
 
 def path(text: str) -> Path:

@@ -11,6 +11,7 @@ import msgspec
 from seawall.errors import Denied, Invalid
 from seawall.wire.limits import MAX_LABEL
 from seawall.wire.quantities import Duration, seconds
+from seawall.wire.variables import cleaned
 
 if TYPE_CHECKING:
     from jwt.types import Options
@@ -67,7 +68,7 @@ def ticket(
     """For a browser. It needs no node. Names are exact, so a user's text is safe in one, unless `patterns` is set."""
     import jwt
 
-    if not isinstance(token, str) or len(secret := token.strip().encode(errors="surrogateescape")) < LEAST_SECRET:
+    if not isinstance(token, str) or len(secret := cleaned(token).encode(errors="surrogateescape")) < LEAST_SECRET:
         raise Invalid(f"a token that signs tickets needs {LEAST_SECRET} characters, as secrets.token_urlsafe() gives")
     if (length := seconds(ttl, "ttl")) > LONGEST:
         raise Invalid("a ticket may last a day at most")

@@ -23,14 +23,18 @@ _GUESSED_SUFFIX = re.compile(r"_(DIR|FILE|PATH|URL)$")
 _NEAR_RATIO = 0.9  # about one wrong, missing or swapped letter in a short name
 
 
-def read(name: str, environment: Mapping[str, str] = os.environ) -> str | None:
-    """The variable's value, or `None` if it is unset, empty, or describes a Kubernetes Service.
+def cleaned(text: str) -> str:
+    """Without the white space around it, or the pair of quotes that `docker run --env-file` leaves on.
 
-    White space around the value is dropped, and so is the pair of quotes that `docker run --env-file` leaves on.
+    Every token goes through here too, since an application may hand on a variable just as it read it.
     """
-    text = environment.get(name, "").strip()
-    if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
-        text = text[1:-1].strip()
+    text = text.strip()
+    return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+
+
+def read(name: str, environment: Mapping[str, str] = os.environ) -> str | None:
+    """The variable's cleaned value, or `None` if it is unset, empty, or describes a Kubernetes Service."""
+    text = cleaned(environment.get(name, ""))
     return text if text and not describes_a_service(name, text) else None
 
 
