@@ -57,9 +57,9 @@ class ReplicaProbe:
             while True:
                 info = await connection.info("replication")
                 risk = await restarts.risk(connection, self._address, CONNECT_SECONDS)
-                if risk and risk != self.restart_risk and self._log_risks:
-                    log.warning("writes will be refused if this replica is promoted: %s", risk)
                 self.priority = number(info, "slave_priority") if "slave_priority" in info else _DEFAULT_PRIORITY
+                if risk and risk != self.restart_risk and self._log_risks and (self.priority or connection.clustered):
+                    log.warning("writes will be refused if this replica is promoted: %s", risk)
                 self.restart_risk, self._log_risks = risk, True
                 self.tried.set()
                 await asyncio.sleep(INSPECT_EVERY_S)
