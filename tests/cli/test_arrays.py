@@ -57,6 +57,11 @@ async def test_an_arrays_items_are_the_records_unchanged(cli, fabric, feed, save
         (b"[1, 2]\n", "in.json", [], [b"1", b"2"]),
         (b"[[1]\n,[2]]", "in", [], [b"[1]", b"[2]"]),
         (b"[INFO] [a]\n", "in", [], [b'"[INFO] [a]"\n']),
+        (b"[    0.25] boot\n[    1.50] up\n", "in", [], [b'"[    0.25] boot"\n', b'"[    1.50] up"\n']),
+        (b"[] ready\n", "in", [], [b'"[] ready"\n']),
+        (b"[2024-05-01]\n", "in", [], [b'"[2024-05-01]"\n']),
+        (b"[-1.5e3]\n", "in.json", [], [b"-1.5e3"]),
+        (b"[]\n", "in", [], []),
     ],
 )
 async def test_lines_are_told_from_an_array(cli, fabric, feed, saved, data, name, flags, values):

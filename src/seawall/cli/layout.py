@@ -20,7 +20,9 @@ CHOICES = "--format array to publish each item of an array, or --format json to 
 _HEAD_BYTES = 1024
 _LINES_SUFFIXES = (".jsonl", ".ndjson")
 _LINE_END = re.compile(rb"[\r\n]")
-_OPENS_ARRAY = re.compile(rb'\[\s*($|[\[\]{"]|(-?\d[\d.eE+-]*|true|false|null)\s*($|[,\]]))')
+_SCALAR = rb"(-?\d+(\.\d+)?([eE][+-]?\d+)?|true|false|null)"
+# Brackets around one number or nothing count only if the line ends there: dmesg's `[ 0.25] ready` is text.
+_OPENS_ARRAY = re.compile(rb'\[\s*([\[{"]|%b\s*,|%b?\s*(\]\s*)?$)' % (_SCALAR, _SCALAR))
 _OPENS_RECORDS = re.compile(rb"\[\s*[{\]]")
 
 
