@@ -87,10 +87,10 @@ def test_a_dump_whose_reader_leaves_fails(stalled_dump):
     assert stalled_dump.failed().endswith("the dump is not whole")
 
 
-async def test_a_tail_that_lost_messages_unasked_fails_at_its_end(cli, fabric):
+async def test_a_tail_reports_a_loss_and_still_succeeds(cli, fabric):
     tail = cli("tail", "t", "--since", "unknown-1", "--count", 1).subscribed()
     await fabric.topic("t").publish(1)
-    assert "the output has gaps" in tail.ended(1).err and tail.out == b"1\n"
+    assert "seawall: lost " in tail.ended().err and tail.out == b"1\n"
 
 
 def test_a_tail_that_cannot_report_losses_fails(cli):

@@ -18,19 +18,10 @@ Event = Message[bytes] | Put[bytes] | Deleted | Reset | Synced | Loss
 
 
 async def print_feed(
-    feed: Feed[Any],
-    opened: str,
-    line_of: Callable[[Any], bytes | None],
-    count: int | None,
-    durable: bool = False,
-    may_lose: bool = False,
+    feed: Feed[Any], opened: str, line_of: Callable[[Any], bytes | None], count: int | None, durable: bool = False
 ) -> None:
-    """`count` is of messages, puts and deletes. `line_of` gives `None` for an event that is not to be printed.
-
-    Unless the user chose that it `may_lose` messages, a feed that lost any fails once it has printed its `count`.
-    """
+    """`count` is of messages, puts and deletes. `line_of` gives `None` for an event that is not to be printed."""
     out, notes = Output(sys.stdout), Output(sys.stderr)
-    lost = False
 
     async def note(text: str) -> None:
         try:
@@ -50,7 +41,6 @@ async def print_feed(
                     if not is_data and (warning := _warning(event)):
                         await out.flush()
                         await note(f"seawall: {warning}")
-                        lost |= isinstance(event, Loss)
                     if (line := line_of(event)) is None:
                         continue
                     if durable:
@@ -69,8 +59,6 @@ async def print_feed(
                 raise
             if durable:
                 await feed.ack()
-    if lost and not may_lose:
-        raise Error("messages were lost, so the output has gaps; to accept that, pass --on-slow drop")
 
 
 def as_object(event: Event) -> bytes:

@@ -52,8 +52,7 @@ def tail(
                 transport=cast(Transport, transport),
             )
             opened = f"Subscribed to {shown(topic)}"
-            may_lose = on_slow in ("drop", "conflate") or max_age is not None
-            await print_feed(feed, opened, as_object if json else _value, count, durable is not None, may_lose)
+            await print_feed(feed, opened, as_object if json else _value, count, durable is not None)
 
     run(follow())
 
