@@ -147,6 +147,7 @@ def test_maps_and_databases_can_be_chosen(cli, node):
         (SAMPLE.replace(b"187.2", b"187.3"), "line 2 is damaged: the entry 'prices:AAPL' does not match its crc"),
         (SAMPLE.replace("\u00e9".encode(), b"\xe9"), "line 3 is not UTF-8"),
         (SAMPLE.replace(b'"db":15', b'"db":16'), "line 7 is damaged"),
+        (SAMPLE.replace(b'"db":15', b'"truncated":1,"db":15'), "line 7 is damaged .*unknown field"),
         (SAMPLE.replace(b'"key":"",', b""), "line 4 is damaged: an entry has either key or key_base64"),
         (dump_of([Entry(0, b"k" * (MAX_KEY + 1), b"", None)]), "line 2 has a key past the limit, 64 KiB"),
     ],

@@ -117,7 +117,7 @@ class Reader:
         try:
             found = _decode(line)
         except _UNREADABLE as error:
-            raise self._fault(f"{_why_unreadable(error)}: {shown(line)}") from None
+            raise self._fault(f"{_why_unreadable(line, error)}: {shown(line)}") from None
         if isinstance(found, _EntryLine):
             self.entries += 1
             return self._entry(found)
@@ -162,9 +162,11 @@ def _checksum(entry: Entry) -> int:
     return crc32(entry.value, crc32(_FIXED.pack(entry.db, entry.expires or 0, len(entry.key)) + entry.key))
 
 
-def _why_unreadable(error: Exception) -> str:
-    if isinstance(error, UnicodeDecodeError) or "UTF-8" in str(error):
+def _why_unreadable(line: bytes, error: Exception) -> str:
+    if not line.rstrip().endswith(b"}"):
+        return "is cut short, or its end is damaged"
+    try:
+        line.decode()
+    except UnicodeDecodeError:
         return "is not UTF-8, so it is damaged or was saved in another encoding"
-    if "truncated" in str(error):
-        return "is cut short"
     return f"is damaged ({str(error).removeprefix('JSON is malformed: ')[:100]})"
