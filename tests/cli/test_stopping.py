@@ -61,7 +61,8 @@ async def test_a_publish_whose_standard_error_is_a_full_pipe_stops(cli, fabric):
 
 def test_ctrl_c_is_quiet_while_a_named_pipe_waits_for_its_writer(cli, tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    publish = cli("publish", "t", tmp_path / "pipe")
+    # A shell has its background jobs ignore Ctrl-C, and this test may be one.
+    publish = cli("publish", "t", tmp_path / "pipe", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     status = Path(f"/proc/{publish.process.pid}/status")
     wait_until(lambda: int(re.search(r"SigCgt:\s*(\w+)", status.read_text())[1], 16) >> (signal.SIGTERM - 1) & 1)
     publish.process.send_signal(signal.SIGINT)
