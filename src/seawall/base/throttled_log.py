@@ -24,16 +24,16 @@ class ThrottledLog:
         self._left_out = 0
 
     def warning(self, message: str, *arguments: object) -> None:
-        self._log(logging.WARNING, message, arguments, with_traceback=False)
+        self._log(logging.WARNING, message, arguments, exc_info=False)
 
     def error(self, message: str, *arguments: object) -> None:
-        self._log(logging.ERROR, message, arguments, with_traceback=False)
+        self._log(logging.ERROR, message, arguments, exc_info=False)
 
-    def exception(self, message: str, *arguments: object) -> None:
-        """Logs an error with the traceback of the exception that is being handled."""
-        self._log(logging.ERROR, message, arguments, with_traceback=True)
+    def exception(self, message: str, *arguments: object, error: BaseException | None = None) -> None:
+        """Logs an error with the traceback of `error`, which is by default the exception that is being handled."""
+        self._log(logging.ERROR, message, arguments, exc_info=error or True)
 
-    def _log(self, level: int, message: str, arguments: tuple[object, ...], with_traceback: bool) -> None:
+    def _log(self, level: int, message: str, arguments: tuple[object, ...], exc_info: BaseException | bool) -> None:
         now = self._clock()
         if now - self._logged_at < self._interval_s:
             self._left_out += 1
@@ -41,4 +41,4 @@ class ThrottledLog:
         if self._left_out:
             message += f" ({self._left_out:,} more like this since the last)"
         self._logged_at, self._left_out = now, 0
-        self._logger.log(level, message, *arguments, exc_info=with_traceback)
+        self._logger.log(level, message, *arguments, exc_info=exc_info)

@@ -45,10 +45,7 @@ class LoopFailures:
             self._by_place[None].error("%s", context["message"])
             return
         lines = [(frame.f_code, number) for frame, number in traceback.walk_tb(error.__traceback__)]
-        try:
-            raise error
-        except BaseException:
-            self._by_place[type(error), *lines[-1:]].exception("a callback or a task failed")
+        self._by_place[type(error), *lines[-1:]].exception("a callback or a task failed", error=error)
 
 
 def start(level: str, format: str) -> None:
