@@ -80,7 +80,7 @@ class Server:
 
     def open_feed(self, topic, headers=""):
         sock = self.ask(f"/live/subscribe/{topic}", headers)
-        read_until(sock, b'"type":"open"')
+        read_until(sock, b"\r\n\r\n")
         return sock
 
     def use_up_its_requests(self):

@@ -16,9 +16,10 @@ from seawall.server.server import Server
 from seawall.server.settings import Settings
 from tests.support.census import cycles
 from tests.support.processes import free_port
-from tests.support.waiting import until
+from tests.support.waiting import PATIENCE, until
 
 VALUE = json.dumps("x" * 100_000).encode()
+END_OF_HEAD = b"\r\n\r\n"
 UPGRADE = (
     "connection: upgrade\r\nupgrade: websocket\r\nsec-websocket-version: 13\r\n"
     "sec-websocket-key: AAAAAAAAAAAAAAAAAAAAAA==\r\n"
@@ -50,15 +51,16 @@ async def serving(folder):
         return reader, writer
 
     try:
-        yield server, ask
+        async with asyncio.timeout(2 * PATIENCE):
+            yield server, ask
     finally:
         await server.close()
 
 
 async def use_everything(server, ask):
     opened = [
-        await ask(request("GET", "/subscribe/t"), b'"open"'),
-        await ask(request("GET", "/subscribe/t?credit=5", headers=UPGRADE), b'"open"'),
+        await ask(request("GET", "/subscribe/t"), END_OF_HEAD),
+        await ask(request("GET", "/subscribe/t?credit=5", headers=UPGRADE), END_OF_HEAD),
         await ask(request("PUT", "/maps/m/k", VALUE), b" 204 "),
         await ask(request("GET", "/maps/m/k"), b'x"'),
         await ask(request("POST", "/topics/t", VALUE), b"position"),
@@ -73,7 +75,7 @@ async def use_everything(server, ask):
         await ask(b"nonsense" + VALUE, b" 400 "),
     ]
     for farewell in (frame(Opcode.TEXT, VALUE), frame(Opcode.TEXT, b"?") + VALUE, frame(Opcode.CLOSE, b"") + VALUE):
-        reader, writer = await ask(request("GET", "/subscribe/quiet", headers=UPGRADE), b'"open"')
+        reader, writer = await ask(request("GET", "/subscribe/quiet", headers=UPGRADE), END_OF_HEAD)
         writer.write(farewell)
         await reader.read()
         opened.append((reader, writer))
@@ -105,7 +107,7 @@ def test_requests_feeds_and_closed_connections_leave_no_cycle_in_the_http_port(t
 async def test_a_websocket_that_pings_and_never_reads_gets_a_bounded_number_of_pongs(tmp_path):
     pings = 100_000
     async with serving(tmp_path) as (server, ask):
-        reader, writer = await ask(request("GET", "/subscribe/t", headers=UPGRADE), b'"open"')
+        reader, writer = await ask(request("GET", "/subscribe/t", headers=UPGRADE), END_OF_HEAD)
         with contextlib.closing(writer):
             # Left to itself, the kernel would grow this buffer until it held most of the pongs.
             writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 128 * 1024)
