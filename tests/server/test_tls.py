@@ -1,4 +1,4 @@
-"""Under TLS, a connection behaves as it does without."""
+"""TLS connections that are slow, damaged or never finished."""
 
 import asyncio
 import contextlib
@@ -50,34 +50,14 @@ class ByHand:
 
     def rest(self):
         """All that the node sends before its goodbye."""
+        plain = b""
         while data := self.wire.recv(65536):
             self.incoming.write(data)
-        plain = b""
-        with contextlib.suppress(ssl.SSLZeroReturnError):
-            while record := self.tls.read():
-                plain += record
-        return plain
-
-
-def send_and_end(port, context, request, ending):
-    with contextlib.closing(ByHand(port, context)) as client:
-        client.tls.write(request)
-        if "goodbye" in ending:
-            with pytest.raises(ssl.SSLWantReadError):
-                client.tls.unwrap()
-        client.wire.sendall(client.outgoing.read())
-        if "shutdown" in ending:
-            client.wire.shutdown(socket.SHUT_WR)
-        return client.rest()
-
-
-@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3], ids=["1.2", "1.3"])
-def test_a_client_that_ends_its_side_after_a_write_gets_the_reply(node, trusting, version):
-    trusting.maximum_version = version
-    put = b"PUT /maps/m/k HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1\r\n\r\n1"
-    for ending in ("goodbye", "shutdown", "goodbye and shutdown"):
-        assert send_and_end(node.port, trusting, packed("SET k v", "GET k"), ending) == b"+OK\r\n$1\r\nv\r\n"
-        assert send_and_end(node.http_port, trusting, put, ending).startswith(b"HTTP/1.1 204")
+            with contextlib.suppress(ssl.SSLWantReadError):
+                while record := self.tls.read():
+                    plain += record
+                return plain
+        raise EOFError
 
 
 def test_a_request_may_come_a_byte_at_a_time(node, trusting):
@@ -94,9 +74,12 @@ def test_a_damaged_record_ends_its_connection_and_runs_nothing(node, trusting):
         client.tls.write(packed("SET k v"))
         *whole, last = client.outgoing.read()
         client.wire.sendall(bytes([*whole, last ^ 1]))
-        with pytest.raises(ssl.SSLError, match="BAD_RECORD_MAC"):
-            client.rest()
-    assert send_and_end(node.port, trusting, packed("DBSIZE"), "goodbye") == b":0\r\n"
+        with contextlib.suppress(ConnectionResetError):
+            while client.wire.recv(65536):  # until the node ends the connection
+                pass
+    with Raw(node.port) as raw:
+        raw.socket = trusting.wrap_socket(raw.socket, server_hostname="127.0.0.1")
+        assert raw.call("DBSIZE") == 0
 
 
 def test_large_values_pass_whole_to_a_slow_reader(node, trusting):

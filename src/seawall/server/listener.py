@@ -19,7 +19,6 @@ from seawall.base.tasks import spawn
 from seawall.base.throttled_log import ThrottledLog
 from seawall.errors import Invalid
 from seawall.server.descriptors import BACKLOG, Room
-from seawall.server.tls import TlsLayer
 
 log = logging.getLogger("seawall")
 
@@ -152,13 +151,14 @@ class Listener:
             arriving.discard(protocol)
 
     async def _set_up(self, sock: socket.socket, protocol: asyncio.Protocol, patience: float) -> bool:
-        layer = TlsLayer(self._tls, protocol, patience) if self._tls else None
         try:
-            await self._loop.connect_accepted_socket(lambda: layer or protocol, sock)
+            await self._loop.connect_accepted_socket(
+                lambda: protocol, sock, ssl=self._tls, ssl_handshake_timeout=patience if self._tls else None
+            )
         except OSError:
             sock.close()
             return False
-        return await layer.established if layer else True
+        return True
 
     def _refuse(self, sock: socket.socket) -> None:
         room = self._room

@@ -11,9 +11,10 @@ UNSENT_IN_KERNEL = 128 * KIB
 
 
 def limit_writes(transport: asyncio.Transport) -> bool:
-    """Has the transport report a full socket as soon as it holds anything. Returns whether it is under TLS."""
-    transport.set_write_buffer_limits(0, 0)
-    return transport.get_extra_info("sslcontext") is not None
+    """Returns whether it is under TLS, which needs a limit above zero, or is never resumed."""
+    tls = transport.get_extra_info("sslcontext") is not None
+    transport.set_write_buffer_limits(*((64 * KIB, 1) if tls else (0, 0)))
+    return tls
 
 
 def direct_send(sock: socket.socket) -> Callable[[bytes], int]:

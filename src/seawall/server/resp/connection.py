@@ -209,7 +209,7 @@ class Connection(asyncio.Protocol):
             self._transport.close()
         else:
             self._read_later()
-        return True
+        return not self.tls
 
     def put_back(self, commands: list[Command]) -> None:
         """Takes back commands that must wait for the session's answer to those before them."""

@@ -441,8 +441,8 @@ class RedisSession:
             raise
 
     def _answer_read(self, frames: list[bytes]) -> None:
-        """Not put off if a message could overtake it."""
-        if self._subscriber is not None:
+        """Not put off if a message could overtake it, or under TLS, which sends nothing once the client has ended."""
+        if self._subscriber is not None or self.connection.tls:
             self.answer(frames)
         else:
             self.port.burst.add(self, frames)

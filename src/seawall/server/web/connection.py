@@ -89,7 +89,7 @@ class WebConnection(asyncio.Protocol):
         if not (reader := self._reader):
             return False
         reader.keep_alive = False
-        return reader.busy and not self._reason
+        return reader.busy and not (self._tls or self._reason)
 
     def data_received(self, data: bytes) -> None:
         if self.stream:
