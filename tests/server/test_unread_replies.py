@@ -56,6 +56,15 @@ def test_no_message_comes_between_the_parts_of_a_transactions_reply(start_node):
     assert node.peak_mb < before + MAX_GROWTH_MB
 
 
+def test_a_message_that_a_transaction_publishes_follows_its_whole_reply(node):
+    with Raw(node.port) as raw:
+        raw.send("HELLO 3", "SUBSCRIBE t", "MULTI", "PUBLISH t m", *["GET k"] * 500)
+        assert [raw.reply() for _ in range(4 + 500)][-1] == b"QUEUED"
+        reply = raw.call("EXEC")
+        assert [each for each in reply if each != VALUE] == [1] and len(reply) == 501
+        assert raw.reply() == [b"message", b"t", b"m"]
+
+
 @pytest.mark.parametrize(
     "request_", [["SW.MARK", 2**62], ["SW.GET", 10**14, "9" * 100, "k"]], ids=["pushes", "refusals"]
 )

@@ -182,6 +182,15 @@ class Link:
         self._leave_wave()
         self.step(self._hub.now())
 
+    def take_frames(self) -> list[bytes]:
+        """Hands over the frames that its next step would write even to a full socket. The caller must send them."""
+        frames = self._frames.copy()
+        self._frames.clear()
+        if self._gathered:
+            self._hub.totals.note_sent(self._gathered, self._hub.now() - self._gathered_since)
+            self._gathered = self._gathered_size = 0
+        return frames
+
     def say(self, frame: bytes) -> None:
         """Sends a notice that needs no credit, after whatever this step has gathered."""
         self._frames.append(frame)
@@ -245,11 +254,7 @@ class Link:
         self.wake(receiver, receiver.keeps_up())
 
     def _flush(self) -> None:
-        frames = self._frames.copy()
-        self._frames.clear()
-        if self._gathered:
-            self._hub.totals.note_sent(self._gathered, self._hub.now() - self._gathered_since)
-            self._gathered = self._gathered_size = 0
+        frames = self.take_frames()
         if not self._outlet.send(frames):
             self._hold(frames)
 

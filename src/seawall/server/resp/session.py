@@ -7,7 +7,7 @@ one operation, so that little Python runs for each.
 import asyncio
 from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any, cast
 
@@ -399,7 +399,8 @@ class RedisSession:
     def _reply(self, pending: Iterator[bytes | _Pending], results: list[Any], at: int, urgent: bool) -> None:
         """Makes and sends the replies, from result `at` on. It stops while the connection is backed up.
 
-        No message can come between the parts: feeds do not write to a full socket, and this goes on before they do.
+        No message may come between the parts, which can be inside one array. Those that the link already holds are
+        moved behind the replies. It takes no more while the socket is full, and this goes on before it does.
         """
         connection, size = self.connection, 0
         frames: list[bytes] = []
@@ -422,6 +423,8 @@ class RedisSession:
                 if not connection.open:
                     break
                 if connection.backed_up:
+                    if connection.link and (messages := connection.link.take_frames()):
+                        pending = chain(pending, messages)
                     self._on_drained = partial(self._reply, pending, results, at, urgent)
                     return
         if urgent or connection.session is not self or size >= _COPIED:
