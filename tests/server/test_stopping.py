@@ -1,5 +1,6 @@
 """SIGTERM ends a node at every moment of its life, and whatever goes wrong in it reaches its log."""
 
+import fcntl
 import json
 import os
 import re
@@ -22,10 +23,10 @@ def serve(tmp_path):
     """Starts a node that logs JSON to a pipe, in a process group of its own, with a fault of `faulty_node.py`."""
     started = []
 
-    def start(fault, *flags):
+    def start(fault, *flags, stderr=PIPE):
         command = [sys.executable, Path(__file__).with_name("faulty_node.py"), fault, "serve", "--port", 0]
         command += ["--http-port", 0, "--log-format", "json", *flags]
-        options = {"stdout": PIPE, "stderr": PIPE, "text": True, "start_new_session": True}
+        options = {"stdout": PIPE, "stderr": stderr, "text": True, "start_new_session": True}
         started.append(subprocess.Popen(map(str, command), cwd=tmp_path, env=environment(), **options))
         return started[-1]
 
@@ -35,7 +36,8 @@ def serve(tmp_path):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
         process.stdout.close()
-        process.stderr.close()
+        if process.stderr:
+            process.stderr.close()
 
 
 def ended(process, status):
@@ -103,6 +105,27 @@ def test_sigterm_ends_a_node_whose_log_nobody_reads(serve):
     node.stdout.readline()
     node.terminate()
     assert node.wait(PATIENCE) == 0
+
+
+def answers(port):
+    try:
+        with socket.create_connection(("127.0.0.1", port), PATIENCE) as connection:
+            connection.sendall(b"PING\r\n")
+            return connection.recv(100) == b"+PONG\r\n"
+    except ConnectionError:
+        return False
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_node_whose_text_log_is_full_from_the_start_serves_and_stops(serve, standalone_url, workers):
+    reading, writing = os.pipe()
+    with open(reading, "rb"), open(writing, "wb", buffering=0) as full:
+        full.write(bytes(fcntl.fcntl(writing, fcntl.F_GETPIPE_SZ)))
+        flags = "--port", (port := free_port()), "--engine", standalone_url, "--workers", workers
+        node = serve("none", *flags, "--log-format", "text", stderr=full)
+        wait_until(lambda: answers(port))
+        node.terminate()
+        assert node.wait(PATIENCE) == 0
 
 
 def workers_of(pid):

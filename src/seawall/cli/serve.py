@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from seawall.cli.terminal import say
+from seawall.cli.terminal import printable
 from seawall.errors import Error
 from seawall.server import loading, logs, running, settings, workers
 from seawall.wire.quantities import format_size
@@ -21,7 +21,7 @@ def serve(config: Path | None = None, **flags: str | None) -> None:
     """Run a node. Each option is also a SEAWALL_* variable and a key of the settings file."""
     warnings: list[str] = []
     chosen = loading.load(flags, config, warn=warnings.append)
-    logs.start(chosen.log_level, chosen.log_format)
+    writer = logs.start(chosen.log_level, chosen.log_format)
     for warning in warnings:
         log.warning("%s", warning)
     if not chosen.tls_cert and not settings.is_loopback(chosen.host):
@@ -34,14 +34,15 @@ def serve(config: Path | None = None, **flags: str | None) -> None:
         if chosen.log_format == "json":
             log.info("%s", news)
         else:
-            say(news)
+            writer.write_line(printable(news))
 
     try:
         (workers.run if chosen.workers > 1 else running.run)(chosen, listening)
     except Error as error:
-        if chosen.log_format != "json":
-            raise
-        log.error("%s", error)
+        if chosen.log_format == "json":
+            log.error("%s", error)
+        else:
+            writer.write_line(printable(f"seawall: {error}"))
         raise typer.Exit(1) from None
     log.info("stopped cleanly")
 

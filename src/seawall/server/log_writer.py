@@ -31,10 +31,13 @@ class LogWriter(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            line = self._line(record)
+            self.write_line(self.format(record))
         except Exception:
             self.handleError(record)
-            return
+
+    def write_line(self, text: str) -> None:
+        """Writes the text as it is, whatever the log's level and format."""
+        line = _encoded(text)
         with self._changed:
             if not self._backlog and self._can_write_at_once(line):
                 self._write(line)
@@ -47,9 +50,6 @@ class LogWriter(logging.Handler):
         """`logging` calls this as the process exits."""
         with self._changed:
             self._changed.wait_for(lambda: not self._backlog, FLUSH_WITHIN_S)
-
-    def _line(self, record: logging.LogRecord) -> bytes:
-        return self.format(record).encode(errors="backslashreplace") + b"\n"
 
     def _can_write_at_once(self, line: bytes) -> bool:
         return self._is_file or (len(line) <= select.PIPE_BUF and bool(select.select([], [self._descriptor], [], 0)[1]))
@@ -71,7 +71,8 @@ class LogWriter(logging.Handler):
                 self._backlog_bytes -= len(self._backlog.popleft())
                 if self._dropped and not self._backlog:
                     message = f"dropped {self._dropped:,} lines of the log, because nothing was reading it"
-                    self._queue(self._line(logging.LogRecord("seawall", logging.WARNING, "", 0, message, None, None)))
+                    record = logging.LogRecord("seawall", logging.WARNING, "", 0, message, None, None)
+                    self._queue(_encoded(self.format(record)))
                     self._dropped = 0
                 self._changed.notify_all()
 
@@ -82,3 +83,7 @@ class LogWriter(logging.Handler):
                     line = line[os.write(self._descriptor, line) :]
                 except BlockingIOError:  # another process made the descriptor non-blocking
                     select.select([], [self._descriptor], [])
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="backslashreplace") + b"\n"

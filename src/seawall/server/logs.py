@@ -48,7 +48,7 @@ class LoopFailures:
         self._by_place[type(error), *lines[-1:]].exception("a callback or a task failed", error=error)
 
 
-def start(level: str, format: str) -> None:
+def start(level: str, format: str) -> LogWriter:
     handler = LogWriter(_STANDARD_ERROR)
     handler.setFormatter(
         JsonLines() if format == "json" else logging.Formatter("%(asctime)s %(levelname)s %(message)s")
@@ -57,3 +57,4 @@ def start(level: str, format: str) -> None:
     logging.captureWarnings(True)
     sys.excepthook = lambda kind, error, trace: log.error("the node failed", exc_info=error)
     sys.unraisablehook = lambda failure: log.error("a finalizer failed", exc_info=failure.exc_value)
+    return handler
