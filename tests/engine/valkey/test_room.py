@@ -78,6 +78,20 @@ async def leave_unread(engine, count):
         await engine.write(ops.Append(b"t", [VALUE]))
 
 
+async def start_waiting_for_room(engine, server):
+    """Starts a write that needs cached results to give way, and two behind it. Returns once Valkey has refused them."""
+    await store(engine, map(cached, range(220)))
+    await until(lambda: counted(engine, "used_memory") > 220 * len(VALUE))
+    server.call("CONFIG", "RESETSTAT")
+    neighbour = next(key for n in range(9999) if partition_of(key := b"n%d" % n) == partition_of(b"k"))
+    writes = ops.Set(0, [b"k"], [bytes(5 * MIB)]), ops.Increment(0, neighbour, 1), ops.Delete(0, [b"k"])
+    results = asyncio.gather(*map(engine.write, writes))
+    while "errorstat_OOM" not in server.call("INFO", "errorstats"):
+        assert not results.done()
+        await asyncio.sleep(0)  # `until` would let the eviction finish
+    return results
+
+
 async def test_cached_results_give_way_the_least_recently_used_first(engine):
     await store(engine, map(cached, range(150)))
     await engine.read(ops.Fetch(0, [cached(0)]), ops.Get(0, [cached(1)]), ops.Inspect(0, cached(2)))
@@ -122,11 +136,26 @@ async def test_cached_results_and_topics_that_an_earlier_release_stored_give_way
     assert counted(engine, "evicted_history_events") == 30
 
 
-async def test_writes_that_wait_for_room_keep_their_order(engine):
-    await store(engine, map(cached, range(200)))
-    large = ops.Set(0, [b"k"], [bytes(5 * MIB)])
-    results = await asyncio.gather(engine.write(large), engine.write(ops.Delete(0, [b"k"])))
-    assert isinstance(results[0], int) and results[1] == 1
+@pytest.mark.parametrize("reconnecting", [False, True])
+async def test_writes_that_wait_for_room_are_applied_once_and_in_order(engine, small, reconnecting):
+    results = await start_waiting_for_room(engine, small)
+    if reconnecting:
+        small.call("CLIENT", "KILL", "TYPE", "normal")
+    version, total, deleted = await results
+    assert isinstance(version, int) and (total, deleted) == (1, 1)
+
+
+async def test_writes_that_wait_for_room_get_it_from_the_next_primary(small, open_valkey):
+    small.call("CONFIG", "SET", "repl-backlog-size", MIB)  # it counts toward maxmemory
+    with small.replica("--maxmemory", LIMIT, "--repl-backlog-size", MIB) as heir, small.replica() as other:
+        engine = await open_valkey(f"{small.url},127.0.0.1:{heir.port}", copies=2)
+        results = await start_waiting_for_room(engine, small)
+        small.kill()
+        heir.call("REPLICAOF", "NO", "ONE")
+        other.call("REPLICAOF", "127.0.0.1", heir.port)
+        version, total, deleted = await results
+        assert isinstance(version, int) and (total, deleted) == (1, 1)
+        await engine.close()
 
 
 async def test_a_write_that_could_never_fit_is_refused(engine):
@@ -174,6 +203,14 @@ def test_channels_that_were_subscribed_to_and_left_never_cost_a_write(small, sta
             subscriber.unsubscribe()
             assert all(subscriber.get_message(timeout=30) for _ in range(500))
             assert client.set("m:probe", VALUE)
+
+
+async def test_topics_whose_receivers_were_on_a_node_that_has_stopped_give_way(engine, small, open_valkey):
+    stopped = await open_valkey(small.url)
+    await stopped.write(*(ops.Follow((ops.TOPICS, b"reply-%d" % n)) for n in range(500)))
+    await stopped.close()
+    await fill(engine)
+    await until(lambda: counted(engine, "evicted_topics") == 500)
 
 
 @pytest.mark.parametrize("pinned_by", ["a durable receiver", "a connected receiver"])

@@ -105,7 +105,7 @@ class Evictor:
 
     def check(self) -> None:
         """Starts making room, if the shard is short of it."""
-        if self._task and not self._task.done():
+        if (self._task and not self._task.done()) or self._is_out_of_reach():
             return
         if self._shard.info is not self._info:
             self._memory, self._info = Memory.from_info(self._shard.info), self._shard.info
@@ -138,7 +138,8 @@ class Evictor:
             self._failures.warning("could not make room in Valkey at %s: %s", self._shard.endpoint, str(error))
             self._memory_rests_until = self._logs_rest_until = monotonic() + REST_S
         finally:
-            self._resume()
+            if not self._is_out_of_reach():  # or the writes would get `Full` on its return, with nothing yet evicted
+                self._resume()
 
     async def _round(self, only_history: bool) -> bool:
         """Frees some room, by the first step of the rule that has any. Returns whether another round is of use."""
@@ -170,6 +171,10 @@ class Evictor:
         return freed + await self._free(b"shrink", steps, sizes) > 0
 
     # How short the shard is
+
+    def _is_out_of_reach(self) -> bool:
+        connection = self._shard.reads.connection
+        return bool(self._shard.trouble or (connection and connection.cause))
 
     def _is_short_of_memory(self) -> bool:
         return bool(self._headroom.wait) or (

@@ -106,7 +106,7 @@ local function trim_history(log, pin, newest, bytes)
   local oldest = log.head > log.floor and entry_at(log, log.floor + 1)
   if oldest and oldest.last <= pin then
     call('ZADD', PREFIX .. 'spare', oldest.stamp, log.name)
-  else
+  elseif oldest then
     call('ZREM', PREFIX .. 'spare', log.name)
   end
 end
@@ -211,6 +211,9 @@ function steps.adopt(at)
   for i = 1, #page[2], 2 do
     local log = find_log(page[2][i])
     if log then
+      lowest_pin(log) -- to drop the followers that have stopped, which may delete a map's log
+    end
+    if log and not log.deleted then
       list_as_spare(log)
     end
   end
