@@ -1,0 +1,178 @@
+"""What applications and operators see when a node runs out of room. It is the same on both engines."""
+
+import asyncio
+import contextlib
+import secrets
+
+import pytest
+import redis
+from prometheus_client.parser import text_string_to_metric_families
+
+import seawall
+from seawall.wire.limits import KIB
+from tests.support.http import get
+from tests.support.processes import ValkeyProcess
+from tests.support.raw import Raw
+from tests.support.waiting import PATIENCE, take, until, wait_until
+
+COUNTS = "evicted_keys", "evicted_topics", "evicted_history_events", "evicted_spool_events", "refused_full"
+VALUE = bytes(60 * KIB)
+
+
+@pytest.fixture(params=["embedded", "valkey"])
+def valkey(request, tmp_path):
+    """`None` for the embedded engine."""
+    if request.param == "embedded":
+        yield None
+        return
+    with ValkeyProcess(tmp_path, "--appendonly", "yes", "--appendfsync", "no", "--maxmemory", "16mb") as valkey:
+        yield valkey
+
+
+@pytest.fixture
+def small_node(valkey, start_node):
+    engine = ("--engine", valkey.url, "--copies", 1) if valkey else ("--max-memory", "8MiB")
+    return start_node(*engine, "--log-bytes", "4MiB")
+
+
+@pytest.fixture
+async def fabric(small_node):
+    async with seawall.connect(small_node.url, timeout=PATIENCE) as fabric:
+        yield fabric
+
+
+@pytest.fixture
+async def full_fabric(fabric, valkey):
+    filler = fabric.map("filler", type=bytes)
+    with pytest.raises(seawall.Full):
+        for n in range(1000):
+            await filler.set(str(n), VALUE)
+    if valkey:
+        valkey.call("CONFIG", "SET", "maxmemory", "14mb")  # or it would have room again once it frees a buffer
+
+    async def refuses_a_tiny_write():
+        try:
+            await filler.set("tiny", b"")
+        except seawall.Full:
+            return True
+        await filler.delete("tiny")
+
+    await until(refuses_a_tiny_write)
+    return fabric
+
+
+def counts(node):
+    with Raw(node.port) as raw:
+        lines = raw.call("INFO stats").decode().splitlines()[1:]
+    return {name: int(count) for name, count in (line.split(":") for line in lines)}
+
+
+async def leave_unread(fabric, count):
+    orders = fabric.topic("orders", type=bytes)
+    await (await orders.subscribe(durable="billing")).close()
+    for _ in range(count):
+        await orders.publish(VALUE)
+    return orders
+
+
+async def assert_none_lost(orders, count):
+    async with orders.subscribe(durable="billing") as feed:
+        for _ in range(count):
+            assert type(await feed.next(PATIENCE)) is seawall.Message
+
+
+async def test_cached_results_cost_no_write_no_job_and_no_unread_message(fabric, small_node):
+    computed = []
+
+    @fabric.cached(ttl=3600, name="page")
+    async def page(number: int) -> bytes:
+        computed.append(number)
+        return VALUE
+
+    orders = await leave_unread(fabric, 40)
+    for start in range(0, 500, 20):
+        await asyncio.gather(*map(page, range(start, start + 20)))
+    await fabric.map("users", type=bytes).set("ann", VALUE * 10)
+    assert len(await take(aiter(fabric.every("job", 0.1)), 2)) == 2
+    await assert_none_lost(orders, 40)
+    assert counts(small_node)["evicted_keys"] > 200 and counts(small_node)["refused_full"] == 0
+
+    async def is_computed_again():  # once the near cache has heard of the eviction
+        return await page(0) == VALUE and computed.count(0) == 2
+
+    await until(is_computed_again)
+
+
+async def test_history_gives_way_before_unread_messages(fabric, small_node):
+    orders = await leave_unread(fabric, 40)
+    for n in range(200):
+        await fabric.topic(f"busy.{n % 16}", type=bytes).publish(VALUE)
+    await assert_none_lost(orders, 40)
+    await until(lambda: counts(small_node)["evicted_history_events"] > 160)
+
+
+async def test_unread_messages_that_give_way_are_reported_to_their_receiver_and_in_the_log(fabric, small_node):
+    orders = await leave_unread(fabric, 100)
+    await until(lambda: counts(small_node)["evicted_spool_events"])
+    events = []
+    async with orders.subscribe(durable="billing") as feed:
+        while sum(event.count if type(event) is seawall.Loss else 1 for event in events) < 100:
+            events.append(await feed.next(PATIENCE))
+    assert (type(events[0]), type(events[-1])) == (seawall.Loss, seawall.Message)
+    assert "unread events" in small_node.log
+
+
+def test_a_pattern_hears_a_topic_again_after_it_was_evicted(small_node):
+    with redis.Redis("127.0.0.1", small_node.port) as client, client.pubsub() as subscriber:
+        subscriber.psubscribe("news.*")
+        assert subscriber.get_message(timeout=PATIENCE)["type"] == "psubscribe"
+        client.publish("news.a", "first")
+        assert subscriber.get_message(timeout=PATIENCE)["data"] == b"first"
+        for n in range(200):
+            client.publish(f"unheard.{n}", "")
+
+        def fills_until_topics_give_way():
+            with contextlib.suppress(redis.OutOfMemoryError):
+                client.mset({secrets.token_hex(): VALUE for _ in range(10)})
+            return counts(small_node)["evicted_topics"] > 100
+
+        wait_until(fills_until_topics_give_way)
+        client.flushall()
+
+        def is_published():
+            with contextlib.suppress(redis.OutOfMemoryError):
+                return client.publish("news.a", "second") is not None
+
+        wait_until(is_published)
+        assert subscriber.get_message(timeout=PATIENCE)["data"] == b"second"
+
+
+async def test_a_job_ticks_in_a_full_fabric(full_fabric):
+    assert len(await take(aiter(full_fabric.every("job", 0.1)), 3)) == 3
+
+
+async def test_alerts_arrive_in_a_full_fabric(full_fabric):
+    async with full_fabric.topic(seawall.ALERTS, type=seawall.Alert).subscribe() as alerts:
+        async with full_fabric.topic("t").subscribe(name="ui") as feed:
+            await feed.pause()
+            while (await alerts.next(PATIENCE)).value.receiver.state != "paused":
+                pass
+        assert alerts.stats.lost == 0
+
+
+async def test_a_cached_function_still_answers_in_a_full_fabric(full_fabric):
+    @full_fabric.cached(ttl=3600, name="page")
+    async def page() -> bytes:
+        return VALUE
+
+    assert await page() == VALUE
+
+
+def test_info_and_metrics_count_evictions_and_refused_writes(small_node):
+    with Raw(small_node.port) as raw:
+        assert any(str(raw.call(["SET", f"k{n}", bytes(400_000)])).startswith("OOM") for n in range(1000))
+    stats = counts(small_node)
+    assert tuple(stats) == COUNTS and stats["refused_full"] == 1
+    families = text_string_to_metric_families(get(small_node.http_port, "/metrics")[1].decode())
+    counters = {family.name: family.samples[0].value for family in families if family.type == "counter"}
+    assert {name: counters[f"seawall_engine_{name}"] for name in COUNTS} == stats
