@@ -77,6 +77,7 @@ async def test_an_exception_in_a_broadcast_loses_no_message(serve, monkeypatch):
     feeds = [await fabric.topic("t").subscribe() for fabric in fabrics]
     await fabrics[0].topic("t").publish(1)
     assert [await values(feed, 1) for feed in feeds] == [[1]] * 6
+    await until(lambda: all(each.at_rest() for each in served.node.subscriptions.values()))  # so no credit wakes them
     failures = fail_once(monkeypatch, NativeFraming, "header")
     await fabrics[0].topic("t").publish(2)
     assert [await values(feed, 1) for feed in feeds] == [[2]] * 6 and failures

@@ -122,8 +122,7 @@ class Snapshot:
             count, cost = self._index - start, size if page.is_encoded(format) else ENCODING_COST * page.size
             entries = page.encoded(format, receiver.notices, start, self._index)
             frames += receiver.notices.entries_header(count), entries
-            if self._turns.has_turn(self):
-                self._turns.sent_bytes += size
+            self._turns.note_sent(self, size)
         if self._index == page.count:
             self._cursor, self._page, self._index = page.next_cursor, None, 0
             if not page.next_cursor:

@@ -3,17 +3,21 @@
 Watchers that start together share a cut, however fast the map changes. One that waits has no cut yet, so no changes
 queue for it. A turn only decides when the next group starts: a watcher whose turn has ended goes on with its snapshot.
 
-| The watchers that have the turn           | The next group                                |
-|-------------------------------------------|-----------------------------------------------|
-| Half of them have had every page          | starts at once                                |
-| They took little during a whole tick      | starts, and is twice as large                 |
-| They take much, but keep the node waiting | starts after `MAX_SLOW_TICKS`, twice as large |
-| They take all that the node can send      | waits, since starting it would only slow them |
+| The watchers that have the turn           | The next group                                                      |
+|-------------------------------------------|---------------------------------------------------------------------|
+| Half of them have had every page          | Starts at once                                                      |
+| They take all that the node can send      | Waits, since starting it would only slow them                       |
+| They took little during a whole tick      | Starts, and is twice as large                                       |
+| They take much, but keep the node waiting | The same after `PROBE_TICKS`, for as long as that raises throughput |
+
+If more watchers do not raise the throughput, they share a bottleneck, such as the network. Then the next group waits
+for up to `MAX_WAIT_TICKS`.
 """
 
 from __future__ import annotations
 
 from itertools import islice
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 from seawall.feeds.pages import PAGE_ENTRIES, Cut
@@ -27,25 +31,40 @@ GROUP_WATCHERS = 64
 """The usual size of a group. Reading and encoding a page costs about as much as sending it to twenty watchers."""
 LONE_WATCHERS = 4
 """While fewer than this have the turn, a watcher starts without waiting for others to share with."""
-BUSY_BYTES_PER_TICK = 32 * MIB
-MAX_SLOW_TICKS = 5
+BUSY_BYTES_PER_TICK = 16 * MIB
+"""With less than this sent to all of a map's watchers, the node and the network have room for more of them."""
+STALLED_BYTES_PER_TICK = MIB
+PROBE_TICKS = 5
+MAX_WAIT_TICKS = 25
+WORTHWHILE_GAIN = 1.25
 
 
 class Turns:
     """The watchers of one map that wait for a snapshot, and those that they wait for."""
 
-    __slots__ = ("_cut", "_feed", "_group_size", "_line", "_slow_ticks", "_ticks", "_turn", "sent_bytes")
+    __slots__ = (
+        "_best_bytes",
+        "_cut",
+        "_feed",
+        "_group_size",
+        "_line",
+        "_sent_bytes",
+        "_slow_ticks",
+        "_ticks",
+        "_turn",
+        "_turn_bytes",
+    )
 
     def __init__(self, feed: Feed) -> None:
-        self.sent_bytes = 0
-        """The weight of the entries sent since the last tick, to watchers that have the turn."""
         self._feed = feed
         self._line: dict[Snapshot, None] = {}
         self._turn: dict[Snapshot, None] = {}
         self._cut: Cut | None = None  # the newest
         self._group_size = GROUP_WATCHERS
         self._ticks = 0  # since somebody has had the turn
-        self._slow_ticks = 0  # at which most kept the node waiting, since a watcher last started
+        self._sent_bytes = self._turn_bytes = 0  # since the last tick: to all, and to those that have the turn
+        self._slow_ticks: list[int] = []  # what was sent in each tick at which most of those kept the node waiting
+        self._best_bytes = 0.0  # the highest mean of those at which a turn was ended
 
     @property
     def idle(self) -> bool:
@@ -89,19 +108,37 @@ class Turns:
             del self._line[snapshot]
         self._start(group)
 
+    def note_sent(self, snapshot: Snapshot, size: int) -> None:
+        self._sent_bytes += size
+        if snapshot in self._turn:
+            self._turn_bytes += size
+
     def tick(self) -> None:
-        busy, self.sent_bytes = self.sent_bytes >= BUSY_BYTES_PER_TICK, 0
-        self._ticks += 1
-        if 2 * sum(each.waits_for_node for each in self._turn) < len(self._turn):
-            self._slow_ticks += 1
-        if self._turn and ((self._ticks > 1 and not busy) or self._slow_ticks >= MAX_SLOW_TICKS):
-            self._turn.clear()
-            self._group_size *= 2
+        if self._turn:
+            self._judge_turn()
+        self._sent_bytes = self._turn_bytes = 0
         if self._line:
             self.admit()
         else:
-            self._group_size = GROUP_WATCHERS
+            self._group_size, self._best_bytes = GROUP_WATCHERS, 0
             self._drop_unused_cut()
+
+    def _judge_turn(self) -> None:
+        self._ticks += 1
+        slow_ticks = self._slow_ticks
+        if 2 * sum(each.waits_for_node for each in self._turn) < len(self._turn):
+            slow_ticks.append(self._sent_bytes)
+        if self._ticks > 1 and (self._sent_bytes < BUSY_BYTES_PER_TICK or self._turn_bytes < STALLED_BYTES_PER_TICK):
+            self._end_turn(2 * self._group_size)
+        elif len(slow_ticks) >= PROBE_TICKS and fmean(slow_ticks) > WORTHWHILE_GAIN * self._best_bytes:
+            self._best_bytes = fmean(slow_ticks)
+            self._end_turn(2 * self._group_size)
+        elif len(slow_ticks) >= MAX_WAIT_TICKS:
+            self._end_turn(GROUP_WATCHERS)
+
+    def _end_turn(self, next_size: int) -> None:
+        self._turn.clear()
+        self._group_size = next_size
 
     def _start(self, group: list[Snapshot]) -> None:
         if not group:
@@ -110,7 +147,7 @@ class Turns:
         if not (cut and cut.is_current(feed.head.number)):
             self._drop_unused_cut()
             cut = self._cut = Cut(feed.source, feed.hub.budget, feed.head.number)
-        self._slow_ticks = 0
+        self._slow_ticks.clear()
         if not self._turn:
             self._ticks = 0
         cut.readers += len(group)
