@@ -111,9 +111,10 @@ class Sse:
         self._reader = reader
 
     async def next(self):
-        while not (line := await self._reader.readuntil()).startswith(b"data: "):
-            pass
-        return event_of(line[6:])
+        while True:
+            line = await self._reader.readuntil()
+            if line.startswith(b"data: ") and (event := event_of(line[6:])):
+                return event
 
 
 @contextlib.asynccontextmanager
