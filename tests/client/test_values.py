@@ -8,6 +8,7 @@ import datetime
 import enum
 import math
 import random
+import threading
 import uuid
 import zoneinfo
 from decimal import Decimal
@@ -56,7 +57,7 @@ LEAVES = [
     ),
     *(b"\x00\xff", bytearray(b"a"), uuid.UUID(int=1), Decimal("9.90"), Decimal("NaN"), Decimal("sNaN"), Size.BIG),
     *(Level.HIGH, NOON, NOON.date(), NOON.time(), NOON.replace(tzinfo=datetime.UTC), NOON.replace(tzinfo=PARIS)),
-    *(datetime.datetime(2027, 10, 31, 2, 30, tzinfo=PARIS, fold=1), datetime.timedelta(1, 2, 3), "2027-01-01"),
+    *(datetime.datetime(1890, 1, 1, tzinfo=PARIS), datetime.timedelta(1, 2, 3), "2027-01-01"),
 ]
 
 
@@ -154,6 +155,45 @@ async def test_a_class_whose_equality_skips_fields_is_compared_by_its_fields(fab
     assert (await values.get("k"))["all"][0].it == [1]
     with pytest.raises(seawall.Invalid, match=r"at \['all'\]\[0\]\.it,"):
         await values.set("k", {"all": [kind(NOON)]})
+
+
+@dataclasses.dataclass(frozen=True)
+class Event:
+    at: datetime.datetime
+
+    def __post_init__(self):
+        object.__setattr__(self, "lock", threading.Lock())  # no field, and equal to nothing
+
+
+@pytest.mark.parametrize(("month", "day", "fold"), [(10, 31, 0), (10, 31, 1), (3, 28, 0)])
+@pytest.mark.parametrize(
+    ("annotation", "holding"),
+    [
+        (datetime.datetime, lambda at: at),
+        (list[Event], lambda at: [Event(at)]),
+        (dict[datetime.datetime, int], lambda at: {at: 1, NOON: 2}),
+        (frozenset[Event], lambda at: frozenset(Event(at.replace(second=second)) for second in range(9))),
+    ],
+)
+async def test_a_time_in_the_hour_that_its_zone_repeats_or_skips_keeps_its_instant(
+    fabric, annotation, holding, month, day, fold
+):
+    at, values = datetime.datetime(2027, month, day, 2, 30, tzinfo=PARIS, fold=fold), fabric.map("m", type=annotation)
+    await values.set("k", holding(at))
+    assert await values.get("k") == holding(at.replace(tzinfo=datetime.timezone(at.utcoffset())))
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (datetime.datetime, datetime.datetime(1890, 1, 1, tzinfo=PARIS)),  # 9 minutes and 21 seconds from UTC
+        (set[str], {"a", uuid.UUID(int=1)}),
+        (dict[str, int], {"a": 1, uuid.UUID(int=1): 2}),
+    ],
+)
+async def test_an_offset_a_member_or_a_key_that_would_change_is_refused(fabric, annotation, value):
+    with pytest.raises(seawall.Invalid, match="JSON would change this value"):
+        await fabric.map("m", type=annotation).set("k", value)
 
 
 async def test_bytes_are_copied_at_the_call_and_a_view_of_numbers_is_refused(fabric):

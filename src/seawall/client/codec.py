@@ -74,7 +74,7 @@ class Codec:
 
     def _advice(self, change: Change) -> str:
         if isinstance(change.before, datetime.datetime) and isinstance(change.after, datetime.datetime):
-            return "JSON keeps only the offset from UTC, so convert it with astimezone(datetime.UTC)"
+            return "JSON keeps an offset from UTC only to the minute, so convert it with astimezone(datetime.UTC)"
         if isinstance(change.before, dict) and not isinstance(change.after, dict):
             return f"Pass a {type(change.after).__qualname__}, and not a dict"
         return f"Use finite numbers, text, lists and dicts with text keys, or name that part's type {self._named_where}"

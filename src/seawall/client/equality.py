@@ -1,14 +1,20 @@
 """Whether a value that was decoded is the one that was encoded.
 
 `==` answers that for most types, and is fast. It does not for a record class (a dataclass, an attrs class or a msgspec
-struct) that has no equality, or one that leaves fields out. Those are compared field by field.
+struct) that has no equality, or one that leaves fields out. Those are compared field by field. Nor does it for a
+`datetime` in the hour that its zone repeats or skips, which Python finds unequal to every time in another zone.
 """
 
 import dataclasses
+import datetime
+from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
 import msgspec.inspect
+
+_SCALARS = frozenset([type(None), bool, int, float, str])
 
 
 class Change(NamedTuple):
@@ -40,46 +46,70 @@ def has_full_equality(annotation: Any) -> bool:
 
 
 def first_change(before: Any, after: Any) -> Change | None:
-    """`None` if they are equal, with record classes compared by their fields."""
-    parts: Any
-    if (names := _field_names(before)) is not None:
-        if type(before) is not type(after):
-            return Change("", before, after)
-        if before != after:  # then attributes that are not fields may be why
-            names = [*names, *getattr(before, "__dict__", {}).keys() - names]
-        parts, step = ((name, getattr(before, name, None), getattr(after, name, None)) for name in names), ".{}"
-    elif isinstance(before, dict) and isinstance(after, dict) and before.keys() == after.keys():
-        parts, step = ((key, item, after[key]) for key, item in before.items()), "[{!r}]"
-    elif _are_alike_sequences(before, after):
-        parts, step = zip(range(len(before)), before, after, strict=True), "[{}]"
-    else:
-        return None if before == after else Change("", before, after)
+    """`None` if they are equal, with record classes compared by their fields, and times by their clock and offset."""
+    if not (split := _split(before, after)):
+        kind: Any = type(before)
+        is_same = _field_names(kind) is None and (before == after or _are_same_time(before, after))
+        return None if is_same else Change("", before, after)
+    step, parts = split
     for name, part_before, part_after in parts:
+        if type(part_before) in _SCALARS and part_before == part_after:
+            continue
         if change := first_change(part_before, part_after):
             return change._replace(path=step.format(name) + change.path)
     return None
 
 
-def _are_alike_sequences(one: Any, other: Any) -> bool:
-    kind = list if isinstance(one, list) else tuple
+def _split(before: Any, after: Any) -> tuple[str, Iterable[tuple[Any, Any, Any]]] | None:
+    """How a path spells one step, and each part's name with its two values. `None` if their shapes differ."""
+    kind: Any = type(before)
+    if type(before) is type(after) and (names := _field_names(kind)) is not None:
+        if _has_handwritten_equality(kind) and before != after:  # attributes that are not fields may be why
+            names = (*names, *getattr(before, "__dict__", {}).keys() - names)
+        return ".{}", [(name, getattr(before, name, None), getattr(after, name, None)) for name in names]
+    if _are_alike(before, after, list) or _are_alike(before, after, tuple):
+        return "[{}]", zip(range(len(before)), before, after, strict=True)
+    if _are_alike(before, after, dict):
+        if before.keys() == after.keys():
+            return "[{!r}]", ((key, item, after[key]) for key, item in before.items())
+        if not any(map(first_change, before, after)):  # JSON keeps the keys in order
+            return "[{!r}]", zip(before, before.values(), after.values(), strict=True)
+    elif _are_alike(before, after, (set, frozenset)):
+        lost, gained = (sorted(items, key=msgspec.json.encode) for items in (before - after, after - before))
+        return "", zip(lost, lost, gained, strict=True)
+    return None
+
+
+def _are_alike(one: Any, other: Any, kind: Any) -> bool:
     return isinstance(one, kind) and isinstance(other, kind) and len(one) == len(other)
 
 
-def _field_names(value: Any) -> list[str] | None:
-    if isinstance(value, msgspec.Struct):
-        return list(value.__struct_fields__)
-    if dataclasses.is_dataclass(type(value)):
-        return [field.name for field in dataclasses.fields(value)]
-    if (fields := getattr(type(value), "__attrs_attrs__", None)) is not None:
-        return [field.name for field in fields]
+def _are_same_time(one: Any, other: Any) -> bool:
+    return type(one) is type(other) is datetime.datetime and one.isoformat() == other.isoformat()
+
+
+@lru_cache(maxsize=1024)
+def _field_names(kind: Any) -> tuple[str, ...] | None:
+    if issubclass(kind, msgspec.Struct):
+        return tuple(kind.__struct_fields__)
+    if dataclasses.is_dataclass(kind):
+        return tuple(field.name for field in dataclasses.fields(kind))
+    if (fields := getattr(kind, "__attrs_attrs__", None)) is not None:
+        return tuple(field.name for field in fields)
     return None
+
+
+@lru_cache(maxsize=1024)
+def _has_handwritten_equality(kind: Any) -> bool:
+    """The methods that dataclasses and attrs generate have no file, and those of `object` and structs have no code."""
+    code = getattr(kind.__eq__, "__code__", None)
+    return bool(code and not code.co_filename.startswith("<"))
 
 
 def _compares_every_field(kind: Any) -> bool:
     if issubclass(kind, msgspec.Struct):
         return kind.__struct_config__.eq and kind.__eq__ is msgspec.Struct.__eq__
-    code = getattr(vars(kind).get("__eq__"), "__code__", None)
-    if not (code and code.co_filename.startswith("<")):  # the method is inherited, or is not a generated one
+    if not hasattr(vars(kind).get("__eq__"), "__code__") or _has_handwritten_equality(kind):
         return False
     if dataclasses.is_dataclass(kind):
         return all(field.compare for field in dataclasses.fields(kind))
