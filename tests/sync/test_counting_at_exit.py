@@ -1,4 +1,4 @@
-"""What a process has added to a counter is stored however it exits, short of being killed."""
+"""What a process has added to a counter is stored when it exits."""
 
 import os
 import socket
@@ -66,8 +66,19 @@ done = seawall.sync.connect(URL).counter("done")
 done.add("k", 10)
 if not os.fork():
     done.add("k", 30)
-    os._exit(7)
-os._exit(os.waitstatus_to_exitcode(os.wait()[1]) - 7)
+    raise SystemExit
+os.wait()
+"""
+
+COUNTS_AT_IMPORT = """
+import multiprocessing
+
+done = seawall.sync.connect(URL).counter("done")
+if __name__ == "__main__":
+    multiprocessing.set_forkserver_preload([])
+    multiprocessing.get_context("forkserver").Process().start()
+else:
+    done.add("k", 40)
 """
 
 IDLE_LOOP = """
@@ -81,10 +92,10 @@ asyncio.new_event_loop().run_until_complete(work())
 
 SCRIPTS = {
     **{method: POOL.format(method) for method in ("fork", "forkserver", "spawn")},
-    "os._exit": FORK,
+    "os.fork": FORK,
+    "a child's import": COUNTS_AT_IMPORT,
     "plain": 'done = seawall.sync.connect(URL.replace("127.0.0.1", "localhost")).counter("done")\ndone.add("k", 40)',
     "asyncio": IDLE_LOOP,
-    "asyncio, os._exit": IDLE_LOOP + "os._exit(0)",
 }
 
 
@@ -136,10 +147,18 @@ def test_gunicorn_workers_that_are_replaced_store_their_counts(run, node):
         wait_until(lambda: counted(node) == 10)
 
 
+def test_counting_leaves_os_exit_alone(run):
+    assert run(f"before = os._exit\n{SCRIPTS['plain']}\nassert os._exit is before").wait(PATIENCE) == 0
+
+
 def test_an_exit_in_an_outage_ends_and_logs_what_is_lost(run, node):
-    source = (
-        'done = seawall.sync.connect(URL).counter("done")\nprint(flush=True)\ninput()\ndone.add("k", 40)\nos._exit(3)'
-    )
+    source = """
+done = seawall.sync.connect(URL, timeout=1).counter("done")
+print(flush=True)
+input()
+done.add("k", 40)
+raise SystemExit(3)
+"""
     process = run(source, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     process.stdout.readline()
     node.kill()

@@ -113,11 +113,11 @@ class Counter:
         if not (self._pending or self._sent):
             return
         try:
-            if loop.is_closed() or _is_running_here(loop):
+            if loop.is_closed():
                 raise Closed("the process ended with the fabric still open: close it first")
             if loop.is_running():
                 asyncio.run_coroutine_threadsafe(self.flush(timeout=timeout_s), loop).result(timeout_s)
-            elif not (self._session.closer or self._lock.locked()):  # a signal handler may exit from inside `add`
+            elif not self._session.closer:
                 loop.run_until_complete(asyncio.wait_for(self.flush(timeout=timeout_s), timeout_s))
         except (Error, TimeoutError, RuntimeError, concurrent.futures.CancelledError) as error:
             log.warning("%s", self._unwritten(str(error) or "there was no answer before the process ended"))
@@ -206,10 +206,3 @@ class Counter:
             with self._lock:
                 self._pending[key] = self._pending.get(key, 0) + amount
         self._failures.warning("could not write %s", str(error))
-
-
-def _is_running_here(loop: asyncio.AbstractEventLoop) -> bool:
-    try:
-        return asyncio.get_running_loop() is loop
-    except RuntimeError:
-        return False

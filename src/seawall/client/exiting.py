@@ -1,26 +1,31 @@
 """Writes counters' pending counts when the process exits.
 
-`atexit` is not enough. The children of Celery, multiprocessing, RQ and socketserver end with `os._exit`, which runs no
-hook at all. So once a process has something to write, `os._exit` is wrapped to write it first.
+`atexit` is not enough, because the children of multiprocessing and Celery end with `os._exit`. Each of those libraries
+has a hook of its own, which is used if the application has imported the library.
 """
 
 import atexit
 import functools
 import os
+import sys
 from collections.abc import Callable
 from time import monotonic
-from typing import NoReturn
+from types import ModuleType
 
 EXIT_TIMEOUT_S = 2.0
 
 Flush = Callable[[float], None]
-"""Blocks for up to that many seconds, on whichever thread is exiting."""
+"""Blocks for up to that many seconds, on the thread that is exiting."""
 
 _flushes: set[Flush] = set()
 
 
 def register(flush: Flush) -> None:
-    _install()
+    _hook_interpreter()
+    if util := sys.modules.get("multiprocessing.util"):
+        _hook_multiprocessing(util)
+    if signals := sys.modules.get("celery.signals"):
+        _hook_celery(signals)
     _flushes.add(flush)
 
 
@@ -28,23 +33,29 @@ def unregister(flush: Flush) -> None:
     _flushes.discard(flush)
 
 
-def _flush_all() -> None:
+def _flush_all(**signal_arguments: object) -> None:
+    """Several hooks may call this in one exit. Only the first waits for the fabric."""
     deadline = monotonic() + EXIT_TIMEOUT_S
     for flush in _flushes.copy():
+        unregister(flush)
         flush(max(0.01, deadline - monotonic()))
 
 
 @functools.cache
-def _install() -> None:
-    exit_at_once = os._exit
-
-    @functools.wraps(exit_at_once)
-    def flush_and_exit(status: int) -> NoReturn:
-        try:
-            _flush_all()
-        finally:
-            exit_at_once(status)
-
-    os._exit = flush_and_exit
+def _hook_interpreter() -> None:
     atexit.register(_flush_all)
     os.register_at_fork(after_in_child=_flushes.clear)  # those are the parent's to write
+
+
+@functools.cache
+def _hook_multiprocessing(util: ModuleType) -> None:
+    def add_finalizer(callback: Callable[[], None]) -> None:
+        util.Finalize(None, callback, exitpriority=1)
+
+    add_finalizer(_flush_all)
+    util.register_after_fork(_flush_all, add_finalizer)  # a child starts by dropping all finalizers
+
+
+@functools.cache
+def _hook_celery(signals: ModuleType) -> None:
+    signals.worker_process_shutdown.connect(_flush_all)

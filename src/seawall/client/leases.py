@@ -53,12 +53,9 @@ class Lease:
 
     def let_lapse(self) -> None:
         self._until = -math.inf
-        renewer, self._renewer = (
-            self._renewer,
-            None,
-        )  # a cancelled task refers back to this, and to its caller's context
-        if renewer:
-            renewer.cancel()
+        if self._renewer:
+            self._renewer.cancel()
+            self._renewer = None  # a cancelled task refers back to this, and to its caller's context
 
     async def _renew(self, patience: float, *entry: int | bytes) -> bool:
         arguments, now = (self._key, self.token, math.ceil(1000 * self._length), *entry), monotonic()
