@@ -10,6 +10,8 @@ import seawall
 from seawall.admission.buckets import Buckets
 from seawall.admission.rates import parse_rate
 from seawall.client import limiter as limiter_module
+from seawall.server.resp import native_requests
+from tests.support.waiting import until
 
 RATES = ["600000/s", "999999/s", "1000000/s", "510000/s", "70000/s", "7/ms", "7/min"]
 
@@ -63,13 +65,45 @@ async def test_on_valkey_fractions_add_up_and_expire_with_the_debts(start_node, 
             def paid_at_us():
                 return valkey.zrange(limits, 0, 0, withscores=True)[0][1]
 
-            await take(10**9)  # whole microseconds and no hash, as format 1 was first written
+            await take(10**9)
             (limits,) = valkey.keys(standalone_url.rpartition("=")[2] + "*limits:api")
-            fractions, before = limits.replace(b"limits:", b"fractions:"), paid_at_us()
-            assert not valkey.exists(fractions)
+            fractions, before = limits.replace(b"limits:", b"limit-details:"), paid_at_us()
+            valkey.delete(fractions)  # as format 1 was first written
             await asyncio.gather(*(take("1.66666666666667") for _ in range(3001)))
             assert paid_at_us() - before == 5001
             assert valkey.pexpiretime(fractions) == pytest.approx(valkey.pexpiretime(limits), abs=1000)
             for bad in ("nan", "1e3", "0.5", "-1", "1.2.3", "", "9" * 30):
                 with pytest.raises(seawall.Invalid, match="is not a decimal number"):
                     await take(bad)
+
+
+async def test_setting_valkeys_clock_back_neither_adds_to_a_debt_nor_stops_its_payment(
+    start_node, shared_standalone, standalone_url
+):
+    """A server's clock cannot be set from here, so the times that it has stored are moved forward."""
+    node, hour_us = start_node("--engine", standalone_url), 3600 * 10**6
+    with redis.Redis(port=shared_standalone.port) as valkey:
+        async with seawall.connect(node.url) as fabric:
+
+            async def debt_us():
+                """By a call that is refused."""
+                return (await fabric.session().call(b"SW.TAKE", ("api", "ann", 2, 1), False, None))[1]
+
+            async def is_being_paid():
+                return await debt_us() < hour_us
+
+            await fabric.session().call(b"SW.TAKE", ("api", "ann", hour_us, hour_us), False, None)
+            (limits,) = valkey.keys(standalone_url.rpartition("=")[2] + "*limits:api")
+            valkey.zincrby(limits, hour_us, valkey.zrange(limits, 0, 0)[0])
+            valkey.hincrby(limits.replace(b"limits:", b"limit-details:"), "time", hour_us)
+            assert await debt_us() == hour_us
+            await until(is_being_paid)
+
+
+@pytest.mark.parametrize(("rate", "is_whole"), [("3/min", True), ("7/h", False)])
+async def test_a_limit_stays_shared_on_a_node_that_refuses_fractions(fabric, monkeypatch, caplog, rate, is_whole):
+    monkeypatch.setattr(limiter_module, "PATIENCE", 30)
+    monkeypatch.setattr(native_requests, "_microseconds", native_requests.number)
+    verdicts = [await fabric.limiter("api", rate, burst=2).check("ann") for _ in range(3)]
+    assert [(verdict.allowed, verdict.local) for verdict in verdicts] == [(True, False), (True, False), (False, False)]
+    assert ("upgrade its node" in caplog.text) != is_whole

@@ -9,9 +9,11 @@ import logging
 from collections.abc import Callable
 from hashlib import blake2b
 from time import monotonic
+from typing import Any
 
 from seawall.admission.buckets import Buckets
 from seawall.admission.rates import Verdict, checked_burst, parse_rate, verdict
+from seawall.base.throttled_log import ThrottledLog
 from seawall.client.codec import to_bytes
 from seawall.client.session import Session
 from seawall.errors import Denied, Error, Invalid, Overloaded
@@ -47,6 +49,7 @@ class Ledger:
         self._session, self._never_raises = session, never_raises
         self._known = Buckets()
         self._resting_until = 0.0
+        self._old_nodes = ThrottledLog(log, 3600)
 
     async def take(self, key: Key, cost: int, longest: float, burst: int) -> tuple[Verdict, float]:
         """The verdict, and how long an allowed call must first wait, which is up to `longest`."""
@@ -64,9 +67,8 @@ class Ledger:
             return False, debt
         if self._resting_until:
             self._resting_until = asked_at + REST  # one call finds out whether it is back
-        arguments = self._name, caller, _microseconds(charge), _microseconds(ceiling)
         try:
-            allowed, owed = await session.call(b"SW.TAKE", arguments, False, PATIENCE)
+            allowed, owed = await self._send(session, caller, charge * 1e6, ceiling * 1e6)
         except Error as error:
             if isinstance(error, Denied) and not self._never_raises:
                 self._resting_until = 0.0
@@ -78,6 +80,21 @@ class Ledger:
         self._resting_until, now = 0.0, monotonic()
         self._known.raise_to(caller, owed / 1e6 - (now - asked_at), now)
         return bool(allowed), owed / 1e6
+
+    async def _send(self, session: Session, caller: bytes, charge_us: float, ceiling_us: float) -> Any:
+        """Keeps fractions: at 600,000 calls a second, each is charged 1.67 microseconds.
+
+        A node of version 0.1.0 refuses them. It is asked again in whole numbers, so the limit stays shared.
+        """
+        deadline = monotonic() + PATIENCE
+        exact = self._name, caller, b"%.15g" % charge_us, b"%.15g" % ceiling_us
+        try:
+            return await session.request(b"SW.TAKE", exact, False, deadline).answer
+        except Invalid:
+            whole = self._name, caller, int(charge_us), round(ceiling_us)
+            reply = await session.request(b"SW.TAKE", whole, False, deadline).answer
+        self._old_nodes.warning("the limiter %s counts whole microseconds: upgrade its node", shown(self._name))
+        return reply
 
 
 class Limiter:
@@ -113,11 +130,6 @@ class Limiter:
         self._session.check_usable()
         if type(cost) is not int or not 1 <= cost <= self._ledger.burst:
             raise Invalid(f"cost must be a whole number from 1 to the burst, {self._ledger.burst}, not {cost!r}")
-
-
-def _microseconds(duration_s: float) -> bytes:
-    """Keeps the fraction: at 600,000 calls a second, each is charged 1.67."""
-    return b"%.15g" % (duration_s * 1e6)
 
 
 def _caller(key: Key) -> bytes:
