@@ -68,18 +68,21 @@ groups:
           summary: "{{ $labels.instance }} refuses writes: memory or the disk is full."
 
       - alert: SeawallMemoryNearlyFull
-        expr: seawall_engine_memory_bytes / (seawall_engine_memory_limit_bytes > 0) > 0.9
+        # A cache that evicts stays at the limit, and that is no trouble.
+        expr: >
+          seawall_engine_memory_bytes / (seawall_engine_memory_limit_bytes > 0) > 0.9
+          unless on (instance) rate(seawall_engine_evicted_keys_total[15m]) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "The data of {{ $labels.instance }} takes {{ $value | humanizePercentage }} of its limit. Nothing is evicted."
+          summary: "The data of {{ $labels.instance }} takes {{ $value | humanizePercentage }} of its limit. At the limit, writes get Full."
 
       - alert: SeawallLogsNearlyFull
         expr: seawall_engine_log_bytes / (seawall_engine_log_limit_bytes > 0) > 0.9
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "History and spools of {{ $labels.instance }} are near their cap, where the largest log is trimmed."
+          summary: "History and spools of {{ $labels.instance }} are near their cap, where history is trimmed, and then unread events."
 
       - alert: SeawallBehindEngine
         expr: max by (instance) (seawall_engine_lag_seconds) > 1
