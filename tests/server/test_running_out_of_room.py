@@ -160,6 +160,14 @@ async def test_alerts_arrive_in_a_full_fabric(full_fabric):
         assert alerts.stats.lost == 0
 
 
+async def test_a_limit_is_still_shared_in_a_full_fabric(full_fabric, small_node, monkeypatch):
+    monkeypatch.setattr("seawall.client.limiter.PATIENCE", PATIENCE)  # or on a busy machine each would judge alone
+    async with seawall.connect(small_node.url) as other:
+        limiters = [each.limiter("api", "3/hour") for each in (full_fabric, other)]
+        verdicts = [await limiter.check("ann") for limiter in limiters * 3]
+    assert [verdict.allowed for verdict in verdicts] == [True] * 3 + [False] * 3
+
+
 async def test_a_cached_function_still_answers_in_a_full_fabric(full_fabric):
     @full_fabric.cached(ttl=3600, name="page")
     async def page() -> bytes:

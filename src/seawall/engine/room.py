@@ -5,8 +5,8 @@
 2. Only then go spools, which are events that a receiver has yet to get. The receiver gets `Loss`.
 3. Entries of ordinary maps never go, so only they can make a write get `Full`.
 
-Leases, acknowledgements, the state of scheduled jobs and alerts go on working in a full fabric. They may pass its limit
-by a bounded reserve.
+Leases, acknowledgements, the state of scheduled jobs, shared limits and alerts go on working in a full fabric. They may
+pass its limit by a bounded reserve.
 """
 
 from msgspec import Struct

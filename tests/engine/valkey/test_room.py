@@ -274,6 +274,21 @@ async def test_leases_pass_the_limit_only_by_their_reserve(engine, small):
     assert taken > 20
 
 
+async def test_new_callers_of_a_limit_leave_some_of_the_reserve_for_leases(engine, small):
+    def take(caller):
+        return ops.Take(b"api", b"%d" % caller, 600e6, 6000e6)
+
+    await make_full(engine, small)
+    callers = 0
+    while Full not in map(type, await engine.write(*map(take, range(callers, callers + 1000)))):
+        callers += 1000
+        assert callers < 200_000
+    assert callers > 5000
+    allowed, debt = await engine.write(take(0))
+    assert allowed and debt > 600e6
+    assert isinstance(await engine.write(ops.Acquire(0, JOB, ops.ANY, 60_000)), int)
+
+
 async def test_a_durable_id_that_gave_up_its_room_returns_with_an_unknown_place(small, open_valkey):
     engine = await open_valkey(small.url, copies=1, history_age=0.05)
     await engine.write(ops.Follow(TOPIC))

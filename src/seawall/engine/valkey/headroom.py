@@ -18,6 +18,8 @@ BUFFERS_REPORTED_AFTER_S = 1.0
 """Valkey keeps a buffer as large as a connection's last large argument, and takes up to this long to report it."""
 
 LEAST_RESERVE_BYTES = 4 * MIB
+LOW_RESERVE_BYTES = 3 * MIB
+"""Shared limits take no new callers once less than this is left, so that a flood of them stops no job and no alert."""
 
 
 class Memory(NamedTuple):
@@ -50,11 +52,12 @@ class Admission(NamedTuple):
     past_limit: bool
     """Whether Valkey is to run it even if it is out of memory."""
     fullness: int
-    """For the script: 0 to add any data, 1 to add only leases, jobs' states and alerts, and 2 to add none."""
+    """For the script: 0 to add any data; 1 to add only leases, jobs' states, alerts and callers of shared limits; 2 to
+    leave out those callers; and 3 to add nothing."""
 
 
 USUAL, ADMITTED = Admission(past_limit=False, fullness=0), Admission(past_limit=True, fullness=0)
-FULL, RESERVE_SPENT = Admission(past_limit=True, fullness=1), Admission(past_limit=True, fullness=2)
+FULL, RESERVE_LOW, RESERVE_SPENT = (Admission(past_limit=True, fullness=fullness) for fullness in (1, 2, 3))
 
 
 class Headroom:
@@ -116,4 +119,4 @@ class Headroom:
         if reserved_bytes > self._reserve_bytes:
             return RESERVE_SPENT
         self._reserve_bytes -= reserved_bytes
-        return FULL
+        return FULL if self._reserve_bytes >= LOW_RESERVE_BYTES else RESERVE_LOW

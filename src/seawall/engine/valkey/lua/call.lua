@@ -13,8 +13,9 @@ local NO_MEMORY = 'FULL of data' -- dispatcher.py words it for the caller
 local run, confirmed, known_era, node_floor, reply_room, fullness, history_bytes, history_age, spool_age, node_at =
   unpack_struct('>ddddddddd', ARGV[1])
 local node = ARGV[1]:sub(node_at)
--- In a full shard a call adds no data, except leases, jobs' states and alerts while they have a reserve.
-local FULL, RESERVE_SPENT = fullness > 0, fullness > 1
+-- In a full shard a call adds no data, except leases, jobs' states and alerts while they have a reserve, and new callers
+-- of shared limits until it is low.
+local FULL, RESERVE_LOW, RESERVE_SPENT = fullness > 0, fullness > 1, fullness > 2
 
 local time = call('TIME')
 local now = time[1] * 1000000 + time[2]

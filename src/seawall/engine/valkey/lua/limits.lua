@@ -18,9 +18,6 @@ local function forgive_callers(key, details, moment)
 end
 
 function steps.take(at)
-  if FULL then
-    return { err = NO_MEMORY }
-  end
   local key, details = PREFIX .. 'limits:' .. ARGV[at], PREFIX .. 'limit-details:' .. ARGV[at]
   local caller = redis.sha1hex(ARGV[at + 1]):sub(1, 14)
   local charge, ceiling = tonumber(ARGV[at + 2]), tonumber(ARGV[at + 3])
@@ -31,6 +28,9 @@ function steps.take(at)
     call('HSET', details, 'lead', moment - now)
   end
   local paid_at = tonumber(call('ZSCORE', key, caller))
+  if RESERVE_LOW and not paid_at then
+    return { err = NO_MEMORY }
+  end
   local owes = paid_at and paid_at >= moment
   local debt, fraction = owes and paid_at - moment or 0, owes and tonumber(stored_fraction) or 0
   if debt + fraction + charge > ceiling + ROUNDING_US then
