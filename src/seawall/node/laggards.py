@@ -1,51 +1,12 @@
 """A node or a replica that lags is a slow receiver too. The first live node lists them and raises the alerts."""
 
-from typing import Literal
-
-from msgspec import Struct
-
 from seawall.engine import contract as ops
-from seawall.events import Alert, ReceiverInfo, State
+from seawall.events import Alert, State
 from seawall.node.alerts import Alerts
 from seawall.node.peers import Peers
-from seawall.node.roster import Roster
+from seawall.node.roster import Laggard, Roster
 
 SLOW_AFTER = 2.0
-
-
-class Laggard(Struct):
-    kind: Literal["node", "replica"]
-    name: str
-    address: str
-    source: str
-    reason: str
-    lag_bytes: int
-    lag_seconds: float
-    state: State = "slow"
-    id: int = 0
-
-    def info(self, node: str, now: int) -> ReceiverInfo:
-        return ReceiverInfo(
-            id=self.id,
-            node=node,
-            name=self.name,
-            role=self.kind,
-            address=self.address,
-            kind=self.kind,
-            feed=self.source,
-            durable=None,
-            policy="spool",
-            state=self.state,
-            reason=self.reason,
-            offered=0,
-            delivered=0,
-            conflated=0,
-            lost=0,
-            lag_events=0,
-            lag_bytes=self.lag_bytes,
-            lag_seconds=round(self.lag_seconds, 3),
-            send_seconds=0.0,
-        )
 
 
 class Laggards:

@@ -1,11 +1,13 @@
 """The list of a fabric's receivers. Each node has its own part, and asks the others for theirs."""
 
 from itertools import count, islice
-from typing import Protocol
+from typing import Literal, Protocol
+
+from msgspec import Struct
 
 from seawall.engine import contract as ops
-from seawall.events import ReceiverInfo
-from seawall.node.peers import Peers
+from seawall.events import ReceiverInfo, State
+from seawall.node.peers import ANSWER_SECONDS, Peers
 
 PAGE = 1000
 
@@ -16,7 +18,46 @@ class Listed(Protocol):
     def info(self, node: str, now: int) -> ReceiverInfo: ...
 
 
+class Laggard(Struct):
+    """A node or a replica in trouble, as a row of the list."""
+
+    kind: Literal["node", "replica"]
+    name: str
+    address: str
+    source: str
+    reason: str
+    lag_bytes: int
+    lag_seconds: float
+    state: State = "slow"
+    id: int = 0
+
+    def info(self, node: str, now: int) -> ReceiverInfo:
+        return ReceiverInfo(
+            id=self.id,
+            node=node,
+            name=self.name,
+            role=self.kind,
+            address=self.address,
+            kind=self.kind,
+            feed=self.source,
+            durable=None,
+            policy="spool",
+            state=self.state,
+            reason=self.reason,
+            offered=0,
+            delivered=0,
+            conflated=0,
+            lost=0,
+            lag_events=0,
+            lag_bytes=self.lag_bytes,
+            lag_seconds=round(self.lag_seconds, 3),
+            send_seconds=0.0,
+        )
+
+
 class Roster:
+    """This node's receivers, and pages of every node's."""
+
     def __init__(self, engine: ops.Engine, peers: Peers) -> None:
         self.ids = count(1)
         self._engine, self._peers = engine, peers
@@ -31,16 +72,26 @@ class Roster:
         del self._listed[receiver.id]
 
     async def page(self, node: str, after: int) -> list[ReceiverInfo]:
-        """Some of those that come after this one, by node and id. A node that is silent is itself listed, as slow."""
+        """Some of those that come after this one, by node and id.
+
+        A node that does not answer is itself listed, as slow. That row has the id 0, and is the node's last.
+        """
+        finished = node if node and not after else None  # the embedded engine's one node has no name
         for each in self._peers.live():
-            if each >= node and (page := await self._page_of(each, after if each == node else 0)):
+            if each >= node and each != finished and (page := await self._page_of(each, after if each == node else 0)):
                 return page
         return []
 
     async def _page_of(self, node: str, after: int) -> list[ReceiverInfo]:
         if node == self._engine.node:
             return self._own(after)
-        return await self._peers.ask(node, "receivers", after, list[ReceiverInfo]) or []
+        page: list[ReceiverInfo] | None = await self._peers.ask(node, "receivers", after, list[ReceiverInfo])
+        if page is not None:
+            return page
+        if not (peer := self._peers.known.get(node)):  # it has left, and its receivers with it
+            return []
+        reason = f"it did not answer in {ANSWER_SECONDS:g} s, so receivers of its own are missing from this list"
+        return [Laggard("node", node, peer.address, "the engine", reason, 0, ANSWER_SECONDS).info(node, 0)]
 
     def _own(self, after: int) -> list[ReceiverInfo]:
         node, now = self._engine.node, self._engine.now()
