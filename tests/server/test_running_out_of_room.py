@@ -184,3 +184,18 @@ def test_info_and_metrics_count_evictions_and_refused_writes(small_node):
     families = text_string_to_metric_families(get(small_node.http_port, "/metrics")[1].decode())
     counters = {family.name: family.samples[0].value for family in families if family.type == "counter"}
     assert {name: counters[f"seawall_engine_{name}"] for name in COUNTS} == stats
+
+
+@pytest.mark.parametrize("valkey", ["valkey"], indirect=True)
+def test_every_scrape_has_the_counts_of_all_workers(valkey, start_node):
+    node = start_node("--engine", valkey.url, "--copies", 1, "--workers", 2)
+    with Raw(node.port) as raw:
+        assert any(str(raw.call(["SET", f"k{n}", bytes(400_000)])).startswith("OOM") for n in range(1000))
+
+    def refused_by_worker():
+        families = text_string_to_metric_families(get(node.http_port, "/metrics")[1].decode())
+        (refused,) = [family for family in families if family.name == "seawall_engine_refused_full"]
+        return sorted(sample.value for sample in refused.samples)
+
+    for _ in range(5):  # either worker may answer
+        wait_until(lambda: refused_by_worker() == [0, 1])

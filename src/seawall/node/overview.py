@@ -7,10 +7,11 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, convert, field
 
 from seawall.base.tasks import spawn
 from seawall.engine.contract import ShardInfo
+from seawall.engine.room import Evictions
 from seawall.events import Alert, ReceiverInfo, Traffic
 from seawall.node.alerts import is_notable
 from seawall.node.subscription import Subscription, kind_of
@@ -41,6 +42,7 @@ class Gauges(Struct):
     lag_seconds: float
     worst_receiver_lag: float
     counts: Counts
+    evictions: Evictions = field(default_factory=Evictions)
 
 
 class FeedInfo(Struct, frozen=True):
@@ -158,6 +160,7 @@ class Overview:
             lag_seconds=round(node.peers.standing.lag, 3),
             worst_receiver_lag=max((each.lag_seconds(now) for each in self._troubled), default=0.0),
             counts=self._counts(),
+            evictions=convert(node.engine.describe(), Evictions),
         )
 
     def _counts(self) -> Counts:

@@ -83,7 +83,10 @@ class _Figures(Collector):
         for key, (name, about) in _OF_ENGINE.items():
             yield GaugeMetricFamily(f"seawall_engine_{name}", about, int(self._engine[key]))
         for key, about in _GIVEN_WAY.items():
-            yield CounterMetricFamily(f"seawall_engine_{key}", about, int(self._engine[key]))
+            given_way = CounterMetricFamily(f"seawall_engine_{key}", about, labels=["worker"])
+            for worker in self._workers:
+                given_way.add_metric([str(worker.worker)], getattr(worker.evictions, key))
+            yield given_way
         troubled = sum(bool(shard.trouble) for shard in self._shards)
         slow = sum(bool(replica.reason) for shard in self._shards for replica in shard.replicas.values())
         yield GaugeMetricFamily("seawall_shards_in_trouble", "Shards whose calls are held up.", troubled)
