@@ -6,10 +6,9 @@ costs at most some figures.
 
 import logging
 from collections.abc import Callable
-from typing import Any, TypeVarTuple
+from typing import TypeVarTuple
 
 from seawall.base.throttled_log import ThrottledLog
-from seawall.engine.contract import Done
 
 Arguments = TypeVarTuple("Arguments")
 
@@ -25,14 +24,5 @@ def record(note: Callable[[*Arguments], object], *arguments: *Arguments) -> None
     """Calls `note`, and never raises."""
     try:
         note(*arguments)
-    except Exception:
-        log_fault()
-
-
-def answer_then_record(done: Done, note: Done, results: list[Any]) -> None:
-    """Gives a batch's results to `done`, and then to `note`, whose faults go no further."""
-    done(results)
-    try:
-        note(results)
     except Exception:
         log_fault()

@@ -14,7 +14,7 @@ from typing import Any
 
 from seawall.admission.hot import Hot
 from seawall.engine import contract as ops
-from seawall.node.bookkeeping import answer_then_record
+from seawall.node.bookkeeping import log_fault
 
 NAME_BYTES = 256
 LARGE = 16 * 1024
@@ -61,11 +61,11 @@ class Heat:
     def count_reads(self, batch: Sequence[Any], done: ops.Done) -> ops.Done:
         """What to call in place of `done`. Most batches are not looked at again."""
         if random() < self._chance:
-            return self._counting(batch, True, done)
+            return partial(self._count_results, batch, True, done)
         for op in batch:
             if type(op) is not ops.Get or len(op.keys) > WHOLE or (self._large and not self._large.isdisjoint(op.keys)):
-                return self._counting(batch, False, done)
-        return done if len(batch) <= WHOLE else self._counting(batch, False, done)
+                return partial(self._count_results, batch, False, done)
+        return done if len(batch) <= WHOLE else partial(self._count_results, batch, False, done)
 
     def tick(self, now: float) -> None:
         """Brings the counts up to date."""
@@ -92,15 +92,16 @@ class Heat:
         elif found := _keys_and_values(op, result):
             self._count_keys(op.db, *found, chosen=random() < self._chance)
 
-    def _counting(self, batch: Sequence[Any], chosen: bool, done: ops.Done) -> ops.Done:
-        return partial(answer_then_record, done, partial(self._count_results, batch, chosen))
-
-    def _count_results(self, batch: Sequence[Any], chosen: bool, results: list[Any]) -> None:
-        for op, found in zip(batch, results):  # noqa: B905
-            if type(op) is ops.Get and type(found) is list:
-                self._count_keys(op.db, op.keys, found, chosen if len(batch) <= WHOLE else random() < self._chance)
-            else:
-                self._count_other(op, found)
+    def _count_results(self, batch: Sequence[Any], chosen: bool, done: ops.Done, results: list[Any]) -> None:
+        done(results)
+        try:
+            for op, found in zip(batch, results):  # noqa: B905
+                if type(op) is ops.Get and type(found) is list:
+                    self._count_keys(op.db, op.keys, found, chosen if len(batch) <= WHOLE else random() < self._chance)
+                else:
+                    self._count_other(op, found)
+        except Exception:
+            log_fault()
 
     def _count_keys(self, db: int, keys: Sequence[bytes], values: Sequence[bytes | None], chosen: bool) -> None:
         if chosen or len(keys) > WHOLE:
