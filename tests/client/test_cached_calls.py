@@ -9,6 +9,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import pytest
 
 import seawall
@@ -320,3 +321,20 @@ async def test_the_value_of_a_failed_write_is_freed_without_the_collector(client
     await write(value)
     del value
     await until(lambda: reference() is None, 5)
+
+
+async def test_a_plain_function_that_anyio_cancels_still_has_its_result_stored(fabric):
+    """anyio cancels a task again in each turn of the loop, until it leaves the scope."""
+    runs, go, loop = [], threading.Event(), asyncio.get_running_loop()
+
+    @fabric.cached(60)
+    def load() -> int:
+        runs.append(None)
+        loop.call_soon_threadsafe(scope.cancel)
+        loop.call_soon_threadsafe(loop.call_soon, go.set)
+        go.wait(PATIENCE)
+        return len(runs)
+
+    with anyio.CancelScope() as scope:
+        await load()
+    assert scope.cancelled_caught and await load() == 1

@@ -1,9 +1,11 @@
 """`fabric.cached`: a decorated function's terms, what it returns, and its wrapper on the asyncio client."""
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
@@ -197,6 +199,7 @@ class _ThreadedCall:
     def __init__(self, compute: Callable[[Computation], bytes]) -> None:
         self._compute = compute
         self._cancellation: tuple[Any, ...] | None = None
+        self._shield: contextlib.ExitStack | None = None
 
     async def __call__(self, computation: Computation) -> bytes:
         start = threading.Lock()  # whoever takes it first decides whether the function runs
@@ -213,12 +216,21 @@ class _ThreadedCall:
                     if start.acquire(blocking=False):
                         running.cancel()
                         raise
-                    self._cancellation = error.args
+                    self._hold_back(error)
             return running.result()
         finally:
             del running  # it may hold an error whose traceback holds this frame
 
+    def _hold_back(self, error: asyncio.CancelledError) -> None:
+        """anyio, which Starlette uses, repeats a cancellation in each turn of the loop unless the task is shielded."""
+        self._cancellation = error.args
+        if not self._shield and (anyio := sys.modules.get("anyio")):
+            self._shield = contextlib.ExitStack()
+            self._shield.enter_context(anyio.CancelScope(shield=True))
+
     def raise_if_cancelled(self) -> None:
+        if self._shield:
+            self._shield.close()
         if self._cancellation is not None:
             raise asyncio.CancelledError(*self._cancellation)
 
