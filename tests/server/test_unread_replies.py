@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import socket
 from asyncio.selector_events import _SelectorSocketTransport
 
 import pytest
@@ -40,6 +41,29 @@ def test_native_replies_are_made_only_as_they_are_read(node):
         replies = (raw.reply() for _ in range(COUNT))
         assert sorted(id for id, values in replies if values == [VALUE]) == list(range(1, COUNT + 1))
     assert node.peak_mb < before + MAX_GROWTH_MB
+
+
+async def test_values_fetched_for_a_native_client_that_does_not_read_are_bounded(monkeypatch, tmp_path, standalone_url):
+    monkeypatch.setattr("seawall.server.resp.connection.MAX_OUTBOX", 100_000)
+    monkeypatch.setattr("seawall.server.resp.native_unmade.MAX_HELD_BYTES", 5 * len(VALUE))
+    ids = range(1, 201)
+
+    def talk(port):
+        with Raw(port, small_buffer=True) as raw:
+            raw.send(*(["SET", id, VALUE] for id in ids))
+            assert {raw.reply() for _ in ids} == {b"OK"}
+            raw.go_native().send(*(["SW.GET", id, 60_000, id] for id in ids))
+            raw.socket.recv(1, socket.MSG_PEEK)
+            with Raw(port) as other:
+                other.call("PING")  # by now, the node has done what it will with the results
+            replies = dict(raw.reply() for _ in ids)
+            assert raw.call(["SW.GET", 1000, 60_000, 200]) == [1000, [VALUE]]
+            return [replies[id] for id in ids]
+
+    async with serving(tmp_path, standalone_url) as server:
+        replies = await asyncio.to_thread(talk, server.port.number)
+    assert replies.count([VALUE]) > 5
+    assert {str(reply).split()[0] for reply in replies if reply != [VALUE]} == {"OVERLOADED"}
 
 
 def test_no_message_comes_between_the_parts_of_a_transactions_reply(start_node):

@@ -20,6 +20,7 @@ from seawall.server.resp.arguments import Refusal, integer
 from seawall.server.resp.connection import ARGUMENT_OVERHEAD, REPLY_CHUNK, Connection
 from seawall.server.resp.native_feeds import NativeFeeds
 from seawall.server.resp.native_requests import READS, WRITES, MakeReply, Request, Scope, number, take
+from seawall.server.resp.native_unmade import Answer, Unmade
 from seawall.server.resp.native_waits import WAITS, NativeWaits
 from seawall.wire import failures, resp
 from seawall.wire.limits import DATABASES, MAX_ARGUMENTS, MAX_KEY, MAX_REQUEST, MAX_TIMEOUT, MAX_VALUE
@@ -35,9 +36,6 @@ _BEATS = 4
 _UNRATIONED = frozenset([b"SW.ACK", b"SW.PAUSE", b"SW.RESUME", b"SW.TAKE", b"SW.CHANGES"])
 _BEHIND_AFTER = 1.0
 _PING, _BEHIND, _CUT_OFF = map(resp.push, ("ping", "behind", "cut-off"))
-
-_Answer = tuple[int, ops.Op, MakeReply, Any]
-"""A request's id, its operation, what makes its reply, and the operation's result."""
 
 
 def _held_size(command: Command) -> int:
@@ -75,7 +73,7 @@ class NativeSession:
         self._timeout, self._timeout_text = MAX_TIMEOUT, b""  # of the requests in the batches being gathered
         self._open = self._open_bytes = 0  # requests taken and not yet answered
         self._deferred: list[tuple[float, Command]] = []  # those that wait for the outbox to empty, and since when
-        self._unmade: list[_Answer] = []  # reads whose replies wait for the same
+        self._unmade = Unmade(copies=bool(self._node.engine.node))  # reads whose replies wait for the same
         self._marks: list[int] = []
         self._cost = 0.0  # the seconds that a request has lately taken
         self._waiters: dict[int, Waiter] = {}
@@ -131,8 +129,8 @@ class NativeSession:
         self._marks.clear()
 
     def drained(self) -> None:
-        if self._unmade:
-            unmade, self._unmade = self._unmade, []
+        if self._unmade.answers:
+            unmade = self._unmade.take()
             self._open -= len(unmade)
             self._reply(unmade)
         if self._deferred and not self._connection.backed_up:
@@ -156,7 +154,7 @@ class NativeSession:
             self._node.holding.cancel(waiter)
         self._waiters.clear()
         self._deferred.clear()
-        self._unmade.clear()
+        self._unmade.take()
         self._signals.clear()  # they refer back to this session
         if self._port.clients.get(self._client) is self._connection:
             del self._port.clients[self._client]
@@ -246,7 +244,7 @@ class NativeSession:
         batch.answered = batch.answered | news
         self._reply((batch.ids[at], batch.ops[at], batch.replies[at], results[at]) for at in sorted(news))
 
-    def _reply(self, answers: Iterable[_Answer]) -> None:
+    def _reply(self, answers: Iterable[Answer]) -> None:
         """While the connection is backed up, replies to reads are not made. Those to writes are small, and are."""
         connection, size = self._connection, 0
         backed_up = connection.outbox_size and connection.backed_up
@@ -254,7 +252,7 @@ class NativeSession:
         for id, op, make, result in answers:
             if backed_up and type(op) is not ops.Once:
                 if connection.open:
-                    self._unmade.append((id, op, make, result))
+                    self._unmade.add(id, op, make, result)
                     self._open += 1
                 continue
             reply = self._failure(result) if isinstance(result, Error) else make(result)
