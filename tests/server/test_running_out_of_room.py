@@ -96,6 +96,7 @@ async def test_cached_results_cost_no_write_no_job_and_no_unread_message(fabric,
     assert len(await take(aiter(fabric.every("job", 0.1)), 2)) == 2
     await assert_none_lost(orders, 40)
     assert counts(small_node)["evicted_keys"] > 200 and counts(small_node)["refused_full"] == 0
+    assert "evicting the least recently used cached results" in small_node.log
 
     async def is_computed_again():  # once the near cache has heard of the eviction
         return await page(0) == VALUE and computed.count(0) == 2
@@ -168,12 +169,18 @@ async def test_a_limit_is_still_shared_in_a_full_fabric(full_fabric, small_node,
     assert [verdict.allowed for verdict in verdicts] == [True] * 3 + [False] * 3
 
 
-async def test_a_cached_function_still_answers_in_a_full_fabric(full_fabric):
+async def test_a_result_that_a_full_fabric_refuses_is_kept_in_the_process(full_fabric, monkeypatch):
+    monkeypatch.setattr("seawall.client.loading.UNSTORED_KEPT_S", 3600)  # so that a slow machine cannot outlast it
+    runs = []
+
     @full_fabric.cached(ttl=3600, name="page")
     async def page() -> bytes:
+        runs.append(1)
         return VALUE
 
-    assert await page() == VALUE
+    assert [await page() for _ in range(20)] == [VALUE] * 20 and len(runs) == 1
+    await page.invalidate()
+    assert await page() == VALUE and len(runs) == 2
 
 
 def test_info_and_metrics_count_evictions_and_refused_writes(small_node):

@@ -1,4 +1,4 @@
-"""What one cached function computed while the fabric was down. The oldest gives way."""
+"""What one cached function computed while the fabric was down or full. The oldest gives way."""
 
 from collections import OrderedDict
 

@@ -30,7 +30,7 @@ from seawall.client.fallback import Fallback
 from seawall.client.futures import optional
 from seawall.client.leases import Lease
 from seawall.client.session import Session
-from seawall.errors import Closed, Denied, Error, Unavailable
+from seawall.errors import Closed, Denied, Error, Full, Unavailable
 
 log = logging.getLogger("seawall.client")
 
@@ -42,6 +42,8 @@ REFRESH_PAUSE = 1.0
 SHORT_PATIENCE = 0.25
 WELL_AFTER = 1.0
 """An answer this long after the last failure ends an outage. Sooner, it may be from another shard."""
+UNSTORED_KEPT_S = 10.0
+"""A result that a full fabric refused is kept here for at most this long, since others cannot invalidate it."""
 
 Compute = Callable[[Computation], Awaitable[bytes]]
 """Runs the function inside that computation, and gives its encoded result."""
@@ -131,6 +133,9 @@ class Loading:
         self._detached: set[asyncio.Task[Any]] = set()
         self._leases: set[Lease] = set()
         self._fallback = Fallback()
+        """Results to serve while the fabric does not answer."""
+        self._unstored = Fallback()
+        """Results to serve on a miss, because the fabric had no room for them."""
         self._failed_at = -math.inf
         self._outages, self._failed_refreshes = ThrottledLog(log), ThrottledLog(log)
 
@@ -162,6 +167,7 @@ class Loading:
 
     async def invalidate(self, key: bytes) -> bool:
         self._fallback.drop(key)
+        self._unstored.drop(key)
         if flight := self._flights.pop(key, None):
             flight.void = True
         return bool(await self.session.call(b"SW.REVOKE", (key,), True, None))
@@ -238,8 +244,11 @@ class Loading:
                 place = _Place(key + terms.tag.rstrip(), b"#%d " % version)
                 raw, version, ttl = await session.call(b"SW.ENTRY", (place.key,), False, patience) or _ABSENT
             if raw.startswith(place.tag) and (stored := self._read(raw.removeprefix(place.tag), ttl)):
+                self._unstored.drop(key)
                 early = min(stored.cost * _random.expovariate(1), EARLIEST * terms.ttl)
                 return Result(stored.raw, asked_at, _Ageing(place, version) if stored.fresh_for <= early else None)
+            if (kept := self._unstored.get(key, monotonic())) is not None:
+                return Result(kept, asked_at)
             lease, flight.holder = await leases.acquire(session, place.key, version, terms.lease, patience)
             if lease:
                 return _Miss(place, lease)
@@ -263,10 +272,12 @@ class Loading:
                 raw = await compute(Computation(self.session, flight.key, lease.token if lease else None, outer))
                 ended = monotonic()
                 stored = await self._store(place, lease, raw, ended - began) if lease else None
-            if stored is None and not flight.void:
+            if isinstance(stored, Full) and not flight.void:
+                self._unstored.put(flight.key, raw, monotonic() + min(self._jittered(), UNSTORED_KEPT_S))
+            elif not isinstance(stored, bool) and not flight.void:
                 self._fallback.put(flight.key, raw, monotonic() + self._jittered())
             # An invalidation revokes the lease on the key itself, and not one that is aside.
-            is_current = not lease or (stored and flight.key == place.key)
+            is_current = not lease or (stored is True and flight.key == place.key)
             flight.computed.set_result(Result(raw, ended if is_current else began))
             return raw
         except Exception as error:
@@ -289,7 +300,7 @@ class Loading:
             with self._holding(lease):
                 began = monotonic()
                 raw = await compute(Computation(self.session, key, lease.token, outer))
-                stored = await self._store(place, lease, raw, monotonic() - began)
+                stored = await self._store(place, lease, raw, monotonic() - began) is True
             return Result(raw, began)
         except Exception:
             if not self.session.closed:
@@ -325,15 +336,15 @@ class Loading:
                 lease.abandon()
             self._leave_if_idle()
 
-    async def _store(self, place: _Place, lease: Lease, raw: bytes, cost: float) -> bool | None:
-        """Ends the lease. Returns whether that still held, so that the result is stored. `None` in an outage."""
+    async def _store(self, place: _Place, lease: Lease, raw: bytes, cost: float) -> bool | Error:
+        """Ends the lease. Returns whether that still held, so that the result is stored, or why the write failed."""
         terms = self._terms
         entry = b"%b%d %d %b" % (place.tag, 1000 * terms.stale, 1000 * cost, raw)
         try:
             stored = await lease.end(terms.patience, entry, self._jittered() + terms.stale)
         except Error as error:
             self._failed(error)
-            return None
+            return error.detached()
         self._leases.discard(lease)
         return bool(stored)
 
