@@ -60,6 +60,8 @@ def test_an_empty_variable_counts_as_unset(tmp_path):
         ("SEAWALL_ENGINE", "", "SEAWALL_ENGINE: it is empty, so the node would keep data of its own"),
         ("SEAWALL_TLS_CERT", "''", "SEAWALL_TLS_CERT: it is empty, so the node would run without TLS"),
         ("SEAWALL_TOKEN_FILE", "", "SEAWALL_TOKEN_FILE: it is empty"),
+        ("SEAWALL_CONFIG", "", "SEAWALL_CONFIG: it is empty, so the node would run without its settings file"),
+        ("SEAWALL_CONFIG_FILE", "seawall.toml", "did you mean SEAWALL_CONFIG"),
         ("SEAWALL_TOKN", SECRET, "'SEAWALL_TOKN' .* did you mean SEAWALL_TOKEN"),
         ("SEWALL_TOKEN", SECRET, "did you mean SEAWALL_TOKEN"),
         ("seawall_token", SECRET, "did you mean SEAWALL_TOKEN"),

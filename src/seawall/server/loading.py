@@ -50,6 +50,7 @@ _VITAL = {
     "tls_cert": "the node would run without TLS",
     "engine": "the node would keep data of its own, apart from any fabric on Valkey",
     "data": "the node would keep its data in ./seawall-data",
+    "config": "the node would run without its settings file",
 }
 """The settings that must never fall back to their defaults by accident, and what would happen if they did."""
 
@@ -70,7 +71,7 @@ def load(
             values[name] = _parsed(_PARSERS[name], text, f"--{name.replace('_', '-')}")
         elif text := read(variable, environment):
             values[name] = _parsed(_PARSERS[name], text, variable)
-    _check_variables(values, secret_variables, environment, warn)
+    _check_variables(values | ({"config": config} if config else {}), secret_variables, environment, warn)
     settings = Settings(**values)
     if not (settings.token or settings.tokens):
         _check_no_rule_needs_a_token(settings, config)
@@ -91,7 +92,8 @@ def _check_variables(
     for setting, otherwise in _VITAL.items():
         if setting in given:
             continue
-        spellings = _VARIABLES[setting], _VARIABLES[setting] + variables.FILE_SUFFIX
+        variable = variables.PREFIX + setting.upper()
+        spellings = variable, variable + variables.FILE_SUFFIX
         for name in sorted(environment):
             if near.get(name) in spellings:
                 raise Invalid(f"{variables.ignored(name, near[name])} Rename or unset it; as it is, {otherwise}")
