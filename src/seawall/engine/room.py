@@ -13,6 +13,9 @@ from msgspec import Struct
 
 from seawall.wire.names import CACHED_PREFIX
 
+EVICTING_LOG_INTERVAL_S = 600
+"""A cache that is at its limit evicts all the time, so the log says so seldom."""
+
 
 def is_evictable(key: bytes) -> bool:
     """Whether the entry with this Redis key may be deleted to make room. Its watchers then see an ordinary delete."""

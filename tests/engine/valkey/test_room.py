@@ -182,7 +182,7 @@ async def test_spools_give_way_to_ordinary_entries_but_only_after_cached_results
     await fill(engine)
     assert await held(engine, keys) == []
     assert counted(engine, "evicted_spool_events") == 50 - len(await engine.messages()) > 40
-    assert "receivers that are behind lost" in caplog.text
+    assert "has no room for all unread events" in caplog.text
 
 
 async def test_topics_that_nobody_hears_never_cost_a_write(engine):

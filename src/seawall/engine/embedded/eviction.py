@@ -16,7 +16,7 @@ from seawall.engine.embedded.logs import Log, Logs
 from seawall.engine.embedded.maps import Maps
 from seawall.engine.embedded.retention import STEP_BYTES, STEP_LOGS, Cut, Retention
 from seawall.engine.embedded.store import Store
-from seawall.engine.room import Evictions
+from seawall.engine.room import EVICTING_LOG_INTERVAL_S, Evictions
 from seawall.events import ALERTS
 from seawall.wire.limits import MIB
 from seawall.wire.names import shown
@@ -30,7 +30,6 @@ SPARED_TOPICS = 100
 """This many of the most recently used idle topics stay even in a full node, so that a new topic has some history."""
 OVERRUN = 17 / 16
 """Past this multiple of a limit, a step goes on until the excess is gone."""
-EVICTING_LOG_INTERVAL_S = 600
 
 _ALERTS = ops.TOPICS, ALERTS.encode()
 
@@ -69,7 +68,7 @@ class Eviction:
         total = self._retention.total
         if total > self.cap and (self._logs.with_history or total > self._spool_cap):
             return True
-        return self.used_memory > self._bounds.max_memory and (
+        return self._maps.size + self._logs.size > self._bounds.max_memory and (
             self._maps.evictable_size > 0 or len(self._logs.maybe_idle) > SPARED_TOPICS
         )
 

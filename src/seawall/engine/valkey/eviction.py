@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from seawall.base.tasks import spawn
 from seawall.base.throttled_log import ThrottledLog
+from seawall.engine.room import EVICTING_LOG_INTERVAL_S
 from seawall.engine.valkey.connection import Argument
 from seawall.engine.valkey.dispatcher import Dispatcher
 from seawall.engine.valkey.headroom import Memory
@@ -102,6 +103,7 @@ class Evictor:
         self._adopting: dict[Partition, Sequence[Argument]] = dict.fromkeys(self._partitions(), (0, 0))
         self._adoption_rounds, self._adopt_again_at = 0, 0.0
         self._failures, self._losses = ThrottledLog(log), ThrottledLog(log)
+        self._evicting = ThrottledLog(log, EVICTING_LOG_INTERVAL_S)
 
     def check(self) -> None:
         """Starts making room, if the shard is short of it."""
@@ -275,7 +277,9 @@ class Evictor:
     async def _free(self, step: bytes, steps: Steps, sizes: dict[Partition, int]) -> int:
         """Runs the steps, counts what gave way, and updates the logs' `sizes`. Returns about the bytes freed."""
         counts, size, lost = self._dispatcher.evictions, 0, 0
-        for partition, reply in (await self._run(step, steps)).items():
+        replies = await self._run(step, steps)
+        evicted_before = counts.evicted_keys + counts.evicted_topics
+        for partition, reply in replies.items():
             freed = Freed(*reply)
             sizes[partition], size, lost = freed.log_bytes_left, size + freed.size, lost + freed.spool_events
             counts.evicted_keys += freed.keys
@@ -284,9 +288,14 @@ class Evictor:
             counts.evicted_spool_events += freed.spool_events
         if lost:
             self._losses.warning(
-                "Valkey at %s has no room for all unread events, so receivers that are behind lost %d: "
-                "remove durable receivers that are gone, or raise log_bytes and Valkey's maxmemory",
-                *(self._shard.endpoint, lost),
+                "Valkey at %s has no room for all unread events, and this node has trimmed %d so far: remove durable "
+                "receivers that are gone, raise log_bytes with `seawall cluster bounds`, or give Valkey more memory",
+                *(self._shard.endpoint, counts.evicted_spool_events),
+            )
+        if counts.evicted_keys + counts.evicted_topics > evicted_before:
+            self._evicting.warning(
+                "Valkey at %s is short of room: evicting the least recently used cached results and idle topics",
+                self._shard.endpoint,
             )
         return size
 
