@@ -271,7 +271,8 @@ class Append(Op):
 class Once(Op):
     """Applies a write unless this client's request was applied before, and gives its first result.
 
-    The client will not again send a request below `floor`.
+    The client will not again send a request below `floor`. A write that was not applied gets `Overloaded` if a later
+    request of the client has been applied to the same map or topic: see `engine.ordering`.
     """
 
     client: bytes

@@ -336,7 +336,7 @@ class EmbeddedEngine:
             self._syncer.unsynced = self._unsealed = True
         self._last_busy = self._clock.stamp
         self._maps.settle()
-        self._receipts.new.clear()
+        self._receipts.settle()
         for log in self._logs.created:
             self._retention.created(log)
         heard = [(log, record) for log, record in written if log.followed or self._hear_all]
@@ -379,11 +379,11 @@ class EmbeddedEngine:
         return self._leases.renew(op)
 
     def _once(self, op: ops.Once) -> Any:
-        result = self._receipts.look_up(op.client, op.request, op.floor, self._clock.stamp)
+        result = self._receipts.look_up(op.client, op.request, op.floor, op.op, self._clock.stamp)
         if result is NOT_APPLIED:
             result = self._apply(op.op)
             if not isinstance(result, Error):
-                self._receipts.add(op.client, op.request, result)
+                self._receipts.add(op.client, op.request, op.op, result)
         return result
 
     def _follow_patterns(self, op: ops.FollowPatterns) -> None:

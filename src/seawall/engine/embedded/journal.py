@@ -14,7 +14,7 @@ from msgspec import Struct
 from seawall.engine.clock import Clock
 from seawall.engine.embedded.keyspace import Keyspace, Row
 from seawall.engine.embedded.maps import Maps
-from seawall.engine.embedded.receipts import Receipt, Receipts
+from seawall.engine.embedded.receipts import Latest, Receipt, Receipts
 from seawall.engine.embedded.store import Store
 
 FOLD_AT_BYTES = 64 * 1024 * 1024
@@ -36,6 +36,7 @@ class _Transaction(Struct, array_like=True):
     stamp: int
     changes: list[_Changes]
     receipts: list[Receipt]
+    latest: Latest = {}  # format 1 is valid without it
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -61,7 +62,7 @@ class Journal:
             changes.append(_Changes(db, db in self._maps.cleared, slots, list(map(space.row, slots))))
             self._mark(changes[-1], len(space.keys))
         if changes or self._receipts.new:
-            self._insert(changes, self._receipts.new)
+            self._insert(changes, self._receipts.new, self._receipts.new_latest)
         return self._bytes - before
 
     def _mark(self, changes: _Changes, slot_count: int) -> None:
@@ -74,8 +75,8 @@ class Journal:
             unfolded[slot] = 1
         self._owed_rows += len(changes.slots)
 
-    def _insert(self, changes: list[_Changes], receipts: list[Receipt]) -> int:
-        body = _encode(_Transaction(self._clock.stamp, changes, receipts))
+    def _insert(self, changes: list[_Changes], receipts: list[Receipt], latest: Latest) -> int:
+        body = _encode(_Transaction(self._clock.stamp, changes, receipts, latest))
         self._bytes += len(body)
         self._owed_bytes += len(body)
         return self._store.db.execute("INSERT INTO journal VALUES (NULL, ?, ?)", (crc32(body), body)).lastrowid or 0
@@ -89,7 +90,7 @@ class Journal:
             now, wait = self._clock.now(), FOLD_AFTER_WHEN_FULL if disk.full else FOLD_AFTER
             if self._bytes < disk.share(FOLD_AT_BYTES) and not (self._bytes and now - self._began > wait):
                 return False
-            self._covers = self._insert([], self._receipts.all())
+            self._covers = self._insert([], self._receipts.all(), self._receipts.all_latest())
             self._began = now
             self._bytes = self._db = self._slot = 0
         elif self._db < len(self._unfolded):
@@ -149,7 +150,7 @@ class Journal:
             self._bytes += len(body)
             self._clock.saw(transaction.stamp)
             # If the wall clock was set back, the node's is about to jump to the last stamp.
-            self._receipts.restore(transaction.receipts, max(self._began, transaction.stamp))
+            self._receipts.restore(transaction.receipts, transaction.latest, max(self._began, transaction.stamp))
             for changes in transaction.changes:
                 if changes.cleared:
                     spaces[changes.db] = Keyspace()

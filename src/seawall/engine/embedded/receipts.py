@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from seawall.engine.contract import Op
+from seawall.engine.ordering import UNORDERED, order_key
 from seawall.errors import Invalid, Overloaded
 from seawall.wire.limits import MAX_TIMEOUT
 
@@ -13,14 +15,20 @@ KEPT_FOR = int(2 * MAX_TIMEOUT * 1e6)
 Receipt = tuple[bytes, int, int, Any]
 """Client, request, the client's floor, and result."""
 
+Latest = dict[tuple[bytes, int], int]
+"""By client and order key, the latest request applied. `engine.ordering` says why it is kept."""
+
 NOT_APPLIED = object()
 
 
 class _Client:
-    __slots__ = ("floor", "prune_at", "results", "seen")
+    __slots__ = ("floor", "highest", "latest", "prune_at", "results", "seen", "unbroken")
 
     def __init__(self) -> None:
         self.results: dict[int, Any] = {}
+        self.latest: dict[int, int] = {}  # the latest request committed, by order key
+        self.highest = 0  # no request in `latest` is above this
+        self.unbroken = 0  # every request from the floor up to this one was applied
         self.floor = 0
         self.seen = 0
         self.prune_at = 4
@@ -30,11 +38,13 @@ class Receipts:
     def __init__(self) -> None:
         self.new: list[Receipt] = []
         """Those of this transaction. Request 0 says that the client has retired."""
+        self.new_latest: Latest = {}
+        """What this transaction adds to the clients' `latest` if it commits."""
         self._clients: dict[bytes, _Client] = {}
         self._count = self._expired = 0
 
-    def look_up(self, name: bytes, request: int, floor: int, now: int) -> Any:
-        """The request's first result, or `NOT_APPLIED` if there is room to store one."""
+    def look_up(self, name: bytes, request: int, floor: int, op: Op, now: int) -> Any:
+        """The request's first result, or `NOT_APPLIED` if it may be applied now."""
         client = self._clients.get(name)
         if client is None:
             if len(self._clients) >= MAX_CLIENTS:
@@ -47,9 +57,14 @@ class Receipts:
             self._raise_floor(client, floor)
         if request < client.floor:
             raise Invalid(f"request {request} is below the floor that its client gave in SW.DONE")
+        if request < client.highest and request < self._latest(name, order_key(op)):
+            raise Overloaded("this client's later write to the same map or topic was applied first: nothing was done")
         if len(client.results) >= MAX_PER_CLIENT or self._count >= MAX_RESULTS:
             raise Overloaded("too many writes are waiting to be confirmed by their clients")
         return NOT_APPLIED
+
+    def _latest(self, name: bytes, order: int) -> int:
+        return self.new_latest.get((name, order), self._clients[name].latest.get(order, 0))
 
     def result(self, name: bytes, request: int) -> Any:
         return self._clients[name].results.get(request, NOT_APPLIED) if name in self._clients else NOT_APPLIED
@@ -62,14 +77,21 @@ class Receipts:
     def _prune(self, client: _Client) -> None:
         results = client.results
         client.results = {request: result for request, result in results.items() if request >= client.floor}
+        client.latest = {order: request for order, request in client.latest.items() if request >= client.floor}
         client.prune_at = min(MAX_PER_CLIENT, 4 + 2 * len(client.results))
         self._count -= len(results) - len(client.results)
 
-    def add(self, name: bytes, request: int, result: Any) -> None:
+    def add(self, name: bytes, request: int, op: Op, result: Any) -> None:
         client = self._clients[name]
         client.results[request] = result
         self._count += 1
         self.new.append((name, request, client.floor, result))
+        if request == client.unbroken + 1 or request == client.floor:
+            client.unbroken = request  # it has passed no request, so `latest` need not record it
+        elif (order := order_key(op)) != UNORDERED:
+            self.new_latest[name, order] = request
+            if request > client.highest:
+                client.highest = request
 
     def retire(self, name: bytes, floor: int | None = None) -> None:
         """A floor is not stored: after a restart, its client gives it again."""
@@ -97,7 +119,15 @@ class Receipts:
             if request >= client.floor
         ]
 
-    def restore(self, receipts: list[Receipt], now: int) -> None:
+    def all_latest(self) -> Latest:
+        return {
+            (name, order): request
+            for name, client in self._clients.items()
+            for order, request in client.latest.items()
+            if request >= client.floor
+        }
+
+    def restore(self, receipts: list[Receipt], latest: Latest, now: int) -> None:
         for name, request, floor, result in receipts:
             if not request:
                 self.retire(name)
@@ -108,10 +138,23 @@ class Receipts:
             client.results[request] = result
             if floor > client.floor:
                 self._raise_floor(client, floor)
+        self.new_latest.update(latest)
+        self.settle()
+
+    def settle(self) -> None:
+        """The transaction has been committed."""
+        for (name, order), request in self.new_latest.items():
+            if client := self._clients.get(name):
+                client.latest[order] = request
+                client.highest = max(client.highest, request)
         self.new.clear()
+        self.new_latest.clear()
 
     def undo(self) -> None:
         for name, request, _, _ in self.new:
-            if name in self._clients and self._clients[name].results.pop(request, NOT_APPLIED) is not NOT_APPLIED:
+            client = self._clients.get(name)
+            if client and client.results.pop(request, NOT_APPLIED) is not NOT_APPLIED:
+                client.unbroken = 0
                 self._count -= 1
         self.new.clear()
+        self.new_latest.clear()

@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from seawall.engine.contract import Once
+from seawall.engine.ordering import order_key
 from seawall.engine.valkey.connection import Argument, pack
 from seawall.engine.valkey.partitions import Partition
 
@@ -19,6 +20,7 @@ Step = tuple[Argument, ...]
 """Its name, its header and its arguments."""
 
 _header = Struct(">Idd").pack
+_client_header = Struct(">IddI").pack
 _trailer = Struct(">ddddddddBB").unpack
 
 
@@ -68,6 +70,8 @@ class Group:
 
 class Job:
     __slots__ = (
+        "_once",
+        "_order",
         "began",
         "deadline",
         "done",
@@ -95,6 +99,8 @@ class Job:
         self.reply_room = MAX_REPLY
         self.late: Callable[[], None] | None = None
         """Called now and then while it is held up."""
+        self._once: Once | None = None  # the last one written, whose steps in all partitions share one order key
+        self._order = 0
 
     def read(self, partition: Partition, step: bytes, arguments: Sequence[Argument], reply: int = 0) -> None:
         """`reply` is about the most that its result may weigh, if that is much."""
@@ -115,7 +121,9 @@ class Job:
                 group.steps[at] = name, _header(len(rest), partition.requests, 0), *rest
             group.reads = 0
         if once:
-            header = _header(len(arguments), once.request, once.floor) + once.client
+            if once is not self._once:
+                self._once, self._order = once, order_key(once.op)
+            header = _client_header(len(arguments), once.request, once.floor, self._order) + once.client
         else:
             partition.requests += 1
             header = _header(len(arguments), partition.requests, 0)
