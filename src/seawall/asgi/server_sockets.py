@@ -30,25 +30,41 @@ _AS_IT_IS = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
 
 
 class ServerSocket(NamedTuple):
-    """A socket that the server owns. Its inode tells it from a later file that gets the same descriptor."""
+    """A socket that the server owns.
+
+    Its inode and addresses tell it from a later socket that gets the same descriptor. The inode alone would not do:
+    on macOS and the BSDs, every TCP socket's is 0.
+    """
 
     descriptor: int
     inode: int
-    place: Place
+    address: Any
+    peer: Any
+    """`None` if it is not connected."""
 
     @classmethod
     def of(cls, sock: socket.SocketType) -> "ServerSocket | None":
         """`None` if it is closed, or has no address."""
         try:
-            place = place_of(sock.getsockname())
-            return cls(sock.fileno(), os.fstat(sock.fileno()).st_ino, place) if place else None
+            found = cls(sock.fileno(), os.fstat(sock.fileno()).st_ino, sock.getsockname(), _peer_of(sock))
         except (OSError, ValueError):
             return None
+        return found if found.place else None
+
+    @property
+    def place(self) -> Place | None:
+        return place_of(self.address)
+
+    @property
+    def host(self) -> str | None:
+        """`None` for a Unix socket."""
+        return self.address[0] if isinstance(self.address, tuple) else None
 
     @property
     def closed(self) -> bool:
         try:
-            return os.fstat(self.descriptor).st_ino != self.inode
+            with _borrowed(self.descriptor) as sock:
+                return ServerSocket.of(sock) != self
         except OSError:
             return True
 
@@ -62,17 +78,27 @@ class ServerSocket(NamedTuple):
 def place_of(address: Any) -> Place | None:
     """Takes a socket's address, or the `server` of a scope."""
     if isinstance(address, tuple | list):
-        address = address[1] or address[0]
+        address = _port(address[1]) or address[0]
     return address or None
 
 
-def listeners_at(place: Place) -> list[ServerSocket] | None:
-    """The listening sockets at `place`, or `None` if this system cannot list the process's sockets."""
+def ends_of(scope: Scope) -> Ends | None:
+    place, client = place_of(scope.get("server")), scope.get("client")
+    return (place, (client[0], _port(client[1]))) if place and client else None
+
+
+def listeners_at(place: Place, host: str | None) -> list[ServerSocket] | None:
+    """The listening sockets at `place`, or `None` if this system cannot list the process's sockets.
+
+    With a `host`, it leaves out those that listen on another, since they may belong to another server.
+    """
     found, any_sockets = [], False
     for sock in _own_sockets():
         any_sockets = True
         if _listens(sock) and (listener := ServerSocket.of(sock)) and listener.place == place:
             found.append(listener)
+    if host:
+        found = [listener for listener in found if listener.host in (host, "0.0.0.0", "::")]
     return found if any_sockets else None
 
 
@@ -89,8 +115,8 @@ def connection_of(scope: Scope, receive: Receive, send: Send) -> ServerSocket | 
             continue
         seen.add(id(function))
         found = _socket_held_by(function.__self__) if isinstance(function, MethodType) else None
-        # Some servers leave `server` out of the scope on a Unix socket.
-        if found and (found.place == expected if expected else not isinstance(found.place, int)):
+        # HTTP/3's socket has no peer, and serves every request. Some servers give no `server` on a Unix socket.
+        if found and found.peer is not None and (found.place == expected if expected else not found.host):
             return found
         queue += filter(callable, _held_by(function))
     return None
@@ -148,13 +174,22 @@ def _borrowed(descriptor: int) -> Iterator[socket.SocketType]:
         sock.detach()
 
 
+def _port(port: Any) -> int:
+    """Granian gives ports as text."""
+    return int(port) if str(port).isdecimal() else 0
+
+
+def _peer_of(sock: socket.SocketType) -> Any:
+    try:
+        return sock.getpeername()
+    except OSError:
+        return None
+
+
 def _listens(sock: socket.SocketType) -> bool:
     try:
         return bool(sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
     except OSError:  # macOS lacks that option. There, a listener is a stream with no peer.
         with contextlib.suppress(OSError):
-            sock.getpeername()
-            return False
-        with contextlib.suppress(OSError):
-            return sock.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM
+            return _peer_of(sock) is None and sock.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM
         return False

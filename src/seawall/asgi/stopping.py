@@ -34,27 +34,31 @@ CANCEL_AFTER_S = 0.5
 SIGNAL_MEANS_STOP_FOR_S = 30.0
 """If the server is still running by then, the signal meant something else."""
 
+MAX_SERVERS = 64
+"""Middleware may fill in a scope's `server` from a request's headers, so there can seem to be any number."""
+
 
 class Stopping:
     """Keeps a `Server` for each place that requests come to, and notes the signals that tell servers to stop."""
 
     def __init__(self) -> None:
-        self._servers: dict[Place | None, Server] = {}
+        self._servers: dict[tuple[Place | None, str | None], Server] = {}
         self._hooked = False
         self._signalled_at = -math.inf
 
     def visit(self, scope: Scope, receive: Receive, send: Send) -> "Visit":
         self._hook_signals()
         sock = server_sockets.connection_of(scope, receive, send)
-        place = sock.place if sock else server_sockets.place_of(scope.get("server"))
-        server = self._servers.get(place)
+        place, host = (sock.place, sock.host) if sock else (server_sockets.place_of(scope.get("server")), None)
+        server = self._servers.get((place, host))
         # A new server may have started where one has stopped, or on another loop.
         if not server or server.loop is not asyncio.get_running_loop() or server.stopped_listening:
-            listeners = server_sockets.listeners_at(place) if place else None
+            listeners = server_sockets.listeners_at(place, host) if place else None
+            if len(self._servers) >= MAX_SERVERS:
+                self._servers.clear()  # each goes on watching the feeds that it has
             # With no listener left, the server has just closed it, unless the request came by no socket at all.
-            server = self._servers[place] = Server(listeners if sock else listeners or None, self._signalled)
-        client = scope.get("client")
-        return Visit(server, sock, (place, tuple(client)) if place and client else None, shares_connection(scope))
+            server = self._servers[place, host] = Server(listeners if sock else listeners or None, self._signalled)
+        return Visit(server, sock, server_sockets.ends_of(scope), shares_connection(scope))
 
     def _signalled(self) -> bool:
         return monotonic() - self._signalled_at < SIGNAL_MEANS_STOP_FOR_S
