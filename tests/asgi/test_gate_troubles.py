@@ -31,3 +31,12 @@ async def test_only_a_page_is_told_to_wait_for_more_than_one_request():
         await Call(gate)
     program, page = await Call(gate), await Call(gate, headers={"accept": "text/html"})
     assert int(program.headers["retry-after"]) <= 5 < 50 < int(page.headers["retry-after"])
+
+
+async def test_scripts_past_the_rate_wait_for_their_turns_but_only_so_many():
+    gate, script = Gate(App(), rate="20/min"), {"sec-fetch-dest": "script"}
+    for _ in range(20):
+        await Call(gate)
+    calls = [Call(gate, headers=script) for _ in range(20)]
+    assert (await calls[-1]).status == 429
+    assert [call.task.cancel() for call in calls] == [True] * 10 + [False] * 10

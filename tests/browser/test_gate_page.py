@@ -10,12 +10,15 @@ from tests.support.waiting import until, wait_until
 
 
 async def refused_visit(page, server, fragment=""):
-    """Returns once the real page has loaded, with how many of its scripts ran."""
+    """Returns once the real page has loaded, with how many of its scripts ran.
+
+    The browser sends no `Sec-Fetch-Dest` to this host, so the gate cannot tell its scripts from other requests.
+    """
 
     async def refused():
         await page.goto("about:blank")
         wait_until(lambda: 429 in [get(server.port, "/0.js")[0] for _ in range(10)])
-        return (await page.goto(f"http://127.0.0.1:{server.port}/{fragment}")).status == 429
+        return (await page.goto(f"http://site.test:{server.port}/{fragment}")).status == 429
 
     async def loaded():
         try:
@@ -38,3 +41,9 @@ async def test_the_page_tries_again_at_an_address_with_a_fragment(page, own_page
 async def test_the_retry_waits_until_the_pages_scripts_can_come_too(page):
     with uvicorn("tests.asgi.gated_site:limited", "--factory", RATE=f"{SCRIPTS + 1}/5s") as server:
         assert await refused_visit(page, server) == SCRIPTS
+
+
+async def test_a_page_that_gets_in_with_the_last_of_the_burst_still_gets_its_scripts(page):
+    with uvicorn("tests.asgi.gated_site:limited", "--factory", RATE="2/s") as server:
+        await page.goto(f"http://127.0.0.1:{server.port}/")
+        assert await page.evaluate("ran") == SCRIPTS

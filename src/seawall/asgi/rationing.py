@@ -5,9 +5,9 @@ import logging
 from collections.abc import Callable
 
 from seawall.admission.rates import Verdict
-from seawall.admission.refusals import policy_header, remaining_header, wait_for_page
+from seawall.admission.refusals import REQUESTS_FOR_A_PAGE, policy_header, remaining_header, wait_for_page
 from seawall.asgi.exchange import Exchange, patience_of
-from seawall.asgi.types import Scope
+from seawall.asgi.types import Scope, header
 from seawall.base.tasks import spawn
 from seawall.base.throttled_log import ThrottledLog
 from seawall.client.fabric import Fabric, connect
@@ -21,6 +21,9 @@ RECONNECT_EVERY = 1.0
 FIRST_WAIT = 0.25
 MAX_PACED = 10_000
 
+SCRIPT_PACE_S = 30.0
+"""The longest that a page's script or stylesheet waits for its turn. A browser never retries one that is refused."""
+
 Key = Callable[[Scope], str | bytes | int | None]
 
 
@@ -32,6 +35,7 @@ class Rationing:
         # No code of the application's could catch an error here, so a wrong token would fail all of its requests.
         self._ledger = Ledger(name, rate, burst, self._session if fabric else None, never_raises=True)
         self._key, self._pace, self._paced = key, pace, 0
+        self._script_pace = max(pace, min(SCRIPT_PACE_S, REQUESTS_FOR_A_PAGE * self._ledger.rate.interval))
         self._policy = policy_header(self._ledger.rate)
         self._opening: asyncio.Task[None] | None = None
 
@@ -44,7 +48,8 @@ class Rationing:
         if self._fabric and not self._opening and not self._fabric.session():
             self._opening = spawn(self._open(self._fabric), "opening the gate's fabric")
             await asyncio.wait([self._opening], timeout=FIRST_WAIT)
-        longest = self._pace and min(self._pace, patience_of(scope) or self._pace) * (self._paced < MAX_PACED)
+        pace = self._script_pace if header(scope, b"sec-fetch-dest") in (b"script", b"style") else self._pace
+        longest = pace and min(pace, patience_of(scope) or pace) * (self._paced < MAX_PACED)
         verdict, delay = await self._ledger.take(caller, 1, longest, self._ledger.burst)
         exchange.headers = [self._policy, remaining_header(verdict)]
         if delay:
