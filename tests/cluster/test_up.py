@@ -78,6 +78,19 @@ def test_a_primary_that_nothing_can_replace_returns_with_its_data(up):
     assert "no replica has replaced" not in cluster.command.err
 
 
+def test_a_primary_whose_disk_lacks_writes_is_replaced_even_if_too_few_are_left_to_elect(up):
+    cluster = up().ready()
+    primary, other = cluster.shards[0][0], cluster.shards[1][0]
+    with cluster.client(primary) as client, client.pipeline(transaction=False) as pipeline:
+        assert pipeline.config_set("appendonly", "no").set(KEY, "kept").wait(2, 0).execute() == [True, True, 2]
+    cluster.kill(primary, other)
+    wait_until(lambda: cluster.command.err.count("restarted the server") == 2)
+    wait_until(lambda: sum(map(cluster.is_replica, cluster.shards[0])) == 2)
+    wait_until(lambda: cluster.call(primary, "PING"))
+    assert [cluster.call(copy, "DBSIZE") for copy in cluster.shards[0]] == [1, 1, 1]
+    assert cluster.read() == b"kept"
+
+
 def test_an_interrupted_start_is_begun_again_and_no_server_outlives_a_killed_supervisor(up, tmp_path):
     interrupted = up()
     wait_until(lambda: list(tmp_path.glob("data/servers/*/nodes.conf")))

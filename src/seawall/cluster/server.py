@@ -1,8 +1,10 @@
 """One server: its folder and its process. It keeps its address and its data across restarts."""
 
+import math
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -36,6 +38,13 @@ class Server(Remote):
     @property
     def has_data(self) -> bool:
         return (self.folder / AOF_FOLDER).exists()
+
+    def since_last_write_s(self) -> float:
+        """How long ago its AOF last changed. Infinite if it has none."""
+        try:
+            return time.time() - max(path.stat().st_mtime for path in (self.folder / AOF_FOLDER).iterdir())
+        except (OSError, ValueError):
+            return math.inf
 
     def remembered(self) -> list[Member]:
         """The cluster, as it last knew it. Empty if it has never been part of one."""

@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 
 from seawall.cluster.config import VALIDITY_FACTOR
 from seawall.cluster.remote import Remote
 from seawall.cluster.server import Server
-from seawall.cluster.succession import Witness, awaits_successor
+from seawall.cluster.succession import Running, Witness, awaits_successor, choose_heir, is_still_primary
 from seawall.engine.valkey.address import Endpoint
 from seawall.engine.valkey.connection import NobodyThere
 from seawall.errors import Error
@@ -57,30 +57,44 @@ class Supervisor:
             log.info("%s the server %s", "restarted" if again else "started", server)
 
     async def _wait_for_successor(self, dead: Server) -> None:
-        deadline = monotonic() + self._longest_election
-        if await self._awaits_successor(dead):
+        running = await _ask_others(dead)
+        if awaits_successor(dead.endpoint, running):
             log.info("keeping the primary %s down until a replica has replaced it", dead)
-            while await self._awaits_successor(dead):
-                if monotonic() > deadline:
-                    log.warning("no replica has replaced the primary %s in %g s", dead, self._longest_election)
-                    return
-                await asyncio.sleep(self._ask_every)
+            running = await self._wait_while(awaits_successor, dead)
+        if heir := choose_heir(dead.endpoint, running, dead.since_last_write_s() + self._longest_election):
+            log.warning("no election can replace the primary %s: promoting %s, its most current replica", dead, heir)
+            try:
+                await Remote(heir, dead.address).call("CLUSTER", "FAILOVER", "TAKEOVER")
+            except Error as error:  # it may have been promoted all the same
+                log.warning("%s", error)
+            await self._wait_while(is_still_primary, dead)
 
-    async def _awaits_successor(self, dead: Server) -> bool:
-        known = dead.remembered()
-        if not any(member.slots for member in known if "myself" in member.flags):
-            return False
-        running: dict[Endpoint, Witness | None] = {}
+    async def _wait_while(self, holds: Callable[[Endpoint, Running], bool], dead: Server) -> Running:
+        """Waits no longer than an election can take, and returns the other servers' last answers."""
+        deadline = monotonic() + self._longest_election
+        while holds(dead.endpoint, running := await _ask_others(dead)):
+            if monotonic() > deadline:
+                log.warning("no replica has replaced the primary %s in %g s", dead, self._longest_election)
+                break
+            await asyncio.sleep(self._ask_every)
+        return running
+
+
+async def _ask_others(dead: Server) -> Running:
+    """Nobody is asked about a server that was not a primary."""
+    known = dead.remembered()
+    running: dict[Endpoint, Witness | None] = {}
+    if any(member.slots for member in known if "myself" in member.flags):
         others = [member for member in known if not member.flags & {"myself", "noaddr"}]
         await asyncio.gather(*(_ask(Remote(member.endpoint, dead.address), running) for member in others))
-        return awaits_successor(dead.endpoint, running)
+    return running
 
 
 async def _ask(server: Remote, running: dict[Endpoint, Witness | None]) -> None:
     """One that is silent may be running, beyond a cut link."""
     try:
-        never_synced = (await server.info("replication")).get("master_link_down_since_seconds") == "-1"
-        running[server.endpoint] = Witness(await server.view(), not never_synced)
+        info = await server.info("replication")
+        running[server.endpoint] = Witness(await server.view(), info)
     except NobodyThere:
         pass
     except Error:
