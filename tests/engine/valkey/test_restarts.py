@@ -4,7 +4,7 @@ import pytest
 
 from seawall import Invalid
 from seawall.engine import contract as ops
-from seawall.engine.valkey import address
+from seawall.engine.valkey import address, restarts
 from tests.support.processes import ValkeyProcess
 from tests.support.waiting import until
 
@@ -83,6 +83,14 @@ async def test_a_replica_that_is_changed_to_sync_less_is_logged_and_writes_go_on
     pair[1].call("CONFIG", "SET", "appendfsync", "no")
     await until(lambda: f"if this replica is promoted: Valkey at 127.0.0.1:{pair[1].port}" in caplog.text)
     assert await increment(engine) == 1
+
+
+@pytest.mark.parametrize(
+    ("folder", "expected"),
+    [("10.0.0.1-7400", True), ("fd00::1-7400", True), ("db-1", False), ("db-7400", False), ("10.0.0.1-1", False)],
+)
+def test_only_a_folder_named_for_an_address_and_the_servers_port_shows_seawalls_supervisor(folder, expected):
+    assert restarts.is_supervised({"config_file": f"/srv/servers/{folder}/server.conf", "tcp_port": "7400"}) is expected
 
 
 @pytest.mark.parametrize("option", ["restarts=yes", "restarts", "appendfsync=everysec"])

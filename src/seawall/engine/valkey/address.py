@@ -1,5 +1,6 @@
 """Where Valkey is: `valkey://[[USER]:PASSWORD@]HOST[:PORT][,HOST[:PORT]...][/DATABASE]`, or `valkeys://` for TLS."""
 
+import ipaddress
 import re
 import ssl
 from dataclasses import dataclass, field
@@ -83,6 +84,14 @@ def parse_endpoint(text: str, default_port: int = DEFAULT_PORT) -> Endpoint:
     except ValueError:
         pass
     raise Invalid(f"a host or port is missing or bad: {_FORM}")
+
+
+def is_ip_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
 
 
 def _flag(options: dict[str, str], name: str, only_value: str) -> bool:

@@ -4,7 +4,6 @@ So a `WAIT` is known to have followed its writes on the same socket, which is al
 """
 
 import asyncio
-import ipaddress
 import os
 import ssl
 from collections import deque
@@ -14,7 +13,7 @@ from typing import Any, cast
 
 import hiredis
 
-from seawall.engine.valkey.address import Address, Endpoint
+from seawall.engine.valkey.address import Address, Endpoint, is_ip_address
 from seawall.engine.valkey.info import Info
 from seawall.errors import Denied, Invalid, Unavailable
 
@@ -175,8 +174,8 @@ async def connect(address: Address, endpoint: Endpoint) -> Connection:
 async def _dial(address: Address, endpoint: Endpoint) -> Connection:
     """Under TLS, a server that Valkey lists by its IP address may show a certificate for one of the URL's hosts."""
     names = [endpoint.host]
-    if endpoint not in address.seeds and _is_ip_address(endpoint.host):
-        names += dict.fromkeys(seed.host for seed in address.seeds if not _is_ip_address(seed.host))
+    if endpoint not in address.seeds and is_ip_address(endpoint.host):
+        names += dict.fromkeys(seed.host for seed in address.seeds if not is_ip_address(seed.host))
     while True:
         name = names.pop(0) if address.tls else None
         try:
@@ -187,14 +186,6 @@ async def _dial(address: Address, endpoint: Endpoint) -> Connection:
         except ssl.SSLCertVerificationError as error:
             if not (names and _is_name_mismatch(error)):
                 raise
-
-
-def _is_ip_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True
 
 
 def _is_name_mismatch(error: Exception) -> bool:

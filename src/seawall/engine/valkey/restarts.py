@@ -5,12 +5,12 @@ write that its disk lacked. Either the disk must have every write, or something 
 """
 
 import re
+from collections.abc import Mapping
 
-from seawall.engine.valkey.address import Address
+from seawall.engine.valkey.address import Address, is_ip_address
 from seawall.engine.valkey.connection import Connection, Refused
 
-# `seawall cluster up` starts each server from such a file. INFO gives its path, even to a user who is denied CONFIG.
-_SUPERVISED = re.compile(r".*/servers/[0-9a-f.:]+-\d+/server\.conf")
+_SUPERVISED_PATH = re.compile(r".*/servers/(?P<ip>[^/]+)-(?P<port>\d+)/server\.conf")
 
 _SYNCED = {"appendfsync": "always", "no-appendfsync-on-rewrite": "no"}
 _DENIED = ("NOPERM", "ERR")  # by an ACL, and by a server on which CONFIG is renamed or removed
@@ -21,7 +21,7 @@ async def risk(connection: Connection, address: Address, timeout_s: float) -> st
     if address.restarts_held:
         return ""
     info = await connection.info("server", "persistence", timeout=timeout_s)
-    if _SUPERVISED.fullmatch(info.get("config_file", "")):
+    if is_supervised(info):
         return ""
     if info.get("aof_enabled") != "1":
         return _explained(connection, "does not have appendonly on", "Set appendonly to yes and appendfsync to always")
@@ -40,6 +40,15 @@ async def risk(connection: Connection, address: Address, timeout_s: float) -> st
         if settings.get(name, wanted) != wanted:
             return _explained(connection, f"has {name} {settings[name]}", f"Set {name} to {wanted}")
     return ""
+
+
+def is_supervised(info: Mapping[str, str]) -> bool:
+    """Whether `seawall cluster up` runs the server, which it starts from a folder named for its IP address and port.
+
+    INFO gives the path, even to a user who is denied CONFIG.
+    """
+    path = _SUPERVISED_PATH.fullmatch(info.get("config_file", ""))
+    return path is not None and is_ip_address(path["ip"]) and path["port"] == info.get("tcp_port")
 
 
 def _explained(connection: Connection, fault: str, cure: str) -> str:
