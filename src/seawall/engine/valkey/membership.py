@@ -25,8 +25,8 @@ START_SECONDS = 5.0
 FOLLOW_EVERY = 1.0
 
 ONE_COPY = (
-    "a crash of Valkey's machine can lose the last second or two of acknowledged writes, a failover those that the "
-    "replica lacked, and a lost disk all of them"
+    "a crash of Valkey or of its machine can lose the last seconds of acknowledged writes unless appendfsync is "
+    "always, a failover can lose those that the replica lacked, and a lost disk all of them"
 )
 
 
