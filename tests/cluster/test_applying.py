@@ -17,18 +17,12 @@ from tests.support.waiting import wait_until
 LOW_SLOT, HIGH_SLOT = redis.crc.key_slot(b"k2"), redis.crc.key_slot(b"k1")
 
 
-@pytest.fixture
-def three(by_hand, operator):
-    """Primaries with no replicas, which is safe only with --dev."""
-    by_hand.make("a", "b", "c", flags=["--cluster-databases", 2])
-    return by_hand
-
-
-def test_a_run_stops_if_a_slot_that_it_touched_has_lost_its_keys(three, operator):
+def test_a_run_stops_if_a_slot_that_it_touched_has_lost_its_keys(by_hand, operator):
+    by_hand.make("a", "b", "c")
     keys = ["k1", *(f"{{k1}}{number}" for number in range(99))]
     operator.call("c", 0, "MSET", *(word for key in keys for word in (key, 1)))
-    three.half_move(LOW_SLOT, "a", "b")
-    three.mark("a", HIGH_SLOT, "IMPORTING", "b")
+    by_hand.half_move(LOW_SLOT, "a", "b")
+    by_hand.mark("a", HIGH_SLOT, "IMPORTING", "b")
     assert f"UNSAFE: Slot {HIGH_SLOT} has a stale mark" in operator.run("status", "--dev", status=3).out.decode()
     operator.call("b", 0, "CLIENT", "PAUSE", 100_000, "WRITE")
     run = operator.start("balance", operator.url, "--dev", "--apply", "--measure", "0.1s")
@@ -38,13 +32,14 @@ def test_a_run_stops_if_a_slot_that_it_touched_has_lost_its_keys(three, operator
     assert f"slot {HIGH_SLOT} had 100 keys before this step, and none after" in run.ended(1).err
 
 
-def test_a_slot_that_is_moved_key_by_key_keeps_the_keys_of_every_database(three, operator):
-    with redis.Redis(A, three.port, db=1, password=PASSWORD) as source:
+def test_a_slot_that_is_moved_key_by_key_keeps_the_keys_of_every_database(by_hand, operator):
+    by_hand.make("a", "b", "c", flags=["--cluster-databases", 2])
+    with redis.Redis(A, by_hand.port, db=1, password=PASSWORD) as source:
         source.set("k2", "in the second database")
-    three.half_move(LOW_SLOT, "a", "b")
+    by_hand.half_move(LOW_SLOT, "a", "b")
     operator.run("balance", "--dev", "--apply")
-    with redis.Redis(B, three.port, db=1, password=PASSWORD) as target:
-        assert target.get("k2") == b"in the second database" and three.has_all_keys()
+    with redis.Redis(B, by_hand.port, db=1, password=PASSWORD) as target:
+        assert target.get("k2") == b"in the second database" and by_hand.has_all_keys()
 
 
 def test_a_run_fails_if_it_ends_with_a_shard_whose_replica_cannot_be_elected(by_hand, operator):

@@ -1,6 +1,7 @@
 """Clusters that were made with valkey-cli, and hold none of Seawall's data."""
 
 import asyncio
+import contextlib
 import json
 import signal
 import threading
@@ -54,7 +55,8 @@ def test_applying_stores_reservations_and_fails_if_it_cannot_read_them_or_leaves
 
 def test_it_clears_stale_marks_finishes_half_moved_slots_waits_for_a_failover_and_reshards_by_key(by_hand, operator):
     by_hand.make("ab", "bc", "ca")
-    by_hand.deny("-cluster|getslotmigrations")  # as on a server that has no atomic migration
+    with contextlib.suppress(redis.ResponseError):  # before Valkey 9, there is no atomic migration to forbid
+        by_hand.deny("-cluster|getslotmigrations")
     first, second, *_, stale = sorted({redis.crc.key_slot(key.encode()) for key in KEYS})
 
     # Finishing the move raises b's epoch. If a still has its mark then, it takes c's slot, and c deletes the keys.

@@ -43,12 +43,11 @@ async def hiding(field, port):
 @pytest.mark.parametrize(
     "field", ["mem_not_counted_for_evict", "used_memory", "cluster_enabled", "connected_slaves", "master_repl_offset"]
 )
-async def test_a_node_works_without_a_field_of_info_that_it_can_spare(valkey, open_valkey, field):
-    with valkey.replica():
-        async with hiding(field, valkey.port) as url:
-            engine = await open_valkey(url)
-            assert await engine.write(ops.Increment(0, b"n", 1)) == 1
-            await engine.close()
+async def test_a_node_works_without_a_field_of_info_that_it_can_spare(shared_standalone, open_valkey, field):
+    async with hiding(field, shared_standalone.port) as url:
+        engine = await open_valkey(f"{url}?prefix=without-{field}")
+        assert await engine.write(ops.Increment(0, b"n", 1)) == 1
+        await engine.close()
 
 
 @pytest.mark.parametrize("field", ["role", "run_id", "maxmemory_policy"])

@@ -51,7 +51,8 @@ async def test_a_replica_that_the_node_cannot_ask_counts_only_on_the_operators_w
 
 
 async def test_a_clusters_replica_stops_counting_once_it_is_barred_from_failing_over(tmp_path, open_valkey):
-    with ValkeyCluster(tmp_path, node_timeout=15) as cluster:
+    with ValkeyCluster(tmp_path) as cluster:
+        cluster.configure("cluster-node-timeout", 15_000)  # so that a busy machine causes no failover
         engine = await open_valkey(cluster.url)
         heir, barred = cluster.replicas_of(cluster.primary_of(Partition(partition_of(b"k"), "seawall").slot))
         heir.freeze()

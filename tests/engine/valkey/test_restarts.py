@@ -8,14 +8,20 @@ from seawall.engine.valkey import address, restarts
 from tests.support.processes import ValkeyProcess
 from tests.support.waiting import until
 
-SYNCED = "--appendonly", "yes", "--appendfsync", "always"
+
+@pytest.fixture(scope="module")
+def shared_pair(tmp_path_factory):
+    with ValkeyProcess(tmp_path_factory.mktemp("pair"), supervised=False) as primary, primary.replica() as replica:
+        yield primary, replica
 
 
 @pytest.fixture
-def pair(tmp_path):
-    """A primary and its replica that somebody else restarts, and that sync every write."""
-    with ValkeyProcess(tmp_path, *SYNCED, supervised=False) as primary, primary.replica(*SYNCED) as replica:
-        yield primary, replica
+def pair(shared_pair):
+    """An empty primary and its replica that somebody else restarts, and that sync every write."""
+    shared_pair[0].call("FLUSHALL")
+    for server in shared_pair:
+        server.call("CONFIG", "SET", "appendonly", "yes", "appendfsync", "always", "no-appendfsync-on-rewrite", "no")
+    return shared_pair
 
 
 async def increment(engine):
