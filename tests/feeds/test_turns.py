@@ -22,12 +22,12 @@ class Watcher:
 
 
 class Herd:
-    """2,000 watchers of a map that never gives two groups the same cut."""
+    """Watchers of a map that never gives two groups the same cut."""
 
-    def __init__(self, waits_for_node=False):
+    def __init__(self, waits_for_node=False, count=2000):
         hub = SimpleNamespace(budget=Budget(MIB), admit_soon=Turns.admit)
         self.turns = Turns(SimpleNamespace(hub=hub, source=None, head=Mark(0, 0, 0)))
-        self.watchers = [Watcher(waits_for_node) for _ in range(2000)]
+        self.watchers = [Watcher(waits_for_node) for _ in range(count)]
         for watcher in self.watchers:
             self.turns.join(watcher, urgent=False)
 
@@ -57,9 +57,18 @@ def test_the_next_group_starts_when_half_of_the_last_have_finished_and_shares_on
     assert len(second) == GROUP_WATCHERS and len({watcher.cut for watcher in second}) == 1
 
 
-@pytest.mark.parametrize(("mib_for_each", "ticks"), [(0, 10), (0.01, 13), (0.5, 25)], ids=["stalled", "slow", "steady"])
+@pytest.mark.parametrize(("mib_for_each", "ticks"), [(0, 4), (0.01, 4), (0.5, 25)], ids=["stalled", "slow", "steady"])
 def test_watchers_that_are_slow_by_themselves_soon_give_up_the_turn(mib_for_each, ticks):
     assert Herd().ticks_until_all_start(lambda started: mib_for_each) == ticks
+
+
+def test_a_watcher_behind_a_thousand_stalled_ones_waits_for_one_turn():
+    herd = Herd(count=1001)
+    assert herd.ticks_until_all_start(lambda started: 0) == 2
+
+
+def test_groups_grow_slowly_while_the_engine_gives_no_pages():
+    assert Herd(waits_for_node=True).ticks_until_all_start(lambda started: 0) == 10
 
 
 def test_few_more_start_while_they_share_a_bottleneck():

@@ -10,6 +10,8 @@ progress, and `Synced`, from which they hold, waits until it has caught up or ha
 
 from __future__ import annotations
 
+from array import array
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from seawall.errors import Error
@@ -36,7 +38,7 @@ class Snapshot:
         "_lap_lag",
         "_page",
         "_receiver",
-        "_sent_keys",
+        "_sent_hashes",
         "_turns",
         "announced",
         "begun",
@@ -63,7 +65,7 @@ class Snapshot:
         self._cursor = FIRST_CURSOR
         self._page: SharedPage | Error | None = None  # the one at the cursor
         self._index = 0  # of the next entry in that page
-        self._sent_keys: set[bytes] = set()  # of a page that was evicted when only part of it had been sent
+        self._sent_hashes: Sequence[int] = ()  # of the keys sent from a page that was evicted before its end
         self._asking = False
 
     @property
@@ -131,10 +133,13 @@ class Snapshot:
         return count, size, cost
 
     def drop_evicted_page(self) -> None:
-        """A watcher that cannot go on must not keep a page in memory. It reads the page again when it can."""
+        """A watcher that cannot go on must not keep a page in memory. It reads the page again when it can.
+
+        To find its place there, it keeps only the 64-bit hashes of the keys that it has had: at most 8 KB.
+        """
         page = self._page
         if isinstance(page, SharedPage) and not (page.cached or self._cursor == FIRST_CURSOR or self.waits_for_node):
-            self._sent_keys.update(page.keys[: self._index])
+            self._sent_hashes = array("q", {*self._sent_hashes, *map(hash, page.keys[: self._index])})
             self._page, self._index = None, 0
 
     def finished(self, now: int) -> bool:
@@ -185,7 +190,8 @@ class Snapshot:
     def _open(self, page: SharedPage | Error) -> None:
         """A page that is read again has its entries in the same order, less those that have changed meanwhile."""
         self._page = page
-        if self._sent_keys and isinstance(page, SharedPage):
-            self._index = max((after for after, key in enumerate(page.keys, 1) if key in self._sent_keys), default=0)
+        if self._sent_hashes and isinstance(page, SharedPage):
+            sent = set(self._sent_hashes)
+            self._index = max((after for after, key in enumerate(page.keys, 1) if hash(key) in sent), default=0)
             if self._index < page.count:
-                self._sent_keys = set()
+                self._sent_hashes = ()

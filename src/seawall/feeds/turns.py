@@ -7,7 +7,8 @@ queue for it. A turn only decides when the next group starts: a watcher whose tu
 |-------------------------------------------|---------------------------------------------------------------------|
 | Half of them have had every page          | Starts at once                                                      |
 | They take all that the node can send      | Waits, since starting it would only slow them                       |
-| They took little during a whole tick      | Starts, and is twice as large                                       |
+| They took next to nothing during a tick   | Starts, and is `STALLED_GROWTH` times as large                      |
+| They took little during a tick            | Starts, and is twice as large                                       |
 | They take much, but keep the node waiting | The same after `PROBE_TICKS`, for as long as that raises throughput |
 
 If more watchers do not raise the throughput, they share a bottleneck, such as the network. Then the next group waits
@@ -34,6 +35,8 @@ LONE_WATCHERS = 4
 BUSY_BYTES_PER_TICK = 16 * MIB
 """With less than this sent to all of a map's watchers, the node and the network have room for more of them."""
 STALLED_BYTES_PER_TICK = MIB
+STALLED_GROWTH = BUSY_BYTES_PER_TICK // STALLED_BYTES_PER_TICK
+"""Stalled watchers cost little, so a healthy one that is in line behind a thousand of them waits for only one turn."""
 PROBE_TICKS = 5
 MAX_WAIT_TICKS = 25
 WORTHWHILE_GAIN = 1.25
@@ -126,10 +129,12 @@ class Turns:
     def _judge_turn(self) -> None:
         self._ticks += 1
         slow_ticks = self._slow_ticks
-        if 2 * sum(each.waits_for_node for each in self._turn) < len(self._turn):
+        keep_node_waiting = 2 * sum(each.waits_for_node for each in self._turn) < len(self._turn)
+        if keep_node_waiting:
             slow_ticks.append(self._sent_bytes)
-        if self._ticks > 1 and (self._sent_bytes < BUSY_BYTES_PER_TICK or self._turn_bytes < STALLED_BYTES_PER_TICK):
-            self._end_turn(2 * self._group_size)
+        stalled = self._turn_bytes < STALLED_BYTES_PER_TICK
+        if self._ticks > 1 and (stalled or self._sent_bytes < BUSY_BYTES_PER_TICK):
+            self._end_turn((STALLED_GROWTH if stalled and keep_node_waiting else 2) * self._group_size)
         elif len(slow_ticks) >= PROBE_TICKS and fmean(slow_ticks) > WORTHWHILE_GAIN * self._best_bytes:
             self._best_bytes = fmean(slow_ticks)
             self._end_turn(2 * self._group_size)
@@ -138,7 +143,7 @@ class Turns:
 
     def _end_turn(self, next_size: int) -> None:
         self._turn.clear()
-        self._group_size = next_size
+        self._group_size = max(GROUP_WATCHERS, min(next_size, len(self._line)))
 
     def _start(self, group: list[Snapshot]) -> None:
         if not group:
@@ -152,8 +157,10 @@ class Turns:
             self._ticks = 0
         cut.readers += len(group)
         self._turn.update(dict.fromkeys(group))
-        # A watcher must keep the first page until it has been sent all of it, so that page fits everyone's credit.
-        count = max(1, min(PAGE_ENTRIES, *(snapshot.credit - 1 for snapshot in group)))
+        # A watcher must keep the first page until it has been sent all of it. So that page fits everyone's credit, and
+        # one write, which is small while the budget is tight.
+        most = 1 if feed.hub.budget.tight else PAGE_ENTRIES
+        count = max(1, min(most, *(snapshot.credit - 1 for snapshot in group)))
         for snapshot in group:
             snapshot.begin(cut, count)
 
