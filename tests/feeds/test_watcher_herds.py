@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+from functools import partial
 
 import pytest
 
@@ -11,6 +12,7 @@ from seawall import Put, Reset, Synced
 from seawall.client.options import FeedOptions
 from seawall.client.relay import Relay
 from seawall.engine import contract as ops
+from seawall.node.following import Source
 from seawall.wire.records import Page
 from tests.node.watching import in_state, read_until
 from tests.support import http
@@ -146,6 +148,32 @@ async def test_a_watcher_that_waits_its_turn_is_not_dead_slow_or_cut_off(serve, 
                 info = await in_state(fabric, "w", "live", lag_events=0, lost=0)
                 assert "turn" in info.reason
         assert await copy_at_synced(feed) == await mirror == {f"k{key}": 9 for key in range(10)}
+
+
+@pytest.mark.parametrize("engine_url", [None])
+async def test_a_watcher_that_waits_for_a_page_is_not_called_slow(serve, monkeypatch):
+    served, held = await serve(slow_after=0.5), []
+    read = Source.snapshot
+
+    def first_page_only(source, cursor, *rest):
+        if cursor:
+            held.append(partial(read, source, cursor, *rest))
+        else:
+            read(source, cursor, *rest)
+
+    async with seawall.connect(served.url) as fabric:
+        m = fabric.map("m")
+        await m.set_many(ENTRIES)
+        with monkeypatch.context() as slow_engine:
+            slow_engine.setattr(Source, "snapshot", first_page_only)
+            copying = asyncio.create_task(copy_at_synced(await m.watch()))
+            await until(lambda: held)
+            await m.set("new", 1)
+            (watcher,) = served.node.subscriptions.values()
+            await until(lambda: watcher.lag_seconds(served.node.hub.now()) > 1.5)
+            assert watcher.state == "live"
+        held.pop()()
+        assert await copying == ENTRIES | {"new": 1}
 
 
 async def test_a_watcher_with_no_position_is_not_taken_back_by_a_node_that_is_behind(

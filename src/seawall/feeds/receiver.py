@@ -385,8 +385,7 @@ class Receiver(Account):
             # Nothing else wakes a watcher that has to start over, or that waits at the head for `Synced`.
             if self._snapshot and (self._snapshot is not snapshot or self._snapshot.whole_at is not None):
                 self.wake()
-        # While it shares the node with the others of its group, the changes that queue are not of its making.
-        self.health.check(now, self._waited and not (snapshot and snapshot.has_turn))
+        self.health.check(now, self._waited and not (snapshot and snapshot.held_up_by_node))
         self._behind |= self._waited and self.state != "live"
 
     def _shed(self, now: int) -> None:

@@ -73,8 +73,9 @@ class Snapshot:
         return self._turns is not None and not self.begun
 
     @property
-    def has_turn(self) -> bool:
-        return self._turns is not None and self._turns.has_turn(self)
+    def held_up_by_node(self) -> bool:
+        """Whether it shares the node with its group, or waits for a page. What queues then is not of its making."""
+        return self._turns is not None and (self._turns.has_turn(self) or (self.waits_for_node and self.credit > 0))
 
     @property
     def waits_for_node(self) -> bool:
