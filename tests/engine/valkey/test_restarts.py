@@ -69,6 +69,12 @@ async def test_a_user_who_is_denied_config_must_vouch_for_appendfsync(pair, open
         await open_valkey(f"{url}?appendfsync=always")
 
 
+async def test_the_operators_word_does_not_override_what_the_node_can_see(pair, open_valkey):
+    pair[0].call("CONFIG", "SET", "appendfsync", "everysec")
+    with pytest.raises(Invalid, match="has appendfsync everysec"):
+        await open_valkey(f"{pair[0].url}?appendfsync=always")
+
+
 async def test_writes_stop_while_the_primary_is_changed_to_sync_less(pair, open_valkey):
     engine = await open_valkey(pair[0].url)
 

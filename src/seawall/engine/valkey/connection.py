@@ -57,6 +57,7 @@ class Connection(asyncio.Protocol):
         self._expected: deque[tuple[int, Replies]] = deque()
         self._replies: list[Any] = []
         self._heard = monotonic()
+        self._denies_config = False
 
     @property
     def silence(self) -> float:
@@ -94,8 +95,16 @@ class Connection(asyncio.Protocol):
         return Info(text if isinstance(text, bytes) else b"", self.endpoint)
 
     async def config(self, *names: str, timeout: float = CONNECT_SECONDS) -> dict[str, str]:
-        """Those of the settings that the server has."""
-        found = await self.call("CONFIG", "GET", *names, timeout=timeout)
+        """Those of the settings that the server has and will show. One that denies CONFIG is not asked again."""
+        if self._denies_config:
+            return {}
+        try:
+            found = await self.call("CONFIG", "GET", *names, timeout=timeout)
+        except Refused as refusal:
+            if refusal.reply_code not in ("NOPERM", "ERR"):  # by an ACL, or since CONFIG is renamed or removed
+                raise
+            self._denies_config = True
+            return {}
         pairs = found.items() if isinstance(found, dict) else ()
         return {name.decode(): value.decode(errors="replace") for name, value in pairs if isinstance(value, bytes)}
 

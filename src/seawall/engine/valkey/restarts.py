@@ -8,12 +8,11 @@ import re
 from collections.abc import Mapping
 
 from seawall.engine.valkey.address import Address, is_ip_address
-from seawall.engine.valkey.connection import Connection, Refused
+from seawall.engine.valkey.connection import Connection
 
 _SUPERVISED_PATH = re.compile(r".*/servers/(?P<ip>[^/]+)-(?P<port>\d+)/server\.conf")
 
 _SYNCED = {"appendfsync": "always", "no-appendfsync-on-rewrite": "no"}
-_DENIED = ("NOPERM", "ERR")  # by an ACL, and by a server on which CONFIG is renamed or removed
 
 
 async def risk(connection: Connection, address: Address, timeout_s: float) -> str:
@@ -25,15 +24,8 @@ async def risk(connection: Connection, address: Address, timeout_s: float) -> st
         return ""
     if info.get("aof_enabled") != "1":
         return _explained(connection, "does not have appendonly on", "Set appendonly to yes and appendfsync to always")
-    if address.always_syncs:
-        return ""
-    try:
-        settings = await connection.config(*_SYNCED, timeout=timeout_s)
-    except Refused as refusal:
-        if refusal.reply_code not in _DENIED:
-            raise
-        settings = {}
-    if "appendfsync" not in settings:
+    settings = await connection.config(*_SYNCED, timeout=timeout_s)
+    if "appendfsync" not in settings and not address.always_syncs:
         cure = "Set appendfsync to always, and say so by adding ?appendfsync=always to the URL"
         return _explained(connection, "does not let this user read its appendfsync with CONFIG GET", cure)
     for name, wanted in _SYNCED.items():
