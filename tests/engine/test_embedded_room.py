@@ -114,14 +114,14 @@ async def test_idle_topics_give_way_and_never_cost_a_write(open_embedded):
 
 async def test_a_crash_while_topics_are_evicted_never_revives_a_position_that_would_skip(tmp_path, open_embedded):
     engine, positions = open_embedded(max_memory=1), []
-    for turn in range(20):
-        positions.append(await engine.write(ops.Append(b"t", [bytes(300_000)] * 10)))
+    for turn in range(4):  # too little to start a checkpoint, during which the files could not be copied
+        positions.append(parse_position(await engine.write(ops.Append(b"t", [bytes(300_000)] * 8))))
         await engine.write(*[ops.Append(b"%d.%d" % (turn, number), [b"m"]) for number in range(101)])
-        if turn % 4 == 3:
-            recovered = open_embedded(crash_copy(tmp_path, f"crash{turn}"))
-            for earlier in positions[:-1]:
-                assert await recovered.read(ops.Locate(TOPIC, *parse_position(earlier))) is None
-            await recovered.close()
+        await until(lambda turn=turn: engine.engine.describe()["evicted_topics"] == 102 * turn + 2)
+        recovered = open_embedded(crash_copy(tmp_path, f"crash{turn}"))
+        for earlier in positions[:-1]:
+            assert await recovered.read(ops.Locate(TOPIC, *earlier)) is None
+        await recovered.close()
 
 
 async def test_leases_jobs_acknowledgements_and_alerts_work_in_a_full_node(open_embedded, caplog):
