@@ -4,7 +4,7 @@ import secrets
 import pytest
 
 import seawall
-from seawall.client.session import Session
+from seawall.client.connection.session import Session
 from tests.support.cluster import ValkeyCluster
 from tests.support.forking import Template
 from tests.support.processes import NodeProcess, ValkeyProcess
@@ -108,6 +108,6 @@ def sent(monkeypatch):
         names.append(name)
         return request(session, name, *arguments, **options)
 
-    monkeypatch.setattr("seawall.client.relaxed.FIRST_WAIT", 30)  # or a busy machine would add a read
+    monkeypatch.setattr("seawall.client.near_cache.stale_reads.FIRST_WAIT", 30)  # or a busy machine would add a read
     monkeypatch.setattr(Session, "request", noted)
     return names

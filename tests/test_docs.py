@@ -16,7 +16,7 @@ import typer
 import seawall
 from seawall.cli import app_for
 from seawall.cluster import topology
-from seawall.server import loading, settings
+from seawall.server.config import loading, settings
 from tests.support.processes import SEAWALL, environment, program
 from tests.support.uvicorn import uvicorn
 from tests.support.waiting import wait_until

@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from bench.scenario import Figures, Scenario, Target, figure
 from bench.servers import Server
-from seawall.admission.buckets import Buckets
+from seawall.admission.rate.buckets import Buckets
 
 CALLERS, SECONDS, CALLS, PERIOD = 10_000_000, 600, 100, 60
 

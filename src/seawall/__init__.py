@@ -1,14 +1,14 @@
 """Seawall: shared maps and live feeds that stay fast when a receiver is slow."""
 
 from seawall import sync
-from seawall.admission.rates import Verdict
-from seawall.client.counter import Counter
-from seawall.client.every import Tick, Ticks
+from seawall.admission.rate.rates import Verdict
 from seawall.client.fabric import Fabric, connect
-from seawall.client.feed import Feed, FeedStats
-from seawall.client.limiter import Limiter
+from seawall.client.feeds.feed import Feed, FeedStats
+from seawall.client.feeds.mirror import Mirror
 from seawall.client.maps import Map
-from seawall.client.mirror import Mirror
+from seawall.client.primitives.counter import Counter
+from seawall.client.primitives.every import Tick, Ticks
+from seawall.client.primitives.limiter import Limiter
 from seawall.client.topics import Topic
 from seawall.errors import (
     Closed,
@@ -42,7 +42,7 @@ from seawall.events import (
     Traffic,
     Undecodable,
 )
-from seawall.wire.tickets import ticket
+from seawall.wire.web.tickets import ticket
 
 __all__ = [
     "ALERTS",

@@ -6,8 +6,8 @@ import random
 from collections import deque
 from typing import NamedTuple
 
-from seawall.admission.gate import Gate
-from seawall.admission.lanes import Route, Waiter
+from seawall.admission.concurrency.gate import Gate
+from seawall.admission.concurrency.latency_classes import Route, Waiter
 
 
 class Outcome(NamedTuple):

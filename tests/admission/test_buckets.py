@@ -3,9 +3,9 @@ import random
 import pytest
 
 from seawall import Invalid
-from seawall.admission.buckets import SLOT_BYTES, Buckets
-from seawall.admission.rates import parse_rate
-from seawall.admission.readiness import Readiness
+from seawall.admission.balancer.readiness import Readiness
+from seawall.admission.rate.buckets import SLOT_BYTES, Buckets
+from seawall.admission.rate.rates import parse_rate
 
 
 @pytest.mark.parametrize(

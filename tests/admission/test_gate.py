@@ -2,10 +2,10 @@
 
 import pytest
 
-from seawall.admission.lanes import MAX_LANES, Route
-from seawall.admission.limit import Limit
-from seawall.admission.paths import MAX_NAMES, Paths
-from seawall.admission.queue import MAX_WAITING
+from seawall.admission.concurrency.latency_classes import MAX_LANES, Route
+from seawall.admission.concurrency.limit import Limit
+from seawall.admission.concurrency.paths import MAX_NAMES, Paths
+from seawall.admission.concurrency.queue import MAX_WAITING
 from tests.admission.simulation import Pool, World
 
 SPREADS = {

@@ -6,7 +6,7 @@ from starlette.applications import Starlette
 from starlette.responses import HTMLResponse, PlainTextResponse
 from starlette.routing import Route
 
-from seawall.admission import readiness
+from seawall.admission.balancer import readiness
 from seawall.asgi import Gate
 
 SCRIPTS = 5

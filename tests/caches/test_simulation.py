@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
-from seawall.client.near_cache import Fill, NearCache
-from seawall.engine.valkey.freshness import Floor, Hearing
+from seawall.client.near_cache.cache import Fill, NearCache
+from seawall.engine.valkey.execute.freshness import Floor, Hearing
 from tests.caches.world import World
 
 SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 40)))

@@ -9,10 +9,10 @@ import random
 from collections import Counter
 from itertools import count
 
-from seawall.client.near_cache import Entry, NearCache
-from seawall.engine.valkey.freshness import Floor, Hearing
-from seawall.node.changed_keys import ChangedKeys
-from seawall.wire.records import Record
+from seawall.base.records import Record
+from seawall.client.near_cache.cache import Entry, NearCache
+from seawall.engine.valkey.execute.freshness import Floor, Hearing
+from seawall.node.caching.changed_keys import ChangedKeys
 
 KEYS = "abcdef"
 MAX_STALE = 1.0

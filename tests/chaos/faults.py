@@ -7,7 +7,7 @@ import asyncio
 import subprocess
 import time
 
-from seawall.engine.valkey.connection import Refused
+from seawall.engine.valkey.net.connection import Refused
 from tests.chaos.workload import TOPICS
 from tests.support.processes import program
 from tests.support.waiting import until, wait_until

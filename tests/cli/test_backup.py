@@ -9,10 +9,10 @@ from subprocess import PIPE
 
 import pytest
 
-from seawall.cli import dump_format
+from seawall.base.limits import DATABASES, MAX_KEY, MAX_VALUE, MIB
+from seawall.cli.io import dump_format
 from seawall.client.databases import Entry
 from seawall.errors import Invalid
-from seawall.wire.limits import DATABASES, MAX_KEY, MAX_VALUE, MIB
 from tests.support.processes import free_port
 from tests.support.raw import Raw
 from tests.support.waiting import PATIENCE

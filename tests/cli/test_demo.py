@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from seawall import Error
-from seawall.cli.demo.show import check
+from seawall.cli.commands.demo.show import check
 from tests.support.waiting import wait_until
 
 

@@ -3,9 +3,9 @@
 import json
 import random
 
-from seawall.cli.arrays import ItemSplitter
+from seawall.cli.io.arrays import ItemSplitter
+from seawall.cli.io.records import Parser
 from seawall.cli.options import Format
-from seawall.cli.records import Parser
 
 
 def read(data, rng):

@@ -5,7 +5,7 @@ from subprocess import PIPE
 
 import pytest
 
-from seawall.wire.limits import MAX_VALUE, MIB
+from seawall.base.limits import MAX_VALUE, MIB
 from tests.support.processes import free_port
 from tests.support.waiting import take, wait_until
 

@@ -7,12 +7,12 @@ import re
 import pytest
 
 from seawall import Invalid
-from seawall.cli.lines import Splitter
+from seawall.base.limits import MAX_VALUE
+from seawall.cli.display.terminal import printable
+from seawall.cli.io.lines import Splitter
+from seawall.cli.io.records import Parser
+from seawall.cli.io.values import as_json, as_line
 from seawall.cli.options import Format
-from seawall.cli.records import Parser
-from seawall.cli.terminal import printable
-from seawall.cli.values import as_json, as_line
-from seawall.wire.limits import MAX_VALUE
 
 BOM = b"\xef\xbb\xbf"
 PIECES = [b"\n", b"\r\n", b"\r", b" ", b"{", b"}", b"[", b"]", b'"', b":", b",", b"\\", b"1", b"-", b"k", b"null"]

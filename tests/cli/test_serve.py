@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from seawall.cli.serve import serve
+from seawall.cli.commands.serve import serve
 from tests.support.processes import SEAWALL, environment
 
 
@@ -27,7 +27,7 @@ def test_a_node_that_cannot_start_says_why_in_one_line(node, tmp_path, flags, ca
     ("host", "certificate", "warns"), [("192.0.2.1", None, True), ("192.0.2.1", "node.pem", False), (None, None, False)]
 )
 def test_a_node_that_other_machines_reach_without_tls_warns(host, certificate, warns, monkeypatch, caplog):
-    monkeypatch.setattr("seawall.server.logs.start", lambda level, format: None)
-    monkeypatch.setattr("seawall.server.running.run", lambda settings, listening: None)
+    monkeypatch.setattr("seawall.server.process.logs.start", lambda level, format: None)
+    monkeypatch.setattr("seawall.server.process.running.run", lambda settings, listening: None)
     serve(host=host, token="secret", tls_cert=certificate)
     assert ("in the clear" in caplog.text) == warns

@@ -6,7 +6,7 @@ import pytest
 from rich.cells import cell_len
 
 from seawall import TakenOver
-from seawall.cli.terminal import brief_count
+from seawall.cli.display.terminal import brief_count
 from tests.support.waiting import take, until, wait_until
 
 

@@ -8,7 +8,7 @@ from subprocess import PIPE
 
 import pytest
 
-from seawall.cli.output import Output
+from seawall.cli.io.output import Output
 from tests.support.waiting import take, until, wait_until
 
 

@@ -15,8 +15,8 @@ import pytest
 import redis
 
 import seawall
-from seawall.client import loading
-from seawall.client.call_keys import CallKeys
+from seawall.client.memoize import loading
+from seawall.client.memoize.call_keys import CallKeys
 from tests.support.proxy import Proxy
 from tests.support.waiting import until
 

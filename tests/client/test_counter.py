@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 import seawall
-from seawall.client import counter
+from seawall.client.primitives import counter
 from tests.support.proxy import Proxy
 from tests.support.waiting import until
 

@@ -7,10 +7,10 @@ import pytest
 import redis
 
 import seawall
-from seawall.admission.buckets import Buckets
-from seawall.admission.rates import parse_rate
-from seawall.client import limiter as limiter_module
-from seawall.server.resp import native_requests
+from seawall.admission.rate.buckets import Buckets
+from seawall.admission.rate.rates import parse_rate
+from seawall.client.primitives import limiter as limiter_module
+from seawall.server.native import requests as native_requests
 from tests.support.waiting import until
 
 RATES = ["600000/s", "999999/s", "1000000/s", "510000/s", "70000/s", "7/ms", "7/min"]

@@ -2,7 +2,7 @@
 
 from seawall import Loss
 from seawall.client.codec import Codec
-from seawall.client.inbox import Inbox
+from seawall.client.feeds.inbox import Inbox
 
 
 def inbox_with(stamps, credits):

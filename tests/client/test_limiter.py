@@ -5,7 +5,7 @@ import pytest
 
 import seawall
 from seawall import Denied, Invalid, Overloaded
-from seawall.client import limiter as limiter_module
+from seawall.client.primitives import limiter as limiter_module
 from tests.support.proxy import Proxy
 from tests.support.waiting import until
 

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 import seawall
-from seawall.admission.rates import parse_rate
-from seawall.server.rations import Rations
+from seawall.admission.rate.rates import parse_rate
+from seawall.server.rate_limits import Rations
 from tests.support.in_process import serving
 from tests.support.processes import free_port
 from tests.support.proxy import Proxy

@@ -6,8 +6,8 @@ import pytest
 import redis
 
 import seawall
-from seawall.client import near_cache
-from seawall.client.session import Session
+from seawall.client.connection.session import Session
+from seawall.client.near_cache import cache
 from tests.support.proxy import Proxy
 from tests.support.waiting import until
 
@@ -69,7 +69,7 @@ async def test_another_clients_changes_invalidate_only_their_keys(reader, writer
 async def test_a_client_reads_its_own_writes_through_any_of_its_maps(fabric, monkeypatch):
     near, plain = fabric.map("m", near_cache=10, max_stale=FOR_EVER), fabric.map("m")
     assert await near.get("k") is None
-    monkeypatch.setattr(near_cache.NearCache, "heard", lambda *arguments: time.sleep(0.001))
+    monkeypatch.setattr(cache.NearCache, "heard", lambda *arguments: time.sleep(0.001))
     likes = fabric.counter("m")
     writes = [
         (lambda: near.set("k", 1), 1),
@@ -194,7 +194,7 @@ async def test_an_entry_ends_with_its_ttl_even_if_a_redis_client_set_that(node, 
     with redis.Redis(port=node.port) as client:
         client.pexpire("m:k", 20)
     await becomes(m, "k", None)
-    monkeypatch.setattr(near_cache.NearCache, "heard", lambda *arguments: time.sleep(0.001))
+    monkeypatch.setattr(cache.NearCache, "heard", lambda *arguments: time.sleep(0.001))
     await m.set("brief", 1, ttl=0.2)
     await m.get("brief")
     await becomes(m, "brief", None)
@@ -208,7 +208,7 @@ async def test_it_is_bounded_by_entries_and_bytes_and_keeps_what_is_read(fabric,
     assert await m.get("hot") is None and reads(sent) == before
     assert await m.get("0") is None and reads(sent) == before + 1
 
-    monkeypatch.setattr(near_cache, "MAX_BYTES", 25_000)
+    monkeypatch.setattr(cache, "MAX_BYTES", 25_000)
     await m.set_many(dict.fromkeys("abc", "x" * 10000))
     for key in "abcbca":
         await m.get(key)
@@ -216,8 +216,8 @@ async def test_it_is_bounded_by_entries_and_bytes_and_keeps_what_is_read(fabric,
 
 
 async def test_more_changes_than_the_node_holds_flush_it(fabric, monkeypatch):
-    monkeypatch.setattr("seawall.node.changed_keys.MAX_KEYS", 10)
-    monkeypatch.setattr(near_cache.NearCache, "wrote", lambda *arguments: None)
+    monkeypatch.setattr("seawall.node.caching.changed_keys.MAX_KEYS", 10)
+    monkeypatch.setattr(cache.NearCache, "wrote", lambda *arguments: None)
     m = fabric.map("m", near_cache=10, max_stale=FOR_EVER)
     assert await m.get("0") is None
     await m.set_many({str(n): n for n in range(100)})

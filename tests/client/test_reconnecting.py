@@ -7,7 +7,7 @@ import pytest
 
 import seawall
 from seawall import Invalid, OutcomeUnknown, Put, Reset, Synced, Unavailable
-from seawall.client import backoff
+from seawall.base import backoff
 from tests.support.processes import free_port
 from tests.support.proxy import Proxy
 from tests.support.waiting import take, until

@@ -1,7 +1,7 @@
 import asyncio
 
-from seawall.client import session
-from seawall.client.window import FIRST, Window
+from seawall.client.connection import session
+from seawall.client.connection.window import FIRST, Window
 
 
 def test_only_lasting_slowness_counts_as_the_nodes():
@@ -24,7 +24,7 @@ async def test_a_window_that_lapses_with_more_than_its_new_size_unmarked_opens_a
     prices = fabric.map("m")
     for count in (FIRST, 2 * FIRST):
         await asyncio.gather(*(prices.get("k") for _ in range(count)))
-    monkeypatch.setattr("seawall.client.window.LASTS", 0)
+    monkeypatch.setattr("seawall.client.connection.window.LASTS", 0)
     assert await prices.incr("k") == 1
 
 

@@ -7,7 +7,7 @@ import signal
 
 import redis
 
-from seawall.cluster.members import parse_all
+from seawall.cluster.inspect.members import parse_all
 from tests.cli.commands import Command
 from tests.support.waiting import wait_until
 

@@ -8,7 +8,8 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from seawall.cluster import layout, members
+from seawall.cluster.inspect import members
+from seawall.cluster.supervise import layout
 from tests.support.waiting import PATIENCE, wait_until
 
 KEY = "b"

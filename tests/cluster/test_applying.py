@@ -7,8 +7,8 @@ import redis
 
 from seawall import Denied
 from seawall.cluster import topology
-from seawall.cluster.founding import Founding
 from seawall.cluster.remote import ACL_RULES
+from seawall.cluster.supervise.founding import Founding
 from tests.cluster.by_hand import A, B, C
 from tests.cluster.operator import PASSWORD
 from tests.support.acl import documented_user

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import redis
 
-from seawall.cluster import migration
+from seawall.cluster.rebalance import migration
 from seawall.cluster.remote import Remote
-from seawall.engine.valkey import address
+from seawall.engine.valkey.net import address
 from tests.cluster.by_hand import KEYS, A, B, C, D
 from tests.cluster.operator import counts, rules_broken
 from tests.support.waiting import wait_until

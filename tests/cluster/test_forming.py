@@ -1,7 +1,7 @@
 import pytest
 
 from seawall.cluster.placement.model import SLOTS
-from seawall.engine.valkey.address import parse
+from seawall.engine.valkey.net.address import parse
 from seawall.errors import Unavailable
 from tests.support.cluster import ValkeyCluster
 

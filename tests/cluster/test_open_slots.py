@@ -3,12 +3,12 @@
 import pytest
 
 from seawall import Invalid
-from seawall.cluster.members import Member, OpenSlot
-from seawall.cluster.open_slots import closing
+from seawall.cluster.inspect.members import Member, OpenSlot
+from seawall.cluster.inspect.survey import Seen, Survey
 from seawall.cluster.placement.slots import first_ranges
+from seawall.cluster.rebalance.open_slots import closing
 from seawall.cluster.remote import Remote
-from seawall.cluster.survey import Seen, Survey
-from seawall.engine.valkey.address import Address, Endpoint
+from seawall.engine.valkey.net.address import Address, Endpoint
 
 SLOT = 7
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from seawall.cluster.placement import slots
-from seawall.cluster.placement.cooling import LOAD, SIZE, totals
+from seawall.cluster.placement.load_rebalancing import LOAD, SIZE, totals
 from seawall.cluster.placement.model import SLOTS, Host, Place, Problem, Shard, count_copies, count_primaries, score
 from seawall.cluster.placement.planner import moves, plan
 from seawall.cluster.placement.rules import breaches

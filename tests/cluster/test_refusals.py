@@ -3,10 +3,10 @@ import socket
 
 import pytest
 
-from seawall.cluster import layout, program
-from seawall.cluster.config import BUS_OFFSET, Config
-from seawall.cluster.folder import Folder
-from seawall.engine.valkey.address import Endpoint
+from seawall.cluster.supervise import layout, program
+from seawall.cluster.supervise.config import BUS_OFFSET, Config
+from seawall.cluster.supervise.folder import Folder
+from seawall.engine.valkey.net.address import Endpoint
 from seawall.errors import Invalid, StorageError
 
 

@@ -3,17 +3,17 @@
 import pytest
 
 from seawall.cluster import topology
-from seawall.cluster.label import Label
-from seawall.cluster.measuring import Load
-from seawall.cluster.members import Member
+from seawall.cluster.inspect.measuring import Load
+from seawall.cluster.inspect.members import Member
+from seawall.cluster.inspect.survey import Seen, Survey
 from seawall.cluster.placement.slots import first_ranges
 from seawall.cluster.placement.steps import MoveSlots, Swap
-from seawall.cluster.proposal import propose
+from seawall.cluster.rebalance.proposal import propose
+from seawall.cluster.rebalance.situation import Situation
 from seawall.cluster.remote import Remote
-from seawall.cluster.situation import Situation
-from seawall.cluster.survey import Seen, Survey
+from seawall.cluster.supervise.label import Label
 from seawall.cluster.topology import Reservation
-from seawall.engine.valkey.address import Address, Endpoint
+from seawall.engine.valkey.net.address import Address, Endpoint
 from seawall.errors import Invalid
 from tests.cluster.operator import ADDRESSES
 

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from seawall.cluster import layout
-from seawall.cluster.members import Member
-from seawall.cluster.succession import Witness, awaits_successor, choose_heir
+from seawall.cluster.inspect.members import Member
+from seawall.cluster.supervise import layout
+from seawall.cluster.supervise.succession import Witness, awaits_successor, choose_heir
 
 SHARDS = layout.shards(7400)
 PRIMARY, REPLICA, OTHER_REPLICA = SHARDS[0]

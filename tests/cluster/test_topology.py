@@ -3,11 +3,11 @@ import json
 import pytest
 
 from seawall.cluster import topology
-from seawall.cluster.label import Label
-from seawall.cluster.members import Member
+from seawall.cluster.inspect.members import Member
+from seawall.cluster.inspect.survey import Seen, Survey
 from seawall.cluster.placement.planner import plan
-from seawall.cluster.situation import Situation
-from seawall.cluster.survey import Seen, Survey
+from seawall.cluster.rebalance.situation import Situation
+from seawall.cluster.supervise.label import Label
 from seawall.cluster.topology import Reservation
 from seawall.errors import Invalid
 

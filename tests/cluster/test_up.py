@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import redis
 
-from seawall.cluster import layout
+from seawall.cluster.supervise import layout
 from seawall.errors import Invalid
 from tests.cluster.supervised import KEY
 from tests.support.waiting import wait_until

@@ -5,12 +5,12 @@ from random import Random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seawall.client.datagrams import backlog
-from seawall.wire.datagrams import packets, recovery
-from seawall.wire.datagrams.packets import Beat, Data, Piece
-from seawall.wire.datagrams.packing import pack, unpack
-from seawall.wire.datagrams.recovery import Hole, Recovery, Run
-from seawall.wire.datagrams.seal import Seal
+from seawall.client.udp import backlog
+from seawall.wire.udp import packets, recovery
+from seawall.wire.udp.packets import Beat, Data, Piece
+from seawall.wire.udp.packing import pack, unpack
+from seawall.wire.udp.recovery import Hole, Recovery, Run
+from seawall.wire.udp.seal import Seal
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 messages = st.lists(

@@ -5,7 +5,7 @@ from bisect import bisect_left
 
 import pytest
 
-from seawall.wire.datagrams import asker, recovery
+from seawall.wire.udp import asker, recovery
 from tests.datagrams.world import Weather, World
 
 SEEDS = int(os.environ.get("SIMULATION_SEEDS", 3))

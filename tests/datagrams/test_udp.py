@@ -10,9 +10,9 @@ import pytest
 import seawall
 import seawall.sync
 from seawall import Loss
-from seawall.client.datagrams import subscription
-from seawall.wire.datagrams import packets
-from seawall.wire.datagrams.seal import Seal
+from seawall.client.udp import subscription
+from seawall.wire.udp import packets
+from seawall.wire.udp.seal import Seal
 from tests.cli.commands import Command
 from tests.support.http import get
 from tests.support.processes import SEAWALL, ValkeyProcess, environment, free_port

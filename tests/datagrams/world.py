@@ -8,25 +8,25 @@ from itertools import count
 
 import hiredis
 
+from seawall.base.records import Record, weights
 from seawall.client.codec import codec_for
-from seawall.client.datagrams.backlog import Backlog
-from seawall.client.datagrams.tuner import Tuner
-from seawall.client.inbox import Inbox
+from seawall.client.feeds.inbox import Inbox
+from seawall.client.udp.backlog import Backlog
+from seawall.client.udp.tuner import Tuner
 from seawall.errors import TooSlow
 from seawall.events import Loss
 from seawall.feeds.batch import Mark
 from seawall.feeds.feed import Feed
 from seawall.feeds.hub import TICK, Hub
 from seawall.feeds.link import Link
-from seawall.feeds.terms import Terms
+from seawall.feeds.options import Terms
 from seawall.server.udp.channel import Channel, Shared
 from seawall.server.udp.member import Member
 from seawall.server.udp.pump import Packer
-from seawall.wire.datagrams import packets
-from seawall.wire.datagrams.limits import Limits
-from seawall.wire.datagrams.seal import SEAL_SIZE, Seal
-from seawall.wire.framing import NativeFraming
-from seawall.wire.records import Record, weights
+from seawall.wire.resp.framing import NativeFraming
+from seawall.wire.udp import packets
+from seawall.wire.udp.limits import Limits
+from seawall.wire.udp.seal import SEAL_SIZE, Seal
 
 PACKET_SIZE = 500
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 
 from seawall.engine import contract as ops
 from seawall.engine.embedded import Bounds, EmbeddedEngine
-from seawall.engine.valkey import address
 from seawall.engine.valkey.engine import ValkeyEngine
+from seawall.engine.valkey.net import address
 from tests.support.waiting import PATIENCE
 
 ROOMY = {"max_memory": 1 << 30, "log_bytes": 1 << 30, "history_bytes": 1 << 30, "history_age": 3600, "spool_age": 3600}

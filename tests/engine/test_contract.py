@@ -4,8 +4,8 @@ import asyncio
 import random
 
 from seawall import Invalid, TakenOver
+from seawall.base.names import parse_position
 from seawall.engine import contract as ops
-from seawall.wire.names import parse_position
 from tests.engine.driver import TOPIC
 from tests.support.waiting import until
 

@@ -8,11 +8,11 @@ import sqlite3
 import pytest
 
 from seawall import StorageError
+from seawall.base.records import Gap
 from seawall.engine import contract as ops
 from seawall.engine.embedded import journal
-from seawall.engine.embedded.mark import Mark
 from seawall.engine.embedded.store import PAGE_BYTES
-from seawall.wire.records import Gap
+from seawall.engine.embedded.sync_file import Mark
 from tests.engine.driver import TOPIC
 from tests.engine.test_storage import alter, crash_copy
 from tests.support.waiting import until

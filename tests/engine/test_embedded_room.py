@@ -6,8 +6,8 @@ import random
 import pytest
 
 from seawall import ALERTS, Full
+from seawall.base.names import parse_position
 from seawall.engine import contract as ops
-from seawall.wire.names import parse_position
 from tests.engine.driver import TOPIC
 from tests.engine.test_storage import crash_copy
 from tests.support.waiting import until

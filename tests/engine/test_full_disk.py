@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from seawall import Full
+from seawall.base.limits import MIB
 from seawall.engine import contract as ops
 from seawall.engine.embedded import disk, store
-from seawall.wire.limits import MIB
 from tests.engine.driver import TOPIC
 from tests.support.waiting import until
 

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from seawall.base.limits import MIB
 from seawall.engine import memory
-from seawall.wire.limits import MIB
 from tests.support.processes import program
 
 MACHINE = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -60,6 +60,9 @@ def test_max_memory_is_by_default_half_of_a_systemd_services_limit(tmp_path):
     """The stand-ins cover the process's own files in /proc, in a mount namespace of its own."""
     lay_out(tmp_path, "0::/system.slice/seawall.service", V2, "/", {"system.slice/seawall.service/memory.max": LIMIT})
     cover = 'mount --bind cgroup /proc/$$/cgroup && mount --bind mountinfo /proc/$$/mountinfo && exec "$@"'
-    code = "from seawall.server import engines, settings; print(engines.bounds_of(settings.Settings()).max_memory)"
+    code = (
+        "from seawall.server import engines; from seawall.server.config import settings; "
+        "print(engines.bounds_of(settings.Settings()).max_memory)"
+    )
     command = [program("unshare"), "-rm", "sh", "-c", cover, "sh", sys.executable, "-c", code]
     assert int(subprocess.check_output(command, cwd=tmp_path)) == LIMIT // 2

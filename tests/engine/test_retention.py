@@ -3,11 +3,11 @@
 import struct
 
 from seawall import Full
+from seawall.base.names import parse_position
+from seawall.base.records import Gap
 from seawall.engine import contract as ops
 from seawall.engine.embedded import cursors
 from seawall.engine.valkey.partitions import Partition, partition_of
-from seawall.wire.names import parse_position
-from seawall.wire.records import Gap
 from tests.engine.driver import TOPIC
 from tests.support.waiting import until
 

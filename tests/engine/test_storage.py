@@ -8,9 +8,9 @@ import sqlite3
 import pytest
 
 from seawall import Full, StorageError
+from seawall.base.names import parse_position
 from seawall.engine import contract as ops
 from seawall.engine.embedded import journal, store
-from seawall.wire.names import parse_position
 from tests.engine.driver import TOPIC
 from tests.support.waiting import until
 

@@ -7,7 +7,7 @@ import pytest
 import seawall
 from seawall.feeds.cache import Cache
 from seawall.feeds.receiver import Receiver
-from seawall.wire.framing import NativeFraming
+from seawall.wire.resp.framing import NativeFraming
 from tests.support.waiting import PATIENCE, take, until
 
 

@@ -3,14 +3,14 @@
 import tracemalloc
 from types import SimpleNamespace
 
+from seawall.base.limits import KIB, MIB
+from seawall.base.records import Page
 from seawall.feeds.batch import Mark
 from seawall.feeds.budget import SMALL_WRITE, Budget
 from seawall.feeds.feed import NEVER
 from seawall.feeds.pages import PAGE_ENTRIES
 from seawall.feeds.snapshot import Snapshot
 from seawall.feeds.turns import Turns
-from seawall.wire.limits import KIB, MIB
-from seawall.wire.records import Page
 
 WATCHERS = 20
 

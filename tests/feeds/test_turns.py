@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from seawall.base.limits import MIB
 from seawall.feeds.batch import Mark
 from seawall.feeds.budget import Budget
 from seawall.feeds.turns import GROUP_WATCHERS, LONE_WATCHERS, Turns
-from seawall.wire.limits import MIB
 
 
 class Watcher:

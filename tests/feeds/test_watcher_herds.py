@@ -9,11 +9,11 @@ import pytest
 
 import seawall
 from seawall import Put, Reset, Synced
-from seawall.client.options import FeedOptions
-from seawall.client.relay import Relay
+from seawall.base.records import Page
+from seawall.client.feeds.options import FeedOptions
+from seawall.client.feeds.relay import Relay
 from seawall.engine import contract as ops
-from seawall.node.following import Source
-from seawall.wire.records import Page
+from seawall.node.subscriptions.following import Source
 from tests.node.watching import in_state, read_until
 from tests.support import http
 from tests.support.in_process import serving
@@ -180,8 +180,10 @@ async def test_a_watcher_with_no_position_is_not_taken_back_by_a_node_that_is_be
     tmp_path, standalone_url, monkeypatch
 ):
     """That is how a watcher comes from another node when its snapshot there was unfinished."""
-    monkeypatch.setattr("seawall.engine.valkey.channels.Channels.publish", lambda self, messages: None)
-    monkeypatch.setattr("seawall.engine.valkey.following.Following.changed", lambda self, partition, report: None)
+    monkeypatch.setattr("seawall.engine.valkey.net.channels.Channels.publish", lambda self, messages: None)
+    monkeypatch.setattr(
+        "seawall.engine.valkey.tailing.following.Following.changed", lambda self, partition, report: None
+    )
     ports = free_port(), free_port()
     async with (
         serving(tmp_path, standalone_url, port=ports[0]),

@@ -62,7 +62,7 @@ async def test_alerts_arrive_in_order_once_the_engine_takes_them_again(server, f
 
 
 async def test_past_the_bound_an_alert_says_how_many_were_dropped(server, fabric, monkeypatch, caplog):
-    monkeypatch.setattr("seawall.node.alerts.MAX_WAITING_BYTES", 1)
+    monkeypatch.setattr("seawall.node.monitoring.alerts.MAX_WAITING_BYTES", 1)
     engine, raised = Refusing(server.node.engine), []
     server.node.alerts.listeners.append(raised.extend)
     async with fabric.topic(seawall.ALERTS, type=seawall.Alert).subscribe() as alerts:

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 import seawall
-from seawall.admission.hot import Hot
-from seawall.node import heat, meter
-from seawall.node.overview import Overview
-from seawall.node.subscription import Subscription
+from seawall.admission.top_k import Hot
+from seawall.node.monitoring import hot_keys, meter
+from seawall.node.monitoring.overview import Overview
+from seawall.node.subscriptions.subscription import Subscription
 from tests.support.raw import Raw
 from tests.support.waiting import take
 
@@ -18,7 +18,7 @@ def broken(*arguments):
 
 
 async def test_an_empty_get_many_beside_a_write_is_answered_while_keys_are_sampled_thinly(monkeypatch, caplog):
-    monkeypatch.setattr(heat, "random", lambda: 1.0)  # as on a busy node, where most batches are not sampled
+    monkeypatch.setattr(hot_keys, "random", lambda: 1.0)  # as on a busy node, where most batches are not sampled
     async with seawall.connect("memory://", timeout=2) as fabric:
         m = fabric.map("m")
         assert await asyncio.gather(m.set("a", 1), m.get_many([])) == [None, {}]
@@ -27,7 +27,7 @@ async def test_an_empty_get_many_beside_a_write_is_answered_while_keys_are_sampl
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(heat, "random"), (Hot, "add"), (meter, "bucket"), (Overview, "state_changed"), (Subscription, "info")],
+    [(hot_keys, "random"), (Hot, "add"), (meter, "bucket"), (Overview, "state_changed"), (Subscription, "info")],
     ids=["sampling", "hot keys", "the meter", "the overview", "alerts"],
 )
 async def test_a_fault_in_bookkeeping_fails_no_request(monkeypatch, owner, name):

@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from seawall.wire import glob
+from seawall.base import glob
 from tests.support.in_process import serving
 from tests.support.raw import Raw
 from tests.support.waiting import until

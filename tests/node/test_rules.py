@@ -2,8 +2,8 @@ import pytest
 
 import seawall
 from seawall import Denied
-from seawall.feeds.terms import Thresholds
-from seawall.node.rules import Rule, Rules, Wish
+from seawall.feeds.options import Thresholds
+from seawall.node.subscriptions.rules import Rule, Rules, Wish
 from tests.node.watching import in_state
 from tests.support.raw import Raw, info
 from tests.support.waiting import until

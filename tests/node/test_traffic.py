@@ -4,9 +4,9 @@ import tracemalloc
 
 import pytest
 
-from seawall.admission.hot import PERIOD, PERIODS, Hot
+from seawall.admission.top_k import PERIOD, PERIODS, Hot
 from seawall.engine import contract as ops
-from seawall.node.heat import Heat
+from seawall.node.monitoring.hot_keys import Heat
 
 
 def test_a_name_with_one_in_a_hundred_is_found_among_very_many_and_is_forgotten_after_a_minute():

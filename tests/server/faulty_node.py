@@ -8,7 +8,8 @@ import warnings
 from functools import partial
 
 from seawall import cli
-from seawall.server import engines, running, server
+from seawall.server import engines, server
+from seawall.server.process import running
 
 
 def announce():

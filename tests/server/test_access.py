@@ -14,7 +14,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 import seawall
-from seawall.wire import tickets
+from seawall.wire.web import tickets
 from tests.support.http import events, get, opened, told, websocket
 from tests.support.raw import Raw
 from tests.support.waiting import until, wait_until

@@ -8,7 +8,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 import seawall
-from seawall.wire.limits import MAX_VALUE
+from seawall.base.limits import MAX_VALUE
 from tests.support.http import events, get, opened, told, websocket
 from tests.support.processes import NodeProcess
 from tests.support.raw import Raw

@@ -2,7 +2,7 @@
 
 import redis
 
-from seawall.wire.limits import MIB
+from seawall.base.limits import MIB
 from tests.support.raw import Raw
 
 

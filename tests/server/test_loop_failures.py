@@ -3,7 +3,7 @@
 import gc
 import weakref
 
-from seawall.server.logs import LoopFailures
+from seawall.server.process.logs import LoopFailures
 
 
 class Payload:

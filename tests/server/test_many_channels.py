@@ -50,7 +50,7 @@ async def test_other_connections_get_turns_while_channels_are_opened_and_ended(s
 
 @pytest.mark.parametrize("ending", ["PUNSUBSCRIBE", "QUIT"])
 async def test_other_connections_get_turns_while_a_pattern_on_many_busy_topics_is_ended(server, monkeypatch, ending):
-    monkeypatch.setattr("seawall.node.patterns.QUIET_FOR", 10**9)
+    monkeypatch.setattr("seawall.node.subscriptions.patterns.QUIET_FOR", 10**9)
 
     def hear_all(subscriber):
         subscriber.call("PSUBSCRIBE room.*")
@@ -77,7 +77,7 @@ async def test_a_connection_that_ends_while_it_subscribes_leaves_no_receiver(ser
 
 
 async def test_channels_are_listed_alike_in_turns_and_in_a_transaction(server, monkeypatch):
-    monkeypatch.setattr("seawall.server.resp.pubsub.LISTED_PER_TURN", 700)
+    monkeypatch.setattr("seawall.server.redis.pubsub.LISTED_PER_TURN", 700)
 
     def talk():
         with Raw(server.port.number) as subscriber, Raw(server.port.number) as asker:

@@ -6,11 +6,11 @@ import time
 import pytest
 
 import seawall
-from seawall.admission.readiness import Readiness
+from seawall.admission.balancer.readiness import Readiness
 from seawall.engine import contract as ops
 from seawall.engine.embedded import Bounds, EmbeddedEngine, receipts
+from seawall.server.config.settings import Settings
 from seawall.server.server import Server
-from seawall.server.settings import Settings
 from tests.engine.driver import ROOMY, embedded
 from tests.support.waiting import until
 

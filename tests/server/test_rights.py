@@ -6,7 +6,9 @@ import pytest
 from websockets.exceptions import InvalidStatus
 
 import seawall
-from seawall.server.resp import native_requests, native_waits, table
+from seawall.server.native import requests as native_requests
+from seawall.server.native import waits as native_waits
+from seawall.server.redis import table
 from seawall.server.web.site import ROUTES
 from tests.support.http import opened, websocket
 from tests.support.processes import NodeProcess

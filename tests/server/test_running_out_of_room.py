@@ -9,7 +9,7 @@ import redis
 from prometheus_client.parser import text_string_to_metric_families
 
 import seawall
-from seawall.wire.limits import KIB
+from seawall.base.limits import KIB
 from tests.support.http import get
 from tests.support.processes import ValkeyProcess
 from tests.support.raw import Raw
@@ -162,7 +162,8 @@ async def test_alerts_arrive_in_a_full_fabric(full_fabric):
 
 
 async def test_a_limit_is_still_shared_in_a_full_fabric(full_fabric, small_node, monkeypatch):
-    monkeypatch.setattr("seawall.client.limiter.PATIENCE", PATIENCE)  # or on a busy machine each would judge alone
+    # or on a busy machine each would judge alone
+    monkeypatch.setattr("seawall.client.primitives.limiter.PATIENCE", PATIENCE)
     async with seawall.connect(small_node.url) as other:
         limiters = [each.limiter("api", "3/hour") for each in (full_fabric, other)]
         verdicts = [await limiter.check("ann") for limiter in limiters * 3]
@@ -170,7 +171,8 @@ async def test_a_limit_is_still_shared_in_a_full_fabric(full_fabric, small_node,
 
 
 async def test_a_result_that_a_full_fabric_refuses_is_kept_in_the_process(full_fabric, monkeypatch):
-    monkeypatch.setattr("seawall.client.loading.UNSTORED_KEPT_S", 3600)  # so that a slow machine cannot outlast it
+    # so that a slow machine cannot outlast it
+    monkeypatch.setattr("seawall.client.memoize.loading.UNSTORED_KEPT_S", 3600)
     runs = []
 
     @full_fabric.cached(ttl=3600, name="page")

@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 
 from seawall import Invalid
-from seawall.node.rules import Rule
-from seawall.server.loading import load
-from seawall.server.settings import FLAGS, Settings
+from seawall.node.subscriptions.rules import Rule
+from seawall.server.config.loading import load
+from seawall.server.config.settings import FLAGS, Settings
 
 
 def from_file(tmp_path, text, encoding="utf-8"):

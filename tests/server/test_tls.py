@@ -91,7 +91,7 @@ def test_large_values_pass_whole_to_a_slow_reader(node, trusting):
 
 
 async def test_a_client_that_never_finishes_its_handshake_is_dropped(tmp_path, authority, monkeypatch):
-    monkeypatch.setattr("seawall.server.listener.HANDSHAKE_SECONDS", 0.05)
+    monkeypatch.setattr("seawall.server.net.listener.HANDSHAKE_SECONDS", 0.05)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "node.pem")
     async with serving(tmp_path, tls_cert=tmp_path / "node.pem") as server:
         with Raw(server.port.number) as raw:

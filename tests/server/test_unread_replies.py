@@ -45,7 +45,7 @@ def test_native_replies_are_made_only_as_they_are_read(node):
 
 async def test_values_fetched_for_a_native_client_that_does_not_read_are_bounded(monkeypatch, tmp_path, standalone_url):
     monkeypatch.setattr("seawall.server.resp.connection.MAX_OUTBOX", 100_000)
-    monkeypatch.setattr("seawall.server.resp.native_unmade.MAX_HELD_BYTES", 5 * len(VALUE))
+    monkeypatch.setattr("seawall.server.native.unmade.MAX_HELD_BYTES", 5 * len(VALUE))
     ids = range(1, 201)
 
     def talk(port):

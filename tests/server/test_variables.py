@@ -5,8 +5,8 @@ import redis
 
 import seawall
 from seawall import Invalid
-from seawall.server.loading import load
-from seawall.server.settings import Settings
+from seawall.server.config.loading import load
+from seawall.server.config.settings import Settings
 from tests.support.raw import Raw
 
 SECRET = "s3cret-" * 5

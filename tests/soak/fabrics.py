@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import seawall
 from bench.lan import DATAGRAM_FLAGS, NODE, TOKEN
-from seawall.cluster.config import NODE_TIMEOUT
+from seawall.cluster.supervise.config import NODE_TIMEOUT
 from tests.support.cluster import ValkeyCluster
 from tests.support.processes import NodeProcess
 

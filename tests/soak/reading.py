@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from time import monotonic
 
-from seawall.client.feed import Feed
+from seawall.client.feeds.feed import Feed
 from tests.soak.fabrics import TIMEOUT
 
 PACES = "quick", "slow", "stalled", "paused"

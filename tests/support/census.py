@@ -10,7 +10,8 @@ import types
 from graphlib import CycleError, TopologicalSorter
 
 from seawall.cli import main
-from seawall.node import following, invalidations, patterns
+from seawall.node.caching import invalidations
+from seawall.node.subscriptions import following, patterns
 
 MARK = "census: "
 MAX_CYCLES = 100

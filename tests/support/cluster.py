@@ -13,11 +13,12 @@ import socket
 import threading
 from pathlib import Path
 
-from seawall.cluster import forming, health, layout, program
-from seawall.cluster.config import BUS_OFFSET, Config, memory_share
-from seawall.cluster.folder import Folder
-from seawall.cluster.server import Server
-from seawall.engine.valkey.address import Endpoint
+from seawall.cluster.inspect import health
+from seawall.cluster.supervise import forming, layout, program
+from seawall.cluster.supervise.config import BUS_OFFSET, Config, memory_share
+from seawall.cluster.supervise.folder import Folder
+from seawall.cluster.supervise.server import Server
+from seawall.engine.valkey.net.address import Endpoint
 from seawall.errors import Invalid, Unavailable
 from tests.support.waiting import PATIENCE, wait_until
 

@@ -72,7 +72,7 @@ def _serve_requests():
     from seawall import cli
 
     typer.main.get_command(cli.app_for("serve"))  # Typer imports more as it builds a command
-    importlib.import_module("seawall.server.listeners")
+    importlib.import_module("seawall.server.ports")
     gc.freeze()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # after Ctrl-C, the tests still have its forks to wait for
     for line in sys.stdin:

@@ -2,10 +2,10 @@
 
 import contextlib
 
-from seawall.admission.readiness import Readiness
+from seawall.admission.balancer.readiness import Readiness
+from seawall.server.config.settings import Settings
 from seawall.server.engines import open_engine
 from seawall.server.server import Server, tls_context
-from seawall.server.settings import Settings
 from tests.support.processes import free_port
 
 

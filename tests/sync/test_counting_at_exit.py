@@ -11,9 +11,9 @@ import redis
 from tests.support.waiting import PATIENCE, wait_until
 
 PREAMBLE = """
-import os, seawall, seawall.client.counter
+import os, seawall, seawall.client.primitives.counter
 
-seawall.client.counter.FLUSH_EVERY = 3600  # so that only an exit writes
+seawall.client.primitives.counter.FLUSH_EVERY = 3600  # so that only an exit writes
 URL = os.environ["URL"]
 """
 

@@ -10,7 +10,7 @@ import pytest
 
 import seawall
 from seawall import sync
-from seawall.client.loading import Loading
+from seawall.client.memoize.loading import Loading
 from tests.support.waiting import wait_until
 
 

@@ -1,6 +1,6 @@
 """How long the node keeps an HTTP connection between requests."""
 
-from seawall.server.settings import Settings
+from seawall.server.config.settings import Settings
 from tests.support.raw import Raw
 
 

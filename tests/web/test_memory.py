@@ -10,10 +10,10 @@ import socket
 import uvloop
 from websockets.frames import Frame, Opcode
 
-from seawall.admission.readiness import Readiness
+from seawall.admission.balancer.readiness import Readiness
+from seawall.server.config.settings import Settings
 from seawall.server.engines import open_engine
 from seawall.server.server import Server
-from seawall.server.settings import Settings
 from tests.support.census import cycles
 from tests.support.processes import free_port
 from tests.support.waiting import PATIENCE, until

@@ -3,10 +3,10 @@ import tracemalloc
 
 import pytest
 
-from seawall.wire.commands import CommandReader
-from seawall.wire.inline import HttpRequest
-from seawall.wire.limits import MAX_REQUEST_BEFORE_AUTH
-from seawall.wire.parser import Parser
+from seawall.base.limits import MAX_REQUEST_BEFORE_AUTH
+from seawall.wire.resp.commands import CommandReader
+from seawall.wire.resp.inline import HttpRequest
+from seawall.wire.resp.parser import Parser
 from tests.support.raw import packed
 
 AWKWARD = [

@@ -6,8 +6,8 @@ from typing import Literal
 
 import msgspec
 
-from seawall.admission.rates import Rate, Verdict
-from seawall.wire.web_responses import JSON, Response, content
+from seawall.admission.rate.rates import Rate, Verdict
+from seawall.wire.web.responses import JSON, Response, content
 
 PAGE = """<!doctype html>
 <html lang="en">

@@ -8,8 +8,8 @@ from time import monotonic
 from types import FrameType
 from typing import Literal
 
-from seawall.admission.agent import OneLine
-from seawall.admission.readiness import Readiness, Report
+from seawall.admission.balancer.agent import OneLine
+from seawall.admission.balancer.readiness import Readiness, Report
 
 
 class Balancer:

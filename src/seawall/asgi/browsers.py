@@ -6,13 +6,14 @@ from typing import Any
 
 from seawall.asgi.responding import respond
 from seawall.asgi.types import Receive, Scope, Send, header, shares_connection
+from seawall.base.names import format_position
 from seawall.client.codec import to_text
-from seawall.client.relay import Relay
+from seawall.client.feeds.relay import Relay
 from seawall.errors import Closed, Error, Invalid
-from seawall.wire import web_events, web_requests
-from seawall.wire.names import format_position
-from seawall.wire.web_events import HEARTBEAT_EVERY, Style
-from seawall.wire.web_responses import (
+from seawall.wire.web import events as web_events
+from seawall.wire.web import requests as web_requests
+from seawall.wire.web.events import HEARTBEAT_EVERY, Style
+from seawall.wire.web.responses import (
     ANY_ORIGIN,
     CLOSE_FOR_GOOD,
     CLOSE_FOR_NOW,

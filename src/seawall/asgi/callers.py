@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
-from seawall.admission.addresses import caller_at
+from seawall.admission.rate.addresses import caller_at
 from seawall.asgi.types import Scope, header
+from seawall.base.names import shown
 from seawall.errors import Invalid
-from seawall.wire.names import shown
 
 MAX_HOPS = 16
 

@@ -7,11 +7,11 @@ from collections import deque
 from collections.abc import Callable
 from time import monotonic
 
-from seawall.admission.lanes import Permit, Route
-from seawall.admission.turnstile import Turnstile
+from seawall.admission.concurrency.latency_classes import Permit, Route
+from seawall.admission.concurrency.turnstile import Turnstile
 from seawall.asgi.types import Message, Receive, Scope, Send, header
 from seawall.base.throttled_log import ThrottledLog
-from seawall.wire.web_responses import Headers
+from seawall.wire.web.responses import Headers
 
 LISTEN_AFTER = 0.02
 MAX_READ_AHEAD = 64 * 1024

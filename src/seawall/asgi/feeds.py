@@ -8,17 +8,17 @@ from seawall.asgi.permission import Authorize, Kind, Permission
 from seawall.asgi.responding import respond
 from seawall.asgi.stopping import Stopping, Visit
 from seawall.asgi.types import App, Receive, Scope, Send, header
+from seawall.base.quantities import Duration, seconds
 from seawall.base.tasks import spawn
 from seawall.client.codec import to_bytes
 from seawall.client.fabric import Fabric
+from seawall.client.feeds.options import FeedOptions
+from seawall.client.feeds.relay import Relay
 from seawall.client.maps import checked_map_name
-from seawall.client.options import FeedOptions
-from seawall.client.relay import Relay
 from seawall.errors import Denied, Error, Invalid, Overloaded
-from seawall.wire import web_requests
-from seawall.wire.quantities import Duration, seconds
-from seawall.wire.web_requests import BROWSER
-from seawall.wire.web_responses import ANY_ORIGIN, SCRIPT, content, static
+from seawall.wire.web import requests as web_requests
+from seawall.wire.web.requests import BROWSER
+from seawall.wire.web.responses import ANY_ORIGIN, SCRIPT, content, static
 
 _KINDS: dict[str, Kind] = {"subscribe": "topic", "watch": "map"}
 

@@ -9,22 +9,22 @@ from typing import Literal
 
 import msgspec
 
-from seawall.admission.lanes import Rank
-from seawall.admission.paths import Paths
+from seawall.admission.concurrency.latency_classes import Rank
+from seawall.admission.concurrency.paths import Paths
+from seawall.admission.concurrency.turnstile import Turnstile
 from seawall.admission.refusals import PAGE, refusal
-from seawall.admission.turnstile import Turnstile
 from seawall.asgi.balancer import Balancer
 from seawall.asgi.callers import Callers
 from seawall.asgi.exchange import Exchange
-from seawall.asgi.rationing import Key, Rationing
+from seawall.asgi.rate_limits import Key, Rationing
 from seawall.asgi.responding import respond
 from seawall.asgi.types import App, Message, Receive, Scope, Send, header
+from seawall.base.names import shown
+from seawall.base.quantities import Duration, seconds
 from seawall.base.throttled_log import ThrottledLog
 from seawall.client.fabric import Fabric
 from seawall.errors import Invalid
-from seawall.wire.names import shown
-from seawall.wire.quantities import Duration, seconds
-from seawall.wire.web_responses import CLOSE_FOR_NOW, Headers
+from seawall.wire.web.responses import CLOSE_FOR_NOW, Headers
 
 log = logging.getLogger("seawall.gate")
 

@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable
 from typing import Literal
 
 from seawall.asgi.types import Scope
+from seawall.base.names import shown
 from seawall.base.throttled_log import ThrottledLog
 from seawall.errors import Denied, Error, Unavailable
-from seawall.wire.names import shown
 
 _failures = ThrottledLog(logging.getLogger("seawall.feeds"))
 

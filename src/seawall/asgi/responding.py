@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from seawall.asgi.types import Scope, Send
-from seawall.wire.web_responses import CLOSE_FOR_GOOD, Response
+from seawall.wire.web.responses import CLOSE_FOR_GOOD, Response
 
 
 async def respond(

@@ -18,7 +18,7 @@ from seawall.asgi import server_sockets
 from seawall.asgi.server_sockets import Ends, Place, ServerSocket
 from seawall.asgi.types import Receive, Scope, Send, shares_connection
 from seawall.base.tasks import spawn_restarting
-from seawall.client.relay import Relay
+from seawall.client.feeds.relay import Relay
 from seawall.errors import Closed
 
 CHECK_EVERY_S = 0.1

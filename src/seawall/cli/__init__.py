@@ -14,8 +14,8 @@ import typer
 
 from seawall.base import signals
 from seawall.cli import environment
-from seawall.cli.descriptors import fill_standard_descriptors
-from seawall.cli.terminal import printable, say
+from seawall.cli.display.terminal import printable, say
+from seawall.cli.io.descriptors import fill_standard_descriptors
 from seawall.errors import Error
 
 COMMANDS = (
@@ -32,7 +32,7 @@ COMMANDS = (
     "jitter",
     "cluster",
 )
-"""Each is the name of a module here, and of a function or a group in it."""
+"""Each is the name of a module in `commands`, and of a function or a group in it."""
 
 _CLIENT_COMMANDS = set(COMMANDS) - {"demo", "serve", "jitter", "cluster"}
 _CONTEXT_SETTINGS = {"jitter": {"allow_interspersed_args": False}}
@@ -50,7 +50,7 @@ def app_for(word: str) -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     for name in [word] if word in COMMANDS else COMMANDS:
-        command = getattr(import_module(f"{__name__}.{name}"), name)
+        command = getattr(import_module(f"{__name__}.commands.{name}"), name)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:

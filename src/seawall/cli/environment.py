@@ -3,8 +3,8 @@
 import logging
 import os
 
-from seawall.cli.terminal import say
-from seawall.wire import variables
+from seawall.base import variables
+from seawall.cli.display.terminal import say
 
 _CLIENT_SECRETS = ("SEAWALL_URL", "SEAWALL_TOKEN")
 _CLUSTER_SECRETS = ("SEAWALL_ENGINE", "SEAWALL_CLUSTER_PASSWORD")

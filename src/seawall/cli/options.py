@@ -8,10 +8,10 @@ from typing import Annotated, get_args
 
 import typer
 
+from seawall.base.names import shown
+from seawall.base.quantities import parse_duration
 from seawall.errors import Invalid
 from seawall.events import Policy
-from seawall.wire.names import shown
-from seawall.wire.quantities import parse_duration
 
 POLICIES = get_args(Policy)
 

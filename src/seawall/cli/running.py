@@ -11,7 +11,7 @@ import typer
 import uvloop
 
 from seawall.base import signals
-from seawall.cli.terminal import say
+from seawall.cli.display.terminal import say
 from seawall.errors import Error
 
 STOP_WITHIN_S = 4.0

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from seawall.client import address
+from seawall.base.limits import DATABASES
+from seawall.base.names import map_of, shown
 from seawall.client.codec import to_bytes
+from seawall.client.connection import address
 from seawall.client.databases import Entry
 from seawall.errors import Invalid
-from seawall.wire.limits import DATABASES
-from seawall.wire.names import map_of, shown
 
 Maps = Annotated[
     list[str] | None,

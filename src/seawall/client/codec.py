@@ -9,11 +9,11 @@ from typing import Any
 
 import msgspec
 
+from seawall.base.limits import MAX_KEY, MAX_VALUE
+from seawall.base.names import shown
+from seawall.base.quantities import format_size
 from seawall.client.equality import Change, first_change, has_full_equality
 from seawall.errors import DecodeError, Invalid
-from seawall.wire.limits import MAX_KEY, MAX_VALUE
-from seawall.wire.names import shown
-from seawall.wire.quantities import format_size
 
 UNDECODABLE = (ValueError, msgspec.DecodeError, RecursionError)
 

@@ -13,13 +13,13 @@ from typing import Any, Self
 
 from msgspec import Struct
 
-from seawall.client.address import Address
-from seawall.client.dialer import Dialer
-from seawall.client.futures import optional
-from seawall.client.options import MAX_MILLISECONDS
-from seawall.client.session import Arguments, Session
+from seawall.base.futures import optional
+from seawall.base.limits import MIB
+from seawall.client.connection.address import Address
+from seawall.client.connection.dialer import Dialer
+from seawall.client.connection.session import Arguments, Session
+from seawall.client.feeds.options import MAX_MILLISECONDS
 from seawall.errors import Overloaded
-from seawall.wire.limits import MIB
 
 BATCH_BYTES = MIB
 TIMEOUT = 30.0

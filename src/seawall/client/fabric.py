@@ -9,23 +9,24 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from seawall.client import address, cached
-from seawall.client.cached import PATIENCE, Decorator
+from seawall.base.quantities import Duration, seconds
 from seawall.client.codec import codec_for, to_bytes
-from seawall.client.counter import Counter
-from seawall.client.dialer import Dialer
-from seawall.client.every import Job, Ticks
-from seawall.client.feed import Feed
-from seawall.client.invalidations import NearCaches
-from seawall.client.leases import LEASE
-from seawall.client.limiter import Limiter
+from seawall.client.connection import address
+from seawall.client.connection.dialer import Dialer
+from seawall.client.connection.session import Session, checked_timeout
+from seawall.client.feeds.feed import Feed
 from seawall.client.maps import Map
-from seawall.client.relaxed import ReadFrom, open_map
-from seawall.client.session import Session, checked_timeout
+from seawall.client.memoize import cached
+from seawall.client.memoize.cached import PATIENCE, Decorator
+from seawall.client.near_cache.invalidations import NearCaches
+from seawall.client.near_cache.stale_reads import ReadFrom, open_map
+from seawall.client.primitives.counter import Counter
+from seawall.client.primitives.every import Job, Ticks
+from seawall.client.primitives.leases import LEASE
+from seawall.client.primitives.limiter import Limiter
 from seawall.client.topics import Topic
 from seawall.errors import Closed, Invalid
 from seawall.events import DurableInfo, ReceiverInfo, Traffic
-from seawall.wire.quantities import Duration, seconds
 
 T = TypeVar("T")
 

@@ -11,19 +11,19 @@ from time import monotonic
 from typing import Any, Generic, TypeVar, overload
 from weakref import WeakValueDictionary
 
-from seawall.client import backoff
+from seawall.base import backoff
+from seawall.base.limits import MAX_KEY
+from seawall.base.names import map_of, prefix_of, shown
+from seawall.base.quantities import Duration
 from seawall.client.codec import Codec, to_bytes, to_text
-from seawall.client.feed import Feed
-from seawall.client.invalidations import NearCaches
-from seawall.client.mirror import Mirror
-from seawall.client.options import FeedOptions, milliseconds
-from seawall.client.session import Arguments, Session
-from seawall.client.subscription import write
+from seawall.client.connection.session import Arguments, Session
+from seawall.client.feeds.feed import Feed
+from seawall.client.feeds.mirror import Mirror
+from seawall.client.feeds.options import FeedOptions, milliseconds
+from seawall.client.feeds.subscription import write
+from seawall.client.near_cache.invalidations import NearCaches
 from seawall.errors import Invalid, Overloaded
 from seawall.events import Deleted, Policy, Put, Reset, Synced, Undecodable
-from seawall.wire.limits import MAX_KEY
-from seawall.wire.names import map_of, prefix_of, shown
-from seawall.wire.quantities import Duration
 
 T = TypeVar("T")
 D = TypeVar("D")

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
+from seawall.base.quantities import Duration
 from seawall.client.codec import Codec, to_bytes
-from seawall.client.feed import Feed
-from seawall.client.options import FeedOptions
-from seawall.client.session import Session
-from seawall.client.subscription import write
+from seawall.client.connection.session import Session
+from seawall.client.feeds.feed import Feed
+from seawall.client.feeds.options import FeedOptions
+from seawall.client.feeds.subscription import write
 from seawall.errors import Invalid
 from seawall.events import Loss, Message, Policy, Transport, Undecodable
-from seawall.wire.quantities import Duration
 
 T = TypeVar("T")
 

@@ -5,10 +5,10 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from seawall.cluster.members import Member, View, parse, parse_all
-from seawall.engine.valkey.address import Address, Endpoint
-from seawall.engine.valkey.connection import CONNECT_SECONDS, Argument, Connection, Refused, connect
-from seawall.engine.valkey.info import Info
+from seawall.cluster.inspect.members import Member, View, parse, parse_all
+from seawall.engine.valkey.net.address import Address, Endpoint
+from seawall.engine.valkey.net.connection import CONNECT_SECONDS, Argument, Connection, Refused, connect
+from seawall.engine.valkey.net.info import Info
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -12,12 +12,12 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from seawall.cluster import layout
+from seawall.base.names import shown
 from seawall.cluster.placement import slots
 from seawall.cluster.placement.model import SLOTS, Host, Problem, Shard
+from seawall.cluster.supervise import layout
 from seawall.engine.valkey.partitions import Partition, partition_of, slot_of
 from seawall.errors import Invalid
-from seawall.wire.names import shown
 
 MAX_HOSTS, MAX_SHARDS, MAX_REPLICAS = 500, 4096, 8
 MAX_CHOICES = 500_000

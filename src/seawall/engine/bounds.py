@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from seawall.wire.limits import MIB
+from seawall.base.limits import MIB
 
 
 class LogBounds(Struct, frozen=True, kw_only=True):

@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
-from seawall.wire.limits import DATABASES
-from seawall.wire.records import Record
+from seawall.base.limits import DATABASES
+from seawall.base.records import Record
 
 TIMEOUT = 5.0
 """Seconds, for a batch whose caller names none."""

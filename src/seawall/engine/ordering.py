@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from typing import Any
 from zlib import crc32
 
+from seawall.base.limits import DATABASES
+from seawall.base.names import map_of, prefix_of
 from seawall.engine import contract as ops
-from seawall.wire.limits import DATABASES
-from seawall.wire.names import map_of, prefix_of
 
 UNORDERED = 0
 """The order key of a write that may pass others, such as the renewal of a lease, or one to several maps."""

@@ -11,7 +11,7 @@ pass its limit by a bounded reserve.
 
 from msgspec import Struct
 
-from seawall.wire.names import CACHED_PREFIX
+from seawall.base.names import CACHED_PREFIX
 
 EVICTING_LOG_INTERVAL_S = 600
 """A cache that is at its limit evicts all the time, so the log says so seldom."""

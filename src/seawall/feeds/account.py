@@ -1,9 +1,9 @@
 """A receiver's figures: always, offered = delivered + conflated + lost + lag."""
 
+from seawall.base.records import EVENT_OVERHEAD
 from seawall.feeds.batch import Mark
 from seawall.feeds.feed import Feed
 from seawall.feeds.window import Window
-from seawall.wire.records import EVENT_OVERHEAD
 
 
 class Account:

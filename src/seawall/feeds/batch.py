@@ -5,9 +5,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
+from seawall.base.records import Record, weights
 from seawall.feeds.budget import Budget
-from seawall.wire.framing import Framing
-from seawall.wire.records import Record, weights
+from seawall.wire.resp.framing import Framing
 
 BATCH_OVERHEAD = 700
 

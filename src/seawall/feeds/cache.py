@@ -2,9 +2,9 @@
 
 from bisect import bisect_right
 
+from seawall.base.records import Record, weight
 from seawall.feeds.batch import BATCH_OVERHEAD, Batch, Mark, Span
 from seawall.feeds.budget import Budget
-from seawall.wire.records import Record, weight
 
 
 class Cache:

@@ -8,15 +8,15 @@ from __future__ import annotations
 from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Protocol
 
+from seawall.base.records import EVENT_OVERHEAD, Gap, Page, Record
 from seawall.errors import Error, Unavailable
 from seawall.feeds.batch import Mark, Span
+from seawall.feeds.broadcast import WAVE_RECEIVERS, Wave
 from seawall.feeds.budget import QUANTUM
 from seawall.feeds.cache import Cache
 from seawall.feeds.faults import FAILED, log_fault
+from seawall.feeds.inline_delivery import FEW_RECEIVERS, hand_over
 from seawall.feeds.latest import Latest
-from seawall.feeds.shortcut import FEW_RECEIVERS, hand_over
-from seawall.feeds.wave import WAVE_RECEIVERS, Wave
-from seawall.wire.records import EVENT_OVERHEAD, Gap, Page, Record
 
 if TYPE_CHECKING:
     from seawall.feeds.hub import Hub

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from seawall.events import State
 from seawall.feeds.slowness import CALM_FOR, Sample, Slowness
-from seawall.wire.framing import LATE_AFTER_S
+from seawall.wire.resp.framing import LATE_AFTER_S
 
 if TYPE_CHECKING:
     from seawall.feeds.receiver import Receiver

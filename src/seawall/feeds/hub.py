@@ -17,13 +17,13 @@ from seawall.feeds.budget import QUANTUM, Budget
 from seawall.feeds.faults import log_fault
 from seawall.feeds.totals import Totals
 from seawall.feeds.turns import Turns
-from seawall.wire.framing import LATE_AFTER_S
+from seawall.wire.resp.framing import LATE_AFTER_S
 
 if TYPE_CHECKING:
+    from seawall.feeds.broadcast import Wave
     from seawall.feeds.feed import Feed
     from seawall.feeds.link import Link
     from seawall.feeds.receiver import Receiver
-    from seawall.feeds.wave import Wave
 
 TICK = 0.2
 """Seconds between calls of `Hub.tick`."""

@@ -11,10 +11,10 @@ from itertools import count as numbered
 from operator import attrgetter, iadd, itemgetter
 from typing import Any
 
+from seawall.base.records import EVENT_OVERHEAD, Record, weight
 from seawall.feeds.batch import Mark, Span, between
 from seawall.feeds.budget import Budget
-from seawall.wire.framing import Framing
-from seawall.wire.records import EVENT_OVERHEAD, Record, weight
+from seawall.wire.resp.framing import Framing
 
 Event = tuple[int, int, bytes | None, bytes | None]
 """Number, stamp, key and value."""

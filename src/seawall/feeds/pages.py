@@ -13,10 +13,10 @@ from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
+from seawall.base.records import Page, weight, weights
 from seawall.errors import Error
 from seawall.feeds.budget import Budget
-from seawall.wire.framing import Notices
-from seawall.wire.records import Page, weight, weights
+from seawall.wire.resp.framing import Notices
 
 if TYPE_CHECKING:
     from seawall.feeds.feed import Source

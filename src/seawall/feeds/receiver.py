@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from seawall.base.records import Gap
 from seawall.errors import Error, TooSlow, Unavailable
 from seawall.events import State
 from seawall.feeds.account import Account
@@ -17,12 +18,11 @@ from seawall.feeds.faults import FAILED, log_fault
 from seawall.feeds.feed import NEVER, Feed
 from seawall.feeds.health import Health
 from seawall.feeds.latest import Digest, Round
+from seawall.feeds.options import Terms
 from seawall.feeds.policies import POLICIES
 from seawall.feeds.snapshot import Snapshot
-from seawall.feeds.terms import Terms
 from seawall.feeds.window import Window
-from seawall.wire.framing import Framing, Notices
-from seawall.wire.records import Gap
+from seawall.wire.resp.framing import Framing, Notices
 
 if TYPE_CHECKING:
     from seawall.feeds.link import Link

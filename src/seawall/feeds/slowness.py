@@ -6,8 +6,8 @@ that is absorbed marks nobody, and a receiver on the edge does not flap.
 
 from typing import NamedTuple
 
-from seawall.feeds.terms import Thresholds
-from seawall.wire.quantities import format_size
+from seawall.base.quantities import format_size
+from seawall.feeds.options import Thresholds
 
 CALM_FOR = 1_000_000
 _BAD_SAMPLES = 2

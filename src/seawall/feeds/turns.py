@@ -21,8 +21,8 @@ from itertools import islice
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from seawall.base.limits import MIB
 from seawall.feeds.pages import PAGE_ENTRIES, Cut
-from seawall.wire.limits import MIB
 
 if TYPE_CHECKING:
     from seawall.feeds.feed import Feed

@@ -2,8 +2,8 @@
 
 from collections import deque
 
+from seawall.base.limits import MAX_UNTAKEN_BYTES, MAX_WINDOW
 from seawall.errors import Invalid
-from seawall.wire.limits import MAX_UNTAKEN_BYTES, MAX_WINDOW
 
 _MERGE_WITHIN = 50_000
 _MERGE_BELOW = 32 * 1024

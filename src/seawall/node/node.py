@@ -7,7 +7,9 @@ from time import monotonic
 
 from msgspec import Struct
 
-from seawall.admission.strain import Strain
+from seawall.admission.concurrency.loop_lag import Strain
+from seawall.base.names import UNKNOWN_POSITION, parse_position, shown
+from seawall.base.records import Record
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
 from seawall.errors import Invalid, Overloaded
@@ -16,32 +18,30 @@ from seawall.feeds.batch import Mark
 from seawall.feeds.faults import FAILED, log_fault
 from seawall.feeds.feed import Feed
 from seawall.feeds.hub import TICK, Hub
+from seawall.feeds.options import Terms
 from seawall.feeds.receiver import Receiver
-from seawall.feeds.terms import Terms
 from seawall.feeds.window import Window
-from seawall.node import bookkeeping
-from seawall.node.alerts import Alerts
-from seawall.node.allowances import Allowances
+from seawall.node.backpressure.remote_credit import Allowances
+from seawall.node.backpressure.wait_queues import Holding, Waiter
+from seawall.node.caching.invalidations import Invalidations
+from seawall.node.caching.leases import Leases
 from seawall.node.calls import call
-from seawall.node.departures import Departures
-from seawall.node.durables import Durables
-from seawall.node.following import Followed, Following
-from seawall.node.heat import Heat
-from seawall.node.holding import Holding, Waiter
-from seawall.node.invalidations import Invalidations
-from seawall.node.laggards import Laggards
-from seawall.node.leases import Leases
-from seawall.node.meter import Meter
-from seawall.node.overview import Overview
-from seawall.node.patterns import Patterns, PatternSubscription
+from seawall.node.monitoring import bookkeeping
+from seawall.node.monitoring.alerts import Alerts
+from seawall.node.monitoring.hot_keys import Heat
+from seawall.node.monitoring.meter import Meter
+from seawall.node.monitoring.overview import Overview
+from seawall.node.monitoring.peer_lag import Laggards
+from seawall.node.monitoring.traffic import Reporter
 from seawall.node.peers import Peers
-from seawall.node.roster import Roster
-from seawall.node.rules import Rules, Wish
-from seawall.node.subscription import Caller, Subscription, kind_of
-from seawall.node.traffic import Reporter
-from seawall.wire.framing import Framing, Notices
-from seawall.wire.names import UNKNOWN_POSITION, parse_position, shown
-from seawall.wire.records import Record
+from seawall.node.subscriptions.departures import Departures
+from seawall.node.subscriptions.durables import Durables
+from seawall.node.subscriptions.following import Followed, Following
+from seawall.node.subscriptions.patterns import Patterns, PatternSubscription
+from seawall.node.subscriptions.roster import Roster
+from seawall.node.subscriptions.rules import Rules, Wish
+from seawall.node.subscriptions.subscription import Caller, Subscription, kind_of
+from seawall.wire.resp.framing import Framing, Notices
 
 MAX_RECEIVERS = 1_000_000
 

@@ -10,13 +10,14 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
+from seawall.base import glob, variables
+from seawall.base.names import CACHED_PREFIX, SYSTEM_PREFIX, map_of, shown
 from seawall.engine import contract as ops
 from seawall.errors import Denied, Invalid
 from seawall.events import ALERTS
-from seawall.node.rules import Wish
-from seawall.wire import glob, tickets, variables
-from seawall.wire.names import CACHED_PREFIX, SYSTEM_PREFIX, map_of, shown
-from seawall.wire.web_requests import BROWSER, own_durable
+from seawall.node.subscriptions.rules import Wish
+from seawall.wire.web import tickets
+from seawall.wire.web.requests import BROWSER, own_durable
 
 Right = Literal["read", "write", "admin"]
 

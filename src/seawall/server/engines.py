@@ -8,7 +8,7 @@ from seawall.engine.bounds import Bounds, LogBounds
 from seawall.engine.contract import Engine
 from seawall.engine.embedded import EmbeddedEngine
 from seawall.errors import Unavailable
-from seawall.server.settings import Settings
+from seawall.server.config.settings import Settings
 
 JOIN_WITHIN_S = 60.0
 """The engine's own timeouts are shorter, and name the cause. This one bounds the start as a whole."""

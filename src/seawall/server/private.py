@@ -2,12 +2,12 @@
 
 import socket
 
+from seawall.base.limits import MIB
 from seawall.engine.embedded import EmbeddedEngine
-from seawall.node.rules import Rule
+from seawall.node.subscriptions.rules import Rule
+from seawall.server.config.settings import Settings
 from seawall.server.engines import bounds_of
 from seawall.server.server import Server
-from seawall.server.settings import Settings
-from seawall.wire.limits import MIB
 
 
 class PrivateNode:

@@ -5,22 +5,22 @@ import socket
 import ssl
 from typing import TYPE_CHECKING
 
-from seawall.admission.readiness import Readiness
+from seawall.admission.balancer.readiness import Readiness
 from seawall.engine.contract import Engine
 from seawall.errors import Invalid
-from seawall.feeds.terms import Thresholds
+from seawall.feeds.options import Thresholds
 from seawall.node.node import Node
-from seawall.node.rules import Rules
+from seawall.node.subscriptions.rules import Rules
 from seawall.server.access import Access
-from seawall.server.descriptors import Room
-from seawall.server.rations import Rations
+from seawall.server.config.settings import Settings
+from seawall.server.process.descriptors import Room
+from seawall.server.rate_limits import Rations
+from seawall.server.redis.session import RedisSession
 from seawall.server.resp.connection import Connection
 from seawall.server.resp.port import Port
-from seawall.server.resp.session import RedisSession
-from seawall.server.settings import Settings
 
 if TYPE_CHECKING:
-    from seawall.server.listeners import Listeners
+    from seawall.server.ports import Listeners
     from seawall.server.webhook import Webhook
 
 DRAIN_SECONDS = 3.0
@@ -51,7 +51,7 @@ class Server:
 
     async def listen(self, readiness: Readiness) -> str:
         """Returns the URL at which clients reach the node."""
-        from seawall.server.listeners import Listeners  # with the web's libraries, which only a listening node needs
+        from seawall.server.ports import Listeners  # with the web's libraries, which only a listening node needs
 
         host = self._settings.host
         self._listeners = Listeners(self._settings, self._tls, self.port, self._connection, readiness)

@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-from seawall.client import cached
-from seawall.client.computations import Computation
-from seawall.client.loading import Compute, Loading
+from seawall.client.memoize import cached
+from seawall.client.memoize.computations import Computation
+from seawall.client.memoize.loading import Compute, Loading
 from seawall.errors import Closed
 from seawall.sync.runner import Errand, Runner, Worker, answer, tell
 

@@ -1,7 +1,7 @@
 """A counter without `await`."""
 
+from seawall.base.quantities import Duration
 from seawall.sync.runner import Runner
-from seawall.wire.quantities import Duration
 
 
 class Counter:

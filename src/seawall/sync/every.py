@@ -5,10 +5,10 @@ import threading
 from functools import partial
 from typing import Self
 
-from seawall.client.every import Job, Tick, stop_soon
+from seawall.base.quantities import Duration
+from seawall.client.primitives.every import Job, Tick, stop_soon
 from seawall.errors import Closed
 from seawall.sync.runner import Runner
-from seawall.wire.quantities import Duration
 
 
 class Ticks:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from time import monotonic
 from typing import Any, Generic, Self, TypeVar, overload
 
+from seawall.base.quantities import Duration
 from seawall.client import fabric, maps, topics
-from seawall.client.cached import PATIENCE, Functions
-from seawall.client.leases import LEASE
-from seawall.client.relaxed import NearMap, ReadFrom
+from seawall.client.memoize.cached import PATIENCE, Functions
+from seawall.client.near_cache.stale_reads import NearMap, ReadFrom
+from seawall.client.primitives.leases import LEASE
 from seawall.events import (
     Deleted,
     DurableInfo,
@@ -31,7 +32,6 @@ from seawall.sync.every import Ticks
 from seawall.sync.feed import Feed, Mirror
 from seawall.sync.limiter import Limiter
 from seawall.sync.runner import Runner
-from seawall.wire.quantities import Duration
 
 T = TypeVar("T")
 D = TypeVar("D")

@@ -5,10 +5,10 @@ import threading
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from typing import Generic, Self, TypeVar
 
-from seawall.client import feed, mirror
+from seawall.base.quantities import Duration
+from seawall.client.feeds import feed, mirror
 from seawall.errors import Closed
 from seawall.sync.runner import Runner
-from seawall.wire.quantities import Duration
 
 E = TypeVar("E")
 T = TypeVar("T")

@@ -1,10 +1,10 @@
 """A shared limit without `await`."""
 
-from seawall.admission.rates import Verdict
-from seawall.client import limiter
-from seawall.client.limiter import Key, Ledger
+from seawall.admission.rate.rates import Verdict
+from seawall.base.quantities import Duration
+from seawall.client.primitives import limiter
+from seawall.client.primitives.limiter import Key, Ledger
 from seawall.sync.runner import Runner
-from seawall.wire.quantities import Duration
 
 
 class Limiter:

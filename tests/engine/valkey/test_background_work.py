@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from seawall.engine import contract as ops
-from seawall.engine.valkey.dispatcher import Dispatcher
+from seawall.engine.valkey.execute.dispatcher import Dispatcher
 from tests.engine.driver import TOPIC
 from tests.support.waiting import until
 

@@ -7,8 +7,8 @@ import tracemalloc
 import pytest
 
 from seawall import Invalid, OutcomeUnknown, Unavailable
+from seawall.base.limits import MAX_KEY, MIB
 from seawall.engine import contract as ops
-from seawall.wire.limits import MAX_KEY, MIB
 from tests.engine.driver import TOPIC
 
 MAP = (0, b"m")

@@ -9,10 +9,11 @@ import pytest
 import trustme
 
 from seawall import Denied, Full, Invalid, OutcomeUnknown, Overloaded, StorageError, Unavailable
+from seawall.base.names import parse_position
 from seawall.engine import contract as ops
-from seawall.engine.valkey import address, membership
+from seawall.engine.valkey import membership
+from seawall.engine.valkey.net import address
 from seawall.engine.valkey.partitions import Partition, partition_of
-from seawall.wire.names import parse_position
 from tests.engine.driver import TOPIC
 from tests.support.processes import ValkeyProcess, free_port
 from tests.support.proxy import Proxy

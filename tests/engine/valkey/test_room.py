@@ -7,10 +7,10 @@ import pytest
 import redis
 
 from seawall import Full
+from seawall.base.limits import KIB, MIB
 from seawall.engine import contract as ops
 from seawall.engine.valkey.partitions import Partition, partition_of
 from seawall.events import ALERTS
-from seawall.wire.limits import KIB, MIB
 from tests.engine.driver import TOPIC
 from tests.support.processes import ValkeyProcess
 from tests.support.waiting import until

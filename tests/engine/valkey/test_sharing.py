@@ -5,11 +5,11 @@ import random
 
 import pytest
 
+from seawall.base.names import parse_position
 from seawall.engine import contract as ops
-from seawall.engine.valkey import upkeep
-from seawall.engine.valkey.channels import Channels
+from seawall.engine.valkey.net.channels import Channels
 from seawall.engine.valkey.partitions import PARTITIONS, Partition
-from seawall.wire.names import parse_position
+from seawall.engine.valkey.tailing import maintenance
 from tests.engine.driver import TOPIC
 from tests.support.waiting import until
 
@@ -139,7 +139,7 @@ async def test_a_node_that_falls_behind_the_log_is_told_so(open_valkey, cluster_
     reader, writer = await open_valkey(cluster_url, log_bytes=4096), await open_valkey(cluster_url)
     await reader.write(ops.Follow(TOPIC))
     with monkeypatch.context() as deaf:
-        deaf.setattr("seawall.engine.valkey.repair.Repair._pump", lambda self, partition: None)
+        deaf.setattr("seawall.engine.valkey.tailing.repair.Repair._pump", lambda self, partition: None)
         for _ in range(20):
             await writer.write(ops.Append(b"t", [bytes(1000)]))
         await until(lambda: writer.engine.describe()["log_bytes"] <= 4096)
@@ -151,11 +151,11 @@ async def test_a_node_that_falls_behind_the_log_is_told_so(open_valkey, cluster_
 async def test_a_node_whose_lease_ran_out_gives_up_what_it_followed(open_valkey, cluster_url, monkeypatch):
     other = await open_valkey(cluster_url)
     with monkeypatch.context() as brief:
-        brief.setattr(upkeep, "LEASE", 1000)
+        brief.setattr(maintenance, "LEASE", 1000)
         lapsed = await open_valkey(cluster_url)
     await lapsed.write(ops.Follow(MAP))
     await other.write(ops.FollowPatterns([]))  # renews its leases, which drops those that have run out
-    assert await until(lambda: lapsed.breaks) == [(MAP, upkeep.LAPSED)]
+    assert await until(lambda: lapsed.breaks) == [(MAP, maintenance.LAPSED)]
 
 
 async def test_nothing_is_left_of_what_has_gone_and_other_keys_are_never_touched(valkey, open_valkey):

@@ -3,8 +3,8 @@
 import asyncio
 import socket
 
-from seawall.engine.valkey.address import Endpoint
-from seawall.engine.valkey.routes import Routes
+from seawall.engine.valkey.net.address import Endpoint
+from seawall.engine.valkey.net.routes import Routes
 from tests.support.waiting import PATIENCE
 
 

@@ -3,14 +3,14 @@
 from itertools import count
 
 from seawall.client.codec import Codec
-from seawall.client.inbox import AGE_CHECKED_EVERY, Inbox
+from seawall.client.feeds.inbox import AGE_CHECKED_EVERY, Inbox
 from seawall.events import Deleted, Loss, Message, Put, Reset, Synced
 from seawall.feeds.batch import Mark
+from seawall.feeds.options import Terms
 from seawall.feeds.policies import POLICIES
 from seawall.feeds.receiver import Receiver
-from seawall.feeds.terms import Terms
 from seawall.feeds.window import Window
-from seawall.wire.framing import NativeFraming, RedisFraming
+from seawall.wire.resp.framing import NativeFraming, RedisFraming
 from tests.feeds.simulation.referee import Referee
 
 _ids = count(1)

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from itertools import accumulate
 
-from seawall.wire.records import Gap, Page, Record, weights
+from seawall.base.records import Gap, Page, Record, weights
 
 
 class Log:

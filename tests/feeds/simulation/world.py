@@ -3,10 +3,10 @@
 import random
 from collections import Counter, deque
 
+from seawall.base.limits import MAX_UNTAKEN_BYTES
 from seawall.feeds.batch import Mark
 from seawall.feeds.feed import Feed
 from seawall.feeds.hub import TICK, Hub
-from seawall.wire.limits import MAX_UNTAKEN_BYTES
 from tests.feeds.simulation.apps import NativeApp, RedisApp
 from tests.feeds.simulation.log import Log
 from tests.feeds.simulation.wire import Wire

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from math import ceil
 
 from seawall.cluster.placement import flow
-from seawall.cluster.placement.cooling import cool
+from seawall.cluster.placement.load_rebalancing import cool
 from seawall.cluster.placement.model import Place, Problem, Shard, count_primaries, score
 
 _KEEP_PRIMARY, _KEEP_REPLICA, _SCATTERED, _MOVE = 0, 1, 9, 10

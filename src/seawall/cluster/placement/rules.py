@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from seawall.cluster.placement import cooling
+from seawall.base.quantities import format_size
+from seawall.cluster.placement import load_rebalancing
 from seawall.cluster.placement.model import Place, Problem, count_copies, count_primaries, score
-from seawall.wire.quantities import format_size
 
 
 class Breach(Struct, frozen=True):
@@ -57,11 +57,11 @@ def _of_spread(problem: Problem, places: Sequence[Place], best: Sequence[Place])
         yield _uneven("copies", problem, count_copies(places))
     if now.uneven_primaries > then.uneven_primaries:
         yield _uneven("primaries", problem, count_primaries(places))
-    for measure in (cooling.LOAD, cooling.SIZE):
-        amounts, better = (cooling.totals(problem, each, measure) for each in (places, best))
+    for measure in (load_rebalancing.LOAD, load_rebalancing.SIZE):
+        amounts, better = (load_rebalancing.totals(problem, each, measure) for each in (places, best))
         mean = sum(amounts.values()) / len(amounts)
-        for host, limit in cooling.overfull(amounts, measure):
-            if better[host] <= limit and measure is cooling.LOAD:
+        for host, limit in load_rebalancing.overfull(amounts, measure):
+            if better[host] <= limit and measure is load_rebalancing.LOAD:
                 yield hot(host, amounts[host], mean)
             elif better[host] <= limit:
                 text = f"The host {host} holds {format_size(amounts[host])}, and the mean is {format_size(mean)}"

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from itertools import groupby
 
-from seawall.cluster.placement.cooling import GAIN, LOAD, overfull
+from seawall.cluster.placement.load_rebalancing import GAIN, LOAD, overfull
 from seawall.cluster.placement.model import SLOTS
 from seawall.cluster.placement.steps import MoveSlots
 

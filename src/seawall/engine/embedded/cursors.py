@@ -7,13 +7,13 @@ returns it is not taken for a new one: its place is unknown, and its receiver ge
 
 from zlib import crc32
 
+from seawall.base.names import shown
 from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
 from seawall.engine.embedded.checksums import checksum
 from seawall.engine.embedded.logs import Log, Logs
 from seawall.engine.embedded.store import Store
 from seawall.errors import Full, TakenOver
-from seawall.wire.names import shown
 
 MAX_CURSORS = 100_000
 

@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from seawall.wire.limits import KIB, MIB
+from seawall.base.limits import KIB, MIB
 
 MIN_RESERVE = 4 * MIB
 MAX_RESERVE = 64 * MIB

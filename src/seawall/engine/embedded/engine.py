@@ -16,6 +16,9 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from seawall.base.names import shown
+from seawall.base.quantities import format_size
+from seawall.base.records import Record
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
 from seawall.engine.bounds import Bounds
@@ -33,9 +36,6 @@ from seawall.engine.embedded.retention import Retention
 from seawall.engine.embedded.store import Store
 from seawall.engine.embedded.syncer import MAX_WAL_BYTES, Syncer
 from seawall.errors import Error, Full, OutcomeUnknown, StorageError
-from seawall.wire.names import shown
-from seawall.wire.quantities import format_size
-from seawall.wire.records import Record
 
 logger = logging.getLogger("seawall.engine")
 

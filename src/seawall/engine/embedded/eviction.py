@@ -8,6 +8,9 @@ import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from seawall.base.limits import MIB
+from seawall.base.names import shown
+from seawall.base.quantities import format_size
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
 from seawall.engine.bounds import Bounds
@@ -18,9 +21,6 @@ from seawall.engine.embedded.retention import STEP_BYTES, STEP_LOGS, Cut, Retent
 from seawall.engine.embedded.store import Store
 from seawall.engine.room import EVICTING_LOG_INTERVAL_S, Evictions
 from seawall.events import ALERTS
-from seawall.wire.limits import MIB
-from seawall.wire.names import shown
-from seawall.wire.quantities import format_size
 
 logger = logging.getLogger("seawall.engine")
 

@@ -8,10 +8,10 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from seawall.base.names import map_of
 from seawall.engine.embedded.deadlines import Deadlines
 from seawall.engine.embedded.members import Members
 from seawall.engine.room import is_evictable
-from seawall.wire.names import map_of
 
 ENTRY_OVERHEAD = 200
 MAP_OVERHEAD = 170

@@ -1,10 +1,10 @@
 """The debts under each shared limit. They are kept in memory only, and a restart forgives them."""
 
-from seawall.admission.buckets import MAX_SLOTS, Buckets
+from seawall.admission.rate.buckets import MAX_SLOTS, Buckets
+from seawall.base.limits import MIB
 from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
 from seawall.errors import Overloaded
-from seawall.wire.limits import MIB
 
 MAX_LIMITERS = 10_000
 MAX_BYTES = 128 * MIB

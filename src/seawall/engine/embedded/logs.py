@@ -13,14 +13,14 @@ from zlib import crc32
 
 import msgspec
 
+from seawall.base.limits import DATABASES, MAX_KEY
+from seawall.base.names import format_position, shown
+from seawall.base.records import Gap, Record, weight, weights
 from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
 from seawall.engine.embedded.checksums import RECORD_INTACT, checksum
 from seawall.engine.embedded.store import Store
 from seawall.errors import Invalid
-from seawall.wire.limits import DATABASES, MAX_KEY
-from seawall.wire.names import format_position, shown
-from seawall.wire.records import Gap, Record, weight, weights
 
 logger = logging.getLogger("seawall.engine")
 

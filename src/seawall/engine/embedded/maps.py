@@ -7,14 +7,14 @@ from itertools import repeat
 from operator import itemgetter
 from typing import NamedTuple
 
+from seawall.base.limits import DATABASES, MAX_KEY
+from seawall.base.names import map_of, prefix_of
+from seawall.base.records import Page
 from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
 from seawall.engine.embedded.keyspace import ENTRY_OVERHEAD, Keyspace
 from seawall.engine.embedded.logs import Log, Logs
 from seawall.errors import Invalid
-from seawall.wire.limits import DATABASES, MAX_KEY
-from seawall.wire.names import map_of, prefix_of
-from seawall.wire.records import Page
 
 PAGE_BYTES = 128 * 1024
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from seawall.base.limits import MAX_TIMEOUT
 from seawall.engine.contract import Op
 from seawall.engine.ordering import UNORDERED, order_key
 from seawall.errors import Invalid, Overloaded
-from seawall.wire.limits import MAX_TIMEOUT
 
 MAX_CLIENTS = 200_000
 MAX_PER_CLIENT = 100_000

@@ -2,6 +2,9 @@
 
 import logging
 
+from seawall.base.limits import KIB, MIB
+from seawall.base.names import SYSTEM_PREFIX, map_of
+from seawall.base.quantities import format_size
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
 from seawall.engine.embedded.eviction import Eviction
@@ -11,9 +14,6 @@ from seawall.engine.embedded.store import Store
 from seawall.engine.room import is_evictable
 from seawall.errors import Full
 from seawall.events import ALERTS
-from seawall.wire.limits import KIB, MIB
-from seawall.wire.names import SYSTEM_PREFIX, map_of
-from seawall.wire.quantities import format_size
 
 logger = logging.getLogger("seawall.engine")
 

@@ -16,7 +16,7 @@ import msgspec
 
 from seawall.engine.embedded.checksums import ROW_CHECKSUMS, checksum
 from seawall.engine.embedded.disk import Disk
-from seawall.engine.embedded.mark import Mark
+from seawall.engine.embedded.sync_file import Mark
 from seawall.errors import Error, Full, StorageError
 
 FORMAT = 1

@@ -17,8 +17,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from seawall.base.throttled_log import ThrottledLog
-from seawall.engine.embedded.mark import Mark
 from seawall.engine.embedded.store import connect, wal_of
+from seawall.engine.embedded.sync_file import Mark
 
 log = logging.getLogger("seawall.engine")
 

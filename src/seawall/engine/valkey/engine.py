@@ -16,20 +16,20 @@ from seawall.base.tasks import spawn_restarting
 from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
 from seawall.engine.valkey import membership
-from seawall.engine.valkey.address import Address
-from seawall.engine.valkey.batches import Batch
-from seawall.engine.valkey.channels import Channels
-from seawall.engine.valkey.dispatcher import TICK, Dispatcher
-from seawall.engine.valkey.eviction import Eviction, log_cap
-from seawall.engine.valkey.following import Following
-from seawall.engine.valkey.info import number
-from seawall.engine.valkey.jobs import Job
-from seawall.engine.valkey.log_plans import LogPlans
-from seawall.engine.valkey.map_plans import MapPlans
+from seawall.engine.valkey.execute.dispatcher import TICK, Dispatcher
+from seawall.engine.valkey.execute.jobs import Job
+from seawall.engine.valkey.net.address import Address
+from seawall.engine.valkey.net.channels import Channels
+from seawall.engine.valkey.net.info import number
+from seawall.engine.valkey.ops.batches import Batch
+from seawall.engine.valkey.ops.log_plans import LogPlans
+from seawall.engine.valkey.ops.map_plans import MapPlans
 from seawall.engine.valkey.partitions import Partition
-from seawall.engine.valkey.repair import TOOK_BACK
-from seawall.engine.valkey.upkeep import POLL_EVERY, Upkeep
-from seawall.engine.valkey.uses import Uses
+from seawall.engine.valkey.room.eviction import Eviction, log_cap
+from seawall.engine.valkey.room.uses import Uses
+from seawall.engine.valkey.tailing.following import Following
+from seawall.engine.valkey.tailing.maintenance import POLL_EVERY, Upkeep
+from seawall.engine.valkey.tailing.repair import TOOK_BACK
 from seawall.errors import Error
 
 log = logging.getLogger("seawall.engine")

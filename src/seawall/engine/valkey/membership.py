@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.clock import Clock
-from seawall.engine.valkey.address import Address
-from seawall.engine.valkey.charter import Charter, decode, encode, written
-from seawall.engine.valkey.dispatcher import Dispatcher
-from seawall.engine.valkey.jobs import Job
-from seawall.engine.valkey.shard import Shard
+from seawall.engine.valkey.execute.dispatcher import Dispatcher
+from seawall.engine.valkey.execute.jobs import Job
+from seawall.engine.valkey.fabric_config import Charter, decode, encode, written
+from seawall.engine.valkey.net.address import Address
+from seawall.engine.valkey.net.shard import Shard
 from seawall.errors import Error, Invalid, Unavailable
 
 log = logging.getLogger("seawall.engine")

@@ -1,1 +1,1 @@
-"""The RESP port: Redis's commands, and Seawall's own."""
+"""The RESP port and its connections, which the Redis protocol and the native one share."""

@@ -18,17 +18,17 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Protocol, cast
 
+from seawall.base.limits import KIB, MAX_REQUEST, MAX_REQUEST_BEFORE_AUTH, MIB
 from seawall.errors import ProtocolError
 from seawall.feeds.link import Link
-from seawall.server.listener import HANDSHAKE_SECONDS
-from seawall.server.outbox import JOIN_BELOW, MAX_PIECE, Outbox
+from seawall.server.net.listener import HANDSHAKE_SECONDS
+from seawall.server.net.outbox import JOIN_BELOW, MAX_PIECE, Outbox
+from seawall.server.net.sockets import direct_send, fit_for_feeds, limit_writes, send_what_fits
 from seawall.server.resp.port import MAX_BUFFERED, Port
-from seawall.server.sockets import direct_send, fit_for_feeds, limit_writes, send_what_fits
 from seawall.wire import resp
-from seawall.wire.commands import CommandReader
-from seawall.wire.inline import HttpRequest
-from seawall.wire.limits import KIB, MAX_REQUEST, MAX_REQUEST_BEFORE_AUTH, MIB
-from seawall.wire.parser import Command
+from seawall.wire.resp.commands import CommandReader
+from seawall.wire.resp.inline import HttpRequest
+from seawall.wire.resp.parser import Command
 
 MAX_OUTBOX = 32 * MIB
 """Past this much in unsent replies, a connection's requests wait."""

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 from seawall.base.tasks import spawn
 from seawall.node.node import Node
 from seawall.server.access import Access
-from seawall.server.descriptors import Room
-from seawall.server.rations import Rations
+from seawall.server.native.turns import Turns
+from seawall.server.process.descriptors import Room
+from seawall.server.rate_limits import Rations
 from seawall.server.resp.burst import Burst
-from seawall.server.resp.turns import Turns
-from seawall.wire.parser import Parser
+from seawall.wire.resp.parser import Parser
 
 if TYPE_CHECKING:
     from seawall.server.resp.connection import Connection

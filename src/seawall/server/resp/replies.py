@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from seawall.errors import Denied, Error, Full, Overloaded
-from seawall.wire import failures, resp
+from seawall.wire import resp
+from seawall.wire.resp import failures
 
 Reply = bytes | list[bytes]
 

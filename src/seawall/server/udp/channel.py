@@ -7,14 +7,14 @@ from typing import NamedTuple, Protocol, cast
 from seawall.errors import Error
 from seawall.feeds.batch import Mark, between
 from seawall.feeds.policies import Drop
-from seawall.node.following import Followed
+from seawall.node.subscriptions.following import Followed
 from seawall.server.udp.member import Member
 from seawall.server.udp.pump import Packer, Pump
-from seawall.wire.datagrams.asker import Asker, Path
-from seawall.wire.datagrams.limits import Limits
-from seawall.wire.datagrams.packets import epoch_tag
-from seawall.wire.datagrams.seal import Seal
-from seawall.wire.datagrams.sender import Sender
+from seawall.wire.udp.asker import Asker, Path
+from seawall.wire.udp.limits import Limits
+from seawall.wire.udp.packets import epoch_tag
+from seawall.wire.udp.seal import Seal
+from seawall.wire.udp.sender import Sender
 
 REPLAY_SECONDS = 0.25
 REKEY_AFTER = 0.5

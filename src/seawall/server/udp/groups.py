@@ -6,7 +6,7 @@ from ipaddress import IPv4Network
 from seawall.errors import Invalid, Overloaded
 from seawall.server.udp.channel import Channel
 from seawall.server.udp.paths import SocketPath, to_group
-from seawall.wire.datagrams.seal import Seal
+from seawall.wire.udp.seal import Seal
 
 
 class Group:

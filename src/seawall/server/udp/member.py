@@ -8,9 +8,9 @@ from seawall.errors import Invalid
 from seawall.feeds.batch import Mark, between
 from seawall.feeds.feed import Feed
 from seawall.feeds.link import Link
-from seawall.feeds.terms import Terms
-from seawall.node.subscription import Subscription
-from seawall.wire.framing import NativeFraming
+from seawall.feeds.options import Terms
+from seawall.node.subscriptions.subscription import Subscription
+from seawall.wire.resp.framing import NativeFraming
 
 
 class Member(Subscription):

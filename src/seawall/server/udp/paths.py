@@ -7,8 +7,8 @@ import contextlib
 import socket
 from typing import Any
 
-from seawall.wire.datagrams.seal import Seal
-from seawall.wire.limits import MIB
+from seawall.base.limits import MIB
+from seawall.wire.udp.seal import Seal
 
 SEND_BUFFER = MIB
 

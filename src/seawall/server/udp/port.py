@@ -11,8 +11,8 @@ from typing import Any
 
 from seawall.base.throttled_log import ThrottledLog
 from seawall.errors import Denied, Overloaded, Unavailable
-from seawall.server.listener import bind
-from seawall.server.settings import Settings
+from seawall.server.config.settings import Settings
+from seawall.server.net.listener import bind
 from seawall.server.udp.channel import Channel, Shared
 from seawall.server.udp.groups import Group, Groups
 from seawall.server.udp.member import Member
@@ -20,10 +20,10 @@ from seawall.server.udp.paths import SocketPath, to_receiver
 from seawall.server.udp.proof import MAX_HELLOS, Proof
 from seawall.server.udp.pump import Packer
 from seawall.wire import resp
-from seawall.wire.datagrams import packets
-from seawall.wire.datagrams.limits import Limits
-from seawall.wire.datagrams.packets import Hello, Nak
-from seawall.wire.datagrams.seal import ID, SEAL_SIZE, Seal
+from seawall.wire.udp import packets
+from seawall.wire.udp.limits import Limits
+from seawall.wire.udp.packets import Hello, Nak
+from seawall.wire.udp.seal import ID, SEAL_SIZE, Seal
 
 MAX_RECEIVERS = 4096
 PROOF_SECONDS = 3.0

@@ -4,8 +4,8 @@ import hmac
 import secrets
 from typing import Any
 
-from seawall.wire.datagrams import packets
-from seawall.wire.datagrams.packets import COOKIE_SIZE, Hello
+from seawall.wire.udp import packets
+from seawall.wire.udp.packets import COOKIE_SIZE, Hello
 
 MAX_HELLOS = 100
 

@@ -5,20 +5,20 @@ It waits only for the stream's rate, and skips what that has left too far behind
 
 from typing import Any, Protocol, cast
 
+from seawall.base.limits import KIB, MIB
 from seawall.errors import Error
 from seawall.feeds.batch import Mark, Span
 from seawall.feeds.budget import SMALL_WRITE
 from seawall.feeds.feed import NEVER, Feed
 from seawall.feeds.latest import Digest
 from seawall.feeds.link import Link, NoOutlet
+from seawall.feeds.options import Terms
 from seawall.feeds.receiver import Receiver
-from seawall.feeds.terms import Terms
-from seawall.wire.datagrams.limits import Limits
-from seawall.wire.datagrams.packets import Piece
-from seawall.wire.datagrams.packing import pack
-from seawall.wire.datagrams.sender import Sender
-from seawall.wire.framing import NativeFraming
-from seawall.wire.limits import KIB, MIB
+from seawall.wire.resp.framing import NativeFraming
+from seawall.wire.udp.limits import Limits
+from seawall.wire.udp.packets import Piece
+from seawall.wire.udp.packing import pack
+from seawall.wire.udp.sender import Sender
 
 QUEUED_SECONDS = 0.02
 """What is queued is beyond any policy."""

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol, cast
 
 from seawall.feeds.link import Link
-from seawall.server.listener import LINGER_SECONDS
-from seawall.server.outbox import JOIN_BELOW, Outbox
-from seawall.server.sockets import direct_send, fit_for_feeds, limit_writes
+from seawall.server.net.listener import LINGER_SECONDS
+from seawall.server.net.outbox import JOIN_BELOW, Outbox
+from seawall.server.net.sockets import direct_send, fit_for_feeds, limit_writes
 from seawall.server.web.messages import head
 from seawall.server.web.reader import RequestReader
-from seawall.wire.web_responses import Response
+from seawall.wire.web.responses import Response
 
 if TYPE_CHECKING:
     from seawall.server.web.site import Site

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from seawall.base.limits import KIB
+from seawall.base.names import SYSTEM_PREFIX, map_of, prefix_of, shown
 from seawall.engine import contract as ops
 from seawall.errors import Invalid, Overloaded
 from seawall.node import calls
 from seawall.server.resp.port import MAX_BUFFERED
 from seawall.server.web.messages import Refused
-from seawall.wire.limits import KIB
-from seawall.wire.names import SYSTEM_PREFIX, map_of, prefix_of, shown
-from seawall.wire.web_events import why_not_json
-from seawall.wire.web_requests import duration
-from seawall.wire.web_responses import JSON, Response, content
+from seawall.wire.web.events import why_not_json
+from seawall.wire.web.requests import duration
+from seawall.wire.web.responses import JSON, Response, content
 
 if TYPE_CHECKING:
     from seawall.server.web.site import Call

@@ -2,13 +2,13 @@
 
 from collections.abc import Collection
 
+from seawall.base.names import shown
 from seawall.errors import Denied, Invalid
 from seawall.server.access import Access, Rights
-from seawall.server.settings import is_loopback
+from seawall.server.config.settings import is_loopback
 from seawall.server.web.messages import Refused, Request
-from seawall.wire.names import shown
-from seawall.wire.web_requests import checked_origin, host_name, why_foreign
-from seawall.wire.web_responses import ANY_ORIGIN, Headers
+from seawall.wire.web.requests import checked_origin, host_name, why_foreign
+from seawall.wire.web.responses import ANY_ORIGIN, Headers
 
 PREFLIGHT = [
     (b"access-control-allow-methods", b"GET, HEAD, PUT, POST, DELETE"),

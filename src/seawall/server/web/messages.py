@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from http import HTTPStatus
 
 from seawall.admission.refusals import refusal
-from seawall.wire.web_responses import error_response
+from seawall.wire.web.responses import error_response
 
 _jitter = random.SystemRandom()
 

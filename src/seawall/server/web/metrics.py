@@ -8,8 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from seawall.engine.contract import ShardInfo
-from seawall.node.overview import Gauges
-from seawall.node.timeline import upper_bound
+from seawall.node.monitoring.overview import Gauges
+from seawall.node.monitoring.timeline import upper_bound
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 

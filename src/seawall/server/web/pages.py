@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from seawall.wire.web_responses import ANY_ORIGIN, JSON, SCRIPT, Response, content, static
+from seawall.wire.web.responses import ANY_ORIGIN, JSON, SCRIPT, Response, content, static
 
 if TYPE_CHECKING:
     from seawall.server.web.site import Call

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import httptools
 
-from seawall.server.listener import HANDSHAKE_SECONDS
+from seawall.base.limits import KIB, MAX_VALUE, MIB
+from seawall.base.quantities import format_size
+from seawall.server.net.listener import HANDSHAKE_SECONDS
 from seawall.server.resp.port import MAX_BUFFERED
 from seawall.server.web.messages import Request
-from seawall.wire.limits import KIB, MAX_VALUE, MIB
-from seawall.wire.quantities import format_size
-from seawall.wire.web_responses import Response, error_response
+from seawall.wire.web.responses import Response, error_response
 
 if TYPE_CHECKING:
     from seawall.server.web.connection import WebConnection

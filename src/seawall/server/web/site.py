@@ -7,25 +7,25 @@ from collections.abc import Awaitable, Callable
 from typing import Literal, NamedTuple
 from urllib.parse import unquote_to_bytes
 
-from seawall.admission import lanes
-from seawall.admission.readiness import Report
+from seawall.admission.balancer.readiness import Report
+from seawall.admission.concurrency import latency_classes
+from seawall.admission.concurrency.turnstile import Turnstile
 from seawall.admission.refusals import PAGE, refusal
-from seawall.admission.turnstile import Turnstile
+from seawall.base.names import shown
 from seawall.base.tasks import spawn
 from seawall.base.throttled_log import ThrottledLog
 from seawall.errors import Error, Invalid, Overloaded
-from seawall.node.meter import RateLimited
+from seawall.node.monitoring.meter import RateLimited
 from seawall.server.access import Right, Rights
 from seawall.server.resp.port import Port
 from seawall.server.web import data, pages, streams
 from seawall.server.web.connection import WebConnection
 from seawall.server.web.guard import PREFLIGHT, Guard
 from seawall.server.web.messages import Refused, Request
-from seawall.wire import web_events
-from seawall.wire.names import shown
-from seawall.wire.web_events import HEARTBEAT_EVERY
-from seawall.wire.web_requests import read_query
-from seawall.wire.web_responses import NO_SNIFFING, Headers, Response, error_response, passes, status_of
+from seawall.wire.web import events as web_events
+from seawall.wire.web.events import HEARTBEAT_EVERY
+from seawall.wire.web.requests import read_query
+from seawall.wire.web.responses import NO_SNIFFING, Headers, Response, error_response, passes, status_of
 
 log = logging.getLogger("seawall")
 
@@ -85,7 +85,7 @@ class Site:
         self._guard, self._report, self._has_room = guard, report, has_room
         self._turnstile = Turnstile()
         self._at_gate = {
-            route: lanes.Route("critical" if route.right == "admin" else "usual")
+            route: latency_classes.Route("critical" if route.right == "admin" else "usual")
             for by_method in ROUTES.values()
             for route in by_method.values()
         }

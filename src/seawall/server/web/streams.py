@@ -13,19 +13,20 @@ from websockets.frames import Frame, Opcode
 from websockets.protocol import State
 from websockets.server import ServerProtocol
 
+from seawall.base.names import format_position
 from seawall.engine import contract as ops
 from seawall.errors import Denied, Error, Invalid
 from seawall.feeds.window import Window
 from seawall.node.node import Node, Start
-from seawall.node.rules import Wish
-from seawall.node.subscription import Caller, Subscription
+from seawall.node.subscriptions.rules import Wish
+from seawall.node.subscriptions.subscription import Caller, Subscription
 from seawall.server.web.connection import WebConnection
 from seawall.server.web.messages import Refused, head
-from seawall.wire import web_events, web_requests
-from seawall.wire.names import format_position
-from seawall.wire.web_events import HEARTBEAT_EVERY, Style, WebFraming
-from seawall.wire.web_requests import BROWSER, FeedQuery
-from seawall.wire.web_responses import CLOSE_FOR_GOOD, CLOSE_FOR_NOW, SSE_HEADERS, Response, passes
+from seawall.wire.web import events as web_events
+from seawall.wire.web import requests as web_requests
+from seawall.wire.web.events import HEARTBEAT_EVERY, Style, WebFraming
+from seawall.wire.web.requests import BROWSER, FeedQuery
+from seawall.wire.web.responses import CLOSE_FOR_GOOD, CLOSE_FOR_NOW, SSE_HEADERS, Response, passes
 
 if TYPE_CHECKING:
     from seawall.server.web.site import Call

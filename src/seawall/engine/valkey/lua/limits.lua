@@ -6,7 +6,7 @@
 -- back: `time` is its reading at the last charge, and `lead` is how far it is ahead of the server's clock.
 
 local MAX_CALLERS = 8192
-local ROUNDING_US = 0.2 -- how far a debt may pass its ceiling, as in admission/buckets.py
+local ROUNDING_US = 0.2 -- how far a debt may pass its ceiling, as in admission/rate/buckets.py
 
 local function forgive_callers(key, details, moment)
   local paid = math.min(call('ZCOUNT', key, 0, moment - 1), 100)

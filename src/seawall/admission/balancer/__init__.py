@@ -1,0 +1,1 @@
+"""Tells a load balancer whether to send requests here, and how many."""

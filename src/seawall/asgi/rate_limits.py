@@ -1,0 +1,87 @@
+"""The gate's limit for each caller: in this process, or shared through a fabric."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from seawall.admission.rate.rates import Verdict
+from seawall.admission.refusals import REQUESTS_FOR_A_PAGE, policy_header, remaining_header, wait_for_page
+from seawall.asgi.exchange import Exchange, patience_of
+from seawall.asgi.types import Scope, header
+from seawall.base.tasks import spawn
+from seawall.base.throttled_log import ThrottledLog
+from seawall.client.connection.session import Session
+from seawall.client.fabric import Fabric, connect
+from seawall.client.primitives.limiter import Ledger
+from seawall.errors import Error
+
+log = logging.getLogger("seawall.gate")
+
+RECONNECT_EVERY = 1.0
+FIRST_WAIT = 0.25
+MAX_PACED = 10_000
+
+SCRIPT_PACE_S = 30.0
+"""The longest that a page's script or stylesheet waits for its turn. A browser never retries one that is refused."""
+
+Key = Callable[[Scope], str | bytes | int | None]
+
+
+class Rationing:
+    def __init__(self, name: str, rate: str, burst: int | None, pace: float, key: Key, fabric: Fabric | str | None):
+        self._url = fabric if isinstance(fabric, str) else None
+        self._fabric = connect(fabric) if isinstance(fabric, str) else fabric
+        burst = 1 if pace and burst is None else burst
+        # No code of the application's could catch an error here, so a wrong token would fail all of its requests.
+        self._ledger = Ledger(name, rate, burst, self._session if fabric else None, never_raises=True)
+        self._key, self._pace, self._paced = key, pace, 0
+        self._script_pace = max(pace, min(SCRIPT_PACE_S, REQUESTS_FOR_A_PAGE * self._ledger.rate.interval))
+        self._policy = policy_header(self._ledger.rate)
+        self._opening: asyncio.Task[None] | None = None
+
+    async def judge(self, scope: Scope, exchange: Exchange) -> Verdict | None:
+        """Takes as long as the request is paced for. There is no verdict on a caller that has no key."""
+        if (caller := self._key(scope)) is None:
+            return None
+        if self._url and self._opening and self._opening.get_loop() is not asyncio.get_running_loop():
+            self._fabric, self._opening = connect(self._url), None
+        if self._fabric and not self._opening and not self._fabric.session():
+            self._opening = spawn(self._open(self._fabric), "opening the gate's fabric")
+            await asyncio.wait([self._opening], timeout=FIRST_WAIT)
+        pace = self._script_pace if header(scope, b"sec-fetch-dest") in (b"script", b"style") else self._pace
+        longest = pace and min(pace, patience_of(scope) or pace) * (self._paced < MAX_PACED)
+        verdict, delay = await self._ledger.take(caller, 1, longest, self._ledger.burst)
+        exchange.headers = [self._policy, remaining_header(verdict)]
+        if delay:
+            self._paced += 1
+            try:
+                await exchange.delay(delay)
+            finally:
+                self._paced -= 1
+        return verdict
+
+    def wait_for_page(self, verdict: Verdict) -> float:
+        return wait_for_page(verdict, self._ledger.rate, self._ledger.burst)
+
+    async def close(self) -> None:
+        """Closes the fabric only if it was opened here."""
+        if self._opening and self._fabric and self._opening.get_loop() is asyncio.get_running_loop():
+            self._opening.cancel()
+            await self._fabric.close()
+            if self._url:
+                self._fabric, self._opening = connect(self._url), None
+
+    def _session(self) -> Session | None:
+        session = self._fabric and self._fabric.session()
+        return session if session and session.loop is asyncio.get_running_loop() else None
+
+    @staticmethod
+    async def _open(fabric: Fabric) -> None:
+        failures = ThrottledLog(log, interval_s=60)
+        while True:
+            try:
+                await fabric
+                return
+            except Error as error:
+                failures.warning("callers are limited in this process alone: %s", error)
+            await asyncio.sleep(RECONNECT_EVERY)

@@ -1,0 +1,26 @@
+"""`seawall cluster bounds`."""
+
+from typing import Annotated
+
+import typer
+import uvloop
+
+from seawall.cli.commands.cluster import options
+from seawall.engine.valkey import fabric_config, membership
+from seawall.engine.valkey.net import address
+from seawall.server.config.settings import FLAGS
+
+
+def bounds(
+    url: options.Url,
+    history_age: Annotated[str | None, typer.Option(metavar="TIME", help="How long a topic keeps messages.")] = None,
+    history_bytes: Annotated[str | None, typer.Option(metavar="SIZE", help="The most that a topic keeps.")] = None,
+    spool_age: Annotated[str | None, typer.Option(metavar="TIME", help="How long a receiver may lag.")] = None,
+    log_bytes: Annotated[str | None, typer.Option(metavar="SIZE", help="The cap on a shard's logs.")] = None,
+) -> None:
+    """Show or change the bounds on a fabric's history and spools. Its nodes follow within seconds."""
+    flags = {"history_age": history_age, "history_bytes": history_bytes, "spool_age": spool_age, "log_bytes": log_bytes}
+    changes = {name: FLAGS[name].metadata["parse"](text) for name, text in flags.items() if text is not None}
+    stored = uvloop.run(membership.amend(address.parse(url), changes))
+    for name in flags:
+        print(f'{name} = "{fabric_config.written(name, getattr(stored, name))}"')

@@ -1,0 +1,79 @@
+"""`seawall status`: each receiver's state, lag and counts, the troubled ones first, and where the load is."""
+
+import asyncio
+import sys
+from typing import Annotated
+
+import msgspec
+import typer
+
+from seawall.cli import options
+from seawall.cli.io.output import Output
+from seawall.cli.running import run
+from seawall.client.fabric import Fabric, connect
+from seawall.errors import Unavailable
+from seawall.events import DurableInfo, ReceiverInfo, Traffic
+
+ROWS = 20
+REFRESH_SECONDS = 1
+
+
+def status(
+    watch: Annotated[bool, typer.Option("--watch", help="Show it afresh every second.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="Print every figure of every receiver, as JSON.")] = False,
+    all: Annotated[
+        bool, typer.Option("--all", help=f"List every partition and receiver, not the first {ROWS}.")
+    ] = False,
+    url: options.Url = None,
+) -> None:
+    """Show each receiver's state, lag and counts, the troubled ones first, and where the load is."""
+    run(_status(url, watch, json, None if all else ROWS))
+
+
+async def _status(url: str | None, watch: bool, json: bool, rows: int | None) -> None:
+    from seawall.cli.display import status_tables
+    from seawall.cli.display.screen import Screen
+
+    out = Output(sys.stdout)
+    screen = Screen(out)
+    in_place = watch and screen.can_redraw and not json
+    async with connect(url) as fabric, out.watched():
+        while True:
+            try:
+                receivers, durables, traffic = await _figures(fabric)
+            except Unavailable as error:
+                if not in_place:
+                    raise
+                await screen.redraw(status_tables.unavailable(error))
+            else:
+                if json:
+                    await out.write(
+                        msgspec.json.encode({"receivers": receivers, "durables": durables, "traffic": traffic})
+                    )
+                elif in_place:
+                    await screen.redraw(status_tables.fitted(receivers, durables, traffic, screen.width, screen.height))
+                else:
+                    lines = status_tables.tables(receivers, durables, traffic, screen.width, rows)
+                    await screen.print(lines, gap=watch)
+            if not watch:
+                return
+            await asyncio.sleep(REFRESH_SECONDS)
+
+
+async def _figures(fabric: Fabric) -> tuple[list[ReceiverInfo], list[DurableInfo], Traffic]:
+    receivers, durables, traffic = await asyncio.gather(fabric.receivers(), fabric.durables(), fabric.traffic())
+    receivers.sort(key=_trouble)
+    durables.sort(key=lambda durable: (durable.connected, -durable.lag_events, durable.topic, durable.id))
+    return receivers, durables, traffic
+
+
+def _trouble(receiver: ReceiverInfo) -> tuple[int, int, int, str, int]:
+    """A live receiver's lag is left out: it comes and goes, and would shuffle the table."""
+    live = receiver.state == "live"
+    return (
+        live + (receiver.state != "slow"),
+        0 if live else -receiver.lag_events,
+        -receiver.lost,
+        receiver.node,
+        receiver.id,
+    )

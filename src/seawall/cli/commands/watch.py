@@ -1,0 +1,32 @@
+"""`seawall watch`: prints a map, and then each change to it."""
+
+from typing import cast
+
+from seawall.base.names import shown
+from seawall.cli import options
+from seawall.cli.io.printing import as_object, print_feed
+from seawall.cli.running import run
+from seawall.client.fabric import connect
+from seawall.events import Policy
+
+
+def watch(
+    map: options.MapName,
+    on_slow: options.OnSlow = None,
+    max_lag: options.MaxLag = None,
+    max_age: options.MaxAge = None,
+    since: options.Since = None,
+    name: options.Name = "watch",
+    count: options.Count = None,
+    url: options.Url = None,
+) -> None:
+    """Print a map's entries and then its changes, as JSON Lines."""
+
+    async def follow() -> None:
+        async with connect(url) as fabric:
+            feed = fabric.map(map, type=bytes).watch(
+                name=name, on_slow=cast(Policy | None, on_slow), max_lag=max_lag, max_age=max_age, since=since
+            )
+            await print_feed(feed, f"Subscribed to the map {shown(map)}", as_object, count)
+
+    run(follow())

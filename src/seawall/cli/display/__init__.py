@@ -1,0 +1,1 @@
+"""Draws for people: tables, columns, progress bars and text that is safe for a terminal."""

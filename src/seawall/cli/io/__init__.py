@@ -1,0 +1,1 @@
+"""Reads and writes files and pipes, and the formats in them."""

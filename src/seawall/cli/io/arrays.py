@@ -1,0 +1,73 @@
+"""Cuts a JSON array into its items, however its bytes arrive. It holds one unfinished item, of bounded length.
+
+It finds only where each item ends, by following strings and brackets. Whoever takes an item checks that it is JSON.
+"""
+
+import re
+from codecs import BOM_UTF8
+
+from seawall.base.names import shown
+
+FILLER = BOM_UTF8 + b" \t\r\n"
+"""The bytes that may come before, between and after arrays."""
+
+# A string, whose closing quote the chunk may lack, or a mark that gives the array its shape.
+_TOKEN = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*(?:"|(?P<unclosed>\\?)\Z)|[\[\]{},]', re.DOTALL)
+_QUOTE, _COMMA, _OPEN_ARRAY, _CLOSE_ARRAY, _OPEN_OBJECT = b'",[]{'
+
+
+class ItemSplitter:
+    """Arrays may follow one another, as the pages of an API do. An item comes with the white space around it."""
+
+    def __init__(self, limit: int) -> None:
+        self.fault: str | None = None
+        """Once set, what is wrong with the input after the items that were given."""
+        self._limit = limit
+        self._unfinished = bytearray()
+        self._depth = 0
+        self._open_string = b""  # what puts the next chunk back inside a string: its quote, and any pending backslash
+        self._after_comma = self._found_array = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """The items that this chunk completes. An empty chunk ends the stream.
+
+        An item past the limit comes out unfinished, and longer than the limit, for the caller to refuse.
+        """
+        if not chunk:
+            if self._depth:
+                self.fault = "ends before its array does: it was cut short, or a quote or a bracket is missing"
+            elif not self._found_array:
+                self.fault = "is empty, where a JSON array should be"
+            return []
+        items: list[bytes] = []
+        data, start, self._open_string = self._open_string + chunk, len(self._open_string), b""
+        for token in _TOKEN.finditer(data):
+            at = token.start()
+            mark = data[at]
+            if not self._depth:
+                if mark != _OPEN_ARRAY or data[start:at].strip(FILLER):
+                    break
+                self._depth, self._found_array, start = 1, True, at + 1
+            elif mark == _QUOTE:
+                if token.lastgroup:
+                    self._open_string = b'"' + token["unclosed"]
+            elif mark in (_OPEN_ARRAY, _OPEN_OBJECT):
+                self._depth += 1
+            elif self._depth > 1:
+                self._depth -= mark != _COMMA
+            elif mark in (_COMMA, _CLOSE_ARRAY):
+                item, start = b"".join((self._unfinished, data[start:at])), at + 1
+                self._unfinished.clear()
+                if mark == _COMMA or self._after_comma or item.strip():
+                    items.append(item)
+                self._after_comma = mark == _COMMA
+                self._depth -= mark == _CLOSE_ARRAY
+        if self._depth:
+            self._unfinished += data[start:]
+            if len(self._unfinished) > self._limit:
+                items.append(bytes(self._unfinished))
+                self._unfinished.clear()
+        elif rest := data[start:].lstrip(FILLER):
+            where = "goes on after its array" if self._found_array else "is not a JSON array: it starts"
+            self.fault = f"{where} with {shown(rest[:40])}"
+        return items

@@ -1,0 +1,90 @@
+"""Prints a feed, for `tail` and `watch`. It takes an event only when there is room for it, so the policy applies."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from seawall.base.names import readable
+from seawall.cli.display.terminal import counted
+from seawall.cli.io.output import Output
+from seawall.cli.io.values import as_json
+from seawall.client.feeds.feed import Feed
+from seawall.errors import Error, TooSlow
+from seawall.events import Deleted, Loss, Message, Put, Reset, Synced
+
+Event = Message[bytes] | Put[bytes] | Deleted | Reset | Synced | Loss
+
+
+async def print_feed(
+    feed: Feed[Any], opened: str, line_of: Callable[[Any], bytes | None], count: int | None, durable: bool = False
+) -> None:
+    """`count` is of messages, puts and deletes. `line_of` gives `None` for an event that is not to be printed."""
+    out, notes = Output(sys.stdout), Output(sys.stderr)
+
+    async def note(text: str) -> None:
+        try:
+            await notes.say(text)
+        except BrokenPipeError:
+            if out.reader_left:
+                raise
+            raise Error("standard error was closed, so a loss could not be reported") from None
+
+    with notes.logging():
+        async with feed, out.watched():
+            await note(f"{opened} (on_slow={feed.stats.policy})")
+            printed = 0
+            try:
+                async for event in feed:
+                    is_data = isinstance(event, Message | Put | Deleted)
+                    if not is_data and (warning := _warning(event)):
+                        await out.flush()
+                        await note(f"seawall: {warning}")
+                    if (line := line_of(event)) is None:
+                        continue
+                    if durable:
+                        await out.write(line)  # asking for the next event acknowledges this one
+                    else:
+                        out.add(line)
+                        if out.full:
+                            await out.flush()
+                    printed += is_data
+                    if printed == count:
+                        break
+            except Error as error:
+                await out.flush()
+                if isinstance(error, TooSlow) and error.position:
+                    error.add_note(f"to go on from there, pass --since {error.position}")
+                raise
+            if durable:
+                await feed.ack()
+
+
+def as_object(event: Event) -> bytes:
+    """An event as one line of JSON."""
+    fields = {"type": type(event).__name__.lower()} | msgspec.structs.asdict(event)
+    if isinstance(event, Message | Put):
+        fields["value"] = msgspec.Raw(as_json(event.value))
+        _add_if_binary(fields, "value_base64", event.value)
+    if key := fields.get("key"):
+        fields["key"] = readable(key)
+        _add_if_binary(fields, "key_base64", key.encode(errors="surrogateescape"))
+    return msgspec.json.encode(fields)
+
+
+def _add_if_binary(fields: dict[str, Any], name: str, raw: bytes) -> None:
+    """Bytes that are not UTF-8 are shown with escapes, which other text could also spell. This field is exact."""
+    try:
+        raw.decode()
+    except UnicodeDecodeError:
+        fields[name] = raw
+
+
+def _warning(event: Event) -> str | None:
+    if isinstance(event, Loss):
+        lost = "an unknown number of messages" if event.count is None else counted(event.count, "message")
+        return f"lost {lost}: {event.reason}"
+    if isinstance(event, Reset) and event.reason:
+        return f"lost changes, so the whole map follows again: {event.reason}"
+    return None

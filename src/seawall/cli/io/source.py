@@ -1,0 +1,95 @@
+"""Where `publish`, `load` and `restore` read from: a file or a pipe, a bounded piece at a time."""
+
+import asyncio
+import contextlib
+import os
+import stat
+import tempfile
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import IO
+
+from seawall.base.limits import KIB, MIB
+from seawall.cli.io.descriptors import Descriptor
+from seawall.cli.io.lines import Splitter
+from seawall.errors import Invalid
+
+READ_BYTES = 256 * KIB
+PEEKED_IN_MEMORY_BYTES = MIB
+
+
+class Source:
+    """Open it before the loop runs: a named pipe waits here for its writer."""
+
+    def __init__(self, path: Path | None) -> None:
+        named = path if path != Path("-") else None
+        self.name = str(named or "standard input")
+        with self._explained():
+            self.number = os.open(named, os.O_RDONLY) if named else 0
+            about = os.fstat(self.number)
+        self.size = about.st_size if stat.S_ISREG(about.st_mode) else None
+        self.is_terminal = os.isatty(self.number)
+        self._descriptor: Descriptor | None = None
+        self._reading: asyncio.Future[bytes] | None = None  # a read that `peek` began, or the end that it met
+        self._peeked_bytes = 0
+        self._peeked: IO[bytes] | None = None  # what `peek` took from a pipe; a file is read again instead
+
+    async def peek(self, timeout_s: float) -> bytes | None:
+        """The next bytes, which `chunks` will give again. Empty at the end, and `None` if a pipe has none in time."""
+        self._reading = self._reading or self._read()
+        await asyncio.wait([self._reading], timeout=timeout_s if self.size is None else None)
+        if not self._reading.done():
+            return None
+        with self._explained():
+            chunk = self._reading.result()
+        if chunk or self.size is not None:
+            self._reading = None
+            self._keep(chunk)
+        return chunk
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        """Each read until the end, which is an empty one."""
+        with self._explained():
+            if self._peeked:
+                with self._peeked as peeked:
+                    peeked.seek(0)
+                    while chunk := peeked.read(READ_BYTES):
+                        yield chunk
+            elif self._peeked_bytes:
+                os.lseek(self.number, -self._peeked_bytes, os.SEEK_CUR)
+            reading, self._reading, self._peeked, self._peeked_bytes = self._reading, None, None, 0
+            chunk = await (reading or self._read())
+            while chunk:
+                yield chunk
+                chunk = await self._read()
+        yield b""
+
+    async def read(self, max_line: int) -> AsyncIterator[tuple[list[bytes], int]]:
+        """For each read until the end, the lines that it completes and how many bytes it took."""
+        splitter = Splitter(max_line)
+        async for chunk in self.chunks():
+            yield splitter.feed(chunk), len(chunk)
+
+    def _read(self) -> asyncio.Future[bytes]:
+        self._descriptor = self._descriptor or Descriptor(self.number)
+        return self._descriptor.read(READ_BYTES)
+
+    def _keep(self, chunk: bytes) -> None:
+        self._peeked_bytes += len(chunk)
+        if self.size is not None:
+            return
+        try:
+            self._peeked = self._peeked or tempfile.SpooledTemporaryFile(PEEKED_IN_MEMORY_BYTES)  # noqa: SIM115
+            self._peeked.write(chunk)
+        except OSError as error:
+            raise Invalid(
+                f"cannot keep the start of {self.name} in a temporary file while finding its format: "
+                f"{error.strerror}; pass --format, or set TMPDIR"
+            ) from None
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise Invalid(f"cannot read {self.name}: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""The client's connection to a node: dialing, sending requests, and reconnecting."""

@@ -1,0 +1,74 @@
+"""Where a client connects: `seawall://[:TOKEN@]HOST[:PORT][,HOST[:PORT]...][/DATABASE]`,
+`seawalls://` or `memory://`.
+"""
+
+import logging
+import ssl
+from dataclasses import dataclass, field
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from seawall.base import variables
+from seawall.base.limits import DATABASES
+from seawall.base.tls import client_context
+from seawall.errors import Invalid
+
+DEFAULT_PORT = 7379
+DEFAULT_URL = f"seawall://127.0.0.1:{DEFAULT_PORT}"
+
+_FORM = "write it like seawall://HOST:PORT, with seawalls:// for TLS, or as memory://"
+
+
+@dataclass(frozen=True)
+class Address:
+    nodes: tuple[tuple[str, int], ...]
+    """Empty for a private node in memory."""
+    db: int = 0
+    token: str | None = field(default=None, repr=False)
+    tls: ssl.SSLContext | None = None
+
+    def __str__(self) -> str:
+        return (
+            ",".join(f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in self.nodes) or "memory"
+        )
+
+
+def parse(url: str | None, token: str | None, tls: ssl.SSLContext | None) -> Address:
+    """No error quotes the URL, which may hold a token."""
+    url = (_from_variable("SEAWALL_URL") or DEFAULT_URL if url is None else url).strip()
+    if url == "memory://":
+        return Address(())
+    scheme, _, rest = url.partition("://")
+    if scheme not in ("seawall", "seawalls"):
+        raise Invalid(f"the URL does not start with one of Seawall's schemes: {_FORM}")
+    rest, _, query = rest.partition("?")
+    login, _, rest = rest.rpartition("@")
+    hosts, _, db = rest.partition("/")
+    if db not in ("", *map(str, range(DATABASES))):
+        raise Invalid(f"the URL's path must be a database from 0 to {DATABASES - 1}")
+    options = dict(parse_qsl(query, keep_blank_values=True))
+    if options.keys() - ({"ca"} if scheme == "seawalls" else set()):
+        raise Invalid("the only option that a URL takes is ?ca=FILE, after seawalls://")
+    if scheme == "seawalls" and tls is None:
+        try:
+            tls = client_context(options.get("ca"))
+        except OSError as error:
+            raise Invalid(f"cannot load the certificates in {options.get('ca')}: {error}") from None
+    token = (token or unquote(login.split(":", 1)[-1])).strip() or _from_variable("SEAWALL_TOKEN")
+    return Address(tuple(map(_node, hosts.split(","))), int(db or 0), token, tls)
+
+
+def _from_variable(name: str) -> str | None:
+    if (value := variables.read_secret(name)) is None:
+        for misspelt, meant in variables.near_misses([name, name + variables.FILE_SUFFIX]).items():
+            logging.getLogger("seawall.client").warning("%s", variables.ignored(misspelt, meant))
+    return value
+
+
+def _node(text: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//{text.strip()}")
+        if parts.hostname and parts.hostname.encode("idna"):
+            return parts.hostname, parts.port or DEFAULT_PORT
+    except ValueError:
+        pass
+    raise Invalid(f"the URL has a missing or bad host or port: {_FORM}")

@@ -1,0 +1,147 @@
+"""One connection to a node: the handshake, frames in and out, and heartbeats."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, Protocol, cast
+
+import hiredis
+
+from seawall.errors import Denied, Error, Overloaded, Unavailable
+from seawall.wire.resp.failures import NO_ROOM_TO_CONNECT
+
+pack: Callable[[Any], bytes] = hiredis.pack_command
+
+_BEATS = 4
+_PING = pack((b"SW.PING",))
+
+
+class Owner(Protocol):
+    def frames_received(self, frames: list[Any]) -> None: ...
+
+    def can_write(self) -> None: ...
+
+    def heartbeat(self) -> None: ...
+
+    def stream_lost(self, stream: "Stream", cause: str) -> None: ...
+
+
+class Stream(asyncio.Protocol):
+    def __init__(self, owner: Owner, greeting: bytes, silence: float, alone: bool) -> None:
+        """`greeting` is two commands, and `ready` is done when both are answered.
+
+        Unless the node is `alone`, it is given up in half the time, so that calls can still be answered by another.
+        """
+        self._loop = asyncio.get_running_loop()
+        self.ready: asyncio.Future[Error | None] = self._loop.create_future()
+        self.lost = asyncio.Event()
+        self.blocked = self.behind = False
+        self.cut_off = False
+        """Whether the node said, in its greeting, that it cannot reach its engine."""
+        self._patience = _BEATS if alone else _BEATS // 2
+        self._owner, self._greeting, self._silence = owner, greeting, silence
+        self._reader: Any = hiredis.Reader()
+        self._unanswered = 2
+        self._quiet_beats, self._heard = 0, monotonic()
+        self._cause = "the node closed the connection"
+        self._timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self.ends = transport.get_extra_info("sockname"), transport.get_extra_info("peername")
+        self._transport.write(self._greeting)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self._timer:
+            self._timer.cancel()
+        cause = str(error or self._cause)
+        if not self.ready.done():
+            self.ready.set_result(Unavailable(f"{cause}; does the URL's scheme match the node's use of TLS?"))
+        self.lost.set()
+        self._owner.stream_lost(self, cause)
+
+    def data_received(self, data: bytes) -> None:
+        self._quiet_beats, self._heard = 0, monotonic()
+        self._reader.feed(data)
+        try:
+            frames = list(iter(self._reader.gets, False))
+        except hiredis.ProtocolError:
+            self._fail(Unavailable("what listens there does not speak RESP"))
+            return
+        if self._unanswered:
+            self._greeted(frames)
+        elif frames and isinstance(frames[-1], hiredis.ReplyError):
+            self._owner.frames_received(frames[:-1])
+            self.abort(str(frames[-1]))
+        else:
+            self._owner.frames_received(frames)
+
+    def pause_writing(self) -> None:
+        self.blocked = True
+
+    def resume_writing(self) -> None:
+        self.blocked = False
+        self._owner.can_write()
+
+    @property
+    def quiet(self) -> bool:
+        return self.behind or monotonic() - self._heard > 1.5 * self._silence / _BEATS
+
+    def disown(self) -> None:
+        """Puts the null device in the socket's place, so that nothing this process does can reach the node."""
+        sock = self._transport.get_extra_info("socket")
+        if sock and sock.fileno() >= 0:
+            with open(os.devnull, "wb") as null:
+                os.dup2(null.fileno(), sock.fileno(), inheritable=False)
+
+    def write(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def abort(self, cause: str) -> None:
+        self._cause = cause
+        self._transport.abort()
+
+    def _greeted(self, frames: list[Any]) -> None:
+        for frame in frames[: self._unanswered]:
+            if isinstance(frame, hiredis.ReplyError):
+                self._fail(_refusal(str(frame)))
+                return
+            self._unanswered -= 1
+            self.cut_off = isinstance(frame, dict) and bool(frame.get(b"cut_off"))
+        if not self._unanswered and not self.ready.done():
+            self.ready.set_result(None)
+            self._timer = self._loop.call_later(self._silence / _BEATS, self._beat)
+
+    def _fail(self, error: Error) -> None:
+        if not self.ready.done():
+            self.ready.set_result(error)
+        self.abort(str(error))
+
+    def _beat(self) -> None:
+        """Counts beats rather than time, so that a pause of this process does not look like the node's silence."""
+        self._quiet_beats += 1
+        if self._quiet_beats > self._patience:
+            self.abort(f"the node was silent for {self._silence * self._patience / _BEATS:g} s")
+            return
+        if not self.blocked:
+            self._owner.heartbeat()
+            self.write(_PING)
+        self._timer = self._loop.call_later(self._silence / _BEATS, self._beat)
+
+
+def _refusal(text: str) -> Error:
+    if text == NO_ROOM_TO_CONNECT:
+        return Overloaded("the node has as many connections as it can take", 1)
+    if text.startswith("WRONGPASS"):
+        _, bracket, why = text.partition(" (")
+        return Denied(f"the node refused the token{bracket}{why}")
+    if text.startswith("NOAUTH"):
+        return Denied("the node needs a token: pass token=, put it in the URL, or set SEAWALL_TOKEN")
+    if "unknown command" in text:
+        return Unavailable("what listens there is not a Seawall node")
+    return Unavailable(text)

@@ -1,0 +1,1 @@
+"""The client's side of a feed: subscribing, buffering events, acknowledging them, and mirroring a map."""

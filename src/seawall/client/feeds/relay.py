@@ -1,0 +1,131 @@
+"""A feed that the node frames for a browser, for an application to pass on unread.
+
+Credit goes back as the frames go out, so the browser's slowness is the receiver's, and the node's policy covers it.
+"""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from seawall.base.names import parse_position
+from seawall.client.codec import to_text
+from seawall.client.connection.session import Session
+from seawall.client.feeds.acks import Acks
+from seawall.client.feeds.options import FeedOptions
+from seawall.errors import Closed, Error, Invalid, Unavailable
+from seawall.wire.resp import failures
+from seawall.wire.web.events import Style, position_of
+from seawall.wire.web.requests import acked_number
+
+FIRST_WINDOW, MAX_WINDOW = 64, 8192
+PROMPT = 0.05
+
+
+class Relay:
+    def __init__(self, session: Session, options: FeedOptions, style: Style, credit: int | None) -> None:
+        """With `credit`, the browser says what it has taken, and how much more it wants."""
+        self.error: Error | None = None
+        self.state: list[Any] | None = None
+        """The node's latest word on the receiver, for whoever passes that on."""
+        self.on_end: Callable[[], None] | None = None
+        """Called once, when the feed ends."""
+        self._session, self._options, self._style = session, options, style
+        self._frames: list[bytes] = []
+        self._news = asyncio.Event()
+        self._id = self._claim = self._passed = self._max_lag = 0
+        self._window, self._taken = min(credit or FIRST_WINDOW, MAX_WINDOW), 0 if credit else None
+        self._handed_at = 0.0
+        self._last_handed = 0  # the number of the last event given out by `take`; kept only for a durable receiver
+        self._acks = Acks(session, options.feed, options.durable) if options.durable else None
+
+    async def open(self) -> dict[bytes, Any]:
+        session, options = self._session, self._options
+        name, arguments = options.command(options.since, 0, False)
+        request = session.request(name, [*arguments, "frames", self._style], False, session.deadline(None))
+
+        def opened(reply: dict[bytes, Any]) -> None:
+            if not self.error:  # it may have been ended while the reply was on its way
+                self._claim, self._max_lag, session.feeds[request.id] = reply[b"claim"], reply[b"max_lag"], self
+                self._last_handed = reply[b"after"]
+                session.dependents.add(self)
+                self._grant()
+
+        self._id, request.on_reply = request.id, opened
+        reply: dict[bytes, Any] = await request.answer
+        return reply
+
+    async def take(self, timeout: float) -> list[bytes]:
+        """The frames that have come, or none if there is other news or the time has passed. `passed` must follow."""
+        if not (self._frames or self.error or self.state):
+            self._news.clear()
+            timer = self._session.loop.call_later(timeout, self._news.set)
+            try:
+                await self._news.wait()
+            finally:
+                timer.cancel()
+        frames, self._frames, self._handed_at = self._frames, [], monotonic()
+        if frames and self._acks:
+            self._last_handed = parse_position(position_of(frames[-1]))[1]
+        return frames
+
+    def passed(self, count: int) -> None:
+        if self._taken is None and monotonic() - self._handed_at > 4 * PROMPT:
+            self._window = max(FIRST_WINDOW, self._window // 4)
+        elif self._taken is None and 2 * count >= self._window and monotonic() - self._handed_at < PROMPT:
+            self._window = min(2 * self._window, MAX_WINDOW)
+        self._passed += count
+        self._grant()
+
+    @property
+    def has_credit(self) -> bool:
+        """Whether the browser itself grants credit."""
+        return self._taken is not None
+
+    def granted(self, taken: int, window: int) -> None:
+        if self._taken is None or taken < self._taken:
+            raise Invalid("credit needs ?credit=, and `taken` never falls")
+        self._taken, self._window = taken, min(window, MAX_WINDOW)
+        self._grant()
+
+    def ack(self, position: str) -> None:
+        if not self._acks:
+            raise Invalid("only a durable receiver has a position to store")
+        acked_number(position, self._last_handed)
+        self._acks.store_in_turn(self._claim, position)
+
+    def end(self, error: Error) -> None:
+        self.error = self.error or error
+        self._news.set()
+        self._session.dependents.discard(self)
+        if self._id:
+            self._session.feeds.pop(self._id, None)
+            self._session.signal(b"SW.UNSUBSCRIBE", self._id)
+        self._id = 0
+        if on_end := self.on_end:
+            self.on_end = None
+            on_end()
+
+    def pushed(self, frame: list[Any]) -> None:
+        if frame[0] == b"frames":
+            self._frames += frame[2]
+        elif frame[0] == b"end":
+            self.end(failures.from_text(to_text(frame[2])))
+        elif frame[0] == b"state" and self._taken is not None:
+            self.state = frame[2:]
+        else:
+            return
+        self._news.set()
+
+    def disconnected(self) -> None:
+        """The browser knows where it was, and resumes by itself."""
+        self.end(Unavailable("the connection to the fabric was lost"))
+
+    async def close(self) -> None:
+        self.end(Closed("the fabric was closed"))
+
+    def _grant(self) -> None:
+        """A browser is not believed to have taken what it has not been sent."""
+        if self._id:
+            taken = self._passed if self._taken is None else min(self._taken, self._passed)
+            self._session.signal(b"SW.CREDIT", self._id, taken, min(self._window, self._max_lag or MAX_WINDOW), 0)

@@ -1,0 +1,254 @@
+"""`fabric.cached`: a decorated function's terms, what it returns, and its wrapper on the asyncio client."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
+
+import msgspec
+
+from seawall.base.quantities import Duration, seconds
+from seawall.client.codec import UNDECODABLE, Codec
+from seawall.client.connection.session import Session, checked_timeout
+from seawall.client.memoize.call_keys import CallKeys
+from seawall.client.memoize.computations import Computation
+from seawall.client.memoize.function_names import FunctionNames, tag_of
+from seawall.client.memoize.loading import Compute, Loading, Terms
+from seawall.client.memoize.signatures import return_type_of, signature_of
+from seawall.client.primitives.leases import checked_lease
+from seawall.errors import Invalid
+
+P = ParamSpec("P")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+
+PATIENCE = 2.0
+LONGEST = 10 * 365 * 86400
+
+_ANY = Codec(Any)
+
+
+class Cached(Protocol[P, R_co]):
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R_co]: ...
+
+    def invalidate(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, bool]:
+        """Forgets the result for these arguments, and any load under way. Returns whether there was a result."""
+
+
+class Decorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Cached[P, R]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Cached[P, R]: ...
+
+
+class Functions:
+    """A fabric's cached functions."""
+
+    def __init__(self) -> None:
+        self._names = FunctionNames()
+
+    def define(
+        self,
+        ttl: Duration,
+        stale: Duration | None,
+        background: bool,
+        name: str | None,
+        ignore: Iterable[str],
+        type: Any,
+        lease: Duration,
+        timeout: Duration,
+    ) -> Callable[[Callable[..., Any]], "Function"]:
+        fresh, grace = seconds(ttl, "ttl"), seconds(stale, "stale") if stale else 0
+        if fresh + grace > LONGEST:
+            raise Invalid("ttl and stale may add up to ten years")
+        limits = fresh, grace, checked_lease(lease), checked_timeout(timeout)
+        ignored = frozenset([ignore] if isinstance(ignore, str) else ignore)
+        if background and (borrowed := ignored - {"self", "cls"}):
+            raise Invalid(
+                f"background=True would use the ignored argument {min(borrowed, key=repr)!r} after its call has "
+                "returned: leave background out, and one caller refreshes inside its own call"
+            )
+
+        def define(function: Callable[..., Any]) -> Function:
+            called = (self._names.of(function), tag_of(function)) if name is None else (name, b"")
+            return Function(function, Terms(*called, *limits, background), ignored, type)
+
+        return define
+
+
+class Function:
+    """A decorated function, with its keys and its codec. Both clients wrap one."""
+
+    def __init__(self, function: Callable[..., Any], terms: Terms, ignore: Iterable[str], type: Any) -> None:
+        if any(test(function) for test in (inspect.isgeneratorfunction, inspect.isasyncgenfunction)):
+            raise Invalid(f"{terms.name} is a generator, which cannot be cached: return a list")
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, getattr(function, "__call__", None))))  # noqa: B004
+        self.lease = terms.lease
+        self.keys = CallKeys(function, terms.name, ignore)
+        self._function, self._terms, self._type = function, terms, type
+        self._loading: Loading | None = None
+        self._codec = _ANY
+        self._typed = False
+
+    def loading(self, session: Session) -> Loading:
+        if not self._loading or self._loading.session is not session:  # as after a fork
+            self._loading = Loading(session, self._terms, self._fits)
+        return self._loading
+
+    def key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+        if not self._typed:  # by the first call, the names in the annotation are defined
+            self._codec, self._typed = self._find_codec(), True
+        return self.keys.of(args, kwargs)
+
+    def decode(self, raw: bytes) -> Any:
+        return self._codec.parse(raw)
+
+    def compute(self, args: tuple[Any, ...], kwargs: dict[str, Any], computation: Computation) -> bytes:
+        with computation:
+            try:
+                return self._encode(self._function(*args, **kwargs))
+            except StopIteration as error:  # a future cannot carry one, and its waiters would hang
+                raise RuntimeError(f"{self._terms.name} raised StopIteration") from error
+
+    async def compute_async(self, args: tuple[Any, ...], kwargs: dict[str, Any], computation: Computation) -> bytes:
+        with computation:
+            return self._encode(await self._function(*args, **kwargs))
+
+    def detach(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Compute:
+        """For a background refresh. It has its own copy of the arguments, since the caller may go on to change them."""
+        args, kwargs = self.keys.copied(args, kwargs)
+        if self.is_async:
+            return functools.partial(self.compute_async, args, kwargs)
+        return lambda computation: asyncio.to_thread(self.compute, args, kwargs, computation)
+
+    def dress(self, wrapper: Any, invalidate: Callable[..., Any]) -> Any:
+        functools.update_wrapper(wrapper, self._function).invalidate = invalidate  # type: ignore[attr-defined]
+        first = next(iter(signature_of(self._function).parameters), None)
+        return Method(wrapper) if first in ("self", "cls") else wrapper
+
+    def _find_codec(self) -> Codec:
+        try:
+            kind = return_type_of(self._function) if self._type is None else self._type
+        except NameError as error:
+            raise Invalid(f"cannot use the return annotation of {self._terms.name} ({error}): give type=") from None
+        codec = Codec(kind, "in the return annotation" if self._type is None else "with type=")
+        try:
+            msgspec.json.schema(kind, schema_hook=_allow_only_object)
+        except TypeError:
+            raise Invalid(
+                f"the result of {self._terms.name}, {kind!r}, cannot be read from JSON: "
+                "return plain data, a dataclass or a msgspec struct"
+            ) from None
+        return codec
+
+    def _encode(self, result: Any) -> bytes:
+        try:
+            return self._codec.encode(result)
+        except Invalid as error:
+            if inspect.iscoroutine(result):
+                result.close()
+            what = f"the result of {self._terms.name}, a {type(result).__qualname__}, cannot be cached"
+            raise Invalid(f"{what}: {error}") from None
+
+    def _fits(self, raw: bytes) -> bool:
+        try:
+            self._codec.parse(raw)
+        except UNDECODABLE:
+            return False
+        return True
+
+
+def _allow_only_object(kind: type) -> dict[str, Any]:
+    """msgspec asks this for the schema of each class that it does not know."""
+    if kind is not object:
+        raise TypeError(kind)
+    return {"description": "any value"}
+
+
+class Method:
+    """Binds `invalidate` along with the call. A plain function's would take the first argument for `self`."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = wrapper
+        functools.update_wrapper(self, wrapper)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self._wrapper
+        bound: Any = functools.partial(self._wrapper, instance)
+        bound.invalidate = functools.partial(self._wrapper.invalidate, instance)
+        return bound
+
+
+class _ThreadedCall:
+    """Runs a plain function on a thread, with its caller's context, so that the loop can renew its lease.
+
+    A thread cannot be stopped, and the function must not outlive its call. So once it has begun, a cancellation is held
+    back until it has ended and its result is stored.
+    """
+
+    def __init__(self, compute: Callable[[Computation], bytes]) -> None:
+        self._compute = compute
+        self._cancellation: tuple[Any, ...] | None = None
+        self._shield: contextlib.ExitStack | None = None
+
+    async def __call__(self, computation: Computation) -> bytes:
+        start = threading.Lock()  # whoever takes it first decides whether the function runs
+
+        def run() -> bytes:
+            return self._compute(computation) if start.acquire(blocking=False) else b""
+
+        running = asyncio.get_running_loop().run_in_executor(None, contextvars.copy_context().run, run)
+        try:
+            while not running.done():
+                try:
+                    await asyncio.wait([running])
+                except asyncio.CancelledError as error:
+                    if start.acquire(blocking=False):
+                        running.cancel()
+                        raise
+                    self._hold_back(error)
+            return running.result()
+        finally:
+            del running  # it may hold an error whose traceback holds this frame
+
+    def _hold_back(self, error: asyncio.CancelledError) -> None:
+        """anyio, which Starlette uses, repeats a cancellation in each turn of the loop unless the task is shielded."""
+        self._cancellation = error.args
+        if not self._shield and (anyio := sys.modules.get("anyio")):
+            self._shield = contextlib.ExitStack()
+            self._shield.enter_context(anyio.CancelScope(shield=True))
+
+    def raise_if_cancelled(self) -> None:
+        if self._shield:
+            self._shield.close()
+        if self._cancellation is not None:
+            raise asyncio.CancelledError(*self._cancellation)
+
+
+def wrap(function: Function, session: Callable[[], Session]) -> Any:
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        key, detach = function.key(args, kwargs), functools.partial(function.detach, args, kwargs)
+        loading = function.loading(session())
+        if function.is_async:
+            raw = await loading.get(key, functools.partial(function.compute_async, args, kwargs), detach)
+            return function.decode(raw)
+        threaded = _ThreadedCall(functools.partial(function.compute, args, kwargs))
+        try:
+            return function.decode(await loading.get(key, threaded, detach))
+        finally:
+            threaded.raise_if_cancelled()
+
+    async def invalidate(*args: Any, **kwargs: Any) -> bool:
+        return await function.loading(session()).invalidate(function.keys.of(args, kwargs, partly=True))
+
+    return function.dress(call, invalidate)

@@ -1,0 +1,88 @@
+"""Which cached functions share their results: those of one name and, unless they were given it, the same code."""
+
+import inspect
+import linecache
+import sys
+from collections.abc import Callable
+from enum import Enum
+from hashlib import sha256
+from types import CodeType
+from typing import Any
+
+from seawall.client.memoize.call_keys import full_name
+from seawall.errors import Invalid
+
+
+class FunctionNames:
+    """One fabric's. Two functions that would share a name without meaning to are refused."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, Callable[..., Any]] = {}
+
+    def of(self, function: Callable[..., Any]) -> str:
+        if not inspect.isroutine(function) or not isinstance(getattr(function, "__self__", type), type | type(sys)):
+            raise Invalid(f"{function!r} has no name that says all that its result depends on: give it one with name=")
+        name = full_name(function)
+        if (owner := getattr(function, "__self__", None)) and isinstance(owner, type):
+            name = f"{full_name(owner)}.{function.__name__}"
+        if "<" in name or hasattr(function, "__wrapped__"):
+            first = self._first.setdefault(name, function)
+            if ("<" in name and _identity(first) != _identity(function)) or _wrapped_differently(first, function):
+                raise Invalid(f"two different functions are called {name}, and would share results: give each a name=")
+        return name
+
+
+def tag_of(function: Callable[..., Any]) -> bytes:
+    """A hash of its whole file: the same few lines do different things among different imports and helpers.
+
+    Its line and its decorators count too, since one file may give two functions the same name.
+    """
+    *wrappers, function = _layers(function)
+    if not (code := getattr(function, "__code__", None)):
+        return b""  # a builtin is the same in every application
+    linecache.checkcache(code.co_filename)  # the file may have been changed and loaded again
+    source = "".join(linecache.getlines(code.co_filename, function.__globals__)) or _spelt(code)
+    source += ascii(
+        [code.co_firstlineno, *(each.__code__.co_qualname for each in wrappers if inspect.isfunction(each))]
+    )
+    return b"#%b " % sha256(source.encode(errors="surrogatepass")).hexdigest()[:16].encode()
+
+
+def _spelt(part: object) -> str:
+    """Code that has no file, in words that are the same in every process."""
+    if isinstance(part, CodeType):
+        return ascii([part.co_code, part.co_names, *map(_spelt, part.co_consts)])
+    return ascii(sorted(map(ascii, part)) if isinstance(part, frozenset) else part)
+
+
+def _layers(function: Any) -> list[Any]:
+    """Its decorators' wrappers, from the outermost, and then the function itself."""
+    layers: list[Any] = []
+    innermost = inspect.unwrap(function, stop=layers.append)
+    return [*layers, innermost]
+
+
+def _wrapped_differently(one: Any, other: Any) -> bool:
+    """Whether they are one function, under decorators that were given different text, numbers or the like."""
+
+    def captured(function: Any) -> list[Any]:
+        wrappers = filter(inspect.isfunction, _layers(function)[:-1])
+        values = (value for each in wrappers for value in _captured(each))
+        return [value for value in values if isinstance(value, str | bytes | int | float | Enum | None)]
+
+    return inspect.unwrap(one) is inspect.unwrap(other) and captured(one) != captured(other)
+
+
+def _identity(function: Any) -> list[int]:
+    function = inspect.unwrap(function)
+    return list(map(id, [function.__code__, *_captured(function)]))
+
+
+def _captured(function: Any) -> list[Any]:
+    values = []
+    for cell in function.__closure__ or ():
+        try:
+            values.append(cell.cell_contents)
+        except ValueError:  # not yet assigned
+            values.append(cell)
+    return values

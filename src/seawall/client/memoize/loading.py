@@ -1,0 +1,362 @@
+"""Gets a cached function's result: from the fabric, or by one computation across all processes.
+
+A process has one flight for each key at a time. Its search reads the key, and on a miss either takes the lease or waits
+for whoever has it. With the lease, one of the flight's callers computes, inside its own call, and the others wait for
+that. If it is cancelled, they start a new flight. A refresh is no part of a flight, so nobody waits for it but the
+caller that makes it.
+
+An entry is `STALE COST VALUE`: it is fresh while its TTL is above STALE, and took COST to compute, both in
+milliseconds.
+
+Two applications may each have a `main.get_user`. So unless a function was given its name, its entries begin with a tag
+for its code. One that finds another's entry keeps its own aside, tagged with that entry's version. Both thus keep their
+hits, as do old and new code during a deployment, and an invalidation by either reaches both.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import random
+from collections.abc import Awaitable, Callable, Iterator
+from time import monotonic
+from typing import Any, NamedTuple
+
+from seawall.base.futures import optional
+from seawall.base.tasks import spawn
+from seawall.base.throttled_log import ThrottledLog
+from seawall.client.connection.session import Session
+from seawall.client.memoize import computations, deadlocks
+from seawall.client.memoize.computations import Computation
+from seawall.client.memoize.fallback import Fallback
+from seawall.client.primitives import leases
+from seawall.client.primitives.leases import Lease
+from seawall.errors import Closed, Denied, Error, Full, Unavailable
+
+log = logging.getLogger("seawall.client")
+
+JITTER = 0.1
+EARLIEST = 0.2
+"""Shares of the TTL: by which it may be shortened, and by which a refresh may come early."""
+MAX_REFRESHES = 1000
+REFRESH_PAUSE = 1.0
+SHORT_PATIENCE = 0.25
+WELL_AFTER = 1.0
+"""An answer this long after the last failure ends an outage. Sooner, it may be from another shard."""
+UNSTORED_KEPT_S = 10.0
+"""A result that a full fabric refused is kept here for at most this long, since others cannot invalidate it."""
+
+Compute = Callable[[Computation], Awaitable[bytes]]
+"""Runs the function inside that computation, and gives its encoded result."""
+Outer = tuple[Computation, ...]
+
+_ABSENT = b"", 0, 0
+_random = random.SystemRandom()  # a seeded or forked generator would give a whole fleet the same jitter
+
+
+class Terms(NamedTuple):
+    """How one function is cached. Times are in seconds."""
+
+    name: str
+    tag: bytes
+    """What its entries begin with."""
+    ttl: float
+    stale: float
+    lease: float
+    patience: float
+    background: bool
+    """Whether a refresh is detached from the call that asks for it."""
+
+
+class _Place(NamedTuple):
+    """Where a function's entry for a call is, and what the entry begins with."""
+
+    key: bytes
+    tag: bytes
+
+
+class _Ageing(NamedTuple):
+    """An entry that is due for a refresh."""
+
+    place: _Place
+    version: int
+
+
+class Result(NamedTuple):
+    """An encoded result."""
+
+    raw: bytes
+    as_of: float
+    """It will do for the calls that began before this. A later one may have followed an invalidation."""
+    ageing: _Ageing | None = None
+
+
+class _Miss(NamedTuple):
+    """A caller must compute. There is no lease if the fabric is down."""
+
+    place: _Place
+    lease: Lease | None
+
+
+class _Stored(NamedTuple):
+    raw: bytes
+    fresh_for: float
+    cost: float
+
+
+class _Flight:
+    """The calls of one process that want one key at the same time."""
+
+    __slots__ = ("callers", "computed", "holder", "key", "search", "void")
+
+    search: asyncio.Task[Result | _Miss]
+
+    def __init__(self, key: bytes) -> None:
+        self.key = key
+        self.callers = 0
+        self.holder = 0
+        """The token of another's lease, if the search waits for one."""
+        self.computed: asyncio.Future[Result] | None = None
+        """Set once a caller is computing."""
+        self.void = False
+        """Whether this process has invalidated its key since it began."""
+
+
+class Loading:
+    """Gets one function's results, on one session."""
+
+    def __init__(self, session: Session, terms: Terms, fits: Callable[[bytes], bool]) -> None:
+        """`fits` says whether a stored value is of the function's type."""
+        self.session = session
+        self._terms, self._fits = terms, fits
+        self._flights: dict[bytes, _Flight] = {}
+        self._refreshing: set[_Ageing] = set()
+        self._detached: set[asyncio.Task[Any]] = set()
+        self._leases: set[Lease] = set()
+        self._fallback = Fallback()
+        """Results to serve while the fabric does not answer."""
+        self._unstored = Fallback()
+        """Results to serve on a miss, because the fabric had no room for them."""
+        self._failed_at = -math.inf
+        self._outages, self._failed_refreshes = ThrottledLog(log), ThrottledLog(log)
+
+    async def get(self, key: bytes, compute: Compute, detach: Callable[[], Compute]) -> bytes:
+        """Awaits `compute` once at most. For a background refresh, `detach` gives one that may outlive this call."""
+        began, outer = monotonic(), computations.around(self.session, key)
+        while True:
+            flight = self._flights.get(key) or self._take_off(key)
+            flight.callers += 1
+            try:
+                await self._wait(flight.search, flight, outer)
+                if isinstance(found := flight.search.result(), _Miss):
+                    if not flight.computed:
+                        return await self._lead(flight, found, compute, outer)
+                    await self._wait(flight.computed, flight, outer)
+                    if flight.computed.cancelled():
+                        continue
+                    found = flight.computed.result()
+            finally:
+                self._leave(flight)
+            if began <= found.as_of:
+                break
+        if (ageing := found.ageing) and ageing not in self._refreshing and len(self._refreshing) < MAX_REFRESHES:
+            if not self._terms.background:
+                self._refreshing.add(ageing)
+                return (await self._refresh(key, ageing, compute, outer) or found).raw
+            self._refresh_detached(key, ageing, detach())
+        return found.raw
+
+    async def invalidate(self, key: bytes) -> bool:
+        self._fallback.drop(key)
+        self._unstored.drop(key)
+        if flight := self._flights.pop(key, None):
+            flight.void = True
+        return bool(await self.session.call(b"SW.REVOKE", (key,), True, None))
+
+    def disconnected(self) -> None:
+        """A computation goes on, and may yet be stored."""
+
+    async def close(self) -> None:
+        """Others need not wait for a result that could not be stored."""
+        for lease in list(self._leases):
+            lease.abandon()
+        for task in self._detached:
+            task.cancel()
+
+    def _take_off(self, key: bytes) -> _Flight:
+        flight = self._flights[key] = _Flight(key)
+        flight.search = self.session.loop.create_task(self._search(flight))
+        optional(flight.search)  # its callers raise its error
+        return flight
+
+    def _wait(self, ready: asyncio.Future[Any], flight: _Flight, outer: Outer) -> Awaitable[object]:
+        """Cancelling this does not cancel `ready`, which other callers share."""
+        if outer:
+            return deadlocks.wait(self.session, ready, flight.key, lambda: flight.holder, outer)
+        return asyncio.wait([ready])
+
+    def _leave(self, flight: _Flight) -> None:
+        flight.callers -= 1
+        if flight.callers:
+            return
+        self._land(flight)
+        search = flight.search
+        if not (flight.computed or search.cancel() or search.cancelled() or search.exception()):
+            found = search.result()
+            if isinstance(found, _Miss) and found.lease:  # its last caller was cancelled just as the lease came
+                found.lease.abandon()
+        # These may hold an error whose traceback holds the flight, and the call's arguments with it.
+        del flight.search, flight.computed
+
+    def _land(self, flight: _Flight) -> None:
+        """Later calls start a new flight."""
+        if self._flights.get(flight.key) is flight:
+            del self._flights[flight.key]
+
+    async def _search(self, flight: _Flight) -> Result | _Miss:
+        key, found = flight.key, None
+        try:
+            found = await self._find(flight)
+        except (Closed, Denied):
+            raise
+        except Error as error:
+            self._failed(error)
+            raw = self._fallback.get(key, monotonic())
+            found = _Miss(_Place(key, self._terms.tag), None) if raw is None else Result(raw, monotonic())
+        else:
+            self._fallback.drop(key)
+            if monotonic() - self._failed_at > WELL_AFTER:
+                self._fallback.clear()
+        finally:
+            if not isinstance(found, _Miss):
+                self._land(flight)
+        return found
+
+    async def _find(self, flight: _Flight) -> Result | _Miss:
+        session, terms, key = self.session, self._terms, flight.key
+        if not session.connected:
+            session.check_usable()
+            raise Unavailable("there is no connection")
+        patience = min(terms.patience, SHORT_PATIENCE) if self._fallback.get(key, monotonic()) else terms.patience
+        while True:
+            asked_at, place = monotonic(), _Place(key, terms.tag)
+            raw, version, ttl = await session.call(b"SW.ENTRY", (key,), False, patience) or _ABSENT
+            if raw and not raw.startswith(terms.tag):
+                place = _Place(key + terms.tag.rstrip(), b"#%d " % version)
+                raw, version, ttl = await session.call(b"SW.ENTRY", (place.key,), False, patience) or _ABSENT
+            if raw.startswith(place.tag) and (stored := self._read(raw.removeprefix(place.tag), ttl)):
+                self._unstored.drop(key)
+                early = min(stored.cost * _random.expovariate(1), EARLIEST * terms.ttl)
+                return Result(stored.raw, asked_at, _Ageing(place, version) if stored.fresh_for <= early else None)
+            if (kept := self._unstored.get(key, monotonic())) is not None:
+                return Result(kept, asked_at)
+            lease, flight.holder = await leases.acquire(session, place.key, version, terms.lease, patience)
+            if lease:
+                return _Miss(place, lease)
+            await leases.wait(session, place.key, flight.holder, terms.patience)
+
+    def _read(self, entry: bytes, ttl: int) -> _Stored | None:
+        """What other code stored, under other terms or with another type, is a miss if it will not do."""
+        with contextlib.suppress(ValueError):
+            stale, cost, raw = entry.split(b" ", 2)
+            fresh_for = (ttl - int(stale)) / 1000
+            if fresh_for > -self._terms.stale and self._fits(raw):
+                return _Stored(raw, fresh_for, int(cost) / 1000)
+        return None
+
+    async def _lead(self, flight: _Flight, miss: _Miss, compute: Compute, outer: Outer) -> bytes:
+        """Computes for all of the flight's callers."""
+        flight.computed = optional(self.session.loop.create_future())
+        began, (place, lease) = monotonic(), miss
+        try:
+            with self._holding(lease):
+                raw = await compute(Computation(self.session, flight.key, lease.token if lease else None, outer))
+                ended = monotonic()
+                stored = await self._store(place, lease, raw, ended - began) if lease else None
+            if isinstance(stored, Full) and not flight.void:
+                self._unstored.put(flight.key, raw, monotonic() + min(self._jittered(), UNSTORED_KEPT_S))
+            elif not isinstance(stored, bool) and not flight.void:
+                self._fallback.put(flight.key, raw, monotonic() + self._jittered())
+            # An invalidation revokes the lease on the key itself, and not one that is aside.
+            is_current = not lease or (stored is True and flight.key == place.key)
+            flight.computed.set_result(Result(raw, ended if is_current else began))
+            return raw
+        except Exception as error:
+            flight.computed.set_exception(error)
+            raise
+        finally:
+            flight.computed.cancel()
+            self._land(flight)
+
+    async def _refresh(self, key: bytes, ageing: _Ageing, compute: Compute, outer: Outer) -> Result | None:
+        """`None` if another process is refreshing the entry, or the function raises.
+
+        Unless it replaces the entry, that stays in `_refreshing` for a moment, so that not every call tries.
+        """
+        terms, (place, version), stored = self._terms, ageing, None
+        try:
+            lease, _ = await leases.acquire(self.session, place.key, version, terms.lease, terms.patience)
+            if not lease:
+                return None
+            with self._holding(lease):
+                began = monotonic()
+                raw = await compute(Computation(self.session, key, lease.token, outer))
+                stored = await self._store(place, lease, raw, monotonic() - began) is True
+            return Result(raw, began)
+        except Exception:
+            if not self.session.closed:
+                self._failed_refreshes.exception("%s could not be refreshed, and serves what it had", terms.name)
+            return None
+        finally:
+            if stored:
+                self._refreshing.discard(ageing)
+            else:
+                self.session.loop.call_later(REFRESH_PAUSE, self._refreshing.discard, ageing)
+
+    def _refresh_detached(self, key: bytes, ageing: _Ageing, compute: Compute) -> None:
+        def ended(task: asyncio.Task[Any]) -> None:
+            self._detached.discard(task)
+            self._leave_if_idle()
+
+        self._refreshing.add(ageing)
+        self._detached.add(task := spawn(self._refresh(key, ageing, compute, ()), f"a refresh of {self._terms.name}"))
+        task.add_done_callback(ended)
+        self.session.dependents.add(self)
+
+    @contextlib.contextmanager
+    def _holding(self, lease: Lease | None) -> Iterator[None]:
+        """Gives the lease up at the end, unless `_store` has."""
+        if lease:
+            self._leases.add(lease)
+            self.session.dependents.add(self)
+        try:
+            yield
+        finally:
+            if lease in self._leases:
+                self._leases.remove(lease)
+                lease.abandon()
+            self._leave_if_idle()
+
+    async def _store(self, place: _Place, lease: Lease, raw: bytes, cost: float) -> bool | Error:
+        """Ends the lease. Returns whether that still held, so that the result is stored, or why the write failed."""
+        terms = self._terms
+        entry = b"%b%d %d %b" % (place.tag, 1000 * terms.stale, 1000 * cost, raw)
+        try:
+            stored = await lease.end(terms.patience, entry, self._jittered() + terms.stale)
+        except Error as error:
+            self._failed(error)
+            return error.detached()
+        self._leases.discard(lease)
+        return bool(stored)
+
+    def _leave_if_idle(self) -> None:
+        if not (self._leases or self._detached):
+            self.session.dependents.discard(self)
+
+    def _jittered(self) -> float:
+        return self._terms.ttl * _random.uniform(1 - JITTER, 1)
+
+    def _failed(self, error: Error) -> None:
+        self._failed_at = monotonic()
+        if not self.session.closed:
+            self._outages.warning("%s is cached in this process alone for now: %s", self._terms.name, repr(error))

@@ -1,0 +1,128 @@
+"""A map's entries, kept in the client for as long as it knows that they are fresh. No I/O: it is handed the time.
+
+The node says which keys have changed, and up to when that is all. Nothing is served once that moment is `max_stale`
+old. A map's version is the number of its last change, and each entry has the version at which it was read, so an
+invalidation and a read may pass each other on the way.
+
+`hit` may be called from any thread, and all else from one.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from seawall.base.limits import MIB
+
+MAX_BYTES = 64 * MIB
+MAX_VALUE_BYTES = MAX_BYTES // 8
+ENTRY_OVERHEAD = 400
+
+
+class Entry:
+    __slots__ = ("expires", "make", "size", "used", "version")
+
+    def __init__(self, make: Callable[[], Any] | None, size: int, version: int, expires: float) -> None:
+        self.make = make
+        """Gives a value that the caller may keep and change. `None` if the key is absent."""
+        self.size, self.version, self.expires = size + ENTRY_OVERHEAD, version, expires
+        self.used = False
+
+
+class Fill:
+    """A read that is under way."""
+
+    __slots__ = ("answer", "began", "changed")
+
+    answer: Any
+
+    def __init__(self, began: float) -> None:
+        self.began = began
+        self.changed = 0
+        """The last change of its key that has been heard of meanwhile."""
+
+
+class NearCache:
+    __slots__ = ("_entries", "_fills", "_floor", "_room", "_size", "_until", "epoch", "max_stale", "used", "version")
+
+    def __init__(self, room: int, max_stale: float) -> None:
+        self.max_stale = max_stale
+        self.epoch, self.version = b"", 0
+        self.used = False
+        self._room, self._size, self._floor = room, 0, 0
+        self._until = -math.inf
+        self._entries: OrderedDict[str, Entry] = OrderedDict()
+        self._fills: dict[str, Fill] = {}
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def hit(self, key: str, now: float) -> Entry | None:
+        # In this order: `heard` drops entries before it moves the time on.
+        if now < self._until and (entry := self._entries.get(key)) and now < entry.expires:
+            entry.used = self.used = True
+            return entry
+        return None
+
+    def begin_fill(self, key: str, now: float) -> Fill:
+        """`end_fill` must follow. It replaces any earlier one, which then stores nothing."""
+        self.used = True
+        fill = self._fills[key] = Fill(now)
+        return fill
+
+    def joinable(self, key: str, since: float) -> Fill | None:
+        fill = self._fills.get(key)
+        return fill if fill and fill.began >= since and not fill.changed else None
+
+    def end_fill(self, key: str, fill: Fill, epoch: bytes = b"", entry: Entry | None = None) -> None:
+        if self._fills.get(key) is not fill:
+            return
+        del self._fills[key]
+        if not (entry and epoch and epoch == self.epoch and entry.version >= max(fill.changed, self._floor)):
+            return
+        self._drop(key)
+        if entry.size <= MAX_VALUE_BYTES:
+            while len(self._entries) >= self._room or self._size + entry.size > MAX_BYTES:
+                self._evict()
+            self._entries[key] = entry
+            self._size += entry.size
+
+    def heard(self, epoch: bytes, version: int, changes: Iterable[tuple[str, int]] | None, until: float) -> None:
+        """Takes the changes since its own version, which are all that were made before `until`."""
+        if changes is None:
+            self._entries.clear()
+            self._size, self._floor = 0, version
+            changes = [(key, version) for key in self._fills] if epoch == self.epoch else ()
+        for key, number in changes:
+            if (entry := self._entries.get(key)) and entry.version < number:
+                self._drop(key)
+            if fill := self._fills.get(key):
+                fill.changed = number
+        self.epoch, self.version, self._until = epoch, version, max(self._until, until + self.max_stale)
+
+    def wrote(self, key: str) -> None:
+        self._drop(key)
+        self._fills.pop(key, None)
+
+    def suspend(self) -> None:
+        """Nothing is served until more is heard."""
+        self._until = -math.inf
+
+    def clear(self) -> None:
+        self.suspend()
+        self._entries.clear()
+        self._fills.clear()
+        self.epoch, self._size = b"", 0
+
+    def _drop(self, key: str) -> None:
+        if entry := self._entries.pop(key, None):
+            self._size -= entry.size
+
+    def _evict(self) -> None:
+        """The oldest that has not been read since it last came up."""
+        key, entry = next(iter(self._entries.items()))
+        if entry.used:
+            entry.used = False
+            self._entries.move_to_end(key)
+        else:
+            self._drop(key)

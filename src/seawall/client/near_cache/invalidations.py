@@ -1,0 +1,106 @@
+"""Keeps a fabric's near caches fresh: by asking the node what has changed, and by its own writes."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Iterable
+from time import monotonic
+from weakref import WeakValueDictionary
+
+from seawall.base import backoff
+from seawall.base.names import prefix_of, shown
+from seawall.base.tasks import spawn
+from seawall.client.codec import to_text
+from seawall.client.connection.session import Session
+from seawall.client.near_cache.cache import NearCache
+from seawall.errors import Closed, Error
+
+log = logging.getLogger("seawall.client")
+
+IDLE_SECONDS = 10.0
+LONGEST_WAIT = 5.0
+
+
+class Follower:
+    """Asks for one cache, from its first miss until it has been idle for a while."""
+
+    def __init__(self, caches: "NearCaches", name: bytes, cache: NearCache) -> None:
+        self.cache = cache
+        self._caches, self._name = caches, name
+        self._task: asyncio.Task[None] | None = None
+        self._tried: asyncio.Future[None] | None = None
+
+    async def start(self, session: Session, patience: float) -> None:
+        """Gives the node a moment to follow the map, so that even the first read can be kept."""
+        if not (self._task or session.closed):
+            self._tried = session.loop.create_future()
+            self._task = spawn(self._follow(session, self._tried), f"the near cache of {shown(self._name)}")
+            self._caches.active.setdefault(self._name, set()).add(self)
+            session.dependents.add(self)
+        if self._tried and not self._tried.done():
+            await asyncio.wait([self._tried], timeout=patience)
+
+    def disconnected(self) -> None:
+        self.cache.suspend()
+
+    async def close(self) -> None:
+        self.cache.clear()
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def _follow(self, session: Session, tried: asyncio.Future[None]) -> None:
+        failures, used_at = 0, monotonic()
+        try:
+            while monotonic() - used_at < IDLE_SECONDS + self.cache.max_stale:
+                try:
+                    await self._ask(session)
+                    failures = 0
+                except Closed:
+                    return
+                except Error as error:
+                    if not failures:
+                        log.warning("the near cache of %s is bypassed for now: %s", shown(self._name), error)
+                    failures += 1
+                if not tried.done():
+                    tried.set_result(None)
+                if failures:
+                    await asyncio.sleep(backoff.delay(failures))
+                if self.cache.used:
+                    self.cache.used, used_at = False, monotonic()
+        finally:
+            self.cache.clear()
+            self._task = None
+            tried.cancel()
+            session.dependents.discard(self)
+            self._caches.active[self._name].discard(self)
+            if not self._caches.active[self._name]:
+                del self._caches.active[self._name]
+
+    async def _ask(self, session: Session) -> None:
+        cache = self.cache
+        arguments = self._name, cache.epoch, cache.version, int(1000 * min(cache.max_stale / 4, LONGEST_WAIT))
+        request = session.request(b"SW.CHANGES", arguments, False, math.inf, urgent=True)
+        epoch, version, flat, microseconds = await request.answer
+        changes = None if flat is None else zip(map(to_text, flat[::2]), flat[1::2], strict=True)
+        # The node counts from when the request reached it, which was no sooner than it was made.
+        cache.heard(epoch, version, changes, request.since + microseconds / 1e6)
+
+
+class NearCaches:
+    def __init__(self) -> None:
+        self.active: dict[bytes, set[Follower]] = {}
+        """By map. No other cache holds anything."""
+        self._known: WeakValueDictionary[object, Follower] = WeakValueDictionary()
+
+    def follower(self, name: bytes, room: int, max_stale: float, *rest: object) -> Follower:
+        """The same one for the same arguments."""
+        key = name, room, max_stale, rest
+        return self._known.get(key) or self._known.setdefault(key, Follower(self, name, NearCache(room, max_stale)))
+
+    def wrote(self, name: bytes, keys: Iterable[bytes]) -> None:
+        if followers := self.active.get(name):
+            skip = len(prefix_of(name))
+            for key in keys:
+                for follower in followers:
+                    follower.cache.wrote(to_text(key[skip:]))

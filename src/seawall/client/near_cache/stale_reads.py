@@ -1,0 +1,167 @@
+"""Maps whose `get` and `get_many` may be a little out of date: from a near cache, from replicas, or both."""
+
+import asyncio
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import repeat
+from time import monotonic
+from typing import Any, Literal, TypeVar, get_args
+
+import msgspec
+
+from seawall.base.quantities import Duration, seconds
+from seawall.client.codec import Codec, to_text
+from seawall.client.connection.session import Session
+from seawall.client.feeds.feed import Feed
+from seawall.client.maps import Map, listed_keys
+from seawall.client.near_cache.cache import Entry, Fill
+from seawall.client.near_cache.invalidations import NearCaches
+from seawall.errors import DecodeError, Invalid
+
+T = TypeVar("T")
+
+ReadFrom = Literal["primary", "replica"]
+
+MAX_ENTRIES = 10_000_000
+LEAST_STALE, MOST_STALE = 0.1, 3600.0
+FIRST_WAIT = 0.25
+INSPECTED_BYTES = 16 * 1024
+
+_ATOMS = frozenset([type(None), bool, int, float, str, bytes])
+
+
+def open_map(
+    session: Session,
+    feeds: set[Feed[Any]],
+    caches: NearCaches,
+    name: str | None,
+    codec: Codec,
+    near_cache: int,
+    max_stale: Duration,
+    read_from: ReadFrom,
+) -> Map[Any]:
+    if type(near_cache) is not int or not 0 <= near_cache <= MAX_ENTRIES:
+        raise Invalid(f"near_cache is a number of entries, up to {MAX_ENTRIES:,}, and not {near_cache!r}")
+    if read_from not in get_args(ReadFrom):
+        raise Invalid(f"read_from must be 'primary' or 'replica', not {read_from!r}")
+    if not LEAST_STALE <= (stale := seconds(max_stale, "max_stale")) <= MOST_STALE:
+        raise Invalid(f"max_stale must be from {LEAST_STALE:g} to {MOST_STALE:g} seconds, not {stale:g}")
+    if near_cache:
+        return NearMap(session, feeds, caches, name, codec, near_cache, stale, read_from)
+    if read_from == "replica":
+        return ReplicaMap(session, feeds, caches, name, codec, stale)
+    return Map(session, feeds, caches, name, codec)
+
+
+class ReplicaMap(Map[T]):
+    __slots__ = ("_lag",)
+
+    def __init__(
+        self, session: Session, feeds: set[Feed[Any]], caches: NearCaches, name: str | None, codec: Codec, lag: float
+    ) -> None:
+        super().__init__(session, feeds, caches, name, codec)
+        self._lag = lag
+
+    async def get(self, key: str, default: Any = None, *, timeout: Duration | None = None) -> Any:
+        return (await self.get_many([key], timeout=timeout)).get(key, default)
+
+    async def get_many(self, keys: Iterable[str], *, timeout: Duration | None = None) -> dict[str, T]:
+        if not (listed := listed_keys(keys)):
+            return {}
+        return self._decoded(listed, (await self._fetch(list(map(self._own_key, listed)), timeout))[3])
+
+    def _own_key(self, key: str) -> bytes:
+        return self._key(key)[len(self._prefix) :]
+
+    def _fetch(self, keys: list[bytes], timeout: Duration | None) -> asyncio.Future[Any]:
+        return self._session.call(b"SW.FETCH", (self._name, int(1000 * self._lag), *keys), False, timeout)
+
+
+class NearMap(ReplicaMap[T]):
+    """Half of `max_stale` is for a replica's lag, and half for sharing a read that is already under way."""
+
+    __slots__ = ("_cache", "_follower", "hit")
+
+    def __init__(
+        self,
+        session: Session,
+        feeds: set[Feed[Any]],
+        caches: NearCaches,
+        name: str | None,
+        codec: Codec,
+        room: int,
+        max_stale: float,
+        read_from: ReadFrom,
+    ) -> None:
+        super().__init__(session, feeds, caches, name, codec, max_stale / 2 if read_from == "replica" else 0)
+        self._follower = caches.follower(self._name, room, max_stale, codec, read_from)
+        self._cache = self._follower.cache
+        self.hit = self._cache.hit
+
+    async def get(self, key: str, default: Any = None, *, timeout: Duration | None = None) -> Any:
+        try:
+            entry = self.hit(key, monotonic())
+        except TypeError:  # not even hashable, which the miss explains
+            entry = None
+        if entry:
+            return entry.make() if entry.make else default
+        (raw,) = await self._miss([key], timeout)
+        return default if raw is None else self._codec.decode(raw, key)
+
+    async def get_many(self, keys: Iterable[str], *, timeout: Duration | None = None) -> dict[str, T]:
+        listed, now = listed_keys(keys), monotonic()
+        hits = {key: entry for key in listed if isinstance(key, str) and (entry := self.hit(key, now))}
+        missed = [key for key in listed if not (isinstance(key, str) and key in hits)]
+        found = self._decoded(missed, await self._miss(missed, timeout)) if missed else {}
+        found |= {key: entry.make() for key, entry in hits.items() if entry.make}
+        return {key: found[key] for key in listed if key in found}
+
+    async def _miss(self, keys: list[str], timeout: Duration | None) -> list[bytes | None]:
+        raw_keys, cache = list(map(self._own_key, keys)), self._cache
+        await self._follower.start(self._session, min(FIRST_WAIT, (self._session.deadline(timeout) - monotonic()) / 4))
+        spelt, now = list(map(to_text, raw_keys)), monotonic()  # as the node will spell them
+        shared = len(keys) == 1 and timeout is None
+        if not (shared and (fill := cache.joinable(spelt[0], now - cache.max_stale / 2)) and (answer := fill.answer)):
+            answer = self._fetch(raw_keys, timeout)
+            fills = [cache.begin_fill(key, now) for key in spelt]
+            for fill in fills:
+                fill.answer = answer if shared else None
+            answer.add_done_callback(partial(self._filled, spelt, fills))
+        values: list[bytes | None] = (await (asyncio.shield(answer) if shared else answer))[3]
+        return values
+
+    def _filled(self, keys: list[str], fills: list[Fill], answer: asyncio.Future[Any]) -> None:
+        if answer.cancelled() or answer.exception():
+            for key, fill in zip(keys, fills, strict=True):
+                self._cache.end_fill(key, fill)
+            return
+        epoch, version, ttls, values = answer.result()
+        for key, fill, ttl, raw in zip(keys, fills, ttls, values, strict=True):
+            make = None if raw is None else _maker(self._codec, raw, key)
+            expires = math.inf if ttl < 0 else fill.began + ttl / 1000
+            self._cache.end_fill(key, fill, epoch, Entry(make, len(key) + len(raw or b""), version, expires))
+
+
+def _maker(codec: Codec, raw: bytes, key: str) -> Callable[[], Any]:
+    """The quickest way to a value that shares nothing changeable with any other."""
+    decode = partial(codec.decode, raw, key)
+    if len(raw) > INSPECTED_BYTES:
+        return decode
+    try:
+        value = decode()
+    except DecodeError:
+        return decode
+    if (kind := type(value)) in _ATOMS:
+        return repeat(value).__next__
+    copy: Callable[[], Any]
+    parse = partial(codec.parse, raw)
+    if kind is dict:
+        copy, parts = value.copy, [*value, *value.values()]
+    elif kind is list:
+        copy, parts = value.copy, value
+    elif isinstance(value, msgspec.Struct) and not value.__struct_config__.dict:
+        copy, parts = value.__copy__, list(msgspec.structs.astuple(value))  # type: ignore[attr-defined]
+    else:
+        return parse
+    return copy if _ATOMS.issuperset(map(type, parts)) else parse

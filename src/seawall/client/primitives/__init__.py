@@ -1,0 +1,1 @@
+"""Counters, rate limiters, leases and schedules that many processes share."""

@@ -1,0 +1,113 @@
+"""The lease on a key: held by one process at a time, renewed while that lives, and fenced by its token."""
+
+import asyncio
+import contextlib
+import math
+from time import monotonic
+from typing import Any
+
+from seawall.base import backoff
+from seawall.base.futures import optional
+from seawall.base.quantities import Duration, seconds
+from seawall.base.tasks import spawn
+from seawall.client.connection.session import Session
+from seawall.errors import Closed, Error, Invalid, Unavailable
+
+LEASE = 10.0
+
+
+def checked_lease(lease: Duration) -> float:
+    if not 0.1 <= (length := seconds(lease, "lease")) <= 3600:
+        raise Invalid(f"lease must be from 0.1 to 3600 seconds, not {length:g}")
+    return length
+
+
+class Lease:
+    """A lease that this process has taken. It is renewed until it is ended."""
+
+    def __init__(self, session: Session, key: bytes, token: int, length: float, asked_at: float) -> None:
+        self.token = token
+        self._session, self._key, self._length = session, key, length
+        self._until = asked_at + length
+        self._renewer: asyncio.Task[None] | None = spawn(self._keep(), "the renewal of a lease", session.loop)
+
+    @property
+    def held(self) -> bool:
+        """If so, nobody else has it. It counts from when a renewal was asked for, so it errs on the safe side."""
+        return monotonic() < self._until
+
+    async def store(self, value: bytes, ttl: float, patience: float) -> bool:
+        """Sets the key, if the lease still holds."""
+        return await self._renew(patience, math.ceil(1000 * ttl), value)
+
+    def end(self, patience: float, value: bytes | None = None, ttl: float = 0) -> asyncio.Future[Any]:
+        """Gives it up, and if it still held, sets the key to any value. The result says whether it did."""
+        self.let_lapse()
+        entry = () if value is None else (math.ceil(1000 * ttl), value)
+        return self._session.call(b"SW.RENEW", (self._key, self.token, 0, *entry), True, patience)
+
+    def abandon(self) -> None:
+        """Gives it up without waiting."""
+        with contextlib.suppress(Error):
+            optional(self.end(1))
+
+    def let_lapse(self) -> None:
+        self._until = -math.inf
+        if self._renewer:
+            self._renewer.cancel()
+            self._renewer = None  # a cancelled task refers back to this, and to its caller's context
+
+    async def _renew(self, patience: float, *entry: int | bytes) -> bool:
+        arguments, now = (self._key, self.token, math.ceil(1000 * self._length), *entry), monotonic()
+        renewed = await self._session.request(b"SW.RENEW", arguments, True, now + patience, urgent=True).answer
+        if self._until > -math.inf:
+            self._until = max(self._until, now + self._length) if renewed else -math.inf
+        return bool(renewed)
+
+    async def _keep(self) -> None:
+        while self._until > -math.inf:
+            await asyncio.sleep(self._until - monotonic() - 2 / 3 * self._length)
+            try:
+                await self._renew(min(self._length, 60))
+            except Closed:
+                return
+            except Error:
+                await asyncio.sleep(backoff.delay(0, min(1, self._length / 5)))
+
+
+async def acquire(
+    session: Session, key: bytes, version: int, length: float, patience: float
+) -> tuple[Lease | None, int]:
+    """The lease, or else its holder's token. With neither, the key no longer has that version."""
+    asked_at = monotonic()
+    answer = session.call(b"SW.ACQUIRE", (key, version, math.ceil(1000 * length)), True, patience)
+
+    def give_back(answer: asyncio.Future[int]) -> None:
+        if not (answer.cancelled() or answer.exception()) and answer.result() > 0:
+            Lease(session, key, answer.result(), length, asked_at).abandon()
+
+    try:
+        token: int = await asyncio.shield(answer)
+    except asyncio.CancelledError:
+        answer.add_done_callback(give_back)
+        raise
+    return (Lease(session, key, token, length, asked_at), 0) if token > 0 else (None, -token)
+
+
+async def wait(session: Session, key: bytes, token: int, patience: float) -> None:
+    """Returns once the lease has ended, or some minutes have passed. Raises if the fabric is gone for `patience`."""
+    if not token:
+        return
+    request = session.request(b"SW.AWAIT", (key, token), False, math.inf)
+    try:
+        while True:
+            was_connected = session.connected
+            await asyncio.wait([request.answer], timeout=patience)
+            if request.answer.done():
+                request.answer.result()
+                return
+            if not (was_connected or session.connected):
+                raise Unavailable("there is no connection")
+    finally:
+        if request.answer.cancel():
+            session.signal(b"SW.CANCEL", request.id)

@@ -1,0 +1,209 @@
+"""Messages that have come by datagram and that the inbox has no room for yet.
+
+The node never waits for such a receiver, so the policy is applied here. The inbox is given the same pushes, under the
+same credit, as a node would send it over TCP.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from seawall.base.limits import MAX_UNTAKEN_BYTES, MIB
+from seawall.base.quantities import format_size
+from seawall.base.records import EVENT_OVERHEAD, weight
+from seawall.errors import TooSlow
+from seawall.events import Policy
+from seawall.feeds.window import Window
+from seawall.wire.udp.recovery import Hole, Run
+
+MAX_BYTES = 32 * MIB
+MAX_ITEMS = 32_768
+_JOINED = 64
+CONFLATE_AFTER = 0.5
+
+
+class Tally(NamedTuple):
+    """`passed` messages were delivered, conflated or lost. `oldest` is the stamp of the first that waits, or 0."""
+
+    passed: int = 0
+    conflated: int = 0
+    lost: int = 0
+    oldest: int = 0
+
+    def since(self, before: "Tally") -> "Tally":
+        return Tally(
+            self.passed - before.passed, self.conflated - before.conflated, self.lost - before.lost, self.oldest
+        )
+
+
+class Backlog:
+    def __init__(self, policy: Policy, max_lag: int, head: int, after: int, push: Callable[[list[Any]], None]) -> None:
+        self.paused = False
+        self.after = after
+        """The last message that it has had, or had word of."""
+        self.skew = 0.0
+        """What the node's clock is ahead of the client's, as far as datagrams have shown."""
+        self._push = push
+        self._window = Window(0)
+        self._items: deque[Run | Hole] = deque()
+        self._count = self._size = 0
+        self._offered = self._conflated = self._lost = 0
+        self._since = 0.0  # when it was last empty
+        self._round = 0  # so many items are being handed over, and are not conflated again, or a hot key would starve
+        self._conflate_at = 0
+        self.use_terms(policy, max_lag, head)
+
+    def use_terms(self, policy: Policy, max_lag: int, head: int) -> None:
+        """Of a subscription made when the feed ended at `head`. Under `disconnect`, it may first catch up with that."""
+        self._policy, self._max_lag, self._head = policy, max_lag, head
+        self._grace = self._count + head - self.after if policy == "disconnect" else 0
+
+    @property
+    def tally(self) -> Tally:
+        window = self._window
+        oldest = window.oldest or next((item.stamps[0] for item in self._items if isinstance(item, Run)), 0)
+        return Tally(self._offered - self.waiting, self._conflated, self._lost + window.stale, oldest)
+
+    @property
+    def waiting(self) -> int:
+        """Here or in the inbox."""
+        return self._count + self._window.events
+
+    def add(self, items: list[Run | Hole], now: float) -> None:
+        """Raises `TooSlow` if the policy ends the feed."""
+        if not self._items:
+            self._since = now
+            if self.after >= self._head:
+                self._grace = 0
+        for item in items:
+            if isinstance(item, Hole):
+                self._offered += item.count or 0
+                self._lost += item.count or 0
+                self.after = item.after
+            else:
+                self._offered += len(item.values)
+                self.after = item.numbers[-1]
+                self._count += len(item.values)
+                self._size += weight(item.keys, item.values)
+            self._append(item)
+        self.hand_over(now)
+        if self._items:
+            self._apply_policy(now)
+
+    def grant(self, taken: int, window: int, stale: int, now: float) -> None:
+        self._window.grant(taken, window, stale, 0)
+        self.hand_over(now)
+
+    def hand_over(self, now: float) -> None:
+        items, window, stamp = self._items, self._window, int((now + self.skew) * 1e6)
+        while items and window.credit > 0 and not self.paused:
+            if not self._round and self._conflating(now):
+                self._conflate()
+                self._round, self._conflate_at = len(items), 0
+            if isinstance(hole := items[0], Hole):
+                self._pop()
+                window.spend(1, 0, 0, stamp)
+                self._push([b"loss", 0, hole.count, hole.after, hole.reason.encode()])
+                continue
+            run, size = self._cut(window.credit, MAX_UNTAKEN_BYTES)
+            flat: list[Any] = [None] * (3 * len(run.values))
+            flat[::3], flat[1::3], flat[2::3] = run.stamps, run.keys, run.values
+            window.spend(len(run.values), size, run.stamps[0], stamp)
+            self._push([b"events", 0, stamp, run.numbers, flat])
+
+    def _apply_policy(self, now: float) -> None:
+        if self._policy == "conflate":
+            if self._count >= self._conflate_at and self._conflating(now):
+                self._conflate()
+        elif self._count > (most := self._max_lag + self._grace):
+            self._shed(lambda: self._count - most, f"it was more than max_lag, {self._max_lag:,} events, behind")
+        if self._size > MAX_BYTES or len(self._items) > MAX_ITEMS:
+            self._shed(self._past_bounds, f"its client had no room for more than {format_size(MAX_BYTES)}")
+
+    def _past_bounds(self) -> int:
+        """About how many messages must go. The newest stays, however large."""
+        too_many = (self._size - MAX_BYTES) * self._count // max(self._size, EVENT_OVERHEAD) + (self._size > MAX_BYTES)
+        return min(max(too_many, len(self._items) > MAX_ITEMS), self._count - 1)
+
+    def _shed(self, excess: Callable[[], int], reason: str) -> None:
+        """The oldest go, and one hole stands for them and for the holes among them."""
+        hole = Hole(0, 0, reason)
+        while (count := excess()) > 0:
+            if self._policy == "disconnect":
+                raise TooSlow(f"the receiver fell {self._count:,} events behind: {reason}")
+            if isinstance(first := self._items[0], Hole):
+                self._pop()
+                hole = _joined(hole, first)
+            else:
+                run, _ = self._cut(count, self._size)
+                self._lost += len(run.values)
+                hole = _joined(hole, Hole(len(run.values), run.numbers[-1], reason))
+        if hole.count != 0:
+            self._items.appendleft(hole)
+            self._round += bool(self._round)
+
+    def _conflating(self, now: float) -> bool:
+        return self._policy == "conflate" and (
+            self.paused
+            or now - self._since > CONFLATE_AFTER
+            or self._size > MAX_BYTES
+            or 0 < self._max_lag < self._count
+        )
+
+    def _conflate(self) -> None:
+        """Keeps the newest message of each key. It is due again when they have doubled."""
+        items = [self._items.pop() for _ in range(len(self._items) - self._round)][::-1]
+        newest: dict[bytes | None, int] = {}
+        for run in items:
+            if isinstance(run, Run):
+                newest.update(zip(run.keys, run.numbers, strict=True))
+        for item in items:
+            if isinstance(item, Hole):
+                self._append(item)
+                continue
+            places = [at for at, key in enumerate(item.keys) if newest[key] == item.numbers[at]]
+            columns: list[Any] = [item.numbers, item.stamps, item.keys, item.values]
+            run = Run(*([column[at] for at in places] for column in columns))
+            self._count -= len(item.values) - len(places)
+            self._conflated += len(item.values) - len(places)
+            self._size -= weight(item.keys, item.values) - weight(run.keys, run.values)
+            if places:
+                self._append(run)
+        self._conflate_at = 2 * self._count if self._size < MAX_BYTES // 2 else self._count * 9 // 8
+
+    def _append(self, item: Run | Hole) -> None:
+        """Holes that meet are joined, and so are short runs."""
+        last = self._items[-1] if len(self._items) > self._round else None
+        if isinstance(last, Hole) and isinstance(item, Hole):
+            self._items[-1] = _joined(last, item)
+        elif isinstance(last, Run) and isinstance(item, Run) and len(last.values) < _JOINED:
+            last.numbers = [*last.numbers, *item.numbers]
+            last.stamps += item.stamps
+            last.keys += item.keys
+            last.values += item.values
+        else:
+            self._items.append(item)
+
+    def _cut(self, count: int, size: int) -> tuple[Run, int]:
+        """Takes up to `count` messages, of about `size`, from the run in front. Gives their weight too."""
+        run = self._items[0]
+        assert isinstance(run, Run)
+        count = min(count, len(run.values))
+        while (taken := weight(run.keys[:count], run.values[:count])) > size and count > 1:
+            count //= 2
+        self._count -= count
+        self._size -= taken
+        if count == len(run.values):
+            self._pop()
+            return run, taken
+        self._items[0] = Run(run.numbers[count:], run.stamps[count:], run.keys[count:], run.values[count:])
+        return Run(run.numbers[:count], run.stamps[:count], run.keys[:count], run.values[:count]), taken
+
+    def _pop(self) -> None:
+        self._items.popleft()
+        self._round -= bool(self._round)
+
+
+def _joined(first: Hole, second: Hole) -> Hole:
+    count = None if first.count is None or second.count is None else first.count + second.count
+    return Hole(count, second.after, first.reason)

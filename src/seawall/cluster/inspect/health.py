@@ -1,0 +1,88 @@
+"""Whether a cluster is ready for use, and waiting until it is."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from time import monotonic
+
+from seawall.cluster.inspect.members import View
+from seawall.cluster.remote import Remote
+from seawall.cluster.supervise.server import Server
+from seawall.cluster.timeouts import PATIENCE
+from seawall.engine.valkey.net.info import Info
+from seawall.errors import Unavailable
+
+_ASK_EVERY = 0.05
+
+Check = Callable[[Sequence[Remote]], Awaitable[str | None]]
+"""Says what is wrong, if anything is."""
+
+
+async def wait_for(check: Check, servers: Sequence[Remote], patience: float = PATIENCE) -> None:
+    """Raises `Unavailable` as soon as one of the servers ends, or with the last complaint when time is up."""
+    deadline = monotonic() + patience
+    while True:
+        for server in servers:
+            if isinstance(server, Server) and not server.running:
+                raise Unavailable(server.why_ended())
+        try:
+            complaint = await check(servers)
+        except Unavailable as error:
+            complaint = str(error)
+        if complaint is None:
+            return
+        if monotonic() > deadline:
+            raise Unavailable(f"the cluster is not ready after {patience:g} s: {complaint}; see the servers' logs")
+        await asyncio.sleep(_ASK_EVERY)
+
+
+async def silent(servers: Sequence[Remote]) -> None:
+    for server in servers:
+        await server.call("PING")
+
+
+async def down(servers: Sequence[Remote]) -> str | None:
+    for server in servers:
+        if Info(await server.call("CLUSTER", "INFO"), server)["cluster_state"] != "ok":
+            return f"{server} says that the cluster is down"
+    return None
+
+
+async def unhealthy(servers: Sequence[Remote]) -> str | None:
+    """Healthy servers serve every slot between them, agree on their roles, and have their replicas online."""
+    endpoints = {server.endpoint for server in servers}
+    agreed: View = {}
+    for server in servers:
+        if complaint := await down([server]):
+            return complaint
+        view = await server.view()
+        for endpoint, member in view.items():
+            if member.slots and endpoint not in endpoints:
+                return f"{server} says that {endpoint}, which is down, is a primary"
+        view = {endpoint: member for endpoint, member in view.items() if endpoint in endpoints and not member.doubted}
+        if missing := endpoints - view.keys():
+            return f"{server} is not in touch with {min(missing)}"
+        if view != (agreed := agreed or view):
+            return f"{server} and {servers[0]} disagree on who does what"
+        if complaint := await _not_replicating(server, view) or await _unlisted(server, view):
+            return complaint
+    return None
+
+
+async def _not_replicating(server: Remote, view: View) -> str | None:
+    info, itself = await server.info("replication"), view[server.endpoint]
+    if itself.primary and info.get("master_link_status") != "up":
+        return f"the replica {server} has not caught up with its primary"
+    online = sum("state=online" in value for value in info.values())
+    if online < sum(member.primary == itself.id for member in view.values()):
+        return f"not all replicas of {server} are online"
+    return None
+
+
+async def _unlisted(server: Remote, view: View) -> str | None:
+    """Clients learn of replicas from CLUSTER SLOTS, which lists them later than CLUSTER NODES does."""
+    listed = {copy[2].decode() for span in await server.call("CLUSTER", "SLOTS") for copy in span[2:]}
+    empty = {member.id for member in view.values() if not member.slots and not member.primary}
+    for member in view.values():
+        if member.id not in listed and (member.primary or member.id) not in empty:
+            return f"{server} does not list {member.endpoint} as a replica yet"
+    return None

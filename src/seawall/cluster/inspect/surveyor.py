@@ -1,0 +1,85 @@
+"""Asks every server of a running cluster about itself and the others, and names their hosts."""
+
+import asyncio
+import contextlib
+from dataclasses import replace
+
+from seawall.cluster.inspect import members
+from seawall.cluster.inspect.members import Member
+from seawall.cluster.inspect.survey import Seen, Survey
+from seawall.cluster.remote import ACL_ADVICE, Remote, for_each
+from seawall.cluster.supervise import label
+from seawall.engine.valkey.net.address import Address, Endpoint
+from seawall.engine.valkey.net.connection import Refused
+from seawall.errors import Denied, Invalid, Unavailable
+
+_ENDED = (b"success", b"failed", b"cancelled")
+
+
+class Surveyor:
+    def __init__(self, address: Address, named: dict[str, tuple[str, str]]) -> None:
+        """`named` has the name and zone for some IP addresses."""
+        self._address, self._named = replace(address, db=0), dict(named)
+        self._seeds = [Remote(seed, self._address) for seed in address.seeds]
+
+    async def survey(self) -> Survey:
+        known = [member for member in await self._members() if "handshake" not in member.flags]
+        servers = await for_each(self.look_at, known)
+        for server in servers:
+            if server.label:
+                self._named.setdefault(server.remote.endpoint.host, server.label[:2])
+        zones: dict[str, str] = {}
+        for server in servers:
+            server.host, zone = self.name_of(server)
+            if "noaddr" not in server.member.flags:
+                zones[server.host] = zones.get(server.host) or zone
+        self._seeds = [server.remote for server in servers if server.up and server.member.slots][:8] or self._seeds
+        return Survey(servers, dict(sorted(zones.items())))
+
+    def name_of(self, server: Seen) -> tuple[str, str]:
+        address = server.remote.endpoint.host
+        name, zone = self._named.get(address) or (server.label[:2] if server.label else (address, ""))
+        return name, zone or server.info.get("availability_zone", "")
+
+    def remote(self, endpoint: Endpoint, hostname: str = "") -> Remote:
+        return Remote(endpoint, self._address, hostname)
+
+    async def look_at(self, member: Member) -> Seen:
+        server = Seen(member, self.remote(member.endpoint, member.hostname))
+        if "noaddr" not in member.flags:
+            with contextlib.suppress(Unavailable):
+                found = await self.ask(server.remote)
+                return found if found.id == member.id else server
+        return server
+
+    async def ask(self, remote: Remote) -> Seen:
+        async with remote.connected() as connection:
+            try:
+                info = await connection.info()
+                if not (connection.clustered or info.get("cluster_enabled") == "1"):
+                    raise Invalid(f"Valkey at {remote} is not in cluster mode")
+                view = members.parse_all(await connection.call("CLUSTER", "NODES"))
+            except Refused as refusal:
+                if refusal.reply_code == "NOPERM":
+                    raise Denied(f"{refusal}; {ACL_ADVICE}") from None
+                raise
+            if not (itself := next((member for member in view if "myself" in member.flags), None)):
+                raise Unavailable(f"the server at {remote} does not list itself in CLUSTER NODES")
+            if not itself.endpoint.host:
+                itself = replace(itself, endpoint=Endpoint(remote.endpoint.host, itself.endpoint.port))
+            known = {member.id: member for member in view} | {itself.id: itself}
+            server = Seen(itself, remote, "", info, await label.read(connection), known)
+            with contextlib.suppress(Refused):  # only Valkey 9 has it
+                jobs = await connection.call("CLUSTER", "GETSLOTMIGRATIONS")
+                server.migrating = any(job.get(b"state", b"success") not in _ENDED for job in jobs)
+            return server
+
+    async def _members(self) -> list[Member]:
+        """A seed may be a host's spare, or may have just joined, so the one that knows the most is believed."""
+        answers = await asyncio.gather(*map(self.ask, self._seeds), return_exceptions=True)
+        if not (views := [list(answer.view.values()) for answer in answers if isinstance(answer, Seen)]):
+            raise next(answer for answer in answers if isinstance(answer, BaseException))
+        most = max(views, key=len)
+        if not any(member.slots for member in most):
+            raise Invalid(f"Valkey at {self._address} is not part of a cluster that has slots: name another server")
+        return most

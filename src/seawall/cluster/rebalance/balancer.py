@@ -1,0 +1,152 @@
+"""One run of `status`, `balance`, `add-host` or `drain`: look, plan, and if asked to, act."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from time import monotonic
+
+from msgspec.structs import replace
+
+from seawall.base.names import shown
+from seawall.cluster.inspect import health, measuring
+from seawall.cluster.inspect.findings import findings
+from seawall.cluster.inspect.survey import Seen, Survey
+from seawall.cluster.inspect.surveyor import Surveyor
+from seawall.cluster.inspect.waiting import Changed, Waiting
+from seawall.cluster.placement.rules import Breach
+from seawall.cluster.rebalance import reservations
+from seawall.cluster.rebalance.actions import Actions, is_empty
+from seawall.cluster.rebalance.lock import Lock
+from seawall.cluster.rebalance.proposal import Proposal, propose
+from seawall.cluster.rebalance.situation import Situation
+from seawall.cluster.supervise.addresses import resolve
+from seawall.cluster.topology import Reservation, Topology, listed
+from seawall.engine.valkey.net.address import Address, Endpoint
+from seawall.errors import Error, Invalid, Unavailable
+
+PLANS = 3
+"""How often a run starts afresh, when the cluster changes under it."""
+
+
+class Balancer:
+    def __init__(
+        self,
+        address: Address,
+        topology: Topology,
+        seconds: float,
+        say: Callable[[str], None],
+        add: Sequence[Endpoint] = (),
+        drain: Sequence[str] = (),
+        unreserve: Sequence[Reservation] = (),
+    ) -> None:
+        """Load is measured for `seconds`."""
+        named = {resolve(host.address or host.name): (host.name, host.zone) for host in topology.hosts}
+        self._surveyor = Surveyor(address, named)
+        self._prefix, self._topology, self._seconds, self._say = address.prefix, topology, seconds, say
+        self._add, self._drain = [Endpoint(resolve(host), port) for host, port in add], drain
+        self._unreserve, self._draining = unreserve, frozenset[str]()
+
+    async def look(self) -> Situation:
+        """As it is, settled or not."""
+        return await self._situation_as_far_as_readable(await self._surveyor.survey())
+
+    async def propose(self) -> Proposal:
+        survey = await (await self._begin()).settled()
+        return propose(await self._situation_as_far_as_readable(survey))
+
+    async def apply(self, show: Callable[[Proposal], None]) -> Proposal:
+        waiting, plans = await self._begin(), 0
+        with contextlib.closing(Lock()) as lock:
+            await lock.hold([server.remote for server in waiting.survey.live])
+            while True:
+                try:
+                    return await self._plan_and_act(waiting, lock, show)
+                except Changed as change:
+                    if (plans := plans + 1) == PLANS:
+                        raise Unavailable(f"stopped, as {change}: run it again once the cluster is calm") from None
+                    self._say(f"Planning again, as {change}")
+
+    async def _begin(self) -> Waiting:
+        survey = await self._surveyor.survey()
+        self._draining = frozenset(self._host_called(name, survey) for name in self._drain)
+        return Waiting(self._surveyor, survey, self._draining, self._say)
+
+    async def _plan_and_act(self, waiting: Waiting, lock: Lock, show: Callable[[Proposal], None]) -> Proposal:
+        actions = Actions(self._surveyor, waiting, self._say)
+        await waiting.settled()
+        await actions.close_open_slots()
+        stored = copies = None  # with slots that have no shard, there will be no steps
+        if not waiting.survey.uncovered:
+            primaries = [shard.primary.remote for shard in waiting.survey.shards]
+            await health.wait_for(health.down, primaries)  # one that has just started refuses keys
+            stored = await reservations.read(waiting.survey)
+            copies = await measuring.fabric_copies(waiting.survey, self._prefix)
+        situation = await self._situation(waiting.survey, stored, copies)
+        show(proposal := propose(situation))
+        await self._store(waiting, lock, stored or [], situation.to_store())
+        actions.begin(proposal.groups, situation.newcomers)
+        for number, step in enumerate(proposal.steps, 1):
+            await lock.hold([server.remote for server in waiting.survey.live])
+            self._say(f"[{number}/{len(proposal.steps)}] {step}")
+            began = monotonic()
+            await actions.do(step)
+            self._say(f"  done in {monotonic() - began:.1f} s")
+        await self._store(waiting, lock, situation.to_store(), situation.to_store(proposal.steps))
+        await waiting.settled()
+        await actions.close_open_slots()  # a replica that the last step promoted may have had a mark
+        proposal.left = self._unsafe(waiting.survey)
+        return proposal
+
+    def _unsafe(self, survey: Survey) -> list[Breach]:
+        """What `status` would call unsafe. A server may have failed during the run, which no plan foresees."""
+        layout = Situation(survey, [measuring.Load()] * len(survey.shards), replace(self._topology, reservations=()))
+        return [breach for breach in findings(layout) if breach.unsafe]
+
+    async def _store(self, waiting: Waiting, lock: Lock, old: list[Reservation], new: list[Reservation]) -> None:
+        if set(new) != set(old) and (keeper := waiting.survey.owner(reservations.SLOT)):
+            await lock.hold([server.remote for server in waiting.survey.live])
+            await reservations.write(keeper.primary.remote, new)
+            await waiting.caught_up(keeper)
+            self._say(f"Stored the cluster's reservations: it has {len(new):,}")
+
+    async def _situation_as_far_as_readable(self, survey: Survey) -> Situation:
+        """For a run that changes nothing, which is of most use when the cluster is in trouble."""
+        stored = copies = None
+        try:
+            stored = await reservations.read(survey)
+        except Error as error:
+            self._say(f"Going on without any stored reservations: {error}")
+        try:
+            copies = await measuring.fabric_copies(survey, self._prefix)
+        except Error as error:
+            self._say(f"Going on as if the cluster held no fabric: {error}")
+        return await self._situation(survey, stored, copies)
+
+    async def _situation(self, survey: Survey, stored: list[Reservation] | None, copies: int | None) -> Situation:
+        newcomers = [server for endpoint in self._add if (server := await self._newcomer(endpoint, survey))]
+        loads = await measuring.loads(survey, self._seconds)
+        situation = Situation(survey, loads, self._topology, copies, newcomers, self._draining)
+        situation = situation.with_stored(stored, self._unreserve)
+        for remark in situation.stored.remarks:
+            self._say(remark)
+        return situation
+
+    def _host_called(self, name: str, survey: Survey) -> str:
+        for server in survey.servers.values():
+            if name in (server.host, server.remote.endpoint.host):
+                return server.host
+        if any(host.name == name for host in self._topology.hosts):
+            return name
+        hosts = listed([host + " (down)" * (host in survey.down_hosts) for host in survey.zones])
+        raise Invalid(f"the cluster has no host {shown(name)}; it has {hosts}. One that is down goes by its address")
+
+    async def _newcomer(self, endpoint: Endpoint, survey: Survey) -> Seen | None:
+        server = await self._surveyor.ask(self._surveyor.remote(endpoint))
+        if server.id in survey.servers:
+            return None
+        if not is_empty(server):
+            raise Invalid(f"{endpoint} holds data or belongs to another cluster: only an empty server can be added")
+        server.host = self._surveyor.name_of(server)[0]
+        for other in survey.live:
+            if server.label and other.host == server.host and other.remote.endpoint.host != endpoint.host:
+                raise Invalid(f"the cluster has a host called {server.host} already, at {other.remote.endpoint.host}")
+        return server

@@ -1,0 +1,115 @@
+"""Moves slots from one primary to another: all at once where the servers can, and else key by key."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from time import monotonic
+
+from seawall.cluster.inspect import health
+from seawall.cluster.inspect.survey import Seen, keys_by_database
+from seawall.cluster.remote import Remote
+from seawall.cluster.timeouts import PATIENCE, uninterrupted
+from seawall.engine.valkey.net.connection import Argument, Connection, Refused
+from seawall.errors import Unavailable
+
+KEYS_AT_ONCE = 100
+SLOTS_AT_ONCE = 16
+"""Each change of a slot's state waits for a disk and for replicas, and those that come together share the wait."""
+LOOK_EVERY, SAY_EVERY = 0.05, 5.0
+
+
+async def move(source: Seen, target: Seen, slots: range, say: Callable[[str], None]) -> None:
+    async with source.remote.connected() as giver, target.remote.connected() as taker:
+        if await _has_atomic(giver) and await _has_atomic(taker):
+            await _move_atomically(giver, target, slots, say)
+            return
+    await health.wait_for(health.down, [target.remote])  # a primary that has just started refuses keys for two seconds
+    waiting = iter(slots)
+
+    async def work() -> None:
+        async with source.remote.connected() as giver, target.remote.connected() as taker:
+            for slot in waiting:
+                await uninterrupted(_move_by_key(giver, taker, source, target, slot))
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in slots[:SLOTS_AT_ONCE]:
+                group.create_task(work())
+    except* Unavailable as errors:
+        raise errors.exceptions[0] from None
+
+
+async def finish(source: Seen, target: Seen, slot: int) -> None:
+    """For a slot that was left half moved, at whatever stage. One of the two must own it."""
+    async with source.remote.connected() as giver, target.remote.connected() as taker:
+        await uninterrupted(_move_by_key(giver, taker, source, target, slot))
+
+
+async def correct_marks(source: Seen, target: Seen, slot: int) -> None:
+    """Makes the target's IMPORTING mark, if it has one, name the true source of a move that is to be finished."""
+    if any(each.slot == slot and each.source != source.id for each in target.member.moving):
+        owns = any(slot in span for span in target.member.slots)
+        await mark(target.remote, slot, *(("STABLE",) if owns else ("IMPORTING", source.id)))
+
+
+async def mark(server: Connection | Remote, slot: int, *state: Argument) -> None:
+    """Valkey waits for the server's replicas to have the mark, but for only two seconds."""
+    deadline = monotonic() + PATIENCE
+    while True:
+        try:
+            await server.call("CLUSTER", "SETSLOT", slot, *state, timeout=PATIENCE)
+            return
+        except Refused as error:
+            if error.reply_code != "NOREPLICAS" or monotonic() > deadline:
+                raise
+        await asyncio.sleep(LOOK_EVERY)
+
+
+async def _has_atomic(connection: Connection) -> bool:
+    with contextlib.suppress(Refused):
+        await connection.call("CLUSTER", "GETSLOTMIGRATIONS")
+        return True
+    return False
+
+
+async def _move_atomically(giver: Connection, target: Seen, slots: range, say: Callable[[str], None]) -> None:
+    """The servers see it through, or undo it when it stalls, whatever becomes of this process."""
+    earlier = {job.get(b"name") for job in await giver.call("CLUSTER", "GETSLOTMIGRATIONS")}
+    await giver.call("CLUSTER", "MIGRATESLOTS", "SLOTSRANGE", slots[0], slots[-1], "NODE", target.id, timeout=PATIENCE)
+    say_at = monotonic() + SAY_EVERY
+    while True:
+        await asyncio.sleep(LOOK_EVERY)
+        jobs = await giver.call("CLUSTER", "GETSLOTMIGRATIONS", timeout=PATIENCE)
+        job = next((job for job in jobs if job.get(b"name") not in earlier), None)
+        state = job.get(b"state", b"") if job else b""
+        if not job or state in (b"", b"success"):  # the caller checks that the slots have arrived
+            return
+        if state in (b"failed", b"cancelled"):
+            cause = (job.get(b"message") or state).decode(errors="replace")
+            raise Unavailable(f"Valkey at {giver.endpoint} kept its slots: {cause}")
+        if monotonic() >= say_at:
+            say_at += SAY_EVERY
+            say(f"  Valkey is at the stage {state.decode(errors='replace')}")
+
+
+async def _move_by_key(giver: Connection, taker: Connection, source: Seen, target: Seen, slot: int) -> None:
+    if not any(slot in span for span in target.member.slots):
+        await mark(taker, slot, "IMPORTING", source.id)
+    if any(slot in span for span in source.member.slots):
+        await mark(giver, slot, "MIGRATING", target.id)
+    login = source.remote.address
+    auth = () if login.password is None else ("AUTH2", login.user, login.password)
+    # From Valkey 9 a cluster may have several databases, and each of these commands sees only one.
+    databases = sorted({0, *keys_by_database(await giver.info("keyspace", timeout=PATIENCE))}, reverse=True)
+    for database in databases:
+        if len(databases) > 1:
+            await giver.call("SELECT", database, timeout=PATIENCE)
+        while keys := await giver.call("CLUSTER", "GETKEYSINSLOT", slot, KEYS_AT_ONCE, timeout=PATIENCE):
+            where = *target.remote.endpoint, "", database, int(1000 * PATIENCE)
+            await giver.call("MIGRATE", *where, "REPLACE", *auth, "KEYS", *keys, timeout=2 * PATIENCE)
+    await mark(taker, slot, "NODE", target.id)
+    try:
+        await mark(giver, slot, "NODE", target.id)
+    except Refused:
+        if (await giver.info("replication"))["role"] == "master":  # else, left with no slots, it follows the target
+            raise

@@ -1,0 +1,126 @@
+"""A running cluster and an operator's wishes, as the planner's problem."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from msgspec import structs
+
+from seawall.cluster.inspect.measuring import Load
+from seawall.cluster.inspect.survey import Seen, Survey
+from seawall.cluster.placement.model import Host, Problem, Shard
+from seawall.cluster.placement.steps import MoveSlots, Step
+from seawall.cluster.rebalance.reservations import Stored, as_stored, sift
+from seawall.cluster.topology import Reservation, Topology
+from seawall.errors import Invalid
+
+
+@dataclass(frozen=True)
+class Situation:
+    survey: Survey
+    loads: Sequence[Load]
+    topology: Topology
+    fabric_copies: int | None = None
+    newcomers: Sequence[Seen] = ()
+    """Empty servers outside the cluster. One with a label stands for its whole host."""
+    draining: frozenset[str] = field(default_factory=frozenset)
+    stored: Stored = field(default_factory=Stored)
+
+    @property
+    def reservations(self) -> tuple[Reservation, ...]:
+        return *self.topology.reservations, *self.stored.standing
+
+    def with_stored(self, found: Sequence[Reservation] | None, ending: Sequence[Reservation]) -> "Situation":
+        shards = self.survey.shards
+
+        def shard_of(each: Reservation) -> int | None:
+            owner = self.survey.owner(each.pinned_slot() or 0)
+            return shards.index(owner) if owner else None
+
+        staying = {name: address for name, address in self._addresses().items() if name not in self.draining}
+        # A host that was down when it was given a reservation could not say which address its name meant.
+        names = {known_as: name for name, address in staying.items() for known_as in (name, address)}
+        return replace(self, stored=sift(found, self._given(), ending, shard_of, names))
+
+    def to_store(self, done: Sequence[Step] = ()) -> list[Reservation]:
+        """A reservation of a new shard is among them once steps that gave it slots are `done`."""
+        return list(dict.fromkeys([*self.stored.kept, *self._given(done)]))
+
+    def hosts(self) -> list[Host]:
+        """Those that can be given copies."""
+        servers = [server for server in (*self.survey.live, *self.newcomers) if server.host not in self.draining]
+        counts, elastic = Counter(server.host for server in servers), {s.host for s in servers if s.label}
+        zones = {s.host: s.label.zone if s.label else s.info.get("availability_zone", "") for s in self.newcomers}
+        zones |= {host.name: host.zone for host in self.topology.hosts} | self.survey.zones
+        return [Host(name, zones[name], None if name in elastic else counts[name]) for name in sorted(counts)]
+
+    def copies(self) -> int:
+        """As asked for; or else the mean, counting those that are down. Between two, it is what the hosts were told."""
+        if self.topology.replicas is not None:
+            return self.topology.replicas + 1
+        sizes = [len(shard.servers) for shard in self.survey.shards]
+        lost = sum(not (s.up or s.member.primary or s.member.slots) for s in self.survey.servers.values())
+        mean = (sum(sizes) + lost) / len(sizes)
+        told = any(server.label and server.label.copies == math.ceil(mean) for server in self.survey.live)
+        return max(math.ceil(mean) if told else math.floor(mean), min(2, max(sizes)))
+
+    def problem(self, kept: Sequence[int], new: int = 0, weigh: bool = True) -> Problem:
+        """For the shards with these numbers, and so many more."""
+        hosts, shards, pins = self.hosts(), self.survey.shards, self.pins(new)
+        places = [shards[number].place for number in kept]
+        counts = self._affordable([len(place.hosts) for place in places] + [1] * new, hosts)
+        problem = [
+            Shard(count, place, pins.get(number), self.loads[number].cores * weigh, shards[number].size * weigh)
+            for number, place, count in zip(kept, places, counts, strict=False)
+        ]
+        problem += [Shard(counts[len(kept) + more], pinned=pins.get(len(shards) + more)) for more in range(new)]
+        return Problem(hosts, problem)
+
+    def pins(self, new: int = 0) -> dict[int, str]:
+        survey, given = self.survey, self.topology.reservations
+        names = {*survey.zones, *(server.host for server in self.newcomers)}
+        if survey.down_hosts:  # which cannot say what they are called
+            names.update(each.host for each in given)
+        holds_other_data = self.fabric_copies is None and all(s.primary.up for s in survey.shards)
+        keys = sum(shard.keys for shard in survey.shards) - (self.stored.found is not None)
+        if holds_other_data and keys > 0 and any(each.key is not None for each in given):
+            raise Invalid("`key` reserves a fabric's key, and there is none under the URL's prefix: use `valkey_key`")
+
+        def owner(slot: int) -> int:
+            if not (shard := survey.owner(slot)):
+                raise Invalid(f"slot {slot} is reserved, and no shard has it")
+            return survey.shards.index(shard)
+
+        cluster = len(survey.shards) + new, owner, sorted(names - self.draining)
+        self.topology.pins(*cluster)
+        try:
+            return structs.replace(self.topology, reservations=self.reservations).pins(*cluster)
+        except Invalid as error:
+            error.add_note("the second is stored in the cluster, and --unreserve ends it")
+            raise
+
+    def pinned_slots(self) -> set[int]:
+        return {slot for each in (*self._given(), *self.stored.standing) if (slot := each.pinned_slot()) is not None}
+
+    def _given(self, done: Sequence[Step] = ()) -> list[Reservation]:
+        """As they are stored."""
+        moves = sorted((step for step in done if isinstance(step, MoveSlots)), key=lambda move: -move.slots[0])
+        first_slots = {move.new: move.slots[0] for move in moves}
+        first_slots |= {number: shard.slots[0] for number, shard in enumerate(self.survey.shards)}
+        return as_stored(self.topology.reservations, first_slots, self._addresses())
+
+    def _addresses(self) -> dict[str, str]:
+        servers = [server for server in self.survey.servers.values() if "noaddr" not in server.member.flags]
+        return {server.host: server.remote.endpoint.host for server in (*servers, *self.newcomers)}
+
+    def _affordable(self, now: Sequence[int], hosts: Sequence[Host]) -> list[int]:
+        """Each shard's copies. While hosts or servers are down, those that have the fewest get what there is."""
+        wanted = self.copies()
+        most = wanted if self.topology.dev else min(wanted, max(len(hosts), *now))
+        if any(host.servers is None for host in hosts):
+            return [most] * len(now)
+        counts = [min(count, most) for count in now]
+        for _ in range(min(most * len(now), sum(host.servers or 0 for host in hosts)) - sum(counts)):
+            counts[counts.index(min(counts))] += 1
+        return counts

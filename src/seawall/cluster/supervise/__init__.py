@@ -1,0 +1,1 @@
+"""Starts Valkey servers, forms them into a cluster, and keeps them running."""

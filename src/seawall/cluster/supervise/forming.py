@@ -1,0 +1,55 @@
+"""Makes one cluster of new, empty servers. Slots come last, so it takes no data until it has all its copies.
+
+Run again after an interruption, it does what is left.
+"""
+
+from collections.abc import Sequence
+
+from seawall.cluster.inspect import health
+from seawall.cluster.placement.slots import first_ranges
+from seawall.cluster.remote import Remote, ignoring_plain_error
+from seawall.cluster.supervise import label
+from seawall.cluster.timeouts import PATIENCE
+
+INTRODUCTIONS = 32
+"""Left to gossip, servers take seconds to hear of each other."""
+
+Shard = Sequence[Remote]
+"""The servers that hold copies of the same slots, the primary first."""
+
+
+async def form(shards: Sequence[Shard]) -> None:
+    """Shares the slots evenly among servers that have been started, and returns when the cluster is healthy."""
+    servers = [server for shard in shards for server in shard]
+    await health.wait_for(health.silent, servers)
+    for epoch, server in enumerate(servers, 1):  # equal epochs, too, take seconds to settle
+        with ignoring_plain_error():  # it has one
+            await server.call("CLUSTER", "SET-CONFIG-EPOCH", epoch, timeout=PATIENCE)
+    for index, server in enumerate(servers):
+        await introduce(server, servers[:index])
+    await health.wait_for(_strangers, servers)
+    for primary, *replicas in shards:
+        primary_id = await primary.call("CLUSTER", "MYID", timeout=PATIENCE)
+        for replica in replicas:
+            await replica.call("CLUSTER", "REPLICATE", primary_id, timeout=PATIENCE)
+    for (primary, *_), slots in zip(shards, first_ranges(len(shards)), strict=True):
+        if not any(slots[0] in span for member in await primary.members() for span in member.slots):
+            await primary.call("CLUSTER", "ADDSLOTSRANGE", slots[0], slots[-1], timeout=PATIENCE)
+    await health.wait_for(health.unhealthy, servers)
+
+
+async def introduce(server: Remote, others: Sequence[Remote]) -> None:
+    async with server.connected() as connection:
+        if await label.read(connection):
+            await connection.call("ACL", "SETUSER", "default", "+psync", "+sync")  # config.py says why it lacks them
+        for other in others[:INTRODUCTIONS]:
+            await connection.call("CLUSTER", "MEET", *other.endpoint, timeout=PATIENCE)
+
+
+async def _strangers(servers: Sequence[Remote]) -> str | None:
+    for server in servers:
+        view = await server.view()
+        for other in servers:
+            if other.endpoint not in view or view[other.endpoint].doubted:
+                return f"{server} has not met {other}"
+    return None

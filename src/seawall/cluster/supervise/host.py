@@ -1,0 +1,125 @@
+"""One host's servers: the members of the cluster that are here, and a spare outside it.
+
+Whoever needs a server here takes the spare, and another is started. A member that is dismissed becomes the spare. So
+changing a cluster needs no word to its hosts.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from itertools import count
+from time import monotonic
+
+from seawall.cluster.inspect import members
+from seawall.cluster.supervise import layout, stopping
+from seawall.cluster.supervise.config import MEMBERS_FILE, Config
+from seawall.cluster.supervise.folder import Folder
+from seawall.cluster.supervise.founding import Founding
+from seawall.cluster.supervise.server import Server
+from seawall.cluster.supervise.supervisor import Supervisor
+from seawall.engine.valkey.net.address import Endpoint
+from seawall.errors import Error, Invalid, StorageError
+
+log = logging.getLogger("seawall.cluster")
+
+MAX_SERVERS = 256
+LOOK_EVERY = 0.2
+LINGER = 10.0
+"""A second spare is not stopped at once, since it may be about to be taken."""
+
+
+class LocalHost:
+    def __init__(self, folder: Folder, first: Endpoint, config: Config) -> None:
+        self._folder, self._first, self._config = folder, first, config
+        self._servers: dict[int, Server] = {}
+        self._keepers: dict[int, asyncio.Task[None]] = {}
+        self._needless_since: dict[int, float] = {}
+        self._supervisor = Supervisor(config.node_timeout)
+        self._least = 0
+        self._complaint = ""
+
+    async def run(self, name: str, founding: Founding | None, on_ready: Callable[[bool], None]) -> None:
+        """Until it is cancelled, and then stops its servers. `on_ready` is told whether the host is a member."""
+        with self._folder.held():
+            self._claim_folder()
+            try:
+                async with asyncio.TaskGroup() as group:
+                    known = [self._server(port) for port in self._folder.ports()]
+                    layout.check_free(server.endpoint for server in known if server.remembered())
+                    formed = any(members.covers_all_slots(server.remembered()) for server in known)
+                    if founding and not formed and not await founding.exists():
+                        self._least = founding.servers[name]
+                    layout.check_free(self._server(port).endpoint for port in self._wanted())
+                    group.create_task(self._keep_servers(group))
+                    if founding and not formed:
+                        await founding.wait(name)
+                    self._least = 0
+                    await self._answering()
+                    on_ready(any(server.remembered() for server in self._servers.values()))
+            except* Error as errors:
+                raise errors.exceptions[0] from None
+            finally:
+                await stopping.stop(list(self._servers.values()))
+
+    def _claim_folder(self) -> None:
+        folder, first = self._folder, self._first
+        if folder.port and not folder.host:
+            raise Invalid(f"{folder} holds a whole cluster: use --local, or give another --data")
+        if folder.host and Endpoint(folder.host, folder.port or 0) != first:
+            was = Endpoint(folder.host, folder.port or 0)
+            raise Invalid(f"the servers in {folder} start at {was}, and cannot move to {first}: give another --data")
+        folder.mark_formed(first.port, first.host)
+
+    def _server(self, port: int) -> Server:
+        if port not in self._servers:
+            endpoint = Endpoint(self._first.host, port)
+            self._servers[port] = Server(endpoint, self._folder.of(endpoint), self._config)
+        return self._servers[port]
+
+    def _wanted(self) -> set[int]:
+        first = self._first.port
+        joined = {port for port, server in self._servers.items() if server.remembered()}
+        if self._least:
+            return joined | set(range(first, first + self._least))
+        if len(joined) >= MAX_SERVERS:
+            return joined
+        return joined | {next(port for port in count(first) if port not in joined)}
+
+    async def _answering(self) -> None:
+        while True:
+            with contextlib.suppress(Error):
+                for port in self._wanted():
+                    await self._server(port).call("PING")
+                return
+            await asyncio.sleep(LOOK_EVERY / 4)
+
+    async def _keep_servers(self, group: asyncio.TaskGroup) -> None:
+        while True:
+            wanted, now = self._wanted(), monotonic()
+            for port in wanted - self._keepers.keys():
+                if self._prepare(server := self._server(port)):
+                    self._keepers[port] = group.create_task(self._supervisor.keep_up(server))
+            self._needless_since = {port: self._needless_since.get(port, now) for port in self._keepers.keys() - wanted}
+            for port, since in self._needless_since.items():
+                if now - since > LINGER:
+                    self._keepers.pop(port).cancel()
+                    self._servers[port].kill()
+                    self._prepare(self._servers[port])
+                    self._servers[port].process = None
+            await asyncio.sleep(LOOK_EVERY)
+
+    def _prepare(self, server: Server) -> bool:
+        """One that is no member starts empty. Returns whether it can start."""
+        try:
+            if not server.remembered():
+                if not server.holds_nothing():
+                    raise StorageError(f"{server.folder} has data, and no sound {MEMBERS_FILE}: restore or remove it")
+                self._folder.clear(server.endpoint)
+                layout.check_free([server.endpoint])
+        except Error as error:
+            if self._complaint != (complaint := str(error)):
+                log.error("this host has no spare server: %s", complaint)
+            self._complaint = complaint
+            return False
+        return True

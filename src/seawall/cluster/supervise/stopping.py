@@ -1,0 +1,61 @@
+"""Stops servers in order. Replicas go first, so that none takes over; then each primary syncs its AOF and exits."""
+
+import asyncio
+import signal
+from collections.abc import Awaitable, Callable, Sequence
+from time import monotonic
+
+from seawall.cluster.supervise.server import Server
+from seawall.engine.valkey.net.connection import Refused
+from seawall.errors import Error, StorageError
+
+PATIENCE = 30.0
+_LOOK_EVERY = 0.05
+
+
+async def stop(servers: Sequence[Server]) -> None:
+    """Leaves no server running. Raises `StorageError` if a primary had to be killed."""
+    try:
+        for server in servers:
+            server.signal(signal.SIGCONT)
+        await asyncio.gather(*map(_stop_if_replica, servers))
+        await asyncio.gather(*(_insist(_shut_down, server) for server in servers))
+        if stuck := next((server for server in servers if server.running), None):
+            raise StorageError(
+                f"the server {stuck} did not stop in {PATIENCE:g} s and was killed, so its last writes may be lost: "
+                f"see {stuck.log}"
+            )
+    finally:
+        for server in servers:
+            server.kill()
+
+
+async def _stop_if_replica(server: Server) -> None:
+    try:
+        if not server.running or (await server.info("replication"))["role"] == "master":
+            return
+    except Error:
+        return
+    await _insist(_terminate, server)
+    server.kill()
+
+
+async def _insist(ask: Callable[[Server], Awaitable[None]], server: Server) -> None:
+    deadline = monotonic() + PATIENCE
+    while server.running and monotonic() < deadline:
+        await ask(server)
+        await asyncio.sleep(_LOOK_EVERY)
+
+
+async def _terminate(server: Server) -> None:
+    server.signal(signal.SIGTERM)
+
+
+async def _shut_down(server: Server) -> None:
+    """Unlike the signal, the command is refused while the AOF is incomplete, as it is just after a full sync."""
+    try:
+        await server.call("SHUTDOWN", "NOW")
+    except Refused:
+        pass
+    except Error:  # it is exiting, or does not listen yet
+        server.signal(signal.SIGTERM)

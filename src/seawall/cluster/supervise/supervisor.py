@@ -1,0 +1,101 @@
+"""Restarts servers that die: with backoff, and a primary only once it has been replaced or nothing can replace it."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from time import monotonic
+
+from seawall.cluster.remote import Remote
+from seawall.cluster.supervise.config import VALIDITY_FACTOR
+from seawall.cluster.supervise.server import Server
+from seawall.cluster.supervise.succession import Running, Witness, awaits_successor, choose_heir, is_still_primary
+from seawall.engine.valkey.net.address import Endpoint
+from seawall.engine.valkey.net.connection import NobodyThere
+from seawall.errors import Error
+
+FIRST_DELAY = 0.1
+LONGEST_DELAY = 30.0
+"""A server that stays up for this long starts again from the first delay."""
+
+_LOOK_EVERY = 0.1
+
+log = logging.getLogger("seawall.cluster")
+
+
+class Supervisor:
+    def __init__(self, node_timeout: float) -> None:
+        # By then its replicas have been without it for too long to stand.
+        self._longest_election = (VALIDITY_FACTOR + 2) * node_timeout + 2
+        self._ask_every = max(_LOOK_EVERY, node_timeout / 8)
+
+    async def run(self, servers: Sequence[Server]) -> None:
+        """For servers that are running, until it is cancelled. It leaves them running."""
+        async with asyncio.TaskGroup() as group:
+            for server in servers:
+                group.create_task(self.keep_up(server))
+
+    async def keep_up(self, server: Server) -> None:
+        delay = 0.0
+        while True:
+            started = monotonic()
+            while server.running:
+                await asyncio.sleep(_LOOK_EVERY)
+            if again := server.process is not None:
+                log.warning("%s", server.why_ended())
+                delay = FIRST_DELAY if monotonic() - started > LONGEST_DELAY else max(delay, FIRST_DELAY)
+            while not server.running:
+                await asyncio.sleep(delay)
+                delay = min(max(2 * delay, FIRST_DELAY), LONGEST_DELAY)
+                await self._wait_for_successor(server)
+                try:
+                    if server.remembered() or server.has_data:
+                        server.require_data()
+                    server.start()
+                    break
+                except Error as error:
+                    log.error("%s", error)
+            log.info("%s the server %s", "restarted" if again else "started", server)
+
+    async def _wait_for_successor(self, dead: Server) -> None:
+        running = await _ask_others(dead)
+        if awaits_successor(dead.endpoint, running):
+            log.info("keeping the primary %s down until a replica has replaced it", dead)
+            running = await self._wait_while(awaits_successor, dead)
+        if heir := choose_heir(dead.endpoint, running, dead.since_last_write_s() + self._longest_election):
+            log.warning("no election can replace the primary %s: promoting %s, its most current replica", dead, heir)
+            try:
+                await Remote(heir, dead.address).call("CLUSTER", "FAILOVER", "TAKEOVER")
+            except Error as error:  # it may have been promoted all the same
+                log.warning("%s", error)
+            await self._wait_while(is_still_primary, dead)
+
+    async def _wait_while(self, holds: Callable[[Endpoint, Running], bool], dead: Server) -> Running:
+        """Waits no longer than an election can take, and returns the other servers' last answers."""
+        deadline = monotonic() + self._longest_election
+        while holds(dead.endpoint, running := await _ask_others(dead)):
+            if monotonic() > deadline:
+                log.warning("no replica has replaced the primary %s in %g s", dead, self._longest_election)
+                break
+            await asyncio.sleep(self._ask_every)
+        return running
+
+
+async def _ask_others(dead: Server) -> Running:
+    """Nobody is asked about a server that was not a primary."""
+    known = dead.remembered()
+    running: dict[Endpoint, Witness | None] = {}
+    if any(member.slots for member in known if "myself" in member.flags):
+        others = [member for member in known if not member.flags & {"myself", "noaddr"}]
+        await asyncio.gather(*(_ask(Remote(member.endpoint, dead.address), running) for member in others))
+    return running
+
+
+async def _ask(server: Remote, running: dict[Endpoint, Witness | None]) -> None:
+    """One that is silent may be running, beyond a cut link."""
+    try:
+        info = await server.info("replication")
+        running[server.endpoint] = Witness(await server.view(), info)
+    except NobodyThere:
+        pass
+    except Error:
+        running[server.endpoint] = None

@@ -1,0 +1,80 @@
+"""Waits until a round of writes is on enough replicas that can be promoted.
+
+`WAIT` counts every replica, including one that would never replace its primary. Where a shard may have such a replica,
+INFO follows the `WAIT`. If `WAIT` answers n, the round is on the n replicas that have acknowledged the most.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from seawall.engine.valkey.net.address import Endpoint
+from seawall.engine.valkey.net.connection import Connection, Replies, pack
+from seawall.engine.valkey.net.info import Info
+from seawall.engine.valkey.net.replicas import Link, links_of
+
+_INFO = pack(("INFO", "replication"))
+_REMEMBERED = 16
+
+WhyNoCopy = Callable[[Endpoint, Sequence[Endpoint]], str]
+"""Given a replica and all that are connected, says why it does not count as a copy. Empty if it does."""
+
+
+class Confirming:
+    """Counts one shard's copies."""
+
+    def __init__(self, why_no_copy: WhyNoCopy) -> None:
+        self.copies = 0
+        """How many of the connected replicas count."""
+        self.uncounted: dict[Endpoint, str] = {}
+        """The connected replicas that do not, each with the reason."""
+        self._why_no_copy = why_no_copy
+        self._lately_uncounted: list[Endpoint] = []
+
+    def update(self, links: Sequence[Link]) -> None:
+        connected = list(dict.fromkeys(link.endpoint for link in links))
+        self.uncounted = {each: why for each in connected if (why := self._why_no_copy(each, connected))}
+        self.copies = len(connected) - len(self.uncounted)
+        # One that has left can be back, and acknowledge a round, before the next update.
+        left = [each for each in self._lately_uncounted if each not in connected]
+        self._lately_uncounted = [*left[-_REMEMBERED:], *self.uncounted]
+
+    def send(self, connection: Connection, commands: list[bytes], wanted: int, wait_ms: int, then: Replies) -> None:
+        """Sends `commands`, and waits for `wanted` replicas that count. With no commands, it waits once more.
+
+        `then` gets the commands' replies, followed by how many of those replicas have the writes, or by an error.
+        """
+        if commands and self.copies >= wanted and not self._lately_uncounted:
+            connection.send([*commands, pack(("WAIT", wanted, wait_ms))], then)
+        else:
+            answered = partial(self._answered, connection, [], wanted, wanted, wait_ms, then)
+            connection.send([*commands, pack(("WAIT", wanted, wait_ms)), _INFO], answered)
+
+    def _answered(
+        self,
+        connection: Connection,
+        earlier: list[Any],
+        asked: int,
+        wanted: int,
+        wait_ms: int,
+        then: Replies,
+        replies: list[Any] | None,
+    ) -> None:
+        if replies is None:
+            then(None)
+            return
+        *results, acknowledged, info = earlier + replies
+        if type(acknowledged) is not int or type(info) is not bytes:
+            then([*results, info if type(acknowledged) is int else acknowledged])
+            return
+        copies = self._copies_among(links_of(Info(info, connection.endpoint)), acknowledged)
+        if copies >= wanted or acknowledged < asked:
+            then([*results, copies])
+        else:
+            answered = partial(self._answered, connection, results, acknowledged + 1, wanted, wait_ms, then)
+            connection.send([pack(("WAIT", acknowledged + 1, wait_ms)), _INFO], answered)
+
+    def _copies_among(self, links: Sequence[Link], acknowledged: int) -> int:
+        self.update(links)
+        counted = [(-link.offset, link.endpoint not in self.uncounted) for link in links if link.online]
+        return sum(counts for _, counts in sorted(counted)[:acknowledged])  # in a tie, one that does not count is first

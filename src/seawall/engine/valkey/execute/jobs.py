@@ -1,0 +1,205 @@
+"""A job is what one caller asks of Valkey at one time: steps, grouped by partition. A group is never split."""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from struct import Struct
+from time import monotonic
+from typing import Any, NamedTuple
+
+from seawall.engine.contract import Once
+from seawall.engine.ordering import order_key
+from seawall.engine.valkey.net.connection import Argument, pack
+from seawall.engine.valkey.partitions import Partition
+
+PENDING: Any = object()
+STEP_OVERHEAD = 200
+MAX_REPLY = 256 * 1024 * 1024
+"""Of values: for a round, and for the large groups of a job."""
+
+Step = tuple[Argument, ...]
+"""Its name, its header and its arguments."""
+
+_header = Struct(">Idd").pack
+_client_header = Struct(">IddI").pack
+_trailer = Struct(">ddddddddBB").unpack
+
+
+class Group:
+    """A job's steps in one partition."""
+
+    __slots__ = (
+        "evictable",
+        "first",
+        "job",
+        "large",
+        "partition",
+        "payload",
+        "places",
+        "reads",
+        "relaxed",
+        "reply",
+        "reserved",
+        "sent",
+        "size",
+        "steps",
+        "uncertain",
+    )
+
+    def __init__(self, job: "Job", partition: Partition) -> None:
+        self.job, self.partition = job, partition
+        self.steps: list[Step] = []
+        """Empty once it has its results, or has given up."""
+        self.places: list[int] = []
+        """Where its steps' results go in the job's."""
+        self.reads = 0
+        """How many steps have come since the last that writes."""
+        self.relaxed = 0
+        """How many of its steps a replica may answer."""
+        self.first = partition.requests + 1
+        self.size = self.payload = self.reply = 0
+        self.evictable = 0
+        """How much of its size is the values of evictable entries."""
+        self.reserved = 0
+        """About how many bytes it would take from the reserve of a full shard."""
+        self.sent = False
+        self.large = False
+        """Its values did not fit in a call's usual room, so it has a call to itself, with its job's room."""
+        self.uncertain = False
+        """It was sent before, and may have been run."""
+
+
+class Job:
+    __slots__ = (
+        "_once",
+        "_order",
+        "began",
+        "deadline",
+        "done",
+        "groups",
+        "late",
+        "left",
+        "reply_room",
+        "results",
+        "urgent",
+        "used",
+        "writes",
+    )
+
+    done: Callable[[list[Any]], None]
+
+    def __init__(self, writes: bool, deadline: float, urgent: bool = False) -> None:
+        """An `urgent` job overtakes other writes, so its steps can have no receipts: add them with `read`."""
+        self.writes, self.began, self.deadline, self.urgent = writes, monotonic(), deadline, urgent
+        self.used: list[tuple[int, bytes, int]] = []
+        """The evictable entries that it writes: each one's database, key, and value's size."""
+        self.groups: dict[Partition, Group] = {}
+        self.results: list[Any] = []
+        """One for each step: Valkey's reply, an `Error`, or `PENDING`."""
+        self.left = 0
+        self.reply_room = MAX_REPLY
+        self.late: Callable[[], None] | None = None
+        """Called now and then while it is held up."""
+        self._once: Once | None = None  # the last one written, whose steps in all partitions share one order key
+        self._order = 0
+
+    def read(self, partition: Partition, step: bytes, arguments: Sequence[Argument], reply: int = 0) -> None:
+        """`reply` is about the most that its result may weigh, if that is much."""
+        group = self._add(partition, step, _header(len(arguments), 0, 0), arguments, 32 * len(arguments))
+        group.reply += reply
+        if self.writes:
+            group.reads += 1
+
+    def write(
+        self, partition: Partition, step: bytes, arguments: Sequence[Argument], size: int = 0, once: Once | None = None
+    ) -> None:
+        """The step is applied once however often it is sent: under its client's request, or else under the node's."""
+        group = self.groups.get(partition) or self._group(partition)
+        if group.reads:  # run again, they would see this write
+            for at in range(-group.reads, 0):
+                partition.requests += 1
+                name, _, *rest = group.steps[at]
+                group.steps[at] = name, _header(len(rest), partition.requests, 0), *rest
+            group.reads = 0
+        if once:
+            if once is not self._once:
+                self._once, self._order = once, order_key(once.op)
+            header = _client_header(len(arguments), once.request, once.floor, self._order) + once.client
+        else:
+            partition.requests += 1
+            header = _header(len(arguments), partition.requests, 0)
+        group.payload += size
+        self._add(partition, step, header, arguments, size)
+
+    def may_use_reserve(self, partition: Partition, size: int) -> None:
+        """The step just added stores a lease, a job's state or alerts, of this many bytes."""
+        self.groups[partition].reserved += size + STEP_OVERHEAD
+
+    def finish(self) -> None:
+        """Calls `done`. The callbacks are dropped first: they refer back to the job, which holds the values read."""
+        done, self.late = self.done, None
+        del self.done
+        self.groups.clear()
+        done(self.results)
+
+    def _add(self, partition: Partition, step: bytes, header: bytes, arguments: Sequence[Argument], size: int) -> Group:
+        group = self.groups.get(partition) or self._group(partition)
+        group.steps.append((step, header, *arguments))
+        group.size += size + STEP_OVERHEAD
+        group.places.append(len(self.results))
+        self.results.append(PENDING)
+        return group
+
+    def _group(self, partition: Partition) -> Group:
+        group = self.groups[partition] = Group(self, partition)
+        self.left += 1
+        return group
+
+
+class Call:
+    """Some groups of one partition, as one run of a script. Reads that are alike are run once.
+
+    That costs no freshness, since the call is sent only after each of them was asked for.
+    """
+
+    __slots__ = ("_asked", "groups", "partition", "reserved", "room", "size", "steps")
+
+    def __init__(self, groups: list[Group], merge: bool, room: int) -> None:
+        self.groups, self.partition, self.room = groups, groups[0].partition, room
+        self.steps = self._asked = groups[0].steps if len(groups) == 1 else [s for each in groups for s in each.steps]
+        self.size = self.reserved = 0
+        for group in groups:
+            self.size += group.size
+            self.reserved += group.reserved
+        if merge and len(self.steps) > 1:
+            self.steps = list(dict.fromkeys(self.steps))
+
+    def largest_argument(self) -> int:
+        return max((len(each) for each in chain.from_iterable(self.steps) if isinstance(each, bytes)), default=0)
+
+    def command(self, name: bytes, sha: bytes, header: bytes) -> bytes:
+        return pack((name, sha, b"1", self.partition.prefix, header, *chain.from_iterable(self.steps)))
+
+    def results(self, replies: list[Any]) -> list[Any]:
+        """One for each step of each group."""
+        if len(self.steps) == len(self._asked):
+            return replies
+        return list(map(dict(zip(self.steps, replies, strict=True)).__getitem__, self._asked))
+
+
+class Trailer(NamedTuple):
+    """How a call left its partition. lua/call.lua says what each is."""
+
+    now: int
+    seen: int
+    era: int
+    last: int
+    due: int
+    log_bytes: int
+    pattern_nodes: int
+    reply_room: int
+    lost: int
+    hollow: int
+
+
+def read_trailer(packed: bytes) -> Trailer:
+    return Trailer._make(map(int, _trailer(packed)))

@@ -1,0 +1,180 @@
+"""Spreads the reads that allow it over a shard's copies.
+
+A replica's answer is believed only if its version of the partition is not below the node's floor. Whatever a replica
+does not answer well and quickly goes to the primary, and that replica is passed over for a while.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import random
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from hiredis import ReplyError
+
+from seawall.base.tasks import spawn
+from seawall.engine.valkey.execute import scripts
+from seawall.engine.valkey.execute.freshness import Version
+from seawall.engine.valkey.execute.jobs import MAX_REPLY, Call, Group, read_trailer
+from seawall.engine.valkey.execute.pipeline import take
+from seawall.engine.valkey.net.address import Address, Endpoint
+from seawall.engine.valkey.net.connection import Connection, connect
+from seawall.engine.valkey.partitions import PARTITIONS, Partition, Queue
+from seawall.errors import Error
+
+if TYPE_CHECKING:
+    from seawall.engine.valkey.execute.dispatcher import Dispatcher
+
+log = logging.getLogger("seawall.engine")
+
+PATIENCE = 0.1
+FIRST_REST, LONGEST_REST = 0.02, 2.0
+IDLE_SECONDS = 60.0
+
+
+class Spreading:
+    def __init__(self, dispatcher: Dispatcher, address: Address) -> None:
+        self._dispatcher, self._address = dispatcher, address
+        self._readers: dict[Endpoint, ReplicaReader] = {}
+        self._chosen: dict[Partition, ReplicaReader | None] = {}
+
+    def divert(self, group: Group) -> bool:
+        """Whether a replica has taken the group."""
+        partition = group.partition
+        if group.job.writes or group.relaxed < len(group.steps):
+            return False
+        if partition not in self._chosen:  # once for each turn of the loop, so that reads of one key still merge
+            if not self._chosen:
+                asyncio.get_running_loop().call_soon(self._chosen.clear)
+            self._chosen[partition] = self._choose(partition)
+        if reader := self._chosen[partition]:
+            reader.add(group)
+        return reader is not None
+
+    def tick(self, now: float) -> None:
+        for endpoint, reader in list(self._readers.items()):
+            reader.tick(now)
+            if now - reader.wanted_at > IDLE_SECONDS:
+                self._readers.pop(endpoint).close()
+
+    def close(self) -> None:
+        for reader in self._readers.values():
+            reader.close()
+
+    def _choose(self, partition: Partition) -> ReplicaReader | None:
+        """`None` stands for the primary."""
+        now, replicas = monotonic(), self._dispatcher.routes.replicas(partition.shard) if partition.shard else ()
+        for endpoint in replicas:
+            if endpoint not in self._readers:
+                self._readers[endpoint] = ReplicaReader(self._dispatcher, self._address, endpoint)
+        return random.choice([None, *(reader for each in replicas if (reader := self._readers[each]).ready(now))])
+
+
+class ReplicaReader:
+    """A connection to one replica, with one round out at a time."""
+
+    def __init__(self, dispatcher: Dispatcher, address: Address, endpoint: Endpoint) -> None:
+        self.wanted_at = monotonic()
+        self._dispatcher, self._address, self._endpoint = dispatcher, address, endpoint
+        self._connection: Connection | None = None
+        self._connecting: asyncio.Task[None] | None = None
+        self._waiting: dict[Partition, Queue] = {}
+        self._round: list[tuple[Call, Version]] = []
+        self._sent_at = self._rests_until = 0.0
+        self._rest = FIRST_REST
+        self._warned = False
+
+    def ready(self, now: float) -> bool:
+        self.wanted_at = now
+        if now < self._rests_until or self._connecting:
+            return False
+        if not self._connection or self._connection.cause:
+            self._connecting = spawn(self._connect(), f"connecting to the replica at {self._endpoint}")
+        return not self._connecting
+
+    def add(self, group: Group) -> None:
+        if not (self._waiting or self._round):
+            asyncio.get_running_loop().call_soon(self._send)
+        if group.partition not in self._waiting:
+            self._waiting[group.partition] = Queue(group.partition)
+        self._waiting[group.partition].groups.append(group)
+
+    def tick(self, now: float) -> None:
+        if self._connection and self._round and now - self._sent_at > PATIENCE:
+            self._connection.close("it was slow to answer")
+
+    def close(self) -> None:
+        if self._connecting:
+            self._connecting.cancel()
+        if self._connection:
+            self._connection.close()
+
+    async def _connect(self) -> None:
+        try:
+            self._connection = connection = await connect(self._address, self._endpoint)
+            if self._dispatcher.routes.clustered:
+                await connection.call("READONLY")
+            await connection.call("SCRIPT", "LOAD", scripts.READ.source)
+        except Error as error:
+            if not self._warned:
+                log.warning("a replica gets no reads for now: %s", error)
+            if self._connection:
+                self._connection.close()
+            self._pass_over()
+        finally:
+            self._connecting, self._warned = None, not self._connection or bool(self._connection.cause)
+
+    def _send(self) -> None:
+        if self._round or not self._connection:
+            return
+        for partition, queue in list(self._waiting.items()):
+            if groups := take(queue):
+                self._round.append((Call(groups, True, MAX_REPLY // PARTITIONS), partition.floor.version))
+            if not queue.groups:
+                del self._waiting[partition]
+        if self._round:
+            header, self._sent_at = self._dispatcher.header, monotonic()
+            commands = [call.command(b"EVALSHA_RO", scripts.READ.sha, header(0, call)) for call, _ in self._round]
+            self._connection.send(commands, self._answered)
+
+    def _answered(self, replies: list[Any] | None) -> None:
+        calls, self._round = self._round, []
+        sound = [self._settle(*call, replies and replies[index]) for index, call in enumerate(calls)]
+        if all(sound):
+            self._rest = FIRST_REST
+            self._send()
+            return
+        self._pass_over()
+        if self._connection and any(
+            str(each).startswith("NOSCRIPT") for each in replies or () if type(each) is not list
+        ):
+            self._connection.close("its scripts were flushed")
+
+    def _settle(self, call: Call, floor: Version, reply: Any) -> bool:
+        """Returns whether the replica is fit for more."""
+        trailer = read_trailer(reply[2]) if type(reply) is list else None
+        if not trailer or (trailer.era, trailer.last) < floor:
+            self._ask_primary(call.groups)
+            return False
+        if trailer.hollow or ReplyError in map(type, reply[0]):
+            self._ask_primary(call.groups)
+        else:
+            call.partition.floor.saw((trailer.era, trailer.last))
+            call.partition.tally.add(call, trailer.reply_room, wrote=False, on_replica=True)
+            self._dispatcher.answer(call.groups, call.results(reply[0]))
+        return True
+
+    def _pass_over(self) -> None:
+        self._rests_until, self._rest = monotonic() + self._rest, min(2 * self._rest, LONGEST_REST)
+        waiting, self._waiting = self._waiting, {}
+        for queue in waiting.values():
+            self._ask_primary(list(queue.groups))
+
+    def _ask_primary(self, groups: list[Group]) -> None:
+        queue = groups[0].partition.reads
+        for group in groups:
+            group.sent = False
+        queue.groups += groups
+        self._dispatcher.wake(queue)

@@ -1,0 +1,36 @@
+"""Counts what a node asks of one partition."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from seawall.engine.contract import Work
+
+if TYPE_CHECKING:
+    from seawall.engine.valkey.execute.jobs import Call
+
+
+class Tally:
+    __slots__ = ("_reads", "_replica_reads", "_size", "_writes")
+
+    def __init__(self) -> None:
+        self._reads = self._replica_reads = self._writes = self._size = 0
+
+    def add(self, call: Call, room_left: int, wrote: bool, on_replica: bool = False) -> None:
+        """The node's own upkeep, which has no deadline or is urgent, is left out."""
+        steps, self._size = len(call.steps), self._size + call.room - room_left
+        for group in call.groups:
+            if group.job.deadline == math.inf or group.job.urgent:
+                steps -= len(group.places)
+            elif wrote:
+                self._size += group.payload
+        if wrote:
+            self._writes += steps
+        elif on_replica:
+            self._replica_reads += steps
+        elif steps > 0:
+            self._reads += steps
+
+    def work(self, primary: str) -> Work:
+        return Work(primary, self._reads, self._replica_reads, self._writes, self._size)

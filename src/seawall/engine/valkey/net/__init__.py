@@ -1,0 +1,1 @@
+"""Connections to Valkey's servers, and which server has which slot."""

@@ -1,0 +1,107 @@
+"""Sharded pub/sub, kept subscribed through failovers and migrations. A message may be lost: nothing relies on one."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from hiredis import ReplyError
+
+from seawall.base.throttled_log import ThrottledLog
+from seawall.engine.valkey.net.connection import Connection, pack
+from seawall.engine.valkey.net.routes import Routes
+from seawall.engine.valkey.net.shard import Shard
+from seawall.engine.valkey.partitions import Partition
+
+RESUBSCRIBES_PER_TICK = 5000
+"""Once so many channels have been subscribed to again, further partitions wait for the next tick."""
+
+Handler = Callable[[bytes], None]
+
+
+class Channels:
+    """A channel belongs to a partition, and so to that partition's shard."""
+
+    def __init__(self, routes: Routes, partitions: list[Partition], db: int, on_gap: Callable[[], None]) -> None:
+        """`on_gap` is called when messages may have been missed."""
+        self._routes, self._partitions, self._db, self._on_gap = routes, partitions, db, on_gap
+        self._wanted: dict[Partition, dict[bytes, Handler]] = {partition: {} for partition in partitions}
+        self._handlers: dict[bytes, Handler] = {}
+        self._served_by: dict[Partition, Connection] = {}
+        self._leaving: Counter[tuple[Connection, bytes]] = Counter()
+        self._last_joined: set[bytes] = set()
+        self._failures = ThrottledLog(logging.getLogger("seawall.engine"))
+        routes.on_change = self._shard_changed
+
+    def subscribe(self, partition: Partition, name: bytes, handler: Handler) -> None:
+        channel = self._channel(partition, name)
+        self._wanted[partition][channel] = self._handlers[channel] = handler
+        if connection := self._served_by.get(partition):
+            connection.send([pack((b"SSUBSCRIBE", channel))])
+
+    def unsubscribe(self, partition: Partition, name: bytes) -> None:
+        channel = self._channel(partition, name)
+        del self._wanted[partition][channel], self._handlers[channel]
+        if connection := self._served_by.get(partition):
+            self._leaving[connection, channel] += 1
+            connection.send([pack((b"SUNSUBSCRIBE", channel))])
+
+    def publish(self, messages: Iterable[tuple[Partition, bytes, bytes]]) -> None:
+        commands: dict[Shard | None, list[bytes]] = defaultdict(list)
+        for partition, name, message in messages:
+            commands[partition.shard].append(pack((b"SPUBLISH", self._channel(partition, name), message)))
+        for shard, batch in commands.items():
+            if shard:
+                shard.tell(batch)
+
+    def tick(self) -> None:
+        """Subscribes again where a partition has moved, or its server has dropped its channels."""
+        room = RESUBSCRIBES_PER_TICK
+        for partition in self._partitions:
+            connection = partition.shard.subscriber if partition.shard else None
+            if connection is not self._served_by.get(partition):
+                self._serve(partition, connection if room > 0 else None)
+                room -= len(self._wanted[partition]) if connection else 0
+
+    def _serve(self, partition: Partition, connection: Connection | None) -> None:
+        self._served_by.pop(partition, None)
+        if connection:
+            if channels := list(self._wanted[partition]):
+                self._last_joined.add(channels[-1])
+                connection.send([pack((b"SSUBSCRIBE", *channels))])
+            self._served_by[partition] = connection
+
+    def _channel(self, partition: Partition, name: bytes) -> bytes:
+        return b"%b%d:%b" % (partition.prefix, self._db, name)  # a server's databases share their channels
+
+    def _shard_changed(self, shard: Shard) -> None:
+        if connection := shard.subscriber:
+            connection.on_unasked = partial(self._heard, connection)
+        self._leaving = Counter({key: count for key, count in self._leaving.items() if not key[0].cause})
+        self.tick()
+
+    def _heard(self, connection: Connection, frame: Any) -> None:
+        if type(frame) is ReplyError:
+            self._start_over(connection)
+        elif frame[0] == b"smessage":
+            if handler := self._handlers.get(frame[1]):
+                try:
+                    handler(frame[2])
+                except Exception:  # a poll finds what it announced, and the messages behind it are still heard
+                    self._failures.exception("the node failed on a message on the channel %r", frame[1][:200])
+        elif frame[0] == b"ssubscribe" and frame[1] in self._last_joined:
+            self._last_joined.remove(frame[1])
+            self._on_gap()
+        elif frame[0] == b"sunsubscribe":
+            key = connection, frame[1]
+            self._leaving[key] -= 1
+            if self._leaving[key] < 0:
+                self._start_over(connection)
+            if self._leaving[key] <= 0:
+                del self._leaving[key]
+
+    def _start_over(self, connection: Connection) -> None:
+        if connection in self._served_by.values():
+            self._served_by = {each: other for each, other in self._served_by.items() if other is not connection}
+            self._routes.refresh_soon()

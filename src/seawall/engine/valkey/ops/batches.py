@@ -1,0 +1,160 @@
+"""Runs a batch of the contract's operations as one job, and makes their results from its steps'."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from time import monotonic
+from typing import Any, NamedTuple
+
+from seawall.base.tasks import spawn
+from seawall.base.throttled_log import ThrottledLog
+from seawall.engine import contract as ops
+from seawall.engine.valkey.execute.dispatcher import MAYBE_DONE, NOTHING_DONE, Dispatcher
+from seawall.engine.valkey.execute.jobs import PENDING, Job
+from seawall.engine.valkey.room import uses
+from seawall.errors import Error, Full, OutcomeUnknown, Unavailable
+
+LATE_AFTER = 0.05
+
+_READS = ops.Get, ops.Inspect, ops.Fetch, ops.Measure, ops.Count, ops.Read, ops.ListCursors
+"""The reads whose plans are not `Stages`. They change nothing, so their outcome is never unknown."""
+
+_faults = ThrottledLog(logging.getLogger("seawall.engine"))
+
+
+class Stages(NamedTuple):
+    """For an operation that has more to do once its steps are answered."""
+
+    result: Callable[[list[Any]], Any]
+    """Called just before the batch's `done`, with nothing in between."""
+    wait: Callable[[list[Any]], Awaitable[object] | None] | None = None
+    failed: Callable[[], None] | None = None
+
+
+Plan = Callable[[list[Any]], Any] | Stages
+"""What makes an operation's result from the replies to its steps."""
+
+Planner = Callable[[Job, Any, ops.Once | None], Plan]
+"""Adds an operation's steps to a job. It raises before it has added any, or not at all."""
+
+_waiting: set[asyncio.Task[None]] = set()
+
+
+class Batch:
+    """One call of `Engine.read` or `Engine.write`, from its operations to its results."""
+
+    __slots__ = ("_done", "_early", "_evictions", "_job", "_plans", "_told")
+
+    def __init__(self, writes: bool, done: ops.Done, timeout: float, early: ops.Early | None) -> None:
+        self._job = Job(writes, monotonic() + timeout)
+        self._plans: list[tuple[type[ops.Op], Plan | Error, int, int]] = []
+        self._done, self._early = done, early
+        self._told = 0
+
+    def run(self, dispatcher: Dispatcher, planners: Mapping[type[ops.Op], Planner], batch: Sequence[ops.Op]) -> None:
+        job, results, self._evictions = self._job, self._job.results, dispatcher.evictions
+        for op in batch:
+            start = len(results)
+            plan: Plan | Error
+            try:
+                plan = (
+                    planners[type(op.op)](job, op.op, op) if type(op) is ops.Once else planners[type(op)](job, op, None)
+                )
+            except Error as error:
+                plan = error.detached()
+            self._plans.append((type(op), plan, start, len(results)))
+        if job.used:
+            uses.note_writes(job, dispatcher.partitions)
+        job.done = self._answered
+        if self._early and len(batch) > 1:
+            job.late = self._held_up
+        dispatcher.submit(job)
+
+    def _answered(self, replies: list[Any]) -> None:
+        waits: dict[int, asyncio.Future[Any]] = {}
+        for index, (_, plan, start, stop) in enumerate(self._plans):
+            if type(plan) is not Stages or not plan.wait or _failure(replies[start:stop]):
+                continue
+            if wait := plan.wait(replies[start:stop]):
+                waits[index] = asyncio.ensure_future(wait)
+        if waits:
+            _waiting.add(task := spawn(self._finish_after(waits, replies), "finishing a batch"))
+            task.add_done_callback(_waiting.discard)
+        else:
+            self._done([self._result(kind, plan, replies[start:stop]) for kind, plan, start, stop in self._plans])
+
+    async def _finish_after(self, waits: dict[int, asyncio.Future[Any]], replies: list[Any]) -> None:
+        await asyncio.wait(waits.values(), timeout=max(0, self._job.deadline - monotonic()) + 0.1)
+        answers = [replies[start:stop] for _, _, start, stop in self._plans]
+        for index, wait in waits.items():
+            if wait.cancel():
+                answers[index] = [Unavailable("the node did not catch up with Valkey in time")]
+                continue
+            try:
+                wait.result()
+            except Error as error:
+                answers[index] = [error.detached()]
+            except Exception:
+                answers[index] = [_fault(Unavailable)]
+        plans = zip(self._plans, answers, strict=True)
+        self._done([self._result(kind, plan, mine) for (kind, plan, _, _), mine in plans])
+
+    def _result(self, kind: type[ops.Op], plan: Plan | Error, replies: list[Any]) -> Any:
+        if isinstance(plan, Error):
+            return plan
+        is_sound = len(replies) == 1 and not isinstance(replies[0], Error)  # the usual case, found quickly
+        error = None if is_sound else _failure(replies, type(plan) is Changes)
+        try:
+            if not error:
+                return plan.result(replies) if isinstance(plan, Stages) else plan(replies)
+            if isinstance(plan, Stages) and plan.failed:
+                plan.failed()
+        except Exception:  # the caller must still be answered, and so must the batch's other operations
+            error = _fault(OutcomeUnknown)
+        if isinstance(error, OutcomeUnknown) and (kind in _READS or isinstance(plan, Stages)):
+            return Unavailable(_cause(error))
+        self._evictions.refused_full += isinstance(error, Full)
+        return error
+
+    def _held_up(self) -> None:
+        """One shard's trouble must not hold back what the others have answered."""
+        replies = self._job.results
+        answered = len(replies) - replies.count(PENDING)
+        if self._early and answered > self._told and monotonic() - self._job.began > LATE_AFTER:
+            self._told = answered
+            self._early(
+                {
+                    index: self._result(kind, plan, replies[start:stop])
+                    for index, (kind, plan, start, stop) in enumerate(self._plans)
+                    if type(plan) is not Stages and PENDING not in replies[start:stop]
+                }
+            )
+
+
+class Changes:
+    """The plan of a write that spans partitions, of which some may succeed and some fail."""
+
+    def __init__(self, result: Callable[[list[Any]], Any]) -> None:
+        self._result = result
+
+    def __call__(self, replies: list[Any]) -> Any:
+        return self._result(replies)
+
+
+def _failure(replies: list[Any], changes: bool = False) -> Error | None:
+    errors = [reply for reply in replies if isinstance(reply, Error)]
+    if unknown := [error for error in errors if isinstance(error, OutcomeUnknown)]:
+        return unknown[0]
+    if changes and 0 < len(errors) < len(replies):
+        return OutcomeUnknown(f"the write was applied to only some of its keys: {_cause(errors[0])}")
+    return errors[0] if errors else None
+
+
+def _fault(kind: type[Error]) -> Error:
+    """Logs the unexpected exception that is being handled, and gives the error for the operation's caller."""
+    _faults.exception("the node failed on a reply from Valkey")
+    return kind("the node failed on Valkey's reply: see its log")
+
+
+def _cause(error: Error) -> str:
+    return str(error).removesuffix(NOTHING_DONE).removesuffix(MAYBE_DONE)

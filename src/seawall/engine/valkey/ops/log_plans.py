@@ -1,0 +1,218 @@
+"""The contract's operations on logs and stored cursors, as steps."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable
+from typing import Any
+
+from seawall.base.limits import MAX_KEY
+from seawall.base.names import shown
+from seawall.base.records import Gap, Page, Record
+from seawall.engine import contract as ops
+from seawall.engine.valkey.execute.dispatcher import Dispatcher
+from seawall.engine.valkey.execute.jobs import Job
+from seawall.engine.valkey.ops import entries
+from seawall.engine.valkey.ops.batches import Plan, Planner, Stages
+from seawall.engine.valkey.ops.entries import Entry, Report
+from seawall.engine.valkey.ops.map_plans import only
+from seawall.engine.valkey.ops.paging import CURSOR_BITS, Pager, ask_head
+from seawall.engine.valkey.partitions import PARTITIONS, Partition, log_name, partition_of
+from seawall.engine.valkey.tailing.followed import Tail
+from seawall.engine.valkey.tailing.following import Following
+from seawall.engine.valkey.tailing.maintenance import Upkeep
+from seawall.errors import Error, Invalid, Unavailable
+from seawall.events import ALERTS
+
+TRIMMED = "the log no longer holds them"
+
+_ALERTS = ALERTS.encode()
+
+
+class LogPlans:
+    def __init__(self, dispatcher: Dispatcher, following: Following, upkeep: Upkeep) -> None:
+        self._dispatcher, self._following, self._upkeep = dispatcher, following, upkeep
+        self._partitions = dispatcher.partitions
+        self.planners: dict[type[ops.Op], Planner] = {
+            ops.Append: self._append,
+            ops.Follow: self._follow,
+            ops.FollowPatterns: self._follow_patterns,
+            ops.Read: self._read,
+            ops.Locate: self._locate,
+            ops.Snapshot: self._snapshot,
+            ops.ClaimCursor: self._claim_cursor,
+            ops.SaveCursor: self._save_cursor,
+            ops.DropCursor: self._drop_cursor,
+            ops.ListCursors: self._list_cursors,
+            ops.Retire: self._retire,
+        }
+
+    def _append(self, job: Job, op: ops.Append, once: ops.Once | None) -> Plan:
+        if self._dispatcher.unfit:
+            raise Unavailable(self._dispatcher.unfit)
+        partition, name = self._topic(op.topic)
+        bodies, size = entries.bodies(op.keys, op.values)
+        if op.topic == _ALERTS:
+            job.write(partition, b"alert", (name, *bodies), size, once)
+            job.may_use_reserve(partition, size)
+        else:
+            job.write(partition, b"append", (name, *bodies), size, once)
+        return only
+
+    def _follow(self, job: Job, op: ops.Follow, once: ops.Once | None) -> Plan:
+        following = self._following
+        self._topic(op.log[1])
+        followed = following.open(op.log)
+        tails = list(followed.tails.values())
+        for tail in tails:
+            job.write(tail.partition, b"follow", (followed.name,))
+
+        def catch_up(replies: list[Any]) -> Awaitable[object] | None:
+            """A tail that has started, or that a pattern starts, must not skip to the head."""
+            heads = [(tail, Report(*reply[0]).head) for tail, reply in zip(tails, replies, strict=True)]
+            matched = not followed.ring and following.patterns.match(op.log[1])
+            return self._reach([(tail, head) for tail, head in heads if tail.birth or matched])
+
+        def extent(replies: list[Any]) -> ops.Extent | Error:
+            following.opened(followed, succeeded=followed.alive)
+            if not followed.alive:
+                return _gone(op.log)
+            for tail, (row, era, stamp) in zip(tails, replies, strict=True):
+                report = Report(*row)
+                if not tail.birth:
+                    tail.start(report.birth, era, report.head, report.head_offset, stamp)
+                following.changed(tail.partition, report)
+            return followed.extent()
+
+        return Stages(extent, catch_up, lambda: following.opened(followed, succeeded=False))
+
+    def _follow_patterns(self, job: Job, op: ops.FollowPatterns, once: ops.Once | None) -> Plan:
+        patterns, keepers = self._following.patterns, self._upkeep.keepers
+        had_any = bool(patterns.wanted)
+        patterns.ask_for(op.patterns, op.dropped)
+        if bool(patterns.wanted) != had_any:
+            self._following.hear_patterns(not had_any)
+        for keeper in keepers:
+            job.write(keeper.partition, b"node_lease", keeper.lease())
+
+        def begin(replies: list[Any]) -> None:
+            for keeper, reply in zip(keepers, replies, strict=True):
+                keeper.renewed(reply)
+            patterns.put_in_force(op.patterns, [stamp for _, stamp, _ in replies])
+
+        return Stages(begin)
+
+    def _read(self, job: Job, op: ops.Read, once: ops.Once | None) -> Plan:
+        followed = self._following.find(op.log)
+        missing = Invalid(f"the log of {shown(op.log[1])} has no event after {op.after}")
+        if op.log[0] != ops.TOPICS:
+            if not (followed and followed.ring and op.after < followed.ring.head):
+                raise missing
+            found = followed.ring.read(op.after, op.size)
+            return lambda replies: found
+        partition, name = self._topic(op.log[1])
+        tail = followed.tail if followed and followed.tail.birth else None
+        bounds = (tail.birth, tail.era, op.after, tail.number) if tail else (b"", b"", op.after, b"")
+        job.read(partition, b"read", (name, *bounds, op.size), op.size)
+
+        def record(replies: list[Any]) -> Record | Gap | Error:
+            if not replies[0]:
+                return _gone(op.log) if tail else missing
+            report, rows = Report(*replies[0][0]), replies[0][2:]
+            if not rows:
+                return Gap(report.floor, report.floor_offset, TRIMMED) if op.after < report.floor else missing
+            whole, now = Record(rows[0][0], rows[0][2], 0, [], [], []), self._dispatcher.now()
+            for entry in (Entry(*row) for row in rows):
+                entries.extend(whole, entry, min(now, entry.stamp - partition.skew))
+            return whole
+
+        return record
+
+    def _locate(self, job: Job, op: ops.Locate, once: ops.Once | None) -> Plan:
+        followed, epoch = self._following.find(op.log), entries.read_epoch(op.epoch)
+        if followed and followed.ring and followed.epoch != op.epoch:
+            # Its watcher may come from a node that had heard more, so its snapshot must not be cut before the present.
+            tails = list(followed.tails.values())
+            for tail in tails:
+                ask_head(job, tail.partition, *op.log)
+            return Stages(
+                lambda replies: None,
+                lambda replies: self._reach((tail, reply[1]) for tail, reply in zip(tails, replies, strict=True)),
+            )
+        if op.log[0] != ops.TOPICS or not epoch:
+            ring = followed.ring if followed and followed.epoch == op.epoch else None
+            return lambda replies: ring and ring.locate(op.number, self._dispatcher.now())
+        partition, name = self._topic(op.log[1])
+        job.read(partition, b"locate", (name, *epoch, op.number))
+        return Stages(
+            lambda replies: replies[0] and ops.Place(replies[0][0], replies[0][1] - partition.skew),
+            lambda replies: self._reach([(followed.tail, op.number)]) if replies[0] and followed else None,
+        )
+
+    def _snapshot(self, job: Job, op: ops.Snapshot, once: ops.Once | None) -> Plan:
+        """The cursor carries the cut, a stamp for each partition, above the place."""
+        followed = self._following.find(op.log)
+        if not followed:
+            raise _gone(op.log)
+        cut, cursor = divmod(op.cursor, 1 << CURSOR_BITS)
+        stamps = [tail.stamp for tail in followed.tails.values()]
+        if cut:
+            stamps = [cut >> 64 * index & (1 << 64) - 1 for index in range(PARTITIONS)]
+        cut = cut or sum(stamp << 64 * index for index, stamp in enumerate(stamps))
+        pager = Pager(self._dispatcher, *op.log, cursor, op.count, stamps)
+        pager.begin(job)
+
+        async def read(replies: list[Any]) -> None:
+            await pager.finish(replies, job.deadline)
+            if catching_up := self._reach([(followed.tails[index], head) for index, head in pager.heads.items()]):
+                await catching_up
+
+        def page(replies: list[Any]) -> Page | Error:
+            pager.page.cursor = pager.page.cursor and cut << CURSOR_BITS | pager.page.cursor
+            return pager.page if followed.alive else _gone(op.log)
+
+        return Stages(page, read)
+
+    def _reach(self, goals: Iterable[tuple[Tail, int]]) -> Awaitable[object] | None:
+        behind = [(tail, number) for tail, number in goals if not tail.has(number)]
+        for tail, number in behind:
+            self._following.want(tail, number)
+        return asyncio.gather(*[tail.reaches(number) for tail, number in behind]) if behind else None
+
+    def _claim_cursor(self, job: Job, op: ops.ClaimCursor, once: ops.Once | None) -> Plan:
+        partition, name = self._topic(op.topic)
+        job.write(partition, b"claim", (name, op.name, op.ttl, op.claim), 0, once)
+        return lambda replies: _cursor(partition, replies[0])
+
+    def _save_cursor(self, job: Job, op: ops.SaveCursor, once: ops.Once | None) -> Plan:
+        partition, name = self._topic(op.topic)
+        job.write(partition, b"save", (name, op.name, op.claim, b"" if op.number is None else op.number), 0, once)
+        return only
+
+    def _drop_cursor(self, job: Job, op: ops.DropCursor, once: ops.Once | None) -> Plan:
+        partition, name = self._topic(op.topic)
+        job.write(partition, b"drop", (name, op.name), 0, once)
+        return only
+
+    def _list_cursors(self, job: Job, op: ops.ListCursors, once: ops.Once | None) -> Plan:
+        for partition in self._partitions:
+            job.read(partition, b"cursors", ())
+        return lambda replies: [
+            _cursor(partition, row) for partition, rows in zip(self._partitions, replies, strict=True) for row in rows
+        ]
+
+    def _retire(self, job: Job, op: ops.Retire, once: ops.Once | None) -> Plan:
+        """Receipts stay until they expire: another node may yet pass on a request that the client sent it."""
+        return lambda replies: None
+
+    def _topic(self, topic: bytes) -> tuple[Partition, bytes]:
+        if len(topic) > MAX_KEY:
+            raise Invalid(f"a name may have {MAX_KEY:,} bytes, and this one has {len(topic):,}")
+        return self._partitions[partition_of(topic)], log_name((ops.TOPICS, topic))
+
+
+def _cursor(partition: Partition, row: list[Any]) -> ops.StoredCursor:
+    name, durable, epoch, number, head, claim, expires = row
+    return ops.StoredCursor(name[2:], durable, epoch, number, head, claim, expires - partition.skew)
+
+
+def _gone(log: ops.LogId) -> Unavailable:
+    return Unavailable(f"the node lost its place in the log of {shown(log[1])}")

@@ -1,0 +1,201 @@
+"""The contract's operations on maps, leases and limiters, as steps."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import chain
+from operator import itemgetter
+from typing import Any
+
+from seawall.base.limits import DATABASES, MAX_KEY
+from seawall.base.names import SYSTEM_PREFIX
+from seawall.engine import contract as ops
+from seawall.engine.room import is_evictable
+from seawall.engine.valkey.execute.dispatcher import Dispatcher
+from seawall.engine.valkey.execute.jobs import Job
+from seawall.engine.valkey.net.connection import Argument
+from seawall.engine.valkey.ops.batches import Changes, Plan, Planner, Stages
+from seawall.engine.valkey.ops.paging import Pager
+from seawall.engine.valkey.partitions import Partition, partition_of
+from seawall.engine.valkey.room.uses import Uses
+from seawall.errors import Invalid, Unavailable
+
+MAX_TTL = 2**52
+"""Lua's numbers are exact a little beyond this. It is over 100,000 years."""
+
+_JOB_PREFIX = SYSTEM_PREFIX + b"every:"
+_COPIES_OF_KEY = 3  # with its entry, in the order of scans, and among the deadlines
+
+only = itemgetter(0)
+
+_LAST_VERSION, _TOTAL, _NOTHING = Changes(max), Changes(sum), Changes(lambda replies: None)
+
+
+class MapPlans:
+    def __init__(self, dispatcher: Dispatcher, uses: Uses) -> None:
+        self._dispatcher, self._partitions, self._uses = dispatcher, dispatcher.partitions, uses
+        self.planners: dict[type[ops.Op], Planner] = {
+            ops.Get: self._get,
+            ops.Inspect: self._inspect,
+            ops.Fetch: self._fetch,
+            ops.Measure: self._measure,
+            ops.Count: self._count,
+            ops.Scan: self._scan,
+            ops.Set: self._set,
+            ops.Swap: self._swap,
+            ops.Delete: self._delete,
+            ops.Increment: self._increment,
+            ops.Expire: self._expire,
+            ops.Clear: self._clear,
+            ops.Acquire: self._acquire,
+            ops.Renew: self._renew,
+            ops.Revoke: self._revoke,
+            ops.Take: self._take,
+        }
+
+    def _get(self, job: Job, op: ops.Get, once: ops.Once | None) -> Plan:
+        self._uses.read(op.db, op.keys)
+        if len(op.keys) == 1:
+            job.read(self._partitions[partition_of(op.keys[0])], b"get", (op.db, op.keys[0]))
+            return only
+        asked = _distinct(op.keys)
+        for index, mine in asked.items():
+            job.read(self._partitions[index], b"get", (op.db, *mine))
+        return lambda replies: _in_order(op.keys, asked, replies)
+
+    def _fetch(self, job: Job, op: ops.Fetch, once: ops.Once | None) -> Plan:
+        self._uses.read(op.db, op.keys)
+        asked, since = _distinct(op.keys), self._dispatcher.now() - op.stale * 1e6
+        for index, mine in asked.items():
+            job.read(partition := self._partitions[index], b"fetch", (op.db, *mine))
+            job.groups[partition].relaxed += bool(op.stale) and partition.floor.covers(since)
+        return lambda replies: [row and ops.Entry(*row) for row in _in_order(op.keys, asked, replies)]
+
+    def _measure(self, job: Job, op: ops.Measure, once: ops.Once | None) -> Plan:
+        job.read(self._home(op.key), b"measure", (op.db, op.key))
+        return only
+
+    def _inspect(self, job: Job, op: ops.Inspect, once: ops.Once | None) -> Plan:
+        if op.with_value:
+            self._uses.read(op.db, (op.key,))
+        job.read(self._home(op.key), b"inspect", (op.db, op.key, int(op.with_value)))
+        return lambda replies: replies[0] and ops.Entry(*replies[0])
+
+    def _count(self, job: Job, op: ops.Count, once: ops.Once | None) -> Plan:
+        for partition in self._partitions:
+            job.read(partition, b"count", (op.db,) if op.map is None else (op.db, op.map))
+        return sum
+
+    def _scan(self, job: Job, op: ops.Scan, once: ops.Once | None) -> Plan:
+        pager = Pager(self._dispatcher, op.db, op.map, op.cursor, op.count, with_values=op.with_values)
+        pager.begin(job)
+        return Stages(lambda replies: pager.result(), lambda replies: pager.finish(replies, job.deadline))
+
+    def _set(self, job: Job, op: ops.Set, once: ops.Once | None) -> Plan:
+        keys, values, ttl = op.keys, op.values, min(op.ttl, MAX_TTL)
+        self._will_store(job, op.db, keys, values)
+        if len(keys) == 1:
+            partition = self._partitions[partition_of(keys[0])]
+            job.write(partition, b"set", (op.db, ttl, keys[0], values[0]), len(keys[0]) + len(values[0]), once)
+            return only
+        for index, mine in _places(keys).items():
+            pairs: list[Any] = [item for place in mine for item in (keys[place], values[place])]
+            job.write(
+                self._partitions[index], b"set", (op.db, ttl, *pairs), sum(map(len, pairs)) + 50 * len(mine), once
+            )
+        return _LAST_VERSION
+
+    def _swap(self, job: Job, op: ops.Swap, once: ops.Once | None) -> Plan:
+        self._will_store(job, op.db, [op.key], [op.value])
+        arguments = op.db, op.key, op.expect, min(op.ttl, MAX_TTL), op.value
+        job.write(self._home(op.key), b"swap", arguments, len(op.key) + len(op.value), once)
+        return only
+
+    def _delete(self, job: Job, op: ops.Delete, once: ops.Once | None) -> Plan:
+        for index, mine in _places(op.keys).items():
+            keys = [op.keys[place] for place in mine]
+            job.write(self._partitions[index], b"delete", (op.db, *keys), sum(map(len, keys)) + 50 * len(keys), once)
+        return _TOTAL
+
+    def _increment(self, job: Job, op: ops.Increment, once: ops.Once | None) -> Plan:
+        self._will_store(job, op.db, [op.key], [b""])
+        job.write(self._home(op.key), b"increment", (op.db, op.key, op.amount), len(op.key), once)
+        return lambda replies: int(replies[0])
+
+    def _expire(self, job: Job, op: ops.Expire, once: ops.Once | None) -> Plan:
+        ttl: Argument = b"" if op.ttl is None else max(-1, min(op.ttl, MAX_TTL))
+        arguments = op.db, op.key, ttl, "".join(op.only)
+        job.write(self._home(op.key), b"expire", arguments, len(op.key), once)
+        return lambda replies: bool(replies[0])
+
+    def _clear(self, job: Job, op: ops.Clear, once: ops.Once | None) -> Plan:
+        for partition in self._partitions:
+            job.write(partition, b"clear", range(DATABASES) if op.db is None else [op.db], 0, once)
+        return _NOTHING
+
+    def _acquire(self, job: Job, op: ops.Acquire, once: ops.Once | None) -> Plan:
+        self._check([op.key])
+        arguments = op.db, op.key, op.expect, min(op.ttl, MAX_TTL)
+        job.write(partition := self._home(op.key), b"acquire", arguments, len(op.key), once)
+        job.may_use_reserve(partition, _COPIES_OF_KEY * len(op.key))
+        return only
+
+    def _renew(self, job: Job, op: ops.Renew, once: ops.Once | None) -> Plan:
+        self._check([op.key])
+        partition, is_job_state = self._home(op.key), op.key.startswith(_JOB_PREFIX)
+        entry: tuple[Argument, ...] = ()
+        if op.value is not None:
+            self._will_store(job, op.db, [op.key], [op.value])
+            entry = min(op.ttl, MAX_TTL), op.value, int(is_job_state)
+        arguments = op.db, op.key, op.token, min(op.lease, MAX_TTL), *entry
+        job.write(partition, b"renew", arguments, len(op.key) + len(op.value or b""), once)
+        if is_job_state and op.value is not None:
+            job.may_use_reserve(partition, _COPIES_OF_KEY * len(op.key) + len(op.value))
+        return _outcome
+
+    def _revoke(self, job: Job, op: ops.Revoke, once: ops.Once | None) -> Plan:
+        job.write(self._home(op.key), b"revoke", (op.db, op.key), len(op.key), once)
+        return _outcome
+
+    def _take(self, job: Job, op: ops.Take, once: ops.Once | None) -> Plan:
+        partition = self._home(op.limiter + op.caller)
+        job.write(partition, b"take", (op.limiter, op.caller, repr(op.charge), repr(op.ceiling)), len(op.caller), once)
+        return lambda replies: (bool(replies[0][0]), replies[0][1])
+
+    def _home(self, key: bytes) -> Partition:
+        return self._partitions[partition_of(key)]
+
+    def _will_store(self, job: Job, db: int, keys: Sequence[bytes], values: Sequence[bytes]) -> None:
+        self._check(keys)
+        if any(map(is_evictable, keys)):
+            job.used += [(db, key, len(value)) for key, value in zip(keys, values, strict=True) if is_evictable(key)]
+
+    def _check(self, keys: Sequence[bytes]) -> None:
+        if self._dispatcher.unfit:
+            raise Unavailable(self._dispatcher.unfit)
+        if (longest := max(map(len, keys))) > MAX_KEY:
+            raise Invalid(f"a key may have {MAX_KEY:,} bytes, and this one has {longest:,}")
+
+
+def _outcome(replies: list[Any]) -> ops.Outcome:
+    return ops.Outcome(*replies[0])
+
+
+def _distinct(keys: Sequence[bytes]) -> dict[int, list[bytes]]:
+    """Each partition's keys, once each."""
+    asked = defaultdict(list)
+    for key in dict.fromkeys(keys):
+        asked[partition_of(key)].append(key)
+    return asked
+
+
+def _in_order(keys: Sequence[bytes], asked: dict[int, list[bytes]], replies: list[list[Any]]) -> list[Any]:
+    found = dict(zip(chain.from_iterable(asked.values()), chain.from_iterable(replies), strict=True))
+    return [found[key] for key in keys]
+
+
+def _places(keys: Sequence[bytes]) -> dict[int, list[int]]:
+    """For each partition, where its keys are among these."""
+    places = defaultdict(list)
+    for place, index in enumerate(map(partition_of, keys)):
+        places[index].append(place)
+    return places

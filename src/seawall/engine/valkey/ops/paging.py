@@ -1,0 +1,88 @@
+"""Scans and snapshots: a page at a time, partition by partition.
+
+A cursor is a partition and a place in its order. Where partitions hold little, one page takes many of them at once.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from seawall.base.records import Page
+from seawall.engine.contract import KeyPage
+from seawall.engine.valkey.execute.dispatcher import Dispatcher
+from seawall.engine.valkey.execute.jobs import Job
+from seawall.engine.valkey.partitions import NEVER, PARTITIONS, Partition
+
+PAGE_BYTES = 128 * 1024
+PLACE_BITS = 52
+CURSOR_BITS = 64
+
+
+def ask_head(job: Job, partition: Partition, db: int, map: bytes) -> None:
+    """A scan that finds nothing. The second item of its reply is how far the map's log goes in that partition."""
+    job.read(partition, b"scan", (db, 1 << PLACE_BITS, 1, 0, 0, 0, 1, map))
+
+
+class Pager:
+    """Reads one page, from as many partitions as that takes."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        db: int,
+        map: bytes | None,
+        cursor: int,
+        count: int,
+        cut: Sequence[int] = (),
+        with_values: bool = True,
+    ) -> None:
+        """With a `cut`, a stamp for each partition, it leaves out the entries written since."""
+        self.page = Page(0, [], [])
+        """Without `with_values`, its values stay empty, and `result` gives their sizes."""
+        self.heads: dict[int, int] = {}
+        """How far the map's log went in each partition that was read."""
+        self._dispatcher, self._db, self._map, self._cut = dispatcher, db, map, cut
+        self._index, self._place = divmod(cursor, 1 << PLACE_BITS)
+        self._count, self._room = (count, PAGE_BYTES) if count else (2**31, NEVER)
+        self._everything, self._with_values = not count, with_values
+        self._sizes: list[int] = []
+
+    def begin(self, job: Job) -> None:
+        for index in range(self._index, PARTITIONS)[: PARTITIONS if self._everything else 1]:
+            self._ask(job, index, whole=False)
+
+    async def finish(self, replies: list[Any], deadline: float) -> None:
+        read = 0
+        while self._take(replies) and self._index < PARTITIONS:
+            read += len(replies)
+            job, width = Job(False, deadline), self._count * read // (len(self.page.keys) + 1) + 1
+            for index in range(self._index, PARTITIONS)[:width]:
+                self._ask(job, index, whole=True)
+            replies = await self._dispatcher.run(job)
+        self.page.cursor = (self._index << PLACE_BITS | self._place) if self._index < PARTITIONS else 0
+
+    def result(self) -> Page | KeyPage:
+        return self.page if self._with_values else KeyPage(self.page.cursor, self.page.keys, self._sizes)
+
+    def _ask(self, job: Job, index: int, whole: bool) -> None:
+        cut = self._cut[index] if self._cut else b""
+        arguments = self._db, self._place, self._count, self._room, cut, int(whole), int(self._with_values)
+        of_map = () if self._map is None else (self._map,)
+        job.read(self._dispatcher.partitions[index], b"scan", (*arguments, *of_map), min(self._room, 50 * self._count))
+
+    def _take(self, replies: list[Any]) -> bool:
+        """Returns whether the page has room for more."""
+        for number, reply in enumerate(replies):
+            if not reply or (number and len(reply) // 2 - 1 > self._count):
+                return False
+            self.heads[self._index] = reply[1]
+            self.page.keys += reply[2::2]
+            (self.page.values if self._with_values else self._sizes).extend(reply[3::2])
+            if reply[0] >= 0:
+                self._place = reply[0]
+                return False
+            self._index, self._place = self._index + 1, 0
+            self._count -= len(reply) // 2 - 1
+            self._room -= sum(map(len, reply[2:] if self._with_values else reply[2::2]))
+            if self._count <= 0 or self._room <= 0:
+                return False
+        return True

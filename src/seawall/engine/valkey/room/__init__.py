@@ -1,0 +1,1 @@
+"""Watches the shards' memory, and evicts when it runs short."""

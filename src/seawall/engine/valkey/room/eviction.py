@@ -1,0 +1,307 @@
+"""Makes room on a shard by the rule in `engine.room`, when its logs pass their cap or its memory runs short.
+
+A script sees one partition, and the rule holds for the whole shard. So each round surveys all of its partitions,
+chooses among their answers, and then tells some of them to evict. Any node may do this at any time.
+"""
+
+import asyncio
+import logging
+from collections.abc import Mapping, Sequence
+from time import monotonic
+from typing import Any, NamedTuple
+
+from seawall.base.limits import MIB
+from seawall.base.names import CACHED_PREFIX
+from seawall.base.tasks import spawn
+from seawall.base.throttled_log import ThrottledLog
+from seawall.engine.room import EVICTING_LOG_INTERVAL_S
+from seawall.engine.valkey.execute.dispatcher import Dispatcher
+from seawall.engine.valkey.execute.jobs import Job
+from seawall.engine.valkey.net.connection import Argument
+from seawall.engine.valkey.net.info import number
+from seawall.engine.valkey.net.shard import Shard
+from seawall.engine.valkey.partitions import Partition
+from seawall.engine.valkey.room.headroom import Memory
+from seawall.engine.valkey.room.survey import MOST_LIMIT, Choice, Survey, levels
+from seawall.engine.valkey.room.uses import Uses
+from seawall.errors import Error, Unavailable
+
+log = logging.getLogger("seawall.engine")
+
+STEP_TIMEOUT_S = 5.0
+REST_S = 1.0
+"""After finding nothing to evict, or failing, a node waits this long before it looks again with no write waiting."""
+
+MAX_ROUND_BYTES = 32 * MIB
+
+Steps = Mapping[Partition, Sequence[Argument]]
+
+
+class Freed(NamedTuple):
+    """A partition's reply to the steps `evict` and `shrink`."""
+
+    size: int
+    log_bytes_left: int
+    keys: int
+    topics: int
+    history_events: int
+    spool_events: int
+
+
+class Shortage(NamedTuple):
+    """In bytes. Neither is above 0 if there is room."""
+
+    wanted: int
+    """How much should be freed, if that costs no receiver an event."""
+    needed: int
+    """How much must be freed, even from spools."""
+
+
+def log_cap(shard: Shard, log_bytes: int) -> int:
+    """The cap on a shard's history and spools, given the fabric's `log_bytes`. It is 0 if not known."""
+    if limit := number(shard.info, "maxmemory"):
+        return min(log_bytes, limit // 4)
+    return min(log_bytes, number(shard.info, "total_system_memory") // 16 or log_bytes) if shard.info else 0
+
+
+class Eviction:
+    """Keeps an `Evictor` for each shard."""
+
+    def __init__(self, dispatcher: Dispatcher, uses: Uses) -> None:
+        self._dispatcher, self._uses = dispatcher, uses
+        self._evictors: dict[Shard, Evictor] = {}
+
+    def tick(self) -> None:
+        shards = self._dispatcher.routes.shards.values()
+        for shard in self._evictors.keys() - shards:
+            self._evictors.pop(shard).close()
+        for shard in shards:
+            self.check(shard)
+
+    def check(self, shard: Shard) -> None:
+        if shard not in self._evictors:
+            self._evictors[shard] = Evictor(self._dispatcher, self._uses, shard)
+        self._evictors[shard].check()
+
+    def close(self) -> None:
+        for evictor in self._evictors.values():
+            evictor.close()
+
+
+class Evictor:
+    """Makes room on one shard, in one task at a time."""
+
+    def __init__(self, dispatcher: Dispatcher, uses: Uses, shard: Shard) -> None:
+        self._dispatcher, self._uses, self._shard = dispatcher, uses, shard
+        self._headroom = shard.writes.headroom
+        self._task: asyncio.Task[None] | None = None
+        self._memory = Memory()
+        self._info: object = None  # the shard's INFO when `_memory` was last read
+        self._guessed_limit = 0
+        self._memory_rests_until = self._logs_rest_until = 0.0
+        self._limit = self._next_limit = MOST_LIMIT
+        self._adopting: dict[Partition, Sequence[Argument]] = dict.fromkeys(self._partitions(), (0, 0))
+        self._adoption_rounds, self._adopt_again_at = 0, 0.0
+        self._failures, self._losses = ThrottledLog(log), ThrottledLog(log)
+        self._evicting = ThrottledLog(log, EVICTING_LOG_INTERVAL_S)
+
+    def check(self) -> None:
+        """Starts making room, if the shard is short of it."""
+        if (self._task and not self._task.done()) or self._is_out_of_reach():
+            return
+        if self._shard.info is not self._info:
+            self._memory, self._info = Memory.from_info(self._shard.info), self._shard.info
+        if self._is_short_of_memory() or self._is_over_cap():
+            self._task = spawn(self._make_room(), "making room in Valkey")
+
+    def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def _make_room(self) -> None:
+        self._uses.send(monotonic())
+        self._guessed_limit = 0
+        try:
+            await self._measure()
+            while self._is_short_of_memory() or self._is_over_cap():
+                wait = self._headroom.wait
+                only_history = not wait and self._is_over_cap()
+                can_free_more = await self._round(only_history)
+                await self._measure()
+                if can_free_more:
+                    continue
+                if only_history:
+                    self._logs_rest_until = monotonic() + REST_S
+                else:
+                    self._memory_rests_until = monotonic() + REST_S
+                if wait == self._headroom.wait:  # writes that began to wait during the round get a round of their own
+                    self._resume()
+        except Error as error:
+            self._failures.warning("could not make room in Valkey at %s: %s", self._shard.endpoint, str(error))
+            self._memory_rests_until = self._logs_rest_until = monotonic() + REST_S
+        finally:
+            if not self._is_out_of_reach():  # or the writes would get `Full` on its return, with nothing yet evicted
+                self._resume()
+
+    async def _round(self, only_history: bool) -> bool:
+        """Frees some room, by the first step of the rule that has any. Returns whether another round is of use."""
+        before = self._shortage(only_history, self._known_log_bytes())
+        survey = await self._survey(only_history)
+        sizes = survey.log_bytes
+        wanted, needed = map(min, before, await self._shortage_now(only_history, sizes))
+        if wanted <= 0:
+            return True
+        choice = survey.oldest(min(wanted, MAX_ROUND_BYTES), with_transit=False)
+        freed = await self._evict(choice, only_history, False, sizes)
+        # Acknowledgements free a trickle of history all the time, which must not put off the next step for ever.
+        if not choice.is_everything or 0 < needed < 4 * freed or self._adopts_more():
+            return True
+
+        needed = min(needed, (await self._shortage_now(only_history, sizes)).needed)
+        total = sum(sizes.values())
+        kept = 0 if only_history else self._memory.limit // 64  # so that live feeds and alerts go on
+        if not 0 < needed <= total - kept:  # no receiver loses events unless that makes enough room
+            return only_history
+        margin = (self._cap() if only_history else self._memory.limit) // 64
+        amount = min(needed + margin, total - kept, MAX_ROUND_BYTES)
+        if (in_transit := survey.transit_bytes - total // 4) > 0:
+            choice = survey.oldest(min(amount, in_transit), with_transit=True)
+            if (freed := await self._evict(choice, only_history, True, sizes)) >= min(needed, amount):
+                return True
+            amount -= freed
+        steps = {partition: (level,) for partition, level in levels(sizes, amount).items()}
+        return freed + await self._free(b"shrink", steps, sizes) > 0
+
+    # How short the shard is
+
+    def _is_out_of_reach(self) -> bool:
+        connection = self._shard.reads.connection
+        return bool(self._shard.trouble or (connection and connection.cause))
+
+    def _is_short_of_memory(self) -> bool:
+        return bool(self._headroom.wait) or (
+            self._memory_shortage().wanted > 0 and monotonic() >= self._memory_rests_until
+        )
+
+    def _is_over_cap(self) -> bool:
+        return 0 < self._cap() < sum(self._known_log_bytes().values()) and monotonic() >= self._logs_rest_until
+
+    def _shortage(self, only_history: bool, log_bytes: Mapping[Partition, int]) -> Shortage:
+        if not only_history:
+            return self._memory_shortage()
+        cap = self._cap()
+        excess = sum(log_bytes.values()) - cap if cap else 0
+        return Shortage(excess + cap // 32 if excess > 0 else 0, excess)
+
+    async def _shortage_now(self, only_history: bool, log_bytes: Mapping[Partition, int]) -> Shortage:
+        if not only_history:
+            await self._measure()
+        return self._shortage(only_history, log_bytes)
+
+    def _memory_shortage(self) -> Shortage:
+        """Eviction starts a sixteenth below the limit, so that writes seldom have to wait for it."""
+        used, limit, _ = self._memory
+        if not limit:
+            return Shortage(0, 0)
+        excess = used + self._waiting(self._headroom.wanted_bytes) - (limit - limit // 16)
+        # Spools give way only for a write that is waiting, and never for a cached result.
+        needed = self._lacking_for(self._headroom.ordinary_bytes) if self._headroom.wait else 0
+        return Shortage(excess + limit // 32 if excess > 0 else 0, needed)
+
+    def _lacking_for(self, size: int) -> int:
+        """How many bytes must be freed before a waiting call of this size may go in."""
+        memory = self._memory
+        return memory.data + max(0, self._waiting(size) - memory.slack) - memory.limit if memory.limit else 0
+
+    def _waiting(self, size: int) -> int:
+        """The size, unless no call is waiting or no eviction could fit it."""
+        return size if self._headroom.wait and size < self._memory.limit else 0
+
+    async def _measure(self) -> None:
+        """Reads the shard's memory afresh, and lets the waiting writes go if they now fit."""
+        if not (connection := self._shard.reads.connection):
+            raise Unavailable(self._shard.trouble)
+        memory = Memory.from_info(await connection.info("memory", timeout=STEP_TIMEOUT_S))
+        memory = memory._replace(buffers=max(memory.buffers, self._headroom.unreported_buffer_bytes(monotonic())))
+        if not memory.limit and self._headroom.wait:  # it has a limit that it does not report
+            self._guessed_limit = self._guessed_limit or memory.data - memory.data // 32
+            memory = memory._replace(limit=self._guessed_limit)
+        self._memory, self._info = memory, self._shard.info
+        if self._lacking_for(self._headroom.wanted_bytes) <= 0:
+            self._resume()
+
+    def _resume(self) -> None:
+        if self._headroom.wait:
+            self._headroom.resume(self._memory, monotonic())
+            self._dispatcher.wake_all()
+
+    def _cap(self) -> int:
+        return log_cap(self._shard, self._dispatcher.charter.log_bytes)
+
+    def _partitions(self) -> list[Partition]:
+        """One that Valkey refuses calls for, as while its slot is moved, must not hold up the others."""
+        return [each for each in self._dispatcher.partitions if each.shard is self._shard and not each.refusal]
+
+    def _known_log_bytes(self) -> dict[Partition, int]:
+        return {partition: partition.log_bytes for partition in self._partitions()}
+
+    # Steps
+
+    async def _survey(self, only_history: bool) -> Survey:
+        partitions = self._partitions()
+        if adopting := {each: self._adopting[each] for each in partitions if each in self._adopting}:
+            replies = await self._run(b"adopt", {each: (CACHED_PREFIX, *place) for each, place in adopting.items()})
+            self._adopting = {partition: place for partition, place in replies.items() if place}
+            self._adoption_rounds += 1
+            self._adopt_again_at = monotonic() + REST_S * self._adoption_rounds
+        else:
+            self._adopting = {}
+        asked = [partition for partition in partitions if partition.log_bytes or not only_history]
+        self._limit = self._next_limit
+        return Survey(await self._run(b"survey", dict.fromkeys(asked, (int(only_history), self._limit))), self._limit)
+
+    def _adopts_more(self) -> bool:
+        """Whether more may yet be found to evict. A search that took long is repeated seldom."""
+        if not self._adopting and monotonic() >= self._adopt_again_at:
+            self._adopting, self._adoption_rounds = dict.fromkeys(self._partitions(), (0, 0)), 0
+        return bool(self._adopting)
+
+    async def _evict(self, choice: Choice, only_history: bool, with_transit: bool, sizes: dict[Partition, int]) -> int:
+        self._next_limit = choice.next_limit
+        steps = {
+            partition: (int(only_history), self._limit, choice.cutoff, budget, int(with_transit))
+            for partition, budget in choice.budgets.items()
+        }
+        return await self._free(b"evict", steps, sizes)
+
+    async def _free(self, step: bytes, steps: Steps, sizes: dict[Partition, int]) -> int:
+        """Runs the steps, counts what gave way, and updates the logs' `sizes`. Returns about the bytes freed."""
+        counts, size, lost = self._dispatcher.evictions, 0, 0
+        replies = await self._run(step, steps)
+        evicted_before = counts.evicted_keys + counts.evicted_topics
+        for partition, reply in replies.items():
+            freed = Freed(*reply)
+            sizes[partition], size, lost = freed.log_bytes_left, size + freed.size, lost + freed.spool_events
+            counts.evicted_keys += freed.keys
+            counts.evicted_topics += freed.topics
+            counts.evicted_history_events += freed.history_events
+            counts.evicted_spool_events += freed.spool_events
+        if lost:
+            self._losses.warning(
+                "Valkey at %s has no room for all unread events, and this node has trimmed %d so far: remove durable "
+                "receivers that are gone, raise log_bytes with `seawall cluster bounds`, or give Valkey more memory",
+                *(self._shard.endpoint, counts.evicted_spool_events),
+            )
+        if counts.evicted_keys + counts.evicted_topics > evicted_before:
+            self._evicting.warning(
+                "Valkey at %s is short of room: evicting the least recently used cached results and idle topics",
+                self._shard.endpoint,
+            )
+        return size
+
+    async def _run(self, step: bytes, steps: Steps) -> dict[Partition, Any]:
+        """These steps are harmless to run twice, so they need no receipts, and can overtake the writes that wait."""
+        job = Job(True, monotonic() + STEP_TIMEOUT_S, urgent=True)
+        for partition, arguments in steps.items():
+            job.read(partition, step, arguments)
+        return dict(zip(steps, await self._dispatcher.run(job), strict=True))

@@ -1,0 +1,1 @@
+"""Follows logs in Valkey as they grow, and repairs what an announcement missed."""

@@ -1,0 +1,116 @@
+"""A log as this node hears it. It has a tail in each partition that it spans: one for a topic, and all for a map.
+
+A tail takes an entry only if it is the very next, of the same log and era. Anything else is a hint to go and read.
+"""
+
+import asyncio
+import secrets
+from copy import copy
+from functools import partial
+
+from seawall.base.records import Record
+from seawall.engine import contract as ops
+from seawall.engine.valkey.ops import entries
+from seawall.engine.valkey.ops.entries import Entry, Report
+from seawall.engine.valkey.partitions import Partition, log_name, partition_of
+from seawall.engine.valkey.tailing.ring import Ring, Rings
+
+
+class Tail:
+    __slots__ = ("birth", "era", "followed", "number", "offset", "partition", "stamp", "waiters", "wanted")
+
+    def __init__(self, followed: "Followed", partition: Partition) -> None:
+        self.followed, self.partition = followed, partition
+        self.birth = self.era = 0
+        """`birth` is 0 until it has started."""
+        self.number = self.offset = self.stamp = 0
+        """Of the last event heard."""
+        self.wanted = 0
+        """The last event known to be there."""
+        self.waiters: list[tuple[int, asyncio.Future[None]]] | None = None
+
+    def start(self, birth: int, era: int, number: int, offset: int, stamp: int) -> None:
+        self.birth, self.era, self.number, self.offset, self.stamp = birth, era, number, offset, stamp
+        self.wake()
+
+    def has(self, number: int) -> bool:
+        return not self.followed.alive or (self.birth != 0 and self.number >= number)
+
+    def reaches(self, number: int) -> asyncio.Future[None]:
+        waiting = [waiter for waiter in self.waiters or () if not waiter[1].done()]  # some have timed out
+        self.waiters = [*waiting, (number, asyncio.get_running_loop().create_future())]
+        return self.waiters[-1][1]
+
+    def wake(self) -> None:
+        for number, future in self.waiters or ():
+            if self.has(number) and not future.done():
+                future.set_result(None)
+        self.waiters = [waiter for waiter in self.waiters or () if not waiter[1].done()] or None
+
+
+class Followed:
+    def __init__(self, log: ops.LogId, partitions: list[Partition], rings: Rings, listener: ops.Listener) -> None:
+        self.log, self.name = log, log_name(log)
+        self.home = partitions[partition_of(log[1])]
+        """Where its channel is."""
+        is_topic = log[0] == ops.TOPICS
+        self.tails = {each.index: Tail(self, each) for each in ([self.home] if is_topic else partitions)}
+        self.ring = None if is_topic else Ring(rings, partial(listener.trimmed, log))
+        self.alive = True
+        self.by_name = False
+        """Whether the node follows it. Otherwise it is heard while a pattern matches it, or about to be followed."""
+        self.openers = 0
+        self.subscribed = self.registered = False
+        """Whether the node has its channel, and whether Valkey may count the node among its followers."""
+        self.pin: int | None = None
+        self.stored_pin: int | None = None
+        self._floor = self._floor_offset = self._stamp = 0
+        self._epoch = b"" if is_topic else secrets.token_hex(8).encode()
+        self._listener = listener
+        self._draft: Record | None = None
+
+    @property
+    def tail(self) -> Tail:
+        """A topic's."""
+        return self.tails[self.home.index]
+
+    @property
+    def epoch(self) -> bytes:
+        return self._epoch or entries.epoch_of(self.tail.birth, self.tail.era)
+
+    def extent(self) -> ops.Extent:
+        if ring := self.ring:
+            return ops.Extent(self.epoch, ring.floor, ring.floor_offset, ring.head, ring.head_offset)
+        return ops.Extent(self.epoch, self._floor, self._floor_offset, self.tail.number, self.tail.offset)
+
+    def take(self, tail: Tail, entry: Entry, now: int) -> None:
+        """The listener hears it at `flush`."""
+        self._stamp = max(self._stamp, min(now, entry.stamp - tail.partition.skew))
+        self._draft = self._draft or Record(entry.after, entry.offset, 0, [], [], [])
+        entries.extend(self._draft, entry, self._stamp)
+        tail.number, tail.offset, tail.stamp = entry.after + entry.count, entry.offset + entry.size, entry.stamp
+        tail.partition.floor.saw((tail.era, entry.stamp))
+        if tail.waiters:
+            tail.wake()
+
+    def flush(self) -> None:
+        record, self._draft = self._draft, None
+        if record and self.alive:
+            if self.ring:
+                self.ring.append(record)
+            self._listener.appended(self.log, self.epoch, record)
+
+    def note_floor(self, report: Report) -> None:
+        if not self.ring and self._floor < report.floor <= self.tail.number:
+            self._floor, self._floor_offset = report.floor, report.floor_offset
+            self._listener.trimmed(self.log, report.floor, report.floor_offset)
+
+    def close(self) -> None:
+        self.alive = False
+        if self.ring:
+            self.ring.close()
+        closed = copy(self)  # for tails that are still being read: referring to this one would keep a reference cycle
+        closed.tails = {}
+        for tail in self.tails.values():
+            tail.followed = closed
+            tail.wake()

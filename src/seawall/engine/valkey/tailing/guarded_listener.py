@@ -1,0 +1,48 @@
+"""Keeps a failure in the node's listener from costing other logs their events, or writers their answers."""
+
+import logging
+from collections.abc import Callable
+
+from seawall.base.names import shown
+from seawall.base.records import Record
+from seawall.base.throttled_log import ThrottledLog
+from seawall.engine.contract import Listener, LogId
+
+FEED_FAILED = "the node failed on this feed: see its log"
+
+
+class GuardedListener:
+    """A listener that never raises. A log whose news the real one failed on is broken off, so its feed starts again."""
+
+    def __init__(self, listener: Listener, break_off: Callable[[LogId, str], None]) -> None:
+        self._listener, self._break_off = listener, break_off
+        logger = logging.getLogger("seawall.engine")
+        self._feed_failures, self._message_failures = ThrottledLog(logger), ThrottledLog(logger)
+
+    def appended(self, log: LogId, epoch: bytes, record: Record) -> None:
+        try:
+            self._listener.appended(log, epoch, record)
+        except Exception:
+            self._start_again(log)
+
+    def trimmed(self, log: LogId, floor: int, offset: int) -> None:
+        try:
+            self._listener.trimmed(log, floor, offset)
+        except Exception:
+            self._start_again(log)
+
+    def broken(self, log: LogId | None, reason: str) -> None:
+        try:
+            self._listener.broken(log, reason)
+        except Exception:
+            self._feed_failures.exception("the feed of %s could not be ended", shown(log[1]) if log else "patterns")
+
+    def told(self, message: bytes) -> None:
+        try:
+            self._listener.told(message)
+        except Exception:
+            self._message_failures.exception("the node failed on a message from a node")
+
+    def _start_again(self, log: LogId) -> None:
+        self._feed_failures.exception("the feed of %s failed, and starts again", shown(log[1]))
+        self._break_off(log, FEED_FAILED)

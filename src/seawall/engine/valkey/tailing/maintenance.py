@@ -1,0 +1,151 @@
+"""What a node does for each partition unasked: renews its lease, polls for missed changes, and shares in the chores.
+
+None of it has a deadline, and at most one of each kind is under way, so an outage builds up nothing.
+"""
+
+import random
+from collections import Counter
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from seawall.engine.valkey.execute.dispatcher import TICK, Dispatcher
+from seawall.engine.valkey.execute.freshness import Hearing
+from seawall.engine.valkey.net.connection import Argument
+from seawall.engine.valkey.ops.entries import Report
+from seawall.engine.valkey.partitions import Partition
+from seawall.engine.valkey.tailing.following import Following
+from seawall.errors import Error
+
+LEASE = 60_000_000
+RENEW_EVERY = 10.0
+POLL_EVERY = 0.5
+HURRY_SECONDS = 2.0
+CHORES_EVERY = 0.1
+"""For a partition, by all nodes together."""
+
+SWEEP_KEYS_PER_ROUND, SWEEP_KEYS_PER_CALL = 4096, 1000
+"""A shard serves nobody else during a round of calls, so its partitions that have chores due share the first."""
+
+LAPSED = "the node was out of touch with Valkey for too long"
+
+_jitter = random.SystemRandom()
+
+
+class Keeper:
+    """One partition's upkeep."""
+
+    def __init__(self, dispatcher: Dispatcher, following: Following, partition: Partition) -> None:
+        self.partition = partition
+        self.polled_at = monotonic()
+        """When the last poll that was answered was sent."""
+        self.asked_at = self._renew_at = self._chores_at = 0.0
+        self.poll_every = POLL_EVERY
+        self.hearing = Hearing()
+        self.sweep_keys = SWEEP_KEYS_PER_ROUND // len(dispatcher.partitions)
+        self._dispatcher, self._following = dispatcher, following
+        self._under_way: set[bytes] = set()
+        self._leased = self._has_ticked = False
+        self._nodes = 1
+
+    def tick(self, now: float) -> None:
+        if now >= self._renew_at:
+            then = self.renewed if self._has_ticked else self._joined
+            self._start(self._dispatcher.order, b"node_lease", self.lease(), then)
+            self._has_ticked = True
+        if now >= self.asked_at + self.poll_every and self._leased:
+            since = self._following.patterns.polled[self.partition.index]
+            if self._start(self._dispatcher.ask, b"poll", (since,), lambda reply: self._polled(reply, now)):
+                self.asked_at = now
+        if now >= self._chores_at and self.partition.due <= self._dispatcher.now() + self.partition.skew:
+            self._start(self._dispatcher.order, b"chores", (self.sweep_keys,), self._chores_done)
+
+    def lease(self) -> tuple[Argument, ...]:
+        return LEASE, int(bool(self._following.patterns.wanted))
+
+    def renewed(self, reply: list[int]) -> None:
+        had_one, _, self._nodes = reply
+        if self._leased and not had_one:
+            self._following.break_all(self.partition, LAPSED)
+        self._leased, self._renew_at = True, monotonic() + RENEW_EVERY
+
+    def lost(self) -> None:
+        self._following.patterns.polled[self.partition.index] = 0
+        self._leased, self._renew_at = False, 0
+        self.tick(monotonic())  # the lease goes ahead of whatever is followed afresh
+
+    def _start(self, run: Callable[..., None], step: bytes, arguments: Any, then: Callable[[Any], None]) -> bool:
+        def answered(reply: Any) -> None:
+            self._under_way.remove(step)
+            if not isinstance(reply, Error):
+                then(reply)
+
+        if step in self._under_way:
+            return False
+        self._under_way.add(step)
+        run(self.partition, step, arguments, answered)
+        return True
+
+    def _joined(self, reply: list[int]) -> None:
+        """The node followed nothing before its first lease, so its first poll need not list all that ever changed."""
+        self._following.patterns.polled[self.partition.index] = reply[1]
+        self.renewed(reply)
+
+    def _polled(self, reply: Any, sent_at: float) -> None:
+        if not reply:
+            self._renew_at = 0
+            return
+        for report in reply[1:]:
+            self._following.changed(self.partition, Report(*report))
+        self._following.patterns.polled[self.partition.index], self.polled_at = reply[0], sent_at
+        if monotonic() < self._renew_at + LEASE / 2e6:  # later, a renewal may be about to say that the lease had lapsed
+            self._note_heard(self._dispatcher.now() - int((monotonic() - sent_at) * 1e6))
+
+    def _note_heard(self, sent_at: int) -> None:
+        """An entry that has expired is not in the log until the chores have been done."""
+        goals = self._following.repair.goals(self.partition)
+        self.hearing.polled(
+            min(sent_at, self.partition.due - self.partition.skew),
+            lambda: all(tail.has(min(number, tail.wanted)) for tail, number in goals),
+        )
+
+    def _chores_done(self, more: int) -> None:
+        self._chores_at = 0 if more else monotonic() + CHORES_EVERY * self._nodes * _jitter.uniform(0.5, 1.5)
+        self.tick(monotonic())
+
+
+class Upkeep:
+    """The upkeep of all partitions."""
+
+    def __init__(self, dispatcher: Dispatcher, following: Following) -> None:
+        self.keepers = [Keeper(dispatcher, following, partition) for partition in dispatcher.partitions]
+        self._dispatcher = dispatcher
+        self._hurried_until = self._heard_at = 0.0
+        self._heard = 0
+
+    def heard_until(self, every: float) -> int:
+        now, every = monotonic(), max(0, every - TICK / 2)
+        if every <= self.keepers[0].poll_every:
+            self._poll_every(every)
+            self._hurried_until = now + HURRY_SECONDS
+        if now - self._heard_at > TICK / 10:
+            self._heard, self._heard_at = min(keeper.hearing.until() for keeper in self.keepers), now
+        return self._heard
+
+    def _poll_every(self, seconds: float) -> None:
+        for keeper in self.keepers if seconds != self.keepers[0].poll_every else ():
+            keeper.poll_every = seconds
+
+    def tick(self) -> None:
+        now = monotonic()
+        if now > self._hurried_until:
+            self._poll_every(POLL_EVERY)
+        stamp = self._dispatcher.now()
+        due = Counter(each.shard for each in self._dispatcher.partitions if each.due <= stamp + each.skew)
+        for keeper in self.keepers:
+            keeper.sweep_keys = min(SWEEP_KEYS_PER_CALL, SWEEP_KEYS_PER_ROUND // (due.get(keeper.partition.shard) or 1))
+            keeper.tick(now)
+
+    def poll_soon(self) -> None:
+        for keeper in self.keepers:
+            keeper.asked_at = 0

@@ -1,0 +1,95 @@
+"""A followed map's changes, from all partitions, in the order in which this node heard them.
+
+That order exists only here, so they are held in memory: a little history, and what lagging watchers pin, under one cap.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from operator import attrgetter
+
+from seawall.base.limits import MIB
+from seawall.base.records import Gap, Record
+from seawall.engine.contract import Place
+
+HISTORY_BYTES = MIB // 4
+RECORD_OVERHEAD = 400
+NOT_HELD = "the node no longer holds them"
+
+_after = attrgetter("after")
+
+
+class Rings:
+    def __init__(self, cap: int) -> None:
+        self.cap = cap
+        self.size = 0
+        self.holding: set[Ring] = set()
+
+    def enforce_cap(self) -> None:
+        """The largest are trimmed, but never of their newest record, which live watchers may not yet have."""
+        if self.size > self.cap:
+            for ring in sorted(self.holding, key=attrgetter("size"), reverse=True):
+                ring.trim(ring.size // 2, ring.head - 1)
+                if self.size < self.cap * 3 // 4:
+                    break
+
+
+class Ring:
+    __slots__ = ("_on_trim", "_records", "_rings", "floor", "floor_offset", "head", "head_offset", "size")
+
+    def __init__(self, rings: Rings, on_trim: Callable[[int, int], None]) -> None:
+        self.floor = self.floor_offset = self.head = self.head_offset = self.size = 0
+        self._rings, self._on_trim = rings, on_trim
+        self._records: list[Record] = []
+
+    def append(self, record: Record) -> None:
+        record.after, record.offset = self.head, self.head_offset
+        self.head += len(record.values)
+        self.head_offset += record.size
+        self._records.append(record)
+        self._rings.holding.add(self)
+        self._resize(record.size + RECORD_OVERHEAD)
+
+    def read(self, after: int, size: int) -> Record | Gap:
+        if after < self.floor:
+            return Gap(self.floor, self.floor_offset, NOT_HELD)
+        index = bisect_right(self._records, after, key=_after) - 1
+        whole = Record(self._records[index].after, self._records[index].offset, 0, [], [], [])
+        while index < len(self._records) and whole.size < size:
+            record = self._records[index]
+            whole.size += record.size
+            whole.stamps += record.stamps
+            whole.keys += record.keys
+            whole.values += record.values
+            index += 1
+        return whole
+
+    def locate(self, number: int, now: int) -> Place | None:
+        if not self.floor <= number <= self.head:
+            return None
+        if number == self.head:
+            return Place(self.head_offset, now)
+        record = self._records[bisect_right(self._records, number, key=_after) - 1]
+        return Place(record.offset, record.stamps[0])
+
+    def trim(self, size: int, through: int) -> None:
+        """Drops the oldest records, down to `size`, but no event after `through`."""
+        count = freed = 0
+        for record in self._records:
+            if self.size - freed <= size or record.after + len(record.values) > through:
+                break
+            count, freed = count + 1, freed + record.size + RECORD_OVERHEAD
+            self.floor, self.floor_offset = record.after + len(record.values), record.offset + record.size
+        if count:
+            del self._records[:count]
+            self._resize(-freed)
+            self._on_trim(self.floor, self.floor_offset)
+
+    def close(self) -> None:
+        """Frees the records now. The ring's owner and its tails refer to each other, so they wait for the collector."""
+        self._records, self.floor, self.floor_offset = [], self.head, self.head_offset
+        self._resize(-self.size)
+        self._rings.holding.discard(self)
+
+    def _resize(self, change: int) -> None:
+        self.size += change
+        self._rings.size += change

@@ -1,0 +1,125 @@
+"""`block` across nodes: a node with such a receiver tells the others how much room its feed has, and they keep to it.
+
+An allowance that is not renewed runs out, so a dead node holds nobody.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any
+
+from seawall.base.names import parse_position
+from seawall.engine import contract as ops
+from seawall.feeds.feed import NEVER
+from seawall.feeds.hub import Hub
+from seawall.node.peers import Peers
+from seawall.node.subscriptions.following import Followed
+
+RENEW_EVERY = 1_000_000
+HOLDS_FOR = 4_000_000
+
+Room = tuple[ops.LogId, int, int | None]
+"""A log, the head of its feed, and how many more events that takes: `None` for any number."""
+
+
+class Allowance:
+    """What the other nodes' `block` receivers let this node add to one log."""
+
+    __slots__ = ("blockers", "head", "log")
+
+    def __init__(self, log: ops.LogId) -> None:
+        self.log = log
+        self.head = 0
+        """For a topic, the last event known. A map's numbers are each node's own, so there it counts this node's."""
+        self.blockers: dict[str, tuple[int, int, int]] = {}
+        """For each node: how far the head may go, the serial of the message that said so, and when that runs out."""
+
+    def room(self) -> int:
+        return min((limit for limit, _, _ in self.blockers.values()), default=NEVER) - self.head
+
+    def wrote(self, events: int, batch: Sequence[ops.Op], results: list[Any]) -> None:
+        if self.log[0] != ops.TOPICS:
+            self.head += events
+            return
+        for op, result in zip(batch, results, strict=True):
+            op = op.op if isinstance(op, ops.Once) else op
+            if isinstance(op, ops.Append) and op.topic == self.log[1] and isinstance(result, bytes):
+                self.head = max(self.head, parse_position(result)[1])
+
+
+class Allowances:
+    def __init__(self, engine: ops.Engine, hub: Hub, peers: Peers) -> None:
+        self.by_log: dict[ops.LogId, Allowance] = {}
+        self.on_eased: Callable[[ops.LogId], None] = lambda log: None
+        self._engine, self._hub, self._peers = engine, hub, peers
+        self._said: dict[Followed, Room] = {}
+        self._changed: set[Followed] = set()
+        self._serials = count(1)
+        self._renew_at = 0
+        peers.handle("room", tuple[int, list[Room]], self._heard)
+        peers.on_newcomer = lambda: self._say(list(self._said))
+
+    async def reserve(self, feed: Followed, room: int) -> None:
+        """Has the other nodes keep to a room before the receiver that has it is told that it is subscribed."""
+        rooms = [(feed.source.log, feed.head.number, min(room, feed.room()))]
+        await self._peers.ask_others("room", (next(self._serials), rooms), None)
+
+    def eased(self, feed: Followed) -> None:
+        if self._engine.node and (feed.blockers or feed in self._said):
+            if not self._changed:
+                asyncio.get_running_loop().call_soon(self._say_changed)
+            self._changed.add(feed)
+
+    def tick(self) -> None:
+        if not self._engine.node:
+            return
+        now = self._engine.now()
+        feeds = {feed for feed in self._hub.gated if isinstance(feed, Followed) and feed.blockers} | self._said.keys()
+        if now >= self._renew_at:
+            self._renew_at = now + RENEW_EVERY
+            self._say(list(feeds))
+        else:
+            self._say_if_new(feeds)
+        for allowance in list(self.by_log.values()):
+            allowance.blockers = {node: said for node, said in allowance.blockers.items() if said[2] > now}
+            self._settle(allowance)
+
+    def _say_changed(self) -> None:
+        changed, self._changed = self._changed, set()
+        self._say_if_new(changed)
+
+    def _say_if_new(self, feeds: set[Followed]) -> None:
+        self._say([feed for feed in feeds if self._said.get(feed) != _room_of(feed)])
+
+    def _say(self, feeds: list[Followed]) -> None:
+        rooms = list(map(_room_of, feeds))
+        self._said.update(zip(feeds, rooms, strict=True))
+        for feed in feeds:
+            if not feed.blockers:
+                del self._said[feed]
+        if rooms:
+            self._peers.tell("room", (next(self._serials), rooms))
+
+    def _heard(self, node: str, message: tuple[int, list[Room]]) -> None:
+        serial, rooms = message
+        for log, head, room in rooms if node != self._engine.node else ():
+            allowance = self.by_log.get(log) or self.by_log.setdefault(log, Allowance(log))
+            if node in allowance.blockers and allowance.blockers[node][1] > serial:
+                continue
+            if log[0] != ops.TOPICS:
+                head = allowance.head
+            allowance.head = max(allowance.head, head)
+            if room is None:
+                allowance.blockers.pop(node, None)
+            else:
+                allowance.blockers[node] = head + room, serial, self._engine.now() + HOLDS_FOR
+            self._settle(allowance)
+
+    def _settle(self, allowance: Allowance) -> None:
+        self.on_eased(allowance.log)
+        if not allowance.blockers:
+            del self.by_log[allowance.log]
+
+
+def _room_of(feed: Followed) -> Room:
+    return feed.source.log, feed.head.number, feed.room() if feed.blockers else None

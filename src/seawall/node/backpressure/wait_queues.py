@@ -1,0 +1,180 @@
+"""Makes writers wait while a log has no room: a `block` receiver on any node is behind, or this node itself is.
+
+They wait in order, for each log. One whose time runs out gets `Overloaded`, with nothing written.
+
+A `block` receiver's handler frees no room while it waits for a write of its own, so that write goes ahead of the line,
+behind only its connection's earlier writes.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+from seawall.base.names import map_of
+from seawall.engine import contract as ops
+from seawall.errors import Overloaded
+from seawall.feeds.feed import NEVER, Feed
+from seawall.feeds.hub import Hub
+from seawall.feeds.receiver import Receiver
+from seawall.node.backpressure.remote_credit import Allowance
+from seawall.node.subscriptions.subscription import Caller, Subscription
+
+
+class Waiter:
+    __slots__ = ("batch", "caller", "deadline", "done", "line", "logs", "timer")
+
+    def __init__(
+        self,
+        batch: Sequence[ops.Op],
+        done: ops.Done,
+        deadline: float,
+        logs: dict[ops.LogId, int],
+        caller: Caller | None,
+    ) -> None:
+        self.batch, self.done, self.deadline, self.caller = batch, done, deadline, caller
+        self.logs = logs
+        """How many events it would add to each log that is short of room."""
+        self.line: ops.LogId | None = None
+        self.timer: asyncio.TimerHandle | None = None
+
+
+class Holding:
+    def __init__(
+        self, engine: ops.Engine, hub: Hub, feeds: Mapping[ops.LogId, Feed], allowances: Mapping[ops.LogId, Allowance]
+    ) -> None:
+        self.lines: dict[ops.LogId, dict[Waiter, None]] = {}
+        self._engine, self._hub, self._feeds, self._allowances = engine, hub, feeds, allowances
+        self._incoming: Counter[ops.LogId] = Counter()  # let through, and not yet in the log
+        self._ahead: dict[ops.LogId, dict[Subscription, Waiter]] = {}  # each handler's latest write in that line
+        self._eased: set[ops.LogId] = set()
+        self._loop = asyncio.get_running_loop()
+
+    def write(
+        self,
+        batch: Sequence[ops.Op],
+        done: ops.Done,
+        timeout: float,
+        caller: Caller | None,
+        handlers: Sequence[Subscription],
+    ) -> Waiter | None:
+        """Returns a waiter, for `cancel`, if the batch has to wait. `handlers` are the receivers that wait for it."""
+        waiter = Waiter(batch, done, self._loop.time() + timeout, self._tight_logs(batch), caller)
+        earned = [each for each in handlers if each.log in waiter.logs and each.answer(waiter.logs[each.log])]
+        if self._admit(waiter):
+            return None
+        for handler in earned:
+            if handler.log == waiter.line:
+                self._ahead.setdefault(handler.log, {})[handler] = waiter
+                self.ease(handler.log)
+        waiter.timer = self._loop.call_later(timeout, self._refuse, waiter)
+        return waiter
+
+    def cancel(self, waiter: Waiter) -> None:
+        if waiter.timer:
+            waiter.timer.cancel()
+        self._leave_line(waiter)
+
+    def ease(self, log: ops.LogId) -> None:
+        if log in self.lines and log not in self._eased:
+            self._eased.add(log)
+            self._loop.call_soon(self._release, log)
+
+    def close(self) -> None:
+        """Lets through whoever waits only for the node, and refuses whoever waits for a receiver."""
+        for line in list(self.lines.values()):
+            for waiter in list(line):
+                if any(map(self._is_blocked, waiter.logs)):
+                    self._refuse(waiter)
+                else:
+                    self.cancel(waiter)
+                    self._engine.write(waiter.batch, waiter.done)
+
+    def _admit(self, waiter: Waiter, first_at: ops.LogId | None = None) -> bool:
+        for log in waiter.logs:
+            if log != first_at and (log in self.lines or self._room(log) <= 0):
+                waiter.line = log
+                self.lines.setdefault(log, {})[waiter] = None
+                return False
+
+        def written(results: list[Any]) -> None:
+            self._incoming -= Counter(waiter.logs)
+            for log, events in waiter.logs.items():
+                if allowance := self._allowances.get(log):
+                    allowance.wrote(events, waiter.batch, results)
+                self.ease(log)
+            waiter.done(results)
+
+        self._incoming.update(waiter.logs)
+        self._engine.write(waiter.batch, written if waiter.logs else waiter.done, waiter.deadline - self._loop.time())
+        return True
+
+    def _leave_line(self, waiter: Waiter) -> None:
+        if log := waiter.line:
+            waiter.line = None
+            del self.lines[log][waiter]
+            if not self.lines[log]:
+                del self.lines[log]
+                self._ahead.pop(log, None)
+
+    def _room(self, log: ops.LogId, stretched: Container[Receiver] = ()) -> int:
+        feed, allowance = self._feeds.get(log), self._allowances.get(log)
+        return (
+            min(feed.room(stretched) if feed else NEVER, allowance.room() if allowance else NEVER) - self._incoming[log]
+        )
+
+    def _is_blocked(self, log: ops.LogId) -> bool:
+        return log in self._allowances or (log in self._feeds and bool(self._feeds[log].blockers))
+
+    def _release(self, log: ops.LogId) -> None:
+        self._eased.discard(log)
+        if log in self._ahead:
+            self._release_handlers(log)
+        line = self.lines.get(log, {})
+        for waiter in list(line) if line and self._room(log) > 0 else ():
+            if self._room(log) <= 0:
+                return
+            self._let_through(waiter, log)
+
+    def _release_handlers(self, log: ops.LogId) -> None:
+        waiting = self._ahead[log] = {each: last for each, last in self._ahead[log].items() if last.line == log}
+        for last in waiting.values():
+            if last.line == log:
+                own = [each for each in self.lines[log] if each.caller is last.caller]
+                earlier = own[: own.index(last)]
+                if self._room(log, stretched=waiting) > sum(each.logs[log] for each in earlier):
+                    for waiter in (*earlier, last):
+                        self._let_through(waiter, log)
+
+    def _let_through(self, waiter: Waiter, log: ops.LogId) -> None:
+        self._leave_line(waiter)
+        if self._admit(waiter, first_at=log):
+            self.cancel(waiter)
+
+    def _refuse(self, waiter: Waiter) -> None:
+        self.cancel(waiter)
+        blocked = any(map(self._is_blocked, waiter.logs))
+        cause = "a receiver with on_slow='block' is behind" if blocked else "the node is behind"
+        waiter.done([Overloaded(f"{cause}, and did not make room in time: nothing was written")] * len(waiter.batch))
+
+    def _tight_logs(self, batch: Sequence[ops.Op]) -> dict[ops.LogId, int]:
+        tight: dict[ops.LogId, int] = {}
+        for op in batch:
+            for log, count in _events(op).items():
+                if self._feeds.get(log) in self._hub.gated or log in self.lines or log in self._allowances:
+                    tight[log] = tight.get(log, 0) + count
+        return tight
+
+
+def _events(op: ops.Op) -> Mapping[ops.LogId, int]:
+    """How many events an operation may add to each log."""
+    match op:
+        case ops.Once():
+            return _events(op.op)
+        case ops.Append():
+            return {(ops.TOPICS, op.topic): len(op.values)}
+        case ops.Set() | ops.Delete():
+            return Counter((op.db, map_of(key)) for key in op.keys)
+        case ops.Swap() | ops.Increment() | ops.Revoke() | ops.Renew(value=bytes()):
+            return {(op.db, map_of(op.key)): 1}
+    return {}

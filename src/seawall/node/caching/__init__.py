@@ -1,0 +1,1 @@
+"""The node's support for clients' caches: invalidations and leases."""

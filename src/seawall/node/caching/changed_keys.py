@@ -1,0 +1,61 @@
+"""The keys of one map that changed lately, each with the number of its last change. It does no I/O."""
+
+import secrets
+from collections import OrderedDict
+from itertools import takewhile
+
+from msgspec import Struct
+
+from seawall.base.records import Record
+
+MAX_KEYS = 16_384
+KEY_OVERHEAD = 200
+
+
+class Changed(Struct):
+    """What a near cache must hear to move on to `head`. All who ask from the same place share one."""
+
+    epoch: bytes
+    head: int
+    keys: list[tuple[bytes, int]] | None
+    """`None` if any key may have changed."""
+    encoded: bytes | None = None
+
+
+class ChangedKeys:
+    def __init__(self, head: int) -> None:
+        self.epoch = secrets.token_hex(8).encode()
+        self.floor = self.head = head
+        self.size = 0
+        self._numbers: OrderedDict[bytes, int] = OrderedDict()
+        self._last: tuple[int | None, Changed] | None = None
+
+    def add(self, record: Record) -> None:
+        numbers = self._numbers
+        for number, key in enumerate(record.keys, record.after + 1):
+            if numbers.pop(key := key or b"", None) is None:
+                self.size += len(key) + KEY_OVERHEAD
+            numbers[key] = number
+        self.head, self._last = record.after + len(record.keys), None
+        while len(numbers) > MAX_KEYS:
+            self._drop_oldest()
+
+    def since(self, epoch: bytes, number: int) -> Changed:
+        after = number if epoch == self.epoch and self.floor <= number <= self.head else None
+        if not self._last or self._last[0] != after:
+            newer = takewhile(lambda change: change[1] > number, reversed(self._numbers.items()))
+            self._last = after, Changed(self.epoch, self.head, None if after is None else list(newer))
+        return self._last[1]
+
+    def drop_through(self, number: int) -> None:
+        while self._numbers and next(iter(self._numbers.values())) <= number:
+            self._drop_oldest()
+
+    def shrink(self, size: int) -> None:
+        while self.size > size:
+            self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        key, self.floor = self._numbers.popitem(last=False)
+        self.size -= len(key) + KEY_OVERHEAD
+        self._last = None

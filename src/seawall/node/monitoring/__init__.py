@@ -1,0 +1,1 @@
+"""What a node measures and reports: traffic, hot keys, lag and alerts."""

@@ -1,0 +1,177 @@
+"""Counts a node's requests and their bytes by key, topic and limiter, cheaply enough to be always on.
+
+Keys are sampled, ever more thinly as they come faster, and a sample is only put in a list, to be counted with many
+others. Large values are rare and weigh much, so all are counted once their key has been written or sampled here.
+"""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import partial
+from operator import itemgetter
+from random import random
+from typing import Any
+
+from seawall.admission.top_k import Hot
+from seawall.engine import contract as ops
+from seawall.node.monitoring.bookkeeping import log_fault
+
+NAME_BYTES = 256
+LARGE = 16 * 1024
+LARGE_KEYS = 1024
+STEADY_SAMPLES, SAMPLES = 4000, 16_000
+"""A second: what the stride is set for, and after how many it is doubled."""
+WHOLE = 32
+"""Up to so many keys are sampled all together, or not at all."""
+TOP = 128
+"""Of the samples that are counted together. The rest go only into the total."""
+BIGGEST = 32
+
+Name = tuple[str, int, bytes]
+"""The kind, the database, and the start of the name."""
+
+_ON_ONE_KEY = frozenset([ops.Increment, ops.Expire, ops.Acquire, ops.Revoke])
+_NO_VALUE = (None,)
+_size = itemgetter(1)
+
+
+class Heat:
+    def __init__(self, now: float) -> None:
+        self.requests: Hot[Name] = Hot(now)
+        self.bytes: Hot[Name] = Hot(now)
+        self.biggest: dict[tuple[int, bytes], int] = {}
+        """The sizes that some keys had when last seen."""
+        self._least = 0  # that a value must pass to be among them
+        self._sampled: dict[int, tuple[list[bytes], list[bytes | None]]] = defaultdict(lambda: ([], []))
+        self._large: set[bytes] = set()
+        self._use_stride(1)
+        self._seen, self._paced_at = 0, now
+
+    def count_writes(self, batch: Sequence[Any]) -> None:
+        for op in batch:
+            if type(op) is ops.Once:
+                op = op.op
+            if type(op) is not ops.Set:
+                self._count_other(op, None)
+            elif random() < self._chance or len(op.keys) > WHOLE:
+                self._sample(op.db, op.keys, op.values)
+            elif (len(op.values[0]) if len(op.values) == 1 else sum(map(len, op.values))) >= LARGE:
+                self._count_large(op.db, op.keys, op.values)
+
+    def count_reads(self, batch: Sequence[Any], done: ops.Done) -> ops.Done:
+        """What to call in place of `done`. Most batches are not looked at again."""
+        if random() < self._chance:
+            return partial(self._count_results, batch, True, done)
+        for op in batch:
+            if type(op) is not ops.Get or len(op.keys) > WHOLE or (self._large and not self._large.isdisjoint(op.keys)):
+                return partial(self._count_results, batch, False, done)
+        return done if len(batch) <= WHOLE else partial(self._count_results, batch, False, done)
+
+    def tick(self, now: float) -> None:
+        """Brings the counts up to date."""
+        self._count_samples()
+        self.requests.tick(now)
+        self.bytes.tick(now)
+        if (seconds := now - self._paced_at) >= 1:
+            self._use_stride(int(self._seen / seconds / STEADY_SAMPLES))
+            self._seen, self._paced_at = 0, now
+
+    def measured(self, sizes: dict[tuple[int, bytes], int | None]) -> None:
+        """Takes the sizes that some of the biggest have now."""
+        known = self.biggest | sizes
+        self.biggest, self._least = {key: size for key, size in known.items() if size}, 0
+
+    def _count_other(self, op: Any, result: Any) -> None:
+        kind = type(op)
+        if kind is ops.Append:
+            name = "topic", 0, op.topic[:NAME_BYTES]
+            self.requests.add(name, len(op.values))
+            self.bytes.add(name, sum(map(len, op.values)))
+        elif kind is ops.Take:
+            self.requests.add(("limiter", 0, op.limiter), 1)
+        elif found := _keys_and_values(op, result):
+            self._count_keys(op.db, *found, chosen=random() < self._chance)
+
+    def _count_results(self, batch: Sequence[Any], chosen: bool, done: ops.Done, results: list[Any]) -> None:
+        done(results)
+        try:
+            for op, found in zip(batch, results):  # noqa: B905
+                if type(op) is ops.Get and type(found) is list:
+                    self._count_keys(op.db, op.keys, found, chosen if len(batch) <= WHOLE else random() < self._chance)
+                else:
+                    self._count_other(op, found)
+        except Exception:
+            log_fault()
+
+    def _count_keys(self, db: int, keys: Sequence[bytes], values: Sequence[bytes | None], chosen: bool) -> None:
+        if chosen or len(keys) > WHOLE:
+            self._sample(db, keys, values)
+        elif len(keys) != 1 or len(values[0] or b"") >= LARGE:
+            self._count_large(db, keys, values)
+
+    def _count_large(self, db: int, keys: Sequence[bytes], values: Sequence[bytes | None]) -> Sequence[bytes | None]:
+        """Gives the values without them."""
+        if max(map(len, filter(None, values)), default=0) < LARGE:
+            return values
+        for key, value in zip(keys, values, strict=True):
+            if value and len(value) >= LARGE:
+                self.bytes.add(("key", db, key[:NAME_BYTES]), len(value))
+                self._note_size(db, key, len(value))
+                if len(self._large) >= LARGE_KEYS:
+                    self._large.pop()
+                self._large.add(key[:NAME_BYTES])
+        return [None if len(value or b"") >= LARGE else value for value in values]
+
+    def _sample(self, db: int, keys: Sequence[bytes], values: Sequence[bytes | None]) -> None:
+        if len(keys) != 1 or len(values[0] or b"") >= LARGE:
+            values = self._count_large(db, keys, values)
+        if len(keys) > WHOLE:
+            places = slice(int(random() * self._stride), None, self._stride)
+            keys, values = keys[places], values[places]
+        sampled_keys, sampled_values = self._sampled[db]
+        sampled_keys += keys
+        sampled_values += values
+        self._seen += len(keys) * self._stride
+        self._room -= len(keys)
+        if self._room <= 0:
+            self._count_samples()
+            self._use_stride(2 * self._stride)
+
+    def _use_stride(self, stride: int) -> None:
+        self._stride = stride | 1  # an even one falls in step with too many patterns
+        self._chance, self._room = 1 / self._stride, SAMPLES
+
+    def _count_samples(self) -> None:
+        while self._sampled:
+            db, (keys, values) = self._sampled.popitem()
+            sizes = dict.fromkeys(keys, 0)
+            for key, value in zip(keys, values):  # noqa: B905
+                if value:
+                    sizes[key] += len(value)
+                    if len(value) > self._least:
+                        self._note_size(db, key, len(value))
+            for hot, weights in ((self.requests, Counter(keys)), (self.bytes, sizes)):
+                top = heapq.nlargest(TOP, weights.items(), _size)
+                for key, weight in top:
+                    hot.add(("key", db, key[:NAME_BYTES]), weight * self._stride)
+                hot.add_nameless((sum(weights.values()) - sum(map(_size, top))) * self._stride)
+
+    def _note_size(self, db: int, key: bytes, size: int) -> None:
+        if size > self._least:
+            self.biggest[db, key] = size
+            if len(self.biggest) > 2 * BIGGEST:
+                self.biggest = dict(heapq.nlargest(BIGGEST, self.biggest.items(), _size))
+                self._least = min(self.biggest.values())
+
+
+def _keys_and_values(op: Any, result: Any) -> tuple[Sequence[bytes], Sequence[bytes | None]] | None:
+    kind = type(op)
+    if kind is ops.Fetch and type(result) is list:
+        return op.keys, [entry and entry.value for entry in result]
+    if kind in (ops.Get, ops.Fetch, ops.Delete):
+        return op.keys, _NO_VALUE * len(op.keys)
+    if kind is ops.Inspect:
+        return (op.key,), (result.value if type(result) is ops.Entry else None,)
+    if kind in (ops.Swap, ops.Renew):
+        return (op.key,), (op.value,)
+    return ((op.key,), _NO_VALUE) if kind in _ON_ONE_KEY else None

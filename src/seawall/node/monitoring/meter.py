@@ -1,0 +1,55 @@
+"""A node's running counts of requests and refusals, and a sample of how long its requests take."""
+
+from collections import Counter
+from functools import partial
+from time import monotonic
+from typing import Any, Literal, get_args
+
+from seawall.engine import contract as ops
+from seawall.errors import Denied, Error, Full, Overloaded, Unavailable
+from seawall.feeds.totals import BUCKETS, bucket
+from seawall.node.monitoring.bookkeeping import record
+
+Cause = Literal["overloaded", "rate_limited", "connections", "denied", "full", "unavailable"]
+
+TIMED_EACH_TICK = 8
+
+
+class RateLimited(Overloaded):
+    """By the operator's limit on an address or a token."""
+
+
+_CAUSES: dict[type[Error], Cause] = {
+    RateLimited: "rate_limited",
+    Overloaded: "overloaded",
+    Denied: "denied",
+    Full: "full",
+    Unavailable: "unavailable",
+}
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.refused: dict[Cause, int] = dict.fromkeys(get_args(Cause), 0)
+        self.datagrams = Counter(dict.fromkeys(("data", "heartbeat", "repair", "refused", "rejected"), 0))
+        self.times = [0] * BUCKETS
+        self.to_time = TIMED_EACH_TICK
+        """How many more batches are to be timed for now."""
+
+    def failed(self, error: Error) -> None:
+        if cause := _CAUSES.get(type(error)):
+            self.refused[cause] += 1
+
+    def timed(self, done: ops.Done) -> ops.Done:
+        self.to_time -= 1
+        return partial(self._ended, monotonic(), done)
+
+    def tick(self) -> None:
+        self.to_time = TIMED_EACH_TICK
+
+    def _ended(self, began: float, done: ops.Done, results: list[Any]) -> None:
+        record(self._note_time, monotonic() - began)
+        done(results)
+
+    def _note_time(self, seconds: float) -> None:
+        self.times[bucket(int(seconds * 1e6))] += 1

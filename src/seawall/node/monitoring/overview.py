@@ -1,0 +1,197 @@
+"""The whole fabric at a glance, in a size that does not grow with its receivers: for the dashboard, and for metrics."""
+
+import asyncio
+import heapq
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from msgspec import Struct, convert, field
+
+from seawall.base.names import readable
+from seawall.base.tasks import spawn
+from seawall.engine.contract import ShardInfo
+from seawall.engine.room import Evictions
+from seawall.events import Alert, ReceiverInfo, Traffic
+from seawall.node.monitoring.alerts import is_notable
+from seawall.node.monitoring.timeline import Counts, Point, Timeline, merged
+from seawall.node.subscriptions.subscription import Subscription, kind_of
+
+if TYPE_CHECKING:
+    from seawall.node.node import Node
+
+K = TypeVar("K")
+
+LISTED, CHANGES, FEEDS = 50, 12, 8
+REUSED_FOR = 0.5
+
+
+class Gauges(Struct):
+    """One node's, now."""
+
+    node: str
+    address: str
+    worker: int
+    receivers: dict[str, int]
+    """By state."""
+    connections: dict[str, int]
+    tasks: int
+    feed_memory: int
+    overloaded: bool
+    lag_seconds: float
+    worst_receiver_lag: float
+    counts: Counts
+    evictions: Evictions = field(default_factory=Evictions)
+
+
+class FeedInfo(Struct, frozen=True):
+    kind: str
+    name: str
+    receivers: int
+
+
+class _Part(Struct):
+    gauges: Gauges
+    history: list[Point]
+    troubled: list[ReceiverInfo]
+    changes: list[Alert]
+    feeds: list[FeedInfo]
+
+
+class Status(Struct):
+    time: float
+    engine: dict[str, int | str]
+    nodes: list[Gauges]
+    receivers: dict[str, int]
+    troubled: list[ReceiverInfo]
+    changes: list[Alert]
+    feeds: list[FeedInfo]
+    refused: dict[str, int]
+    history: list[Point]
+    traffic: Traffic
+    shards: Sequence[ShardInfo]
+
+
+class Overview:
+    def __init__(self, node: "Node") -> None:
+        self.connections: Callable[[], dict[str, int]] = dict
+        self.worker = 0
+        self._node = node
+        self._troubled: dict[Subscription, None] = {}
+        self._changes: deque[Alert] = deque(maxlen=CHANGES)
+        self._timeline = Timeline(self._counts, time.time())
+        self._status: asyncio.Task[Status] | None = None
+        self._status_at = 0.0
+        node.alerts.listeners.append(self._alerted)
+        node.peers.handle("overview", None, lambda sender, body: self._here())
+        node.peers.handle("gauges", None, lambda sender, body: self._gauges())
+
+    def state_changed(self, receiver: Subscription) -> None:
+        if receiver.state in ("slow", "paused"):
+            self._troubled[receiver] = None
+        else:
+            self._troubled.pop(receiver, None)
+
+    def tick(self) -> None:
+        self._timeline.tick(time.time())
+
+    async def status(self) -> Status:
+        """However many ask, it is worked out about once a second."""
+        if not self._status or (self._status.done() and time.monotonic() - self._status_at > REUSED_FOR):
+            self._status, self._status_at = spawn(self._gather(), "gathering the status"), time.monotonic()
+        return await asyncio.shield(self._status)
+
+    async def workers(self) -> list[Gauges]:
+        """Of the nodes that share this one's ports."""
+        peers, me = self._node.peers, self._node.engine.node
+        same = [node for node in peers.live() if node != me and peers.known[node].address == peers.address]
+        answers = await asyncio.gather(*(peers.ask(node, "gauges", None, Gauges) for node in same))
+        return list({each.worker: each for each in (*filter(None, answers), self._gauges())}.values())
+
+    async def _gather(self) -> Status:
+        node = self._node
+        others, traffic = await asyncio.gather(node.peers.ask_others("overview", None, _Part), node.traffic.report())
+        parts: list[_Part] = [self._here(), *others]
+        feeds = _summed({(f.kind, f.name): f.receivers for f in part.feeds} for part in parts)
+        return Status(
+            time=time.time(),
+            engine=node.engine.describe(),
+            nodes=sorted((part.gauges for part in parts), key=lambda each: (each.address, each.worker)),
+            receivers=_summed(part.gauges.receivers for part in parts),
+            troubled=heapq.nlargest(LISTED, (each for part in parts for each in part.troubled), _trouble),
+            changes=heapq.nlargest(CHANGES, (each for part in parts for each in part.changes), lambda each: each.time),
+            feeds=[FeedInfo(*feed, count) for feed, count in Counter(feeds).most_common(FEEDS)],
+            refused=_summed(part.gauges.counts.refused for part in parts),
+            history=merged([part.history for part in parts]),
+            traffic=traffic,
+            shards=node.engine.shards(),
+        )
+
+    def _here(self) -> _Part:
+        node, now = self._node, self._node.engine.now()
+        worst = heapq.nlargest(LISTED, self._troubled, lambda each: (each.state == "slow", each.lag_events))
+        busiest = heapq.nlargest(FEEDS, node.following.feeds.items(), lambda each: len(each[1].receivers))
+        return _Part(
+            self._gauges(),
+            list(self._timeline.points),
+            [each.info(node.engine.node, now) for each in node.laggards.slow.values()]
+            + [each.info(node.engine.node, now) for each in worst],
+            list(self._changes),
+            [
+                FeedInfo(kind_of(log), readable(log[1][:256]), _listed(feed.receivers))
+                for log, feed in busiest
+                if feed.receivers
+            ],
+        )
+
+    def _gauges(self) -> Gauges:
+        node, now = self._node, self._node.engine.now()
+        states = {"slow": 0, "paused": 0} | Counter(each.state for each in self._troubled)
+        return Gauges(
+            node=node.engine.node,
+            address=node.peers.address,
+            worker=self.worker,
+            receivers={"live": len(node.subscriptions) - len(self._troubled), **states},
+            connections=self.connections(),
+            tasks=len(asyncio.all_tasks()),
+            feed_memory=node.hub.budget.used,
+            overloaded=node.strain.overloaded,
+            lag_seconds=round(node.peers.standing.lag, 3),
+            worst_receiver_lag=max((each.lag_seconds(now) for each in self._troubled), default=0.0),
+            counts=self._counts(),
+            evictions=convert(node.engine.describe(), Evictions),
+        )
+
+    def _counts(self) -> Counts:
+        node, totals = self._node, self._node.hub.totals
+        return Counts(
+            node.heat.requests.ever,
+            totals.sent,
+            totals.conflated,
+            totals.lost,
+            node.alerts.cut_offs,
+            {str(cause): count for cause, count in node.meter.refused.items()},
+            dict(node.meter.datagrams),
+            list(node.meter.times),
+            list(totals.delays),
+        )
+
+    def _alerted(self, alerts: list[Alert]) -> None:
+        self._changes += filter(is_notable, alerts)
+
+
+def _listed(receivers: Iterable[object]) -> int:
+    return sum(isinstance(each, Subscription) for each in receivers)
+
+
+def _trouble(receiver: ReceiverInfo) -> tuple[bool, bool, int]:
+    return receiver.kind in ("node", "replica"), receiver.state == "slow", receiver.lag_events
+
+
+def _summed(parts: Iterable[dict[K, int]]) -> dict[K, int]:
+    totals: dict[K, int] = {}
+    for part in parts:
+        for name, count in part.items():
+            totals[name] = totals.get(name, 0) + count
+    return totals

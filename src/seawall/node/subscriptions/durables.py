@@ -1,0 +1,151 @@
+"""Durable receivers: a stored cursor for each id, held by at most one subscription in the fabric at a time."""
+
+import logging
+import math
+from functools import partial
+from itertools import chain, islice
+from typing import Any
+
+from seawall.base.names import format_position, readable, shown
+from seawall.base.throttled_log import ThrottledLog
+from seawall.engine import contract as ops
+from seawall.errors import Error, Invalid, TakenOver
+from seawall.events import DurableInfo
+from seawall.feeds.hub import TICK
+from seawall.node.calls import call
+from seawall.node.peers import Peers
+from seawall.node.subscriptions.subscription import Subscription
+
+RENEW_EVERY_S = 10.0
+MIN_SAVES_PER_TICK = 1000
+REMOVED = 1 << 62
+"""Stands for a claim that beats any other."""
+
+Key = tuple[bytes, bytes]
+"""A topic, and a durable id."""
+
+
+class Durables:
+    """Knows who holds each durable id on this node, and writes their cursors in the background."""
+
+    def __init__(self, engine: ops.Engine, peers: Peers, expiry: float) -> None:
+        self._engine, self._peers = engine, peers
+        self._ttl = round(expiry * 1000)
+        self._renew_every_s = min(RENEW_EVERY_S, expiry / 4)
+        self._holders: dict[Key, Subscription] = {}
+        self._renew_at: dict[Key, float] = {}  # a stamp for each holder, the soonest first
+        self._unsaved: dict[Key, ops.SaveCursor] = {}  # the newest acknowledgement of each, until it is stored
+        self._due: dict[Key, None] = {}  # those of them that are not being written
+        self._failures = ThrottledLog(logging.getLogger("seawall"))
+        peers.handle("claimed", tuple[bytes, bytes, int], self._claimed_elsewhere)
+        peers.handle("holders", None, lambda sender, body: list(self._holders))
+
+    async def claim(self, topic: bytes, name: bytes, claim: int, timeout: float) -> ops.StoredCursor:
+        op = ops.ClaimCursor(topic, name, self._ttl, claim)
+        cursor: ops.StoredCursor = (await call(self._engine.write, op, timeout=timeout))[0]
+        return cursor
+
+    def hold(self, subscription: Subscription, name: bytes) -> None:
+        key = subscription.log[1], name
+        self._peers.tell("claimed", (*key, subscription.claim))
+        older = self._holders.get(key)
+        if older and older.claim > subscription.claim:
+            older, subscription = subscription, older
+        self._holders[key] = subscription
+        self._renew_at.setdefault(key, self._engine.now() + self._renew_every_s * 1e6)
+        if older:
+            older.end(_taken_over(name, subscription.claim))
+
+    def let_go(self, subscription: Subscription, name: bytes) -> None:
+        """Saves at once, so that the position is there by the time the receiver comes back."""
+        key = subscription.log[1], name
+        saves = [self._unsaved[key]] if key in self._due else []
+        self._due.pop(key, None)
+        if self._holders.get(key) is subscription:
+            del self._holders[key], self._renew_at[key]
+            saves.append(ops.SaveCursor(*key, subscription.claim, None))
+        self._write(saves)
+
+    def save_soon(self, subscription: Subscription, name: bytes, number: int) -> None:
+        """For a receiver that does not wait to hear. That is at most one write a tick, tried until it is stored."""
+        key = subscription.log[1], name
+        self._unsaved[key], self._due[key] = ops.SaveCursor(*key, subscription.claim, number), None
+
+    def save(self, most: int | None = None) -> None:
+        """Writes the acknowledgements that wait, the oldest first."""
+        keys = list(islice(self._due, most))
+        for key in keys:
+            del self._due[key]
+        self._write([self._unsaved[key] for key in keys])
+
+    async def remove(self, topic: bytes, name: bytes) -> int:
+        removed: int = (await call(self._engine.write, ops.DropCursor(topic, name)))[0]
+        self._end(topic, name, REMOVED)
+        self._peers.tell("claimed", (topic, name, REMOVED))
+        return removed
+
+    async def all(self) -> list[DurableInfo]:
+        (cursors,) = await call(self._engine.read, ops.ListCursors())
+        elsewhere = await self._peers.ask_others("holders", None, list[tuple[bytes, bytes]]) if cursors else []
+        held = {*self._holders, *chain.from_iterable(elsewhere)}
+        return [
+            DurableInfo(
+                topic=readable(cursor.topic),
+                id=readable(cursor.name),
+                position=format_position(cursor.epoch, cursor.number).decode(),
+                lag_events=cursor.head - cursor.number,
+                connected=(cursor.topic, cursor.name) in held,
+                expires_in=round((cursor.expires - self._engine.now()) / 1e6, 3),
+            )
+            for cursor in cursors
+        ]
+
+    def tick(self) -> None:
+        self.save(max(MIN_SAVES_PER_TICK, len(self._due) // 5))
+        self._renew()
+
+    def _renew(self) -> None:
+        """A durable receiver that is connected does not expire, however quiet its topic.
+
+        Those that came together are renewed over half of the period, and not all in one write.
+        """
+        now, share = self._engine.now(), math.ceil(2 * len(self._renew_at) * TICK / self._renew_every_s)
+        keys = [key for key, due in islice(self._renew_at.items(), share) if due <= now]
+        for key in keys:
+            del self._renew_at[key]
+            self._renew_at[key] = now + self._renew_every_s * 1e6
+        self._write([ops.SaveCursor(*key, self._holders[key].claim, None) for key in keys])
+
+    def _write(self, saves: list[ops.SaveCursor]) -> None:
+        if saves:
+            self._engine.write(saves, partial(self._written, saves))
+
+    def _written(self, saves: list[ops.SaveCursor], results: list[Any]) -> None:
+        for save, result in zip(saves, results, strict=True):
+            key = save.topic, save.name
+            if self._unsaved.get(key) is save:
+                if isinstance(result, Error) and not isinstance(result, TakenOver | Invalid):
+                    self._due[key] = None
+                else:
+                    del self._unsaved[key]
+            if isinstance(result, TakenOver):  # and word of it was lost
+                self._end(*key, save.claim + 1)
+            elif isinstance(result, Error):
+                self._failures.warning("the durable receiver %s could not be saved: %s", shown(save.name), result)
+
+    def _claimed_elsewhere(self, node: str, claimed: tuple[bytes, bytes, int]) -> None:
+        if node != self._engine.node:
+            self._end(*claimed)
+
+    def _end(self, topic: bytes, name: bytes, claim: int) -> None:
+        """Ends the holder here, if its claim is older."""
+        holder = self._holders.get((topic, name))
+        if holder and holder.claim < claim:
+            del self._holders[topic, name], self._renew_at[topic, name]
+            holder.end(_taken_over(name, claim))
+
+
+def _taken_over(name: bytes, claim: int) -> TakenOver:
+    if claim == REMOVED:
+        return TakenOver(f"the durable receiver {shown(name)} was removed")
+    return TakenOver(f"a newer subscription took over the durable receiver {shown(name)}")

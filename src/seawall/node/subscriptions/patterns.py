@@ -1,0 +1,197 @@
+"""Pattern subscriptions. Each gets an ordinary receiver on a matching topic for as long as that topic is busy.
+
+The receiver is made just before the topic's feed takes a record, so a new topic's first message is caught.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from seawall.base import glob
+from seawall.base.glob_index import GlobIndex
+from seawall.base.names import SYSTEM_PREFIX, readable, shown
+from seawall.engine import contract as ops
+from seawall.errors import Error, Invalid
+from seawall.events import Policy, ReceiverInfo
+from seawall.feeds.hub import Hub
+from seawall.node.calls import call
+from seawall.node.subscriptions.following import Followed
+from seawall.node.subscriptions.rules import Wish
+from seawall.node.subscriptions.subscription import Caller, Subscription
+
+MAX_PATTERNS = 10_000
+MAX_TOPICS = 200_000
+QUIET_FOR = 1_000_000
+
+
+class PatternSubscription:
+    """One connection's subscription to one pattern, with its receivers on the topics that are busy."""
+
+    __slots__ = (
+        "_conflated",
+        "_delivered",
+        "_lost",
+        "_policy",
+        "_wish",
+        "attach",
+        "caller",
+        "id",
+        "pattern",
+        "receivers",
+    )
+
+    id: int
+
+    def __init__(
+        self, pattern: bytes, caller: Caller, wish: Wish, policy: Policy, attach: Callable[[Followed], Subscription]
+    ) -> None:
+        self.pattern, self.caller, self.attach = pattern, caller, attach
+        self.receivers: dict[Followed, Subscription] = {}
+        self._wish, self._policy = wish, policy
+        self._delivered = self._conflated = self._lost = 0  # on topics that have gone quiet
+
+    def retire(self, feed: Followed) -> None:
+        """Closes its receiver on a quiet topic, and keeps the counts."""
+        receiver = self.receivers.pop(feed)
+        self._delivered += receiver.delivered
+        self._conflated += receiver.conflated
+        self._lost += receiver.lost
+        self._policy = receiver.terms.policy
+        receiver.close("")
+
+    def info(self, node: str, now: int) -> ReceiverInfo:
+        """The sum over all its topics, with the state and policy of the one on which it fares worst."""
+        busy = self.receivers.values()
+        worst = max(busy, key=lambda each: (each.state == "slow", each.lag_events), default=None)
+        slow = worst if worst and worst.state == "slow" else None
+        delivered = self._delivered + sum(each.delivered for each in busy)
+        conflated = self._conflated + sum(each.conflated for each in busy)
+        lost = self._lost + sum(each.lost for each in busy)
+        lag_events = sum(each.lag_events for each in busy)
+        return ReceiverInfo(
+            id=self.id,
+            node=node,
+            name=readable(self._wish.name),
+            role=readable(self._wish.role),
+            address=self.caller.address,
+            kind="topic",
+            feed=readable(self.pattern),
+            durable=None,
+            policy=worst.terms.policy if worst else self._policy,
+            state="slow" if slow else "live",
+            reason=f"on {shown(slow.log[1])}, {slow.health.reason}" if slow else "",
+            offered=delivered + conflated + lost + lag_events,
+            delivered=delivered,
+            conflated=conflated,
+            lost=lost,
+            lag_events=lag_events,
+            lag_bytes=sum(each.lag_bytes for each in busy),
+            lag_seconds=round(max((each.lag_seconds(now) for each in busy), default=0.0), 3),
+            send_seconds=round(worst.health.slowness.trend, 3) if worst else 0.0,
+        )
+
+
+class Patterns:
+    """All of a node's pattern subscriptions."""
+
+    def __init__(self, engine: ops.Engine, hub: Hub) -> None:
+        self.by_pattern: dict[bytes, dict[PatternSubscription, None]] = {}
+        self._index = GlobIndex()
+        self._engine, self._hub = engine, hub
+        self._busy: dict[Followed, tuple[int, dict[PatternSubscription, None]]] = {}  # the longest quiet first
+        self._coming: Counter[bytes] = Counter()  # those that `prepare` is waiting for
+        self._maybe_unused: set[bytes] = set()  # the engine follows these, though nobody may have them any more
+
+    def check(self, patterns: list[bytes]) -> None:
+        """Raises `Invalid` if one is too long, or if the node has no room for them all."""
+        new = {pattern for pattern in (*self._coming, *patterns) if pattern not in self.by_pattern}
+        if len(self.by_pattern) + len(new) > MAX_PATTERNS:
+            raise Invalid(f"a node may have {MAX_PATTERNS:,} patterns")
+        for pattern in patterns:
+            glob.check(pattern)
+
+    async def prepare(self, patterns: list[bytes]) -> None:
+        """Has the engine follow these too. `add` must come at once."""
+        self.check(patterns)
+        self._coming.update(patterns)
+        try:
+            await call(self._engine.write, ops.FollowPatterns(patterns))
+        finally:
+            self._coming -= Counter(patterns)
+            self._maybe_unused.update(patterns)
+
+    def add(self, subscription: PatternSubscription) -> None:
+        self._index.add(subscription.pattern)
+        self.by_pattern.setdefault(subscription.pattern, {})[subscription] = None
+
+    def remove(self, subscription: PatternSubscription) -> None:
+        """It gets no new receivers. `close_receivers` must follow, until it has none."""
+        subscriptions = self.by_pattern[subscription.pattern]
+        del subscriptions[subscription]
+        if not subscriptions:
+            del self.by_pattern[subscription.pattern]
+            self._index.discard(subscription.pattern)
+            self._maybe_unused.add(subscription.pattern)
+
+    def close_receivers(self, subscription: PatternSubscription, reason: str, limit: int) -> int:
+        """Closes up to `limit` of them, and returns how many."""
+        count = min(limit, len(subscription.receivers))
+        for _ in range(count):
+            feed, receiver = subscription.receivers.popitem()
+            del self._busy[feed][1][subscription]
+            receiver.close("" if receiver.at_rest() else reason)
+        return count
+
+    def matching(self, topic: bytes) -> list[PatternSubscription]:
+        """The node's own topics match only a pattern that spells out their prefix."""
+        patterns = self._index.matching(topic)
+        if patterns and topic.startswith(SYSTEM_PREFIX):
+            patterns = [pattern for pattern in patterns if pattern.startswith(SYSTEM_PREFIX)]
+        return [subscription for pattern in patterns for subscription in self.by_pattern[pattern]]
+
+    def cut_off(self, topic: bytes | None, reason: str) -> None:
+        """Ends those that may have missed messages: of this topic, or of any."""
+        everyone = (each for subscriptions in self.by_pattern.values() for each in subscriptions)
+        for subscription in list(everyone) if topic is None else self.matching(topic):
+            subscription.caller.link.cut_off(reason)
+
+    def attach(self, feed: Followed, subscriptions: list[PatternSubscription]) -> None:
+        _, attached = self._busy.pop(feed, (0, {}))
+        self._busy[feed] = self._hub.now(), attached
+        for subscription in subscriptions:
+            if subscription in attached:
+                continue
+            if len(subscription.receivers) >= MAX_TOPICS:
+                subscription.caller.link.cut_off(f"its pattern is behind on {MAX_TOPICS:,} topics")
+            else:
+                subscription.receivers[feed] = subscription.attach(feed)
+                attached[subscription] = None
+
+    def tick(self) -> None:
+        self._drop_unused()
+        self._retire_quiet()
+
+    def _drop_unused(self) -> None:
+        unused = [each for each in self._maybe_unused if each not in self.by_pattern and each not in self._coming]
+        self._maybe_unused.clear()
+        if unused:
+            self._engine.write([ops.FollowPatterns((), unused)], partial(self._dropped, unused))
+
+    def _dropped(self, patterns: list[bytes], results: list[Any]) -> None:
+        if isinstance(results[0], Error):
+            self._maybe_unused.update(patterns)  # the next tick tries again
+
+    def _retire_quiet(self) -> None:
+        now, quiet = self._hub.now(), []
+        for feed, (since, _) in self._busy.items():
+            if now - since < QUIET_FOR:
+                break
+            quiet.append(feed)
+        for feed in quiet:
+            _, attached = self._busy.pop(feed)
+            for subscription in [each for each in attached if each.receivers[feed].at_rest()]:
+                del attached[subscription]
+                subscription.retire(feed)
+            if attached:
+                self._busy[feed] = now, attached

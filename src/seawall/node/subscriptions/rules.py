@@ -1,0 +1,152 @@
+"""The operator's rules, and how they and a receiver's own wishes make its terms."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from msgspec import Struct, structs
+
+from seawall.base import glob
+from seawall.base.names import shown
+from seawall.errors import Denied, Invalid
+from seawall.events import Policy, Transport
+from seawall.feeds.options import Terms, Thresholds
+from seawall.feeds.policies import POLICIES
+from seawall.wire.web.requests import BROWSER
+
+Kind = Literal["topic", "map"]
+
+DEFAULT_POLICY: dict[Kind, Policy] = {"topic": "spool", "map": "conflate"}
+_GRANTS = ("allow_block", True), ("allow_durable", True), ("on_slow", "block")
+_TCP_ONLY = "spool", "block"
+_BINDING = "on_slow", "max_lag", "max_age"
+
+
+class Rule(Struct, frozen=True, kw_only=True):
+    """Says, for the receivers that match its globs, whatever it does not leave as `None`."""
+
+    feed: str = "*"
+    name: str = "*"
+    role: str = "*"
+    token: str = "*"
+    kind: Kind | None = None
+
+    on_slow: Policy | None = None
+    max_lag: int | None = None
+    max_age: float | None = None
+    allow_block: bool | None = None
+    allow_durable: bool | None = None
+    allow_multicast: bool | None = None
+    slow_after: float | None = None
+    slow_send: float | None = None
+    slow_events: int | None = None
+    slow_bytes: int | None = None
+
+
+class Wish(Struct, frozen=True, kw_only=True):
+    """What a receiver says of itself and asks for."""
+
+    name: str = ""
+    role: str = "client"
+    token: str = ""
+    """The name of the token that it came with, which unlike the rest is not its own word."""
+    on_slow: Policy | None = None
+    max_lag: int = 0
+    max_age: float = 0
+    transport: Transport = "tcp"
+    may_write: bool = False
+    """To the feed. Like `token`, it is not its own word."""
+
+
+class Rules:
+    """For each thing that a rule can say, the first matching rule that says it decides."""
+
+    def __init__(self, rules: Sequence[Rule], thresholds: Thresholds) -> None:
+        self._rules = [
+            (rule, [glob.matcher(_bytes(text)) for text in (rule.feed, rule.name, rule.role, rule.token)])
+            for rule in rules
+        ]
+        self._thresholds = thresholds
+
+    def terms(self, kind: Kind, feed: bytes, wish: Wish, durable: bool = False) -> Terms:
+        said = self._said(kind, feed, wish)
+        policy = _policy(said, kind, feed, wish, durable)
+        max_lag = wish.max_lag or said.get("max_lag") or POLICIES[policy].default_max_lag
+        base = self._thresholds
+        thresholds = Thresholds(
+            seconds=said.get("slow_after", base.seconds),
+            send_seconds=said.get("slow_send", base.send_seconds),
+            events=max_lag if max_lag and policy in ("spool", "conflate") else said.get("slow_events", base.events),
+            size=said.get("slow_bytes", base.size),
+        )
+        max_age = wish.max_age or said.get("max_age", 0)
+        return Terms(policy=policy, max_lag=max_lag, max_age=max_age, thresholds=thresholds)
+
+    def _said(self, kind: Kind, feed: bytes, wish: Wish) -> dict[str, Any]:
+        """What the rules say of a receiver. Raises `Denied` for a browser that asks for more than they bind it to."""
+        said: dict[str, Any] = {}
+        binding: dict[str, Any] = {}
+        is_browser, names = wish.role == BROWSER, (feed, *map(_bytes, (wish.name, wish.role, wish.token)))
+        for rule, matchers in reversed(self._rules):
+            if rule.kind in (None, kind) and all(matches(name) for matches, name in zip(matchers, names, strict=True)):
+                # What a rule grants to all, it does not grant to browsers.
+                unsaid = _GRANTS if is_browser and rule.role != BROWSER else ()
+                said |= {
+                    field: it
+                    for field, it in structs.asdict(rule).items()
+                    if it is not None and (field, it) not in unsaid
+                }
+                if rule.role == BROWSER:
+                    binding |= {field: it for field in _BINDING if (it := getattr(rule, field)) is not None}
+        for field, bound in binding.items():
+            said[field] = bound if field == "on_slow" else min(said[field], bound)
+            asked = getattr(wish, field)
+            if asked and (asked not in (said[field], "block") if field == "on_slow" else asked > said[field]):
+                raise Denied(f"a rule holds browsers here to {field}={said[field]}")
+
+        return said
+
+
+def _policy(said: dict[str, Any], kind: Kind, feed: bytes, wish: Wish, durable: bool) -> Policy:
+    """Raises if the receiver asks for what it may not have."""
+    is_browser = wish.role == BROWSER
+    rule_for = 'a rule with role = "browser" and' if is_browser else "a rule with"
+    if durable and not said.get("allow_durable", not is_browser):
+        raise Denied(f"a durable receiver keeps events in store, so here it needs {rule_for} allow_durable = true")
+    default: Policy = said.get("on_slow", DEFAULT_POLICY[kind])
+    may_block = said.get("allow_block", default == "block")
+    if default == "block" and not may_block:
+        default = DEFAULT_POLICY[kind]
+    if wish.transport != "tcp":
+        _check_for_datagrams(kind, wish, durable)
+        default = "drop" if default in _TCP_ONLY else default
+    if wish.transport == "multicast" and not said.get("allow_multicast", wish.may_write):
+        raise Denied(
+            "a multicast receiver could forge messages to the others, "
+            f"so this one needs a rule with allow_multicast = true for {shown(feed)}"
+        )
+    policy = wish.on_slow or default
+    if policy == "block" and not may_block:
+        raise Denied(
+            f"on_slow='block' lets a receiver hold up everyone who writes to {shown(feed)}, "
+            f"so it needs {rule_for} allow_block = true in the node's settings"
+        )
+    return policy
+
+
+def _check_for_datagrams(kind: Kind, wish: Wish, durable: bool) -> None:
+    by = f"transport={wish.transport!r}"
+    if wish.role == BROWSER:
+        raise Denied(f"{by} needs a token, and a role other than {BROWSER!r}: a ticket is good only for TCP")
+    if kind != "topic":
+        raise Invalid(f"{by} is for topics: a watcher needs every change, so it uses TCP")
+    if durable:
+        raise Invalid(f"{by} may lose messages, so it cannot be durable: use transport='tcp'")
+    if wish.on_slow in _TCP_ONLY:
+        raise Invalid(
+            f"{by} never waits for a receiver, so it cannot have on_slow={wish.on_slow!r}: "
+            "choose drop, conflate or disconnect, or use transport='tcp'"
+        )
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")

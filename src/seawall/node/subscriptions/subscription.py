@@ -1,0 +1,73 @@
+"""A receiver as its node knows it: who it is, and what it follows."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from seawall.base.names import readable
+from seawall.engine.contract import TOPICS, LogId
+from seawall.events import ReceiverInfo
+from seawall.feeds.link import Link
+from seawall.feeds.receiver import Receiver
+from seawall.node.subscriptions.rules import Kind, Wish
+
+IN_LINE = "it is waiting for its turn to take a snapshot"
+
+
+class Caller(Struct):
+    """The connection that a subscription is for."""
+
+    link: Link
+    address: str
+    on_gone: Callable[["Subscription"], None] = lambda subscription: None
+
+
+class Subscription(Receiver):
+    __slots__ = ("answered", "caller", "claim", "durable", "id", "log", "pattern", "wish")
+
+    caller: Caller
+    id: int
+    log: LogId
+    wish: Wish
+    durable: bytes | None
+    claim: int
+    pattern: bytes | None
+    """Set if it stands for a pattern subscription on one topic, for as long as that topic is busy."""
+    answered: int
+    """How many of its delivered events no longer earn its handler a write ahead of the line."""
+
+    def answer(self, count: int) -> bool:
+        """Counts the events of a write by its handler. Returns whether it had earned that write."""
+        delivered = self.delivered
+        answered = max(self.answered, delivered - self.terms.max_lag)
+        self.answered = min(delivered, answered + count)
+        return answered < delivered
+
+    def info(self, node: str, now: int) -> ReceiverInfo:
+        return ReceiverInfo(
+            id=self.id,
+            node=node,
+            name=readable(self.wish.name),
+            role=readable(self.wish.role),
+            token=self.wish.token,
+            address=self.caller.address,
+            transport=self.wish.transport,
+            kind=kind_of(self.log),
+            feed=readable(self.log[1]),
+            durable=None if self.durable is None else readable(self.durable),
+            policy=self.terms.policy,
+            state=self.state,
+            reason=self.health.reason or (IN_LINE if self.in_line else ""),
+            offered=self.offered,
+            delivered=self.delivered,
+            conflated=self.conflated,
+            lost=self.lost,
+            lag_events=self.lag_events,
+            lag_bytes=self.lag_bytes,
+            lag_seconds=round(self.lag_seconds(now), 3),
+            send_seconds=round(self.health.slowness.trend, 3),
+        )
+
+
+def kind_of(log: LogId) -> Kind:
+    return "topic" if log[0] == TOPICS else "map"

@@ -1,0 +1,189 @@
+"""Reads a node's settings. A flag wins over its `SEAWALL_*` variable, and that over the TOML file."""
+
+import difflib
+import os
+import re
+import tomllib
+import unicodedata
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from seawall.base import variables
+from seawall.base.names import shown
+from seawall.errors import Invalid
+from seawall.events import Policy
+from seawall.node.subscriptions.rules import Kind, Rule
+from seawall.server.access import Right, Token
+from seawall.server.config import parsers
+from seawall.server.config.parsers import Parser
+from seawall.server.config.settings import FLAGS, Settings
+
+_PARSERS: dict[str, Parser] = {name: setting.metadata["parse"] for name, setting in FLAGS.items()}
+_RULE_PARSERS: dict[str, Parser] = {
+    "feed": parsers.pattern,
+    "name": parsers.pattern,
+    "role": parsers.pattern,
+    "token": parsers.pattern,
+    "kind": parsers.one_of(*get_args(Kind)),
+    "on_slow": parsers.one_of(*get_args(Policy)),
+    "max_lag": parsers.whole(1, 10**15),
+    "max_age": parsers.duration,
+    "allow_block": parsers.boolean,
+    "allow_durable": parsers.boolean,
+    "allow_multicast": parsers.boolean,
+} | {name: parse for name, parse in _PARSERS.items() if name.startswith("slow_")}
+_TOKEN_PARSERS: dict[str, Parser] = {
+    "name": parsers.name,
+    "secret": parsers.secret,
+}
+_TOKEN_PARSERS |= dict.fromkeys(get_args(Right), lambda text: (parsers.pattern(text),))
+_LISTS = ("allowed_origins", *get_args(Right))
+_TEXT_PARSERS = (parsers.pattern, parsers.path, parsers.name, parsers.host)
+
+_VARIABLES = {name: variables.PREFIX + name.upper() for name in FLAGS}
+_SECRET_VARIABLES = [_VARIABLES[name] for name, setting in FLAGS.items() if not setting.repr]
+_OTHER_COMMANDS_SECRETS = ("SEAWALL_URL", "SEAWALL_CLUSTER_PASSWORD")
+_CONFIG_VARIABLE = "SEAWALL_CONFIG"
+_VITAL = {
+    "token": "the node would let every caller in",
+    "tls_cert": "the node would run without TLS",
+    "engine": "the node would keep data of its own, apart from any fabric on Valkey",
+    "data": "the node would keep its data in ./seawall-data",
+    "config": "the node would run without its settings file",
+}
+"""The settings that must never fall back to their defaults by accident, and what would happen if they did."""
+
+
+def load(
+    flags: Mapping[str, str | None],
+    config: Path | None,
+    environment: Mapping[str, str] = os.environ,
+    warn: Callable[[str], None] = lambda text: None,
+) -> Settings:
+    """`config` is the settings file, by default `SEAWALL_CONFIG`. `warn` is told of each variable that is ignored."""
+    if config is None and (named := variables.read(_CONFIG_VARIABLE, environment)):
+        config = _parsed(parsers.path, named, _CONFIG_VARIABLE)
+    values, secret_variables = _read_file(config, environment) if config else ({}, [])
+    for name, variable in _VARIABLES.items():
+        read = variables.read_secret if variable in _SECRET_VARIABLES else variables.read
+        if (text := flags.get(name)) is not None:
+            values[name] = _parsed(_PARSERS[name], text, f"--{name.replace('_', '-')}")
+        elif text := read(variable, environment):
+            values[name] = _parsed(_PARSERS[name], text, variable)
+    _check_variables(values | ({"config": config} if config else {}), secret_variables, environment, warn)
+    settings = Settings(**values)
+    if not (settings.token or settings.tokens):
+        _check_no_rule_needs_a_token(settings, config)
+    return settings
+
+
+def _check_variables(
+    values: dict[str, Any], secret_variables: list[str], environment: Mapping[str, str], warn: Callable[[str], None]
+) -> None:
+    """Names the variables that have no effect. One that was meant for a setting in `_VITAL` stops the node."""
+    secrets = [*_SECRET_VARIABLES, *_OTHER_COMMANDS_SECRETS, *secret_variables]
+    known = {*_VARIABLES.values(), _CONFIG_VARIABLE, "SEAWALL_TOPOLOGY", *secrets}
+    known |= {name + variables.FILE_SUFFIX for name in secrets}
+    near = variables.near_misses(known, environment)
+    given = (
+        values.keys() | ({"token"} if values.get("tokens") else set()) | ({"data"} if values.get("engine") else set())
+    )
+    for setting, otherwise in _VITAL.items():
+        if setting in given:
+            continue
+        variable = variables.PREFIX + setting.upper()
+        spellings = variable, variable + variables.FILE_SUFFIX
+        for name in sorted(environment):
+            if near.get(name) in spellings:
+                raise Invalid(f"{variables.ignored(name, near[name])} Rename or unset it; as it is, {otherwise}")
+            if name in spellings and name in known:
+                raise Invalid(f"{name}: it is empty, so {otherwise}: give it a value, or unset it")
+    for name in sorted(environment.keys() - known):
+        if name in near or (name.startswith(variables.PREFIX) and variables.read(name, environment)):
+            warn(variables.ignored(name, near.get(name)))
+
+
+def _check_no_rule_needs_a_token(settings: Settings, config: Path | None) -> None:
+    """A line `token = "SECRET"` that is added at the end of a file is the last rule's, and leaves the node open."""
+    for number, rule in enumerate(settings.rules, 1):
+        if rule.token.strip("*"):
+            raise Invalid(
+                f"{config}, rule {number}: its `token` is a token's name, and the node has no token: "
+                "if that line is the node's secret, move it above the first [[rules]]"
+            )
+
+
+def _read_file(path: Path, environment: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
+    """The file's settings, and the names of the variables that its tokens take their secrets from."""
+    try:
+        table = tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise Invalid(f"cannot read the settings file {path}: {error.strerror}") from None
+    except tomllib.TOMLDecodeError as error:
+        raise Invalid(f"{path} is not TOML: {error}{_pasted_character(text)}") from None
+    except (ValueError, RecursionError) as error:
+        raise Invalid(f"{path} is not TOML in UTF-8: {error}") from None
+    rules, tokens = table.pop("rules", []), table.pop("tokens", [])
+    for what, tables in (("rule", rules), ("token", tokens)):
+        if not isinstance(tables, list) or not all(isinstance(each, dict) for each in tables):
+            raise Invalid(f"{path}: start each {what} with the line [[{what}s]]")
+    values = _read_table(table, _PARSERS, str(path))
+    values = {name: path.parent / value if isinstance(value, Path) else value for name, value in values.items()}
+    rules = [Rule(**_read_table(rule, _RULE_PARSERS, f"{path}, rule {n}")) for n, rule in enumerate(rules, 1)]
+    secret_variables = [str(token["secret_from"]) for token in tokens if "secret_from" in token]
+    tokens = [_token(token, f"{path}, token {n}", environment) for n, token in enumerate(tokens, 1)]
+    return values | {"rules": tuple(rules), "tokens": tuple(tokens)}, secret_variables
+
+
+def _pasted_character(text: str) -> str:
+    """Names the first character that a web page or a word processor may have put in place of a space or a quote."""
+    if not (found := re.search("[\u00a0\u200b\u2018\u2019\u201c\u201d]", text)):
+        return ""
+    line = text.count("\n", 0, found.start()) + 1
+    return f"; line {line} has a {unicodedata.name(found[0]).lower()}, where TOML needs plain spaces and quotes"
+
+
+def _token(table: dict[str, Any], where: str, environment: Mapping[str, str]) -> Token:
+    def from_variable(name: str) -> str:
+        if secret := variables.read_secret(name, environment):
+            return parsers.secret(secret)
+        raise Invalid(f"the variable {shown(name)} is not set")
+
+    values = _read_table(table, _TOKEN_PARSERS | {"secret_from": from_variable}, where)
+    secrets = [values.pop(key) for key in ("secret", "secret_from") if key in values]
+    if "name" not in values or len(secrets) != 1:
+        raise Invalid(f"{where}: it needs a name, and either a secret or secret_from, the name of a variable")
+    return Token(secret=secrets[0], **values)
+
+
+def _read_table(table: dict[str, Any], known: dict[str, Parser], where: str) -> dict[str, Any]:
+    values = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name not in known:
+            close = difflib.get_close_matches(name.lower(), known, 1)
+            hint = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(known)}"
+            if name in _PARSERS:
+                hint = "move it above the first [[rules]] or [[tokens]]"
+            raise Invalid(f"{where}: {shown(key)} is not a setting here: {hint}")
+        if name in values:
+            raise Invalid(f"{where}: {name} is set twice")
+        if name in _LISTS and isinstance(value, list) and all(isinstance(item, str) for item in value):
+            values[name] = tuple(each for item in value for each in _parsed(known[name], item, f"{where}: {name}"))
+            continue
+        if (
+            not isinstance(value, str | int | float)
+            or (name in ("token", "secret", *_LISTS) and not isinstance(value, str))
+            or (known[name] in _TEXT_PARSERS and isinstance(value, float | bool))  # 1.10 would become "1.1"
+        ):
+            raise Invalid(f"{where}: {name} takes one value, with text in quotes")
+        values[name] = _parsed(known[name], str(value), f"{where}: {name}")
+    return values
+
+
+def _parsed(parse: Parser, text: str, where: str) -> Any:
+    try:
+        return parse(text)
+    except Invalid as error:
+        raise Invalid(f"{where}: {error}") from None

@@ -1,0 +1,131 @@
+"""Each kind of value that a setting takes, from its text. An error says what is wrong, and the caller says where."""
+
+import contextlib
+import ipaddress
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from seawall.base import glob, variables
+from seawall.base.names import shown
+from seawall.base.quantities import parse_duration, parse_size
+from seawall.engine.valkey.net import address
+from seawall.errors import Invalid
+
+Parser = Callable[[str], Any]
+_ROUTERS_GROUPS = ipaddress.IPv4Network("224.0.0.0/23")
+
+
+def whole(low: int, high: int) -> Parser:
+    def parse(text: str) -> int:
+        digits = text.strip()
+        if not (digits.isascii() and digits.isdigit() and len(digits) < 20 and low <= int(digits) <= high):
+            raise Invalid(f"{shown(text)} is not a whole number from {low:,} to {high:,}")
+        return int(digits)
+
+    return parse
+
+
+def size(text: str) -> int:
+    if not 1024 <= (count := parse_size(text)) < 1 << 60:
+        raise Invalid(f"{shown(text)} is out of range: a size is at least 1KB, and needs its unit")
+    return count
+
+
+def duration(text: str) -> float:
+    if not 0.001 <= (seconds := parse_duration(text)) <= 3650 * 86400:
+        raise Invalid(f"{shown(text)} is out of range: a duration is from 1ms to 3650d")
+    return seconds
+
+
+def one_of(*choices: str) -> Parser:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise Invalid(f"{shown(text)} is not one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def filled(text: str) -> str:
+    if not text.strip():
+        raise Invalid("it is empty: give it a value, or leave it out")
+    return text
+
+
+def secret(text: str) -> str:
+    return filled(variables.cleaned(text))
+
+
+def path(text: str) -> Path:
+    if "\0" in text:
+        raise Invalid("a path cannot hold a NUL character")
+    try:
+        os.fsencode(text)
+        return Path(filled(text)).expanduser()
+    except UnicodeError:
+        raise Invalid(f"{shown(text)} cannot be a file's name in this locale: set LC_ALL=C.UTF-8") from None
+    except RuntimeError:
+        raise Invalid(f"{shown(text)} starts with the home folder of an unknown user") from None
+
+
+def host(text: str) -> str:
+    with contextlib.suppress(UnicodeError):
+        if b"\0" not in filled(text).encode("idna"):
+            return text
+    raise Invalid(f"{shown(text)} is not an address or a host name")
+
+
+def url(text: str) -> str:
+    if not text.startswith(("http://", "https://")):
+        raise Invalid("it must start with http:// or https://")
+    return text
+
+
+def engine(text: str) -> str | None:
+    if text.strip() == "embedded":
+        return None
+    address.parse(text)
+    return text
+
+
+def pattern(text: str) -> str:
+    glob.matcher(text.encode())
+    return text
+
+
+def list_of(parse: Parser) -> Parser:
+    """In a flag or a variable, the items have commas between them."""
+    return lambda text: tuple(parse(item.strip()) for item in text.split(",") if item.strip())
+
+
+def name(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,64}", text, re.ASCII):
+        raise Invalid(f"{shown(text)} is not up to 64 letters, digits, and any of _.-")
+    return text
+
+
+def groups(text: str) -> ipaddress.IPv4Network:
+    with contextlib.suppress(ValueError):
+        if (network := ipaddress.IPv4Network(text.strip())).is_multicast and not network.overlaps(_ROUTERS_GROUPS):
+            return network
+    raise Invalid(
+        f"{shown(text)} is not a range of IPv4 multicast addresses that are free to use, like 239.255.73.0/24"
+    )
+
+
+def interface(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        if not ((found := ipaddress.IPv4Address(text.strip())).is_unspecified or found.is_multicast):
+            return str(found)
+    raise Invalid(f"{shown(text)} is not the IPv4 address of one interface, like 10.0.0.5")
+
+
+def per_second(text: str) -> int:
+    return size(text.strip().removesuffix("/s"))
+
+
+def boolean(text: str) -> bool:
+    return bool(one_of("true", "false")(text) == "true")

@@ -1,0 +1,1 @@
+"""Seawall's own protocol, which the Python client speaks."""

@@ -1,0 +1,210 @@
+"""The native requests that are one operation of the engine each: the operation, and the reply to its result."""
+
+from collections.abc import Callable
+from itertools import chain
+from time import monotonic
+from typing import Any, NamedTuple
+
+from seawall.base.limits import MAX_CALLER, MAX_KEY, MAX_LIMITER_NAME
+from seawall.base.names import SYSTEM_PREFIX, map_of, parse_position, prefix_of, shown
+from seawall.base.records import Page
+from seawall.engine import contract as ops
+from seawall.errors import Invalid
+from seawall.node.node import Node
+from seawall.server.access import Rights
+from seawall.server.resp import replies
+from seawall.server.resp.replies import Reply
+from seawall.wire import resp
+
+SCAN_PLACES = 1000
+MAX_TTL = 2**53
+MAX_DEBT = 2**50
+
+MakeReply = Callable[[Any], Reply]
+Request = tuple[ops.Op, MakeReply]
+
+_NULL = resp.NULL[3]
+
+
+class Scope(NamedTuple):
+    """What a connection's requests have in common."""
+
+    node: Node
+    db: int
+    rights: Rights
+    opened_at: float
+
+
+def number(argument: bytes, low: int = 0, high: int = 2**63 - 1) -> int:
+    if len(argument) > 20 or not argument.removeprefix(b"-").isdigit() or not low <= int(argument) <= high:
+        raise Invalid(f"{shown(argument)} is not a whole number from {low} to {high}")
+    return int(argument)
+
+
+def exactly(count: int, arguments: list[bytes]) -> list[bytes]:
+    if len(arguments) != count:
+        raise Invalid(f"the request takes {count} arguments after its id and timeout, and has {len(arguments)}")
+    return arguments
+
+
+def map_name(name: bytes) -> bytes:
+    if b":" in name:
+        raise Invalid(f"a map's name has no colon, and {shown(name)} has")
+    return name
+
+
+def _pairs(arguments: list[bytes]) -> tuple[list[bytes], list[bytes]]:
+    if len(arguments) < 3 or len(arguments) % 2 == 0:
+        raise Invalid("the request needs a value for each key, and at least one key")
+    return arguments[1::2], arguments[2::2]
+
+
+def _values(found: list[bytes | None]) -> Reply:
+    if len(found) == 1 and (value := found[0]) is not None and len(value) < 16_384:
+        return b"*1\r\n$%d\r\n%b\r\n" % (len(value), value)
+    return replies.array(found, _NULL)
+
+
+def _entry(entry: ops.Entry | None) -> Reply:
+    return [b"*3\r\n$%d\r\n" % len(entry.value), entry.value, b"\r\n:%d\r\n:%d\r\n" % entry[1:]] if entry else _NULL
+
+
+def _fetch(scope: Scope, arguments: list[bytes]) -> Request:
+    if len(arguments) < 3:
+        raise Invalid("the request takes a map, how stale a replica may be, and at least one key")
+    name, stale, *keys = arguments
+    prefix = prefix_of(map_name(name))
+    if not name and any(map(map_of, keys)):
+        raise Invalid("a key of the default map has no colon, or a leading one")
+    epoch, version = scope.node.invalidations.version((scope.db, name))
+
+    def reply(entries: list[ops.Entry | None]) -> Reply:
+        ttls = resp.encode([entry.ttl if entry else -1 for entry in entries])
+        before = b"*4\r\n%b:%d\r\n%b" % (resp.bulk(epoch), version, ttls)
+        return replies.array([entry.value if entry else None for entry in entries], _NULL, before)
+
+    # What the client wrote or read before this connection may have gone through another node.
+    allowed = min(number(stale) / 1000, monotonic() - scope.opened_at)
+    return ops.Fetch(scope.db, [prefix + key for key in keys], allowed), reply
+
+
+def _scan(scope: Scope, arguments: list[bytes]) -> Request:
+    name, cursor = exactly(2, arguments)
+    skip = len(prefix_of(name))
+
+    def reply(page: Page) -> Reply:
+        entries = chain.from_iterable(zip([key[skip:] for key in page.keys], page.values, strict=True))
+        return replies.array(list(entries), _NULL, b"*2\r\n:%d\r\n" % page.cursor)
+
+    return ops.Scan(scope.db, map_name(name), number(cursor), SCAN_PLACES), reply
+
+
+def _map_or_all(arguments: list[bytes]) -> bytes | None:
+    if len(arguments) > 1:
+        raise Invalid("the request takes one map, or none for the whole database")
+    return map_name(arguments[0]) if arguments else None
+
+
+def _keys(scope: Scope, arguments: list[bytes]) -> Request:
+    (cursor,) = exactly(1, arguments[:1])
+
+    def reply(page: ops.KeyPage) -> Reply:
+        sized = [b"$%d\r\n%b\r\n:%d\r\n" % (len(k), k, size) for k, size in zip(page.keys, page.sizes, strict=True)]
+        return b"*2\r\n:%d\r\n*%d\r\n%b" % (page.cursor, 2 * len(sized), b"".join(sized))
+
+    return ops.Scan(scope.db, _map_or_all(arguments[1:]), number(cursor), SCAN_PLACES, with_values=False), reply
+
+
+def _set(scope: Scope, arguments: list[bytes]) -> Request:
+    return ops.Set(scope.db, *_pairs(arguments), number(arguments[0], high=MAX_TTL)), resp.integer
+
+
+def _swap(scope: Scope, arguments: list[bytes]) -> Request:
+    key, version, ttl, value = exactly(4, arguments)
+    return ops.Swap(scope.db, key, value, number(version), number(ttl, ops.KEEP_TTL, MAX_TTL)), resp.integer
+
+
+def _increment(scope: Scope, arguments: list[bytes]) -> Request:
+    key, amount = exactly(2, arguments)
+    return ops.Increment(scope.db, key, number(amount, -(2**63))), resp.integer
+
+
+def _acquire(scope: Scope, arguments: list[bytes]) -> Request:
+    key, version, length = exactly(3, arguments)
+    return ops.Acquire(scope.db, key, number(version), number(length, 1, MAX_TTL)), resp.integer
+
+
+def _renew(scope: Scope, arguments: list[bytes]) -> Request:
+    key, token, length, *entry = exactly(5 if len(arguments) > 3 else 3, arguments)
+    op = ops.Renew(scope.db, key, number(token), number(length, high=MAX_TTL))
+    if entry:
+        op.ttl, op.value = number(entry[0], high=MAX_TTL), entry[1]
+    return op, _waking(scope, key)
+
+
+def _revoke(scope: Scope, arguments: list[bytes]) -> Request:
+    (key,) = exactly(1, arguments)
+    return ops.Revoke(scope.db, key), _waking(scope, key)
+
+
+def _waking(scope: Scope, key: bytes) -> MakeReply:
+    def reply(outcome: ops.Outcome) -> Reply:
+        done, awaited = outcome  # a result that was stored comes back as a list
+        if awaited:
+            scope.node.leases.ended((scope.db, key, awaited))
+        return resp.integer(done)
+
+    return reply
+
+
+def _publish(scope: Scope, arguments: list[bytes]) -> Request:
+    keys, values = _pairs(arguments)
+    topic = arguments[0]
+    if topic.startswith(SYSTEM_PREFIX):
+        raise Invalid(f"only the node publishes to {shown(topic)}")
+    if not any(keys):
+        return ops.Append(topic, values), resp.bulk
+    if max(map(len, keys)) > MAX_KEY:
+        raise Invalid(f"a message's key may have {MAX_KEY:,} bytes")
+    return ops.Append(topic, values, [key or None for key in keys]), resp.bulk
+
+
+def _ack(scope: Scope, arguments: list[bytes]) -> Request:
+    topic, name, claim, position = exactly(4, arguments)
+    return ops.SaveCursor(topic, scope.rights.durable(name), number(claim), parse_position(position)[1]), resp.integer
+
+
+def _microseconds(argument: bytes) -> float:
+    if len(argument) > 32 or not argument.replace(b".", b"", 1).isdigit() or not 1 <= float(argument) <= MAX_DEBT:
+        raise Invalid(f"{shown(argument)} is not a decimal number from 1 to {MAX_DEBT}")
+    return float(argument)
+
+
+def take(arguments: list[bytes]) -> Request:
+    limiter, caller, charge, ceiling = exactly(4, arguments)
+    if not 0 < len(limiter) <= MAX_LIMITER_NAME or len(caller) > MAX_CALLER:
+        raise Invalid(f"a limiter's name has 1 to {MAX_LIMITER_NAME} bytes, and a caller's up to {MAX_CALLER}")
+    op = ops.Take(limiter, caller, _microseconds(charge), _microseconds(ceiling))
+    return op, lambda result: b"*2\r\n:%d\r\n:%d\r\n" % result
+
+
+READS: dict[bytes, Callable[[Scope, list[bytes]], Request]] = {
+    b"SW.GET": lambda scope, keys: (ops.Get(scope.db, keys), _values),
+    b"SW.ENTRY": lambda scope, arguments: (ops.Inspect(scope.db, exactly(1, arguments)[0]), _entry),
+    b"SW.FETCH": _fetch,
+    b"SW.SCAN": _scan,
+    b"SW.KEYS": _keys,
+    b"SW.COUNT": lambda scope, arguments: (ops.Count(scope.db, _map_or_all(arguments)), resp.integer),
+}
+
+WRITES: dict[bytes, Callable[[Scope, list[bytes]], Request]] = {
+    b"SW.SET": _set,
+    b"SW.SWAP": _swap,
+    b"SW.DEL": lambda scope, keys: (ops.Delete(scope.db, keys), resp.integer),
+    b"SW.INCR": _increment,
+    b"SW.ACQUIRE": _acquire,
+    b"SW.RENEW": _renew,
+    b"SW.REVOKE": _revoke,
+    b"SW.PUBLISH": _publish,
+    b"SW.ACK": _ack,
+}

@@ -1,0 +1,354 @@
+"""A connection that speaks Seawall's own commands: requests with ids, answered in any order. See docs/protocol.md.
+
+It is always read, so that credit and heartbeats get through whatever its requests are waiting for.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable
+from functools import partial
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from seawall.base.limits import DATABASES, MAX_ARGUMENTS, MAX_KEY, MAX_REQUEST, MAX_TIMEOUT, MAX_VALUE
+from seawall.base.names import shown
+from seawall.base.tasks import spawn
+from seawall.engine import contract as ops
+from seawall.errors import Error, Invalid, Overloaded
+from seawall.node.backpressure.wait_queues import Waiter
+from seawall.node.calls import ignore
+from seawall.server.native.feeds import NativeFeeds
+from seawall.server.native.requests import READS, WRITES, MakeReply, Request, Scope, number, take
+from seawall.server.native.unmade import Answer, Unmade
+from seawall.server.native.waits import WAITS, NativeWaits
+from seawall.server.resp.arguments import Refusal, integer
+from seawall.server.resp.connection import ARGUMENT_OVERHEAD, REPLY_CHUNK, Connection
+from seawall.wire import resp
+from seawall.wire.resp import failures
+from seawall.wire.resp.parser import Command
+
+if TYPE_CHECKING:
+    from seawall.server.redis.session import RedisSession
+
+MAX_OPEN_REQUESTS = 50_000
+MAX_OPEN_BYTES = 2 * MAX_REQUEST
+_BEATS = 4
+_UNRATIONED = frozenset([b"SW.ACK", b"SW.PAUSE", b"SW.RESUME", b"SW.TAKE", b"SW.CHANGES"])
+_BEHIND_AFTER = 1.0
+_PING, _BEHIND, _CUT_OFF = map(resp.push, ("ping", "behind", "cut-off"))
+
+
+def _held_size(command: Command) -> int:
+    return sum(map(len, command)) + ARGUMENT_OVERHEAD * len(command)
+
+
+def _is_rationed(command: Command) -> bool:
+    """A client over its rate must still be able to keep or end a lease, though not to store a value with it."""
+    match command:
+        case [b"SW.RENEW", _id, _timeout, _key, _token, _length]:
+            return False
+    return command[0] not in _UNRATIONED
+
+
+def hello(session: RedisSession, command: Command) -> None:
+    _, version, client, db, silence = command
+    if version != b"1" or session.version != 3 or session.connection.link:
+        raise Refusal("NOPROTO this node speaks version 1 of Seawall's protocol, on a new connection after HELLO 3")
+    if not 8 <= len(client) <= 64 or integer(db) not in range(DATABASES) or not 100 <= integer(silence) <= 60_000:
+        raise Refusal("ERR SW.HELLO takes a client id of 8 to 64 bytes, a database, and 100 to 60,000 ms of silence")
+    scope = Scope(session.node, int(db), session.rights, monotonic())
+    session.connection.session = NativeSession(
+        session.connection, session.rights.own(client), scope, int(silence) / 1000
+    )
+    limits = {"max_value": MAX_VALUE, "max_key": MAX_KEY, "max_request": MAX_REQUEST, "max_arguments": MAX_ARGUMENTS}
+    session.say(resp.encode(limits | {"cut_off": int(session.node.peers.standing.cut_off)}))
+
+
+class NativeSession:
+    def __init__(self, connection: Connection, client: bytes, scope: Scope, silence: float) -> None:
+        self._connection, self._port, self._node = connection, connection.port, connection.port.node
+        self._client, self._scope, self._silence = client, scope, silence
+        self._feeds, self._waits = NativeFeeds(connection, scope), NativeWaits(self._scope, connection.send)
+        self._floor = self._retired = 0
+        self._timeout, self._timeout_text = MAX_TIMEOUT, b""  # of the requests in the batches being gathered
+        self._open = self._open_bytes = 0  # requests taken and not yet answered
+        self._deferred: list[tuple[float, Command]] = []  # those that wait for the outbox to empty, and since when
+        self._unmade = Unmade(copies=bool(self._node.engine.node))  # reads whose replies wait for the same
+        self._marks: list[int] = []
+        self._cost = 0.0  # the seconds that a request has lately taken
+        self._waiters: dict[int, Waiter] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._quiet_beats = 0
+        self._loop = asyncio.get_running_loop()
+        self._timer = self._loop.call_later(silence / _BEATS, self._beat)
+        self._signals: dict[bytes, Callable[..., None]] = {
+            b"SW.PING": lambda: None,
+            b"SW.MARK": self._marks.append,
+            b"SW.DONE": self._raise_floor,
+            b"SW.BYE": self._bye,
+            b"SW.CANCEL": self._waits.cancel,
+            b"SW.CREDIT": self._feeds.credit,
+            b"SW.TALLY": self._feeds.tally,
+            b"SW.TOOSLOW": self._feeds.too_slow,
+            b"SW.AHEAD": self._feeds.ahead,
+            b"SW.RESYNC": self._feeds.resync,
+            b"SW.UNSUBSCRIBE": self._feeds.unsubscribe,
+        }
+        if older := self._port.clients.get(client):
+            older.finish("its client reconnected")
+        self._port.clients[client] = connection
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._open)
+
+    def received(self, commands: list[Command]) -> None:
+        reads, writes, began = _Batch(), _Batch(), monotonic()
+        for command in commands:
+            if signal := self._signals.get(command[0]):
+                self._signal(signal, command)
+            elif len(command) < 3 or not (command[1].isdigit() and command[2].isdigit()) or len(command[1]) > 15:
+                self._break_off(f"{shown(command[0])} is not followed by a request's id and timeout")
+            else:
+                try:
+                    self._take(command, reads, writes)
+                except Error as error:
+                    self._answer(int(command[1]), error)
+            if not self._connection.open:
+                break
+        self._submit(reads, writes)
+        self._port.turns.requests += len(commands)
+        if self._marks:
+            self._port.turns.time(began, len(commands))
+            self._grant((monotonic() - began) / len(commands))
+
+    def _grant(self, cost: float) -> None:
+        self._cost = (self._cost + cost) / 2
+        window = self._node.strain.window(self._client, self._cost)
+        self._connection.send([resp.push("read", mark, window) for mark in self._marks])
+        self._marks.clear()
+
+    def drained(self) -> None:
+        if self._unmade.answers:
+            unmade = self._unmade.take()
+            self._open -= len(unmade)
+            self._reply(unmade)
+        if self._deferred and not self._connection.backed_up:
+            deferred, self._deferred = self._deferred, []
+            self._open -= len(deferred)
+            self._open_bytes -= sum(_held_size(command) for _, command in deferred)
+            self._connection.retain(0)
+            now, timely = monotonic(), []
+            for since, command in deferred:
+                if (left := int(command[2]) - int(1000 * (now - since))) > 0:
+                    timely.append([*command[:2], b"%d" % left, *command[3:]])
+                else:
+                    self._answer(int(command[1]), Overloaded("the connection's replies were not read in time"))
+            self.received(timely)
+
+    def closed(self, reason: str) -> None:
+        self._timer.cancel()
+        self._feeds.close(reason)
+        self._waits.close()
+        for waiter in self._waiters.values():
+            self._node.holding.cancel(waiter)
+        self._waiters.clear()
+        self._deferred.clear()
+        self._unmade.take()
+        self._signals.clear()  # they refer back to this session
+        if self._port.clients.get(self._client) is self._connection:
+            del self._port.clients[self._client]
+
+    def _take(self, command: Command, reads: _Batch, writes: _Batch) -> None:
+        name, id = command[0], int(command[1])
+        if self._port.stopping:
+            return  # unanswered, so its client sends it again to the next node
+        if self._open >= MAX_OPEN_REQUESTS or self._open_bytes > MAX_OPEN_BYTES:
+            raise Overloaded("this connection has too many requests under way")
+        if command[2] != self._timeout_text:
+            self._set_timeout(command[2], reads, writes)
+        if self._deferred or (self._connection.outbox_size and self._connection.backed_up):
+            if not self._connection.may_retain_more:
+                raise Overloaded("the node has too many large requests under way")
+            self._deferred.append((monotonic(), command))
+            self._open += 1
+            self._open_bytes += _held_size(command)
+            self._connection.retain(self._open_bytes)
+            return
+        if self._port.rations and _is_rationed(command):
+            self._port.rations.take(self._connection.address, self._scope.rights.token)
+        if read := READS.get(name):
+            # After a write of the same read, it goes with that write, and so sees it.
+            (writes if writes.used and not self._node.may_hold else reads).add(
+                id, *self._allowed(read(self._scope, command[3:]))
+            )
+        elif write := WRITES.get(name):
+            op, reply = self._allowed(write(self._scope, command[3:]))
+            writes.add(id, ops.Once(self._client, id, self._floor, op), reply)
+            writes.size += sum(map(len, command))
+            writes.used = True
+            if self._node.may_hold:
+                self._write(writes.hand_over())
+        elif name == b"SW.TAKE":
+            writes.add(id, *self._allowed(take(command[3:])))
+        elif name in WAITS:
+            self._waits.start(name, id, command[3:], self._timeout)
+        elif request := self._feeds.requests.get(name):
+            self._feeds.timeout = self._timeout
+            task = spawn(self._await(id, request(id, command[3:])), "a native request")
+            self._open += 1
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        else:
+            raise Invalid(f"unknown command {shown(name)}")
+
+    def _allowed(self, request: Request) -> Request:
+        if not self._scope.rights.unlimited:
+            self._scope.rights.check(request[0])
+        return request
+
+    def _set_timeout(self, text: bytes, reads: _Batch, writes: _Batch) -> None:
+        """A batch has one timeout, so it takes only requests whose own are about the same."""
+        timeout = min(number(text) / 1000, MAX_TIMEOUT)
+        if abs(timeout - self._timeout) > min(timeout / 20, 0.1):
+            self._submit(reads.hand_over(), writes.hand_over())
+            self._timeout = timeout
+        self._timeout_text = text
+
+    def _submit(self, reads: _Batch, writes: _Batch) -> None:
+        if reads.ops:
+            self._open += len(reads.ops)
+            self._node.read(reads.ops, partial(self._finish, reads), self._timeout, partial(self._answer_early, reads))
+        if writes.ops:
+            self._write(writes)
+
+    def _write(self, batch: _Batch) -> None:
+        self._open += len(batch.ops)
+        self._open_bytes += batch.size
+        handlers = self._feeds.handlers(batch.ids[-1]) if self._node.may_hold else ()
+        done, early = partial(self._finish, batch), partial(self._answer_early, batch)
+        if waiter := self._node.write(batch.ops, done, self._timeout, self._feeds.caller, handlers, early):
+            self._waiters[batch.ids[0]] = waiter
+
+    def _finish(self, batch: _Batch, results: list[Any]) -> None:
+        self._open -= len(results)
+        self._open_bytes -= batch.size
+        self._waiters.pop(batch.ids[0], None)
+        if batch.answered:
+            self._answer_early(batch, dict(enumerate(results)))
+        else:
+            self._reply(zip(batch.ids, batch.ops, batch.replies, results, strict=True))
+
+    def _answer_early(self, batch: _Batch, results: dict[int, Any]) -> None:
+        news = results.keys() - batch.answered
+        batch.answered = batch.answered | news
+        self._reply((batch.ids[at], batch.ops[at], batch.replies[at], results[at]) for at in sorted(news))
+
+    def _reply(self, answers: Iterable[Answer]) -> None:
+        """While the connection is backed up, replies to reads are not made. Those to writes are small, and are."""
+        connection, size = self._connection, 0
+        backed_up = connection.outbox_size and connection.backed_up
+        frames: list[bytes] = []
+        for id, op, make, result in answers:
+            if backed_up and type(op) is not ops.Once:
+                if connection.open:
+                    self._unmade.add(id, op, make, result)
+                    self._open += 1
+                continue
+            reply = self._failure(result) if isinstance(result, Error) else make(result)
+            if isinstance(reply, bytes):
+                frames.append(b"*2\r\n:%d\r\n%b" % (id, reply))
+                size += len(reply)
+            else:
+                frames += b"*2\r\n:%d\r\n" % id, *reply
+                size += sum(map(len, reply))
+            if size >= REPLY_CHUNK:
+                connection.send(frames)
+                frames, size, backed_up = [], 0, connection.backed_up or not connection.open
+        if frames:
+            connection.send(frames)
+
+    async def _await(self, id: int, work: Coroutine[Any, Any, resp.Value]) -> None:
+        try:
+            self._answer(id, await work)
+            self._feeds.answered(id)
+        except Error as error:
+            self._answer(id, error)
+        except Exception:
+            self._connection.cut_off("the node failed on one of its requests: see the log")
+            raise
+        finally:
+            self._open -= 1
+
+    def _answer(self, id: int, result: resp.Value | Error) -> None:
+        reply = self._failure(result) if isinstance(result, Error) else resp.encode(result)
+        self._connection.write(b"*2\r\n:%d\r\n%b" % (id, reply))
+
+    def _failure(self, error: Error) -> bytes:
+        self._node.meter.failed(error)
+        return resp.error(failures.to_text(error))
+
+    def _signal(self, signal: Callable[..., None], command: Command) -> None:
+        try:
+            signal(*map(number, command[1:]))
+        except (Invalid, TypeError) as error:
+            self._break_off(f"bad {command[0].decode()}: {error if isinstance(error, Invalid) else 'wrong arguments'}")
+
+    def _raise_floor(self, floor: int) -> None:
+        self._floor = max(self._floor, floor)
+
+    def _bye(self) -> None:
+        self._connection.finish("its client closed")
+        # If this fails, the client's receipts expire in time, like those of a client that dies.
+        self._loop.call_soon(self._node.engine.write, [ops.Retire(self._client)], ignore)
+
+    def _break_off(self, fault: str) -> None:
+        self._connection.write(resp.error(f"ERR Protocol error: {fault}"))
+        self._connection.finish(f"it broke the protocol: {fault}")
+
+    def _beat(self) -> None:
+        """Counts beats rather than time, so that a pause of the node's own does not look like the client's silence."""
+        connection = self._connection
+        self._quiet_beats = 0 if connection.heard else self._quiet_beats + 1
+        connection.heard = False
+        if self._quiet_beats >= _BEATS:
+            connection.cut_off(f"its client was silent for {self._silence:g} s")
+            return
+        if not connection.outbox_size:
+            standing = self._node.peers.standing
+            connection.write(_PING if standing.lag < _BEHIND_AFTER else _CUT_OFF if standing.cut_off else _BEHIND)
+        if self._retired < self._floor:
+            self._retired = self._floor
+            self._node.engine.write([ops.Retire(self._client, self._floor)], self._retire_ended)
+        self._timer = self._loop.call_later(self._silence / _BEATS, self._beat)
+
+    def _retire_ended(self, results: list[Any]) -> None:
+        if isinstance(results[0], Error):
+            self._retired = 0  # the next beat tries again
+
+
+class _Batch:
+    __slots__ = ("answered", "ids", "ops", "replies", "size", "used")
+
+    def __init__(self) -> None:
+        self.ids: list[int] = []
+        self.ops: list[ops.Op] = []
+        self.replies: list[MakeReply] = []
+        self.size = 0
+        self.used = False
+        """Whether it has had a write, even one since handed over."""
+        self.answered: frozenset[int] = frozenset()
+        """The requests answered ahead of the rest."""
+
+    def add(self, id: int, op: ops.Op, reply: MakeReply) -> None:
+        self.ids.append(id)
+        self.ops.append(op)
+        self.replies.append(reply)
+
+    def hand_over(self) -> _Batch:
+        """Moves what it has to a new batch."""
+        batch = _Batch()
+        batch.ids, batch.ops, batch.replies, batch.size = self.ids, self.ops, self.replies, self.size
+        self.ids, self.ops, self.replies, self.size = [], [], [], 0
+        return batch

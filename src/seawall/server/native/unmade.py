@@ -1,0 +1,50 @@
+"""The results of a native connection's reads, kept while it is backed up until their replies can be made."""
+
+from typing import Any
+
+from seawall.base.limits import MIB
+from seawall.base.records import Page
+from seawall.engine import contract as ops
+from seawall.errors import Overloaded
+from seawall.server.native.requests import MakeReply
+
+MAX_HELD_BYTES = 256 * MIB
+
+Answer = tuple[int, ops.Op, MakeReply, Any]
+"""A request's id, its operation, what makes its reply, and the operation's result."""
+
+
+class Unmade:
+    """Answers that wait. Any number of batches can be under way when a connection backs up, so they need a bound.
+
+    It applies only if the values are `copies`. Those of the embedded engine are the map's own, and cost nothing.
+    """
+
+    def __init__(self, copies: bool) -> None:
+        self.answers: list[Answer] = []
+        self._copies = copies
+        self._held_bytes = 0
+        self._counted: set[int] = set()  # the identities of results, since reads that are alike share one
+
+    def add(self, request: int, op: ops.Op, make: MakeReply, result: Any) -> None:
+        """Past the bound, a read's values are dropped, and it is answered with `Overloaded`."""
+        if self._copies and id(result) not in self._counted and (size := _value_bytes(result)):
+            if self._held_bytes > MAX_HELD_BYTES:
+                result = Overloaded("too much is being read at once: ask for fewer values")
+            else:
+                self._held_bytes += size
+                self._counted.add(id(result))
+        self.answers.append((request, op, make, result))
+
+    def take(self) -> list[Answer]:
+        answers, self.answers, self._held_bytes = self.answers, [], 0
+        self._counted.clear()
+        return answers
+
+
+def _value_bytes(result: object) -> int:
+    if isinstance(result, Page):
+        return _value_bytes(result.values)
+    if isinstance(result, list | tuple):
+        return sum(map(_value_bytes, result))
+    return len(result) if isinstance(result, bytes) else 0

@@ -1,0 +1,1 @@
+"""Listening sockets and outgoing buffers, for every protocol over TCP."""

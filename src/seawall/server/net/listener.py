@@ -1,0 +1,186 @@
+"""Takes connections off the kernel's queue faster than they come, and sets them up a few at a time.
+
+The loop's own server takes one each turn, so a mob overflows the queue, and each that is dropped waits a second to try
+again. Past the node's room, a connection is still taken, and is told no in its own protocol.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+import ssl
+from collections import deque
+from collections.abc import Callable
+from errno import EADDRINUSE, EADDRNOTAVAIL
+from typing import NamedTuple, cast
+
+from seawall.base.tasks import spawn
+from seawall.base.throttled_log import ThrottledLog
+from seawall.errors import Invalid
+from seawall.server.process.descriptors import BACKLOG, Room
+
+log = logging.getLogger("seawall")
+
+ACCEPTS_A_TURN, SETUPS_A_TURN = 512, 32
+HANDSHAKE_SECONDS = 10.0
+LINGER_SECONDS = 1.0
+
+
+def bind(host: str, port: int, setting: str, shared: bool, kind: int = socket.SOCK_STREAM) -> list[socket.socket]:
+    """A socket for each of the host's addresses. They do not listen yet."""
+    sockets: list[socket.socket] = []
+    try:
+        found = list(dict.fromkeys(socket.getaddrinfo(host, port, type=kind)))
+        for family, *_, address in sorted(found):
+            sockets.append(sock := socket.socket(family, kind))
+            if kind == socket.SOCK_STREAM:
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if shared:
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            if family == socket.AF_INET6:
+                sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+            try:
+                sock.bind((address[0], port, *address[2:]))
+            except OSError as error:
+                if error.errno != EADDRNOTAVAIL or len(sockets) == 1:  # `localhost` may name ::1 where there is none
+                    raise
+                sockets.pop().close()
+            port = sockets[0].getsockname()[1]
+    except OSError as error:
+        for sock in sockets:
+            sock.close()
+        flag = f"--{setting.replace('_', '-')}"
+        advice = f": stop what is using it, or choose another with {flag}" if error.errno == EADDRINUSE else ""
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise Invalid(f"cannot listen on {host} port {port}: {cause}{advice}") from None
+    return sockets
+
+
+class Service(NamedTuple):
+    tls: ssl.SSLContext | None
+    arriving: set[object]
+    has_room: Callable[[], bool]
+    protocol: Callable[[socket.socket], asyncio.Protocol]
+    refusal: Callable[[], bytes]
+
+
+class LastWord(asyncio.Protocol):
+    """Says one thing and ends. To close with input unread would reset the connection, and the peer could miss it."""
+
+    def __init__(self, words: bytes, ended: Callable[[], None]) -> None:
+        self._words, self._ended = words, ended
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        transport = cast(asyncio.Transport, transport)
+        self._timer = asyncio.get_running_loop().call_later(LINGER_SECONDS, transport.abort)
+        transport.write(self._words)
+        if transport.can_write_eof() and not transport.is_closing():
+            with contextlib.suppress(OSError):
+                transport.write_eof()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._timer.cancel()
+        self._ended()
+
+
+class Listener:
+    def __init__(
+        self, sockets: list[socket.socket], room: Room, service: Service, on_refusal: Callable[[], None]
+    ) -> None:
+        self.port: int = sockets[0].getsockname()[1]
+        self._sockets, self._room, self._on_refusal = sockets, room, on_refusal
+        self._tls, self._arriving, self._has_room, self._protocol, self._refusal = service
+        self._loop = asyncio.get_running_loop()
+        self._accepted: deque[socket.socket] = deque()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._accept_failures, self._refusals = ThrottledLog(log), ThrottledLog(log)
+
+    def start(self) -> None:
+        for sock in self._sockets:
+            sock.setblocking(False)
+            sock.listen(BACKLOG)
+            self._watch(sock)
+
+    def close(self) -> None:
+        for sock in self._sockets:
+            self._loop.remove_reader(sock)
+            sock.close()
+        self._sockets = []
+        while self._accepted:
+            self._accepted.pop().close()
+
+    def _watch(self, sock: socket.socket) -> None:
+        if self._sockets:
+            self._loop.add_reader(sock, self._accept, sock)
+
+    def _accept(self, listening: socket.socket) -> None:
+        for _ in range(ACCEPTS_A_TURN):
+            try:
+                sock, _ = listening.accept()
+            except BlockingIOError:
+                return
+            except ConnectionAbortedError:
+                continue
+            except OSError as error:
+                self._accept_failures.warning("cannot accept connections: %s", error.strerror)
+                self._loop.remove_reader(listening)
+                self._loop.call_later(0.1, self._watch, listening)
+                return
+            if not self._has_room():
+                self._refuse(sock)
+                continue
+            self._arriving.add(sock)
+            self._accepted.append(sock)
+            if len(self._accepted) == 1:
+                self._loop.call_soon(self._set_up_some)
+
+    def _set_up_some(self) -> None:
+        for _ in range(min(len(self._accepted), SETUPS_A_TURN // (8 if self._tls else 1))):
+            self._keep(spawn(self._serve(self._accepted.popleft()), "setting up a connection"))
+        if self._accepted:
+            self._loop.call_soon(self._set_up_some)
+
+    async def _serve(self, sock: socket.socket) -> None:
+        arriving = self._arriving
+        arriving.remove(sock)
+        arriving.add(protocol := self._protocol(sock))
+        try:
+            await self._set_up(sock, protocol, HANDSHAKE_SECONDS)
+        finally:
+            arriving.discard(protocol)
+
+    async def _set_up(self, sock: socket.socket, protocol: asyncio.Protocol, patience: float) -> bool:
+        try:
+            await self._loop.connect_accepted_socket(
+                lambda: protocol, sock, ssl=self._tls, ssl_handshake_timeout=patience if self._tls else None
+            )
+        except OSError:
+            sock.close()
+            return False
+        return True
+
+    def _refuse(self, sock: socket.socket) -> None:
+        room = self._room
+        self._on_refusal()
+        self._refusals.warning("refusing connections: the node has its limit of %s", f"{room.limit:,}")
+        if room.refusing < room.for_refusals:
+            room.refusing += 1
+            self._keep(spawn(self._refuse_gently(sock), "refusing a connection"))
+            return
+        with sock, contextlib.suppress(OSError):
+            if not self._tls:
+                sock.send(self._refusal(), socket.MSG_DONTWAIT)
+                sock.recv(65_536, socket.MSG_DONTWAIT)
+
+    async def _refuse_gently(self, sock: socket.socket) -> None:
+        ended = asyncio.Event()
+        try:
+            if await self._set_up(sock, LastWord(self._refusal(), ended.set), LINGER_SECONDS):
+                await ended.wait()
+        finally:
+            self._room.refusing -= 1
+
+    def _keep(self, task: asyncio.Task[None]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)

@@ -1,0 +1,26 @@
+"""Frames that wait, by reference, for room in a socket. They leave in writes that are neither tiny nor huge."""
+
+from collections import deque
+
+from seawall.base.limits import KIB
+
+JOIN_BELOW = 64 * KIB
+"""Copying less than this into one write costs less than a write for each frame."""
+MAX_PIECE = 4 * JOIN_BELOW
+"""A larger frame is written in parts. TLS would encrypt, and so copy, all of it at once."""
+
+
+class Outbox(deque[bytes | memoryview]):
+    __slots__ = ()
+
+    def take(self) -> bytes | memoryview:
+        """The next write."""
+        pieces, size = [], 0
+        while self and size < JOIN_BELOW:
+            piece = self.popleft()
+            if len(piece) > MAX_PIECE:
+                self.appendleft(memoryview(piece)[2 * JOIN_BELOW :])
+                piece = memoryview(piece)[: 2 * JOIN_BELOW]
+            pieces.append(piece)
+            size += len(piece)
+        return b"".join(pieces) if pieces[1:] else piece

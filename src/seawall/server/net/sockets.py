@@ -1,0 +1,48 @@
+"""Keeps little in a socket's buffers, since what waits there is beyond any policy."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable, Sequence
+
+from seawall.base.limits import KIB
+
+UNSENT_IN_KERNEL = 128 * KIB
+
+
+def limit_writes(transport: asyncio.Transport) -> bool:
+    """Returns whether it is under TLS, which needs a limit above zero, or is never resumed."""
+    tls = transport.get_extra_info("sslcontext") is not None
+    transport.set_write_buffer_limits(*((64 * KIB, 1) if tls else (0, 0)))
+    return tls
+
+
+def direct_send(sock: socket.socket) -> Callable[[bytes], int]:
+    """Skips the transport and the kernel's file layer. It is safe once the transport has closed, which voids `sock`."""
+    sock.setblocking(False)
+    return sock.send
+
+
+def send_what_fits(sock: socket.socket, frames: Sequence[bytes | memoryview]) -> list[bytes | memoryview]:
+    """Writes frames past an empty transport, in one system call and without copying them. Returns what is left.
+
+    `Transport.writelines` would do, but some Pythons, such as 3.12.1 and 3.13.0, report no full socket from it.
+    """
+    try:
+        taken = sock.sendmsg(frames)
+    except OSError:  # the socket is full; or it is broken, which the transport will find and handle
+        taken = 0
+    for at, frame in enumerate(frames):
+        if taken < len(frame):
+            return [memoryview(frame)[taken:], *frames[at + 1 :]]
+        taken -= len(frame)
+    return []
+
+
+def fit_for_feeds(transport: asyncio.Transport) -> None:
+    sock = transport.get_extra_info("socket")
+    with contextlib.suppress(OSError, AttributeError):  # not TCP, or not on this system
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_IN_KERNEL)
+        for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 4)):
+            sock.setsockopt(socket.IPPROTO_TCP, option, value)

@@ -1,0 +1,189 @@
+"""`--workers`: several nodes behind one port, each in its own process. The kernel shares out the connections."""
+
+import contextlib
+import dataclasses
+import logging
+import multiprocessing
+import signal
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from seawall.admission.balancer.readiness import LONGEST_DRAIN, SHARED_TIMES, Readiness
+from seawall.base import signals
+from seawall.errors import Error
+from seawall.server.config.settings import Settings
+from seawall.server.net.listener import bind
+from seawall.server.process import logs, running
+
+log = logging.getLogger("seawall")
+
+MAX_PAUSE_S = 10.0
+KILL_AFTER_S = LONGEST_DRAIN + running.STOP_WITHIN_S + 2
+"""A worker ends itself before this, unless it is frozen."""
+
+_context = multiprocessing.get_context("spawn")
+
+
+class _Stopped(Exception):
+    """A stop signal came while the supervisor waited."""
+
+
+class Worker:
+    """One worker's process, and the pipe by which it says that it listens, or why it does not."""
+
+    def __init__(self, settings: Settings, checks: Any, number: int) -> None:
+        settings = dataclasses.replace(settings, worker=number)
+        self.news, theirs = _context.Pipe(duplex=False)
+        self.process = _context.Process(target=_work, args=(settings, checks, theirs))
+        # Ctrl-C reaches the whole process group. The child inherits this mask, and lifts it once it can stop quietly.
+        resource_tracker.ensure_running()  # first, since starting the tracker would clear the mask
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            self.process.start()
+        except OSError as error:
+            raise Error(f"cannot start a worker: {error.strerror}") from None
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+            theirs.close()
+        self.started = time.monotonic()
+
+    def url(self) -> str:
+        """Once `news` can be read: where it listens. Raises why it does not."""
+        with self.news:
+            try:
+                news = self.news.recv()
+            except EOFError:
+                news = Error("a worker ended as it started")
+        if isinstance(news, Error):
+            raise news
+        return str(news)
+
+
+class _Supervisor:
+    """Starts the workers, replaces any that dies, and stops them all. A stop signal ends any of its waits."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._checks = _context.RawArray("d", SHARED_TIMES)
+        self._workers: list[Worker] = []
+        self._signals, self._signal_sender = _context.Pipe(duplex=False)
+
+    def signalled(self, number: int) -> None:
+        self._signal_sender.send(number)
+
+    def start(self) -> str:
+        """Returns the workers' URL once they all listen."""
+        self._workers.append(Worker(self._settings, self._checks, 0))
+        url = self._url_of(self._workers[0])  # alone, since it may have to make the fabric
+        for number in range(1, self._settings.workers):
+            self._workers.append(Worker(self._settings, self._checks, number))
+        for worker in self._workers[1:]:
+            self._url_of(worker)
+        return url
+
+    def supervise(self) -> None:
+        pause_s = 0.0
+        while True:
+            self._wait([worker.process.sentinel for worker in self._workers])
+            for place, worker in enumerate(self._workers):
+                if worker.process.is_alive():
+                    continue
+                log.warning(
+                    "worker %s ended with status %s; starting another", worker.process.pid, worker.process.exitcode
+                )
+                short_lived = time.monotonic() - worker.started < MAX_PAUSE_S
+                pause_s = min(2 * pause_s + 0.1, MAX_PAUSE_S) if short_lived else 0
+                self._wait([], pause_s)
+                worker.started = time.monotonic()  # so that the pauses also grow if no process can be started
+                try:
+                    self._workers[place] = Worker(self._settings, self._checks, place)
+                    self._url_of(self._workers[place])
+                except Error as error:
+                    log.error("%s", error)
+
+    def stop(self) -> list[str]:
+        """Passes on each signal until the workers have ended. Says what became of those that did not stop in order."""
+        processes = left = [worker.process for worker in self._workers if worker.process.is_alive()]
+        deadline = time.monotonic() + KILL_AFTER_S
+        for process in processes:
+            process.terminate()
+        while left and time.monotonic() < deadline:
+            try:
+                self._wait([process.sentinel for process in left], deadline - time.monotonic())
+            except _Stopped:
+                for process in left:
+                    process.terminate()
+            left = [process for process in left if process.is_alive()]
+        for process in left:
+            process.kill()
+            process.join()
+        # One that a stop signal killed had not yet opened its engine.
+        orderly = (0, *(-number for number in running.STOP_SIGNALS))
+        return [
+            f"worker {each.pid} ended with status {each.exitcode}" for each in processes if each.exitcode not in orderly
+        ]
+
+    def _url_of(self, worker: Worker) -> str:
+        self._wait([worker.news])
+        return worker.url()
+
+    def _wait(self, events: list[Any], timeout_s: float | None = None) -> None:
+        if self._signals in wait([self._signals, *events], timeout_s):
+            self._signals.recv()
+            raise _Stopped
+
+
+def run(settings: Settings, on_listening: Callable[[str], None]) -> None:
+    """Replaces a worker that dies. Returns once a signal has stopped them all, and raises if any stopped badly."""
+    with contextlib.ExitStack() as held:
+        supervisor = _Supervisor(_reserve(settings, held))
+        with signals.handled_on_a_thread(running.STOP_SIGNALS, supervisor.signalled):
+            try:
+                with contextlib.suppress(_Stopped):
+                    on_listening(supervisor.start())
+                    supervisor.supervise()
+            finally:
+                failures = supervisor.stop()
+    if failures:
+        raise Error(f"not every worker stopped in order: {'; '.join(failures)}")
+
+
+def _reserve(settings: Settings, held: contextlib.ExitStack) -> Settings:
+    """Holds the ports for the workers. Each is first bound unshared, so that one in use is not joined by mistake."""
+    numbers: dict[str, Any] = {}
+    for name, number in settings.ports.items():
+        for probe in bind(settings.host, number, name, shared=False):
+            with probe:
+                numbers[name] = probe.getsockname()[1]
+        for sock in bind(settings.host, numbers[name], name, shared=True):
+            held.enter_context(sock)
+    return dataclasses.replace(settings, **numbers)
+
+
+def _work(settings: Settings, checks: Any, news: Connection) -> None:
+    def tell(what: str | Error) -> None:
+        with news, contextlib.suppress(BrokenPipeError):  # the supervisor has gone, and the lifeline says so
+            news.send(what)
+
+    signals.end_on(running.STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    logs.start(settings.log_level, settings.log_format)
+    supervisor = multiprocessing.parent_process()
+    assert supervisor
+    try:
+        running.run(settings, tell, supervisor.sentinel, Readiness(checks))
+    except Error as error:
+        if news.closed:
+            log.error("%s", error)
+        else:
+            tell(error)
+        sys.exit(1)
+    except Exception:
+        log.exception("the worker failed")
+        sys.exit(1)
+    finally:
+        logging.shutdown()  # multiprocessing may end the process without running its exit handlers

@@ -1,0 +1,1 @@
+"""The Redis protocol: its session and its commands."""

@@ -1,0 +1,147 @@
+"""Turns the bytes that a client sends into commands, within the limits.
+
+Whatever `Parser` does not take as it comes, such as a command cut in two by a read, is measured header by header, and
+parsed once it is whole and within the limits.
+"""
+
+import re
+
+from seawall.base.limits import MAX_ARGUMENTS, MAX_INLINE, MAX_REQUEST, MAX_VALUE
+from seawall.base.quantities import format_size
+from seawall.errors import ProtocolError
+from seawall.wire.resp.inline import split_line
+from seawall.wire.resp.parser import Command, Parser
+
+_SMALL = 1024
+_ARRAY = re.compile(rb"\*(0|-?[1-9]\d{0,17})\r\n")
+_BULK = re.compile(rb"\$(0|[1-9]\d{0,17})\r\n")
+_HEADER_SO_FAR = re.compile(rb"[*$]-?\d{0,18}\r?")
+
+
+class CommandReader:
+    """One connection's input. After a fault, `failure` is set and the connection must end."""
+
+    __slots__ = ("_buffer", "_measured", "_parser", "_unmeasured", "failure", "max_request", "read_again", "unfinished")
+
+    def __init__(self, parser: Parser, max_request: int = MAX_REQUEST) -> None:
+        self.max_request = max_request
+        self.failure: ProtocolError | None = None
+        self.unfinished = False
+        """Whether the last read ended in a fault, or within a command."""
+        self.read_again = False
+        """Whether to read again, with no new bytes, once the commands so far have run."""
+        self._parser = parser
+        self._buffer = bytearray()
+        self._measured = 0  # how far into the first command of the buffer its headers are checked
+        self._unmeasured = 0  # how many of its arguments lie past that
+
+    @property
+    def buffered(self) -> int:
+        return len(self._buffer)
+
+    def discard(self) -> None:
+        self._consume(len(self._buffer))
+
+    def read(self, data: bytes) -> list[Command]:
+        """The commands that `data` completes, up to the first fault."""
+        if self._buffer:
+            self._buffer += data
+            commands = self._measured_commands(1 if self.max_request == MAX_REQUEST else MAX_ARGUMENTS)
+            if not commands or self.max_request != MAX_REQUEST:
+                return commands
+            data = bytes(self._buffer)
+            self._buffer.clear()
+            self.unfinished = False
+            return commands + self.read(data) if data else commands
+
+        if self.max_request == MAX_REQUEST:
+            if len(data) < _SMALL and (commands := self._parser.one(data)):
+                return commands
+            commands, used = self._parser.many(data)
+            if used == len(data):
+                return commands
+            self._buffer += memoryview(data)[used:]
+            return commands + self._measured_commands()
+        self._buffer += data
+        return self._measured_commands()
+
+    def _measured_commands(self, limit: int = MAX_ARGUMENTS) -> list[Command]:
+        commands: list[Command] = []
+        self.read_again = False
+        try:
+            while self._buffer and len(commands) < limit:
+                command = self._next_array() if self._buffer[0] == ord("*") else self._next_line()
+                if command is None:
+                    break
+                if command:
+                    commands.append(command)
+        except ProtocolError as failure:
+            # An AUTH among the commands before it may lift the limit that this one broke.
+            self.read_again = bool(commands) and self.max_request != MAX_REQUEST
+            if not self.read_again:
+                self.failure = failure.with_traceback(None)  # which refers to this reader, and to the commands
+                self.discard()
+        self.unfinished = bool(self._buffer or self.failure)
+        return commands
+
+    def _next_line(self) -> Command | None:
+        end = self._buffer.find(b"\n", self._measured)
+        if (end if end >= 0 else len(self._buffer)) > min(MAX_INLINE, self.max_request):
+            raise ProtocolError("too big inline request")
+        if end < 0:
+            self._measured = len(self._buffer)
+            return None
+        line = bytes(self._buffer[:end])
+        self._consume(end + 1)
+        return split_line(line)
+
+    def _next_array(self) -> Command | None:
+        buffer = self._buffer
+        if not self._measured:
+            header = _ARRAY.match(buffer)
+            if not header:
+                self._incomplete_header("invalid multibulk length")
+                return None
+            self._measured, self._unmeasured = header.end(), int(header[1])
+            if self._unmeasured > MAX_ARGUMENTS:
+                raise ProtocolError(f"invalid multibulk length: a command may have {MAX_ARGUMENTS:,} arguments")
+            if self._unmeasured <= 0:
+                self._consume(self._measured)
+                return []
+        while self._unmeasured:
+            if not self._measure_argument():
+                return None
+        command = self._parser.measured(buffer, self._measured)
+        self._consume(self._measured)
+        return command
+
+    def _measure_argument(self) -> bool:
+        buffer, at = self._buffer, self._measured
+        header = _BULK.match(buffer, at)
+        if not header:
+            if at < len(buffer) and buffer[at] != ord("$"):
+                raise ProtocolError(f"expected '$', got {chr(buffer[at])!a}")
+            self._incomplete_header("invalid bulk length")
+            return False
+        length = int(header[1])
+        end = header.end() + length + 2
+        if length > MAX_VALUE:
+            raise ProtocolError(f"invalid bulk length: a value may have {format_size(MAX_VALUE)}")
+        if end > self.max_request:
+            when = "" if self.max_request == MAX_REQUEST else " before AUTH"
+            raise ProtocolError(f"too big request: a command may have {format_size(self.max_request)}{when}")
+        if end > len(buffer):
+            return False
+        if not buffer.startswith(b"\r\n", end - 2):
+            raise ProtocolError("invalid CRLF in request: a bulk string is not as long as its header says")
+        self._measured = end
+        self._unmeasured -= 1
+        return True
+
+    def _incomplete_header(self, fault: str) -> None:
+        if self._measured < len(self._buffer) and not _HEADER_SO_FAR.fullmatch(self._buffer, self._measured):
+            raise ProtocolError(fault)
+
+    def _consume(self, size: int) -> None:
+        del self._buffer[:size]
+        self._measured = self._unmeasured = 0

@@ -1,0 +1,183 @@
+"""The node's end of a stream: it paces pieces out, keeps them for a while, and repeats those that are asked for.
+
+No receiver can hold it back. Repairs for one receiver go to that one alone, and take nothing from the stream's rate.
+Only what several ask for goes to the group, or one receiver's bad cable would cost every other its bandwidth and CPU.
+"""
+
+import math
+from bisect import bisect_left
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from itertools import chain
+
+from seawall.wire.udp import packets
+from seawall.wire.udp.asker import Asker, Path
+from seawall.wire.udp.limits import Limits, Pace
+from seawall.wire.udp.packets import DATA_HEADER, Piece
+from seawall.wire.udp.seal import SEAL_SIZE
+
+FIRST_BEAT, IDLE_BEAT = 0.005, 0.5
+GATHER = 0.003
+"""How long a group's repair waits for others to ask. It spans the receivers' random delay."""
+IN_FLIGHT = 0.008
+"""A request that comes this soon after its repair crossed with it."""
+RETRY = 0.001
+WIRE_OVERHEAD = 28 + SEAL_SIZE + DATA_HEADER
+"""With IPv4's and UDP's headers."""
+_MEMORY_OVERHEAD = 300
+
+
+class _Kept:
+    __slots__ = ("piece", "repaired_at", "repaired_for", "sent_at")
+
+    def __init__(self, piece: Piece, now: float) -> None:
+        self.piece, self.sent_at, self.repaired_at = piece, now, -math.inf
+        self.repaired_for: list[Asker] | None = None  # or else for the whole group
+
+    def on_its_way(self, asker: Asker, now: float) -> bool:
+        return now - self.repaired_at < IN_FLIGHT and (self.repaired_for is None or asker in self.repaired_for)
+
+
+class Sender:
+    def __init__(
+        self, path: Path, after: int, limits: Limits, heading: Callable[[], tuple[int, int]], is_group: bool
+    ) -> None:
+        """`heading` gives the stamp and the epoch's tag for a packet that is sent now."""
+        self.audience = 0
+        self.sent = 0
+        """The number of the next piece."""
+        self.queue: deque[Piece] = deque()
+        self._path, self._limits, self._heading, self._is_group = path, limits, heading, is_group
+        self._pace = Pace(limits.rate)
+        self._added = after  # the last message that was queued or skipped
+        self._kept: dict[int, _Kept] = {}
+        self._size = 0
+        self._wanted: OrderedDict[int, tuple[float, list[Asker]]] = OrderedDict()  # and when each is to go
+        self._beat_at, self._beat_after = 0.0, FIRST_BEAT
+        self._repair_at = math.inf
+        limits.streams += 1
+
+    @property
+    def due(self) -> float:
+        """When to call `attend`."""
+        return min(self._beat_at, self._repair_at)
+
+    def add(self, pieces: list[Piece]) -> None:
+        self.queue += pieces
+        self._limits.queued += sum([len(piece.body) for piece in pieces])
+
+    def reached(self, number: int) -> None:
+        """Each message up to this one has been added, or never will be."""
+        self._added = number
+
+    def flush(self, now: float) -> float | None:
+        """Sends what the pace allows. Returns when to call again, or `None` if nothing is left."""
+        queue, kept, limits, send = self.queue, self._kept, self._limits, self._path.send
+        (stamp, epoch), room, seq, size = self._heading(), self._pace.room(now), self.sent, 0
+        while queue and room > 0 and send(packets.data(stamp, epoch, seq, queue[0])):
+            piece = queue.popleft()
+            kept[seq] = _Kept(piece, now)
+            seq += 1
+            size += len(piece.body)
+            room -= len(piece.body) + WIRE_OVERHEAD
+        if count := seq - self.sent:
+            self.sent = seq
+            self._pace.spend(size + count * WIRE_OVERHEAD)
+            self._beat_at, self._beat_after = now + FIRST_BEAT, FIRST_BEAT
+            limits.counts["data"] += count
+            limits.queued -= size
+            self._resize(size + count * _MEMORY_OVERHEAD)
+            self._expire(now)
+        return max(self._pace.due, now + RETRY) if queue else None
+
+    def welcome(self, after: int) -> int:
+        """The piece from which a new receiver, that has the messages up to `after`, is to listen."""
+        self._beat_at, self._beat_after = 0.0, FIRST_BEAT  # so that it learns what it has missed while that is kept
+        oldest = self._oldest
+        seq = oldest + bisect_left(range(oldest, self.sent), after, key=lambda seq: self._kept[seq].piece.after)
+        at = self._kept[seq].piece.after if seq < self.sent else self._after
+        return seq if at <= after else max(oldest, seq - 1)
+
+    def asked(self, asker: Asker, ranges: list[range], now: float) -> None:
+        if not asker.heard(now, self.sent):
+            return
+        when, too_late = now + (GATHER if self.audience > 1 else 0), False
+        for seq in chain.from_iterable(ranges):
+            kept, wanted = self._kept.get(seq), self._wanted.get(seq)
+            if kept is None:
+                too_late = True
+            elif (wanted and asker in wanted[1]) or kept.on_its_way(asker, now):
+                continue
+            elif not asker.ask(seq):
+                self._limits.counts["refused"] += 1
+            else:
+                self._wanted.setdefault(seq, (when, []))[1].append(asker)
+        if too_late and asker.ask(self.sent):
+            asker.path.send(self._beat())
+        self._repair(now)
+
+    def attend(self, now: float) -> None:
+        self._expire(now)
+        self._repair(now)
+        if now >= self._beat_at:
+            self._path.send(self._beat())
+            self._limits.counts["heartbeat"] += 1
+            self._beat_after = min(2 * self._beat_after, IDLE_BEAT)
+            self._beat_at = now + self._beat_after
+
+    def close(self) -> None:
+        self._limits.queued -= sum([len(piece.body) for piece in self.queue])
+        self._limits.streams -= 1
+        self._resize(-self._size)
+
+    @property
+    def _oldest(self) -> int:
+        return self.sent - len(self._kept)
+
+    @property
+    def _after(self) -> int:
+        return self.queue[0].after if self.queue else self._added
+
+    def _beat(self) -> bytes:
+        return packets.beat(*self._heading(), self.sent, self._after, self._oldest)
+
+    def _repair(self, now: float) -> None:
+        wanted, budget = self._wanted, self._limits.repairs
+        self._repair_at = math.inf
+        while wanted:
+            seq, (when, askers) = next(iter(wanted.items()))
+            if when > now or budget.room(now) <= 0 or self._pace.room(now) < -self._pace.burst:
+                self._repair_at = max(when, now + RETRY)
+                return
+            del wanted[seq]
+            if kept := self._kept.get(seq):
+                self._repeat(seq, kept, askers, now)
+
+    def _repeat(self, seq: int, kept: _Kept, askers: list[Asker], now: float) -> None:
+        """Slow receivers make the group hear it only if they are most of it, and leave half the budget to others."""
+        budget, counts, size = self._limits.repairs, self._limits.counts, len(kept.piece.body) + WIRE_OVERHEAD
+        everyone = {*askers, *(kept.repaired_for or ())}
+        sound = sum(not asker.slow for asker in everyone)
+        if self._is_group and len(everyone) > 1 and (sound > 1 or 2 * len(everyone) > self.audience):
+            paths, kept.repaired_for = [self._path], None
+            self._pace.spend(size)
+        else:
+            served = [asker for asker in askers if not asker.slow or budget.room(now) > budget.burst / 2]
+            counts["refused"] += len(askers) - len(served)
+            paths, kept.repaired_for = [asker.path for asker in served], served
+        kept.repaired_at = now
+        for path in paths:
+            path.send(packets.data(*self._heading(), seq, kept.piece))
+        budget.spend(size * len(paths))
+        counts["repair"] += len(paths)
+
+    def _expire(self, now: float) -> None:
+        """When memory is short, the streams that have more than an equal share give way."""
+        kept, limits = self._kept, self._limits
+        since, share = now - limits.repair_age, limits.memory // limits.streams
+        while kept and (kept[self._oldest].sent_at < since or (limits.kept > limits.memory and self._size > share)):
+            self._resize(-len(kept.pop(self._oldest).piece.body) - _MEMORY_OVERHEAD)
+
+    def _resize(self, change: int) -> None:
+        self._size += change
+        self._limits.kept += change

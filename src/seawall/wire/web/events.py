@@ -1,0 +1,223 @@
+"""A feed as browsers get it: one JSON object for each event, as SSE or in a WebSocket frame. See docs/http.md.
+
+An event's frame holds nothing particular to a receiver, so a batch is framed once for all who take it that way.
+"""
+
+import base64
+import json
+import random
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, Literal
+
+import msgspec
+
+from seawall.base.names import NO_POSITION
+from seawall.errors import Error
+from seawall.wire import resp
+from seawall.wire.resp.framing import NativeFraming
+from seawall.wire.web.responses import SSE_HEADERS, Response
+
+Style = Literal["sse", "websocket", "json"]
+
+RETRY_MS = 500, 3000
+HEARTBEAT_EVERY = 15
+SSE_HEARTBEAT = b":\n\n"
+PING = b'{"type":"ping"}'
+
+_encode = msgspec.json.Encoder().encode
+_skim = msgspec.json.Decoder(msgspec.Raw).decode
+_jitter = random.SystemRandom()
+_NO_BREAKS = bytes.maketrans(b"\r\n", b"  ")
+
+
+def why_not_json(value: bytes) -> str | None:
+    try:
+        _skim(value)
+        if not value.isascii():
+            value.decode()
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        return str(error)
+    return None
+
+
+def text_frame(payload: bytes) -> bytes:
+    """A server's frames are not masked, so all WebSockets can be sent the same bytes."""
+    if (size := len(payload)) < 126:
+        return b"\x81%c%b" % (size, payload)
+    return (struct.pack(">HH", 0x817E, size) if size < 65_536 else struct.pack(">HQ", 0x817F, size)) + payload
+
+
+def _sse_retry(wait_s: float = 0) -> bytes:
+    """Each stream has its own delay before it reconnects, so that those dropped together come back apart."""
+    return b"retry: %d\n" % (1000 * wait_s + _jitter.randint(*RETRY_MS))
+
+
+def sse_later(error: Error) -> Response:
+    """A refusal that will pass. An EventSource gives up for good on any status but 200."""
+    body = _sse_retry(min(getattr(error, "retry_after", 1), 60)) + framed("sse", error_event(error))
+    return Response(200, [*SSE_HEADERS, (b"content-length", b"%d" % len(body))], body)
+
+
+def error_event(error: Error) -> bytes:
+    return _encode({"type": "error", "error": error.code.lower(), "message": _valid(str(error))})
+
+
+def opening(style: Style, position: str | None, policy: str, max_lag: int) -> bytes:
+    """The first event of every feed. Its position lets a browser resume even if no other event ever came.
+
+    In SSE the event has a name, which keeps it from `onmessage`: an EventSource resumes from the id by itself.
+    """
+    event = _encode({"type": "open", "position": position, "on_slow": policy, "max_lag": max_lag})
+    frame = framed(style, event, (position or "").encode())
+    return _sse_retry() + b"event: position\n" + frame if style == "sse" else frame
+
+
+def position_of(event: bytes) -> bytes:
+    """The position of one of a feed's items. It is always the last field, so the value need not be parsed."""
+    return event.rpartition(b'"position":"')[2].partition(b'"')[0]
+
+
+def framed(style: Style, event: bytes, position: bytes = b"") -> bytes:
+    """`position` is where an EventSource is to resume from."""
+    if style == "sse":
+        return b"id: %b\ndata: %b\n\n" % (position, event) if position else b"data: %b\n\n" % event
+    return text_frame(event) if style == "websocket" else event
+
+
+class WebFraming:
+    """Both the framing and the notices."""
+
+    __slots__ = ("_epoch", "_is_map", "_style", "_tells_state", "_whole", "ended_by", "format")
+
+    def __init__(self, style: Style, is_map: bool, epoch: bytes, tells_state: bool = False) -> None:
+        self._style, self._is_map, self._tells_state, self._whole = style, is_map, tells_state, True
+        self.ended_by: Error | None = None
+        self.epoch(epoch)
+
+    def encode(
+        self, numbers: Sequence[int], stamps: list[int], keys: list[bytes | None], values: list[bytes | None]
+    ) -> list[bytes]:
+        kind, epoch, style, whole = b"put" if self._is_map else b"message", self._epoch, self._style, self._whole
+        positions = [b"%b-%d" % (epoch, number) for number in numbers]
+        return [
+            framed(style, _event(kind, key, value, position), position if whole else b"")
+            for position, key, value in zip(positions, keys, values, strict=True)
+        ]
+
+    def header(self, now: int, numbers: int | Sequence[int], count: int) -> bytes:
+        return b""
+
+    def loss(self, count: int | None, after: int, reason: str) -> bytes:
+        return self._notice(self._position(after), type="loss", count=count, reason=_valid(reason))
+
+    def reset(self, after: int, reason: str) -> bytes:
+        """Until `synced` there is no place to resume from."""
+        self._set_whole(False)
+        return self._notice(NO_POSITION, type="reset", reason=_valid(reason))
+
+    def encode_entries(self, keys: list[bytes], values: list[bytes]) -> list[bytes]:
+        events = (_event(b"put", key, value, NO_POSITION.encode()) for key, value in zip(keys, values, strict=True))
+        return [framed(self._style, event) for event in events]
+
+    def entries_header(self, count: int) -> bytes:
+        return self.header(0, 0, count)
+
+    def synced(self, number: int) -> bytes:
+        self._set_whole(True)
+        return self._notice(self._position(number), type="synced")
+
+    def state(self, state: str, reason: str, events: int, size: int, seconds: float) -> bytes:
+        return state_event(self._style, state, reason, events, seconds) if self._tells_state else b""
+
+    def epoch(self, epoch: bytes) -> bytes:
+        self._epoch = epoch
+        self._set_whole(self._whole)
+        return b""
+
+    def end(self, error: Error) -> bytes:
+        self.ended_by = error
+        return framed(self._style, error_event(error))
+
+    def _items(self, frames: list[bytes]) -> bytes:
+        return b"".join(frames)
+
+    def _position(self, number: int) -> str:
+        return f"{self._epoch.decode()}-{number}"
+
+    def _notice(self, position: str, **fields: Any) -> bytes:
+        return self._items([framed(self._style, _encode(fields | {"position": position}), position.encode())])
+
+    def _set_whole(self, whole: bool) -> None:
+        self._whole = whole
+        self.format = _format(type(self).__name__, self._style, self._epoch, whole or self._style != "sse")
+
+
+class RelayedFraming(WebFraming):
+    """The same frames, each as a string of a native push, for an application that passes them on to a browser."""
+
+    __slots__ = ("_feed", "_native")
+
+    def __init__(self, feed: int, style: Style, is_map: bool, epoch: bytes) -> None:
+        self._feed, self._native = feed, NativeFraming(feed)
+        super().__init__(style, is_map, epoch)
+
+    def encode(
+        self, numbers: Sequence[int], stamps: list[int], keys: list[bytes | None], values: list[bytes | None]
+    ) -> list[bytes]:
+        return list(map(resp.bulk, super().encode(numbers, stamps, keys, values)))
+
+    def encode_entries(self, keys: list[bytes], values: list[bytes]) -> list[bytes]:
+        return list(map(resp.bulk, super().encode_entries(keys, values)))
+
+    def header(self, now: int, numbers: int | Sequence[int], count: int) -> bytes:
+        return b">3\r\n+frames\r\n:%d\r\n*%d\r\n" % (self._feed, count)
+
+    def state(self, state: str, reason: str, events: int, size: int, seconds: float) -> bytes:
+        return self._native.state(state, reason, events, size, seconds)
+
+    def end(self, error: Error) -> bytes:
+        return self._native.end(error)
+
+    def _items(self, frames: list[bytes]) -> bytes:
+        return self.header(0, 0, len(frames)) + b"".join(map(resp.bulk, frames))
+
+
+def state_event(style: Style, state: str, reason: str, events: int, seconds: float) -> bytes:
+    fields = {"state": state, "reason": _valid(reason), "lag_events": events, "lag_seconds": round(seconds, 3)}
+    return framed(style, _encode({"type": "state", **fields}))
+
+
+def _event(kind: bytes, key: bytes | None, value: bytes | None, position: bytes) -> bytes:
+    named = b"" if key is None else b'"key":%b,' % _key(key)
+    if value is None:
+        return b'{"type":"deleted",%b"position":"%b"}' % (named, position)
+    if why_not_json(value):
+        return b'{"type":"%b",%b%b,"position":"%b"}' % (kind, named, _other_value(value), position)
+    # In JSON a line break can only be white space, and in SSE it would end the field.
+    return b'{"type":"%b",%b"value":%b,"position":"%b"}' % (kind, named, value.translate(_NO_BREAKS), position)
+
+
+def _other_value(value: bytes) -> bytes:
+    try:
+        return b'"text":' + _encode(value.decode())
+    except UnicodeError:
+        return b'"base64":"%b"' % base64.b64encode(value)
+
+
+def _key(key: bytes) -> bytes:
+    try:
+        return _encode(key.decode())
+    except UnicodeError:  # as lone surrogates, which keep different keys apart
+        return json.dumps(key.decode(errors="surrogateescape")).encode()
+
+
+def _valid(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+@lru_cache(4096)
+def _format(kind: str, style: str, epoch: bytes, with_ids: bool) -> bytes:
+    """Receivers get the one object, which is quicker to compare than a thousand copies."""
+    return b"%b %b %b %d" % (kind.encode(), style.encode(), epoch, with_ids)

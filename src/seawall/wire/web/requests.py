@@ -1,0 +1,156 @@
+"""What a browser asks for, and from which site: read in the same way on a node and in an application."""
+
+import re
+from collections.abc import Callable, Collection
+from typing import get_args
+from urllib.parse import parse_qsl, urlsplit
+
+import msgspec
+from msgspec import Struct
+
+from seawall.base.limits import MAX_LABEL, MAX_WINDOW
+from seawall.base.names import parse_position, shown
+from seawall.base.quantities import parse_duration
+from seawall.errors import Denied, Invalid
+from seawall.events import Policy
+
+BROWSER = "browser"
+"""The role of every receiver that comes by HTTP, or with a ticket."""
+
+MAX_QUERY_FIELDS = 32
+MAX_CLIENT_MESSAGE = 1024
+
+_FEED_OPTIONS = ("name", "on_slow", "max_lag", "max_age", "since", "durable", "credit")
+_ORIGIN = re.compile(r"https?://(\[[0-9a-f:.]+]|[a-z0-9._-]+)(:\d{1,5})?")
+
+
+class FeedQuery(Struct, frozen=True):
+    name: str
+    on_slow: Policy | None
+    max_lag: int
+    max_age: float
+    since: str | None
+    durable: str | None
+    credit: int | None
+
+
+class ClientMessage(Struct, forbid_unknown_fields=True):
+    """Over a WebSocket."""
+
+    taken: int | None = None
+    window: int = 0
+    ack: str | None = None
+
+
+def read_query(query: bytes) -> dict[str, str]:
+    try:
+        text = query.decode(errors="surrogateescape")
+        return dict(parse_qsl(text, True, errors="surrogateescape", max_num_fields=MAX_QUERY_FIELDS))
+    except ValueError:
+        raise Invalid(f"a query may have {MAX_QUERY_FIELDS} fields") from None
+
+
+def feed_query(query: dict[str, str], last_event_id: bytes, websocket: bool) -> FeedQuery:
+    name, on_slow, max_lag, max_age, since, durable, credit = map(query.get, _FEED_OPTIONS)
+    if on_slow is not None and on_slow not in get_args(Policy):
+        raise Invalid(f"on_slow={shown(on_slow)} is not a policy: choose one of {', '.join(get_args(Policy))}")
+    if any(len((label or "").encode(errors="surrogateescape")) > MAX_LABEL for label in (name, durable)):
+        raise Invalid(f"name and durable may have {MAX_LABEL} bytes")
+    if credit is not None and not websocket:
+        raise Invalid("credit needs a WebSocket, on which to grant more")
+    if since := last_event_id.decode(errors="surrogateescape") or since:
+        parse_position(since.encode(errors="surrogateescape"))
+    return FeedQuery(
+        name or "",
+        on_slow,  # type: ignore[arg-type]
+        0 if max_lag is None else _count(max_lag, "max_lag", 10**15),
+        0 if max_age is None else duration(max_age, "max_age"),
+        since or None,
+        durable or None,
+        None if credit is None else _count(credit, "credit", MAX_WINDOW),
+    )
+
+
+def acked_number(position: str, last_sent: int) -> int:
+    """The number of the event that a browser acknowledges. One past `last_sent` would skip messages unseen."""
+    number = parse_position(position.encode(errors="replace"))[1]
+    if number > last_sent:
+        raise Invalid("that position has not been sent yet")
+    return number
+
+
+def own_durable(user: str, id: str) -> str:
+    """A browser's durable id, apart from those of other users and of programs."""
+    if not user:
+        raise Denied("a durable browser needs a user: a ticket's subject, or a name that `authorize` gives")
+    return f"browser:{user.replace('%', '%25').replace(':', '%3A')}:{id}"
+
+
+def duration(text: str, what: str) -> float:
+    try:
+        if 0.001 <= (seconds := parse_duration(text)) <= 3650 * 86400:
+            return seconds
+    except Invalid:
+        pass
+    raise Invalid(f"{what} must be a time from 1ms to 3650d, such as 30s, and not {shown(text)}")
+
+
+def client_message(payload: bytes | str) -> ClientMessage:
+    try:
+        if (
+            len(payload) <= MAX_CLIENT_MESSAGE
+            and (found := msgspec.json.decode(payload, type=ClientMessage)).window >= 0
+        ):
+            return found
+    except (ValueError, msgspec.DecodeError):
+        pass
+    raise Invalid('a feed takes only {"taken": N, "window": N} and {"ack": POSITION}')
+
+
+def checked_origin(text: str) -> str:
+    """As a browser writes it."""
+    origin = text.strip().lower().removesuffix("/")
+    if origin != "*" and not _ORIGIN.fullmatch(origin):
+        raise Invalid(f"{shown(text)} is not an origin: write it like https://example.com or http://localhost:3000")
+    return origin.removesuffix(":443" if origin.startswith("https") else ":80")
+
+
+def why_foreign(header: Callable[[bytes], bytes], allowed: Collection[str]) -> str | None:
+    """Why the request counts as made by a page of another site, or `None` if it does not. `header` reads its headers.
+
+    A page cannot read why its WebSocket was refused, and its own GET has no `Origin`. So seawall.js asks again with
+    `Seawall-Origin`, to be judged as the handshake was. That header can only add a refusal.
+    """
+    host = header(b"host").decode(errors="replace").lower()
+    cause = _why_foreign(header(b"origin"), host, header(b"sec-fetch-site"), allowed)
+    return cause or _why_foreign(header(b"seawall-origin"), host, b"", allowed)
+
+
+def _why_foreign(origin: bytes, host: str, fetch_site: bytes, allowed: Collection[str]) -> str | None:
+    named = origin.decode(errors="replace").lower()
+    if "*" in allowed or named in allowed or fetch_site == b"same-origin":
+        return None
+    if origin and fetch_site:
+        return f"pages of {shown(named)} are not allowed here: add it to allowed_origins"
+    if origin and named.partition("://")[2] != host:
+        return (
+            f"the page is from {shown(named)}, but the request's Host header is {shown(host)}. If a proxy changed "
+            "that, make it pass on the browser's Host with its port: in nginx, `proxy_set_header Host $http_host;`. "
+            "If the page is from another site of yours, add its origin to allowed_origins"
+        )
+    if fetch_site in (b"cross-site", b"same-site"):
+        return "pages of other sites are not allowed here"
+    return None
+
+
+def host_name(host: bytes) -> str:
+    try:
+        return urlsplit(f"//{host.decode()}").hostname or ""
+    except ValueError:
+        return "?"
+
+
+def _count(text: str, what: str, most: int) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 20 and 0 < int(text) <= most):
+        raise Invalid(f"{what} must be a whole number from 1 to {most:,}, and not {shown(text)}")
+    return int(text)

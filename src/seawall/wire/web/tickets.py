@@ -1,0 +1,134 @@
+"""Tickets: short-lived JSON Web Tokens, signed with a token's secret, that give some of that token's rights."""
+
+import math
+import time
+from collections.abc import Iterable
+from hashlib import sha256
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from seawall.base.limits import MAX_LABEL
+from seawall.base.quantities import Duration, seconds
+from seawall.base.variables import cleaned
+from seawall.errors import Denied, Invalid
+
+if TYPE_CHECKING:
+    from jwt.types import Options
+
+LEAST_SECRET = 32
+"""Whoever has a ticket can try secrets against it at leisure."""
+LONGEST = 86400
+MAX_TICKET = 4096
+CLOCKS_DIFFER_BY = 60
+AUDIENCE = "seawall"
+
+
+class Claims(msgspec.Struct, frozen=True):
+    exp: float
+    sub: str = ""
+    read: tuple[str, ...] = ()
+    write: tuple[str, ...] = ()
+    patterns: bool = False
+
+
+class _Written(msgspec.Struct, frozen=True):
+    """The claims as JWT libraries write them.
+
+    They write null for a field that was not set, a number for a user's id, and a list of one as the item alone.
+    """
+
+    exp: float
+    nbf: float | None = None
+    sub: str | int | None = None
+    read: tuple[str, ...] | str | None = None
+    write: tuple[str, ...] | str | None = None
+    patterns: bool | None = None
+
+
+_LEFT_TO_US: "Options" = {
+    "verify_exp": False,
+    "verify_nbf": False,
+    "verify_iat": False,
+    "verify_sub": False,
+    "verify_jti": False,
+}
+"""PyJWT checks the signature and the audience. It has one leeway for all times, and `exp` must have none."""
+
+
+def ticket(
+    token: str,
+    *,
+    read: str | Iterable[str] = (),
+    write: str | Iterable[str] = (),
+    ttl: Duration = 300,
+    subject: str = "",
+    patterns: bool = False,
+) -> str:
+    """For a browser. It needs no node. Names are exact, so a user's text is safe in one, unless `patterns` is set."""
+    import jwt
+
+    if not isinstance(token, str) or len(secret := cleaned(token).encode(errors="surrogateescape")) < LEAST_SECRET:
+        raise Invalid(f"a token that signs tickets needs {LEAST_SECRET} characters, as secrets.token_urlsafe() gives")
+    if (length := seconds(ttl, "ttl")) > LONGEST:
+        raise Invalid("a ticket may last a day at most")
+    rights = {
+        right: [names] if isinstance(names, str) else list(names) for right, names in (("read", read), ("write", write))
+    }
+    if not all(isinstance(text, str) for text in (subject, *rights["read"], *rights["write"])):
+        raise Invalid("a ticket's subject and names must be text")
+    if len(subject.encode(errors="replace")) > MAX_LABEL:
+        raise Invalid(f"a ticket's subject may have {MAX_LABEL} bytes")
+    claims = {"aud": AUDIENCE, "exp": math.ceil(time.time() + length), "sub": subject, "patterns": patterns, **rights}
+    signed = jwt.encode(
+        {name: value for name, value in claims.items() if value}, secret, "HS256", {"kid": key_id(secret)}
+    )
+    if len(signed) > MAX_TICKET:
+        raise Invalid(f"a ticket may have {MAX_TICKET:,} characters: name fewer maps and topics, or use patterns")
+    return signed
+
+
+def key_id(secret: bytes) -> str:
+    return sha256(secret).hexdigest()[:16]
+
+
+def looks_like_one(text: bytes) -> bool:
+    return text.startswith(b"eyJ") and text.count(b".") == 2
+
+
+def read(text: bytes, secrets: dict[str, bytes]) -> tuple[bytes, Claims]:
+    """The secret that signed it, out of these by their ids, and what it says."""
+    import jwt
+
+    if len(text) > MAX_TICKET:
+        raise Denied(f"a ticket may have {MAX_TICKET:,} characters")
+    try:
+        if (kid := jwt.get_unverified_header(text).get("kid")) is None:
+            raise Denied("the ticket's header has no kid: give it the first 16 hex digits of the secret's SHA-256")
+        if (secret := secrets.get(str(kid))) is None:
+            raise Denied("the ticket was not signed with any of this node's tokens")
+        written = msgspec.convert(jwt.decode(text, secret, ["HS256"], _LEFT_TO_US, audience=AUDIENCE), _Written)
+    except jwt.InvalidSignatureError:
+        raise Denied("the ticket's signature is wrong") from None
+    except (jwt.InvalidTokenError, msgspec.ValidationError, RecursionError) as error:
+        raise Denied(f"the ticket is malformed: {str(error)[:100]}") from None
+    _check_times(written, time.time())
+    subject = "" if written.sub is None else str(written.sub)
+    return secret, Claims(written.exp, subject, _names(written.read), _names(written.write), bool(written.patterns))
+
+
+def _check_times(written: _Written, now: float) -> None:
+    """Each test is written so that NaN fails it. `iat` only records when a ticket was made, so it is not checked."""
+    if not written.exp > now:
+        raise Denied("the ticket has expired")
+    if not written.exp <= now + LONGEST + CLOCKS_DIFFER_BY:
+        raise Denied("a ticket may last a day at most, and its exp is in seconds since 1970")
+    if written.nbf is not None and not written.nbf <= now + CLOCKS_DIFFER_BY:
+        raise Denied("the ticket is not valid yet: check its nbf, and the clock of the machine that signed it")
+
+
+def _names(claim: tuple[str, ...] | str | None) -> tuple[str, ...]:
+    """Empty text is how some languages write an unset field, so it does not name the default map. `[""]` does."""
+    if not claim:
+        return ()
+    return (claim,) if isinstance(claim, str) else claim

@@ -1,0 +1,57 @@
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import hiredis
+import pytest
+
+from seawall.base.records import Record
+from seawall.feeds.batch import Mark
+from seawall.feeds.feed import Feed
+from seawall.feeds.hub import Hub
+from seawall.feeds.link import Link
+from seawall.feeds.options import Terms
+from seawall.feeds.receiver import Receiver
+from seawall.wire.resp.framing import RedisFraming
+
+
+@pytest.fixture
+def subscriber():
+    """A connection that keeps up with the topics a, b and c. Each message is its own stamp."""
+    soon, reader = [], hiredis.Reader()
+    hub = Hub(1 << 20, lambda: 100, soon.append, Mock())
+    link = Link(hub, Mock(send=lambda frames: reader.feed(b"".join(frames)) or True, direct=lambda: None), True)
+    receivers = {}
+    for topic in "abc":
+        feed = Feed(hub, Mock(), False, Mark(0, 0, 0), Mark(0, 0, 0))
+        receivers[topic] = Receiver(feed, link, Terms(policy="spool"), feed.head, RedisFraming(2, topic.encode()))
+
+    def append(topic, *stamps):
+        feed, values = receivers[topic].feed, [b"%d" % stamp for stamp in stamps]
+        feed.append(Record(feed.head.number, feed.head.offset, 99, list(stamps), [None] * len(stamps), values))
+
+    def heard():
+        while soon:
+            soon.pop()()
+        return [int(frame[2]) for frame in iter(reader.gets, False)]
+
+    heard()
+    return SimpleNamespace(hub=hub, receivers=receivers, append=append, heard=heard)
+
+
+def test_small_records_are_sent_without_being_cached(subscriber):
+    subscriber.append("a", 1, 1), subscriber.append("b", 2), subscriber.append("a", 3)
+    assert subscriber.hub.budget.used == 0
+    assert subscriber.heard() == [1, 1, 2, 3] and subscriber.hub.totals.sent == 4
+
+
+def test_topics_that_interleave_in_one_commit_keep_their_order(subscriber):
+    subscriber.append("a", 1), subscriber.append("b", 2, 4), subscriber.append("c", 3)
+    assert subscriber.heard() == [1, 2, 3, 4]
+
+
+def test_a_paused_receiver_is_sent_nothing(subscriber):
+    subscriber.receivers["a"].pause()
+    subscriber.append("a", 1), subscriber.append("b", 2)
+    assert subscriber.heard() == [2]
+    subscriber.receivers["a"].resume()
+    assert subscriber.heard() == [1]
