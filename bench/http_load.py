@@ -36,7 +36,7 @@ class _Caller(asyncio.Protocol):
 
 
 async def offer(
-    port: int, rate: float, seconds: float, patience: float, keep_alive: bool = False, path: str = "/"
+    port: int, rate: float, seconds: float, timeout_s: float, keep_alive: bool = False, path: str = "/"
 ) -> list[Answer]:
     loop, answers, idle = asyncio.get_running_loop(), [], []
     request = f"GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode()
@@ -44,7 +44,7 @@ async def offer(
     async def call(due: float) -> None:
         status, caller = 0, None
         try:
-            async with asyncio.timeout(due + patience - time.monotonic()):
+            async with asyncio.timeout(due + timeout_s - time.monotonic()):
                 while idle and idle[-1].transport.is_closing():
                     idle.pop()
                 caller = idle.pop() if idle else (await loop.create_connection(_Caller, LOOPBACK, port))[1]

@@ -23,7 +23,7 @@ import seawall
 HEAD = struct.Struct("!Qd")
 """What a payload starts with: its number, and when it was due."""
 TOPIC = "datagrams"
-PATIENCE = 30
+TIMEOUT_S = 30
 
 
 class Listeners:
@@ -37,7 +37,7 @@ class Listeners:
             raise ChildProcessError(line)
 
     def findings(self, published: int) -> list[dict[str, Any]]:
-        return json.loads(self._process.communicate(f"{published}\n", 2 * PATIENCE)[0])
+        return json.loads(self._process.communicate(f"{published}\n", 2 * TIMEOUT_S)[0])
 
     def close(self) -> None:
         self._process.kill()
@@ -90,7 +90,7 @@ async def main(url: str, count: int, options: dict[str, Any]) -> None:
             stack.callback(asyncio.create_task(listener.read(feed)).cancel)
         print("subscribed", flush=True)
         published, cpu = int(await asyncio.to_thread(input)), time.process_time()
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT_S
         while any(listener.next < published for listener in listeners) and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
         print(json.dumps([listener.findings(published) | {"cpu": cpu} for listener in listeners]))

@@ -20,7 +20,7 @@ from seawall.events import Policy
 
 SILENCE = 60
 WINDOW = 65_536
-PATIENCE = 60
+TIMEOUT_S = 60
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ async def _audit(feed: AsyncIterable[Any], policy: Policy, published: int, keys:
     may_skip_below = published - keys if policy == "conflate" else 0
     expected = missing = misordered = 0
     try:
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT_S):
             async for event in feed:
                 if isinstance(event, Loss):
                     expected += (event.count or 0) if policy == "drop" else 0

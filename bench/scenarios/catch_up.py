@@ -6,13 +6,13 @@ from bench.servers import running
 
 BACKLOG, SIZE = 1_000_000, 1000
 LIVE, RATE = 10, 10_000
-PATIENCE = 60
+TIMEOUT_S = 60
 
 
 def catch_up() -> Figures:
     with running("seawall") as server:
         found = generator.run(
-            server, "native", readers=LIVE, stalled=1, backlog=BACKLOG, size=SIZE, rate=RATE, seconds=PATIENCE
+            server, "native", readers=LIVE, stalled=1, backlog=BACKLOG, size=SIZE, rate=RATE, seconds=TIMEOUT_S
         )
         shown = ["p99 ms", "worst ms", "missing", "misordered", "missing for stalled"]
         return {"catch-up s": found["seconds"], "peak MB": server.peak_mb()} | {name: found[name] for name in shown}
@@ -25,6 +25,6 @@ SCENARIO = Scenario(
     {"seawall": catch_up},
     [
         Target("the live receivers' p99, ms", figure("p99 ms"), "under", 50),
-        Target("seconds to catch up", figure("catch-up s"), "under", PATIENCE),
+        Target("seconds to catch up", figure("catch-up s"), "under", TIMEOUT_S),
     ],
 )

@@ -24,7 +24,7 @@ from bench.servers import LOOPBACK, Server, running
 TASKS = 64
 SECONDS = 1.5
 BURST = 100_000  # well within what Valkey holds for a subscriber
-PATIENCE = 30
+TIMEOUT_S = 30
 
 
 class SeawallClient:
@@ -70,7 +70,7 @@ class RedisClient:
 
     async def subscribe(self) -> None:
         await self._pubsub.subscribe("quotes")
-        await self._pubsub.get_message(timeout=PATIENCE)
+        await self._pubsub.get_message(timeout=TIMEOUT_S)
 
     async def take(self, count: int, numbers: list[int]) -> None:
         async for message in self._pubsub.listen():
@@ -137,7 +137,7 @@ async def _messages(client: Client, server: Server) -> Figures:
             publisher.pipeline(chunks(("PUBLISH", "quotes", encode(quote(n))) for n in burst))
             start, cpu = time.monotonic(), time.process_time()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(client.take(BURST, numbers), PATIENCE)
+                await asyncio.wait_for(client.take(BURST, numbers), TIMEOUT_S)
             seconds += time.monotonic() - start
             busy += time.process_time() - cpu
             sent, taken = sent + BURST, taken + len(numbers)

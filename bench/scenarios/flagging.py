@@ -21,7 +21,7 @@ from seawall.events import ALERTS, Alert
 RECEIVERS = 10
 STAGGER = 0.043  # so that they stall at different points between the node's checks
 BURST, SIZE = 2000, 1000
-PATIENCE = 5
+TIMEOUT_S = 5
 
 OUT_OF_REACH = {"slow_after": "1h", "slow_send": "1h", "slow_events": "1000000000", "slow_bytes": "100GB"}
 # Each setting's value, and the seconds after the burst at which a receiver passes it.
@@ -56,7 +56,7 @@ async def _stall_and_listen(server: Server, passed_after: float) -> Figures:
             await fabric.topic(stall.topic, type=bytes).publish_many(burst)
             await asyncio.sleep(STAGGER)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(listening, PATIENCE)
+            await asyncio.wait_for(listening, TIMEOUT_S)
         delays = [flagged.get(name, monotonic()) - when for name, when in passed.items()]
         return {
             "median s": statistics.median(delays),

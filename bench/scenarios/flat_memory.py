@@ -24,7 +24,7 @@ from bench.servers import LOOPBACK, Server, free_port, running, started
 TOTAL_BYTES = 2 * 2**30
 VALUE = b'"%b"' % (b"x" * 100_000)  # JSON, which HTTP needs
 SIZE = len(VALUE)
-PATIENCE_S = 30
+TIMEOUT_S = 30
 
 _WITHOUT_COLLECTOR = "import gc; gc.disable(); gc.enable = lambda: None; from seawall.cli import main; main()"
 
@@ -50,9 +50,9 @@ def native_calls(node: Server, http_port: int) -> Iterator[int]:
             while True:
                 values.set("k", VALUE)
                 topic.publish(VALUE)
-                while not isinstance(watch.next(PATIENCE_S), seawall.Put):
+                while not isinstance(watch.next(TIMEOUT_S), seawall.Put):
                     pass
-                assert values.get("k") == feed.next(PATIENCE_S).value == VALUE
+                assert values.get("k") == feed.next(TIMEOUT_S).value == VALUE
                 yield 3 * SIZE
 
 
@@ -64,7 +64,7 @@ def _request(connection: HTTPConnection, method: str, path: str, body: bytes | N
 
 
 def _http(port: int) -> contextlib.closing[HTTPConnection]:
-    return contextlib.closing(HTTPConnection(LOOPBACK, port, timeout=PATIENCE_S))
+    return contextlib.closing(HTTPConnection(LOOPBACK, port, timeout=TIMEOUT_S))
 
 
 def http_and_sse(node: Server, http_port: int) -> Iterator[int]:
@@ -87,7 +87,7 @@ def websockets(node: Server, http_port: int) -> Iterator[int]:
             with open_websocket(f"ws://{LOOPBACK}:{http_port}/subscribe/t", proxy=None) as socket:
                 for _ in range(20):
                     _request(client, "POST", "/topics/t", VALUE)
-                    while len(socket.recv(PATIENCE_S)) < SIZE:
+                    while len(socket.recv(TIMEOUT_S)) < SIZE:
                         pass
                     yield SIZE
 
@@ -100,7 +100,7 @@ def datagrams(node: Server, http_port: int) -> Iterator[int]:
             with topic.subscribe(transport="udp") as feed:
                 for _ in range(200):
                     topic.publish(VALUE)
-                    feed.next(PATIENCE_S)
+                    feed.next(TIMEOUT_S)
                     yield SIZE
 
 

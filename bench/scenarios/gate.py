@@ -13,9 +13,9 @@ from seawall.asgi import Gate
 BOTH = "seawall", "ungated"
 
 
-def load(name, kind, capacity, rate, patience=1.0, warm_up=3.0, seconds=5.0, keep_alive=False, quick=0) -> Figures:
+def load(name, kind, capacity, rate, timeout_s=1.0, warm_up=3.0, seconds=5.0, keep_alive=False, quick=0) -> Figures:
     async def run(port):
-        slow = offer(port, rate, warm_up + seconds, patience, keep_alive)
+        slow = offer(port, rate, warm_up + seconds, timeout_s, keep_alive)
         return await asyncio.gather(slow, *([offer(port, quick, warm_up + seconds, 1, path="/quick")] if quick else []))
 
     with apps.serving(kind, name == "seawall") as server:
@@ -80,9 +80,9 @@ def added(name: str):
 
 _CPU = {"kind": "cpu-20ms", "capacity": 50, "rate": 500}
 _POOL = {"kind": "pool-200ms", "capacity": 50, "rate": 500}
-_SLOW = {"kind": "pool-2s", "capacity": 50, "rate": 500, "patience": 6, "warm_up": 20, "seconds": 20}
+_SLOW = {"kind": "pool-2s", "capacity": 50, "rate": 500, "timeout_s": 6, "warm_up": 20, "seconds": 20}
 
-_SLOW_CALM = {"kind": "roomy-2s", "capacity": 40, "rate": 40, "patience": 6, "seconds": 15}
+_SLOW_CALM = {"kind": "roomy-2s", "capacity": 40, "rate": 40, "timeout_s": 6, "seconds": 15}
 
 SCENARIOS = [
     overload("cpu", "Each request takes 20 ms of CPU", 0.8, 200, **_CPU),

@@ -12,7 +12,7 @@ from pathlib import Path
 from bench.scenario import Figures, Scenario, Target, each, figure, ratio
 from bench.servers import LOOPBACK, running
 
-SIZE, AT_ONCE, PATIENCE = 16_000, 50, 20
+SIZE, AT_ONCE, TIMEOUT_S = 16_000, 50, 20
 PING = b"PING\r\n"
 
 
@@ -24,7 +24,7 @@ def overflows() -> int:
 def resident(port: int, over: threading.Event) -> list[float]:
     """On a thread, since opening a connection can hold the mob's loop for milliseconds as free ports run short."""
     asked, waits = [], []
-    with socket.create_connection((LOOPBACK, port), PATIENCE) as sock:
+    with socket.create_connection((LOOPBACK, port), TIMEOUT_S) as sock:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while not over.is_set():
             if not asked or time.monotonic() - asked[-1] >= 0.002:
@@ -43,7 +43,7 @@ def mob(name: str) -> Figures:
         stack.callback(over.set)
         time.sleep(0.05)
         sockets, ended, answered, dropped, start = {}, 0, 0, overflows(), time.monotonic()
-        while ended < SIZE and time.monotonic() < start + PATIENCE:
+        while ended < SIZE and time.monotonic() < start + TIMEOUT_S:
             for _ in range(min(AT_ONCE, SIZE - len(sockets))):
                 sock = stack.enter_context(socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
                 sock.connect_ex((LOOPBACK, server.port))

@@ -19,7 +19,7 @@ from seawall import Put, Synced
 
 COUNT, SIZE = 1_000_000, 100
 PROBE_EVERY = 0.001
-PATIENCE = 60
+TIMEOUT_S = 60
 
 
 def snapshot() -> Figures:
@@ -58,7 +58,11 @@ def _watch(url: str | None) -> Figures:
 
 async def _take_snapshot(url: str) -> Figures:
     seen, wrong, start = bytearray(COUNT), 0, time.monotonic()
-    async with asyncio.timeout(PATIENCE), seawall.connect(url) as fabric, fabric.map("big", type=bytes).watch() as feed:
+    async with (
+        asyncio.timeout(TIMEOUT_S),
+        seawall.connect(url) as fabric,
+        fabric.map("big", type=bytes).watch() as feed,
+    ):
         async for event in feed:
             if isinstance(event, Put):
                 number = int(event.key)

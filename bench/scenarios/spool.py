@@ -10,19 +10,19 @@ from bench.scenario import Figures, Scenario, Target, each, figure, ratio
 from bench.servers import LOOPBACK, running
 
 COUNT, SIZE = 300_000, 1000
-PATIENCE = 5
+TIMEOUT_S = 5
 
 
 def spool(name: str) -> Figures:
     with running(name) as server, redis.Redis(LOOPBACK, server.port) as client, client.pubsub() as subscriber:
         subscriber.subscribe("t")
-        subscriber.get_message(timeout=PATIENCE)
+        subscriber.get_message(timeout=TIMEOUT_S)
         start = time.monotonic()
         with Connection(server.port) as publisher:
             publisher.pipeline(chunks(("PUBLISH", "t", numbered(n, SIZE)) for n in range(COUNT)))
         published = time.monotonic()
         taken = misordered = 0
-        while taken < COUNT and (message := subscriber.get_message(timeout=PATIENCE)):
+        while taken < COUNT and (message := subscriber.get_message(timeout=TIMEOUT_S)):
             if message["type"] == "message":
                 misordered += number_of(message["data"]) != taken
                 taken += 1

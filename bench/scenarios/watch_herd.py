@@ -22,7 +22,7 @@ WATCHERS, KEYS, VALUE_BYTES = 2000, 100_000, 50
 FIRST_WINDOW, MAX_WINDOW = 32, 16_384
 PING_EVERY_S, DEAD_AFTER_MS = 2.5, 10_000
 CALL_EVERY_S = 0.005
-PATIENCE_S = 180
+TIMEOUT_S = 180
 
 _PUSH = re.compile(rb">\d\r\n(?:\+|\$\d+\r\n)([a-z-]+)\r\n")
 _ENTRIES = re.compile(rb":1\r\n\*(\d+)\r\n")
@@ -98,7 +98,7 @@ def _watch_all(port: int, count: int, keys: int) -> Figures:
     with select.epoll() as poller, contextlib.ExitStack() as stack:
         start, watchers = time.monotonic(), dict[int, Watcher]()
         unsynced, ping_at = count, start + PING_EVERY_S
-        while unsynced and (now := time.monotonic()) < start + PATIENCE_S:
+        while unsynced and (now := time.monotonic()) < start + TIMEOUT_S:
             for _ in range(min(100, count - len(watchers))):
                 watcher = Watcher(port)
                 watchers[stack.enter_context(watcher.socket).fileno()] = watcher

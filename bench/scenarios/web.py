@@ -12,7 +12,7 @@ from bench.resp import Connection
 from bench.scenario import Figures, Scenario, Target, each, figure, ratio
 from bench.servers import LOOPBACK, Server, free_port, running, started
 
-AT_ONCE, PATIENCE, IDLE_SECONDS = 50, 10, 1
+AT_ONCE, TIMEOUT_S, IDLE_SECONDS = 50, 10, 1
 UPGRADE = (
     f"GET /subscribe/{generator.TOPIC} HTTP/1.1\r\nHost: {LOOPBACK}\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
     "Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
@@ -60,7 +60,7 @@ def idle(name: str, count: int) -> Figures:
         time.sleep(IDLE_SECONDS)
         with Connection(server.port) as publisher:
             publisher.call("PUBLISH", generator.TOPIC, json.dumps("awake"))
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT_S
         values = [_next_value(sock, deadline) for sock in sockets]
         peak = server.peak_mb()
     return {
@@ -73,7 +73,7 @@ def idle(name: str, count: int) -> Figures:
 
 
 def _ask(port: int) -> socket.socket:
-    sock = socket.create_connection((LOOPBACK, port), PATIENCE)
+    sock = socket.create_connection((LOOPBACK, port), TIMEOUT_S)
     sock.sendall(UPGRADE)
     return sock
 

@@ -14,7 +14,7 @@ from tests.asgi.calling import Call
 from tests.support.http import get
 from tests.support.processes import NodeProcess
 from tests.support.uvicorn import uvicorn
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import TIMEOUT_S, until
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +50,7 @@ async def sse(server, path, user="ann", headers=""):
     reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
 
     async def event():
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT_S):
             while line := await reader.readline():
                 if line.startswith(b"data: "):
                     return json.loads(line[6:])
@@ -69,7 +69,7 @@ def connect(server, path, user="ann", **options):
 
 
 async def next_event(socket):
-    return json.loads(await asyncio.wait_for(socket.recv(), PATIENCE))
+    return json.loads(await asyncio.wait_for(socket.recv(), TIMEOUT_S))
 
 
 @contextlib.asynccontextmanager
@@ -148,13 +148,13 @@ async def test_a_feed_lasts_only_while_authorize_gives_the_same_answer(fabric, m
         asked.append((kind, name))
         return await hangs() if answers[-1] is hangs else answers[-1]()
 
-    monkeypatch.setattr("seawall.asgi.permission.PATIENCE", 0.01)
+    monkeypatch.setattr("seawall.asgi.permission.TIMEOUT_S", 0.01)
     call = Call(Feeds(fabric, authorize=authorize, recheck=0.01), "/subscribe/private")
     await until(lambda: len(asked) > 2)
     await fabric.topic("private").publish("still allowed")
     await until(lambda: "still allowed" in call.text)
     answers.append(later)
-    await asyncio.wait_for(call.task, PATIENCE)
+    await asyncio.wait_for(call.task, TIMEOUT_S)
     assert json.loads(call.text.rpartition("data: ")[2])["error"] == error
     assert set(asked) == {("topic", "private")}
 

@@ -175,7 +175,7 @@ async def test_a_caller_who_leaves_while_it_is_paced_gets_no_work(app):
 
 def test_a_gate_with_a_fabric_serves_one_loop_after_another(node, monkeypatch):
     monkeypatch.setattr("seawall.asgi.rate_limits.FIRST_WAIT", 30)
-    monkeypatch.setattr("seawall.client.primitives.limiter.PATIENCE", 30)
+    monkeypatch.setattr("seawall.client.primitives.limiter.TIMEOUT_S", 30)
     gate = Gate(App(), rate="2/h", fabric=node.url, name="shop")
     assert [asyncio.run(statuses(gate, 1)) for _ in range(3)] == [[200], [200], [429]]
 
@@ -204,7 +204,7 @@ async def test_gates_share_a_limit_through_a_fabric_and_limit_alone_while_it_is_
 
 
 async def test_a_gate_whose_token_lacks_the_right_says_so_and_limits_alone(app, start_node, caplog, monkeypatch):
-    monkeypatch.setattr("seawall.client.primitives.limiter.PATIENCE", 30)
+    monkeypatch.setattr("seawall.client.primitives.limiter.TIMEOUT_S", 30)
     node = start_node(config='[[tokens]]\nname = "shop"\nsecret = "shop"\nread = "*"')
     async with seawall.connect(node.url, token="shop") as fabric:
         assert await statuses(Gate(app, rate="1/h", fabric=fabric, name="shop"), 2) == [200, 429]

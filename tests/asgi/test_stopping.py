@@ -18,7 +18,7 @@ from seawall.asgi import Feeds
 from tests.asgi.calling import Call
 from tests.support.processes import NodeProcess, environment, free_port
 from tests.support.uvicorn import ROOT
-from tests.support.waiting import PATIENCE, until, wait_until
+from tests.support.waiting import TIMEOUT_S, until, wait_until
 
 MAX_REQUESTS = 8
 UPGRADE = (
@@ -71,7 +71,7 @@ class Server:
         sock = socket.socket(socket.AF_UNIX if isinstance(self._address, str) else socket.AF_INET)
         self._sockets.enter_context(sock)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 16_384)
-        sock.settimeout(PATIENCE)
+        sock.settimeout(TIMEOUT_S)
         sock.connect(self._address)
         if self._tls:
             sock = self._sockets.enter_context(self._tls.wrap_socket(sock, server_hostname="localhost"))
@@ -93,7 +93,7 @@ class Server:
         self._sockets.close()
         self.process.terminate()  # hypercorn's workers would outlive a kill
         try:
-            self.process.wait(PATIENCE)
+            self.process.wait(TIMEOUT_S)
         finally:
             self.process.kill()
 
@@ -146,7 +146,7 @@ def test_a_server_that_has_had_its_last_request_ends_its_feeds_and_finishes_its_
         pass
     upload.sendall(b"late")
     assert read_until(upload, b"late").startswith(b"HTTP/1.1 200")
-    assert server.process.wait(PATIENCE) == 0
+    assert server.process.wait(TIMEOUT_S) == 0
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ async def test_stalled_browsers_do_not_hold_a_server_that_has_had_its_last_reque
         server.open_feed(topic, headers)
     await stall(node, topic, 2)
     server.use_up_its_requests()
-    assert server.process.wait(PATIENCE / 2) == 0
+    assert server.process.wait(TIMEOUT_S / 2) == 0
 
 
 @pytest.mark.parametrize("command", [UVICORN, HYPERCORN], ids=["uvicorn", "hypercorn"])
@@ -175,7 +175,7 @@ async def test_stalled_browsers_do_not_hold_a_server_that_is_terminated(node, se
         server.open_feed(topic, headers)
     await stall(node, topic, 2)
     server.process.terminate()
-    assert server.process.wait(PATIENCE / 2) in (0, -signal.SIGTERM)
+    assert server.process.wait(TIMEOUT_S / 2) in (0, -signal.SIGTERM)
 
 
 async def test_feeds_are_served_again_by_a_new_server_at_the_same_port(fabric):
@@ -184,7 +184,7 @@ async def test_feeds_are_served_again_by_a_new_server_at_the_same_port(fabric):
         with socket.create_server(("127.0.0.1", port)):
             call = Call(feeds, "/subscribe/news", server=("127.0.0.1", port))
             await until(lambda call=call: '"type":"open"' in call.text)
-        await asyncio.wait_for(call.task, PATIENCE)
+        await asyncio.wait_for(call.task, TIMEOUT_S)
         assert call.sent[-1]["more_body"] is False
 
 
@@ -192,8 +192,8 @@ async def test_a_request_that_authorize_never_answers_is_refused(fabric, monkeyp
     async def hangs(scope, kind, name):
         await asyncio.Event().wait()
 
-    monkeypatch.setattr("seawall.asgi.permission.PATIENCE", 0.01)
-    call = await asyncio.wait_for(Call(Feeds(fabric, authorize=hangs), "/subscribe/news"), PATIENCE)
+    monkeypatch.setattr("seawall.asgi.permission.TIMEOUT_S", 0.01)
+    call = await asyncio.wait_for(Call(Feeds(fabric, authorize=hangs), "/subscribe/news"), TIMEOUT_S)
     assert (call.status, json.loads(call.text)["error"]) == (503, "unavailable")
 
 
@@ -206,6 +206,6 @@ async def test_a_browser_that_never_reads_the_end_of_its_feed_is_let_go(fabric, 
     monkeypatch.setattr("seawall.asgi.stopping.GRACE_S", 0)
     feeds = Feeds(fabric, authorize=lambda scope, kind, name: next(answers, False), recheck=0.01)
     scope = {"type": "http", "path": "/subscribe/news"}
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(TIMEOUT_S):
         await feeds(scope, asyncio.Queue().get, never_returns)
     assert [each for each in await fabric.receivers() if each.state != "gone"] == []

@@ -11,7 +11,7 @@ import pytest
 from tests.support.http import get
 from tests.support.processes import environment, free_port, program
 from tests.support.uvicorn import ROOT
-from tests.support.waiting import PATIENCE, wait_until
+from tests.support.waiting import TIMEOUT_S, wait_until
 
 HAPROXY = """
 defaults
@@ -32,7 +32,7 @@ def running(command, **variables):
             yield process
         finally:
             process.terminate()
-            process.wait(PATIENCE)
+            process.wait(TIMEOUT_S)
 
 
 def workers_of(master):

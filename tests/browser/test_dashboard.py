@@ -4,11 +4,11 @@ import pytest
 from playwright.async_api import expect
 
 import seawall
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import TIMEOUT_S, until
 
 MARKUP = "<img/src=x/onerror=alert(1)><i>" + "潮" * 30
 
-expect.set_options(timeout=PATIENCE * 1000)
+expect.set_options(timeout=TIMEOUT_S * 1000)
 
 
 def address(node):
@@ -81,7 +81,7 @@ async def test_it_asks_for_a_token_or_takes_it_from_the_address_and_says_when_th
 
 
 async def test_it_lists_only_the_worst_of_ten_thousand_receivers(node, page):
-    async with seawall.connect(node.url, timeout=PATIENCE) as fabric:
+    async with seawall.connect(node.url, timeout=TIMEOUT_S) as fabric:
         topic, feeds = fabric.topic("prices"), []
         for _ in range(20):
             feeds += await asyncio.gather(*(topic.subscribe() for _ in range(500)))

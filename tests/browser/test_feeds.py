@@ -8,9 +8,9 @@ from playwright.async_api import expect
 
 import seawall
 from tests.support.uvicorn import uvicorn
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import TIMEOUT_S, until
 
-expect.set_options(timeout=1000 * PATIENCE)
+expect.set_options(timeout=1000 * TIMEOUT_S)
 
 WATCH = """async ([node, name, options]) => {
     const { LiveMap } = await import(`${node}/seawall.js`);

@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 from tests.support.processes import SEAWALL, environment
-from tests.support.waiting import PATIENCE, wait_until
+from tests.support.waiting import TIMEOUT_S, wait_until
 
 
 class Command:
@@ -42,7 +42,7 @@ class Command:
         self.process.stdin.flush()
 
     def ended(self, status=0):
-        assert self.process.wait(PATIENCE) == status, self.err
+        assert self.process.wait(TIMEOUT_S) == status, self.err
         return self
 
     def failed(self, status=1):

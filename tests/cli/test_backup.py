@@ -15,7 +15,7 @@ from seawall.client.databases import Entry
 from seawall.errors import Invalid
 from tests.support.processes import free_port
 from tests.support.raw import Raw
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_S
 
 # Users keep dumps like this one, so it is never regenerated. A new format gets a file of its own.
 FORMAT_1 = Path(__file__).with_name("dump_format_1.jsonl")
@@ -199,7 +199,7 @@ def test_a_file_is_private_and_is_replaced_only_by_a_whole_dump(cli, node, tmp_p
     assert f"cannot write {folder}: Is a directory" in cli("dump", folder).failed()
 
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        silent.settimeout(PATIENCE)
+        silent.settimeout(TIMEOUT_S)
         dump = cli("dump", path, "--url", f"seawall://127.0.0.1:{silent.getsockname()[1]}")
         with silent.accept()[0]:
             dump.process.terminate()

@@ -6,13 +6,13 @@ import pytest
 
 from tests.support.processes import SEAWALL, NodeProcess, environment
 from tests.support.raw import Raw
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_S
 
 
 def shell(node, line, **env):
     command = ["sh", "-c", f'exec "$@" {line}', "sh", *SEAWALL]
     env = environment(SEAWALL_URL=node.url, **env)
-    return subprocess.run(command, input="{}\n", capture_output=True, text=True, timeout=PATIENCE, env=env)
+    return subprocess.run(command, input="{}\n", capture_output=True, text=True, timeout=TIMEOUT_S, env=env)
 
 
 @pytest.mark.parametrize("closed", ["2>&-", ">&-"])

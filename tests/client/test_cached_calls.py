@@ -13,7 +13,7 @@ import anyio
 import pytest
 
 import seawall
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import TIMEOUT_S, until
 
 tenant = contextvars.ContextVar("tenant", default=None)
 
@@ -29,7 +29,7 @@ class Client:
         loop = asyncio.get_running_loop()
 
         def plain(key="k", db=None):
-            return asyncio.run_coroutine_threadsafe(body(key), loop).result(PATIENCE)
+            return asyncio.run_coroutine_threadsafe(body(key), loop).result(TIMEOUT_S)
 
         async def awaited(key="k", db=None):
             return await body(key)
@@ -332,7 +332,7 @@ async def test_a_plain_function_that_anyio_cancels_still_has_its_result_stored(f
         runs.append(None)
         loop.call_soon_threadsafe(scope.cancel)
         loop.call_soon_threadsafe(loop.call_soon, go.set)
-        go.wait(PATIENCE)
+        go.wait(TIMEOUT_S)
         return len(runs)
 
     with anyio.CancelScope() as scope:

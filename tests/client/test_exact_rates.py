@@ -18,7 +18,7 @@ RATES = ["600000/s", "999999/s", "1000000/s", "510000/s", "70000/s", "7/ms", "7/
 
 @pytest.fixture(params=["embedded", "valkey"])
 def limiting_node(request, start_node, monkeypatch):
-    monkeypatch.setattr(limiter_module, "PATIENCE", 30)  # a busy machine must not look like an outage
+    monkeypatch.setattr(limiter_module, "TIMEOUT_S", 30)  # a busy machine must not look like an outage
     return start_node(*(("--engine", request.getfixturevalue("standalone_url")) if request.param == "valkey" else ()))
 
 
@@ -102,7 +102,7 @@ async def test_setting_valkeys_clock_back_neither_adds_to_a_debt_nor_stops_its_p
 
 @pytest.mark.parametrize(("rate", "is_whole"), [("3/min", True), ("7/h", False)])
 async def test_a_limit_stays_shared_on_a_node_that_refuses_fractions(fabric, monkeypatch, caplog, rate, is_whole):
-    monkeypatch.setattr(limiter_module, "PATIENCE", 30)
+    monkeypatch.setattr(limiter_module, "TIMEOUT_S", 30)
     monkeypatch.setattr(native_requests, "_microseconds", native_requests.number)
     verdicts = [await fabric.limiter("api", rate, burst=2).check("ann") for _ in range(3)]
     assert [(verdict.allowed, verdict.local) for verdict in verdicts] == [(True, False), (True, False), (False, False)]

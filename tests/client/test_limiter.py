@@ -13,7 +13,7 @@ from tests.support.waiting import until
 @pytest.fixture
 def patient(monkeypatch):
     """A busy machine must not look like an outage."""
-    monkeypatch.setattr(limiter_module, "PATIENCE", 30)
+    monkeypatch.setattr(limiter_module, "TIMEOUT_S", 30)
 
 
 @pytest.mark.parametrize("engine", ["embedded", "valkey"])

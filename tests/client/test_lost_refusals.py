@@ -6,7 +6,7 @@ import pytest
 
 import seawall
 from seawall.admission.rate.rates import parse_rate
-from seawall.server.rate_limits import Rations
+from seawall.server.rate_limits import RateLimits
 from tests.support.in_process import serving
 from tests.support.processes import free_port
 from tests.support.proxy import Proxy
@@ -40,7 +40,7 @@ async def test_a_set_over_the_rate_limit_is_not_applied_after_the_delete_behind_
     async with seawall.connect(proxy.url, timeout=30) as fabric:
         entries = fabric.map("m")
         await entries.set("k", 1)
-        monkeypatch.setattr(Rations, "take", refuse_once)
+        monkeypatch.setattr(RateLimits, "take", refuse_once)
         proxy.dropping_replies = True
         refusal, deleted = await asyncio.gather(entries.set("k", 2), entries.delete("k"), return_exceptions=True)
         assert await entries.get("k") is None and proxy.connections == 2

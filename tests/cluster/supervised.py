@@ -10,7 +10,7 @@ from redis.retry import Retry
 
 from seawall.cluster.inspect import members
 from seawall.cluster.supervise import layout
-from tests.support.waiting import PATIENCE, wait_until
+from tests.support.waiting import TIMEOUT_S, wait_until
 
 KEY = "b"
 """It belongs to the first shard."""
@@ -31,7 +31,7 @@ class Supervised:
 
     def client(self, endpoint):
         once = Retry(NoBackoff(), 0)
-        return redis.Redis(*endpoint, password=self.password, protocol=2, retry=once, socket_timeout=PATIENCE)
+        return redis.Redis(*endpoint, password=self.password, protocol=2, retry=once, socket_timeout=TIMEOUT_S)
 
     def call(self, endpoint, *command):
         """`None` if the server is down or refuses."""
@@ -63,6 +63,6 @@ class Supervised:
     def end(self):
         try:
             self.command.process.terminate()
-            self.command.process.wait(PATIENCE)
+            self.command.process.wait(TIMEOUT_S)
         finally:
             self.command.kill()

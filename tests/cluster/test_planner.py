@@ -108,9 +108,11 @@ def test_two_heavy_shards_on_one_host_are_parted_and_a_little_noise_moves_nothin
     places = plan(Problem(hosts, [Shard(2)] * 12))
     heavy = [number for number, place in enumerate(places) if place.primary == "a"][:2]
     problem = Problem(hosts, [Shard(2, place, **weight if n in heavy else {}) for n, place in enumerate(places)])
-    cooled = plan(problem)
-    assert max(totals(problem, cooled, measure).values()) == next(iter(weight.values()))
-    assert score(problem, cooled) == score(problem, places) and (measure is SIZE or moves(problem, cooled)[0] == 0)
+    rebalanced = plan(problem)
+    assert max(totals(problem, rebalanced, measure).values()) == next(iter(weight.values()))
+    assert score(problem, rebalanced) == score(problem, places) and (
+        measure is SIZE or moves(problem, rebalanced)[0] == 0
+    )
     rng = random.Random(1)
     noisy = [Shard(2, place, None, rng.uniform(0.2, 0.3), int(GIB * rng.uniform(2, 3))) for place in places]
     assert plan(Problem(hosts, noisy)) == places

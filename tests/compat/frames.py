@@ -3,7 +3,7 @@
 import socket
 from typing import NamedTuple
 
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_S
 
 CONFIRMATIONS = {b"subscribe", b"unsubscribe", b"psubscribe", b"punsubscribe"}
 MESSAGES = {b"message", b"pmessage"}
@@ -40,7 +40,7 @@ def array(words):
 
 class Connection:
     def __init__(self, port):
-        self._socket = socket.create_connection(("127.0.0.1", port), timeout=PATIENCE)
+        self._socket = socket.create_connection(("127.0.0.1", port), timeout=TIMEOUT_S)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._stream = self._socket.makefile("rb")
 

@@ -7,7 +7,7 @@ import redis.asyncio
 from channels_redis.pubsub import RedisPubSubChannelLayer
 from django.core.cache.backends.redis import RedisCache
 
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import TIMEOUT_S, until
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_the_cache_changes_timeouts(cache):
 async def test_channel_layers_reach_each_other_directly_and_by_group(node):
     url = f"redis://127.0.0.1:{node.port}"
     sender, *layers = (RedisPubSubChannelLayer(hosts=[url]) for _ in range(3))
-    async with asyncio.timeout(PATIENCE), redis.asyncio.from_url(url) as observer:
+    async with asyncio.timeout(TIMEOUT_S), redis.asyncio.from_url(url) as observer:
 
         async def subscriptions_are(count):
             channels = await observer.pubsub_channels()

@@ -8,7 +8,7 @@ import pytest
 
 from tests.compat.conftest import TOKEN
 from tests.support.processes import environment, program
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_S
 
 HERE = Path(__file__).parent
 PACKAGES = HERE.parents[1] / ".tools" / "npm" / "node_modules"
@@ -24,7 +24,7 @@ def test_keys_transactions_and_subscriptions(guarded_node, script, protocol):
         env=environment(NODE_PATH=str(PACKAGES)),
         capture_output=True,
         text=True,
-        timeout=PATIENCE,
+        timeout=TIMEOUT_S,
     )
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == {

@@ -7,20 +7,20 @@ import redis
 import redis.asyncio
 
 from tests.compat.conftest import TOKEN
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_S
 
 pytestmark = pytest.mark.parametrize("protocol", [2, 3], ids=["resp2", "resp3"])
 
 
 @pytest.fixture
 def client(node, protocol):
-    with redis.Redis("127.0.0.1", node.port, protocol=protocol, socket_timeout=PATIENCE) as client:
+    with redis.Redis("127.0.0.1", node.port, protocol=protocol, socket_timeout=TIMEOUT_S) as client:
         yield client
 
 
 @pytest.fixture
 async def async_client(node, protocol):
-    async with redis.asyncio.Redis(host="127.0.0.1", port=node.port, protocol=protocol, socket_timeout=PATIENCE) as it:
+    async with redis.asyncio.Redis(host="127.0.0.1", port=node.port, protocol=protocol, socket_timeout=TIMEOUT_S) as it:
         yield it
 
 
@@ -87,9 +87,9 @@ def test_a_url_with_a_token_a_database_and_a_name(guarded_node, protocol):
         third.set("a", 1)
         assert (third.get("a"), first.get("a")) == (b"1", None)
         assert third.client_getname() in ("worker", b"worker")
-    stranger = redis.from_url(f"redis://:wrong@{address}", protocol=protocol)
-    with stranger, pytest.raises(redis.AuthenticationError):
-        stranger.ping()
+    unauthenticated = redis.from_url(f"redis://:wrong@{address}", protocol=protocol)
+    with unauthenticated, pytest.raises(redis.AuthenticationError):
+        unauthenticated.ping()
 
 
 async def test_concurrent_tasks(async_client):

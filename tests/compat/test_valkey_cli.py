@@ -7,7 +7,7 @@ import pytest
 from tests.compat.conftest import TOKEN
 from tests.compat.frames import array
 from tests.support.processes import program
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_S
 
 
 def command_line(node, *arguments):
@@ -15,7 +15,7 @@ def command_line(node, *arguments):
 
 
 def cli(node, *arguments, stdin=b""):
-    done = subprocess.run(command_line(node, *arguments), input=stdin, capture_output=True, timeout=PATIENCE)
+    done = subprocess.run(command_line(node, *arguments), input=stdin, capture_output=True, timeout=TIMEOUT_S)
     assert (done.returncode, done.stderr) == (0, b"")
     return done.stdout.decode().splitlines()
 

@@ -10,7 +10,7 @@ import seawall
 from bench.lan import DATAGRAM_FLAGS, NODE, TOKEN, Lan
 from bench.listeners import HEAD, TOPIC, Listeners
 from tests.support.processes import SEAWALL, NodeProcess, environment
-from tests.support.waiting import PATIENCE, take, until
+from tests.support.waiting import TIMEOUT_S, take, until
 
 RECEIVE_TTL = 12  # IP_RECVTTL
 
@@ -88,7 +88,7 @@ async def test_a_crybaby_raises_an_alert_is_told_of_its_muting_and_costs_the_oth
 
         await until(muted, 90)
         published = await publish(fabric, published, 30, 1300)
-        while (receiver := (await alerts.next(PATIENCE)).value.receiver).name != "crybaby":
+        while (receiver := (await alerts.next(TIMEOUT_S)).value.receiver).name != "crybaby":
             pass
     assert (receiver.state, receiver.transport) == ("slow", "multicast")
     (found,), (other,) = crybaby.findings(published), sound.findings(published)
@@ -113,10 +113,10 @@ async def test_receivers_on_the_nodes_machine_share_a_group_as_others_come_and_g
         await topic.publish(1)
         await take(first, 2)
         async with topic.subscribe(transport="multicast", since=position) as late:
-            assert (await late.next(PATIENCE)).value == 1
+            assert (await late.next(TIMEOUT_S)).value == 1
         for number in range(2, 80):  # while the group changes its key
             await topic.publish(number)
-            assert (await first.next(PATIENCE)).value == number
+            assert (await first.next(TIMEOUT_S)).value == number
             await asyncio.sleep(0.01)
 
 
@@ -125,7 +125,7 @@ async def test_a_group_has_the_stated_address_and_ttl_and_a_topic_to_itself(lan,
     with socket.socket(type=socket.SOCK_DGRAM) as tap:
         tap.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         tap.setsockopt(socket.IPPROTO_IP, RECEIVE_TTL, 1)
-        tap.settimeout(PATIENCE)
+        tap.settimeout(TIMEOUT_S)
         tap.bind(("239.255.9.9", 7390))
         async with seawall.connect(node.url, token=TOKEN) as fabric:
             async with fabric.topic("one").subscribe(transport="multicast"):

@@ -18,7 +18,7 @@ from tests.support.http import get
 from tests.support.processes import SEAWALL, ValkeyProcess, environment, free_port
 from tests.support.proxy import Proxy
 from tests.support.raw import Raw
-from tests.support.waiting import PATIENCE, take, until
+from tests.support.waiting import TIMEOUT_S, take, until
 
 PATIENT = "--repair-age", "30s"  # so that a busy machine loses nothing
 
@@ -56,7 +56,7 @@ def by_hand(node):
     with Raw(node.port) as tcp, socket.socket(type=socket.SOCK_DGRAM) as udp:
         tcp.send("HELLO 3", "SW.HELLO 1 12345678 0 60000", "SW.SUBSCRIBE 1 9000 t transport udp")
         path = [tcp.reply() for _ in range(3)][-1][2]
-        udp.settimeout(PATIENCE)
+        udp.settimeout(TIMEOUT_S)
         udp.connect(("127.0.0.1", path[b"port"]))
         yield tcp, udp, Seal(path[b"id"], path[b"key"])
 
@@ -124,7 +124,7 @@ async def test_a_paused_feed_hands_over_nothing_and_max_age_covers_the_interval(
         await listed(fabric, lambda each: each.state == "paused" and each.lag_seconds > 0.4)
         assert feed.stats.buffered == 0
         await feed.resume()
-        assert (await feed.next(PATIENCE)).count == 10
+        assert (await feed.next(TIMEOUT_S)).count == 10
 
 
 async def test_a_feed_goes_on_across_a_lost_connection_and_a_restart(node):
@@ -182,7 +182,7 @@ async def test_a_feed_that_is_catching_up_may_go_on_doing_so_on_the_next_connect
         await until(lambda: proxy.connections == 2 and feed.stats.connected)
         async with topic.subscribe(transport="udp") as other:
             await topic.publish(500)
-            await other.next(PATIENCE)
+            await other.next(TIMEOUT_S)
         assert [event.value for event in await take(feed, 501)] == list(range(501))
 
 
@@ -196,7 +196,7 @@ async def test_a_feed_is_not_current_until_it_has_handed_over_what_it_missed(nod
         proxy.refusing = False
         await until(lambda: feed.stats.connected)
         assert not feed.current
-        assert (await feed.next(PATIENCE)).value == "missed" and feed.current
+        assert (await feed.next(TIMEOUT_S)).value == "missed" and feed.current
 
 
 def test_unsubscribing_ends_the_wait_for_a_proof(node):
@@ -214,7 +214,7 @@ async def test_a_feed_whose_datagrams_stop_coming_subscribes_again(fabric, monke
             await topic.publish("meanwhile")
             await until(lambda: not feed.stats.connected)
             assert "no datagram has come" in feed.stats.reason and "no datagram has come" in caplog.text
-        assert (await feed.next(PATIENCE)).value == "meanwhile"
+        assert (await feed.next(TIMEOUT_S)).value == "meanwhile"
 
 
 async def test_what_cannot_be_had_by_datagram_is_refused(fabric):
@@ -236,7 +236,7 @@ async def test_what_cannot_be_had_by_datagram_is_refused(fabric):
 
 def test_nothing_streams_to_an_address_that_has_not_proved_itself(node):
     with by_hand(node) as (tcp, udp, seal), socket.socket(type=socket.SOCK_DGRAM) as other:
-        other.settimeout(PATIENCE)
+        other.settimeout(TIMEOUT_S)
         other.connect(udp.getpeername())
         hello(udp, seal)
         hello(other, seal, heard(udp, seal).cookie)  # as if it had forged its source
@@ -279,7 +279,7 @@ def test_tail_and_the_sync_client_take_a_transport(node, tmp_path):
         feed = stack.enter_context(topic.subscribe(transport="udp"))
         assert "on_slow=drop" in tail.subscribed().err
         topic.publish_many([1, 2])
-        assert [feed.next(PATIENCE).value for _ in range(2)] == [1, 2] and tail.ended().out == b"1\n2\n"
+        assert [feed.next(TIMEOUT_S).value for _ in range(2)] == [1, 2] and tail.ended().out == b"1\n2\n"
 
 
 def test_a_udp_port_that_is_in_use_stops_a_second_node(node, tmp_path):
@@ -293,11 +293,11 @@ async def test_a_feed_follows_valkey_into_a_new_epoch(start_node, tmp_path):
         node = start_node("--engine", valkey.url, "--copies", 1, "--udp-port", 0, *PATIENT)
         async with seawall.connect(node.url) as fabric, fabric.topic("t").subscribe(transport="udp") as feed:
             before, (receiver,) = await fabric.topic("t").publish(1), await fabric.receivers()
-            await feed.next(PATIENCE)
+            await feed.next(TIMEOUT_S)
             valkey.kill()
             valkey.start()
-            after = await fabric.topic("t").publish(2, timeout=PATIENCE)
-            assert (await feed.next(PATIENCE)).position == after and after.split("-")[0] != before.split("-")[0]
+            after = await fabric.topic("t").publish(2, timeout=TIMEOUT_S)
+            assert (await feed.next(TIMEOUT_S)).position == after and after.split("-")[0] != before.split("-")[0]
             assert [each.id for each in await fabric.receivers()] == [receiver.id]
 
 

@@ -7,7 +7,7 @@ from seawall.engine import contract as ops
 from seawall.engine.embedded import Bounds, EmbeddedEngine
 from seawall.engine.valkey.engine import ValkeyEngine
 from seawall.engine.valkey.net import address
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_S
 
 ROOMY = {"max_memory": 1 << 30, "log_bytes": 1 << 30, "history_bytes": 1 << 30, "history_age": 3600, "spool_age": 3600}
 TOPIC = (ops.TOPICS, b"t")
@@ -36,10 +36,10 @@ class Driver:
     def told(self, message):
         self.messages_told.append(message)
 
-    async def write(self, *batch, timeout=PATIENCE):
+    async def write(self, *batch, timeout=TIMEOUT_S):
         return await self._submit(self.engine.write, batch, timeout)
 
-    async def read(self, *batch, timeout=PATIENCE):
+    async def read(self, *batch, timeout=TIMEOUT_S):
         return await self._submit(self.engine.read, batch, timeout)
 
     async def _submit(self, submit, batch, timeout):

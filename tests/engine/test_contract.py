@@ -214,5 +214,5 @@ async def test_a_node_hears_what_it_tells_and_starts_in_good_standing(engine):
         return engine.messages_told
 
     assert (await until(heard))[0] == b"hello"
-    await until(lambda: engine.engine.standing().lag == 0)
-    assert not engine.engine.standing().cut_off
+    await until(lambda: engine.engine.health().lag == 0)
+    assert not engine.engine.health().cut_off

@@ -8,7 +8,7 @@ import seawall
 from seawall.feeds.cache import Cache
 from seawall.feeds.receiver import Receiver
 from seawall.wire.resp.framing import NativeFraming
-from tests.support.waiting import PATIENCE, take, until
+from tests.support.waiting import TIMEOUT_S, take, until
 
 
 def fail_once(monkeypatch, owner, name, when=lambda *arguments: True):
@@ -94,7 +94,7 @@ async def test_a_pattern_that_fails_is_cut_off_and_the_topic_goes_on(serve, monk
         fail_once(monkeypatch, served.node, "attach")
         await fabric.topic("t").publish(1)
         assert await values(feed, 1) == [1]
-        assert await asyncio.wait_for(reader.read(), PATIENCE) == b""
+        assert await asyncio.wait_for(reader.read(), TIMEOUT_S) == b""
         writer.close()
 
 

@@ -37,4 +37,4 @@ def test_it_is_cleared_only_after_a_second_well_under_the_threshold():
 
 
 def test_holding_publishers_for_long_marks_it():
-    assert verdicts(*[CALM._replace(holding=True)] * 8)[-2:] == [None, "publishers are waiting for it"]
+    assert verdicts(*[CALM._replace(blocks_writers=True)] * 8)[-2:] == [None, "publishers are waiting for it"]

@@ -12,7 +12,7 @@ import seawall.sync
 from seawall.engine import contract as ops
 from seawall.feeds.link import Link
 from tests.support.raw import Raw
-from tests.support.waiting import PATIENCE, until, wait_until
+from tests.support.waiting import TIMEOUT_S, until, wait_until
 
 DEAD_AFTER_S = 60
 SOONER_THAN_A_HEARTBEAT_S = 10
@@ -25,7 +25,7 @@ async def test_it_is_stale_from_when_the_engine_falls_behind_until_it_has_what_w
         await m.set_many({f"k{n}": n for n in range(5000)})
         mirror = await m.mirror()
         with monkeypatch.context() as sweeping:
-            sweeping.setattr(served.node.engine, "standing", lambda: ops.Standing(lag=2))
+            sweeping.setattr(served.node.engine, "health", lambda: ops.EngineHealth(lag=2))
             await until(lambda: mirror.stale, SOONER_THAN_A_HEARTBEAT_S)
             await asyncio.gather(*[m.delete(f"k{n}") for n in range(5000)])
         await until(lambda: not mirror.stale)
@@ -73,7 +73,7 @@ def test_a_sync_mirror_is_stale_while_its_thread_is_held_up(node):
 
     class SlowToDecode(msgspec.Struct):
         def __post_init__(self):
-            decoded.wait(PATIENCE)
+            decoded.wait(TIMEOUT_S)
 
     with (
         seawall.sync.connect(node.url, dead_after=DEAD_AFTER_S) as fabric,

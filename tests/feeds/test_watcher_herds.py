@@ -18,7 +18,7 @@ from tests.node.watching import in_state, read_until
 from tests.support import http
 from tests.support.in_process import serving
 from tests.support.processes import free_port
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import TIMEOUT_S, until
 
 ENTRIES = {f"k{n}": n for n in range(3000)}
 
@@ -57,7 +57,7 @@ async def keep_changing(m):
 
 async def test_a_herd_shares_the_reading_of_a_map_that_keeps_changing(serve):
     served = await serve()
-    async with seawall.connect(served.url, timeout=PATIENCE) as fabric:
+    async with seawall.connect(served.url, timeout=TIMEOUT_S) as fabric:
         m = fabric.map("m")
         await m.set_many(ENTRIES)
         read, writer = count_entries_read(served.node), asyncio.create_task(keep_changing(m))
@@ -91,7 +91,7 @@ async def test_a_map_larger_than_feed_memory_reaches_watchers_of_every_pace(serv
         m = fabric.map("m")
         await m.set_many(entries)
         laggard = await m.watch(name="laggard")
-        early = [await laggard.next(PATIENCE) for _ in range(100)]  # part of a page, which the others will evict
+        early = [await laggard.next(TIMEOUT_S) for _ in range(100)]  # part of a page, which the others will evict
         feeds = [await m.watch() for _ in range(5)]
         assert await asyncio.gather(*map(copy_at_synced, feeds)) == [entries] * 5
         await in_state(fabric, "laggard", "slow")
@@ -117,7 +117,7 @@ async def test_every_wire_format_gets_the_same_shared_snapshot(serve):
         relay, frames = Relay(fabric._session, options, "json", None), []  # noqa: SLF001
         await relay.open()
         while len(frames) < len(ENTRIES) + 2:
-            frames += (taken := await relay.take(PATIENCE))
+            frames += (taken := await relay.take(TIMEOUT_S))
             assert not relay.error
             relay.passed(len(taken))
         return list(map(json.loads, frames))

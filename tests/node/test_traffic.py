@@ -6,7 +6,7 @@ import pytest
 
 from seawall.admission.top_k import PERIOD, PERIODS, Hot
 from seawall.engine import contract as ops
-from seawall.node.monitoring.hot_keys import Heat
+from seawall.node.monitoring.hot_keys import HotKeys
 
 
 def test_a_name_with_one_in_a_hundred_is_found_among_very_many_and_is_forgotten_after_a_minute():
@@ -24,21 +24,21 @@ def test_a_name_with_one_in_a_hundred_is_found_among_very_many_and_is_forgotten_
 
 def test_sampling_keeps_the_counts_fair_and_the_memory_fixed_and_misses_no_large_value():
     random.seed(1)
-    heat, large = Heat(0), b"x" * 100_000
+    hot_keys, large = HotKeys(0), b"x" * 100_000
     tracemalloc.start()
     for batch in range(300):
         keys = [b"%d.%d" % (batch, n) if n % 8 else b"hot" for n in range(1000)]
-        heat.count_reads(
+        hot_keys.count_reads(
             [
                 ops.Get(0, keys),
             ],
             len,
         )([[b"12345"] * 1000])
-        heat.count_reads([ops.Get(0, [b"large"])], len)([[large]])
+        hot_keys.count_reads([ops.Get(0, [b"large"])], len)([[large]])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    heat.tick(1)
-    requests, sizes = heat.requests.report(1)[1], heat.bytes.report(1)[1]
+    hot_keys.tick(1)
+    requests, sizes = hot_keys.requests.report(1)[1], hot_keys.bytes.report(1)[1]
     assert requests["key", 0, b"hot"].minute == pytest.approx(37_500, rel=0.1)
     assert sizes["key", 0, b"hot"].minute == pytest.approx(5 * 37_500, rel=0.1)
     assert sizes["key", 0, b"large"].minute == pytest.approx(300 * len(large), rel=0.001)

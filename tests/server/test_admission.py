@@ -16,11 +16,11 @@ from seawall import Overloaded
 from tests.support.http import get
 from tests.support.processes import SEAWALL, environment, free_port
 from tests.support.raw import Raw
-from tests.support.waiting import PATIENCE, until, wait_until
+from tests.support.waiting import TIMEOUT_S, until, wait_until
 
 
 def connected(port):
-    return socket.create_connection(("127.0.0.1", port), PATIENCE)
+    return socket.create_connection(("127.0.0.1", port), TIMEOUT_S)
 
 
 def everything(sock):
@@ -67,10 +67,10 @@ def test_with_few_descriptors_it_says_so_refuses_a_mob_politely_and_keeps_writin
 
 def test_handshakes_that_never_finish_are_ended_and_an_idle_client_is_not(start_node):
     node = start_node("--token", "secret")
-    with Raw(node.port) as known, connected(node.port) as stranger, connected(node.http_port) as web:
+    with Raw(node.port) as known, connected(node.port) as unauthenticated, connected(node.http_port) as web:
         ok = known.call("AUTH secret")
         web.sendall(b"GET /ready HTTP/1.1\r\nHo")
-        assert everything(stranger).startswith(b"-NOAUTH no token") and web.recv(99).startswith(b"HTTP/1.1 408")
+        assert everything(unauthenticated).startswith(b"-NOAUTH no token") and web.recv(99).startswith(b"HTTP/1.1 408")
         assert known.call("SET k v") == ok
 
 

@@ -12,7 +12,7 @@ from seawall.base.limits import MAX_VALUE
 from tests.support.http import events, get, opened, told, websocket
 from tests.support.processes import NodeProcess
 from tests.support.raw import Raw
-from tests.support.waiting import PATIENCE, wait_until
+from tests.support.waiting import TIMEOUT_S, wait_until
 
 ODD_KEYS = ["a/b/", "/", "..", "100%", "ключ 鍵 🔑", "a?b#c&d=e+f", "x\r\ndata: y\n\n", "a:b"]
 
@@ -137,7 +137,7 @@ def test_what_has_no_end_in_sight_is_refused_at_once(web, sent, status):
 
 
 def test_a_body_in_endless_chunks_is_refused(web):
-    with socket.create_connection(("127.0.0.1", web.http_port), PATIENCE) as caller:
+    with socket.create_connection(("127.0.0.1", web.http_port), TIMEOUT_S) as caller:
         caller.sendall(b"PUT /maps/m/endless HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n")
         for _ in range(MAX_VALUE // 2**20 + 1):
             caller.sendall(b"100000\r\n%b\r\n" % (b"1" * 2**20))

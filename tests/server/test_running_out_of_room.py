@@ -13,7 +13,7 @@ from seawall.base.limits import KIB
 from tests.support.http import get
 from tests.support.processes import ValkeyProcess
 from tests.support.raw import Raw
-from tests.support.waiting import PATIENCE, take, until, wait_until
+from tests.support.waiting import TIMEOUT_S, take, until, wait_until
 
 COUNTS = "evicted_keys", "evicted_topics", "evicted_history_events", "evicted_spool_events", "refused_full"
 VALUE = bytes(60 * KIB)
@@ -37,7 +37,7 @@ def small_node(valkey, start_node):
 
 @pytest.fixture
 async def fabric(small_node):
-    async with seawall.connect(small_node.url, timeout=PATIENCE) as fabric:
+    async with seawall.connect(small_node.url, timeout=TIMEOUT_S) as fabric:
         yield fabric
 
 
@@ -78,7 +78,7 @@ async def leave_unread(fabric, count):
 async def assert_none_lost(orders, count):
     async with orders.subscribe(durable="billing") as feed:
         for _ in range(count):
-            assert type(await feed.next(PATIENCE)) is seawall.Message
+            assert type(await feed.next(TIMEOUT_S)) is seawall.Message
 
 
 async def test_cached_results_cost_no_write_no_job_and_no_unread_message(fabric, small_node):
@@ -118,7 +118,7 @@ async def test_unread_messages_that_give_way_are_reported_to_their_receiver_and_
     events = []
     async with orders.subscribe(durable="billing") as feed:
         while sum(event.count if type(event) is seawall.Loss else 1 for event in events) < 100:
-            events.append(await feed.next(PATIENCE))
+            events.append(await feed.next(TIMEOUT_S))
     assert (type(events[0]), type(events[-1])) == (seawall.Loss, seawall.Message)
     assert "unread events" in small_node.log
 
@@ -126,9 +126,9 @@ async def test_unread_messages_that_give_way_are_reported_to_their_receiver_and_
 def test_a_pattern_hears_a_topic_again_after_it_was_evicted(small_node):
     with redis.Redis("127.0.0.1", small_node.port) as client, client.pubsub() as subscriber:
         subscriber.psubscribe("news.*")
-        assert subscriber.get_message(timeout=PATIENCE)["type"] == "psubscribe"
+        assert subscriber.get_message(timeout=TIMEOUT_S)["type"] == "psubscribe"
         client.publish("news.a", "first")
-        assert subscriber.get_message(timeout=PATIENCE)["data"] == b"first"
+        assert subscriber.get_message(timeout=TIMEOUT_S)["data"] == b"first"
         for n in range(200):
             client.publish(f"unheard.{n}", "")
 
@@ -145,7 +145,7 @@ def test_a_pattern_hears_a_topic_again_after_it_was_evicted(small_node):
                 return client.publish("news.a", "second") is not None
 
         wait_until(is_published)
-        assert subscriber.get_message(timeout=PATIENCE)["data"] == b"second"
+        assert subscriber.get_message(timeout=TIMEOUT_S)["data"] == b"second"
 
 
 async def test_a_job_ticks_in_a_full_fabric(full_fabric):
@@ -156,14 +156,14 @@ async def test_alerts_arrive_in_a_full_fabric(full_fabric):
     async with full_fabric.topic(seawall.ALERTS, type=seawall.Alert).subscribe() as alerts:
         async with full_fabric.topic("t").subscribe(name="ui") as feed:
             await feed.pause()
-            while (await alerts.next(PATIENCE)).value.receiver.state != "paused":
+            while (await alerts.next(TIMEOUT_S)).value.receiver.state != "paused":
                 pass
         assert alerts.stats.lost == 0
 
 
 async def test_a_limit_is_still_shared_in_a_full_fabric(full_fabric, small_node, monkeypatch):
     # or on a busy machine each would judge alone
-    monkeypatch.setattr("seawall.client.primitives.limiter.PATIENCE", PATIENCE)
+    monkeypatch.setattr("seawall.client.primitives.limiter.TIMEOUT_S", TIMEOUT_S)
     async with seawall.connect(small_node.url) as other:
         limiters = [each.limiter("api", "3/hour") for each in (full_fabric, other)]
         verdicts = [await limiter.check("ann") for limiter in limiters * 3]

@@ -15,7 +15,7 @@ import pytest
 
 from tests.support.processes import environment, free_port
 from tests.support.raw import Raw
-from tests.support.waiting import PATIENCE, wait_until
+from tests.support.waiting import TIMEOUT_S, wait_until
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def serve(tmp_path):
 
 def ended(process, status):
     """Its log, every line of which must be JSON."""
-    log = process.communicate(timeout=PATIENCE)[1]
+    log = process.communicate(timeout=TIMEOUT_S)[1]
     assert process.returncode == status, log
     return [json.loads(line) for line in log.splitlines()]
 
@@ -57,7 +57,7 @@ def test_sigterm_ends_a_node_that_is_loading_its_data(serve):
 @pytest.mark.parametrize("workers", [1, 2])
 def test_sigterm_ends_a_node_whose_valkey_never_answers(serve, workers):
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        silent.settimeout(PATIENCE)
+        silent.settimeout(TIMEOUT_S)
         node = serve("none", "--engine", f"valkey://127.0.0.1:{silent.getsockname()[1]}", "--workers", workers)
         with silent.accept()[0]:
             node.terminate()
@@ -104,12 +104,12 @@ def test_sigterm_ends_a_node_whose_log_nobody_reads(serve):
     node = serve("flood")
     node.stdout.readline()
     node.terminate()
-    assert node.wait(PATIENCE) == 0
+    assert node.wait(TIMEOUT_S) == 0
 
 
 def answers(port):
     try:
-        with socket.create_connection(("127.0.0.1", port), PATIENCE) as connection:
+        with socket.create_connection(("127.0.0.1", port), TIMEOUT_S) as connection:
             connection.sendall(b"PING\r\n")
             return connection.recv(100) == b"+PONG\r\n"
     except ConnectionError:
@@ -125,7 +125,7 @@ def test_a_node_whose_text_log_is_full_from_the_start_serves_and_stops(serve, st
         node = serve("none", *flags, "--log-format", "text", stderr=full)
         wait_until(lambda: answers(port))
         node.terminate()
-        assert node.wait(PATIENCE) == 0
+        assert node.wait(TIMEOUT_S) == 0
 
 
 def workers_of(pid):
@@ -149,5 +149,5 @@ def test_a_worker_that_does_not_stop_in_order_fails_the_node(start_node, standal
         wait_until(lambda: other not in workers_of(node.process.pid))
     finally:
         os.kill(frozen, signal.SIGKILL)
-    assert node.process.wait(PATIENCE) == 1
+    assert node.process.wait(TIMEOUT_S) == 1
     assert f"worker {frozen} ended with status -9" in node.log

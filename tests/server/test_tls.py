@@ -10,7 +10,7 @@ import trustme
 
 from tests.support.in_process import serving
 from tests.support.raw import Raw, packed
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import TIMEOUT_S, until
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ class ByHand:
     def __init__(self, port, context):
         self.incoming, self.outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self.tls = context.wrap_bio(self.incoming, self.outgoing, server_hostname="127.0.0.1")
-        self.wire = socket.create_connection(("127.0.0.1", port), PATIENCE)
+        self.wire = socket.create_connection(("127.0.0.1", port), TIMEOUT_S)
         while True:
             with contextlib.suppress(ssl.SSLWantReadError):
                 self.tls.do_handshake()

@@ -20,7 +20,7 @@ from seawall.cluster.supervise.folder import Folder
 from seawall.cluster.supervise.server import Server
 from seawall.engine.valkey.net.address import Endpoint
 from seawall.errors import Invalid, Unavailable
-from tests.support.waiting import PATIENCE, wait_until
+from tests.support.waiting import TIMEOUT_S, wait_until
 
 
 @functools.cache
@@ -74,7 +74,7 @@ class ClusterServer:
     def up(self):
         return self.managed.running and not self.frozen
 
-    def call(self, *command, timeout=PATIENCE):
+    def call(self, *command, timeout=TIMEOUT_S):
         """The reply in RESP3, on a new connection. An error reply raises `Refused`."""
         return _run(self.managed.call(*command, timeout=timeout))
 
@@ -90,7 +90,7 @@ class ClusterServer:
 
         async def start():
             self.managed.start()
-            await health.wait_for(health.silent, [self.managed], PATIENCE)
+            await health.wait_for(health.silent, [self.managed], TIMEOUT_S)
 
         _run(start())
 
@@ -177,7 +177,7 @@ class ValkeyCluster:
             if primary.endpoint in view and view[server.endpoint].primary == view[primary.endpoint].id
         ]
 
-    def wait_healthy(self, timeout=PATIENCE):
+    def wait_healthy(self, timeout=TIMEOUT_S):
         """Until the servers that are up serve every slot, agree on their roles, and have their replicas online."""
         _run(health.wait_for(health.unhealthy, [server.managed for server in self.servers if server.up], timeout))
 

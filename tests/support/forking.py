@@ -13,7 +13,7 @@ import subprocess
 import sys
 import threading
 
-from tests.support.waiting import PATIENCE, wait_until
+from tests.support.waiting import TIMEOUT_S, wait_until
 
 
 class Template:
@@ -51,7 +51,7 @@ class Fork:
             self.returncode = self._template.status_of(self.pid)
         return self.returncode
 
-    def wait(self, timeout=PATIENCE):
+    def wait(self, timeout=TIMEOUT_S):
         wait_until(lambda: self.poll() is not None, timeout)
         return self.returncode
 

@@ -4,13 +4,13 @@ from http.client import HTTPConnection
 
 from websockets.sync.client import connect
 
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_S
 
 
 @contextlib.contextmanager
 def opened(port, method, path, body=None, **headers):
     """The response, unread. Underscores in headers' names stand for hyphens."""
-    with contextlib.closing(HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
+    with contextlib.closing(HTTPConnection("127.0.0.1", port, timeout=TIMEOUT_S)) as connection:
         connection.request(method, path, body, {name.replace("_", "-"): value for name, value in headers.items()})
         with connection.getresponse() as response:
             yield response
@@ -39,11 +39,11 @@ def events(response, count):
 @contextlib.contextmanager
 def websocket(port, path, **options):
     """A feed whose first event has been read, and is its `opening`."""
-    with connect(f"ws://127.0.0.1:{port}{path}", proxy=None, open_timeout=PATIENCE, **options) as socket:
+    with connect(f"ws://127.0.0.1:{port}{path}", proxy=None, open_timeout=TIMEOUT_S, **options) as socket:
         (socket.opening,) = told(socket, 1)
         yield socket
 
 
 def told(socket, count):
     """The next events of a WebSocket."""
-    return [json.loads(socket.recv(PATIENCE)) for _ in range(count)]
+    return [json.loads(socket.recv(TIMEOUT_S)) for _ in range(count)]

@@ -4,10 +4,10 @@ import asyncio
 import inspect
 import time
 
-PATIENCE = 30
+TIMEOUT_S = 30
 
 
-def wait_until(condition, timeout=PATIENCE):
+def wait_until(condition, timeout=TIMEOUT_S):
     """Returns the first true result of `condition()`."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
@@ -16,7 +16,7 @@ def wait_until(condition, timeout=PATIENCE):
     return result
 
 
-async def until(condition, timeout=PATIENCE):
+async def until(condition, timeout=TIMEOUT_S):
     """Returns the first true result of `condition()`, which may be async."""
     deadline = time.monotonic() + timeout
     while True:
@@ -29,7 +29,7 @@ async def until(condition, timeout=PATIENCE):
         await asyncio.sleep(0.01)
 
 
-async def take(feed, count, timeout=PATIENCE):
+async def take(feed, count, timeout=TIMEOUT_S):
     """The next `count` events of a feed."""
     async with asyncio.timeout(timeout):
         return [await anext(feed) for _ in range(count)]

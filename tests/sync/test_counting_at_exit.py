@@ -8,7 +8,7 @@ import sys
 import pytest
 import redis
 
-from tests.support.waiting import PATIENCE, wait_until
+from tests.support.waiting import TIMEOUT_S, wait_until
 
 PREAMBLE = """
 import os, seawall, seawall.client.primitives.counter
@@ -113,7 +113,7 @@ def run(node, tmp_path):
     yield run
     for process in started:
         process.terminate()
-        process.wait(PATIENCE)
+        process.wait(TIMEOUT_S)
 
 
 def counted(node):
@@ -124,7 +124,7 @@ def counted(node):
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_process_that_exits_stores_its_counts(run, node, script):
     process = run(SCRIPTS[script], stderr=subprocess.PIPE)
-    errors = process.communicate(timeout=PATIENCE)[1]
+    errors = process.communicate(timeout=TIMEOUT_S)[1]
     assert (process.returncode, counted(node)) == (0, 40) and "Traceback" not in errors, errors
 
 
@@ -132,7 +132,7 @@ def test_celery_children_that_are_replaced_store_their_counts(run, node, tmp_pat
     worker = run(CELERY)
     wait_until(lambda: len(list(tmp_path.glob("ran-*"))) == 40, 90)
     worker.terminate()
-    worker.wait(PATIENCE)
+    worker.wait(TIMEOUT_S)
     assert counted(node) == 40
 
 
@@ -141,14 +141,14 @@ def test_gunicorn_workers_that_are_replaced_store_their_counts(run, node):
         flags = f"--preload --max-requests 5 --bind fd://{listener.fileno()} main:app".split()
         run(WSGI, "-m", "gunicorn", *flags, pass_fds=[listener.fileno()])
         for _ in range(10):
-            with socket.create_connection(listener.getsockname(), PATIENCE) as connection:
+            with socket.create_connection(listener.getsockname(), TIMEOUT_S) as connection:
                 connection.sendall(b"GET / HTTP/1.0\r\n\r\n")
                 assert b" 204 " in connection.recv(1000)
         wait_until(lambda: counted(node) == 10)
 
 
 def test_counting_leaves_os_exit_alone(run):
-    assert run(f"before = os._exit\n{SCRIPTS['plain']}\nassert os._exit is before").wait(PATIENCE) == 0
+    assert run(f"before = os._exit\n{SCRIPTS['plain']}\nassert os._exit is before").wait(TIMEOUT_S) == 0
 
 
 def test_an_exit_in_an_outage_ends_and_logs_what_is_lost(run, node):
@@ -162,5 +162,5 @@ raise SystemExit(3)
     process = run(source, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     process.stdout.readline()
     node.kill()
-    errors = process.communicate("\n", PATIENCE)[1]
+    errors = process.communicate("\n", TIMEOUT_S)[1]
     assert process.returncode == 3 and "40 in counts, on 1 keys, of the counter 'done' may not be stored" in errors

@@ -12,7 +12,7 @@ import seawall
 from tests.support.http import opened
 from tests.support.processes import NodeProcess
 from tests.support.uvicorn import uvicorn
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_S
 
 SECRET = "0123456789abcdef" * 2
 RULES = '[[rules]]\nrole = "browser"\nfeed = "orders.*"\nallow_durable = true'
@@ -34,7 +34,7 @@ class Door(NamedTuple):
 
     def websocket(self, path, **options):
         url = f"ws://127.0.0.1:{self.port}{self.prefix}{path}"
-        return connect(url, additional_headers=self.credentials, proxy=None, open_timeout=PATIENCE, **options)
+        return connect(url, additional_headers=self.credentials, proxy=None, open_timeout=TIMEOUT_S, **options)
 
     @contextlib.contextmanager
     def feed(self, transport, path):
@@ -44,7 +44,7 @@ class Door(NamedTuple):
                 yield (json.loads(line[6:]) for line in response if line.startswith(b"data: "))
         else:
             with self.websocket(path) as socket:
-                yield iter(lambda: json.loads(socket.recv(PATIENCE)), None)
+                yield iter(lambda: json.loads(socket.recv(TIMEOUT_S)), None)
 
 
 @pytest.fixture(scope="module", params=["embedded", "valkey"])

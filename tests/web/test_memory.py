@@ -16,7 +16,7 @@ from seawall.server.engines import open_engine
 from seawall.server.server import Server
 from tests.support.census import cycles
 from tests.support.processes import free_port
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import TIMEOUT_S, until
 
 VALUE = json.dumps("x" * 100_000).encode()
 END_OF_HEAD = b"\r\n\r\n"
@@ -51,7 +51,7 @@ async def serving(folder):
         return reader, writer
 
     try:
-        async with asyncio.timeout(2 * PATIENCE):
+        async with asyncio.timeout(2 * TIMEOUT_S):
             yield server, ask
     finally:
         await server.close()

@@ -54,8 +54,8 @@ class Exchange:
         self._on_leaving = lambda: turnstile.withdraw(waiter)
         if long:
             timers.append(turnstile.loop.call_later(LISTEN_AFTER, self._start_listening))
-            if (patience := patience_of(self._scope)) is not None:
-                timers.append(turnstile.loop.call_later(patience - waited, turnstile.withdraw, waiter, True))
+            if (timeout_s := timeout_of(self._scope)) is not None:
+                timers.append(turnstile.loop.call_later(timeout_s - waited, turnstile.withdraw, waiter, True))
         try:
             self.permit = await turnstile.wait(waiter)
         finally:
@@ -145,7 +145,7 @@ class Exchange:
             self._on_leaving()
 
 
-def patience_of(scope: Scope) -> float | None:
+def timeout_of(scope: Scope) -> float | None:
     """The seconds that the caller says it will wait."""
     for name, unit in ((b"request-timeout", 1), (b"x-envoy-expected-rq-timeout-ms", 0.001)):
         if text := header(scope, name):

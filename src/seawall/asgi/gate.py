@@ -16,7 +16,7 @@ from seawall.admission.refusals import PAGE, refusal
 from seawall.asgi.balancer import Balancer
 from seawall.asgi.callers import Callers
 from seawall.asgi.exchange import Exchange
-from seawall.asgi.rate_limits import Key, Rationing
+from seawall.asgi.rate_limits import Key, RateLimiter
 from seawall.asgi.responding import respond
 from seawall.asgi.types import App, Message, Receive, Scope, Send, header
 from seawall.base.names import shown
@@ -80,7 +80,7 @@ class Gate:
         self.app = app
         callers, longest = Callers(trusted_proxies), 0 if pace is None else seconds(pace, "pace")
         name = "gate" if name is None else name
-        self._rationing = None if rate is None else Rationing(name, rate, burst, longest, key or callers, fabric)
+        self._rate_limiter = None if rate is None else RateLimiter(name, rate, burst, longest, key or callers, fabric)
         self._critical, self._background = _prefixes(critical, "critical"), _prefixes(background, "background")
         self._streams = _prefixes(streams, "streams")
         self._page, self._ready = page, ready
@@ -129,11 +129,15 @@ class Gate:
         path = folder[:-1]
         check = (path in HEALTH_CHECKS or path == self._ready) and method in ("GET", "HEAD", "OPTIONS")
         asks_if_ready = check and path == self._ready
-        if self._rationing and not check and (verdict := await self._rationing.judge(scope, exchange)) is not None:
+        if (
+            self._rate_limiter
+            and not check
+            and (verdict := await self._rate_limiter.judge(scope, exchange)) is not None
+        ):
             if not verdict.allowed:
                 self._rate_limited += 1
                 loads_page = method == "GET" and _wants_html(scope)
-                wait = self._rationing.wait_for_page(verdict) if loads_page else verdict.retry_after
+                wait = self._rate_limiter.wait_for_page(verdict) if loads_page else verdict.retry_after
                 await self._refuse(scope, send, 429, wait, exchange.headers)
             if exchange.left or not verdict.allowed:
                 return
@@ -190,8 +194,8 @@ class Gate:
         async def closing_first(message: Message) -> None:
             if message["type"].startswith("lifespan.shutdown"):
                 self._balancer.close()
-                if self._rationing:
-                    await self._rationing.close()
+                if self._rate_limiter:
+                    await self._rate_limiter.close()
             await send(message)
 
         await self.app(scope, receive, closing_first)

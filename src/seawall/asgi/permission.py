@@ -14,7 +14,7 @@ from seawall.errors import Denied, Error, Unavailable
 
 _failures = ThrottledLog(logging.getLogger("seawall.feeds"))
 
-PATIENCE = 10.0
+TIMEOUT_S = 10.0
 
 Kind = Literal["topic", "map"]
 Authorize = Callable[[Scope, Kind, str], bool | str | Awaitable[bool | str | None] | None]
@@ -29,7 +29,7 @@ class Permission:
 
     async def obtain(self) -> None:
         try:
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(TIMEOUT_S):
                 user = await self._ask()
         except TimeoutError:
             _failures.exception("authorize gave no answer, so a feed of %s is refused", shown(self.name))
@@ -43,7 +43,7 @@ class Permission:
         try:
             while True:
                 await asyncio.sleep(every * random.uniform(0.5, 1))  # feeds that opened together ask apart
-                async with asyncio.timeout(PATIENCE):
+                async with asyncio.timeout(TIMEOUT_S):
                     if await self._ask() != self.user:
                         break
         except Exception:

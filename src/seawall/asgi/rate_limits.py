@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from seawall.admission.rate.rates import Verdict
 from seawall.admission.refusals import REQUESTS_FOR_A_PAGE, policy_header, remaining_header, wait_for_page
-from seawall.asgi.exchange import Exchange, patience_of
+from seawall.asgi.exchange import Exchange, timeout_of
 from seawall.asgi.types import Scope, header
 from seawall.base.tasks import spawn
 from seawall.base.throttled_log import ThrottledLog
 from seawall.client.connection.session import Session
 from seawall.client.fabric import Fabric, connect
-from seawall.client.primitives.limiter import Ledger
+from seawall.client.primitives.limiter import RateLimit
 from seawall.errors import Error
 
 log = logging.getLogger("seawall.gate")
@@ -27,16 +27,16 @@ SCRIPT_PACE_S = 30.0
 Key = Callable[[Scope], str | bytes | int | None]
 
 
-class Rationing:
+class RateLimiter:
     def __init__(self, name: str, rate: str, burst: int | None, pace: float, key: Key, fabric: Fabric | str | None):
         self._url = fabric if isinstance(fabric, str) else None
         self._fabric = connect(fabric) if isinstance(fabric, str) else fabric
         burst = 1 if pace and burst is None else burst
         # No code of the application's could catch an error here, so a wrong token would fail all of its requests.
-        self._ledger = Ledger(name, rate, burst, self._session if fabric else None, never_raises=True)
+        self._rate_limit = RateLimit(name, rate, burst, self._session if fabric else None, never_raises=True)
         self._key, self._pace, self._paced = key, pace, 0
-        self._script_pace = max(pace, min(SCRIPT_PACE_S, REQUESTS_FOR_A_PAGE * self._ledger.rate.interval))
-        self._policy = policy_header(self._ledger.rate)
+        self._script_pace = max(pace, min(SCRIPT_PACE_S, REQUESTS_FOR_A_PAGE * self._rate_limit.rate.interval))
+        self._policy = policy_header(self._rate_limit.rate)
         self._opening: asyncio.Task[None] | None = None
 
     async def judge(self, scope: Scope, exchange: Exchange) -> Verdict | None:
@@ -49,8 +49,8 @@ class Rationing:
             self._opening = spawn(self._open(self._fabric), "opening the gate's fabric")
             await asyncio.wait([self._opening], timeout=FIRST_WAIT)
         pace = self._script_pace if header(scope, b"sec-fetch-dest") in (b"script", b"style") else self._pace
-        longest = pace and min(pace, patience_of(scope) or pace) * (self._paced < MAX_PACED)
-        verdict, delay = await self._ledger.take(caller, 1, longest, self._ledger.burst)
+        longest = pace and min(pace, timeout_of(scope) or pace) * (self._paced < MAX_PACED)
+        verdict, delay = await self._rate_limit.take(caller, 1, longest, self._rate_limit.burst)
         exchange.headers = [self._policy, remaining_header(verdict)]
         if delay:
             self._paced += 1
@@ -61,7 +61,7 @@ class Rationing:
         return verdict
 
     def wait_for_page(self, verdict: Verdict) -> float:
-        return wait_for_page(verdict, self._ledger.rate, self._ledger.burst)
+        return wait_for_page(verdict, self._rate_limit.rate, self._rate_limit.burst)
 
     async def close(self) -> None:
         """Closes the fabric only if it was opened here."""

@@ -17,7 +17,7 @@ from seawall.client.connection.session import Session, checked_timeout
 from seawall.client.feeds.feed import Feed
 from seawall.client.maps import Map
 from seawall.client.memoize import cached
-from seawall.client.memoize.cached import PATIENCE, Decorator
+from seawall.client.memoize.cached import TIMEOUT_S, Decorator
 from seawall.client.near_cache.invalidations import NearCaches
 from seawall.client.near_cache.stale_reads import ReadFrom, open_map
 from seawall.client.primitives.counter import Counter
@@ -144,7 +144,7 @@ class Fabric:
         ignore: Iterable[str] = (),
         type: Any = None,
         lease: Duration = LEASE,
-        timeout: Duration = PATIENCE,
+        timeout: Duration = TIMEOUT_S,
     ) -> Decorator:
         """A decorator: each result is computed once across all processes, and kept for `ttl`. See docs/caching.md.
 

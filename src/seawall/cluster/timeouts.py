@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable
 
-PATIENCE = 60.0
+TIMEOUT_S = 60.0
 """With no sign of progress."""
 
 

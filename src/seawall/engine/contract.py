@@ -386,7 +386,7 @@ class ShardInfo(Struct):
     """By address."""
 
 
-class Standing(NamedTuple):
+class EngineHealth(NamedTuple):
     """How well the node keeps up with its engine, and the engine with itself."""
 
     lag: float = 0.0
@@ -437,7 +437,7 @@ class Engine(Protocol):
     def describe(self) -> dict[str, int | str]:
         """The engine's kind, topology and use of room, for INFO."""
 
-    def standing(self) -> Standing: ...
+    def health(self) -> EngineHealth: ...
 
     def shards(self) -> Sequence[ShardInfo]: ...
 

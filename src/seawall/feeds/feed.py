@@ -92,7 +92,7 @@ class Feed:
         self.idle.pop(receiver, None)
         if receiver.policy.blocks:
             del self.blockers[receiver]
-            self.hub.ease(self)
+            self.hub.release_writers(self)
         if receiver.policy.conflates:
             self._conflating -= 1
             if self.latest and not self._conflating:

@@ -96,8 +96,8 @@ class Health:
             for_credit = max(for_credit, (now - window.moved) / 1e6)
         own = waited or (window and window.events)
         lag = (receiver.lag_events, receiver.lag_bytes, receiver.lag_seconds(now)) if own else (0, 0, 0.0)
-        holding = policy.blocks and policy.room(receiver) <= 0
-        return Sample(*lag, max(for_socket, for_credit), for_credit > for_socket, holding, entries)
+        blocks_writers = policy.blocks and policy.room(receiver) <= 0
+        return Sample(*lag, max(for_socket, for_credit), for_credit > for_socket, blocks_writers, entries)
 
     def _longest_wait(self, since: int, last: int, last_ended: int, now: int) -> float:
         return max(now - since if since else 0, last if last_ended > self._checked else 0) / 1e6

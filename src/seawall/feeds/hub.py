@@ -37,7 +37,7 @@ _CHECKS_PER_STEP = 200
 class Observer(Protocol):
     def state_changed(self, receiver: Receiver, previous: State) -> None: ...
 
-    def eased(self, feed: Feed) -> None:
+    def room_freed(self, feed: Feed) -> None:
         """The feed may have room for publishers again."""
 
 
@@ -87,11 +87,11 @@ class Hub:
             self.gated.add(feed)
         self.start()
 
-    def ease(self, feed: Feed) -> None:
+    def release_writers(self, feed: Feed) -> None:
         if feed.debt < 2 * QUANTUM:
             if not feed.blockers:
                 self.gated.discard(feed)
-            self.observer.eased(feed)
+            self.observer.room_freed(feed)
 
     def note_source_lag(self, lag_s: float, feeds: Iterable[Feed]) -> None:
         """Takes the engine's lag. When that starts to matter, the watchers of these feeds are told by the next tick."""
@@ -161,7 +161,7 @@ class Hub:
             if feed.debt:
                 self._owed[feed] = None
             if feed in self.gated:
-                self.ease(feed)
+                self.release_writers(feed)
 
     def _serve_background(self) -> None:
         now = self.now()

@@ -115,7 +115,7 @@ class Receiver(Account):
             self.feed.hub.totals.lost += discarded
             self.health.fell_behind("its client discarded events older than max_age")
         if self.policy.blocks:
-            self.feed.hub.ease(self.feed)
+            self.feed.hub.release_writers(self.feed)
         if self not in self.feed.idle:
             self.wake()
 
@@ -211,7 +211,7 @@ class Receiver(Account):
         if window:
             window.spend(events.count, events.size, events.stamp, now)
         elif self.policy.blocks:
-            feed.hub.ease(feed)
+            feed.hub.release_writers(feed)
         if isinstance(events, Digest):
             self._count_conflated(events)
         self.mark = events.end
@@ -326,7 +326,7 @@ class Receiver(Account):
             self.feed.hub.totals.lost += mark.number - self.mark.number
         self.mark = self.feed.head if mark.number == self.feed.head.number else mark
         if self.policy.blocks:
-            self.feed.hub.ease(self.feed)
+            self.feed.hub.release_writers(self.feed)
 
     def _lose_to(self, mark: Mark, reason: str) -> None:
         """The source cannot give the events up to `mark`."""

@@ -21,7 +21,7 @@ class Sample(NamedTuple):
     """The longest that a send has waited for room since the last sample, finished or not."""
     buffer_full: bool
     """Whether the client's buffer, rather than the socket, made it wait."""
-    holding: bool
+    blocks_writers: bool
     """Whether publishers are waiting for it."""
     entries: bool = False
     """Whether it has yet to take entries of a snapshot, which are not lag."""
@@ -39,10 +39,10 @@ class Slowness:
     def judge(self, sample: Sample, now: int) -> str | None:
         """The reason why it is slow, the empty string if it has been calm for long enough, and `None` in between."""
         self.trend = (self.trend + sample.wait) / 2 if self.trend + sample.wait > 0.001 else 0.0
-        self._held = (self._held or now) if sample.holding else 0
-        reason = self._strain(sample, now, 1.0)
+        self._held = (self._held or now) if sample.blocks_writers else 0
+        reason = self._threshold_passed(sample, now, 1.0)
         self._bad = self._bad + 1 if reason else 0
-        if reason or self._held or self._strain(sample, now, 0.5):
+        if reason or self._held or self._threshold_passed(sample, now, 0.5):
             self.disturb()
             return reason if self._bad >= _BAD_SAMPLES else None
         self._calm_since = self._calm_since or now
@@ -52,7 +52,7 @@ class Slowness:
         """Something shows that it has not recovered, such as events that it had to skip."""
         self._calm_since = 0
 
-    def _strain(self, sample: Sample, now: int, share: float) -> str | None:
+    def _threshold_passed(self, sample: Sample, now: int, share: float) -> str | None:
         limits = self._thresholds
         if (sample.lag_events or sample.entries) and self.trend > share * limits.send_seconds:
             cause = "its client's buffer is full" if sample.buffer_full else "its socket is full"

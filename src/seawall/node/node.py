@@ -7,7 +7,7 @@ from time import monotonic
 
 from msgspec import Struct
 
-from seawall.admission.concurrency.loop_lag import Strain
+from seawall.admission.concurrency.loop_lag import LoopLag
 from seawall.base.names import UNKNOWN_POSITION, parse_position, shown
 from seawall.base.records import Record
 from seawall.base.throttled_log import ThrottledLog
@@ -21,17 +21,17 @@ from seawall.feeds.hub import TICK, Hub
 from seawall.feeds.options import Terms
 from seawall.feeds.receiver import Receiver
 from seawall.feeds.window import Window
-from seawall.node.backpressure.remote_credit import Allowances
-from seawall.node.backpressure.wait_queues import Holding, Waiter
+from seawall.node.backpressure.remote_credit import RemoteCredits
+from seawall.node.backpressure.wait_queues import Waiter, WaitQueues
 from seawall.node.caching.invalidations import Invalidations
 from seawall.node.caching.leases import Leases
 from seawall.node.calls import call
 from seawall.node.monitoring import bookkeeping
 from seawall.node.monitoring.alerts import Alerts
-from seawall.node.monitoring.hot_keys import Heat
+from seawall.node.monitoring.hot_keys import HotKeys
 from seawall.node.monitoring.meter import Meter
 from seawall.node.monitoring.overview import Overview
-from seawall.node.monitoring.peer_lag import Laggards
+from seawall.node.monitoring.peer_lag import PeerLag
 from seawall.node.monitoring.traffic import Reporter
 from seawall.node.peers import Peers
 from seawall.node.subscriptions.departures import Departures
@@ -70,22 +70,22 @@ class Node:
         self.following = Following(engine, hub)
         self.patterns = Patterns(engine, hub)
         self.peers = peers = Peers(engine)
-        self.allowances = allowances = Allowances(engine, hub, peers)
-        self.holding = Holding(engine, hub, self.following.feeds, allowances.by_log)
+        self.remote_credits = remote_credits = RemoteCredits(engine, hub, peers)
+        self.wait_queues = WaitQueues(engine, hub, self.following.feeds, remote_credits.by_log)
         self.durables = Durables(engine, peers, durable_expiry)
         self.alerts = Alerts(engine)
         self.invalidations, self.leases = Invalidations(engine, self.following), Leases(engine, peers)
-        self.heat, self.strain = Heat(monotonic()), Strain()
-        self.traffic = Reporter(engine, peers, self.heat)
+        self.hot_keys, self.loop_lag = HotKeys(monotonic()), LoopLag()
+        self.traffic = Reporter(engine, peers, self.hot_keys)
         self.roster = Roster(engine, peers)
-        self.laggards = laggards = Laggards(engine, peers, self.roster, self.alerts)
-        allowances.on_eased = self.holding.ease
+        self.peer_lag = peer_lag = PeerLag(engine, peers, self.roster, self.alerts)
+        remote_credits.on_room_freed = self.wait_queues.release_writers
         self.subscriptions: dict[int, Subscription] = {}
         self.departures = Departures()
         self.meter = Meter()
         self.overview = Overview(self)
         self._ticking = (
-            *(peers, self.following, hub, self.patterns, allowances, self.durables, laggards, self.alerts),
+            *(peers, self.following, hub, self.patterns, remote_credits, self.durables, peer_lag, self.alerts),
             *(self.invalidations, self.traffic, self.meter, self.overview),
         )
         self._tick_faults, self._gaps = ThrottledLog(_log), ThrottledLog(_log)
@@ -94,9 +94,9 @@ class Node:
         self._timer = self._loop.call_later(TICK, self._tick)
 
     @property
-    def may_hold(self) -> bool:
+    def may_queue_writes(self) -> bool:
         """Whether some writes may have to wait."""
-        return bool(self.hub.gated or self.holding.lines or self.allowances.by_log)
+        return bool(self.hub.gated or self.wait_queues.queues or self.remote_credits.by_log)
 
     def read(
         self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = ops.TIMEOUT, early: ops.Early | None = None
@@ -104,7 +104,7 @@ class Node:
         try:
             if self.meter.to_time:
                 done = self.meter.timed(done)
-            done = self.heat.count_reads(batch, done)
+            done = self.hot_keys.count_reads(batch, done)
         except Exception:
             bookkeeping.log_fault()
         self.engine.read(batch, done, timeout, early)
@@ -119,13 +119,13 @@ class Node:
         early: ops.Early | None = None,
     ) -> Waiter | None:
         try:
-            self.heat.count_writes(batch)
+            self.hot_keys.count_writes(batch)
             if self.meter.to_time:
                 done = self.meter.timed(done)
         except Exception:
             bookkeeping.log_fault()
-        if self.hub.gated or self.holding.lines or self.allowances.by_log:
-            return self.holding.write(batch, done, timeout, caller, handlers)
+        if self.hub.gated or self.wait_queues.queues or self.remote_credits.by_log:
+            return self.wait_queues.write(batch, done, timeout, caller, handlers)
         self.engine.write(batch, done, timeout, early)
         return None
 
@@ -169,7 +169,7 @@ class Node:
                 await self.following.catch_up(log, timeout)
             position, afresh = None, UNKNOWN_POSITION if position else ""
         if terms.policy == "block":
-            await self.allowances.reserve(feed, terms.max_lag)
+            await self.remote_credits.reserve(feed, terms.max_lag)
         cursor = None if durable is None else await self.durables.claim(log[1], durable, claim, timeout)
         if cursor and not position:
             position = cursor.epoch, cursor.number
@@ -214,17 +214,17 @@ class Node:
         else:
             receiver.id = next(self.roster.ids)
         self.subscriptions[receiver.id] = receiver
-        self.allowances.eased(feed)
+        self.remote_credits.room_freed(feed)
         if start.afresh is not None:
             receiver.start_afresh(start.afresh)
         return receiver
 
-    async def drain(self, drained: Callable[[], bool], patience: float) -> None:
+    async def drain(self, drained: Callable[[], bool], timeout_s: float) -> None:
         """Answers the writes that wait, and gives the receivers that keep up time to get what was acknowledged."""
-        deadline = self._loop.time() + patience
+        deadline = self._loop.time() + timeout_s
         while self._loop.time() < deadline:
             await asyncio.sleep(0.01)
-            self.holding.close()
+            self.wait_queues.close()
             live = (each for each in self.subscriptions.values() if each.state == "live")
             if drained() and not any(each.unsent or each.link.unsent for each in live):
                 break
@@ -240,7 +240,7 @@ class Node:
     def _tick(self) -> None:
         self._timer = self._loop.call_later(TICK, self._tick)
         before, self._ticked_at = self._ticked_at, self._loop.time()
-        self.strain.tick(self._ticked_at, self._ticked_at - before - TICK)
+        self.loop_lag.tick(self._ticked_at, self._ticked_at - before - TICK)
         for part in self._ticking:
             try:
                 part.tick()
@@ -301,7 +301,7 @@ class Node:
         if log:
             self.following.break_off(log, reason)
             self.invalidations.broken(log)
-            self.holding.ease(log)
+            self.wait_queues.release_writers(log)
         if not log or log[0] == ops.TOPICS:
             self.patterns.cut_off(log and log[1], reason)
 
@@ -334,7 +334,7 @@ class Node:
                 Alert(time=now / 1e6, previous=previous, receiver=receiver.info(self.engine.node, now))
             )
 
-    def eased(self, feed: Feed) -> None:
+    def room_freed(self, feed: Feed) -> None:
         assert isinstance(feed, Followed)
-        self.holding.ease(feed.source.log)
-        self.allowances.eased(feed)
+        self.wait_queues.release_writers(feed.source.log)
+        self.remote_credits.room_freed(feed)

@@ -47,7 +47,7 @@ class Peers:
         self.known: dict[str, Peer] = {}
         """With this node itself, once it has heard its own heartbeat."""
         self.address = ""
-        self.standing = ops.Standing()
+        self.engine_health = ops.EngineHealth()
         self.on_newcomer: Callable[[], None] = lambda: None
         self._engine, self._me = engine, engine.node
         self._handlers: dict[str, tuple[Callable[[Raw], Any], Callable[[str, Any], object]]] = {}
@@ -120,7 +120,7 @@ class Peers:
 
     def tick(self) -> None:
         if self._me:
-            self.standing = self._engine.standing()
+            self.engine_health = self._engine.health()
             if self._engine.now() >= self._beat_at:
                 self._beat()
                 self.known = {node: peer for node, peer in self.known.items() if self.silence(node) < GONE_AFTER / 1e6}
@@ -130,7 +130,7 @@ class Peers:
         self._send_beat()
 
     def _send_beat(self, node: str = "") -> None:
-        self.tell("beat", Peer(self.address, self.standing.lag, self.standing.reason), node)
+        self.tell("beat", Peer(self.address, self.engine_health.lag, self.engine_health.reason), node)
 
     def _heard_beat(self, node: str, peer: Peer | None) -> None:
         if peer is None:

@@ -143,7 +143,7 @@ class Access:
     def __init__(self, token: str | None, tokens: Sequence[Token]) -> None:
         every = [*tokens, Token(name=DEFAULT_TOKEN, secret=token, admin=(EVERYTHING,))] if token else tokens
         self.needs_token = bool(every)
-        self.stranger = Rights("", {} if every else {"admin": [EVERYTHING]})
+        self.unauthenticated = Rights("", {} if every else {"admin": [EVERYTHING]})
         """The rights of whoever has given no token."""
         self._salt = os.urandom(16)
         self._by_digest = {
@@ -158,7 +158,7 @@ class Access:
     def identify(self, credential: bytes) -> Rights:
         """From a token's secret, or a ticket. A node with no tokens asks for neither, and takes any."""
         if not self.needs_token:
-            return self.stranger
+            return self.unauthenticated
         credential = _bytes(variables.cleaned(credential.decode(errors="surrogateescape")))
         if rights := self._by_digest.get(self._digest(credential)):
             return rights
@@ -168,7 +168,7 @@ class Access:
 
     def identify_ticket(self, ticket: bytes) -> Rights:
         if not self.needs_token:
-            return self.stranger
+            return self.unauthenticated
         secret, claims = tickets.read(ticket, self._signers)
         try:
             return self._by_digest[self._digest(secret)].for_ticket(claims)

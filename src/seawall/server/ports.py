@@ -101,5 +101,5 @@ class Listeners:
 
     def _report(self, checker: Literal["http", "agent"]) -> Report:
         node = self._port.node
-        overloaded = node.strain.overloaded or not self._has_room()
-        return self._readiness.report(checker, monotonic(), overloaded, node.peers.standing.cut_off)
+        overloaded = node.loop_lag.overloaded or not self._has_room()
+        return self._readiness.report(checker, monotonic(), overloaded, node.peers.engine_health.cut_off)

@@ -11,7 +11,7 @@ from seawall.node.monitoring.meter import RateLimited
 PACE_STEP = 0.02
 
 
-class Rations:
+class RateLimits:
     def __init__(self, address_rate: Rate | None, token_rate: Rate | None) -> None:
         rates = {"address": address_rate, "token": token_rate}
         self._limits = [(whose, rate, Buckets()) for whose, rate in rates.items() if rate]

@@ -14,7 +14,7 @@ from seawall.node.subscriptions.rules import Rules
 from seawall.server.access import Access
 from seawall.server.config.settings import Settings
 from seawall.server.process.descriptors import Room
-from seawall.server.rate_limits import Rations
+from seawall.server.rate_limits import RateLimits
 from seawall.server.redis.session import RedisSession
 from seawall.server.resp.connection import Connection
 from seawall.server.resp.port import Port
@@ -36,10 +36,10 @@ class Server:
             size=settings.slow_bytes,
         )
         self.node = Node(engine, Rules(settings.rules, thresholds), settings.feed_memory, settings.durable_expiry)
-        rations = Rations(settings.address_rate, settings.token_rate)
+        rate_limits = RateLimits(settings.address_rate, settings.token_rate)
         self.node.overview.worker = settings.worker
         self.port = Port(
-            self.node, Access(settings.token, settings.tokens), Room(settings.max_connections), rations or None
+            self.node, Access(settings.token, settings.tokens), Room(settings.max_connections), rate_limits or None
         )
         self._listeners: Listeners | None = None
         self._webhook: Webhook | None = None

@@ -8,7 +8,7 @@ from typing import Any, Generic, Self, TypeVar, overload
 
 from seawall.base.quantities import Duration
 from seawall.client import fabric, maps, topics
-from seawall.client.memoize.cached import PATIENCE, Functions
+from seawall.client.memoize.cached import TIMEOUT_S, Functions
 from seawall.client.near_cache.stale_reads import NearMap, ReadFrom
 from seawall.client.primitives.leases import LEASE
 from seawall.events import (
@@ -114,7 +114,7 @@ class Fabric:
         ignore: Iterable[str] = (),
         type: Any = None,
         lease: Duration = LEASE,
-        timeout: Duration = PATIENCE,
+        timeout: Duration = TIMEOUT_S,
     ) -> Decorator:
         define = self._functions.define(ttl, stale, background, name, ignore, type, lease, timeout)
         return lambda function: cached.wrap(define(function), self._runner)

@@ -3,13 +3,13 @@
 from seawall.admission.rate.rates import Verdict
 from seawall.base.quantities import Duration
 from seawall.client.primitives import limiter
-from seawall.client.primitives.limiter import Key, Ledger
+from seawall.client.primitives.limiter import Key, RateLimit
 from seawall.sync.runner import Runner
 
 
 class Limiter:
     def __init__(self, runner: Runner, name: str, rate: str, burst: int | None) -> None:
-        Ledger(name, rate, burst, None)  # refuses a bad name or rate now
+        RateLimit(name, rate, burst, None)  # refuses a bad name or rate now
         self.name = name
         self._runner, self._rate, self._burst = runner, rate, burst
 

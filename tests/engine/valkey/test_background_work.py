@@ -57,12 +57,12 @@ async def test_a_backlog_of_expiries_shows_as_lag_until_watchers_have_heard_them
         stalled.setattr(Dispatcher, "order", order_all_but_chores)
         await engine.write(ops.Follow(MAP), ops.Set(0, [b"m:a"], [b"1"], ttl=1))
         expired_by = engine.engine.now() + 100_000
-        await until(lambda: engine.engine.standing().lag > 1, timeout=10)
-        await until(lambda: engine.engine.standing().reason == "it is deleting expired entries", timeout=10)
+        await until(lambda: engine.engine.health().lag > 1, timeout=10)
+        await until(lambda: engine.engine.health().reason == "it is deleting expired entries", timeout=10)
         assert engine.engine.heard_until(0.1) < expired_by
     for arguments in held_back:
         order(*arguments)
-    await until(lambda: engine.engine.heard_until(0.1) > expired_by and engine.engine.standing().lag < 1)
+    await until(lambda: engine.engine.heard_until(0.1) > expired_by and engine.engine.health().lag < 1)
     assert engine.heard[MAP] == [(1, b"a", b"1"), (2, b"a", None)]
 
 

@@ -106,7 +106,7 @@ async def test_a_write_that_no_replica_has_is_not_acknowledged_read_or_heard(val
     assert all(isinstance(result, OutcomeUnknown) for result in await writer.write(*batch, timeout=1))
     old, *unsure = await reader.read(*(ops.Get(0, [key]) for key in (b"old", b"changed", b"deleted")), timeout=1)
     assert old == [b"1"] and all("too few copies" in str(result) for result in unsure) and not reader.heard
-    (lagging,) = (await until(lambda: [each for each in reader.engine.standing().replicas.values() if each.reason]))[:1]
+    (lagging,) = (await until(lambda: [each for each in reader.engine.health().replicas.values() if each.reason]))[:1]
     assert "behind its primary" in lagging.reason
     assert isinstance(await writer.write(ops.Set(0, [b"never"], [b"1"]), timeout=0.1), Unavailable)
 
@@ -125,7 +125,7 @@ async def test_one_frozen_replica_of_two_holds_up_no_write(valkey, replica, open
 async def test_what_waits_for_a_valkey_that_is_down_is_bounded(open_valkey, alone):
     engine = await open_valkey(alone.url, copies=1)
     alone.kill()
-    await until(lambda: engine.engine.standing().cut_off)
+    await until(lambda: engine.engine.health().cut_off)
     value = bytes(1 << 20)
     writes = [asyncio.create_task(engine.write(ops.Set(0, [b"%d" % n], [value]))) for n in range(200)]
     assert isinstance(await writes[-1], Overloaded)
@@ -136,7 +136,7 @@ async def test_what_waits_for_a_valkey_that_is_down_is_bounded(open_valkey, alon
 async def test_calls_that_gave_up_are_forgotten_behind_one_that_never_does(alone, open_valkey):
     engine = await open_valkey(alone.url, copies=1)
     alone.kill()
-    await until(lambda: engine.engine.standing().cut_off)
+    await until(lambda: engine.engine.health().cut_off)
     patient = asyncio.create_task(engine.write(ops.Set(0, [b"k"], [b"v"])))
     tracemalloc.start()
     try:

@@ -12,7 +12,7 @@ from tests.cli.commands import Command
 from tests.engine.driver import TOPIC
 from tests.support.acl import documented_user
 from tests.support.processes import ValkeyProcess
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import TIMEOUT_S, until
 
 
 @contextlib.asynccontextmanager
@@ -31,7 +31,7 @@ async def hiding(field, port):
 
     server = await asyncio.start_server(serve, "127.0.0.1", 0)
     try:
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT_S):
             yield f"valkey://127.0.0.1:{server.sockets[0].getsockname()[1]}"
     finally:
         server.close()

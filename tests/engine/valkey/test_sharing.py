@@ -143,7 +143,7 @@ async def test_a_node_that_falls_behind_the_log_is_told_so(open_valkey, cluster_
         for _ in range(20):
             await writer.write(ops.Append(b"t", [bytes(1000)]))
         await until(lambda: writer.engine.describe()["log_bytes"] <= 4096)
-        await until(lambda: reader.engine.standing().lag > 0.1)
+        await until(lambda: reader.engine.health().lag > 0.1)
     assert await until(lambda: reader.breaks) == [(TOPIC, "the node fell behind what Valkey's log holds")]
     assert not reader.heard
 

@@ -5,7 +5,7 @@ import socket
 
 from seawall.engine.valkey.net.address import Endpoint
 from seawall.engine.valkey.net.routes import Routes
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_S
 
 
 async def test_a_node_starts_though_a_silent_primary_is_replaced_as_it_connects(
@@ -19,6 +19,6 @@ async def test_a_node_starts_though_a_silent_primary_is_replaced_as_it_connects(
             return [stale.pop()] * len(found) if stale else found
 
         monkeypatch.setattr(Routes, "_owners", stale_at_first)
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT_S):
             engine = await open_valkey(standalone_url)
     assert not stale and [shard.trouble for shard in engine.engine.shards()] == [""]

@@ -94,7 +94,7 @@ class World:
     def state_changed(self, receiver, previous):
         self.seen[receiver.state] += 1
 
-    def eased(self, feed):
+    def room_freed(self, feed):
         pass
 
     def _new_logs(self):

@@ -10,7 +10,7 @@ import msgspec
 
 from seawall.wire.web.responses import JSON, Response, content
 
-RAMP_SECONDS, EASE_SECONDS = 10.0, 2.0
+RAMP_SECONDS, RECOVERY_SECONDS = 10.0, 2.0
 FIRST_WEIGHT, OVERLOADED_WEIGHT = 0.1, 0.75
 LONGEST_DRAIN = 10.0
 CHECKS_TO_NOTICE = 3
@@ -52,7 +52,7 @@ class Readiness:
         """Workers behind one port each see only some of the checks, so they share `times`: `SHARED_TIMES` zeros."""
         self.draining = False
         self._times = [0.0] * SHARED_TIMES if times is None else times
-        self._strain = self._reported_at = 0.0
+        self._overload_share = self._reported_at = 0.0
 
     def report(self, checker: Literal["http", "agent"], now: float, overloaded: bool, cut_off: bool = False) -> Report:
         """The ramp begins at the first check, which is when the balancer first sends anything."""
@@ -65,11 +65,13 @@ class Readiness:
         times[last] = now
         passed, self._reported_at = max(0.0, now - self._reported_at), now
         # It falls slowly and not far, or servers would pass their overload back and forth.
-        self._strain += (overloaded - self._strain) * min(1.0, passed / (RAMP_SECONDS if overloaded else EASE_SECONDS))
+        self._overload_share += (overloaded - self._overload_share) * min(
+            1.0, passed / (RAMP_SECONDS if overloaded else RECOVERY_SECONDS)
+        )
         if self.draining or cut_off:
             return Report("draining" if self.draining else "cut-off", 0)
         ramp = min(1.0, (now - times[_FIRST]) / RAMP_SECONDS)
-        weight = (FIRST_WEIGHT + (1 - FIRST_WEIGHT) * ramp) * (1 - (1 - OVERLOADED_WEIGHT) * self._strain)
+        weight = (FIRST_WEIGHT + (1 - FIRST_WEIGHT) * ramp) * (1 - (1 - OVERLOADED_WEIGHT) * self._overload_share)
         return Report("starting" if ramp < 1 else "overloaded" if overloaded else "ready", round(100 * weight))
 
     def drain(self, now: float) -> float:

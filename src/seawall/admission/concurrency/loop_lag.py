@@ -17,7 +17,7 @@ MEMORY = 0.25
 LATE = 0.02
 
 
-class Strain:
+class LoopLag:
     def __init__(self) -> None:
         self.overloaded = False
         """Every turn of the loop has been long for a whole interval."""

@@ -61,9 +61,9 @@ class Queue(Generic[W]):
         """Takes out those that are to wait no longer. `service` is about how long a request takes."""
         interval = min(LONGEST_INTERVAL, max(INTERVAL, 3 * service))
         self._judge(now, max(TARGET, service / 2), interval)
-        patience = BRIEF_WAIT if self.overloaded else 3 * interval
+        timeout_s = BRIEF_WAIT if self.overloaded else 3 * interval
         for line in (self._background, self._usual):
-            while line and (line[0].gone or not 0 <= now - line[0].since < patience or len(self) > MAX_WAITING):
+            while line and (line[0].gone or not 0 <= now - line[0].since < timeout_s or len(self) > MAX_WAITING):
                 if not (waiter := line.popleft()).gone:
                     self._refused += 1
                     yield waiter

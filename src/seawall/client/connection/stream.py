@@ -39,7 +39,7 @@ class Stream(asyncio.Protocol):
         self.blocked = self.behind = False
         self.cut_off = False
         """Whether the node said, in its greeting, that it cannot reach its engine."""
-        self._patience = _BEATS if alone else _BEATS // 2
+        self._max_quiet_beats = _BEATS if alone else _BEATS // 2
         self._owner, self._greeting, self._silence = owner, greeting, silence
         self._reader: Any = hiredis.Reader()
         self._unanswered = 2
@@ -125,8 +125,8 @@ class Stream(asyncio.Protocol):
     def _beat(self) -> None:
         """Counts beats rather than time, so that a pause of this process does not look like the node's silence."""
         self._quiet_beats += 1
-        if self._quiet_beats > self._patience:
-            self.abort(f"the node was silent for {self._silence * self._patience / _BEATS:g} s")
+        if self._quiet_beats > self._max_quiet_beats:
+            self.abort(f"the node was silent for {self._silence * self._max_quiet_beats / _BEATS:g} s")
             return
         if not self.blocked:
             self._owner.heartbeat()

@@ -60,7 +60,7 @@ class Feed(Generic[E]):
     @property
     def stats(self) -> FeedStats:
         inbox, subscription = self._inbox, self._subscription
-        state, reason, lag_events, lag_seconds = subscription.standing
+        state, reason, lag_events, lag_seconds = subscription.health
         return FeedStats(
             state="gone" if self._closed or subscription.error else state,
             reason=str(subscription.error or reason),
@@ -82,7 +82,7 @@ class Feed(Generic[E]):
         A watch is also not current while the node finds it half a second behind, as when many keys expire at once.
         """
         subscription = self._subscription
-        live = subscription.connected and subscription.standing.state == "live" and not subscription.late
+        live = subscription.connected and subscription.health.state == "live" and not subscription.late
         return live and self._inbox.caught_up and not self._session.quiet
 
     @property

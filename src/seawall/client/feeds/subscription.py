@@ -26,7 +26,7 @@ _new_readers: dict["Subscription", asyncio.Task[Any]] = {}
 """Those last read by a task new to them. If it has ended, as `asyncio.wait_for`'s do, any writer may be the handler."""
 
 
-class Standing(NamedTuple):
+class ReceiverHealth(NamedTuple):
     """What the node last said of the receiver."""
 
     state: State = "live"
@@ -40,7 +40,7 @@ class Subscription:
 
     def __init__(self, session: Session, options: FeedOptions, codec: Codec, on_news: Callable[[], None]) -> None:
         self.inbox = Inbox(codec, options.is_map, self._send_credit, self._resync)
-        self.standing = Standing()
+        self.health = ReceiverHealth()
         self.policy: Policy | None = None
         """Known once the node has first answered."""
         self.claim = 0
@@ -58,7 +58,7 @@ class Subscription:
     @property
     def late(self) -> bool:
         """Whether it is a watch whose changes, by the node's last word, are overdue."""
-        return self._options.is_map and self.standing.lag_seconds >= LATE_AFTER_S
+        return self._options.is_map and self.health.lag_seconds >= LATE_AFTER_S
 
     def open(self, deadline: float) -> asyncio.Future[Any]:
         since, paused = self.inbox.resume_after if self.policy else self._options.since, self._paused
@@ -68,7 +68,7 @@ class Subscription:
 
         def opened(reply: dict[bytes, Any]) -> None:
             self._id, self.policy, self.claim = id, reply[b"on_slow"].decode(), reply[b"claim"]
-            self.standing = Standing()
+            self.health = ReceiverHealth()
             self._session.feeds[id] = self
             self._opened(reply, since)
             if paused != self._paused:
@@ -116,7 +116,7 @@ class Subscription:
 
     def pushed(self, frame: list[Any]) -> None:
         if frame[0] == b"state":
-            self.standing = Standing(frame[2].decode(), to_text(frame[3]), frame[4], frame[6] / 1000)
+            self.health = ReceiverHealth(frame[2].decode(), to_text(frame[3]), frame[4], frame[6] / 1000)
         elif frame[0] == b"epoch":
             self.inbox.use_epoch(frame[2])
         elif frame[0] == b"end":

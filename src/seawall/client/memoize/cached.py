@@ -27,7 +27,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 
-PATIENCE = 2.0
+TIMEOUT_S = 2.0
 LONGEST = 10 * 365 * 86400
 
 _ANY = Codec(Any)

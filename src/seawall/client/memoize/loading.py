@@ -40,7 +40,7 @@ EARLIEST = 0.2
 """Shares of the TTL: by which it may be shortened, and by which a refresh may come early."""
 MAX_REFRESHES = 1000
 REFRESH_PAUSE = 1.0
-SHORT_PATIENCE = 0.25
+SHORT_TIMEOUT_S = 0.25
 WELL_AFTER = 1.0
 """An answer this long after the last failure ends an outage. Sooner, it may be from another shard."""
 UNSTORED_KEPT_S = 10.0
@@ -63,7 +63,7 @@ class Terms(NamedTuple):
     ttl: float
     stale: float
     lease: float
-    patience: float
+    timeout_s: float
     background: bool
     """Whether a refresh is detached from the call that asks for it."""
 
@@ -237,23 +237,23 @@ class Loading:
         if not session.connected:
             session.check_usable()
             raise Unavailable("there is no connection")
-        patience = min(terms.patience, SHORT_PATIENCE) if self._fallback.get(key, monotonic()) else terms.patience
+        timeout_s = min(terms.timeout_s, SHORT_TIMEOUT_S) if self._fallback.get(key, monotonic()) else terms.timeout_s
         while True:
             asked_at, place = monotonic(), _Place(key, terms.tag)
-            raw, version, ttl = await session.call(b"SW.ENTRY", (key,), False, patience) or _ABSENT
+            raw, version, ttl = await session.call(b"SW.ENTRY", (key,), False, timeout_s) or _ABSENT
             if raw and not raw.startswith(terms.tag):
                 place = _Place(key + terms.tag.rstrip(), b"#%d " % version)
-                raw, version, ttl = await session.call(b"SW.ENTRY", (place.key,), False, patience) or _ABSENT
+                raw, version, ttl = await session.call(b"SW.ENTRY", (place.key,), False, timeout_s) or _ABSENT
             if raw.startswith(place.tag) and (stored := self._read(raw.removeprefix(place.tag), ttl)):
                 self._unstored.drop(key)
                 early = min(stored.cost * _random.expovariate(1), EARLIEST * terms.ttl)
                 return Result(stored.raw, asked_at, _Ageing(place, version) if stored.fresh_for <= early else None)
             if (kept := self._unstored.get(key, monotonic())) is not None:
                 return Result(kept, asked_at)
-            lease, flight.holder = await leases.acquire(session, place.key, version, terms.lease, patience)
+            lease, flight.holder = await leases.acquire(session, place.key, version, terms.lease, timeout_s)
             if lease:
                 return _Miss(place, lease)
-            await leases.wait(session, place.key, flight.holder, terms.patience)
+            await leases.wait(session, place.key, flight.holder, terms.timeout_s)
 
     def _read(self, entry: bytes, ttl: int) -> _Stored | None:
         """What other code stored, under other terms or with another type, is a miss if it will not do."""
@@ -295,7 +295,7 @@ class Loading:
         """
         terms, (place, version), stored = self._terms, ageing, None
         try:
-            lease, _ = await leases.acquire(self.session, place.key, version, terms.lease, terms.patience)
+            lease, _ = await leases.acquire(self.session, place.key, version, terms.lease, terms.timeout_s)
             if not lease:
                 return None
             with self._holding(lease):
@@ -342,7 +342,7 @@ class Loading:
         terms = self._terms
         entry = b"%b%d %d %b" % (place.tag, 1000 * terms.stale, 1000 * cost, raw)
         try:
-            stored = await lease.end(terms.patience, entry, self._jittered() + terms.stale)
+            stored = await lease.end(terms.timeout_s, entry, self._jittered() + terms.stale)
         except Error as error:
             self._failed(error)
             return error.detached()

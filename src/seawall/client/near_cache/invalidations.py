@@ -30,7 +30,7 @@ class Follower:
         self._task: asyncio.Task[None] | None = None
         self._tried: asyncio.Future[None] | None = None
 
-    async def start(self, session: Session, patience: float) -> None:
+    async def start(self, session: Session, timeout_s: float) -> None:
         """Gives the node a moment to follow the map, so that even the first read can be kept."""
         if not (self._task or session.closed):
             self._tried = session.loop.create_future()
@@ -38,7 +38,7 @@ class Follower:
             self._caches.active.setdefault(self._name, set()).add(self)
             session.dependents.add(self)
         if self._tried and not self._tried.done():
-            await asyncio.wait([self._tried], timeout=patience)
+            await asyncio.wait([self._tried], timeout=timeout_s)
 
     def disconnected(self) -> None:
         self.cache.suspend()

@@ -77,15 +77,15 @@ class Counter:
 
         What it could not write stays, to be tried again.
         """
-        patience = self._session.deadline(timeout) - monotonic()
+        wait_s = self._session.deadline(timeout) - monotonic()
         with self._lock:
             keys = list(self._pending)
         unanswered, failures = set(self._sent), []
         for first in range(0, len(keys), AT_ONCE):
-            await self._send(keys[first : first + AT_ONCE], patience, unanswered)
+            await self._send(keys[first : first + AT_ONCE], wait_s, unanswered)
             failures += [answer.exception() for answer in unanswered if answer.done() and answer.exception()][:1]
             unanswered = {answer for answer in unanswered if not answer.done()}
-        await self._wait(unanswered, patience)
+        await self._wait(unanswered, wait_s)
         unknown, self._unknown = self._unknown, None
         for failure in filter(None, (unknown, *failures, *(answer.exception() for answer in unanswered))):
             raise failure
@@ -167,10 +167,10 @@ class Counter:
                 for first in range(0, len(keys), AT_ONCE):
                     await self._send(keys[first : first + AT_ONCE], FLUSH_EVERY, set())
 
-    async def _send(self, keys: list[str], patience: float, sent: set[Answer]) -> None:
+    async def _send(self, keys: list[str], wait_s: float, sent: set[Answer]) -> None:
         """An increment is sent again for as long as the node remembers whether it was applied."""
         while len(self._sent) >= MAX_UNANSWERED:
-            await self._wait(set(self._sent), patience, asyncio.FIRST_COMPLETED)
+            await self._wait(set(self._sent), wait_s, asyncio.FIRST_COMPLETED)
         sent.update(filter(None, map(self._latest.get, keys)))
         deadline, answers = monotonic() + MAX_TIMEOUT, []
         self._batches += 1
@@ -184,11 +184,11 @@ class Counter:
         if len(keys) == AT_ONCE and answers:
             await asyncio.wait(answers, timeout=PAUSE)
 
-    async def _wait(self, answers: set[Answer], patience: float, until: str = asyncio.ALL_COMPLETED) -> None:
+    async def _wait(self, answers: set[Answer], wait_s: float, until: str = asyncio.ALL_COMPLETED) -> None:
         while answers:
-            done, answers = await asyncio.wait(answers, timeout=patience, return_when=until)
+            done, answers = await asyncio.wait(answers, timeout=wait_s, return_when=until)
             if not done:
-                raise Unavailable(f"the counter {shown(self.name)} got no answer for {patience:.3g} s")
+                raise Unavailable(f"the counter {shown(self.name)} got no answer for {wait_s:.3g} s")
             if until == asyncio.FIRST_COMPLETED:
                 return
 

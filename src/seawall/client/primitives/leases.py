@@ -36,15 +36,15 @@ class Lease:
         """If so, nobody else has it. It counts from when a renewal was asked for, so it errs on the safe side."""
         return monotonic() < self._until
 
-    async def store(self, value: bytes, ttl: float, patience: float) -> bool:
+    async def store(self, value: bytes, ttl: float, timeout_s: float) -> bool:
         """Sets the key, if the lease still holds."""
-        return await self._renew(patience, math.ceil(1000 * ttl), value)
+        return await self._renew(timeout_s, math.ceil(1000 * ttl), value)
 
-    def end(self, patience: float, value: bytes | None = None, ttl: float = 0) -> asyncio.Future[Any]:
+    def end(self, timeout_s: float, value: bytes | None = None, ttl: float = 0) -> asyncio.Future[Any]:
         """Gives it up, and if it still held, sets the key to any value. The result says whether it did."""
         self.let_lapse()
         entry = () if value is None else (math.ceil(1000 * ttl), value)
-        return self._session.call(b"SW.RENEW", (self._key, self.token, 0, *entry), True, patience)
+        return self._session.call(b"SW.RENEW", (self._key, self.token, 0, *entry), True, timeout_s)
 
     def abandon(self) -> None:
         """Gives it up without waiting."""
@@ -57,9 +57,9 @@ class Lease:
             self._renewer.cancel()
             self._renewer = None  # a cancelled task refers back to this, and to its caller's context
 
-    async def _renew(self, patience: float, *entry: int | bytes) -> bool:
+    async def _renew(self, timeout_s: float, *entry: int | bytes) -> bool:
         arguments, now = (self._key, self.token, math.ceil(1000 * self._length), *entry), monotonic()
-        renewed = await self._session.request(b"SW.RENEW", arguments, True, now + patience, urgent=True).answer
+        renewed = await self._session.request(b"SW.RENEW", arguments, True, now + timeout_s, urgent=True).answer
         if self._until > -math.inf:
             self._until = max(self._until, now + self._length) if renewed else -math.inf
         return bool(renewed)
@@ -76,11 +76,11 @@ class Lease:
 
 
 async def acquire(
-    session: Session, key: bytes, version: int, length: float, patience: float
+    session: Session, key: bytes, version: int, length: float, timeout_s: float
 ) -> tuple[Lease | None, int]:
     """The lease, or else its holder's token. With neither, the key no longer has that version."""
     asked_at = monotonic()
-    answer = session.call(b"SW.ACQUIRE", (key, version, math.ceil(1000 * length)), True, patience)
+    answer = session.call(b"SW.ACQUIRE", (key, version, math.ceil(1000 * length)), True, timeout_s)
 
     def give_back(answer: asyncio.Future[int]) -> None:
         if not (answer.cancelled() or answer.exception()) and answer.result() > 0:
@@ -94,15 +94,15 @@ async def acquire(
     return (Lease(session, key, token, length, asked_at), 0) if token > 0 else (None, -token)
 
 
-async def wait(session: Session, key: bytes, token: int, patience: float) -> None:
-    """Returns once the lease has ended, or some minutes have passed. Raises if the fabric is gone for `patience`."""
+async def wait(session: Session, key: bytes, token: int, timeout_s: float) -> None:
+    """Returns once the lease has ended, or some minutes have passed. Raises if the fabric is gone for `timeout_s`."""
     if not token:
         return
     request = session.request(b"SW.AWAIT", (key, token), False, math.inf)
     try:
         while True:
             was_connected = session.connected
-            await asyncio.wait([request.answer], timeout=patience)
+            await asyncio.wait([request.answer], timeout=timeout_s)
             if request.answer.done():
                 request.answer.result()
                 return

@@ -23,14 +23,14 @@ from seawall.errors import Denied, Error, Invalid, Overloaded
 
 log = logging.getLogger("seawall.client")
 
-PATIENCE = 0.25
+TIMEOUT_S = 0.25
 REST = 1.0
 _SHORT_KEY = 64
 
 Key = str | bytes | int
 
 
-class Ledger:
+class RateLimit:
     def __init__(
         self,
         name: str,
@@ -86,7 +86,7 @@ class Ledger:
 
         A node of version 0.1.0 refuses them. It is asked again in whole numbers, so the limit stays shared.
         """
-        deadline = monotonic() + PATIENCE
+        deadline = monotonic() + TIMEOUT_S
         exact = self._name, caller, b"%.15g" % charge_us, b"%.15g" % ceiling_us
         try:
             return await session.request(b"SW.TAKE", exact, False, deadline).answer
@@ -103,12 +103,12 @@ class Limiter:
     def __init__(self, session: Session, name: str, rate: str, burst: int | None) -> None:
         self.name = name
         self._session, self._spaced = session, burst is None
-        self._ledger = Ledger(name, rate, burst, lambda: session)
+        self._rate_limit = RateLimit(name, rate, burst, lambda: session)
 
     async def check(self, key: Key = "", *, cost: int = 1) -> Verdict:
         """Counts a call if the caller has room for it. It answers within a quarter of a second, fabric or no fabric."""
         self._check(cost)
-        return (await self._ledger.take(key, cost, 0, self._ledger.burst))[0]
+        return (await self._rate_limit.take(key, cost, 0, self._rate_limit.burst))[0]
 
     async def wait(self, key: Key = "", *, cost: int = 1, timeout: Duration | None = None) -> None:
         """Returns when it is this call's turn. Calls are spaced evenly, unless the limiter was given a burst.
@@ -117,7 +117,7 @@ class Limiter:
         """
         self._check(cost)
         longest = self._session.timeout if timeout is None else min(seconds(timeout, "timeout"), 1e8)
-        found, delay = await self._ledger.take(key, cost, longest, cost if self._spaced else self._ledger.burst)
+        found, delay = await self._rate_limit.take(key, cost, longest, cost if self._spaced else self._rate_limit.burst)
         if not found.allowed:
             raise Overloaded(
                 f"the next turn under the limiter {self.name!r} is {found.retry_after:.3g} s away, "
@@ -128,8 +128,8 @@ class Limiter:
 
     def _check(self, cost: int) -> None:
         self._session.check_usable()
-        if type(cost) is not int or not 1 <= cost <= self._ledger.burst:
-            raise Invalid(f"cost must be a whole number from 1 to the burst, {self._ledger.burst}, not {cost!r}")
+        if type(cost) is not int or not 1 <= cost <= self._rate_limit.burst:
+            raise Invalid(f"cost must be a whole number from 1 to the burst, {self._rate_limit.burst}, not {cost!r}")
 
 
 def _caller(key: Key) -> bytes:

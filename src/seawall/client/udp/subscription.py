@@ -14,7 +14,7 @@ from seawall.base.names import UNKNOWN_POSITION, shown
 from seawall.client.codec import Codec
 from seawall.client.connection.session import Arguments, Session
 from seawall.client.feeds.options import FeedOptions
-from seawall.client.feeds.subscription import Standing, Subscription
+from seawall.client.feeds.subscription import ReceiverHealth, Subscription
 from seawall.client.udp.backlog import Backlog, Tally
 from seawall.client.udp.sockets import group_socket, own_socket
 from seawall.client.udp.tuner import Tuner
@@ -120,8 +120,8 @@ class DatagramSubscription(Subscription):
         self._tuner.add_epoch(reply[b"epoch"], now)
         for id, key in reply[b"keys"]:
             self._tuner.add_key(id, key, now)
-        patience = min(reply[b"repair_age"], reply[b"max_age"] or math.inf) / 1000
-        self._tuner.start(reply[b"seq"], patience, self._backlog, now)
+        timeout_s = min(reply[b"repair_age"], reply[b"max_age"] or math.inf) / 1000
+        self._tuner.start(reply[b"seq"], timeout_s, self._backlog, now)
         self._arm(now)
 
     def _send_credit(self, taken: int, window: int, stale: int) -> None:
@@ -205,7 +205,7 @@ class DatagramSubscription(Subscription):
         """The connection is sound, but not even heartbeats come by datagram."""
         cause = f"no datagram has come for {SILENT_TALLIES * TALLY_EVERY:g} s"
         log.warning("%s on the topic %s; subscribing again until they do", cause, shown(self._options.feed))
-        self.standing, self._silent = Standing("slow", cause), 0
+        self.health, self._silent = ReceiverHealth("slow", cause), 0
         self._session.signal(b"SW.UNSUBSCRIBE", self._id)
         del self._session.feeds[self._id]
         self.disconnected()

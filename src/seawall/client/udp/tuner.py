@@ -42,8 +42,8 @@ class Tuner:
         self._epochs.append(packets.epoch_tag(epoch))
         self._hear_early(now)
 
-    def start(self, seq: int, patience: float, backlog: Backlog, now: float) -> None:
-        self._started = Recovery(seq, backlog.after, patience, self._say, self._rng), backlog
+    def start(self, seq: int, timeout_s: float, backlog: Backlog, now: float) -> None:
+        self._started = Recovery(seq, backlog.after, timeout_s, self._say, self._rng), backlog
         self._hear_early(now)
 
     def mute(self, seconds: float, now: float) -> None:

@@ -7,7 +7,7 @@ from time import monotonic
 from seawall.cluster.inspect.members import View
 from seawall.cluster.remote import Remote
 from seawall.cluster.supervise.server import Server
-from seawall.cluster.timeouts import PATIENCE
+from seawall.cluster.timeouts import TIMEOUT_S
 from seawall.engine.valkey.net.info import Info
 from seawall.errors import Unavailable
 
@@ -17,9 +17,9 @@ Check = Callable[[Sequence[Remote]], Awaitable[str | None]]
 """Says what is wrong, if anything is."""
 
 
-async def wait_for(check: Check, servers: Sequence[Remote], patience: float = PATIENCE) -> None:
+async def wait_for(check: Check, servers: Sequence[Remote], timeout_s: float = TIMEOUT_S) -> None:
     """Raises `Unavailable` as soon as one of the servers ends, or with the last complaint when time is up."""
-    deadline = monotonic() + patience
+    deadline = monotonic() + timeout_s
     while True:
         for server in servers:
             if isinstance(server, Server) and not server.running:
@@ -31,7 +31,7 @@ async def wait_for(check: Check, servers: Sequence[Remote], patience: float = PA
         if complaint is None:
             return
         if monotonic() > deadline:
-            raise Unavailable(f"the cluster is not ready after {patience:g} s: {complaint}; see the servers' logs")
+            raise Unavailable(f"the cluster is not ready after {timeout_s:g} s: {complaint}; see the servers' logs")
         await asyncio.sleep(_ASK_EVERY)
 
 

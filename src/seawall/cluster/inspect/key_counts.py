@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from seawall.cluster.inspect.survey import Seen, Survey, keys_by_database
-from seawall.cluster.timeouts import PATIENCE
+from seawall.cluster.timeouts import TIMEOUT_S
 from seawall.errors import StorageError
 
 LEAST_TELLING_KEYS = 10
@@ -19,7 +19,7 @@ async def count(server: Seen, slots: Sequence[int]) -> Counter[int]:
         for database in sorted({0, *keys_by_database(await connection.info("keyspace"))}):
             if database:
                 await connection.call("SELECT", database)
-            calls = (connection.call("CLUSTER", "COUNTKEYSINSLOT", slot, timeout=PATIENCE) for slot in slots)
+            calls = (connection.call("CLUSTER", "COUNTKEYSINSLOT", slot, timeout=TIMEOUT_S) for slot in slots)
             counts.update(dict(zip(slots, await asyncio.gather(*calls), strict=True)))
     return counts
 

@@ -7,7 +7,7 @@ from time import monotonic
 
 from seawall.cluster.inspect.survey import Group, Survey
 from seawall.cluster.inspect.surveyor import Surveyor
-from seawall.cluster.timeouts import PATIENCE
+from seawall.cluster.timeouts import TIMEOUT_S
 from seawall.errors import Unavailable
 
 LOOK_EVERY = 0.05
@@ -62,7 +62,7 @@ class Waiting:
             reached = Counter({(server.id, name): server.number(name) for server in live for name in _PROGRESS})
             if reached - furthest or any(server.migrating for server in live):
                 busy_at, furthest = now, furthest | reached
-            if now - busy_at > PATIENCE:
+            if now - busy_at > TIMEOUT_S:
                 raise Unavailable(f"gave up after {now - began:.0f} s, as {cause}: see that server's log")
             if now >= say_at:
                 say_at = now + SAY_EVERY

@@ -12,7 +12,9 @@ from seawall.cluster.placement.model import Place, Problem, Shard, count_primari
 
 OVER_MEAN = 1.25
 GAIN = 0.1
-"""A host is eased if it has this much more than the mean, and can lose this share without another taking its place."""
+"""A host is unloaded if it has this much more than the mean,
+and can lose this share without another taking its place.
+"""
 TRIED = 4
 MAX_CHANGES = 200
 
@@ -38,18 +40,18 @@ def totals(problem: Problem, places: Sequence[Place], measure: Measure) -> dict[
 
 
 def overfull(by_host: Mapping[str, float], measure: Measure) -> Iterator[tuple[str, float]]:
-    """The hosts to ease, the worst first, each with the most that it or any other may have after a change."""
+    """The hosts to unload, the worst first, each with the most that it or any other may have after a change."""
     mean = sum(by_host.values()) / len(by_host)
     for host in sorted(by_host, key=lambda host: -by_host[host]):
         if (amount := by_host[host]) > max(OVER_MEAN * mean, measure.least_gain):
             yield host, amount - max(GAIN * amount, measure.least_gain)
 
 
-def cool(problem: Problem, places: Sequence[Place], may_trade: bool) -> list[Place]:
+def rebalance_load(problem: Problem, places: Sequence[Place], may_trade: bool) -> list[Place]:
     places, beyond_help = list(places), set[tuple[Measure, str]]()
     for _ in range(MAX_CHANGES):
         search = _Search(problem, places, may_trade)
-        # Those that could not be eased are passed over until the end, when the other changes may have made a way.
+        # Those that could not be unloaded are passed over until the end, when the other changes may have made a way.
         if not (change := search.find(beyond_help) or search.find(beyond_help := set())):
             break
         for number, place in change.items():
@@ -70,17 +72,19 @@ class _Search:
     def find(self, beyond_help: set[tuple[Measure, str]]) -> Change | None:
         for measure in (LOAD, SIZE):
             for host, limit in overfull(self._totals[measure], measure):
-                if (measure, host) not in beyond_help and (change := self._ease(measure, host, limit)):
+                if (measure, host) not in beyond_help and (change := self._unload(measure, host, limit)):
                     return change
                 beyond_help.add((measure, host))
         return None
 
-    def _ease(self, measure: Measure, host: str, limit: float) -> Change | None:
+    def _unload(self, measure: Measure, host: str, limit: float) -> Change | None:
         there = [number for number in self._free if host in measure.on(self._places[number])]
         heaviest = sorted(there, key=lambda number: -measure.of(self._shards[number]))[:TRIED]
         for ways in [self._swaps] * (measure is LOAD) + [self._trades] * self._may_trade:
             peaks = ((self._peak(change, measure, host), change) for number in heaviest for change in ways(number))
-            good = [(peak, change) for peak, change in peaks if peak <= limit and self._heats_nothing(change, measure)]
+            good = [
+                (peak, change) for peak, change in peaks if peak <= limit and self._overloads_nothing(change, measure)
+            ]
             if good:
                 least = min(peak for peak, _ in good)
                 return min((change for peak, change in good if peak <= least * (1 + GAIN)), key=self._cost)
@@ -115,11 +119,13 @@ class _Search:
                     after[host] = after.get(host, before[host]) + sign * measure.of(self._shards[number])
         return after
 
-    def _peak(self, change: Change, measure: Measure, eased: str) -> float:
+    def _peak(self, change: Change, measure: Measure, unloaded: str) -> float:
         before = self._totals[measure]
-        return max(n for host, n in self._after(change, measure).items() if host == eased or n > before[host] * 1.001)
+        return max(
+            n for host, n in self._after(change, measure).items() if host == unloaded or n > before[host] * 1.001
+        )
 
-    def _heats_nothing(self, change: Change, measure: Measure) -> bool:
+    def _overloads_nothing(self, change: Change, measure: Measure) -> bool:
         """Or else spreading the bytes and spreading the load could undo each other for ever."""
         before = self._totals[LOAD]
         calm = max(OVER_MEAN * sum(before.values()) / len(before), LOAD.least_gain)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from math import ceil
 
 from seawall.cluster.placement import flow
-from seawall.cluster.placement.load_rebalancing import cool
+from seawall.cluster.placement.load_rebalancing import rebalance_load
 from seawall.cluster.placement.model import Place, Problem, Shard, count_primaries, score
 
 _KEEP_PRIMARY, _KEEP_REPLICA, _SCATTERED, _MOVE = 0, 1, 9, 10
@@ -18,13 +18,13 @@ def plan(problem: Problem, move_copies: bool = True) -> list[Place]:
     """Without `move_copies`, only the roles change."""
     if not move_copies:
         held = [shard.place.hosts if shard.place else () for shard in problem.shards]
-        return cool(problem, _Flows(problem).led(held), may_trade=False)
+        return rebalance_load(problem, _Flows(problem).led(held), may_trade=False)
     flows = _Flows(problem)
     places = flows.led(flows.copies([shard.pinned for shard in problem.shards]))
     if not _led_as_well_as_can_be(problem, places):
         other = flows.led(flows.copies(flows.any_primaries()))
         places = min(places, other, key=lambda each: (score(problem, each), moves(problem, each)))
-    return cool(problem, places, may_trade=True)
+    return rebalance_load(problem, places, may_trade=True)
 
 
 def moves(problem: Problem, places: Sequence[Place]) -> tuple[int, int]:

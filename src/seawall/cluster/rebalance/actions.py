@@ -14,7 +14,7 @@ from seawall.cluster.placement import steps
 from seawall.cluster.rebalance import migration, open_slots
 from seawall.cluster.remote import for_each, ignoring_plain_error
 from seawall.cluster.supervise import forming
-from seawall.cluster.timeouts import PATIENCE, uninterrupted
+from seawall.cluster.timeouts import TIMEOUT_S, uninterrupted
 from seawall.engine.valkey.net.address import Endpoint
 from seawall.errors import Unavailable
 
@@ -155,7 +155,7 @@ class Actions:
         """Gives the id of the new copy, once that has the data."""
         server = await self._free_server(host) if donor is None else self._replica(donor, host)
         primary = self._group(shard).primary
-        await server.remote.call("CLUSTER", "REPLICATE", primary.id, timeout=PATIENCE)
+        await server.remote.call("CLUSTER", "REPLICATE", primary.id, timeout=TIMEOUT_S)
         for ids in self._ids.values():
             ids.discard(server.id)
         self._ids[shard].add(server.id)
@@ -267,9 +267,9 @@ def is_empty(server: Seen) -> bool:
 
 async def _reset(server: Seen, how: str) -> None:
     """A server that holds keys as a primary refuses. One that does not has none left, but for those in its files."""
-    await server.remote.call("CLUSTER", "RESET", how, timeout=PATIENCE)
+    await server.remote.call("CLUSTER", "RESET", how, timeout=TIMEOUT_S)
     with ignoring_plain_error():  # the command may have been renamed
-        await server.remote.call("FLUSHALL", timeout=PATIENCE)
+        await server.remote.call("FLUSHALL", timeout=TIMEOUT_S)
 
 
 def _roles(survey: Survey) -> set[tuple[str, str | None]]:

@@ -8,7 +8,7 @@ from time import monotonic
 from seawall.cluster.inspect import health
 from seawall.cluster.inspect.survey import Seen, keys_by_database
 from seawall.cluster.remote import Remote
-from seawall.cluster.timeouts import PATIENCE, uninterrupted
+from seawall.cluster.timeouts import TIMEOUT_S, uninterrupted
 from seawall.engine.valkey.net.connection import Argument, Connection, Refused
 from seawall.errors import Unavailable
 
@@ -54,10 +54,10 @@ async def correct_marks(source: Seen, target: Seen, slot: int) -> None:
 
 async def mark(server: Connection | Remote, slot: int, *state: Argument) -> None:
     """Valkey waits for the server's replicas to have the mark, but for only two seconds."""
-    deadline = monotonic() + PATIENCE
+    deadline = monotonic() + TIMEOUT_S
     while True:
         try:
-            await server.call("CLUSTER", "SETSLOT", slot, *state, timeout=PATIENCE)
+            await server.call("CLUSTER", "SETSLOT", slot, *state, timeout=TIMEOUT_S)
             return
         except Refused as error:
             if error.reply_code != "NOREPLICAS" or monotonic() > deadline:
@@ -75,11 +75,11 @@ async def _has_atomic(connection: Connection) -> bool:
 async def _move_atomically(giver: Connection, target: Seen, slots: range, say: Callable[[str], None]) -> None:
     """The servers see it through, or undo it when it stalls, whatever becomes of this process."""
     earlier = {job.get(b"name") for job in await giver.call("CLUSTER", "GETSLOTMIGRATIONS")}
-    await giver.call("CLUSTER", "MIGRATESLOTS", "SLOTSRANGE", slots[0], slots[-1], "NODE", target.id, timeout=PATIENCE)
+    await giver.call("CLUSTER", "MIGRATESLOTS", "SLOTSRANGE", slots[0], slots[-1], "NODE", target.id, timeout=TIMEOUT_S)
     say_at = monotonic() + SAY_EVERY
     while True:
         await asyncio.sleep(LOOK_EVERY)
-        jobs = await giver.call("CLUSTER", "GETSLOTMIGRATIONS", timeout=PATIENCE)
+        jobs = await giver.call("CLUSTER", "GETSLOTMIGRATIONS", timeout=TIMEOUT_S)
         job = next((job for job in jobs if job.get(b"name") not in earlier), None)
         state = job.get(b"state", b"") if job else b""
         if not job or state in (b"", b"success"):  # the caller checks that the slots have arrived
@@ -100,13 +100,13 @@ async def _move_by_key(giver: Connection, taker: Connection, source: Seen, targe
     login = source.remote.address
     auth = () if login.password is None else ("AUTH2", login.user, login.password)
     # From Valkey 9 a cluster may have several databases, and each of these commands sees only one.
-    databases = sorted({0, *keys_by_database(await giver.info("keyspace", timeout=PATIENCE))}, reverse=True)
+    databases = sorted({0, *keys_by_database(await giver.info("keyspace", timeout=TIMEOUT_S))}, reverse=True)
     for database in databases:
         if len(databases) > 1:
-            await giver.call("SELECT", database, timeout=PATIENCE)
-        while keys := await giver.call("CLUSTER", "GETKEYSINSLOT", slot, KEYS_AT_ONCE, timeout=PATIENCE):
-            where = *target.remote.endpoint, "", database, int(1000 * PATIENCE)
-            await giver.call("MIGRATE", *where, "REPLACE", *auth, "KEYS", *keys, timeout=2 * PATIENCE)
+            await giver.call("SELECT", database, timeout=TIMEOUT_S)
+        while keys := await giver.call("CLUSTER", "GETKEYSINSLOT", slot, KEYS_AT_ONCE, timeout=TIMEOUT_S):
+            where = *target.remote.endpoint, "", database, int(1000 * TIMEOUT_S)
+            await giver.call("MIGRATE", *where, "REPLACE", *auth, "KEYS", *keys, timeout=2 * TIMEOUT_S)
     await mark(taker, slot, "NODE", target.id)
     try:
         await mark(giver, slot, "NODE", target.id)

@@ -29,7 +29,7 @@ class Stored(NamedTuple):
 
     kept: Sequence[Reservation] = ()
     """Those that it neither ends nor replaces, as they are stored."""
-    standing: Sequence[Reservation] = ()
+    in_force: Sequence[Reservation] = ()
     """Those of them that can be honoured, with their hosts' names."""
     remarks: Sequence[str] = ()
     found: Sequence[Reservation] | None = None
@@ -66,7 +66,7 @@ def sift(
         kept = [each for each in kept if each not in ended]
         if not ended and end not in replaced:
             remarks.append(f"No reservation is stored for {end}")
-    standing, hosts = [], dict[int, str]()
+    in_force, hosts = [], dict[int, str]()
     for each in kept:
         if not (host := names.get(each.host)):
             cause = "which is leaving or is not in the cluster"
@@ -75,10 +75,10 @@ def sift(
         elif hosts.setdefault(shard, host) != host:
             cause = f"and its shard for {hosts[shard]}"
         else:
-            standing.append(replace(each, host=host))
+            in_force.append(replace(each, host=host))
             continue
         remarks.append(f"Passing over {each.what}, until --unreserve ends it: it is for {each.host}, {cause}")
-    return Stored(kept, standing, remarks, found)
+    return Stored(kept, in_force, remarks, found)
 
 
 async def read(survey: Survey) -> list[Reservation] | None:

@@ -29,7 +29,7 @@ class Situation:
 
     @property
     def reservations(self) -> tuple[Reservation, ...]:
-        return *self.topology.reservations, *self.stored.standing
+        return *self.topology.reservations, *self.stored.in_force
 
     def with_stored(self, found: Sequence[Reservation] | None, ending: Sequence[Reservation]) -> "Situation":
         shards = self.survey.shards
@@ -101,7 +101,7 @@ class Situation:
             raise
 
     def pinned_slots(self) -> set[int]:
-        return {slot for each in (*self._given(), *self.stored.standing) if (slot := each.pinned_slot()) is not None}
+        return {slot for each in (*self._given(), *self.stored.in_force) if (slot := each.pinned_slot()) is not None}
 
     def _given(self, done: Sequence[Step] = ()) -> list[Reservation]:
         """As they are stored."""

@@ -9,7 +9,7 @@ from seawall.cluster.inspect import health
 from seawall.cluster.placement.slots import first_ranges
 from seawall.cluster.remote import Remote, ignoring_plain_error
 from seawall.cluster.supervise import label
-from seawall.cluster.timeouts import PATIENCE
+from seawall.cluster.timeouts import TIMEOUT_S
 
 INTRODUCTIONS = 32
 """Left to gossip, servers take seconds to hear of each other."""
@@ -24,17 +24,17 @@ async def form(shards: Sequence[Shard]) -> None:
     await health.wait_for(health.silent, servers)
     for epoch, server in enumerate(servers, 1):  # equal epochs, too, take seconds to settle
         with ignoring_plain_error():  # it has one
-            await server.call("CLUSTER", "SET-CONFIG-EPOCH", epoch, timeout=PATIENCE)
+            await server.call("CLUSTER", "SET-CONFIG-EPOCH", epoch, timeout=TIMEOUT_S)
     for index, server in enumerate(servers):
         await introduce(server, servers[:index])
-    await health.wait_for(_strangers, servers)
+    await health.wait_for(_not_yet_met, servers)
     for primary, *replicas in shards:
-        primary_id = await primary.call("CLUSTER", "MYID", timeout=PATIENCE)
+        primary_id = await primary.call("CLUSTER", "MYID", timeout=TIMEOUT_S)
         for replica in replicas:
-            await replica.call("CLUSTER", "REPLICATE", primary_id, timeout=PATIENCE)
+            await replica.call("CLUSTER", "REPLICATE", primary_id, timeout=TIMEOUT_S)
     for (primary, *_), slots in zip(shards, first_ranges(len(shards)), strict=True):
         if not any(slots[0] in span for member in await primary.members() for span in member.slots):
-            await primary.call("CLUSTER", "ADDSLOTSRANGE", slots[0], slots[-1], timeout=PATIENCE)
+            await primary.call("CLUSTER", "ADDSLOTSRANGE", slots[0], slots[-1], timeout=TIMEOUT_S)
     await health.wait_for(health.unhealthy, servers)
 
 
@@ -43,10 +43,10 @@ async def introduce(server: Remote, others: Sequence[Remote]) -> None:
         if await label.read(connection):
             await connection.call("ACL", "SETUSER", "default", "+psync", "+sync")  # config.py says why it lacks them
         for other in others[:INTRODUCTIONS]:
-            await connection.call("CLUSTER", "MEET", *other.endpoint, timeout=PATIENCE)
+            await connection.call("CLUSTER", "MEET", *other.endpoint, timeout=TIMEOUT_S)
 
 
-async def _strangers(servers: Sequence[Remote]) -> str | None:
+async def _not_yet_met(servers: Sequence[Remote]) -> str | None:
     for server in servers:
         view = await server.view()
         for other in servers:

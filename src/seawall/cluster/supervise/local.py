@@ -12,7 +12,7 @@ from seawall.cluster.supervise.folder import Folder
 from seawall.cluster.supervise.server import Server
 from seawall.errors import Invalid
 
-_LOADING_PATIENCE = 600.0
+_LOADING_TIMEOUT_S = 600.0
 
 
 class LocalCluster(NamedTuple):
@@ -44,7 +44,7 @@ async def running(path: Path, port: int | None, config: Config) -> AsyncIterator
             for server in servers:
                 server.start()
             if folder.port:
-                await health.wait_for(health.unhealthy, servers, _LOADING_PATIENCE)
+                await health.wait_for(health.unhealthy, servers, _LOADING_TIMEOUT_S)
             else:
                 await forming.form(shards)
                 folder.mark_formed(port)

@@ -12,7 +12,7 @@ from pathlib import Path
 from seawall.cluster.inspect.members import Member, parse_all
 from seawall.cluster.remote import Remote
 from seawall.cluster.supervise.config import AOF_FOLDER, MEMBERS_FILE, Config
-from seawall.cluster.supervise.parent_death import tethered
+from seawall.cluster.supervise.parent_death import with_parent_death_signal
 from seawall.engine.valkey.net.address import Address, Endpoint
 from seawall.errors import StorageError, Unavailable
 
@@ -82,7 +82,7 @@ class Server(Remote):
             with self.log.open("wb") as log:
                 # Its own process group keeps a terminal's Ctrl-C from it: servers must stop in order.
                 self.process = subprocess.Popen(
-                    tethered(command),
+                    with_parent_death_signal(command),
                     cwd=self.folder,
                     stdin=subprocess.DEVNULL,
                     stdout=log,

@@ -9,7 +9,7 @@ from seawall.cluster.supervise.server import Server
 from seawall.engine.valkey.net.connection import Refused
 from seawall.errors import Error, StorageError
 
-PATIENCE = 30.0
+TIMEOUT_S = 30.0
 _LOOK_EVERY = 0.05
 
 
@@ -22,7 +22,7 @@ async def stop(servers: Sequence[Server]) -> None:
         await asyncio.gather(*(_insist(_shut_down, server) for server in servers))
         if stuck := next((server for server in servers if server.running), None):
             raise StorageError(
-                f"the server {stuck} did not stop in {PATIENCE:g} s and was killed, so its last writes may be lost: "
+                f"the server {stuck} did not stop in {TIMEOUT_S:g} s and was killed, so its last writes may be lost: "
                 f"see {stuck.log}"
             )
     finally:
@@ -41,7 +41,7 @@ async def _stop_if_replica(server: Server) -> None:
 
 
 async def _insist(ask: Callable[[Server], Awaitable[None]], server: Server) -> None:
-    deadline = monotonic() + PATIENCE
+    deadline = monotonic() + TIMEOUT_S
     while server.running and monotonic() < deadline:
         await ask(server)
         await asyncio.sleep(_LOOK_EVERY)

@@ -125,7 +125,7 @@ class EmbeddedEngine:
         self._turn_due = self._chores_due = self._closed = self._hear_all = self._may_refuse = False
         self._disk_keeps_up = True
         self._unsealed = False
-        self._allowance = 0  # the bytes that may be written before the disk is looked at again
+        self._write_budget_bytes = 0  # the bytes that may be written before the disk is looked at again
         self._last_busy = self._cursors_expired = self._disk_charged = self._watchers_checked = 0
         self._storage_failures, self._listener_failures = ThrottledLog(logger), ThrottledLog(logger)
 
@@ -150,9 +150,9 @@ class EmbeddedEngine:
             **asdict(self._eviction.counts),
         }
 
-    def standing(self) -> ops.Standing:
+    def health(self) -> ops.EngineHealth:
         lag_s = (self.now() - self._maps.swept_until()) / 1e6
-        return ops.Standing(lag_s, "it is deleting expired entries") if lag_s > SWEEP_LAG_S else ops.Standing()
+        return ops.EngineHealth(lag_s, "it is deleting expired entries") if lag_s > SWEEP_LAG_S else ops.EngineHealth()
 
     def shards(self) -> Sequence[ops.ShardInfo]:
         return ()
@@ -215,7 +215,7 @@ class EmbeddedEngine:
         self._clock.follow_wall_clock()
         self._receipts.expire(self.now())
         self._limiters.tidy()
-        self._allowance = 0
+        self._write_budget_bytes = 0
         self._chores_due = True
         self._turn_soon()
 
@@ -243,7 +243,7 @@ class EmbeddedEngine:
             if self._chores_due or self._eviction.due:
                 self._chores_due = False
                 self._do_chores()
-            if self._allowance <= 0:
+            if self._write_budget_bytes <= 0:
                 self._chore(self._look_at_disk)
         finally:
             self._writing.release()
@@ -258,7 +258,7 @@ class EmbeddedEngine:
                 disk.release()
             limit = disk.share(limit)
             self._disk_keeps_up = syncer.keeping_up(limit)
-        self._allowance = limit // 4
+        self._write_budget_bytes = limit // 4
         self._eviction.fit_to_disk()
         if self.now() - self._disk_charged > CHARGE_DISK_EVERY_US:
             self._disk_charged = self.now()
@@ -309,8 +309,8 @@ class EmbeddedEngine:
             written = self._logs.write()
             for _, record in written:
                 size += record.size
-            self._allowance -= size + COMMIT_BYTES
-            if self._allowance < 0:
+            self._write_budget_bytes -= size + COMMIT_BYTES
+            if self._write_budget_bytes < 0:
                 self._check_room(size)
             self._store.commit()
         except BaseException as error:
@@ -412,7 +412,7 @@ class EmbeddedEngine:
         making_room = self._sweep, self._free_memory, self._eviction.enforce_cap, self._retention.step
         chores = *making_room, self._journal.fold, self._expire_cursors, self._shrink
         if sum(map(self._chore, chores)):
-            self._allowance -= CHORE_BYTES
+            self._write_budget_bytes -= CHORE_BYTES
             self._chores_due = True
             self._turn_soon()
 

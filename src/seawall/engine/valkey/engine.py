@@ -97,7 +97,7 @@ class ValkeyEngine:
             **asdict(self._dispatcher.evictions),
         }
 
-    def standing(self) -> ops.Standing:
+    def health(self) -> ops.EngineHealth:
         stalest = min(self._upkeep.keepers, key=lambda keeper: keeper.polled_at)
         lag = max(self._following.repair.lag(), monotonic() - stalest.polled_at - POLL_EVERY - TICK, 0)
         reason = self._dispatcher.trouble(stalest.partition)
@@ -106,7 +106,7 @@ class ValkeyEngine:
             if overdue_s > max(lag, SWEEP_LAG_S):
                 lag, reason = overdue_s, reason or "it is deleting expired entries"
         shards = self._shards.values()
-        return ops.Standing(
+        return ops.EngineHealth(
             lag=lag,
             reason=reason,
             cut_off=not any(shard.responsive for shard in shards),

@@ -1,6 +1,6 @@
 """`block` across nodes: a node with such a receiver tells the others how much room its feed has, and they keep to it.
 
-An allowance that is not renewed runs out, so a dead node holds nobody.
+Credit that is not renewed runs out, so a dead node holds nobody.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ Room = tuple[ops.LogId, int, int | None]
 """A log, the head of its feed, and how many more events that takes: `None` for any number."""
 
 
-class Allowance:
+class RemoteCredit:
     """What the other nodes' `block` receivers let this node add to one log."""
 
     __slots__ = ("blockers", "head", "log")
@@ -47,10 +47,10 @@ class Allowance:
                 self.head = max(self.head, parse_position(result)[1])
 
 
-class Allowances:
+class RemoteCredits:
     def __init__(self, engine: ops.Engine, hub: Hub, peers: Peers) -> None:
-        self.by_log: dict[ops.LogId, Allowance] = {}
-        self.on_eased: Callable[[ops.LogId], None] = lambda log: None
+        self.by_log: dict[ops.LogId, RemoteCredit] = {}
+        self.on_room_freed: Callable[[ops.LogId], None] = lambda log: None
         self._engine, self._hub, self._peers = engine, hub, peers
         self._said: dict[Followed, Room] = {}
         self._changed: set[Followed] = set()
@@ -64,7 +64,7 @@ class Allowances:
         rooms = [(feed.source.log, feed.head.number, min(room, feed.room()))]
         await self._peers.ask_others("room", (next(self._serials), rooms), None)
 
-    def eased(self, feed: Followed) -> None:
+    def room_freed(self, feed: Followed) -> None:
         if self._engine.node and (feed.blockers or feed in self._said):
             if not self._changed:
                 asyncio.get_running_loop().call_soon(self._say_changed)
@@ -80,9 +80,9 @@ class Allowances:
             self._say(list(feeds))
         else:
             self._say_if_new(feeds)
-        for allowance in list(self.by_log.values()):
-            allowance.blockers = {node: said for node, said in allowance.blockers.items() if said[2] > now}
-            self._settle(allowance)
+        for credit in list(self.by_log.values()):
+            credit.blockers = {node: said for node, said in credit.blockers.items() if said[2] > now}
+            self._settle(credit)
 
     def _say_changed(self) -> None:
         changed, self._changed = self._changed, set()
@@ -103,22 +103,22 @@ class Allowances:
     def _heard(self, node: str, message: tuple[int, list[Room]]) -> None:
         serial, rooms = message
         for log, head, room in rooms if node != self._engine.node else ():
-            allowance = self.by_log.get(log) or self.by_log.setdefault(log, Allowance(log))
-            if node in allowance.blockers and allowance.blockers[node][1] > serial:
+            credit = self.by_log.get(log) or self.by_log.setdefault(log, RemoteCredit(log))
+            if node in credit.blockers and credit.blockers[node][1] > serial:
                 continue
             if log[0] != ops.TOPICS:
-                head = allowance.head
-            allowance.head = max(allowance.head, head)
+                head = credit.head
+            credit.head = max(credit.head, head)
             if room is None:
-                allowance.blockers.pop(node, None)
+                credit.blockers.pop(node, None)
             else:
-                allowance.blockers[node] = head + room, serial, self._engine.now() + HOLDS_FOR
-            self._settle(allowance)
+                credit.blockers[node] = head + room, serial, self._engine.now() + HOLDS_FOR
+            self._settle(credit)
 
-    def _settle(self, allowance: Allowance) -> None:
-        self.on_eased(allowance.log)
-        if not allowance.blockers:
-            del self.by_log[allowance.log]
+    def _settle(self, credit: RemoteCredit) -> None:
+        self.on_room_freed(credit.log)
+        if not credit.blockers:
+            del self.by_log[credit.log]
 
 
 def _room_of(feed: Followed) -> Room:

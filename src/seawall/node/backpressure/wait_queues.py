@@ -2,7 +2,7 @@
 
 They wait in order, for each log. One whose time runs out gets `Overloaded`, with nothing written.
 
-A `block` receiver's handler frees no room while it waits for a write of its own, so that write goes ahead of the line,
+A `block` receiver's handler frees no room while it waits for a write of its own, so that write goes ahead of the queue,
 behind only its connection's earlier writes.
 """
 
@@ -17,12 +17,12 @@ from seawall.errors import Overloaded
 from seawall.feeds.feed import NEVER, Feed
 from seawall.feeds.hub import Hub
 from seawall.feeds.receiver import Receiver
-from seawall.node.backpressure.remote_credit import Allowance
+from seawall.node.backpressure.remote_credit import RemoteCredit
 from seawall.node.subscriptions.subscription import Caller, Subscription
 
 
 class Waiter:
-    __slots__ = ("batch", "caller", "deadline", "done", "line", "logs", "timer")
+    __slots__ = ("batch", "caller", "deadline", "done", "logs", "queued_on", "timer")
 
     def __init__(
         self,
@@ -35,19 +35,23 @@ class Waiter:
         self.batch, self.done, self.deadline, self.caller = batch, done, deadline, caller
         self.logs = logs
         """How many events it would add to each log that is short of room."""
-        self.line: ops.LogId | None = None
+        self.queued_on: ops.LogId | None = None
         self.timer: asyncio.TimerHandle | None = None
 
 
-class Holding:
+class WaitQueues:
     def __init__(
-        self, engine: ops.Engine, hub: Hub, feeds: Mapping[ops.LogId, Feed], allowances: Mapping[ops.LogId, Allowance]
+        self,
+        engine: ops.Engine,
+        hub: Hub,
+        feeds: Mapping[ops.LogId, Feed],
+        remote_credits: Mapping[ops.LogId, RemoteCredit],
     ) -> None:
-        self.lines: dict[ops.LogId, dict[Waiter, None]] = {}
-        self._engine, self._hub, self._feeds, self._allowances = engine, hub, feeds, allowances
+        self.queues: dict[ops.LogId, dict[Waiter, None]] = {}
+        self._engine, self._hub, self._feeds, self._remote_credits = engine, hub, feeds, remote_credits
         self._incoming: Counter[ops.LogId] = Counter()  # let through, and not yet in the log
-        self._ahead: dict[ops.LogId, dict[Subscription, Waiter]] = {}  # each handler's latest write in that line
-        self._eased: set[ops.LogId] = set()
+        self._ahead: dict[ops.LogId, dict[Subscription, Waiter]] = {}  # each handler's latest write in that queue
+        self._to_release: set[ops.LogId] = set()
         self._loop = asyncio.get_running_loop()
 
     def write(
@@ -64,26 +68,26 @@ class Holding:
         if self._admit(waiter):
             return None
         for handler in earned:
-            if handler.log == waiter.line:
+            if handler.log == waiter.queued_on:
                 self._ahead.setdefault(handler.log, {})[handler] = waiter
-                self.ease(handler.log)
+                self.release_writers(handler.log)
         waiter.timer = self._loop.call_later(timeout, self._refuse, waiter)
         return waiter
 
     def cancel(self, waiter: Waiter) -> None:
         if waiter.timer:
             waiter.timer.cancel()
-        self._leave_line(waiter)
+        self._leave_queue(waiter)
 
-    def ease(self, log: ops.LogId) -> None:
-        if log in self.lines and log not in self._eased:
-            self._eased.add(log)
+    def release_writers(self, log: ops.LogId) -> None:
+        if log in self.queues and log not in self._to_release:
+            self._to_release.add(log)
             self._loop.call_soon(self._release, log)
 
     def close(self) -> None:
         """Lets through whoever waits only for the node, and refuses whoever waits for a receiver."""
-        for line in list(self.lines.values()):
-            for waiter in list(line):
+        for queue in list(self.queues.values()):
+            for waiter in list(queue):
                 if any(map(self._is_blocked, waiter.logs)):
                     self._refuse(waiter)
                 else:
@@ -92,62 +96,60 @@ class Holding:
 
     def _admit(self, waiter: Waiter, first_at: ops.LogId | None = None) -> bool:
         for log in waiter.logs:
-            if log != first_at and (log in self.lines or self._room(log) <= 0):
-                waiter.line = log
-                self.lines.setdefault(log, {})[waiter] = None
+            if log != first_at and (log in self.queues or self._room(log) <= 0):
+                waiter.queued_on = log
+                self.queues.setdefault(log, {})[waiter] = None
                 return False
 
         def written(results: list[Any]) -> None:
             self._incoming -= Counter(waiter.logs)
             for log, events in waiter.logs.items():
-                if allowance := self._allowances.get(log):
-                    allowance.wrote(events, waiter.batch, results)
-                self.ease(log)
+                if credit := self._remote_credits.get(log):
+                    credit.wrote(events, waiter.batch, results)
+                self.release_writers(log)
             waiter.done(results)
 
         self._incoming.update(waiter.logs)
         self._engine.write(waiter.batch, written if waiter.logs else waiter.done, waiter.deadline - self._loop.time())
         return True
 
-    def _leave_line(self, waiter: Waiter) -> None:
-        if log := waiter.line:
-            waiter.line = None
-            del self.lines[log][waiter]
-            if not self.lines[log]:
-                del self.lines[log]
+    def _leave_queue(self, waiter: Waiter) -> None:
+        if log := waiter.queued_on:
+            waiter.queued_on = None
+            del self.queues[log][waiter]
+            if not self.queues[log]:
+                del self.queues[log]
                 self._ahead.pop(log, None)
 
     def _room(self, log: ops.LogId, stretched: Container[Receiver] = ()) -> int:
-        feed, allowance = self._feeds.get(log), self._allowances.get(log)
-        return (
-            min(feed.room(stretched) if feed else NEVER, allowance.room() if allowance else NEVER) - self._incoming[log]
-        )
+        feed, credit = self._feeds.get(log), self._remote_credits.get(log)
+        return min(feed.room(stretched) if feed else NEVER, credit.room() if credit else NEVER) - self._incoming[log]
 
     def _is_blocked(self, log: ops.LogId) -> bool:
-        return log in self._allowances or (log in self._feeds and bool(self._feeds[log].blockers))
+        return log in self._remote_credits or (log in self._feeds and bool(self._feeds[log].blockers))
 
     def _release(self, log: ops.LogId) -> None:
-        self._eased.discard(log)
+        self._to_release.discard(log)
         if log in self._ahead:
             self._release_handlers(log)
-        line = self.lines.get(log, {})
-        for waiter in list(line) if line and self._room(log) > 0 else ():
+        queue = self.queues.get(log, {})
+        for waiter in list(queue) if queue and self._room(log) > 0 else ():
             if self._room(log) <= 0:
                 return
             self._let_through(waiter, log)
 
     def _release_handlers(self, log: ops.LogId) -> None:
-        waiting = self._ahead[log] = {each: last for each, last in self._ahead[log].items() if last.line == log}
+        waiting = self._ahead[log] = {each: last for each, last in self._ahead[log].items() if last.queued_on == log}
         for last in waiting.values():
-            if last.line == log:
-                own = [each for each in self.lines[log] if each.caller is last.caller]
+            if last.queued_on == log:
+                own = [each for each in self.queues[log] if each.caller is last.caller]
                 earlier = own[: own.index(last)]
                 if self._room(log, stretched=waiting) > sum(each.logs[log] for each in earlier):
                     for waiter in (*earlier, last):
                         self._let_through(waiter, log)
 
     def _let_through(self, waiter: Waiter, log: ops.LogId) -> None:
-        self._leave_line(waiter)
+        self._leave_queue(waiter)
         if self._admit(waiter, first_at=log):
             self.cancel(waiter)
 
@@ -161,7 +163,7 @@ class Holding:
         tight: dict[ops.LogId, int] = {}
         for op in batch:
             for log, count in _events(op).items():
-                if self._feeds.get(log) in self._hub.gated or log in self.lines or log in self._allowances:
+                if self._feeds.get(log) in self._hub.gated or log in self.queues or log in self._remote_credits:
                     tight[log] = tight.get(log, 0) + count
         return tight
 

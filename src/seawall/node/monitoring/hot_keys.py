@@ -35,7 +35,7 @@ _NO_VALUE = (None,)
 _size = itemgetter(1)
 
 
-class Heat:
+class HotKeys:
     def __init__(self, now: float) -> None:
         self.requests: Hot[Name] = Hot(now)
         self.bytes: Hot[Name] = Hot(now)

@@ -135,7 +135,7 @@ class Overview:
         return _Part(
             self._gauges(),
             list(self._timeline.points),
-            [each.info(node.engine.node, now) for each in node.laggards.slow.values()]
+            [each.info(node.engine.node, now) for each in node.peer_lag.slow.values()]
             + [each.info(node.engine.node, now) for each in worst],
             list(self._changes),
             [
@@ -156,8 +156,8 @@ class Overview:
             connections=self.connections(),
             tasks=len(asyncio.all_tasks()),
             feed_memory=node.hub.budget.used,
-            overloaded=node.strain.overloaded,
-            lag_seconds=round(node.peers.standing.lag, 3),
+            overloaded=node.loop_lag.overloaded,
+            lag_seconds=round(node.peers.engine_health.lag, 3),
             worst_receiver_lag=max((each.lag_seconds(now) for each in self._troubled), default=0.0),
             counts=self._counts(),
             evictions=convert(node.engine.describe(), Evictions),
@@ -166,7 +166,7 @@ class Overview:
     def _counts(self) -> Counts:
         node, totals = self._node, self._node.hub.totals
         return Counts(
-            node.heat.requests.ever,
+            node.hot_keys.requests.ever,
             totals.sent,
             totals.conflated,
             totals.lost,

@@ -4,57 +4,57 @@ from seawall.engine import contract as ops
 from seawall.events import Alert, State
 from seawall.node.monitoring.alerts import Alerts
 from seawall.node.peers import Peers
-from seawall.node.subscriptions.roster import Laggard, Roster
+from seawall.node.subscriptions.roster import LaggingPeer, Roster
 
 SLOW_AFTER = 2.0
 
 
-class Laggards:
+class PeerLag:
     def __init__(self, engine: ops.Engine, peers: Peers, roster: Roster, alerts: Alerts) -> None:
         self._engine, self._peers, self._roster, self._alerts = engine, peers, roster, alerts
-        self.slow: dict[str, Laggard] = {}
+        self.slow: dict[str, LaggingPeer] = {}
 
     def tick(self) -> None:
         if not self._engine.node:
             return
         leads = self._peers.live()[0] == self._engine.node
-        found = {laggard.name: laggard for laggard in self._find()} if leads else {}
+        found = {lagging.name: lagging for lagging in self._find()} if leads else {}
         for name in self.slow.keys() - found.keys():
-            laggard = self.slow.pop(name)
-            self._roster.remove(laggard)
+            lagging = self.slow.pop(name)
+            self._roster.remove(lagging)
             if leads:
-                there = name in (self._peers.known if laggard.kind == "node" else self._peers.standing.replicas)
-                laggard.state, laggard.reason = ("live", "it caught up") if there else ("gone", "it has left")
-                laggard.lag_bytes, laggard.lag_seconds = 0, 0.0
-                self._alert(laggard, "slow")
-        for name, laggard in found.items():
+                there = name in (self._peers.known if lagging.kind == "node" else self._peers.engine_health.replicas)
+                lagging.state, lagging.reason = ("live", "it caught up") if there else ("gone", "it has left")
+                lagging.lag_bytes, lagging.lag_seconds = 0, 0.0
+                self._alert(lagging, "slow")
+        for name, lagging in found.items():
             if known := self.slow.get(name):
-                known.reason = laggard.reason
-                known.lag_bytes, known.lag_seconds = laggard.lag_bytes, laggard.lag_seconds
+                known.reason = lagging.reason
+                known.lag_bytes, known.lag_seconds = lagging.lag_bytes, lagging.lag_seconds
             else:
-                self.slow[name] = laggard
-                self._roster.add(laggard)
-                self._alert(laggard, "live")
+                self.slow[name] = lagging
+                self._roster.add(lagging)
+                self._alert(lagging, "live")
 
-    def _find(self) -> list[Laggard]:
+    def _find(self) -> list[LaggingPeer]:
         found = [
-            Laggard(
+            LaggingPeer(
                 "replica", address, address, replica.primary, replica.reason, replica.lag_bytes, replica.lag_seconds
             )
-            for address, replica in self._peers.standing.replicas.items()
+            for address, replica in self._peers.engine_health.replicas.items()
             if replica.reason
         ]
         for node, peer in self._peers.known.items():
             if silence := self._peers.silence(node):
                 reason = f"it has sent no heartbeat for {silence:.0f} s"
-                found.append(Laggard("node", node, peer.address, "the engine", reason, 0, silence))
+                found.append(LaggingPeer("node", node, peer.address, "the engine", reason, 0, silence))
             elif peer.lag > (SLOW_AFTER / 2 if node in self.slow else SLOW_AFTER):
                 reason = f"it is {peer.lag:.1f} s behind" + (f": {peer.reason}" if peer.reason else "")
-                found.append(Laggard("node", node, peer.address, "the engine", reason, 0, peer.lag))
+                found.append(LaggingPeer("node", node, peer.address, "the engine", reason, 0, peer.lag))
         return found
 
-    def _alert(self, laggard: Laggard, previous: State) -> None:
+    def _alert(self, lagging: LaggingPeer, previous: State) -> None:
         now = self._engine.now()
         self._alerts.raise_alert(
-            Alert(time=now / 1e6, previous=previous, receiver=laggard.info(self._engine.node, now))
+            Alert(time=now / 1e6, previous=previous, receiver=lagging.info(self._engine.node, now))
         )

@@ -15,7 +15,7 @@ from seawall.base.names import readable
 from seawall.engine import contract as ops
 from seawall.events import BigValue, HotSpot, PartitionLoad, Traffic
 from seawall.node.monitoring.bookkeeping import record
-from seawall.node.monitoring.hot_keys import NAME_BYTES, Heat, Name
+from seawall.node.monitoring.hot_keys import NAME_BYTES, HotKeys, Name
 from seawall.node.peers import Peers
 
 LISTED = 10
@@ -40,19 +40,19 @@ class _Part(Struct):
 
 
 class Reporter:
-    def __init__(self, engine: ops.Engine, peers: Peers, heat: Heat) -> None:
-        self._engine, self._peers, self._heat = engine, peers, heat
+    def __init__(self, engine: ops.Engine, peers: Peers, hot_keys: HotKeys) -> None:
+        self._engine, self._peers, self._hot_keys = engine, peers, hot_keys
         self._earlier = deque([(monotonic(), engine.work())], maxlen=2)
         self._measured_at = monotonic()
         peers.handle("traffic", None, lambda sender, body: self._here())
 
     def tick(self) -> None:
-        self._heat.tick(now := monotonic())
+        self._hot_keys.tick(now := monotonic())
         if now - self._earlier[-1][0] >= PERIOD:
             self._earlier.append((now, self._engine.work()))
         if now - self._measured_at >= MEASURE_EVERY:  # so that values which have gone make room for others
             self._measured_at = now
-            self._measure(list(self._heat.biggest), lambda sizes: None)
+            self._measure(list(self._hot_keys.biggest), lambda sizes: None)
 
     async def report(self) -> Traffic:
         parts: list[_Part] = [self._here(), *await self._peers.ask_others("traffic", None, _Part)]
@@ -70,9 +70,9 @@ class Reporter:
         )
 
     def _here(self) -> _Part:
-        heat, now = self._heat, monotonic()
-        heat.tick(now)
-        (requests, by_requests), (size, by_bytes) = heat.requests.report(now), heat.bytes.report(now)
+        hot_keys, now = self._hot_keys, monotonic()
+        hot_keys.tick(now)
+        (requests, by_requests), (size, by_bytes) = hot_keys.requests.report(now), hot_keys.bytes.report(now)
         names = {name for each in (by_requests, by_bytes) for name in heapq.nlargest(SHARED, each, each.__getitem__)}
         began, earlier = self._earlier[0]
         rates: list[Any] = [
@@ -83,7 +83,7 @@ class Reporter:
             requests,
             size,
             [(name, by_requests.get(name, _NOTHING), by_bytes.get(name, _NOTHING)) for name in names],
-            heapq.nlargest(2 * LISTED, heat.biggest, heat.biggest.__getitem__),
+            heapq.nlargest(2 * LISTED, hot_keys.biggest, hot_keys.biggest.__getitem__),
             rates,
         )
 
@@ -100,7 +100,7 @@ class Reporter:
 
         def answered(results: list[Any]) -> None:
             sizes = {key: size for key, size in zip(keys, results, strict=True) if not isinstance(size, Exception)}
-            record(self._heat.measured, {key: size for key, size in sizes.items() if key in self._heat.biggest})
+            record(self._hot_keys.measured, {key: size for key, size in sizes.items() if key in self._hot_keys.biggest})
             then(sizes)
 
         self._engine.read([ops.Measure(*key) for key in keys], answered, MEASURE_SECONDS)

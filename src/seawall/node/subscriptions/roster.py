@@ -18,7 +18,7 @@ class Listed(Protocol):
     def info(self, node: str, now: int) -> ReceiverInfo: ...
 
 
-class Laggard(Struct):
+class LaggingPeer(Struct):
     """A node or a replica in trouble, as a row of the list."""
 
     kind: Literal["node", "replica"]
@@ -91,7 +91,7 @@ class Roster:
         if not (peer := self._peers.known.get(node)):  # it has left, and its receivers with it
             return []
         reason = f"it did not answer in {ANSWER_SECONDS:g} s, so receivers of its own are missing from this list"
-        return [Laggard("node", node, peer.address, "the engine", reason, 0, ANSWER_SECONDS).info(node, 0)]
+        return [LaggingPeer("node", node, peer.address, "the engine", reason, 0, ANSWER_SECONDS).info(node, 0)]
 
     def _own(self, after: int) -> list[ReceiverInfo]:
         node, now = self._engine.node, self._engine.now()

@@ -43,7 +43,7 @@ def _held_size(command: Command) -> int:
     return sum(map(len, command)) + ARGUMENT_OVERHEAD * len(command)
 
 
-def _is_rationed(command: Command) -> bool:
+def _is_rate_limited(command: Command) -> bool:
     """A client over its rate must still be able to keep or end a lease, though not to store a value with it."""
     match command:
         case [b"SW.RENEW", _id, _timeout, _key, _token, _length]:
@@ -62,7 +62,7 @@ def hello(session: RedisSession, command: Command) -> None:
         session.connection, session.rights.own(client), scope, int(silence) / 1000
     )
     limits = {"max_value": MAX_VALUE, "max_key": MAX_KEY, "max_request": MAX_REQUEST, "max_arguments": MAX_ARGUMENTS}
-    session.say(resp.encode(limits | {"cut_off": int(session.node.peers.standing.cut_off)}))
+    session.say(resp.encode(limits | {"cut_off": int(session.node.peers.engine_health.cut_off)}))
 
 
 class NativeSession:
@@ -125,7 +125,7 @@ class NativeSession:
 
     def _grant(self, cost: float) -> None:
         self._cost = (self._cost + cost) / 2
-        window = self._node.strain.window(self._client, self._cost)
+        window = self._node.loop_lag.window(self._client, self._cost)
         self._connection.send([resp.push("read", mark, window) for mark in self._marks])
         self._marks.clear()
 
@@ -152,7 +152,7 @@ class NativeSession:
         self._feeds.close(reason)
         self._waits.close()
         for waiter in self._waiters.values():
-            self._node.holding.cancel(waiter)
+            self._node.wait_queues.cancel(waiter)
         self._waiters.clear()
         self._deferred.clear()
         self._unmade.take()
@@ -176,11 +176,11 @@ class NativeSession:
             self._open_bytes += _held_size(command)
             self._connection.retain(self._open_bytes)
             return
-        if self._port.rations and _is_rationed(command):
-            self._port.rations.take(self._connection.address, self._scope.rights.token)
+        if self._port.rate_limits and _is_rate_limited(command):
+            self._port.rate_limits.take(self._connection.address, self._scope.rights.token)
         if read := READS.get(name):
             # After a write of the same read, it goes with that write, and so sees it.
-            (writes if writes.used and not self._node.may_hold else reads).add(
+            (writes if writes.used and not self._node.may_queue_writes else reads).add(
                 id, *self._allowed(read(self._scope, command[3:]))
             )
         elif write := WRITES.get(name):
@@ -188,7 +188,7 @@ class NativeSession:
             writes.add(id, ops.Once(self._client, id, self._floor, op), reply)
             writes.size += sum(map(len, command))
             writes.used = True
-            if self._node.may_hold:
+            if self._node.may_queue_writes:
                 self._write(writes.hand_over())
         elif name == b"SW.TAKE":
             writes.add(id, *self._allowed(take(command[3:])))
@@ -226,7 +226,7 @@ class NativeSession:
     def _write(self, batch: _Batch) -> None:
         self._open += len(batch.ops)
         self._open_bytes += batch.size
-        handlers = self._feeds.handlers(batch.ids[-1]) if self._node.may_hold else ()
+        handlers = self._feeds.handlers(batch.ids[-1]) if self._node.may_queue_writes else ()
         done, early = partial(self._finish, batch), partial(self._answer_early, batch)
         if waiter := self._node.write(batch.ops, done, self._timeout, self._feeds.caller, handlers, early):
             self._waiters[batch.ids[0]] = waiter
@@ -316,8 +316,8 @@ class NativeSession:
             connection.cut_off(f"its client was silent for {self._silence:g} s")
             return
         if not connection.outbox_size:
-            standing = self._node.peers.standing
-            connection.write(_PING if standing.lag < _BEHIND_AFTER else _CUT_OFF if standing.cut_off else _BEHIND)
+            health = self._node.peers.engine_health
+            connection.write(_PING if health.lag < _BEHIND_AFTER else _CUT_OFF if health.cut_off else _BEHIND)
         if self._retired < self._floor:
             self._retired = self._floor
             self._node.engine.write([ops.Retire(self._client, self._floor)], self._retire_ended)

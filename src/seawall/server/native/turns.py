@@ -3,14 +3,14 @@
 import asyncio
 from time import monotonic
 
-from seawall.admission.concurrency.loop_lag import Strain
+from seawall.admission.concurrency.loop_lag import LoopLag
 
 
 class Turns:
-    def __init__(self, strain: Strain) -> None:
+    def __init__(self, loop_lag: LoopLag) -> None:
         self.requests = 0
         """Sessions add those that they read."""
-        self._strain = strain
+        self._loop_lag = loop_lag
         self._timing = False
 
     def time(self, began: float, requests: int) -> None:
@@ -22,4 +22,4 @@ class Turns:
 
     def _end(self, began: float) -> None:
         self._timing = False
-        self._strain.turned(monotonic() - began, self.requests)
+        self._loop_lag.turned(monotonic() - began, self.requests)

@@ -150,10 +150,10 @@ class Listener:
         finally:
             arriving.discard(protocol)
 
-    async def _set_up(self, sock: socket.socket, protocol: asyncio.Protocol, patience: float) -> bool:
+    async def _set_up(self, sock: socket.socket, protocol: asyncio.Protocol, timeout_s: float) -> bool:
         try:
             await self._loop.connect_accepted_socket(
-                lambda: protocol, sock, ssl=self._tls, ssl_handshake_timeout=patience if self._tls else None
+                lambda: protocol, sock, ssl=self._tls, ssl_handshake_timeout=timeout_s if self._tls else None
             )
         except OSError:
             sock.close()

@@ -16,7 +16,7 @@ from seawall.base.tasks import spawn
 from seawall.engine.contract import Get, Op, Set
 from seawall.errors import Error, Overloaded
 from seawall.server.access import Rights
-from seawall.server.rate_limits import Rations
+from seawall.server.rate_limits import RateLimits
 from seawall.server.redis.pubsub import NAMES_PER_TURN, Subscriber
 from seawall.server.redis.table import RUNS, Spec, Trait, look_up
 from seawall.server.resp import replies
@@ -150,7 +150,7 @@ class RedisSession:
             raise Refusal("ERR unsubscribe before you give another token")
         self.rights = rights
         access = self.port.access
-        self.authenticated = authenticated = rights is not access.stranger or not access.needs_token
+        self.authenticated = authenticated = rights is not access.unauthenticated or not access.needs_token
         if authenticated:
             self.connection.recognise(rights.expires)
         self.connection.reader.max_request = MAX_REQUEST if authenticated else MAX_REQUEST_BEFORE_AUTH
@@ -165,7 +165,7 @@ class RedisSession:
         self.db, self.name = 0, b""
         self._transaction: _Transaction | None = None
         self.use(2)
-        self.log_in(self.port.access.stranger)
+        self.log_in(self.port.access.unauthenticated)
 
     def multi(self) -> None:
         self._transaction = _Transaction()
@@ -197,7 +197,7 @@ class RedisSession:
 
     def received(self, commands: list[Command]) -> None:
         command = commands[0]
-        if self.port.rations and not (commands := self._ration(self.port.rations, commands)):
+        if self.port.rate_limits and not (commands := self._apply_rate_limits(self.port.rate_limits, commands)):
             return
         if self.port.stopping:
             self._replies.append(replies.failure(Overloaded("the node is stopping", retry_after=1)) * len(commands))
@@ -238,13 +238,13 @@ class RedisSession:
         if go_on:
             go_on()
 
-    def _ration(self, rations: Rations, commands: list[Command]) -> list[Command]:
+    def _apply_rate_limits(self, rate_limits: RateLimits, commands: list[Command]) -> list[Command]:
         """Those that may run now. A refusal in the middle of a pipeline would leave it half done, so the rest wait."""
         if self.port.stopping:
             return commands
         count, wait = self._paid, 0.0
         if not count:
-            count, wait = rations.reserve(
+            count, wait = rate_limits.reserve(
                 self.connection.address, len(commands), self.rights.token if self.authenticated else None
             )
         if wait:

@@ -77,6 +77,7 @@ class _NoSession:
 
 class Connection(asyncio.Protocol):
     __slots__ = (
+        "_auth_timer",
         "_backlog",
         "_blocked",
         "_counted",
@@ -92,7 +93,6 @@ class Connection(asyncio.Protocol):
         "_send",
         "_socket",
         "_start_session",
-        "_stranger",
         "_timer",
         "_transport",
         "_unread",
@@ -128,7 +128,7 @@ class Connection(asyncio.Protocol):
         self._reading = True
         self._reason = ""  # why it is closing
         self._timer: asyncio.TimerHandle | None = None
-        self._stranger: asyncio.TimerHandle | None = None
+        self._auth_timer: asyncio.TimerHandle | None = None
         self._start_session = start_session
         self.session: Session = _NoSession()
 
@@ -144,18 +144,18 @@ class Connection(asyncio.Protocol):
         if self.port.stopping:
             self.cut_off("the node stopped")
         elif self.port.access.needs_token:
-            self._stranger = asyncio.get_running_loop().call_later(
+            self._auth_timer = asyncio.get_running_loop().call_later(
                 HANDSHAKE_SECONDS, self._turn_away, f"no token was given in {HANDSHAKE_SECONDS:g} s"
             )
 
     def recognise(self, until: float = math.inf) -> None:
         """It has given a token, or gone; or it has given a ticket, which lasts until this time."""
-        if self._stranger:
-            self._stranger.cancel()
-            self._stranger = None
+        if self._auth_timer:
+            self._auth_timer.cancel()
+            self._auth_timer = None
         if until < math.inf:
             loop = asyncio.get_running_loop()
-            self._stranger = loop.call_later(until - time.time(), self._turn_away, "the ticket has expired")
+            self._auth_timer = loop.call_later(until - time.time(), self._turn_away, "the ticket has expired")
 
     def _turn_away(self, cause: str) -> None:
         self.write(resp.error(f"NOAUTH {cause}"))

@@ -13,7 +13,7 @@ from seawall.node.node import Node
 from seawall.server.access import Access
 from seawall.server.native.turns import Turns
 from seawall.server.process.descriptors import Room
-from seawall.server.rate_limits import Rations
+from seawall.server.rate_limits import RateLimits
 from seawall.server.resp.burst import Burst
 from seawall.wire.resp.parser import Parser
 
@@ -26,9 +26,9 @@ MAX_BUFFERED = 1024 * 1024 * 1024
 
 
 class Port:
-    def __init__(self, node: Node, access: Access, room: Room, rations: Rations | None) -> None:
-        self.node, self.access, self.room, self.rations = node, access, room, rations
-        self.turns = Turns(node.strain)
+    def __init__(self, node: Node, access: Access, room: Room, rate_limits: RateLimits | None) -> None:
+        self.node, self.access, self.room, self.rate_limits = node, access, room, rate_limits
+        self.turns = Turns(node.loop_lag)
         self.parser = Parser()
         self.burst = Burst()
         self.number = 0

@@ -62,7 +62,7 @@ class Member(Subscription):
         feed.hub.totals.lost += newly_lost
         feed.hub.active[feed] = None
         if newly_lost:
-            self.health.fell_behind(self._standing_complaint or "it lost events, on the network or by falling behind")
+            self.health.fell_behind(self._current_complaint or "it lost events, on the network or by falling behind")
         elif newly_conflated:
             self.health.slowness.disturb()
 
@@ -80,12 +80,12 @@ class Member(Subscription):
         """Its channel does the sending."""
 
     def check(self, now: int) -> None:
-        if complaint := self._standing_complaint:
+        if complaint := self._current_complaint:
             self.health.fell_behind(complaint)
         self.health.check(now, True)
 
     @property
-    def _standing_complaint(self) -> str:
+    def _current_complaint(self) -> str:
         return self._complaint if self.feed.hub.now() < self._complaint_ends else ""
 
     def _complain(self, reason: str, seconds: float) -> None:

@@ -162,8 +162,8 @@ class Site:
             call.rights.require(call.route.right, call.name)
         else:
             call.rights.require_all(call.route.right)
-        if self.port.rations and call.route.right != "admin":
-            self.port.rations.take(request.address, call.rights.token)
+        if self.port.rate_limits and call.route.right != "admin":
+            self.port.rate_limits.take(request.address, call.rights.token)
         return None
 
     async def _serve(self, call: Call) -> None:

@@ -50,11 +50,11 @@ class Hole(Struct):
 
 
 class Recovery:
-    def __init__(self, seq: int, after: int, patience: float, send: Callable[[bytes], object], rng: Random) -> None:
-        """It starts at piece `seq`, passes over the messages up to `after`, and waits `patience` for a repair."""
+    def __init__(self, seq: int, after: int, timeout_s: float, send: Callable[[bytes], object], rng: Random) -> None:
+        """It starts at piece `seq`, passes over the messages up to `after`, and waits `timeout_s` for a repair."""
         self.out: list[Run | Hole] = []
         """For the caller to take."""
-        self._patience, self._send, self._rng = patience, send, rng
+        self._timeout_s, self._send, self._rng = timeout_s, send, rng
         self._next = self._known = seq  # the first piece that is not yet out, and the first not known to have been sent
         self._after = after
         self._held: dict[int, Piece] = {}
@@ -112,7 +112,7 @@ class Recovery:
         """The pieces below `seq` were sent, and the last few have not come."""
         start, self._known = max(self._known, seq - MAX_HELD), seq
         muted = now < self._muted_until
-        self._deadlines.append((now + (DELAY[1] if muted else self._patience), seq))
+        self._deadlines.append((now + (DELAY[1] if muted else self._timeout_s), seq))
         self._give_up(seq - MAX_HELD, now)
         if not muted:
             when = now + self._rng.uniform(*DELAY)

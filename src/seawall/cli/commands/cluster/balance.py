@@ -14,7 +14,7 @@ from seawall.cluster import topology
 from seawall.cluster.inspect import measuring
 from seawall.cluster.rebalance.balancer import Balancer
 from seawall.cluster.rebalance.proposal import Proposal
-from seawall.cluster.timeouts import PATIENCE
+from seawall.cluster.timeouts import TIMEOUT_S
 from seawall.engine.valkey.net import address
 from seawall.errors import Error
 
@@ -32,7 +32,7 @@ def balance(
 ) -> None:
     """Make a running cluster safe and even, or change how many shards or replicas it has."""
     wishes = topology.load(file, None, shards, replicas, reserve or (), dev)
-    run(_balance(Balancer(address.parse(url), wishes, measure, say, unreserve=_subjects(unreserve)), apply), PATIENCE)
+    run(_balance(Balancer(address.parse(url), wishes, measure, say, unreserve=_subjects(unreserve)), apply), TIMEOUT_S)
 
 
 def add_host(
@@ -57,7 +57,7 @@ def add_host(
     add = list(dict.fromkeys(address.Endpoint(addresses.get(host, host), port) for host, port in named))
     run(
         _balance(Balancer(address.parse(url), wishes, measure, say, add=add, unreserve=_subjects(unreserve)), apply),
-        PATIENCE,
+        TIMEOUT_S,
     )
 
 
@@ -75,7 +75,7 @@ def drain(
     """Move every copy off a host, and take it out of the cluster."""
     wishes = replace(topology.load(file, None, None, replicas, reserve or (), dev), shards=None)
     balancer = Balancer(address.parse(url), wishes, measure, say, drain=hosts, unreserve=_subjects(unreserve))
-    run(_balance(balancer, apply), PATIENCE)
+    run(_balance(balancer, apply), TIMEOUT_S)
 
 
 def _subjects(texts: list[str] | None) -> list[topology.Reservation]:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("seawall.engine")
 
-PATIENCE = 0.1
+TIMEOUT_S = 0.1
 FIRST_REST, LONGEST_REST = 0.02, 2.0
 IDLE_SECONDS = 60.0
 
@@ -102,7 +102,7 @@ class ReplicaReader:
         self._waiting[group.partition].groups.append(group)
 
     def tick(self, now: float) -> None:
-        if self._connection and self._round and now - self._sent_at > PATIENCE:
+        if self._connection and self._round and now - self._sent_at > TIMEOUT_S:
             self._connection.close("it was slow to answer")
 
     def close(self) -> None:
