@@ -2,7 +2,7 @@
 
 import pytest
 
-from seawall.admission.concurrency.latency_classes import MAX_LANES, Route
+from seawall.admission.concurrency.latency_classes import MAX_CLASSES, Route
 from seawall.admission.concurrency.limit import Limit
 from seawall.admission.concurrency.paths import MAX_NAMES, Paths
 from seawall.admission.concurrency.queue import MAX_WAITING
@@ -74,7 +74,7 @@ def test_work_that_becomes_slower_but_has_room_is_not_refused_for_long(world):
 )
 def test_a_slow_tail_causes_no_refusals_while_there_is_room(world, rate, usual, share, slow):
     world.offer("a", Pool(10_000, lambda now, rng: slow if rng.random() < share else usual), rate)
-    assert world.run(90).refused() == 0 and len(world.gate.lanes) == 1
+    assert world.run(90).refused() == 0 and len(world.gate.classes) == 1
 
 
 def test_misses_that_overload_what_is_behind_a_cache_are_held_back(world):
@@ -115,7 +115,7 @@ def test_many_routes_on_one_pool_are_limited_together(world):
     for n in range(30):
         world.offer(n, pool, 10, start=n / 10)
     assert world.run(60).p99(20, 58) < 0.9 and world.goodput(20, 58) > 44
-    assert len(world.gate.lanes) <= MAX_LANES
+    assert len(world.gate.classes) <= MAX_CLASSES
 
 
 def test_critical_requests_are_refused_last_and_background_ones_first(world):

@@ -10,7 +10,7 @@ def test_only_lasting_slowness_counts_as_the_nodes():
     def trip(seconds):
         nonlocal now
         window.sent += window.room(now)
-        assert window.mark_due(now)
+        assert window.probe_due(now)
         now += seconds
         window.granted(window.sent, 100, now)
         return window.time_for(1000)

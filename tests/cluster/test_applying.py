@@ -60,8 +60,8 @@ def test_a_user_who_lacks_a_right_is_told_the_documented_rules(by_hand, operator
 
 
 def test_a_new_cluster_whose_reservations_cannot_be_stored_is_an_error(by_hand, operator):
-    wishes = topology.load(None, f"a={A}", 1, 0, ["shard:0=a"], True, by_hand.port)
-    founding = Founding(wishes, PASSWORD)
+    requested = topology.load(None, f"a={A}", 1, 0, ["shard:0=a"], True, by_hand.port)
+    founding = Founding(requested, PASSWORD)
     label = f"seawall host=a zone= first-port={by_hand.port} plan={founding.digest} copies=1"
     by_hand.server("a", "--proc-title-template", label, "--cluster-announce-ip", A)
     operator.call("a", 0, "ACL", "SETUSER", "default", "-set")

@@ -31,8 +31,8 @@ def situation(shards, stored, reserve=(), unreserve=(), draining=(), count=None)
             member = Member(f"{number}.{copy}", endpoint, *role, False)
             label = Label(host, "", 7400, "", 2)
             servers.append(Seen(member, Remote(endpoint, Address(())), host, {"role": "any"}, label))
-    survey, wishes = Survey(servers, dict.fromkeys("abc", "")), topology.load(None, shards=count, reserve=reserve)
-    found = Situation(survey, [Load()] * len(shards), wishes, draining=frozenset(draining))
+    survey, requested = Survey(servers, dict.fromkeys("abc", "")), topology.load(None, shards=count, reserve=reserve)
+    found = Situation(survey, [Load()] * len(shards), requested, draining=frozenset(draining))
     return found.with_stored(stored, [topology.subject(text) for text in unreserve])
 
 

@@ -15,11 +15,11 @@ from seawall.client.udp.backlog import Backlog
 from seawall.client.udp.tuner import Tuner
 from seawall.errors import TooSlow
 from seawall.events import Loss
-from seawall.feeds.batch import Mark
+from seawall.feeds.batch import Cursor
 from seawall.feeds.feed import Feed
 from seawall.feeds.hub import TICK, Hub
 from seawall.feeds.link import Link
-from seawall.feeds.options import Terms
+from seawall.feeds.options import EffectiveOptions
 from seawall.server.udp.channel import Channel, Shared
 from seawall.server.udp.member import Member
 from seawall.server.udp.pump import Packer
@@ -85,9 +85,9 @@ class App:
         self.ended, self.push_delay = None, world.rng.choice([0.001, 0.7])
         self._timer_at, self._reader = float("inf"), hiredis.Reader()
 
-        framing, terms = NativeFraming(1), Terms(policy=policy, max_lag=max_lag)
-        mark = Mark(self.start, world.offsets[self.start], world.stamp())
-        self.member = Member(world.feed, Link(world.hub, self, False), terms, mark, framing, framing)
+        framing, options = NativeFraming(1), EffectiveOptions(policy=policy, max_lag=max_lag)
+        cursor = Cursor(self.start, world.offsets[self.start], world.stamp())
+        self.member = Member(world.feed, Link(world.hub, self, False), options, cursor, framing, framing)
         self.own = Path(world, [self], Seal.new())
         self.channel = world.group_for(self) if multicast else Channel(self.member, self.own, False, world.shared)
         seq = self.channel.join(self.member, self.own)
@@ -208,7 +208,7 @@ class World:
         self.limits = Limits(rate, repair_rate, repair_age, memory, self.counts)
         self.shared = Shared(self.limits, Packer(PACKET_SIZE), self)
         self.hub = Hub(10**7, self.stamp, lambda call: self.call_later(0.00005, call), self)
-        self.feed = Feed(self.hub, self, False, Mark(0, 0, 0), Mark(0, 0, self.stamp()))
+        self.feed = Feed(self.hub, self, False, Cursor(0, 0, 0), Cursor(0, 0, self.stamp()))
         self.group, self._channel = Path(self, [], Seal.new()), None
         self._every(TICK, self.hub.tick)
         self._every(0.1, self._work)

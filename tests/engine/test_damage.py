@@ -12,7 +12,7 @@ from seawall.base.records import Gap
 from seawall.engine import contract as ops
 from seawall.engine.embedded import journal
 from seawall.engine.embedded.store import PAGE_BYTES
-from seawall.engine.embedded.sync_file import Mark
+from seawall.engine.embedded.sync_file import SyncFile
 from tests.engine.driver import TOPIC
 from tests.engine.test_storage import alter, crash_copy
 from tests.support.waiting import until
@@ -88,7 +88,7 @@ async def test_a_changed_row_is_refused(statement, tmp_path, open_embedded):
 async def test_a_wal_that_lost_synced_writes_is_refused_and_kept_until_the_loss_is_accepted(tmp_path, open_embedded):
     engine = open_embedded()
     await fill(engine)
-    await until(lambda: Mark(tmp_path / "data").read() > 1)
+    await until(lambda: SyncFile(tmp_path / "data").read() > 1)
     folder = crash_copy(tmp_path, "crash")
     wal = bytearray((folder / "seawall.db-wal").read_bytes())
     wal[wal.index(b"m:0")] ^= 1

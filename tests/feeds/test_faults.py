@@ -103,7 +103,7 @@ async def test_a_receiver_whose_check_fails_leaves_the_others_checked(fabric, mo
     feeds = [await topic.subscribe(name=name) for name in ("faulty", "stalled")]
 
     def check(receiver, now, check=Receiver.check):
-        if receiver.wish.name == "faulty":
+        if receiver.requested.name == "faulty":
             raise RuntimeError("a fault")
         check(receiver, now)
 

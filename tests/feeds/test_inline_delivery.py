@@ -5,11 +5,11 @@ import hiredis
 import pytest
 
 from seawall.base.records import Record
-from seawall.feeds.batch import Mark
+from seawall.feeds.batch import Cursor
 from seawall.feeds.feed import Feed
 from seawall.feeds.hub import Hub
 from seawall.feeds.link import Link
-from seawall.feeds.options import Terms
+from seawall.feeds.options import EffectiveOptions
 from seawall.feeds.receiver import Receiver
 from seawall.wire.resp.framing import RedisFraming
 
@@ -22,8 +22,10 @@ def subscriber():
     link = Link(hub, Mock(send=lambda frames: reader.feed(b"".join(frames)) or True, direct=lambda: None), True)
     receivers = {}
     for topic in "abc":
-        feed = Feed(hub, Mock(), False, Mark(0, 0, 0), Mark(0, 0, 0))
-        receivers[topic] = Receiver(feed, link, Terms(policy="spool"), feed.head, RedisFraming(2, topic.encode()))
+        feed = Feed(hub, Mock(), False, Cursor(0, 0, 0), Cursor(0, 0, 0))
+        receivers[topic] = Receiver(
+            feed, link, EffectiveOptions(policy="spool"), feed.head, RedisFraming(2, topic.encode())
+        )
 
     def append(topic, *stamps):
         feed, values = receivers[topic].feed, [b"%d" % stamp for stamp in stamps]

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from seawall.base.limits import KIB, MIB
 from seawall.base.records import Page
-from seawall.feeds.batch import Mark
+from seawall.feeds.batch import Cursor
 from seawall.feeds.budget import SMALL_WRITE, Budget
 from seawall.feeds.feed import NEVER
 from seawall.feeds.pages import PAGE_ENTRIES
@@ -27,7 +27,7 @@ def watch(budget):
     """The snapshot of a watcher that has a map to itself, and a full socket."""
     hub = SimpleNamespace(budget=budget, turns_of=Turns)
     receiver = SimpleNamespace(
-        feed=SimpleNamespace(hub=hub, source=Source(), head=Mark(0, 0, 0)),
+        feed=SimpleNamespace(hub=hub, source=Source(), head=Cursor(0, 0, 0)),
         policy=SimpleNamespace(blocks=False),
         framing=SimpleNamespace(format=b"keys"),
         notices=SimpleNamespace(encode_entries=lambda keys, values: keys, entries_header=lambda count: b""),

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from seawall.base.limits import MIB
-from seawall.feeds.batch import Mark
+from seawall.feeds.batch import Cursor
 from seawall.feeds.budget import Budget
 from seawall.feeds.turns import GROUP_WATCHERS, LONE_WATCHERS, Turns
 
@@ -26,7 +26,7 @@ class Herd:
 
     def __init__(self, waits_for_node=False, count=2000):
         hub = SimpleNamespace(budget=Budget(MIB), admit_soon=Turns.admit)
-        self.turns = Turns(SimpleNamespace(hub=hub, source=None, head=Mark(0, 0, 0)))
+        self.turns = Turns(SimpleNamespace(hub=hub, source=None, head=Cursor(0, 0, 0)))
         self.watchers = [Watcher(waits_for_node) for _ in range(count)]
         for watcher in self.watchers:
             self.turns.join(watcher, urgent=False)

@@ -3,7 +3,7 @@ import pytest
 import seawall
 from seawall import Denied
 from seawall.feeds.options import Thresholds
-from seawall.node.subscriptions.rules import Rule, Rules, Wish
+from seawall.node.subscriptions.rules import RequestedOptions, Rule, Rules
 from tests.node.watching import in_state
 from tests.support.raw import Raw, info
 from tests.support.waiting import until
@@ -19,20 +19,20 @@ def test_the_first_rule_to_say_a_thing_decides_it_and_a_wish_wins_unless_it_is_a
         Thresholds(),
     )
 
-    def terms(kind, feed, **wish):
-        found = rules.terms(kind, feed, Wish(**wish))
+    def options(kind, feed, **requested):
+        found = rules.options(kind, feed, RequestedOptions(**requested))
         return found.policy, found.max_lag, found.max_age, found.thresholds.seconds
 
-    assert terms("topic", b"prices.eu", name="ui-1", role="browser") == ("drop", 5, 2, 9)
-    assert terms("topic", b"news", name="ui-1", role="browser") == ("drop", 50, 2, 9)
-    assert terms("topic", b"news", role="browser", max_lag=7) == ("drop", 7, 2, 9)
-    assert terms("topic", b"prices.eu", name="ui-1", on_slow="disconnect", max_lag=7) == ("disconnect", 7, 0, 1)
-    for wish in ({"on_slow": "spool"}, {"max_lag": 51}, {"max_age": 3}):
+    assert options("topic", b"prices.eu", name="ui-1", role="browser") == ("drop", 5, 2, 9)
+    assert options("topic", b"news", name="ui-1", role="browser") == ("drop", 50, 2, 9)
+    assert options("topic", b"news", role="browser", max_lag=7) == ("drop", 7, 2, 9)
+    assert options("topic", b"prices.eu", name="ui-1", on_slow="disconnect", max_lag=7) == ("disconnect", 7, 0, 1)
+    for requested in ({"on_slow": "spool"}, {"max_lag": 51}, {"max_age": 3}):
         with pytest.raises(seawall.Denied, match="holds browsers"):
-            terms("topic", b"news", role="browser", **wish)
-    assert terms("topic", b"news", name="audit", role="browser") == ("drop", 50, 2, 9)
-    assert terms("topic", b"news") == ("spool", 0, 0, 1)
-    assert terms("map", b"news", role="browser") == ("conflate", 0, 0, 1)
+            options("topic", b"news", role="browser", **requested)
+    assert options("topic", b"news", name="audit", role="browser") == ("drop", 50, 2, 9)
+    assert options("topic", b"news") == ("spool", 0, 0, 1)
+    assert options("map", b"news", role="browser") == ("conflate", 0, 0, 1)
 
 
 async def test_block_is_forbidden_unless_a_rule_grants_it(start_node):
@@ -87,10 +87,10 @@ async def test_a_redis_subscriber_that_blocks_by_rule_cannot_hold_publishers_onc
 def test_an_explicit_ban_on_block_wins_over_a_rule_that_makes_it_the_default():
     rules = Rules([Rule(name="guest", allow_block=False), Rule(on_slow="block")], Thresholds())
     with pytest.raises(Denied):
-        rules.terms("topic", b"t", Wish(name="guest", on_slow="block"))
-    assert rules.terms("topic", b"t", Wish(name="guest")).policy == "spool"
-    assert rules.terms("map", b"m", Wish(name="guest")).policy == "conflate"
-    assert rules.terms("topic", b"t", Wish(name="ledger")).policy == "block"
+        rules.options("topic", b"t", RequestedOptions(name="guest", on_slow="block"))
+    assert rules.options("topic", b"t", RequestedOptions(name="guest")).policy == "spool"
+    assert rules.options("map", b"m", RequestedOptions(name="guest")).policy == "conflate"
+    assert rules.options("topic", b"t", RequestedOptions(name="ledger")).policy == "block"
 
 
 async def test_a_pattern_subscriber_keeps_one_row_and_its_counts_when_its_topics_go_quiet(start_node):

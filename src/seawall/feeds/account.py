@@ -1,7 +1,7 @@
 """A receiver's figures: always, offered = delivered + conflated + lost + lag."""
 
 from seawall.base.records import EVENT_OVERHEAD
-from seawall.feeds.batch import Mark
+from seawall.feeds.batch import Cursor
 from seawall.feeds.feed import Feed
 from seawall.feeds.window import Window
 
@@ -9,13 +9,13 @@ from seawall.feeds.window import Window
 class Account:
     """A cursor in a feed, and what became of each event that it has passed."""
 
-    __slots__ = ("_lost", "_start", "conflated", "feed", "mark", "window")
+    __slots__ = ("_lost", "_start", "conflated", "cursor", "feed", "window")
 
-    def __init__(self, feed: Feed, mark: Mark, window: Window | None) -> None:
+    def __init__(self, feed: Feed, cursor: Cursor, window: Window | None) -> None:
         self.feed, self.window = feed, window
-        self.mark = feed.head if mark.number == feed.head.number else mark
+        self.cursor = feed.head if cursor.number == feed.head.number else cursor
         self.conflated = self._lost = 0
-        self._start = mark.number
+        self._start = cursor.number
 
     @property
     def offered(self) -> int:
@@ -31,7 +31,7 @@ class Account:
 
     @property
     def unsent(self) -> int:
-        return self.feed.head.number - self.mark.number
+        return self.feed.head.number - self.cursor.number
 
     @property
     def lag_events(self) -> int:
@@ -39,11 +39,11 @@ class Account:
 
     @property
     def lag_bytes(self) -> int:
-        size = self.feed.head.offset - self.mark.offset + (self.window.size if self.window else 0)
+        size = self.feed.head.offset - self.cursor.offset + (self.window.size if self.window else 0)
         return max(0, size - EVENT_OVERHEAD * self.lag_events)
 
     def lag_seconds(self, now: int) -> float:
         oldest = self.window and self.window.oldest
-        if not oldest and self.mark is not self.feed.head:
-            oldest = self.mark.stamp
+        if not oldest and self.cursor is not self.feed.head:
+            oldest = self.cursor.stamp
         return max(0, now - oldest) / 1e6 if oldest else 0.0

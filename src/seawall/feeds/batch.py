@@ -12,8 +12,8 @@ from seawall.wire.resp.framing import Framing
 BATCH_OVERHEAD = 700
 
 
-class Mark:
-    """A cursor: the place after event `number`, with the weight of the events up to it and the time of the next.
+class Cursor:
+    """The place after event `number`, with the weight of the events up to it and the time of the next.
 
     Receivers at the same place share one. The head's `stamp` is set when the next event comes, for all of them at once.
     """
@@ -26,12 +26,14 @@ class Mark:
         self.stamp = stamp
 
 
-def between(start: Mark, end: Mark, number: int) -> Mark:
-    """A mark for an event that is not at hand. Its offset is an estimate, and its stamp no later than the true one."""
+def between(start: Cursor, end: Cursor, number: int) -> Cursor:
+    """A cursor for an event that is not at hand.
+    Its offset is an estimate, and its stamp no later than the true one.
+    """
     if number >= end.number:
         return end
     share = (number - start.number) / (end.number - start.number)
-    return Mark(number, start.offset + int(share * (end.offset - start.offset)), start.stamp)
+    return Cursor(number, start.offset + int(share * (end.offset - start.offset)), start.stamp)
 
 
 class Batch:
@@ -39,7 +41,7 @@ class Batch:
 
     __slots__ = ("_budget", "_cuts", "_frames", "_offsets", "_on_evict", "after", "count", "end", "record")
 
-    def __init__(self, record: Record, end: Mark, budget: Budget, on_evict: Callable[["Batch"], None]) -> None:
+    def __init__(self, record: Record, end: Cursor, budget: Budget, on_evict: Callable[["Batch"], None]) -> None:
         self.record = record
         self.after = record.after
         self.count = len(record.values)
@@ -81,11 +83,11 @@ class Batch:
             return self.record.offset
         return self.end.offset if index == self.count else self._all_offsets()[index]
 
-    def mark(self, index: int) -> Mark:
+    def cursor_at(self, index: int) -> Cursor:
         """The place before the event at `index`."""
         if index == self.count:
             return self.end
-        return Mark(self.after + index, self.offset(index), self.record.stamps[index])
+        return Cursor(self.after + index, self.offset(index), self.record.stamps[index])
 
     def stop_for(self, start: int, room: int, count: int, until: int) -> int:
         """Where to stop so as to take at most `count` events, none later than `until`, of about `room` in weight."""
@@ -114,7 +116,7 @@ class Span:
         self.parts = parts
         self.numbers = first.after + start + 1
         self.stamp = first.record.stamps[start]
-        self.end = last.mark(stop)
+        self.end = last.cursor_at(stop)
         self.count = self.end.number - self.numbers + 1
         self.size = self.end.offset - first.offset(start)
         self._frames: dict[bytes, bytes] = {}
@@ -126,9 +128,9 @@ class Span:
             self._frames[framing.format] = frame
         return frame
 
-    def since(self, stamp: int) -> Mark:
+    def since(self, stamp: int) -> Cursor:
         """The place before the first of these events that is no older than `stamp`, or else their end."""
         for batch, start, stop in self.parts:
             if batch.record.stamps[stop - 1] >= stamp:
-                return batch.mark(bisect_left(batch.record.stamps, stamp, start, stop))
+                return batch.cursor_at(bisect_left(batch.record.stamps, stamp, start, stop))
         return self.end

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from seawall.feeds.batch import Mark, Span
+from seawall.feeds.batch import Cursor, Span
 from seawall.feeds.budget import SMALL_WRITE
 from seawall.feeds.faults import log_fault
 
@@ -16,15 +16,15 @@ if TYPE_CHECKING:
     from seawall.feeds.feed import Feed
     from seawall.feeds.receiver import Receiver
 
-WAVE_RECEIVERS = 32
+BROADCAST_RECEIVERS = 32
 _COPIED_BELOW = 64 * 1024
 
 
-class Wave:
-    __slots__ = ("_feed", "_mark", "_receivers")
+class Broadcast:
+    __slots__ = ("_cursor", "_feed", "_receivers")
 
-    def __init__(self, feed: Feed, mark: Mark, receivers: list[Receiver]) -> None:
-        self._feed, self._mark, self._receivers = feed, mark, receivers
+    def __init__(self, feed: Feed, cursor: Cursor, receivers: list[Receiver]) -> None:
+        self._feed, self._cursor, self._receivers = feed, cursor, receivers
 
     def step_live(self, now: int) -> None:
         try:
@@ -35,8 +35,8 @@ class Wave:
                 receiver.wake()  # by its own link, a fault ends only the receiver that it belongs to
 
     def _step(self, now: int) -> None:
-        feed, mark = self._feed, self._mark
-        span = feed.shared_span(mark.number)
+        feed, cursor = self._feed, self._cursor
+        span = feed.shared_span(cursor.number)
         if span is None:
             for receiver in self._receivers:
                 receiver.wake()
@@ -46,22 +46,22 @@ class Wave:
         if span.end is feed.head:
             feed.rest(served)
         elif served and served[0].keeps_up():
-            feed.hub.live.append(Wave(feed, span.end, served))
+            feed.hub.live.append(Broadcast(feed, span.end, served))
         else:
             for receiver in served:
                 receiver.wake()
 
     def _send(self, span: Span, now: int) -> list[Receiver]:
-        mark, end, size, count = self._mark, span.end, span.size, span.count
+        cursor, end, size, count = self._cursor, span.end, span.size, span.count
         large = size > SMALL_WRITE
         wary = large and self._feed.hub.budget.tight
         served, format, frame = [], None, b""
         for receiver in self._receivers:
             link, window = receiver.link, receiver.window
             if (
-                receiver.mark is not mark
+                receiver.cursor is not cursor
                 or not receiver.plain
-                or not (send := link.lane)
+                or not (send := link.raw_send)
                 or (window and (window.credit < count or size > _COPIED_BELOW))
                 or (wary and not link.trusted())
             ):
@@ -79,6 +79,6 @@ class Wave:
                 link.sent += size
             if window:
                 window.spend(count, size, span.stamp, now)
-            receiver.mark = end
+            receiver.cursor = end
             served.append(receiver)
         return served

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 
 from seawall.base.records import Record, weight
-from seawall.feeds.batch import BATCH_OVERHEAD, Batch, Mark, Span
+from seawall.feeds.batch import BATCH_OVERHEAD, Batch, Cursor, Span
 from seawall.feeds.budget import Budget
 
 
@@ -15,10 +15,10 @@ class Cache:
         self._batches: list[Batch] = []
         self._afters: list[int] = []
 
-    def append(self, record: Record, end: Mark) -> None:
+    def append(self, record: Record, end: Cursor) -> None:
         self._insert(len(self._batches), record, end)
 
-    def fill(self, record: Record, after: int, head: Mark) -> None:
+    def fill(self, record: Record, after: int, head: Cursor) -> None:
         """Adds the part of a record read from the source that fits the hole at event `after + 1`, if there is one."""
         index = bisect_right(self._afters, after)
         low = max(record.after, self._batches[index - 1].end.number if index else 0)
@@ -31,12 +31,12 @@ class Cache:
             offset = record.offset + weight(record.keys[:start], record.values[:start])
             keys, values = record.keys[start:stop], record.values[start:stop]
             record = Record(low, offset, weight(keys, values), record.stamps[start:stop], keys, values)
-        self._insert(index, record, head if high == head.number else Mark(high, record.offset + record.size, stamp))
+        self._insert(index, record, head if high == head.number else Cursor(high, record.offset + record.size, stamp))
 
-    def span(self, after: int, room: int, count: int, until: int) -> Span | Mark | None:
+    def span(self, after: int, room: int, count: int, until: int) -> Span | Cursor | None:
         """Events from `after + 1` on, within the limits of `Batch.stop_for`.
 
-        Gives the exact mark instead if the first is later than `until`, and `None` if it is not cached.
+        Gives the exact cursor instead if the first is later than `until`, and `None` if it is not cached.
         """
         batches, index = self._batches, bisect_right(self._afters, after) - 1
         if index < 0 or after >= batches[index].end.number:
@@ -57,7 +57,7 @@ class Cache:
             ):
                 break
             batch, start = batches[index], 0
-        return Span(parts) if parts else batch.mark(start)
+        return Span(parts) if parts else batch.cursor_at(start)
 
     def drop_through(self, number: int) -> None:
         """Lets go of the batches that end at or before this event."""
@@ -66,7 +66,7 @@ class Cache:
             for batch in reversed(self._batches[:count]):
                 batch.evict()
 
-    def _insert(self, index: int, record: Record, end: Mark) -> None:
+    def _insert(self, index: int, record: Record, end: Cursor) -> None:
         batch = Batch(record, end, self._budget, self._remove)
         self._batches.insert(index, batch)
         self._afters.insert(index, record.after)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Protocol
 
 from seawall.base.records import EVENT_OVERHEAD, Gap, Page, Record
 from seawall.errors import Error, Unavailable
-from seawall.feeds.batch import Mark, Span
-from seawall.feeds.broadcast import WAVE_RECEIVERS, Wave
+from seawall.feeds.batch import Cursor, Span
+from seawall.feeds.broadcast import BROADCAST_RECEIVERS, Broadcast
 from seawall.feeds.budget import QUANTUM
 from seawall.feeds.cache import Cache
 from seawall.feeds.faults import FAILED, log_fault
@@ -57,7 +57,7 @@ class Feed:
         "source",
     )
 
-    def __init__(self, hub: Hub, source: Source, is_map: bool, floor: Mark, head: Mark) -> None:
+    def __init__(self, hub: Hub, source: Source, is_map: bool, floor: Cursor, head: Cursor) -> None:
         self.hub, self.source, self.is_map = hub, source, is_map
         self.floor = floor
         """The source holds the events after this."""
@@ -84,8 +84,8 @@ class Feed:
             self._conflating += 1
             self.latest = self.latest or Latest(self.hub.budget, self.head.number)
         self.hub.active[self] = None
-        if receiver.mark.number < self._pinned:
-            self._pin(receiver.mark.number)
+        if receiver.cursor.number < self._pinned:
+            self._pin(receiver.cursor.number)
 
     def remove(self, receiver: Receiver) -> None:
         del self.receivers[receiver]
@@ -103,7 +103,7 @@ class Feed:
     def append(self, record: Record) -> None:
         start = self.head
         start.stamp = record.stamps[0]
-        self.head = Mark(record.after + len(record.values), record.offset + record.size, record.stamps[-1])
+        self.head = Cursor(record.after + len(record.values), record.offset + record.size, record.stamps[-1])
         self.hub.active[self] = None
         if not self.receivers:
             return
@@ -114,12 +114,12 @@ class Feed:
         self._cache.append(record, self.head)
         self.hub.owe(self, record.size)
         idle, self.idle = self.idle, {}
-        alone = [receiver for receiver in idle if receiver.link.lane]
+        alone = [receiver for receiver in idle if receiver.link.raw_send]
         for receiver in idle if len(alone) < len(idle) else ():
-            if not receiver.link.lane:
+            if not receiver.link.raw_send:
                 receiver.link.wake(receiver, True)
-        for first in range(0, len(alone), WAVE_RECEIVERS):
-            self.hub.live.append(Wave(self, start, alone[first : first + WAVE_RECEIVERS]))
+        for first in range(0, len(alone), BROADCAST_RECEIVERS):
+            self.hub.live.append(Broadcast(self, start, alone[first : first + BROADCAST_RECEIVERS]))
 
     def rest(self, receivers: list[Receiver]) -> None:
         """These have had everything. Once all but the stuck have, the cache's memory is best reused while warm."""
@@ -130,7 +130,7 @@ class Feed:
             self._cache.drop_through(self.head.number)
 
     def trimmed(self, floor: int, offset: int) -> None:
-        self.floor = Mark(floor, offset, self.floor.stamp)
+        self.floor = Cursor(floor, offset, self.floor.stamp)
         self.hub.active[self] = None
 
     def room(self, stretched: Container[Receiver] = ()) -> int:
@@ -139,12 +139,12 @@ class Feed:
             return 0
         return min((each.policy.room(each, each in stretched) for each in self.blockers), default=NEVER)
 
-    def span(self, receiver: Receiver, room: int, count: int, until: int) -> Span | Mark | Gap | Error | None:
-        """What comes after the receiver's mark, as `Cache.span` gives it, or why it cannot be had.
+    def span(self, receiver: Receiver, room: int, count: int, until: int) -> Span | Cursor | Gap | Error | None:
+        """What comes after the receiver's cursor, as `Cache.span` gives it, or why it cannot be had.
 
         `None` means that it is being read, and the receiver will be woken.
         """
-        after = receiver.mark.number
+        after = receiver.cursor.number
         if room == QUANTUM and until == NEVER and count >= min(self.head.number - after, QUANTUM // EVENT_OVERHEAD):
             shared = self.shared_span(after)
             if shared and shared.count <= count:
@@ -195,7 +195,7 @@ class Feed:
         lowest = lowest_moving = lowest_conflating = self.head.number
         self._stuck = 0
         for receiver in self.receivers:
-            number = receiver.mark.number
+            number = receiver.cursor.number
             if number < self.head.number:
                 lowest = min(lowest, number)
                 if receiver.policy.conflates:

@@ -24,7 +24,7 @@ class Health:
         self.reason = ""
         self.late = False
         """Whether it is a watcher that was last told that it is `LATE_AFTER_S` or more behind."""
-        self.slowness = Slowness(receiver.terms.thresholds)
+        self.slowness = Slowness(receiver.options.thresholds)
         self._receiver = receiver
         self._checked = self._fell_at = self._reported = 0
 

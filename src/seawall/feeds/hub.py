@@ -20,7 +20,7 @@ from seawall.feeds.turns import Turns
 from seawall.wire.resp.framing import LATE_AFTER_S
 
 if TYPE_CHECKING:
-    from seawall.feeds.broadcast import Wave
+    from seawall.feeds.broadcast import Broadcast
     from seawall.feeds.feed import Feed
     from seawall.feeds.link import Link
     from seawall.feeds.receiver import Receiver
@@ -51,7 +51,7 @@ class Hub:
         self.totals = Totals()
         self.now = now
         self.observer = observer
-        self.live: deque[Link | Wave] = deque()
+        self.live: deque[Link | Broadcast] = deque()
         self.background: deque[Link] = deque()
         self.running = False
         self.spans: dict[tuple[Feed, int], Span] = {}

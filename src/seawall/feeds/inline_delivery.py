@@ -35,5 +35,5 @@ def hand_over(feed: Feed, record: Record) -> bool:
         receiver.link.gather(header + frame, count, size, stamp)
         if receiver.window:
             receiver.window.spend(count, size, stamp, feed.hub.now())
-        receiver.mark = feed.head
+        receiver.cursor = feed.head
     return True

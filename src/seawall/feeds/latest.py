@@ -12,7 +12,7 @@ from operator import attrgetter, iadd, itemgetter
 from typing import Any
 
 from seawall.base.records import EVENT_OVERHEAD, Record, weight
-from seawall.feeds.batch import Mark, Span, between
+from seawall.feeds.batch import Cursor, Span, between
 from seawall.feeds.budget import Budget
 from seawall.wire.resp.framing import Framing
 
@@ -31,7 +31,7 @@ class Digest:
 
     __slots__ = ("_keys", "_stamps", "_values", "count", "end", "numbers", "size", "stamp", "whole_at")
 
-    def __init__(self, events: list[Event], end: Mark, whole_at: int) -> None:
+    def __init__(self, events: list[Event], end: Cursor, whole_at: int) -> None:
         self.numbers = [event[0] for event in events]
         self._stamps = [event[1] for event in events]
         self._keys = [event[2] for event in events]
@@ -51,7 +51,7 @@ class Round:
 
     __slots__ = ("after", "end", "events", "made")
 
-    def __init__(self, events: list[Event], after: int, end: Mark, made: int) -> None:
+    def __init__(self, events: list[Event], after: int, end: Cursor, made: int) -> None:
         self.events, self.after, self.end, self.made = events, after, end, made
 
     @classmethod
@@ -69,10 +69,10 @@ class Round:
     def covers(self, number: int) -> bool:
         return bool(self.events) and self.after <= number < self.end.number
 
-    def digest(self, mark: Mark, room: int, count: int, oldest: int) -> Digest:
-        """The next events after `mark`. If the first is older than `oldest`, just those that are."""
+    def digest(self, cursor: Cursor, room: int, count: int, oldest: int) -> Digest:
+        """The next events after `cursor`. If the first is older than `oldest`, just those that are."""
         events = self.events
-        start = stop = bisect_right(events, mark.number, key=_number)
+        start = stop = bisect_right(events, cursor.number, key=_number)
         if events[start][1] < oldest:
             count = bisect_left(events, oldest, start, key=itemgetter(1)) - start
         while stop < len(events) and stop - start < count and room > 0:
@@ -80,7 +80,7 @@ class Round:
             stop += 1
         end = self.end
         if stop < len(events):
-            end = between(mark, self.end, events[stop - 1][0])
+            end = between(cursor, self.end, events[stop - 1][0])
             end.stamp = events[stop][1]
         return Digest(events[start:stop], end, self.end.number)
 
@@ -130,7 +130,7 @@ class Latest:
             events[key] = first + at, stamps[at], key, value
         self._resize(change)
 
-    def round(self, number: int, head: Mark, now: int) -> Round:
+    def round(self, number: int, head: Cursor, now: int) -> Round:
         shared = self._round
         if not (shared and shared.covers(number) and (shared.end is head or now - shared.made < ROUND_SHARED_FOR)):
             self._index()

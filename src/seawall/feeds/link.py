@@ -66,8 +66,8 @@ class Link:
         "_receivers",
         "_turns",
         "blocked_since",
-        "lane",
         "last_wait",
+        "raw_send",
         "sent",
         "unblocked_at",
     )
@@ -82,22 +82,22 @@ class Link:
         self._held: list[bytes] = []
         self._in_live = self._in_background = False  # which of the hub's queues have it
         self._receivers: dict[Receiver, None] = {}
-        self.lane: Callable[[bytes], int] | None = None
+        self.raw_send: Callable[[bytes], int] | None = None
         """The outlet's direct way, while the link has one receiver. What that does not take is for `send_rest`."""
         self._turns = 0
         self._closed = False
         self.sent = 0  # since it last stalled; the short ways leave out small writes
 
     def add(self, receiver: Receiver) -> None:
-        self._leave_wave()  # where its events would not be merged with the newcomer's
+        self._leave_broadcast()  # where its events would not be merged with the newcomer's
         self._receivers[receiver] = None
-        self._open_lane()
+        self._open_raw_send()
 
     def remove(self, receiver: Receiver) -> None:
         del self._receivers[receiver]
         if self._gathered:
             self._flush()
-        self._open_lane()
+        self._open_raw_send()
 
     @property
     def unsent(self) -> int:
@@ -124,7 +124,7 @@ class Link:
         if not (receiver.due or self._closed):
             receiver.due = True
             self._turns = turn = self._turns + 1
-            heappush(self._due, (receiver.mark.stamp if self._ordered else turn, turn, receiver))
+            heappush(self._due, (receiver.cursor.stamp if self._ordered else turn, turn, receiver))
         if self.blocked_since or self._in_live:
             return
         hub = self._hub
@@ -179,7 +179,7 @@ class Link:
 
     def send_now(self) -> None:
         """Takes a step out of turn."""
-        self._leave_wave()
+        self._leave_broadcast()
         self.step(self._hub.now())
 
     def take_frames(self) -> list[bytes]:
@@ -201,13 +201,13 @@ class Link:
             self._hold([frame])
 
     def cut_off(self, reason: str) -> None:
-        self.lane = None
+        self.raw_send = None
         self._outlet.cut_off(reason)
 
     def block(self) -> None:
         """The socket is full."""
         if not self.blocked_since:
-            self.blocked_since, self.lane = self._hub.now(), None
+            self.blocked_since, self.raw_send = self._hub.now(), None
 
     def unblock(self) -> None:
         if self.blocked_since and not self._closed:
@@ -217,7 +217,7 @@ class Link:
             if self.last_wait > 1_000_000:
                 self.sent = 0
             self._let_go()
-            self._open_lane()
+            self._open_raw_send()
             if self._due:
                 self._requeue()
 
@@ -242,12 +242,12 @@ class Link:
         budget = self._hub.budget
         return self.sent > TRUSTED_AFTER and budget.unsent < budget.limit * 3 // 4
 
-    def _leave_wave(self) -> None:
+    def _leave_broadcast(self) -> None:
         if len(self._receivers) == 1 and (only := next(iter(self._receivers))).unsent:
             only.wake()
 
-    def _open_lane(self) -> None:
-        self.lane = self._outlet.direct() if len(self._receivers) == 1 and not self.blocked_since else None
+    def _open_raw_send(self) -> None:
+        self.raw_send = self._outlet.direct() if len(self._receivers) == 1 and not self.blocked_since else None
 
     def _requeue(self) -> None:
         receiver = self._due[0][2]

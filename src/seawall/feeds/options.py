@@ -14,7 +14,7 @@ class Thresholds(Struct, frozen=True, kw_only=True):
     size: int = 64 * 1024 * 1024
 
 
-class Terms(Struct, frozen=True, kw_only=True):
+class EffectiveOptions(Struct, frozen=True, kw_only=True):
     """`max_lag` is in events and `max_age` in seconds; 0 is none."""
 
     policy: Policy

@@ -61,9 +61,9 @@ class Drop(Spool):
 
     def apply(self, receiver: Receiver) -> None:
         head = receiver.feed.head
-        if head.number - receiver.mark.number > self.max_lag:
-            mark = between(receiver.mark, head, head.number - self.max_lag)
-            receiver.skip(mark, f"it was more than max_lag, {self.max_lag:,} events, behind")
+        if head.number - receiver.cursor.number > self.max_lag:
+            cursor = between(receiver.cursor, head, head.number - self.max_lag)
+            receiver.skip(cursor, f"it was more than max_lag, {self.max_lag:,} events, behind")
 
 
 class Block(Spool):

@@ -12,13 +12,13 @@ from seawall.base.records import Gap
 from seawall.errors import Error, TooSlow, Unavailable
 from seawall.events import State
 from seawall.feeds.account import Account
-from seawall.feeds.batch import Mark, Span, between
+from seawall.feeds.batch import Cursor, Span, between
 from seawall.feeds.budget import QUANTUM
 from seawall.feeds.faults import FAILED, log_fault
 from seawall.feeds.feed import NEVER, Feed
 from seawall.feeds.health import Health
 from seawall.feeds.latest import Digest, Round
-from seawall.feeds.options import Terms
+from seawall.feeds.options import EffectiveOptions
 from seawall.feeds.policies import POLICIES
 from seawall.feeds.snapshot import Snapshot
 from seawall.feeds.window import Window
@@ -52,38 +52,38 @@ class Receiver(Account):
         "health",
         "link",
         "notices",
+        "options",
         "plain",
         "policy",
-        "terms",
     )
 
     def __init__(
         self,
         feed: Feed,
         link: Link,
-        terms: Terms,
-        mark: Mark,
+        options: EffectiveOptions,
+        cursor: Cursor,
         framing: Framing,
         notices: Notices | None = None,
         window: Window | None = None,
     ) -> None:
         """Without `notices` it cannot be told of a loss. Without a `window`, what its socket has taken is delivered."""
-        super().__init__(feed, mark, window)
-        self.link, self.terms = link, terms
-        self.policy = POLICIES[terms.policy](terms.max_lag)
+        super().__init__(feed, cursor, window)
+        self.link, self.options = link, options
+        self.policy = POLICIES[options.policy](options.max_lag)
         self.health = Health(self)
         self.due = False
         """Whether its link has it in line."""
-        self.backlog = feed.head.number - mark.number
+        self.backlog = feed.head.number - cursor.number
         """How far behind it began."""
         self.framing, self.notices = framing, notices
-        self._max_age = int(terms.max_age * 1e6)
+        self._max_age = int(options.max_age * 1e6)
         self._waited = bool(self.backlog)  # it has made the node wait since it was last at the head
         self._behind = False  # and it was slow or paused meanwhile, so it may be conflated
         self._loss: tuple[int | None, str] | None = None  # not yet told
         self._snapshot: Snapshot | None = None
         self._round: Round | None = None
-        self._age_check: tuple[Mark, int] | None = None
+        self._age_check: tuple[Cursor, int] | None = None
         self.note_plain()
         link.add(self)
         feed.add(self)
@@ -173,7 +173,7 @@ class Receiver(Account):
 
     def keeps_up(self) -> bool:
         feed = self.feed
-        return feed.head.offset - self.mark.offset <= feed.debt + 2 * QUANTUM and not self._snapshot
+        return feed.head.offset - self.cursor.offset <= feed.debt + 2 * QUANTUM and not self._snapshot
 
     def take(self, frames: list[bytes], room: int, until: int, now: int) -> int:
         """Adds its next frames, of about `room` in weight and no later than `until`. Returns their weight.
@@ -189,14 +189,14 @@ class Receiver(Account):
             return 0
         if (self._loss or self._snapshot) and (size := self._take_notice(frames, credit, room, now)) is not None:
             return size
-        if self.mark is feed.head:
+        if self.cursor is feed.head:
             if self._snapshot:
                 self._waited = True  # for the credit that shows it has caught up
             else:
                 self._rest()
             return 0
 
-        events: Span | Digest | Mark | Gap | Error | None
+        events: Span | Digest | Cursor | Gap | Error | None
         if self._behind and self.policy.conflates:
             events = self._conflate(room, credit, now)
         else:
@@ -214,8 +214,8 @@ class Receiver(Account):
             feed.hub.release_writers(feed)
         if isinstance(events, Digest):
             self._count_conflated(events)
-        self.mark = events.end
-        if self.mark is feed.head and not self._snapshot:
+        self.cursor = events.end
+        if self.cursor is feed.head and not self._snapshot:
             self._rest()
         else:
             self.wake()
@@ -237,13 +237,13 @@ class Receiver(Account):
         notices, snapshot, count, size, cost = self.notices, self._snapshot, 1, 0, 0
         assert notices
         if self._loss:
-            frames.append(notices.loss(self._loss[0], self.mark.number, self._loss[1]))
+            frames.append(notices.loss(self._loss[0], self.cursor.number, self._loss[1]))
             self._loss = None
         elif snapshot and not snapshot.announced:
             snapshot.ask_for_turn()
             if not snapshot.begun:
                 return 0
-            frames.append(notices.reset(self.mark.number, snapshot.reason))
+            frames.append(notices.reset(self.cursor.number, snapshot.reason))
             snapshot.announced = True
         elif snapshot and snapshot.whole_at is None:
             taken = snapshot.take(frames, credit, room)
@@ -251,7 +251,7 @@ class Receiver(Account):
                 return self._miss(taken)
             count, size, cost = taken
         elif snapshot and snapshot.finished(now):
-            frames.append(notices.synced(self.mark.number))
+            frames.append(notices.synced(self.cursor.number))
             self._snapshot, self._waited = None, False
         else:
             return None
@@ -260,19 +260,19 @@ class Receiver(Account):
         self.wake()
         return cost
 
-    def _miss(self, cause: Mark | Gap | Error | None) -> int:
+    def _miss(self, cause: Cursor | Gap | Error | None) -> int:
         if isinstance(cause, Error):
             self.end(cause)
         elif isinstance(cause, Gap):
-            self._lose_to(Mark(cause.after, cause.offset, self.mark.stamp), cause.reason)
+            self._lose_to(Cursor(cause.after, cause.offset, self.cursor.stamp), cause.reason)
         elif cause:
-            self.mark = cause
+            self.cursor = cause
         if cause and self.state != "gone":
             self.wake()
         return 0
 
-    def _conflate(self, room: int, credit: int, now: int) -> Digest | Mark | Gap | Error | None:
-        feed, number = self.feed, self.mark.number
+    def _conflate(self, room: int, credit: int, now: int) -> Digest | Cursor | Gap | Error | None:
+        feed, number = self.feed, self.cursor.number
         if self._round and self._round.covers(number):
             feed.hub.budget.touch(self._round)
         elif feed.latest and number >= feed.latest.after:
@@ -284,10 +284,10 @@ class Receiver(Account):
             self._round = Round.of_span(span)
             feed.hub.budget.charge(self._round, span.size)
         oldest = now - self._max_age if self._max_age and not self._snapshot else 0
-        return self._round.digest(self.mark, room, credit, oldest)
+        return self._round.digest(self.cursor, room, credit, oldest)
 
     def _count_conflated(self, digest: Digest) -> None:
-        if passed_over := digest.end.number - self.mark.number - digest.count:
+        if passed_over := digest.end.number - self.cursor.number - digest.count:
             self.conflated += passed_over
             self.feed.hub.totals.conflated += passed_over
             self.health.slowness.disturb()
@@ -296,17 +296,17 @@ class Receiver(Account):
 
     # Losing
 
-    def skip(self, mark: Mark, reason: str) -> None:
+    def skip(self, cursor: Cursor, reason: str) -> None:
         """Moves the cursor forward, and owes the receiver word of it."""
         if self.feed.is_map:
             self._replace_snapshot(Snapshot(self, reason, opens_feed=False))
             self._pass_over(self.feed.head)
         else:
-            count = mark.number - self.mark.number
+            count = cursor.number - self.cursor.number
             if self.notices:
                 owed, reason = self._loss or (0, reason)
                 self._loss = None if owed is None else owed + count, reason
-            self._pass_over(mark)
+            self._pass_over(cursor)
         self.health.fell_behind(f"it lost events: {reason}")
 
     def pass_over_all(self) -> None:
@@ -318,28 +318,29 @@ class Receiver(Account):
             self._snapshot.leave()
         self._snapshot = snapshot
 
-    def _pass_over(self, mark: Mark) -> None:
+    def _pass_over(self, cursor: Cursor) -> None:
         if self._snapshot and self._snapshot.opens_feed:
-            self._start += mark.number - self.mark.number  # changes before a watcher's first snapshot are not offered
+            # changes before a watcher's first snapshot are not offered
+            self._start += cursor.number - self.cursor.number
         else:
-            self._lost += mark.number - self.mark.number
-            self.feed.hub.totals.lost += mark.number - self.mark.number
-        self.mark = self.feed.head if mark.number == self.feed.head.number else mark
+            self._lost += cursor.number - self.cursor.number
+            self.feed.hub.totals.lost += cursor.number - self.cursor.number
+        self.cursor = self.feed.head if cursor.number == self.feed.head.number else cursor
         if self.policy.blocks:
             self.feed.hub.release_writers(self.feed)
 
-    def _lose_to(self, mark: Mark, reason: str) -> None:
-        """The source cannot give the events up to `mark`."""
+    def _lose_to(self, cursor: Cursor, reason: str) -> None:
+        """The source cannot give the events up to `cursor`."""
         latest = self.feed.latest
-        if self.policy.conflates and latest and latest.after < mark.number:
+        if self.policy.conflates and latest and latest.after < cursor.number:
             self._behind = True
-            if latest.after <= self.mark.number or (self._round and self._round.covers(self.mark.number)):
+            if latest.after <= self.cursor.number or (self._round and self._round.covers(self.cursor.number)):
                 return
-            mark = between(self.mark, mark, latest.after)
+            cursor = between(self.cursor, cursor, latest.after)
         if not (self.notices or self.policy.skips):
             self.end(TooSlow(f"the receiver is {self.lag_events:,} events behind, and {reason}"))
         else:
-            self.skip(mark, reason)
+            self.skip(cursor, reason)
 
     def _discard_stale(self, events: Span | Digest, oldest: int) -> int:
         self.skip(events.since(oldest) if isinstance(events, Span) else events.end, self._too_old())
@@ -347,7 +348,7 @@ class Receiver(Account):
         return events.size
 
     def _too_old(self) -> str:
-        return f"they were older than max_age, {self.terms.max_age:g} s"
+        return f"they were older than max_age, {self.options.max_age:g} s"
 
     # Being watched over
 
@@ -363,7 +364,7 @@ class Receiver(Account):
             return False
         if self.feed.is_map and (health.late or self.feed.hub.source_lag_s):
             return False
-        return self.mark.number == self.feed.head.number and not (health.slowness.trend or self.link.blocked_since)
+        return self.cursor.number == self.feed.head.number and not (health.slowness.trend or self.link.blocked_since)
 
     def check(self, now: int) -> None:
         """Applies the policy to a receiver that may never ask for more, and judges its state."""
@@ -378,7 +379,7 @@ class Receiver(Account):
         if self.policy.blocks and not self.window and blocked_for > DEAD_AFTER:
             # With no heartbeat, a frozen process looks just like this.
             self.end(TooSlow(f"the receiver held up publishers, and read nothing for {DEAD_AFTER / 1e6:g} s"))
-        elif self.mark is not self.feed.head:
+        elif self.cursor is not self.feed.head:
             self._waited |= bool(blocked_for)
             if self._waited:
                 self._shed(now)
@@ -398,14 +399,14 @@ class Receiver(Account):
         if self.state == "gone":
             return
         if self._max_age and not self._snapshot and not self.policy.conflates:
-            mark, seen = self._age_check or (feed.head, now)
-            self._age_check = mark, seen
+            cursor, seen = self._age_check or (feed.head, now)
+            self._age_check = cursor, seen
             if now - seen > self._max_age:
                 self._age_check = None
-                if mark.number > self.mark.number:
-                    self.skip(mark, self._too_old())
-        if self.mark.number < feed.floor.number:
-            self._lose_to(Mark(feed.floor.number, feed.floor.offset, self.mark.stamp), NOT_HELD)
+                if cursor.number > self.cursor.number:
+                    self.skip(cursor, self._too_old())
+        if self.cursor.number < feed.floor.number:
+            self._lose_to(Cursor(feed.floor.number, feed.floor.offset, self.cursor.stamp), NOT_HELD)
 
     def note_plain(self) -> None:
         """A plain receiver that has had everything takes the next events as they are, so it can go a short way."""

@@ -146,14 +146,14 @@ class Snapshot:
     def finished(self, now: int) -> bool:
         """Whether `Synced` is due."""
         receiver = self._receiver
-        if self.whole_at is None or receiver.mark.number < self.whole_at:
+        if self.whole_at is None or receiver.cursor.number < self.whole_at:
             return False
-        max_age, limits_lag = receiver.terms.max_age, receiver.policy.limits_lag
+        max_age, limits_lag = receiver.options.max_age, receiver.policy.limits_lag
         if not (max_age or limits_lag):
             return True
         if receiver.window and receiver.window.holds_entries:
             return False
-        too_far = limits_lag and receiver.lag_events > receiver.terms.max_lag // 2
+        too_far = limits_lag and receiver.lag_events > receiver.options.max_lag // 2
         too_old = max_age and receiver.lag_seconds(now) > max_age / 2
         return not ((too_far or too_old) and self._gaining())
 
@@ -161,7 +161,7 @@ class Snapshot:
         """Whether the watcher is paused, or has left what it was sent untaken for as long as makes it slow."""
         receiver, window = self._receiver, self._receiver.window
         since = window.moved if window and not window.empty else receiver.link.blocked_since
-        return receiver.state == "paused" or (since > 0 and now - since > receiver.terms.thresholds.seconds * 1e6)
+        return receiver.state == "paused" or (since > 0 and now - since > receiver.options.thresholds.seconds * 1e6)
 
     def _gaining(self) -> bool:
         """A lap ends when it has taken all that there was at its start. Each must be shorter than the last."""

@@ -14,11 +14,11 @@ from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
 from seawall.errors import Invalid, Overloaded
 from seawall.events import Alert, State
-from seawall.feeds.batch import Mark
+from seawall.feeds.batch import Cursor
 from seawall.feeds.faults import FAILED, log_fault
 from seawall.feeds.feed import Feed
 from seawall.feeds.hub import TICK, Hub
-from seawall.feeds.options import Terms
+from seawall.feeds.options import EffectiveOptions
 from seawall.feeds.receiver import Receiver
 from seawall.feeds.window import Window
 from seawall.node.backpressure.remote_credit import RemoteCredits
@@ -39,7 +39,7 @@ from seawall.node.subscriptions.durables import Durables
 from seawall.node.subscriptions.following import Followed, Following
 from seawall.node.subscriptions.patterns import Patterns, PatternSubscription
 from seawall.node.subscriptions.roster import Roster
-from seawall.node.subscriptions.rules import Rules, Wish
+from seawall.node.subscriptions.rules import RequestedOptions, Rules
 from seawall.node.subscriptions.subscription import Caller, Subscription, kind_of
 from seawall.wire.resp.framing import Framing, Notices
 
@@ -49,11 +49,11 @@ _log = logging.getLogger("seawall")
 
 
 class Start(Struct, frozen=True):
-    """Where a new receiver is to begin: at a mark, or else afresh, and why."""
+    """Where a new receiver is to begin: at a cursor, or else afresh, and why."""
 
     feed: Followed
-    terms: Terms
-    mark: Mark | None = None
+    options: EffectiveOptions
+    cursor: Cursor | None = None
     afresh: str | None = None
     durable: bytes | None = None
     claim: int = 0
@@ -151,15 +151,21 @@ class Node:
             raise Overloaded(f"the node has its limit of {MAX_RECEIVERS:,} receivers", retry_after=5)
 
     async def prepare(
-        self, log: ops.LogId, wish: Wish, since: bytes | None, durable: bytes | None, claim: int, timeout: float
+        self,
+        log: ops.LogId,
+        requested: RequestedOptions,
+        since: bytes | None,
+        durable: bytes | None,
+        claim: int,
+        timeout: float,
     ) -> Start:
         """Does all that a subscription has to wait for. `attach` must follow at once."""
         position = None if since is None else parse_position(since)
-        terms = self.rules.terms(kind_of(log), log[1], wish, durable is not None)
+        options = self.rules.options(kind_of(log), log[1], requested, durable is not None)
         if durable is not None and log[0] != ops.TOPICS:
             raise Invalid("only a topic can have a durable receiver: a watcher gets the whole map when it starts")
         self.check_room(1)
-        mark: Mark | None = None
+        cursor: Cursor | None = None
         afresh: str | None = None
         known = self.following.feeds.get(log)
         (feed,) = await self.following.open([log], timeout)
@@ -168,34 +174,34 @@ class Node:
             if feed is known:
                 await self.following.catch_up(log, timeout)
             position, afresh = None, UNKNOWN_POSITION if position else ""
-        if terms.policy == "block":
-            await self.remote_credits.reserve(feed, terms.max_lag)
-        cursor = None if durable is None else await self.durables.claim(log[1], durable, claim, timeout)
-        if cursor and not position:
-            position = cursor.epoch, cursor.number
+        if options.policy == "block":
+            await self.remote_credits.reserve(feed, options.max_lag)
+        saved = None if durable is None else await self.durables.claim(log[1], durable, claim, timeout)
+        if saved and not position:
+            position = saved.epoch, saved.number
 
         if position:
             (place,) = await call(self.read, ops.Locate(log, *position), timeout=timeout)
             if place and position[1] < feed.floor.number and feed.is_map:
                 place = None
             if place:
-                mark, afresh = Mark(position[1], *place), None
+                cursor, afresh = Cursor(position[1], *place), None
             else:
-                mark, afresh = None if feed.is_map else feed.floor, UNKNOWN_POSITION
-        if cursor and mark and not claim and mark.number != cursor.number:
-            moved = ops.SaveCursor(log[1], cursor.name, cursor.claim, mark.number)
+                cursor, afresh = None if feed.is_map else feed.floor, UNKNOWN_POSITION
+        if saved and cursor and not claim and cursor.number != saved.number:
+            moved = ops.SaveCursor(log[1], saved.name, saved.claim, cursor.number)
             await call(self.engine.write, moved, timeout=timeout)
         if self.following.feeds.get(log) is not feed:
             raise Overloaded("the node took too long to open the feed")
-        if mark is feed.floor:
-            mark = Mark(mark.number, mark.offset, self.hub.now())
-        return Start(feed, terms, mark, afresh, durable, cursor.claim if cursor else 0)
+        if cursor is feed.floor:
+            cursor = Cursor(cursor.number, cursor.offset, self.hub.now())
+        return Start(feed, options, cursor, afresh, durable, saved.claim if saved else 0)
 
     def attach(
         self,
         start: Start,
         caller: Caller,
-        wish: Wish,
+        requested: RequestedOptions,
         framing: Framing,
         notices: Notices | None = None,
         window: Window | None = None,
@@ -204,8 +210,8 @@ class Node:
     ) -> Subscription:
         """Nothing is sent to it before the next turn of the loop."""
         feed = start.feed
-        receiver = kind(feed, caller.link, start.terms, start.mark or feed.head, framing, notices, window)
-        receiver.log, receiver.caller, receiver.wish = feed.source.log, caller, wish
+        receiver = kind(feed, caller.link, start.options, start.cursor or feed.head, framing, notices, window)
+        receiver.log, receiver.caller, receiver.requested = feed.source.log, caller, requested
         receiver.durable, receiver.claim, receiver.pattern = start.durable, start.claim, pattern
         receiver.answered = 0
         if pattern is None:

@@ -15,7 +15,7 @@ from seawall.base.names import CACHED_PREFIX, SYSTEM_PREFIX, map_of, shown
 from seawall.engine import contract as ops
 from seawall.errors import Denied, Invalid
 from seawall.events import ALERTS
-from seawall.node.subscriptions.rules import Wish
+from seawall.node.subscriptions.rules import RequestedOptions
 from seawall.wire.web import tickets
 from seawall.wire.web.requests import BROWSER, own_durable
 
@@ -73,7 +73,7 @@ class Rights:
     def durable(self, id: bytes) -> bytes:
         return id if self.subject is None else _bytes(own_durable(self.subject, id.decode(errors="surrogateescape")))
 
-    def wish(self, own: Wish) -> Wish:
+    def requested(self, own: RequestedOptions) -> RequestedOptions:
         """What a receiver says of itself, but for what a ticket says of it."""
         if self.subject is None:
             return replace(own, token=self.token)

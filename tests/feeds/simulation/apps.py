@@ -5,8 +5,8 @@ from itertools import count
 from seawall.client.codec import Codec
 from seawall.client.feeds.inbox import AGE_CHECKED_EVERY, Inbox
 from seawall.events import Deleted, Loss, Message, Put, Reset, Synced
-from seawall.feeds.batch import Mark
-from seawall.feeds.options import Terms
+from seawall.feeds.batch import Cursor
+from seawall.feeds.options import EffectiveOptions
 from seawall.feeds.policies import POLICIES
 from seawall.feeds.receiver import Receiver
 from seawall.feeds.window import Window
@@ -16,12 +16,12 @@ from tests.feeds.simulation.referee import Referee
 _ids = count(1)
 
 
-def random_terms(rng, policies):
+def random_options(rng, policies):
     policy = rng.choice(policies)
     max_lag = rng.choice([1, 7, 100, POLICIES[policy].default_max_lag])
     if not POLICIES[policy].default_max_lag:
         max_lag = rng.choice([0, 0, 2, 7])
-    return Terms(policy=policy, max_lag=max_lag, max_age=rng.choice([0, 0, 0, 0, 0.3, 2]))
+    return EffectiveOptions(policy=policy, max_lag=max_lag, max_age=rng.choice([0, 0, 0, 0, 0.3, 2]))
 
 
 def number_of(position):
@@ -33,7 +33,7 @@ class NativeApp:
 
     def __init__(self, world, log):
         self.world, self.log = world, log
-        self.terms = random_terms(world.rng, [*POLICIES, *["conflate"] * 2 * log.is_map])
+        self.options = random_options(world.rng, [*POLICIES, *["conflate"] * 2 * log.is_map])
         self.inbox = Inbox(Codec(bytes), log.is_map, self._send_credit, self._resync)
         self.wire = self.receiver = None
         self.paused = self.ended = False
@@ -51,8 +51,8 @@ class NativeApp:
         afresh = log.is_map and not (since and since.startswith(f"{log.epoch}-") and number >= log.floor)
         number = log.head if afresh else number
         framing = NativeFraming(id)
-        mark = Mark(number, log.offsets[number], log.events[number][0] if number < log.head else self.world.time)
-        self.receiver = Receiver(log.feed, wire.link, self.terms, mark, framing, framing, Window(0))
+        cursor = Cursor(number, log.offsets[number], log.events[number][0] if number < log.head else self.world.time)
+        self.receiver = Receiver(log.feed, wire.link, self.options, cursor, framing, framing, Window(0))
         self.referee = Referee(self, afresh)
         if afresh:
             self.receiver.start_afresh("elsewhere" if since else "")
@@ -62,7 +62,7 @@ class NativeApp:
         self.in_line_since = self.world.time
         self.undisturbed = self.inbox.taken == self.inbox.buffered == 0
         reply = {b"epoch": b"%d" % log.epoch, b"after": number, b"head": log.head, b"afresh": afresh}
-        limits = {b"max_lag": self.terms.max_lag, b"max_age": self.terms.max_age * 1000}
+        limits = {b"max_lag": self.options.max_lag, b"max_age": self.options.max_age * 1000}
         self.inbox.opened(reply | limits, self.world.seconds)
 
     def _send_credit(self, *credit):
@@ -81,17 +81,17 @@ class NativeApp:
         self.wire.upstream.append((self, arrive))
 
     def _check_age(self, number):
-        if self.terms.max_age:
+        if self.options.max_age:
             age = self.referee.age(number) - self.transit[number]
-            assert age <= (self.terms.max_age + AGE_CHECKED_EVERY) * 1e6 + 1, "handed over past max_age"
+            assert age <= (self.options.max_age + AGE_CHECKED_EVERY) * 1e6 + 1, "handed over past max_age"
 
     def receive(self, frame):
         if frame[0] == b"end":
-            assert self.terms.policy == "disconnect", frame
+            assert self.options.policy == "disconnect", frame
             self.ended = True
         elif frame[0] != b"state":
             self.inbox.receive(frame, self.world.seconds)
-        if frame[0] == b"events" and self.terms.max_age:
+        if frame[0] == b"events" and self.options.max_age:
             numbers = range(frame[3], frame[3] + len(frame[4]) // 3) if isinstance(frame[3], int) else frame[3]
             self.transit |= dict.fromkeys(numbers, self.world.time - frame[2])
 
@@ -126,7 +126,7 @@ class NativeApp:
             self._check_age(number)
             self.delivered += 1
             passed_over = number - self.last - 1
-        assert not passed_over or self.terms.policy == "conflate", "a gap in silence"
+        assert not passed_over or self.options.policy == "conflate", "a gap in silence"
         self.skipped += passed_over
         self.last = number
 
@@ -140,7 +140,7 @@ class NativeApp:
             key, number = event.key.encode(), number_of(event.position)
             if number:
                 assert number > self.last, "a repeat, or out of order"
-                assert not self.last or number == self.last + 1 or self.terms.policy == "conflate", "a gap in silence"
+                assert not self.last or number == self.last + 1 or self.options.policy == "conflate", "a gap in silence"
                 assert self.log.events[number - 1][1:] == (key, getattr(event, "value", None))
                 self.last = number
                 self.delivered += 1
@@ -183,22 +183,22 @@ class RedisApp:
 
     def __init__(self, world, log):
         self.world, self.log = world, log
-        self.terms = random_terms(world.rng, ["spool", "spool", "spool", "drop", "block", "disconnect", "conflate"])
+        self.options = random_options(world.rng, ["spool", "spool", "spool", "drop", "block", "disconnect", "conflate"])
 
     def connect(self, wire):
         self.wire, name = wire, b"%d" % self.world.logs.index(self.log)
-        self.receiver = Receiver(self.log.feed, wire.link, self.terms, self.log.feed.head, RedisFraming(2, name))
+        self.receiver = Receiver(self.log.feed, wire.link, self.options, self.log.feed.head, RedisFraming(2, name))
         wire.apps[name], self.referee = self, Referee(self)
         self.last, self.delivered = self.log.head, 0
 
     def receive(self, frame):
         number = int(frame[2].split()[0])
         stamp, _, value = self.log.events[number - 1]
-        may_skip = self.terms.max_age or self.terms.policy in ("drop", "conflate")
+        may_skip = self.options.max_age or self.options.policy in ("drop", "conflate")
         assert frame[2] == value and (number == self.last + 1 or (may_skip and number > self.last))
         self.last = number
         self.delivered += 1
-        if self.world.answers_at_once and not any(app.terms.policy == "conflate" for app in self.wire.apps.values()):
+        if self.world.answers_at_once and not any(app.options.policy == "conflate" for app in self.wire.apps.values()):
             assert stamp >= getattr(self.wire, "stamp", 0), "out of order across channels"
             self.wire.stamp = stamp
 

@@ -8,20 +8,20 @@ NEVER_SLOW_WITHIN = 250_000
 
 class Referee:
     def __init__(self, app, afresh=False):
-        self.app, self.world, self.log, self.terms = app, app.world, app.log, app.terms
-        self.sent = app.receiver.mark.number
+        self.app, self.world, self.log, self.options = app, app.world, app.log, app.options
+        self.sent = app.receiver.cursor.number
         self.backlog = self.log.head - self.sent
         self.in_snapshot = self.owed_reset = afresh
         self.untaken = []  # each item's event number, or 0
         self.taken = 0
         self.has_credit = not app.receiver.window
-        self.was_behind = 0 < self.terms.max_lag < self.backlog
+        self.was_behind = 0 < self.options.max_lag < self.backlog
         self.clear_at = self.world.time
         self.asked_at = self.log.head  # no snapshot may show the map as it was before this
 
     @property
     def unsent(self):
-        return self.log.head - self.app.receiver.mark.number
+        return self.log.head - self.app.receiver.cursor.number
 
     @property
     def lag(self):
@@ -31,14 +31,14 @@ class Referee:
         return self.world.time - self.log.events[number - 1][0]
 
     def too_old(self, number):
-        return bool(self.terms.max_age) and self.age(number) >= self.terms.max_age * 1e6
+        return bool(self.options.max_age) and self.age(number) >= self.options.max_age * 1e6
 
     def may_lose(self, number):
-        too_far = self.terms.policy == "drop" and self.log.head - number >= self.terms.max_lag
+        too_far = self.options.policy == "drop" and self.log.head - number >= self.options.max_lag
         return too_far or self.too_old(number) or number <= self.log.floor
 
     def may_conflate(self):
-        return self.terms.policy == "conflate" and (self.was_behind or self.sent < self.log.floor)
+        return self.options.policy == "conflate" and (self.was_behind or self.sent < self.log.floor)
 
     def granted(self, taken):
         del self.untaken[: taken - self.taken]
@@ -60,14 +60,14 @@ class Referee:
             self.untaken += [0] * (len(frame[2]) // 2)
             self.log.entries_sent += len(frame[2]) // 2
         elif kind == b"end":
-            assert self.terms.policy == "disconnect" and self.lag > self.terms.max_lag, "cut off without cause"
+            assert self.options.policy == "disconnect" and self.lag > self.options.max_lag, "cut off without cause"
         elif kind != b"state":
             self._notice(frame)
             self.untaken.append(0)
 
     def _events(self, numbers):
-        if self.terms.max_age and not self.in_snapshot:
-            assert self.age(numbers[0]) <= self.terms.max_age * 1e6, "sent past max_age"
+        if self.options.max_age and not self.in_snapshot:
+            assert self.age(numbers[0]) <= self.options.max_age * 1e6, "sent past max_age"
         assert numbers[-1] - self.sent == len(numbers) or self.may_conflate(), "conflated, and never behind"
         self.sent = numbers[-1]
 
@@ -86,8 +86,8 @@ class Referee:
 
     def observe(self):
         """Called as time passes."""
-        assert self.log.pinned <= self.app.receiver.mark.number, "its place in the log is not pinned"
-        if self.terms.policy != "conflate" or self.was_behind:
+        assert self.log.pinned <= self.app.receiver.cursor.number, "its place in the log is not pinned"
+        if self.options.policy != "conflate" or self.was_behind:
             return
         oldest = next(filter(None, self.untaken), self.sent + 1)
         self.was_behind = (
@@ -102,14 +102,14 @@ class Referee:
             self.clear_at = self.world.time
 
     def check_published(self):
-        self.was_behind |= 0 < self.terms.max_lag < self.lag
-        assert self.terms.policy != "block" or self.lag <= self.terms.max_lag, "block let publishers past max_lag"
+        self.was_behind |= 0 < self.options.max_lag < self.lag
+        assert self.options.policy != "block" or self.lag <= self.options.max_lag, "block let publishers past max_lag"
 
     def check_ticked(self, stalled):
         """The node has sent all that it could, and has then ticked. `stalled` is whether that was long ago."""
         if not self.unsent or (self.in_snapshot and not stalled):
             return
-        if self.terms.policy == "drop":
-            assert self.unsent <= self.terms.max_lag, "drop kept more than max_lag"
-        elif self.terms.policy == "disconnect":
-            assert self.lag <= self.terms.max_lag + self.backlog, "disconnect did not fire"
+        if self.options.policy == "drop":
+            assert self.unsent <= self.options.max_lag, "drop kept more than max_lag"
+        elif self.options.policy == "disconnect":
+            assert self.lag <= self.options.max_lag + self.backlog, "disconnect did not fire"

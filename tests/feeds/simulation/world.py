@@ -4,7 +4,7 @@ import random
 from collections import Counter, deque
 
 from seawall.base.limits import MAX_UNTAKEN_BYTES
-from seawall.feeds.batch import Mark
+from seawall.feeds.batch import Cursor
 from seawall.feeds.feed import Feed
 from seawall.feeds.hub import TICK, Hub
 from tests.feeds.simulation.apps import NativeApp, RedisApp
@@ -104,7 +104,7 @@ class World:
         self._soon, self._answers = deque(), deque()
         self.hub = Hub(self.budget, self._read_clock, self._soon.append, self)
         for log in self.logs:
-            floor, head = (Mark(number, log.offsets[number], self.time) for number in (log.floor, log.head))
+            floor, head = (Cursor(number, log.offsets[number], self.time) for number in (log.floor, log.head))
             log.feed = Feed(self.hub, log, log.is_map, floor, head)
 
     def _read_clock(self):
@@ -181,8 +181,8 @@ class World:
         for app in present:
             app.referee.check_ticked(stalled)
         for log in self.logs:
-            blockers = [app for app in present if app.log is log and app.terms.policy == "block"]
-            if all(app.referee.lag < app.terms.max_lag for app in blockers):
+            blockers = [app for app in present if app.log is log and app.options.policy == "block"]
+            if all(app.referee.lag < app.options.max_lag for app in blockers):
                 assert log.feed.room() > 0, "publishers are held without cause"
 
     def _check_bounds(self):
@@ -194,7 +194,7 @@ class World:
             assert min(receiver.delivered, receiver.conflated, receiver.lost, receiver.lag_events) >= 0
             if receiver.window:
                 assert receiver.window.size <= MAX_UNTAKEN_BYTES + LARGEST_BATCH
-                assert not receiver.terms.max_lag or receiver.window.events <= receiver.terms.max_lag
+                assert not receiver.options.max_lag or receiver.window.events <= receiver.options.max_lag
 
     def _check_accounts(self):
         for group, wire in zip(self.groups, self.wires, strict=True):

@@ -3,7 +3,17 @@
 import math
 from collections.abc import Iterator
 
-from seawall.admission.concurrency.latency_classes import APART, QUICKEST, Lane, Permit, Rank, Route, Waiter, home, sort
+from seawall.admission.concurrency.latency_classes import (
+    APART,
+    QUICKEST,
+    LatencyClass,
+    Permit,
+    Rank,
+    Route,
+    Waiter,
+    home,
+    sort,
+)
 from seawall.admission.concurrency.queue import INTERVAL
 
 SCOUTS = 8
@@ -18,54 +28,57 @@ class Gate:
         """About how many times more is offered than is served, up to `MAX_PRESSURE`."""
         self._refused_at = self._weighed_at = -math.inf
         self._weighed = 0, 0
-        self._lanes: dict[Rank, list[Lane]] = {"check": [], "critical": [], "usual": []}
-        self._scouts: dict[Route, Waiter] = {}  # let past a full lane, to find out whether their routes belong there
+        self._classes: dict[Rank, list[LatencyClass]] = {"check": [], "critical": [], "usual": []}
+        # let past a full latency class, to find out whether their routes belong there
+        self._scouts: dict[Route, Waiter] = {}
         self._scouting: set[Route] = set()
 
     @property
-    def lanes(self) -> list[Lane]:
-        return [lane for lanes in self._lanes.values() for lane in lanes]
+    def classes(self) -> list[LatencyClass]:
+        return [latency_class for classes in self._classes.values() for latency_class in classes]
 
     @property
     def waiting(self) -> int:
-        return sum(len(lane.queue) + len(lane.returning) for lane in self.lanes)
+        return sum(len(latency_class.queue) + len(latency_class.returning) for latency_class in self.classes)
 
     def overloaded(self, now: float) -> bool:
         return 0 <= now - self._refused_at < INTERVAL
 
     def enter(self, route: Route, now: float) -> Permit | None:
         """A permit if there is room and nobody waits."""
-        lane = route.lane or home(self._lanes[route.rank], route)
-        if lane.full or lane.queue or lane.returning:
+        latency_class = route.latency_class or home(self._classes[route.rank], route)
+        if latency_class.full or latency_class.queue or latency_class.returning:
             return None
-        lane.queue.unhindered += 1
+        latency_class.queue.unhindered += 1
         return self._start(route, now)
 
-    def wait(self, waiter: Waiter) -> Lane:
+    def wait(self, waiter: Waiter) -> LatencyClass:
         route, now = waiter.route, waiter.since
-        lane = route.lane or home(self._lanes[route.rank], route)
-        lane.tidy(now)
-        lane.limit.pressed |= lane.limit.in_flight >= lane.limit.value
+        latency_class = route.latency_class or home(self._classes[route.rank], route)
+        latency_class.tidy(now)
+        latency_class.limit.pressed |= latency_class.limit.in_flight >= latency_class.limit.value
         route.held = True
-        lane.queue.add(waiter)
-        if lane.full and not route.in_flight and route.latency * APART < lane.pace(route, now):
+        latency_class.queue.add(waiter)
+        if latency_class.full and not route.in_flight and route.latency * APART < latency_class.pace(route, now):
             self._scouts.setdefault(route, waiter)
-        return lane
+        return latency_class
 
     def come_back(self, waiter: Waiter) -> None:
-        assert waiter.route.lane
-        waiter.route.lane.returning.append(waiter)
+        assert waiter.route.latency_class
+        waiter.route.latency_class.returning.append(waiter)
 
     def leave(self, permit: Permit, now: float, telling: bool = True) -> None:
-        route, lane = permit.route, permit.lane
+        route, latency_class = permit.route, permit.latency_class
         self.in_flight -= 1
         self._scouting.discard(route)
-        if lane.end(permit, now, telling) and (route.held or not 0 <= now - route.sorted_at < SORT_EVERY):
-            lane.tidy(now)
-            sort(self._lanes[route.rank], route, lane, max(now - permit.began, QUICKEST), now)
+        if latency_class.end(permit, now, telling) and (route.held or not 0 <= now - route.sorted_at < SORT_EVERY):
+            latency_class.tidy(now)
+            sort(self._classes[route.rank], route, latency_class, max(now - permit.began, QUICKEST), now)
 
     def admit(self, now: float, budget: float = math.inf) -> Iterator[tuple[Waiter, Permit]]:
-        """From each lane, the waiters that it has room for, until starting them would hold the loop for `budget`."""
+        """From each latency class, the waiters that it has room for, until starting them would hold the loop for
+        `budget`.
+        """
         scouts, self._scouts = self._scouts, {}
         self._scouting = {route for route in self._scouting if route.in_flight}
         for route, scout in scouts.items():
@@ -73,15 +86,15 @@ class Gate:
                 self._scouting.add(route)
                 scout.gone = True
                 yield scout, self._start(route, now)
-        for rank, lanes in self._lanes.items():
+        for rank, classes in self._classes.items():
             behind = False
-            for lane in lanes:
+            for latency_class in classes:
                 left = budget
-                while left > 0 and (waiter := self._next(lane, now)):
+                while left > 0 and (waiter := self._next(latency_class, now)):
                     left, waiter.gone = left - waiter.route.cost, True
                     yield waiter, self._start(waiter.route, now)
-                if lane.queue:
-                    lane.limit.pressed |= lane.limit.in_flight >= lane.limit.value
+                if latency_class.queue:
+                    latency_class.limit.pressed |= latency_class.limit.in_flight >= latency_class.limit.value
                     behind |= left <= 0
             if behind and rank == "critical":
                 return
@@ -91,23 +104,25 @@ class Gate:
             admitted, refused = self.admitted - self._weighed[0], self.refused - self._weighed[1]
             self.pressure = min(MAX_PRESSURE, 1 + refused / (admitted or 1))
             self._weighed, self._weighed_at = (self.admitted, self.refused), now
-        for lane in self.lanes:
-            lane.tidy(now)
-            for waiter in lane.queue.refuse(now, lane.limit.baseline or min(2 * lane.mean_age(now), INTERVAL)):
+        for latency_class in self.classes:
+            latency_class.tidy(now)
+            for waiter in latency_class.queue.refuse(
+                now, latency_class.limit.baseline or min(2 * latency_class.mean_age(now), INTERVAL)
+            ):
                 self.refused, self._refused_at, waiter.gone = self.refused + 1, now, True
                 yield waiter
 
-    def _next(self, lane: Lane, now: float) -> Waiter | None:
-        if lane.full and not lane.stuck(now):
+    def _next(self, latency_class: LatencyClass, now: float) -> Waiter | None:
+        if latency_class.full and not latency_class.stuck(now):
             return None
-        while lane.returning:
-            if not (waiter := lane.returning.popleft()).gone:
+        while latency_class.returning:
+            if not (waiter := latency_class.returning.popleft()).gone:
                 self.admitted -= 1
                 return waiter
-        return lane.queue.pop()
+        return latency_class.queue.pop()
 
     def _start(self, route: Route, now: float) -> Permit:
-        assert route.lane
+        assert route.latency_class
         self.in_flight += 1
         self.admitted += 1
-        return route.lane.start(route, now)
+        return route.latency_class.start(route, now)

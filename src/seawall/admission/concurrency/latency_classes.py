@@ -1,4 +1,5 @@
-"""Routes, and the lanes that they share: each lane is one limit and one queue, for routes of about the same speed.
+"""Routes, and the latency classes that they share: each latency class is one limit and one queue, for routes of about
+the same speed.
 
 So routes that compete for one resource are limited together, and a slow route cannot take the places of a quick one.
 """
@@ -12,7 +13,7 @@ from seawall.admission.concurrency.limit import Limit, Probe
 from seawall.admission.concurrency.queue import INTERVAL, Queue
 from seawall.admission.concurrency.stragglers import Stragglers
 
-MAX_LANES = 6
+MAX_CLASSES = 6
 """For each rank."""
 
 APART, ALIKE = 4.0, 2.0
@@ -35,8 +36,8 @@ class Route:
         "cost",
         "held",
         "in_flight",
-        "lane",
         "latency",
+        "latency_class",
         "overtaken",
         "rank",
         "samples",
@@ -46,7 +47,7 @@ class Route:
 
     def __init__(self, rank: Rank = "usual") -> None:
         self.rank = rank
-        self.lane: Lane | None = None
+        self.latency_class: LatencyClass | None = None
         self.in_flight = self.samples = 0
         self.held = False
         """Whether a request has had to wait since it was last sorted."""
@@ -62,10 +63,10 @@ class Route:
 
 
 class Permit:
-    __slots__ = ("began", "lane", "probe", "route")
+    __slots__ = ("began", "latency_class", "probe", "route")
 
-    def __init__(self, route: Route, lane: Lane, began: float, probe: Probe | None) -> None:
-        self.route, self.lane, self.began, self.probe = route, lane, began, probe
+    def __init__(self, route: Route, latency_class: LatencyClass, began: float, probe: Probe | None) -> None:
+        self.route, self.latency_class, self.began, self.probe = route, latency_class, began, probe
 
 
 class Waiter:
@@ -78,7 +79,7 @@ class Waiter:
         self.route, self.since, self.background, self.gone = route, since, background, False
 
 
-class Lane:
+class LatencyClass:
     def __init__(self, latency: float) -> None:
         self.limit, self.stragglers = Limit(), Stragglers()
         self.queue: Queue[Waiter] = Queue()
@@ -158,23 +159,23 @@ class Lane:
     def pace(self, route: Route, now: float) -> float:
         """About how long its requests take, counting those of other routes that have yet to end."""
         count, began = len(self.permits), self.began
-        if route.lane is self:
+        if route.latency_class is self:
             count, began = count - route.in_flight, began - route.began
         return max(self.latency, QUICKEST, now - began / count if count else 0)
 
-    def hand_over(self, route: Route, other: Lane, now: float) -> None:
+    def hand_over(self, route: Route, other: LatencyClass, now: float) -> None:
         moving = [permit for permit in self.permits if permit.route is route]
         for permit in moving:
             del self.permits[permit]
-            permit.lane = other
+            permit.latency_class = other
         other.permits = OrderedDict.fromkeys(sorted([*other.permits, *moving], key=lambda permit: permit.began))
-        for lane, sign in ((self, -1), (other, 1)):
-            lane.limit.count(now, sign * route.in_flight)
-            lane.began += sign * route.began
+        for latency_class, sign in ((self, -1), (other, 1)):
+            latency_class.limit.count(now, sign * route.in_flight)
+            latency_class.began += sign * route.began
         self.queue.move(lambda waiter: waiter.route is route, other.queue)
         other.returning += [waiter for waiter in self.returning if waiter.route is route]
         self.returning = deque(waiter for waiter in self.returning if waiter.route is not route)
-        route.lane = other
+        route.latency_class = other
 
     def _count_out(self, permit: Permit, now: float, telling: bool) -> None:
         route = permit.route
@@ -185,33 +186,33 @@ class Lane:
         self.began = self.began - permit.began if self.permits else 0.0
 
 
-def home(lanes: list[Lane], route: Route) -> Lane:
+def home(classes: list[LatencyClass], route: Route) -> LatencyClass:
     """A route that is not yet known starts among the slowest, where it can do least harm."""
-    if not lanes:
-        lanes.append(Lane(0))
-    route.lane = max(lanes, key=lambda lane: lane.latency)
-    return route.lane
+    if not classes:
+        classes.append(LatencyClass(0))
+    route.latency_class = max(classes, key=lambda latency_class: latency_class.latency)
+    return route.latency_class
 
 
-def sort(lanes: list[Lane], route: Route, lane: Lane, seconds: float, now: float) -> None:
+def sort(classes: list[LatencyClass], route: Route, latency_class: LatencyClass, seconds: float, now: float) -> None:
     """A route moves only on the word of a request that has just ended, since a shared resource slows all alike."""
 
-    def distance(other: Lane) -> float:
+    def distance(other: LatencyClass) -> float:
         ratio = route.latency / other.pace(route, now)
         return max(ratio, 1 / ratio)
 
     route.sorted_at, route.held = now, False
-    better, pace = next((each for each in lanes if distance(each) < ALIKE), None), lane.pace(route, now)
+    better, pace = next((each for each in classes if distance(each) < ALIKE), None), latency_class.pace(route, now)
     if max(route.latency, seconds) * APART < pace or min(route.latency, seconds) > APART * pace:
-        if len(lane.permits) == route.in_flight and not lane.queue:
-            lane.latency = route.latency  # it has nobody to get away from
+        if len(latency_class.permits) == route.in_flight and not latency_class.queue:
+            latency_class.latency = route.latency  # it has nobody to get away from
             return
-        if not better and len(lanes) < MAX_LANES:
-            lanes.append(Lane(route.latency))
-        better = better or min(lanes, key=distance)
-    elif better and lanes.index(better) > lanes.index(lane):
+        if not better and len(classes) < MAX_CLASSES:
+            classes.append(LatencyClass(route.latency))
+        better = better or min(classes, key=distance)
+    elif better and classes.index(better) > classes.index(latency_class):
         return
-    if better and better is not lane:
-        if max(lane.limit.baseline, route.latency) * APART < pace:
-            lane.limit.forget()  # its baseline was this route's
-        lane.hand_over(route, better, now)
+    if better and better is not latency_class:
+        if max(latency_class.limit.baseline, route.latency) * APART < pace:
+            latency_class.limit.forget()  # its baseline was this route's
+        latency_class.hand_over(route, better, now)

@@ -1,7 +1,8 @@
 """The requests that later ones have left far behind: a cache's misses, a slow tail, or calls that hang.
 
-They would swamp a lane's estimate and fill its places, so they have a limit of their own. It cannot be probed for, as
-that would stop the whole lane for as long as they take, and so it only answers to their getting much slower.
+They would swamp a latency class's estimate and fill its places, so they have a limit of their own. It cannot be probed
+for, as that would stop the whole latency class for as long as they take, and so it only answers to their getting much
+slower.
 """
 
 import math

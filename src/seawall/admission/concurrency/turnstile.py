@@ -50,11 +50,11 @@ class Turnstile:
         """The waiter, which is for `wait`, and whether its wait may be long."""
         waiter = Waiter(route, monotonic(), background)
         waiter.answer = self.loop.create_future()
-        lane = self.gate.wait(waiter)
+        latency_class = self.gate.wait(waiter)
         self._quiet = 0
-        if not self._looking and not (self._timer and lane.full and self._worked <= WORK_BETWEEN_LOOKS):
+        if not self._looking and not (self._timer and latency_class.full and self._worked <= WORK_BETWEEN_LOOKS):
             self._look(waiter.since)
-        return waiter, not lane.queue.overloaded
+        return waiter, not latency_class.queue.overloaded
 
     async def wait(self, waiter: Waiter) -> Permit | None:
         """`None` if it is refused or withdrawn."""
@@ -69,7 +69,7 @@ class Turnstile:
             now = monotonic()
             self._note_cost(now)
             self._starting, self._started_at = permit.route, now
-            permit.lane.postpone(permit, now)
+            permit.latency_class.postpone(permit, now)
         return permit
 
     def withdraw(self, waiter: Waiter, refused: bool = False) -> None:

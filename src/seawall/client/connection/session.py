@@ -224,7 +224,7 @@ class Session:
             if writes:
                 self._written, self._confirmed = self._last_id, self._floor()
                 frames.insert(0, pack((b"SW.DONE", self._confirmed)))
-            if window.mark_due(now):
+            if window.probe_due(now):
                 frames.append(pack((b"SW.MARK", window.sent)))
             if not frames:
                 break

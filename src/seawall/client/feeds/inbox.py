@@ -106,7 +106,7 @@ class Inbox:
     def opened(self, reply: dict[bytes, Any], now: float) -> None:
         """Takes the node's reply to a subscription: the first, or one that resumes the feed."""
         self._number = reply[b"after"]
-        self.use_terms(reply)
+        self.use_effective_options(reply)
         if not self._is_map and self.resume_after is None:
             self.resume_after = self.position(self._number)
         self._earlier, self._stale, self._stand_in = self._received, 0, False
@@ -117,7 +117,7 @@ class Inbox:
         if self._lapsed:
             self._ask_for_reset()
 
-    def use_terms(self, reply: dict[bytes, Any]) -> None:
+    def use_effective_options(self, reply: dict[bytes, Any]) -> None:
         """All that a reply changes where the pushes and the credit run on from the last subscription."""
         self.use_epoch(reply[b"epoch"])
         self._max_window = min(MAX_WINDOW, reply[b"max_lag"] or MAX_WINDOW)

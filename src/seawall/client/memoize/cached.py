@@ -1,4 +1,4 @@
-"""`fabric.cached`: a decorated function's terms, what it returns, and its wrapper on the asyncio client."""
+"""`fabric.cached`: a decorated function's options, what it returns, and its wrapper on the asyncio client."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from seawall.client.connection.session import Session, checked_timeout
 from seawall.client.memoize.call_keys import CallKeys
 from seawall.client.memoize.computations import Computation
 from seawall.client.memoize.function_names import FunctionNames, tag_of
-from seawall.client.memoize.loading import Compute, Loading, Terms
+from seawall.client.memoize.loading import CacheOptions, Compute, Loading
 from seawall.client.memoize.signatures import return_type_of, signature_of
 from seawall.client.primitives.leases import checked_lease
 from seawall.errors import Invalid
@@ -77,7 +77,7 @@ class Functions:
 
         def define(function: Callable[..., Any]) -> Function:
             called = (self._names.of(function), tag_of(function)) if name is None else (name, b"")
-            return Function(function, Terms(*called, *limits, background), ignored, type)
+            return Function(function, CacheOptions(*called, *limits, background), ignored, type)
 
         return define
 
@@ -85,20 +85,20 @@ class Functions:
 class Function:
     """A decorated function, with its keys and its codec. Both clients wrap one."""
 
-    def __init__(self, function: Callable[..., Any], terms: Terms, ignore: Iterable[str], type: Any) -> None:
+    def __init__(self, function: Callable[..., Any], options: CacheOptions, ignore: Iterable[str], type: Any) -> None:
         if any(test(function) for test in (inspect.isgeneratorfunction, inspect.isasyncgenfunction)):
-            raise Invalid(f"{terms.name} is a generator, which cannot be cached: return a list")
+            raise Invalid(f"{options.name} is a generator, which cannot be cached: return a list")
         self.is_async = any(map(inspect.iscoroutinefunction, (function, getattr(function, "__call__", None))))  # noqa: B004
-        self.lease = terms.lease
-        self.keys = CallKeys(function, terms.name, ignore)
-        self._function, self._terms, self._type = function, terms, type
+        self.lease = options.lease
+        self.keys = CallKeys(function, options.name, ignore)
+        self._function, self._options, self._type = function, options, type
         self._loading: Loading | None = None
         self._codec = _ANY
         self._typed = False
 
     def loading(self, session: Session) -> Loading:
         if not self._loading or self._loading.session is not session:  # as after a fork
-            self._loading = Loading(session, self._terms, self._fits)
+            self._loading = Loading(session, self._options, self._fits)
         return self._loading
 
     def key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
@@ -114,7 +114,7 @@ class Function:
             try:
                 return self._encode(self._function(*args, **kwargs))
             except StopIteration as error:  # a future cannot carry one, and its waiters would hang
-                raise RuntimeError(f"{self._terms.name} raised StopIteration") from error
+                raise RuntimeError(f"{self._options.name} raised StopIteration") from error
 
     async def compute_async(self, args: tuple[Any, ...], kwargs: dict[str, Any], computation: Computation) -> bytes:
         with computation:
@@ -136,13 +136,13 @@ class Function:
         try:
             kind = return_type_of(self._function) if self._type is None else self._type
         except NameError as error:
-            raise Invalid(f"cannot use the return annotation of {self._terms.name} ({error}): give type=") from None
+            raise Invalid(f"cannot use the return annotation of {self._options.name} ({error}): give type=") from None
         codec = Codec(kind, "in the return annotation" if self._type is None else "with type=")
         try:
             msgspec.json.schema(kind, schema_hook=_allow_only_object)
         except TypeError:
             raise Invalid(
-                f"the result of {self._terms.name}, {kind!r}, cannot be read from JSON: "
+                f"the result of {self._options.name}, {kind!r}, cannot be read from JSON: "
                 "return plain data, a dataclass or a msgspec struct"
             ) from None
         return codec
@@ -153,7 +153,7 @@ class Function:
         except Invalid as error:
             if inspect.iscoroutine(result):
                 result.close()
-            what = f"the result of {self._terms.name}, a {type(result).__qualname__}, cannot be cached"
+            what = f"the result of {self._options.name}, a {type(result).__qualname__}, cannot be cached"
             raise Invalid(f"{what}: {error}") from None
 
     def _fits(self, raw: bytes) -> bool:

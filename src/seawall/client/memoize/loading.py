@@ -54,7 +54,7 @@ _ABSENT = b"", 0, 0
 _random = random.SystemRandom()  # a seeded or forked generator would give a whole fleet the same jitter
 
 
-class Terms(NamedTuple):
+class CacheOptions(NamedTuple):
     """How one function is cached. Times are in seconds."""
 
     name: str
@@ -125,10 +125,10 @@ class _Flight:
 class Loading:
     """Gets one function's results, on one session."""
 
-    def __init__(self, session: Session, terms: Terms, fits: Callable[[bytes], bool]) -> None:
+    def __init__(self, session: Session, options: CacheOptions, fits: Callable[[bytes], bool]) -> None:
         """`fits` says whether a stored value is of the function's type."""
         self.session = session
-        self._terms, self._fits = terms, fits
+        self._options, self._fits = options, fits
         self._flights: dict[bytes, _Flight] = {}
         self._refreshing: set[_Ageing] = set()
         self._detached: set[asyncio.Task[Any]] = set()
@@ -160,7 +160,7 @@ class Loading:
             if began <= found.as_of:
                 break
         if (ageing := found.ageing) and ageing not in self._refreshing and len(self._refreshing) < MAX_REFRESHES:
-            if not self._terms.background:
+            if not self._options.background:
                 self._refreshing.add(ageing)
                 return (await self._refresh(key, ageing, compute, outer) or found).raw
             self._refresh_detached(key, ageing, detach())
@@ -222,7 +222,7 @@ class Loading:
         except Error as error:
             self._failed(error)
             raw = self._fallback.get(key, monotonic())
-            found = _Miss(_Place(key, self._terms.tag), None) if raw is None else Result(raw, monotonic())
+            found = _Miss(_Place(key, self._options.tag), None) if raw is None else Result(raw, monotonic())
         else:
             self._fallback.drop(key)
             if monotonic() - self._failed_at > WELL_AFTER:
@@ -233,34 +233,36 @@ class Loading:
         return found
 
     async def _find(self, flight: _Flight) -> Result | _Miss:
-        session, terms, key = self.session, self._terms, flight.key
+        session, options, key = self.session, self._options, flight.key
         if not session.connected:
             session.check_usable()
             raise Unavailable("there is no connection")
-        timeout_s = min(terms.timeout_s, SHORT_TIMEOUT_S) if self._fallback.get(key, monotonic()) else terms.timeout_s
+        timeout_s = (
+            min(options.timeout_s, SHORT_TIMEOUT_S) if self._fallback.get(key, monotonic()) else options.timeout_s
+        )
         while True:
-            asked_at, place = monotonic(), _Place(key, terms.tag)
+            asked_at, place = monotonic(), _Place(key, options.tag)
             raw, version, ttl = await session.call(b"SW.ENTRY", (key,), False, timeout_s) or _ABSENT
-            if raw and not raw.startswith(terms.tag):
-                place = _Place(key + terms.tag.rstrip(), b"#%d " % version)
+            if raw and not raw.startswith(options.tag):
+                place = _Place(key + options.tag.rstrip(), b"#%d " % version)
                 raw, version, ttl = await session.call(b"SW.ENTRY", (place.key,), False, timeout_s) or _ABSENT
             if raw.startswith(place.tag) and (stored := self._read(raw.removeprefix(place.tag), ttl)):
                 self._unstored.drop(key)
-                early = min(stored.cost * _random.expovariate(1), EARLIEST * terms.ttl)
+                early = min(stored.cost * _random.expovariate(1), EARLIEST * options.ttl)
                 return Result(stored.raw, asked_at, _Ageing(place, version) if stored.fresh_for <= early else None)
             if (kept := self._unstored.get(key, monotonic())) is not None:
                 return Result(kept, asked_at)
-            lease, flight.holder = await leases.acquire(session, place.key, version, terms.lease, timeout_s)
+            lease, flight.holder = await leases.acquire(session, place.key, version, options.lease, timeout_s)
             if lease:
                 return _Miss(place, lease)
-            await leases.wait(session, place.key, flight.holder, terms.timeout_s)
+            await leases.wait(session, place.key, flight.holder, options.timeout_s)
 
     def _read(self, entry: bytes, ttl: int) -> _Stored | None:
-        """What other code stored, under other terms or with another type, is a miss if it will not do."""
+        """What other code stored, under other options or with another type, is a miss if it will not do."""
         with contextlib.suppress(ValueError):
             stale, cost, raw = entry.split(b" ", 2)
             fresh_for = (ttl - int(stale)) / 1000
-            if fresh_for > -self._terms.stale and self._fits(raw):
+            if fresh_for > -self._options.stale and self._fits(raw):
                 return _Stored(raw, fresh_for, int(cost) / 1000)
         return None
 
@@ -293,9 +295,9 @@ class Loading:
 
         Unless it replaces the entry, that stays in `_refreshing` for a moment, so that not every call tries.
         """
-        terms, (place, version), stored = self._terms, ageing, None
+        options, (place, version), stored = self._options, ageing, None
         try:
-            lease, _ = await leases.acquire(self.session, place.key, version, terms.lease, terms.timeout_s)
+            lease, _ = await leases.acquire(self.session, place.key, version, options.lease, options.timeout_s)
             if not lease:
                 return None
             with self._holding(lease):
@@ -305,7 +307,7 @@ class Loading:
             return Result(raw, began)
         except Exception:
             if not self.session.closed:
-                self._failed_refreshes.exception("%s could not be refreshed, and serves what it had", terms.name)
+                self._failed_refreshes.exception("%s could not be refreshed, and serves what it had", options.name)
             return None
         finally:
             if stored:
@@ -319,7 +321,7 @@ class Loading:
             self._leave_if_idle()
 
         self._refreshing.add(ageing)
-        self._detached.add(task := spawn(self._refresh(key, ageing, compute, ()), f"a refresh of {self._terms.name}"))
+        self._detached.add(task := spawn(self._refresh(key, ageing, compute, ()), f"a refresh of {self._options.name}"))
         task.add_done_callback(ended)
         self.session.dependents.add(self)
 
@@ -339,10 +341,10 @@ class Loading:
 
     async def _store(self, place: _Place, lease: Lease, raw: bytes, cost: float) -> bool | Error:
         """Ends the lease. Returns whether that still held, so that the result is stored, or why the write failed."""
-        terms = self._terms
-        entry = b"%b%d %d %b" % (place.tag, 1000 * terms.stale, 1000 * cost, raw)
+        options = self._options
+        entry = b"%b%d %d %b" % (place.tag, 1000 * options.stale, 1000 * cost, raw)
         try:
-            stored = await lease.end(terms.timeout_s, entry, self._jittered() + terms.stale)
+            stored = await lease.end(options.timeout_s, entry, self._jittered() + options.stale)
         except Error as error:
             self._failed(error)
             return error.detached()
@@ -354,9 +356,9 @@ class Loading:
             self.session.dependents.discard(self)
 
     def _jittered(self) -> float:
-        return self._terms.ttl * _random.uniform(1 - JITTER, 1)
+        return self._options.ttl * _random.uniform(1 - JITTER, 1)
 
     def _failed(self, error: Error) -> None:
         self._failed_at = monotonic()
         if not self.session.closed:
-            self._outages.warning("%s is cached in this process alone for now: %s", self._terms.name, repr(error))
+            self._outages.warning("%s is cached in this process alone for now: %s", self._options.name, repr(error))

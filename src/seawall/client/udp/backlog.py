@@ -51,9 +51,9 @@ class Backlog:
         self._since = 0.0  # when it was last empty
         self._round = 0  # so many items are being handed over, and are not conflated again, or a hot key would starve
         self._conflate_at = 0
-        self.use_terms(policy, max_lag, head)
+        self.use_effective_options(policy, max_lag, head)
 
-    def use_terms(self, policy: Policy, max_lag: int, head: int) -> None:
+    def use_effective_options(self, policy: Policy, max_lag: int, head: int) -> None:
         """Of a subscription made when the feed ended at `head`. Under `disconnect`, it may first catch up with that."""
         self._policy, self._max_lag, self._head = policy, max_lag, head
         self._grace = self._count + head - self.after if policy == "disconnect" else 0

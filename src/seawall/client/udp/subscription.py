@@ -106,12 +106,12 @@ class DatagramSubscription(Subscription):
     def _opened(self, reply: dict[bytes, Any], since: str | None) -> None:
         assert self._tuner and self.policy
         now, after = monotonic(), reply[b"after"]
-        terms = self.policy, reply[b"max_lag"], reply[b"head"]
+        options = self.policy, reply[b"max_lag"], reply[b"head"]
         if self._backlog and not reply[b"afresh"]:
-            self._backlog.use_terms(*terms)
-            self.inbox.use_terms(reply)
+            self._backlog.use_effective_options(*options)
+            self.inbox.use_effective_options(reply)
         else:
-            self._backlog, self._before = Backlog(*terms, after, super().pushed), Tally()
+            self._backlog, self._before = Backlog(*options, after, super().pushed), Tally()
             self._backlog.paused = self._paused
             super()._opened(reply, since)
             if reply[b"afresh"]:

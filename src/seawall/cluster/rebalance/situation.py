@@ -1,4 +1,4 @@
-"""A running cluster and an operator's wishes, as the planner's problem."""
+"""A running cluster and the topology that an operator asked for, as the planner's problem."""
 
 import math
 from collections import Counter

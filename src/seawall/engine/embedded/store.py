@@ -16,7 +16,7 @@ import msgspec
 
 from seawall.engine.embedded.checksums import ROW_CHECKSUMS, checksum
 from seawall.engine.embedded.disk import Disk
-from seawall.engine.embedded.sync_file import Mark
+from seawall.engine.embedded.sync_file import SyncFile
 from seawall.errors import Error, Full, StorageError
 
 FORMAT = 1
@@ -51,7 +51,7 @@ class Store:
 
     def __init__(self, folder: Path | None) -> None:
         self.path = folder / "seawall.db" if folder else None
-        self.mark = Mark(folder) if folder else None
+        self.sync_file = SyncFile(folder) if folder else None
         self._running = False
         with self.opening(), contextlib.ExitStack() as cleanup:
             if self.path is None:
@@ -66,7 +66,7 @@ class Store:
             self._check_format()
             self._check_tables()
             self.seal: int = self.db.execute("SELECT seal FROM meta").fetchone()[0]
-            self._check_mark()
+            self._check_sync_file()
             self.runs: dict[bytes, int] = dict(self.db.execute("SELECT name, id FROM runs"))
             """The number of each time that the data was opened, by its name. Copies of a file share no later names."""
             self.run_name = secrets.token_hex(6).encode()
@@ -87,7 +87,7 @@ class Store:
         self._running = True
 
     def add_seal(self, appended: int) -> None:
-        """A WAL that has this commit has all earlier ones. See `Mark`."""
+        """A WAL that has this commit has all earlier ones. See `SyncFile`."""
         self.db.execute("UPDATE meta SET seal = ?, appended = ?", (self.seal + 1, appended))
         self.seal += 1
 
@@ -112,11 +112,11 @@ class Store:
             if self.db.execute(f"SELECT count(*) FROM {table} WHERE crc IS NOT {expected}").fetchone()[0]:
                 raise self.damaged(f"a row of {table} fails its checksum")
 
-    def _check_mark(self) -> None:
-        if self.mark and self.seal < self.mark.read():
+    def _check_sync_file(self) -> None:
+        if self.sync_file and self.seal < self.sync_file.read():
             raise StorageError(
                 f"{self.path}-wal is damaged or missing, and writes that were synced to it are lost: restore the "
-                f"folder from a backup, or delete {self.mark.path} to accept the loss and start without them"
+                f"folder from a backup, or delete {self.sync_file.path} to accept the loss and start without them"
             )
 
     @contextlib.contextmanager
@@ -185,7 +185,7 @@ class Store:
 
     def _disconnect(self) -> None:
         """SQLite copies the WAL into the file as its last connection closes, and does not say if that fails."""
-        if not self.path or not self.mark:
+        if not self.path or not self.sync_file:
             self.db.close()
         elif self._running:
             self.db.close()
@@ -194,7 +194,7 @@ class Store:
                     f"stopped with writes still in {wal_of(self.path)}, as the disk is full or another program has the "
                     "file open: nothing is lost, but keep the whole folder together"
                 )
-            self.mark.remove()
+            self.sync_file.remove()
         else:
             _close_untouched(self.db, self.path)
 

@@ -12,7 +12,7 @@ import msgspec
 from seawall.engine.embedded.checksums import checksum
 
 
-class Mark:
+class SyncFile:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "seawall.synced"
 

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.embedded.store import connect, wal_of
-from seawall.engine.embedded.sync_file import Mark
+from seawall.engine.embedded.sync_file import SyncFile
 
 log = logging.getLogger("seawall.engine")
 
@@ -45,8 +45,8 @@ class Syncer:
         self._db = connect(path)
         self._wal = os.open(wal_of(path), os.O_RDONLY)
         os.fsync(self._wal)  # this run's name must be safe before any position carries it
-        self._mark, self._marked = Mark(path.parent), 0
-        self._write_mark(seal)
+        self._sync_file, self._recorded_seal = SyncFile(path.parent), 0
+        self._write_sync_file(seal)
         self._wal_bytes = WAL_BYTES
         self._checkpoint_due = threading.Event()
         self._closing = threading.Event()
@@ -70,19 +70,19 @@ class Syncer:
     def _syncs(self) -> None:
         while not self._closing.wait(SYNC_EVERY):
             seal = self.seal
-            if (self.unsynced or seal > self._marked) and not self.failure:
+            if (self.unsynced or seal > self._recorded_seal) and not self.failure:
                 self.unsynced = False
                 try:
                     os.fsync(self._wal)
                 except OSError as error:
                     self.failure = error
                 else:
-                    self._write_mark(seal)
+                    self._write_sync_file(seal)
 
-    def _write_mark(self, seal: int) -> None:
-        with contextlib.suppress(OSError):  # an older mark is still true, and the next sync tries again
-            self._mark.write(seal)
-            self._marked = seal
+    def _write_sync_file(self, seal: int) -> None:
+        with contextlib.suppress(OSError):  # an older sync file is still true, and the next sync tries again
+            self._sync_file.write(seal)
+            self._recorded_seal = seal
 
     def _checkpoints(self) -> None:
         while self._checkpoint_due.wait() and not self._closing.is_set():

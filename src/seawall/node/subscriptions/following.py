@@ -12,7 +12,7 @@ from seawall.base.limits import MAX_TIMEOUT
 from seawall.base.records import Gap, Page, Record
 from seawall.engine import contract as ops
 from seawall.errors import Error, Overloaded, Unavailable
-from seawall.feeds.batch import Mark
+from seawall.feeds.batch import Cursor
 from seawall.feeds.feed import Feed
 from seawall.feeds.hub import Hub
 from seawall.node.calls import call
@@ -141,8 +141,8 @@ class Following:
         feed = self.feeds.get(log)
         if feed is None or feed.head.number != head:  # one that only a pattern kept has missed records since that ended
             self.break_off(log, "the node missed some of this feed's events")
-            mark, source = Mark(head, offset, self._hub.now()), Source(self._engine, log, epoch)
-            feed = self.feeds[log] = Followed(self._hub, source, log[0] != ops.TOPICS, Mark(0, 0, 0), mark)
+            cursor, source = Cursor(head, offset, self._hub.now()), Source(self._engine, log, epoch)
+            feed = self.feeds[log] = Followed(self._hub, source, log[0] != ops.TOPICS, Cursor(0, 0, 0), cursor)
         return feed
 
     def break_off(self, log: ops.LogId, reason: str) -> None:

@@ -17,7 +17,7 @@ from seawall.events import Policy, ReceiverInfo
 from seawall.feeds.hub import Hub
 from seawall.node.calls import call
 from seawall.node.subscriptions.following import Followed
-from seawall.node.subscriptions.rules import Wish
+from seawall.node.subscriptions.rules import RequestedOptions
 from seawall.node.subscriptions.subscription import Caller, Subscription
 
 MAX_PATTERNS = 10_000
@@ -33,7 +33,7 @@ class PatternSubscription:
         "_delivered",
         "_lost",
         "_policy",
-        "_wish",
+        "_requested",
         "attach",
         "caller",
         "id",
@@ -44,11 +44,16 @@ class PatternSubscription:
     id: int
 
     def __init__(
-        self, pattern: bytes, caller: Caller, wish: Wish, policy: Policy, attach: Callable[[Followed], Subscription]
+        self,
+        pattern: bytes,
+        caller: Caller,
+        requested: RequestedOptions,
+        policy: Policy,
+        attach: Callable[[Followed], Subscription],
     ) -> None:
         self.pattern, self.caller, self.attach = pattern, caller, attach
         self.receivers: dict[Followed, Subscription] = {}
-        self._wish, self._policy = wish, policy
+        self._requested, self._policy = requested, policy
         self._delivered = self._conflated = self._lost = 0  # on topics that have gone quiet
 
     def retire(self, feed: Followed) -> None:
@@ -57,7 +62,7 @@ class PatternSubscription:
         self._delivered += receiver.delivered
         self._conflated += receiver.conflated
         self._lost += receiver.lost
-        self._policy = receiver.terms.policy
+        self._policy = receiver.options.policy
         receiver.close("")
 
     def info(self, node: str, now: int) -> ReceiverInfo:
@@ -72,13 +77,13 @@ class PatternSubscription:
         return ReceiverInfo(
             id=self.id,
             node=node,
-            name=readable(self._wish.name),
-            role=readable(self._wish.role),
+            name=readable(self._requested.name),
+            role=readable(self._requested.role),
             address=self.caller.address,
             kind="topic",
             feed=readable(self.pattern),
             durable=None,
-            policy=worst.terms.policy if worst else self._policy,
+            policy=worst.options.policy if worst else self._policy,
             state="slow" if slow else "live",
             reason=f"on {shown(slow.log[1])}, {slow.health.reason}" if slow else "",
             offered=delivered + conflated + lost + lag_events,

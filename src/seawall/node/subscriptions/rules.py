@@ -1,4 +1,4 @@
-"""The operator's rules, and how they and a receiver's own wishes make its terms."""
+"""The operator's rules, and how they and a receiver's requested options make its effective options."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -9,7 +9,7 @@ from seawall.base import glob
 from seawall.base.names import shown
 from seawall.errors import Denied, Invalid
 from seawall.events import Policy, Transport
-from seawall.feeds.options import Terms, Thresholds
+from seawall.feeds.options import EffectiveOptions, Thresholds
 from seawall.feeds.policies import POLICIES
 from seawall.wire.web.requests import BROWSER
 
@@ -42,7 +42,7 @@ class Rule(Struct, frozen=True, kw_only=True):
     slow_bytes: int | None = None
 
 
-class Wish(Struct, frozen=True, kw_only=True):
+class RequestedOptions(Struct, frozen=True, kw_only=True):
     """What a receiver says of itself and asks for."""
 
     name: str = ""
@@ -67,10 +67,10 @@ class Rules:
         ]
         self._thresholds = thresholds
 
-    def terms(self, kind: Kind, feed: bytes, wish: Wish, durable: bool = False) -> Terms:
-        said = self._said(kind, feed, wish)
-        policy = _policy(said, kind, feed, wish, durable)
-        max_lag = wish.max_lag or said.get("max_lag") or POLICIES[policy].default_max_lag
+    def options(self, kind: Kind, feed: bytes, requested: RequestedOptions, durable: bool = False) -> EffectiveOptions:
+        said = self._said(kind, feed, requested)
+        policy = _policy(said, kind, feed, requested, durable)
+        max_lag = requested.max_lag or said.get("max_lag") or POLICIES[policy].default_max_lag
         base = self._thresholds
         thresholds = Thresholds(
             seconds=said.get("slow_after", base.seconds),
@@ -78,14 +78,17 @@ class Rules:
             events=max_lag if max_lag and policy in ("spool", "conflate") else said.get("slow_events", base.events),
             size=said.get("slow_bytes", base.size),
         )
-        max_age = wish.max_age or said.get("max_age", 0)
-        return Terms(policy=policy, max_lag=max_lag, max_age=max_age, thresholds=thresholds)
+        max_age = requested.max_age or said.get("max_age", 0)
+        return EffectiveOptions(policy=policy, max_lag=max_lag, max_age=max_age, thresholds=thresholds)
 
-    def _said(self, kind: Kind, feed: bytes, wish: Wish) -> dict[str, Any]:
+    def _said(self, kind: Kind, feed: bytes, requested: RequestedOptions) -> dict[str, Any]:
         """What the rules say of a receiver. Raises `Denied` for a browser that asks for more than they bind it to."""
         said: dict[str, Any] = {}
         binding: dict[str, Any] = {}
-        is_browser, names = wish.role == BROWSER, (feed, *map(_bytes, (wish.name, wish.role, wish.token)))
+        is_browser, names = (
+            requested.role == BROWSER,
+            (feed, *map(_bytes, (requested.name, requested.role, requested.token))),
+        )
         for rule, matchers in reversed(self._rules):
             if rule.kind in (None, kind) and all(matches(name) for matches, name in zip(matchers, names, strict=True)):
                 # What a rule grants to all, it does not grant to browsers.
@@ -99,16 +102,16 @@ class Rules:
                     binding |= {field: it for field in _BINDING if (it := getattr(rule, field)) is not None}
         for field, bound in binding.items():
             said[field] = bound if field == "on_slow" else min(said[field], bound)
-            asked = getattr(wish, field)
+            asked = getattr(requested, field)
             if asked and (asked not in (said[field], "block") if field == "on_slow" else asked > said[field]):
                 raise Denied(f"a rule holds browsers here to {field}={said[field]}")
 
         return said
 
 
-def _policy(said: dict[str, Any], kind: Kind, feed: bytes, wish: Wish, durable: bool) -> Policy:
+def _policy(said: dict[str, Any], kind: Kind, feed: bytes, requested: RequestedOptions, durable: bool) -> Policy:
     """Raises if the receiver asks for what it may not have."""
-    is_browser = wish.role == BROWSER
+    is_browser = requested.role == BROWSER
     rule_for = 'a rule with role = "browser" and' if is_browser else "a rule with"
     if durable and not said.get("allow_durable", not is_browser):
         raise Denied(f"a durable receiver keeps events in store, so here it needs {rule_for} allow_durable = true")
@@ -116,15 +119,15 @@ def _policy(said: dict[str, Any], kind: Kind, feed: bytes, wish: Wish, durable: 
     may_block = said.get("allow_block", default == "block")
     if default == "block" and not may_block:
         default = DEFAULT_POLICY[kind]
-    if wish.transport != "tcp":
-        _check_for_datagrams(kind, wish, durable)
+    if requested.transport != "tcp":
+        _check_for_datagrams(kind, requested, durable)
         default = "drop" if default in _TCP_ONLY else default
-    if wish.transport == "multicast" and not said.get("allow_multicast", wish.may_write):
+    if requested.transport == "multicast" and not said.get("allow_multicast", requested.may_write):
         raise Denied(
             "a multicast receiver could forge messages to the others, "
             f"so this one needs a rule with allow_multicast = true for {shown(feed)}"
         )
-    policy = wish.on_slow or default
+    policy = requested.on_slow or default
     if policy == "block" and not may_block:
         raise Denied(
             f"on_slow='block' lets a receiver hold up everyone who writes to {shown(feed)}, "
@@ -133,17 +136,17 @@ def _policy(said: dict[str, Any], kind: Kind, feed: bytes, wish: Wish, durable: 
     return policy
 
 
-def _check_for_datagrams(kind: Kind, wish: Wish, durable: bool) -> None:
-    by = f"transport={wish.transport!r}"
-    if wish.role == BROWSER:
+def _check_for_datagrams(kind: Kind, requested: RequestedOptions, durable: bool) -> None:
+    by = f"transport={requested.transport!r}"
+    if requested.role == BROWSER:
         raise Denied(f"{by} needs a token, and a role other than {BROWSER!r}: a ticket is good only for TCP")
     if kind != "topic":
         raise Invalid(f"{by} is for topics: a watcher needs every change, so it uses TCP")
     if durable:
         raise Invalid(f"{by} may lose messages, so it cannot be durable: use transport='tcp'")
-    if wish.on_slow in _TCP_ONLY:
+    if requested.on_slow in _TCP_ONLY:
         raise Invalid(
-            f"{by} never waits for a receiver, so it cannot have on_slow={wish.on_slow!r}: "
+            f"{by} never waits for a receiver, so it cannot have on_slow={requested.on_slow!r}: "
             "choose drop, conflate or disconnect, or use transport='tcp'"
         )
 

@@ -9,7 +9,7 @@ from seawall.engine.contract import TOPICS, LogId
 from seawall.events import ReceiverInfo
 from seawall.feeds.link import Link
 from seawall.feeds.receiver import Receiver
-from seawall.node.subscriptions.rules import Kind, Wish
+from seawall.node.subscriptions.rules import Kind, RequestedOptions
 
 IN_LINE = "it is waiting for its turn to take a snapshot"
 
@@ -23,12 +23,12 @@ class Caller(Struct):
 
 
 class Subscription(Receiver):
-    __slots__ = ("answered", "caller", "claim", "durable", "id", "log", "pattern", "wish")
+    __slots__ = ("answered", "caller", "claim", "durable", "id", "log", "pattern", "requested")
 
     caller: Caller
     id: int
     log: LogId
-    wish: Wish
+    requested: RequestedOptions
     durable: bytes | None
     claim: int
     pattern: bytes | None
@@ -39,7 +39,7 @@ class Subscription(Receiver):
     def answer(self, count: int) -> bool:
         """Counts the events of a write by its handler. Returns whether it had earned that write."""
         delivered = self.delivered
-        answered = max(self.answered, delivered - self.terms.max_lag)
+        answered = max(self.answered, delivered - self.options.max_lag)
         self.answered = min(delivered, answered + count)
         return answered < delivered
 
@@ -47,15 +47,15 @@ class Subscription(Receiver):
         return ReceiverInfo(
             id=self.id,
             node=node,
-            name=readable(self.wish.name),
-            role=readable(self.wish.role),
-            token=self.wish.token,
+            name=readable(self.requested.name),
+            role=readable(self.requested.role),
+            token=self.requested.token,
             address=self.caller.address,
-            transport=self.wish.transport,
+            transport=self.requested.transport,
             kind=kind_of(self.log),
             feed=readable(self.log[1]),
             durable=None if self.durable is None else readable(self.durable),
-            policy=self.terms.policy,
+            policy=self.options.policy,
             state=self.state,
             reason=self.health.reason or (IN_LINE if self.in_line else ""),
             offered=self.offered,

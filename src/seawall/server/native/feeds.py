@@ -15,7 +15,7 @@ from seawall.events import Policy, Transport
 from seawall.feeds.policies import POLICIES
 from seawall.feeds.window import Window
 from seawall.node.node import Start
-from seawall.node.subscriptions.rules import Wish
+from seawall.node.subscriptions.rules import RequestedOptions
 from seawall.node.subscriptions.subscription import Caller, Subscription, kind_of
 from seawall.server.native.requests import MAX_TTL, Scope, exactly, map_name, number
 from seawall.server.resp.connection import Connection
@@ -25,8 +25,8 @@ from seawall.wire.resp.framing import NativeFraming
 from seawall.wire.web.events import RelayedFraming, Style
 
 _LABELS = (b"name", b"role", b"durable")
-_TERMS = (b"on_slow", b"max_lag", b"max_age", b"transport")
-_OPTIONS = (*_LABELS, *_TERMS, b"since", b"claim", b"paused", b"window", b"frames", b"held")
+_DELIVERY_OPTIONS = (b"on_slow", b"max_lag", b"max_age", b"transport")
+_OPTIONS = (*_LABELS, *_DELIVERY_OPTIONS, b"since", b"claim", b"paused", b"window", b"frames", b"held")
 
 Answer = Coroutine[Any, Any, resp.Value]
 Prepare = Callable[[], Awaitable[Start]]
@@ -117,20 +117,24 @@ class NativeFeeds:
         log = space, arguments[0] if space == TOPICS else map_name(arguments[0])
         self._rights.require("read", log[1])
         options = dict(zip(arguments[1::2], arguments[2::2], strict=True))
-        wish, window = self._rights.wish(_read_wish(options)), Window(number(options.get(b"window", b"0")))
+        requested, window = (
+            self._rights.requested(_read_requested_options(options)),
+            Window(number(options.get(b"window", b"0"))),
+        )
         claim, held = number(options.get(b"claim", b"0")), number(options.get(b"held", b"0"), high=2**32)
         if (style := options.get(b"frames", b"").decode(errors="replace")) not in ("", "sse", "json"):
             raise Invalid("frames must be sse or json")
         since, durable = options.get(b"since"), options.get(b"durable")
         durable = durable and self._rights.durable(durable)
-        if wish.transport != "tcp":
-            wish = msgspec.structs.replace(wish, may_write=self._rights.has("write", log[1]))
-            self._node.rules.terms(kind_of(log), log[1], wish, durable is not None)  # so that a refusal comes at once
-        prepare = partial(self._prepare, id, log, wish, since, durable, claim, self.timeout)
+        if requested.transport != "tcp":
+            requested = msgspec.structs.replace(requested, may_write=self._rights.has("write", log[1]))
+            # so that a refusal comes at once
+            self._node.rules.options(kind_of(log), log[1], requested, durable is not None)
+        prepare = partial(self._prepare, id, log, requested, since, durable, claim, self.timeout)
         self._opening[id] = options.get(b"paused") == b"1"
-        if wish.transport == "tcp":
-            return self._opened(id, self._by_tcp(id, wish, window, style, prepare))
-        return self._opened(id, self._by_datagram(id, wish, log[1], held, self.timeout, prepare))
+        if requested.transport == "tcp":
+            return self._opened(id, self._by_tcp(id, requested, window, style, prepare))
+        return self._opened(id, self._by_datagram(id, requested, log[1], held, self.timeout, prepare))
 
     async def _opened(self, id: int, opening: Answer) -> resp.Value:
         try:
@@ -145,19 +149,21 @@ class NativeFeeds:
             raise Closed("the feed was ended before it was open")
         return start
 
-    async def _by_tcp(self, id: int, wish: Wish, window: Window, style: str, prepare: Prepare) -> resp.Value:
+    async def _by_tcp(
+        self, id: int, requested: RequestedOptions, window: Window, style: str, prepare: Prepare
+    ) -> resp.Value:
         start = await prepare()
         feed = start.feed
         framing = RelayedFraming(id, cast(Style, style), feed.is_map, feed.source.epoch) if style else NativeFraming(id)
-        return self._keep(id, self._node.attach(start, self.caller, wish, framing, framing, window), start)
+        return self._keep(id, self._node.attach(start, self.caller, requested, framing, framing, window), start)
 
     async def _by_datagram(
-        self, id: int, wish: Wish, topic: bytes, held: int, timeout: float, prepare: Prepare
+        self, id: int, requested: RequestedOptions, topic: bytes, held: int, timeout: float, prepare: Prepare
     ) -> resp.Value:
         udp, notices = self._connection.port.udp, NativeFraming(id)
         if not udp:
-            raise Denied(f"transport={wish.transport!r} is off: the node's settings have no udp_port")
-        guest, path = udp.invite(topic, multicast=wish.transport == "multicast")
+            raise Denied(f"transport={requested.transport!r} is off: the node's settings have no udp_port")
+        guest, path = udp.invite(topic, multicast=requested.transport == "multicast")
         self._proving[id] = guest.proved
         try:
             if id in self._opening:
@@ -169,7 +175,7 @@ class NativeFeeds:
             raise
         finally:
             self._proving.pop(id, None)
-        member = cast(Member, self._node.attach(start, self.caller, wish, notices, notices, kind=Member))
+        member = cast(Member, self._node.attach(start, self.caller, requested, notices, notices, kind=Member))
         member.held = held if start.afresh is None else 0
         self._dismissals[member] = partial(udp.dismiss, guest)
         return self._keep(id, member, start) | udp.admit(guest, member)
@@ -178,12 +184,12 @@ class NativeFeeds:
         self._by_id[id], self._ids[subscription] = subscription, id
         return {
             "epoch": start.feed.source.epoch,
-            "after": subscription.mark.number,
+            "after": subscription.cursor.number,
             "head": start.feed.head.number,
             "afresh": int(start.afresh is not None),
-            "on_slow": start.terms.policy,
-            "max_lag": start.terms.max_lag,
-            "max_age": round(start.terms.max_age * 1000),
+            "on_slow": start.options.policy,
+            "max_lag": start.options.max_lag,
+            "max_age": round(start.options.max_age * 1000),
             "claim": start.claim,
         }
 
@@ -217,7 +223,7 @@ class NativeFeeds:
         return await self._node.durables.remove(topic, name)
 
 
-def _read_wish(options: dict[bytes, bytes]) -> Wish:
+def _read_requested_options(options: dict[bytes, bytes]) -> RequestedOptions:
     for option, value in options.items():
         if option not in _OPTIONS:
             raise Invalid(f"{shown(option)} is not an option of a feed")
@@ -230,7 +236,7 @@ def _read_wish(options: dict[bytes, bytes]) -> Wish:
         raise Invalid(f"on_slow={shown(on_slow)} is not a policy: choose one of {', '.join(POLICIES)}")
     if (transport := options.get(b"transport", b"tcp").decode(errors="replace")) not in get_args(Transport):
         raise Invalid(f"transport={shown(transport)} is not one of {', '.join(get_args(Transport))}")
-    return Wish(
+    return RequestedOptions(
         transport=cast(Transport, transport),
         name=name,
         role=role or "client",

@@ -75,7 +75,7 @@ class NativeSession:
         self._open = self._open_bytes = 0  # requests taken and not yet answered
         self._deferred: list[tuple[float, Command]] = []  # those that wait for the outbox to empty, and since when
         self._unmade = Unmade(copies=bool(self._node.engine.node))  # reads whose replies wait for the same
-        self._marks: list[int] = []
+        self._probes: list[int] = []
         self._cost = 0.0  # the seconds that a request has lately taken
         self._waiters: dict[int, Waiter] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -84,7 +84,7 @@ class NativeSession:
         self._timer = self._loop.call_later(silence / _BEATS, self._beat)
         self._signals: dict[bytes, Callable[..., None]] = {
             b"SW.PING": lambda: None,
-            b"SW.MARK": self._marks.append,
+            b"SW.MARK": self._probes.append,
             b"SW.DONE": self._raise_floor,
             b"SW.BYE": self._bye,
             b"SW.CANCEL": self._waits.cancel,
@@ -119,15 +119,15 @@ class NativeSession:
                 break
         self._submit(reads, writes)
         self._port.turns.requests += len(commands)
-        if self._marks:
+        if self._probes:
             self._port.turns.time(began, len(commands))
             self._grant((monotonic() - began) / len(commands))
 
     def _grant(self, cost: float) -> None:
         self._cost = (self._cost + cost) / 2
         window = self._node.loop_lag.window(self._client, self._cost)
-        self._connection.send([resp.push("read", mark, window) for mark in self._marks])
-        self._marks.clear()
+        self._connection.send([resp.push("read", probe, window) for probe in self._probes])
+        self._probes.clear()
 
     def drained(self) -> None:
         if self._unmade.answers:

@@ -15,7 +15,7 @@ from seawall.engine import contract as ops
 from seawall.node.node import Start
 from seawall.node.subscriptions.following import Followed
 from seawall.node.subscriptions.patterns import PatternSubscription
-from seawall.node.subscriptions.rules import Wish
+from seawall.node.subscriptions.rules import RequestedOptions
 from seawall.node.subscriptions.subscription import Caller, Subscription
 from seawall.server.resp import replies
 from seawall.server.resp.arguments import Refusal, text
@@ -67,9 +67,9 @@ class Subscriber:
             await self._node.patterns.prepare(some)
             for pattern in some:
                 if pattern not in self.patterns and self._session.connection.open:
-                    wish, attach = self._wish(), partial(self._attach, pattern)
-                    policy = self._node.rules.terms("topic", pattern, wish).policy
-                    self.patterns[pattern] = PatternSubscription(pattern, self._caller, wish, policy, attach)
+                    requested, attach = self._requested(), partial(self._attach, pattern)
+                    policy = self._node.rules.options("topic", pattern, requested).policy
+                    self.patterns[pattern] = PatternSubscription(pattern, self._caller, requested, policy, attach)
                     self._node.add_pattern(self.patterns[pattern])
                 self._confirm(b"psubscribe", pattern)
 
@@ -126,14 +126,14 @@ class Subscriber:
         by_pattern = [receiver for each in self.patterns.values() for receiver in each.receivers.values()]
         return [*self.channels.values(), *by_pattern]
 
-    def _wish(self) -> Wish:
-        return self._session.rights.wish(Wish(name=self._session.name.decode(), role="redis"))
+    def _requested(self) -> RequestedOptions:
+        return self._session.rights.requested(RequestedOptions(name=self._session.name.decode(), role="redis"))
 
     def _attach(self, pattern: bytes | None, feed: Followed) -> Subscription:
-        topic, wish = feed.source.log[1], self._wish()
-        start = Start(feed, self._node.rules.terms("topic", topic, wish))
+        topic, requested = feed.source.log[1], self._requested()
+        start = Start(feed, self._node.rules.options("topic", topic, requested))
         framing = _framing(self._session.version, topic, pattern)
-        return self._node.attach(start, self._caller, wish, framing, pattern=pattern)
+        return self._node.attach(start, self._caller, requested, framing, pattern=pattern)
 
     async def _leave(self, kind: bytes, names: list[bytes], drop: Callable[[bytes, str], None]) -> None:
         reason = "it unsubscribed"

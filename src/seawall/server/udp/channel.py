@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol, cast
 
 from seawall.errors import Error
-from seawall.feeds.batch import Mark, between
+from seawall.feeds.batch import Cursor, between
 from seawall.feeds.policies import Drop
 from seawall.node.subscriptions.following import Followed
 from seawall.server.udp.member import Member
@@ -49,11 +49,11 @@ class Channel:
         self.members: dict[Member, Asker] = {}
         self._path, self._is_group, self._clock = path, is_group, shared.clock
         feed, limits = cast(Followed, first.feed), shared.limits
-        mark = _within(first.mark, feed.head, limits.rate * REPLAY_SECONDS) if is_group else first.mark
+        cursor = _within(first.cursor, feed.head, limits.rate * REPLAY_SECONDS) if is_group else first.cursor
         self.sender = Sender(
-            path, mark.number, limits, lambda: (feed.hub.now(), epoch_tag(feed.source.epoch)), is_group
+            path, cursor.number, limits, lambda: (feed.hub.now(), epoch_tag(feed.source.epoch)), is_group
         )
-        self._pump = Pump(feed, mark, self, limits, shared.packer)
+        self._pump = Pump(feed, cursor, self, limits, shared.packer)
         self._timer: Timer | None = None
         self._timer_at = self._flush_at = self._rekey_at = math.inf
         self._next_seal: Seal | None = None
@@ -66,7 +66,7 @@ class Channel:
 
     def join(self, member: Member, path: Path) -> int:
         """`path` leads to the member alone. Returns the piece from which it is to listen."""
-        first = self.sender.welcome(member.mark.number)
+        first = self.sender.welcome(member.cursor.number)
         self.members[member] = Asker(path, member, self._clock.time(), first, self.sender.sent)
         self._fit_members()
         self._arm()
@@ -112,13 +112,15 @@ class Channel:
 
     def _max_lag(self, member: Member) -> int:
         """Only `drop` has a receiver skip what it asked to resume from."""
-        terms = member.terms
-        replayed = 0 if terms.policy == "drop" or self._is_group else member.backlog
-        return replayed + max(terms.max_lag, Drop.default_max_lag if terms.policy == "conflate" else 0)
+        options = member.options
+        replayed = 0 if options.policy == "drop" or self._is_group else member.backlog
+        return replayed + max(options.max_lag, Drop.default_max_lag if options.policy == "conflate" else 0)
 
     def _fit_members(self) -> None:
         self.sender.audience = len(self.members)
-        self._pump.keep_within(max(map(self._max_lag, self.members)), _longest([m.terms.max_age for m in self.members]))
+        self._pump.keep_within(
+            max(map(self._max_lag, self.members)), _longest([m.options.max_age for m in self.members])
+        )
 
     def _announce_key(self) -> None:
         """Whoever has left may have lost the right to listen."""
@@ -152,7 +154,7 @@ def _longest(ages: list[float]) -> float:
     return max(ages) if all(ages) else 0
 
 
-def _within(mark: Mark, head: Mark, size: float) -> Mark:
-    """The mark, or else a later one that is about `size` from the head."""
-    share = size / max(head.offset - mark.offset, 1)
-    return mark if share >= 1 else between(mark, head, head.number - int(share * (head.number - mark.number)))
+def _within(cursor: Cursor, head: Cursor, size: float) -> Cursor:
+    """The cursor, or else a later one that is about `size` from the head."""
+    share = size / max(head.offset - cursor.offset, 1)
+    return cursor if share >= 1 else between(cursor, head, head.number - int(share * (head.number - cursor.number)))

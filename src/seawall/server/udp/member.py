@@ -5,10 +5,10 @@ from typing import Any
 from msgspec import structs
 
 from seawall.errors import Invalid
-from seawall.feeds.batch import Mark, between
+from seawall.feeds.batch import Cursor, between
 from seawall.feeds.feed import Feed
 from seawall.feeds.link import Link
-from seawall.feeds.options import Terms
+from seawall.feeds.options import EffectiveOptions
 from seawall.node.subscriptions.subscription import Subscription
 from seawall.wire.resp.framing import NativeFraming
 
@@ -19,13 +19,13 @@ class Member(Subscription):
     __slots__ = ("_complaint", "_complaint_ends", "_oldest", "_passed", "held")
     notices: NativeFraming
 
-    def __init__(self, feed: Feed, link: Link, terms: Terms, *rest: Any) -> None:
+    def __init__(self, feed: Feed, link: Link, options: EffectiveOptions, *rest: Any) -> None:
         self.held = self._passed = 0
         """How many messages from an earlier subscription waited in its client as this one began."""
         self._oldest = 0  # the stamp of the first message that waits in its client
         self._complaint, self._complaint_ends = "", 0
-        super().__init__(feed, link, structs.replace(terms, policy="drop"), *rest)  # so that no index is kept for it
-        self.terms = terms
+        super().__init__(feed, link, structs.replace(options, policy="drop"), *rest)  # so that no index is kept for it
+        self.options = options
 
     @property
     def offered(self) -> int:
@@ -54,9 +54,9 @@ class Member(Subscription):
             raise Invalid(
                 f"{passed} passed, {conflated} conflated and {lost} lost do not fit the {self.offered} offered"
             )
-        self.mark = between(self.mark, feed.head, number)
-        if self.mark is not feed.head:
-            self.mark = Mark(number, self.mark.offset, oldest or feed.hub.now())
+        self.cursor = between(self.cursor, feed.head, number)
+        if self.cursor is not feed.head:
+            self.cursor = Cursor(number, self.cursor.offset, oldest or feed.hub.now())
         self._passed, self.conflated, self._lost, self._oldest = passed, conflated, lost, oldest
         feed.hub.totals.conflated += newly_conflated
         feed.hub.totals.lost += newly_lost

@@ -7,12 +7,12 @@ from typing import Any, Protocol, cast
 
 from seawall.base.limits import KIB, MIB
 from seawall.errors import Error
-from seawall.feeds.batch import Mark, Span
+from seawall.feeds.batch import Cursor, Span
 from seawall.feeds.budget import SMALL_WRITE
 from seawall.feeds.feed import NEVER, Feed
 from seawall.feeds.latest import Digest
 from seawall.feeds.link import Link, NoOutlet
-from seawall.feeds.options import Terms
+from seawall.feeds.options import EffectiveOptions
 from seawall.feeds.receiver import Receiver
 from seawall.wire.resp.framing import NativeFraming
 from seawall.wire.udp.limits import Limits
@@ -60,10 +60,12 @@ class Stream(Protocol):
 class Pump(Receiver):
     __slots__ = ("_limits", "_packer", "_stream")
 
-    def __init__(self, feed: Feed, mark: Mark, stream: Stream, limits: Limits, packer: Packer) -> None:
+    def __init__(self, feed: Feed, cursor: Cursor, stream: Stream, limits: Limits, packer: Packer) -> None:
         self._stream: Stream | None = stream  # until it is closed
         self._limits, self._packer = limits, packer
-        super().__init__(feed, Link(feed.hub, NoOutlet(), ordered=False), Terms(policy="drop"), mark, NativeFraming(0))
+        super().__init__(
+            feed, Link(feed.hub, NoOutlet(), ordered=False), EffectiveOptions(policy="drop"), cursor, NativeFraming(0)
+        )
 
     def keep_within(self, max_lag: int, max_age: float) -> None:
         self.policy.max_lag, self._max_age = max_lag, int(max_age * 1e6)
@@ -78,7 +80,7 @@ class Pump(Receiver):
             stream.wait(QUEUED_SECONDS)
             return room
         super().take(frames, bite, until, now)
-        stream.sender.reached(self.mark.number)
+        stream.sender.reached(self.cursor.number)
         if stream.sender.queue:
             stream.flush()
         return room  # a system call for each datagram makes this a whole turn's work
@@ -102,6 +104,6 @@ class Pump(Receiver):
         if self._stream:
             self._stream.sender.add(self._packer.pieces(self.feed, cast(Span, events)))
 
-    def _pass_over(self, mark: Mark) -> None:
+    def _pass_over(self, cursor: Cursor) -> None:
         """The listeners count the loss, each for itself."""
-        self.mark = self.feed.head if mark.number == self.feed.head.number else mark
+        self.cursor = self.feed.head if cursor.number == self.feed.head.number else cursor

@@ -18,7 +18,7 @@ from seawall.engine import contract as ops
 from seawall.errors import Denied, Error, Invalid
 from seawall.feeds.window import Window
 from seawall.node.node import Node, Start
-from seawall.node.subscriptions.rules import Wish
+from seawall.node.subscriptions.rules import RequestedOptions
 from seawall.node.subscriptions.subscription import Caller, Subscription
 from seawall.server.web.connection import WebConnection
 from seawall.server.web.messages import Refused, head
@@ -50,13 +50,15 @@ async def _open(call: Call, log: ops.LogId) -> Response | None:
         return Response(200, SSE_HEADERS)
     asked = web_requests.feed_query(call.query, request.header(b"last-event-id"), request.upgrades)
     browser = WebSocket(call) if request.upgrades else Browser(call)
-    wish = call.rights.wish(
-        Wish(name=asked.name, role=BROWSER, on_slow=asked.on_slow, max_lag=asked.max_lag, max_age=asked.max_age)
+    requested = call.rights.requested(
+        RequestedOptions(
+            name=asked.name, role=BROWSER, on_slow=asked.on_slow, max_lag=asked.max_lag, max_age=asked.max_age
+        )
     )
     since, durable = (text.encode(errors="surrogateescape") if text else None for text in (asked.since, asked.durable))
-    start = await node.prepare(log, wish, since, durable and call.rights.durable(durable), 0, ops.TIMEOUT)
+    start = await node.prepare(log, requested, since, durable and call.rights.durable(durable), 0, ops.TIMEOUT)
     if call.connection.open:
-        browser.attach(node, start, wish, asked, call.rights.expires)
+        browser.attach(node, start, requested, asked, call.rights.expires)
     return None
 
 
@@ -72,18 +74,18 @@ class Browser:
         self._receiver: Subscription | None = None
         self._expiry: asyncio.TimerHandle | None = None
 
-    def attach(self, node: Node, start: Start, wish: Wish, asked: FeedQuery, expires: float) -> None:
+    def attach(self, node: Node, start: Start, requested: RequestedOptions, asked: FeedQuery, expires: float) -> None:
         feed, connection = start.feed, self._connection
         position = None
         if start.afresh is None:
-            position = format_position(feed.source.epoch, (start.mark or feed.head).number).decode()
-        opening = web_events.opening(self.style, position, start.terms.policy, start.terms.max_lag)
+            position = format_position(feed.source.epoch, (start.cursor or feed.head).number).decode()
+        opening = web_events.opening(self.style, position, start.options.policy, start.options.max_lag)
         link = connection.become_stream(self, self._greeting + opening)
         self._greeting = b""
         framing = WebFraming(self.style, feed.is_map, feed.source.epoch, tells_state=bool(asked.credit))
-        window = Window(min(asked.credit, start.terms.max_lag or asked.credit)) if asked.credit else None
+        window = Window(min(asked.credit, start.options.max_lag or asked.credit)) if asked.credit else None
         self._receiver = node.attach(
-            start, Caller(link, connection.address, self._gone), wish, framing, framing, window
+            start, Caller(link, connection.address, self._gone), requested, framing, framing, window
         )
         if start.durable is not None:
             node.durables.hold(self._receiver, start.durable)
@@ -140,9 +142,9 @@ class WebSocket(Browser):
         self._greeting, self._node, self._quiet_beats = answer.serialize(), call.port.node, 0
         self._message = b""  # its fragments so far, which the protocol holds to the limit
 
-    def attach(self, node: Node, start: Start, wish: Wish, asked: FeedQuery, expires: float) -> None:
+    def attach(self, node: Node, start: Start, requested: RequestedOptions, asked: FeedQuery, expires: float) -> None:
         self._protocol = ServerProtocol(state=State.OPEN, max_size=web_requests.MAX_CLIENT_MESSAGE, logger=_quiet)
-        super().attach(node, start, wish, asked, expires)
+        super().attach(node, start, requested, asked, expires)
 
     def closed(self, reason: str) -> None:
         super().closed(reason)
@@ -181,11 +183,11 @@ class WebSocket(Browser):
         if message.taken is not None:
             if not receiver.window:
                 raise Invalid("open the feed with ?credit= to grant credit")
-            receiver.grant(message.taken, min(message.window, receiver.terms.max_lag or message.window), 0)
+            receiver.grant(message.taken, min(message.window, receiver.options.max_lag or message.window), 0)
         if message.ack is not None:
             if receiver.durable is None:
                 raise Invalid("only a durable receiver has a position to store")
-            number = web_requests.acked_number(message.ack, receiver.mark.number)
+            number = web_requests.acked_number(message.ack, receiver.cursor.number)
             self._node.durables.save_soon(receiver, receiver.durable, number)
 
     def _hang_up(self, reason: str, may_return: bool) -> None:

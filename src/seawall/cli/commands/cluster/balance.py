@@ -31,8 +31,11 @@ def balance(
     dev: options.Dev = False,
 ) -> None:
     """Make a running cluster safe and even, or change how many shards or replicas it has."""
-    wishes = topology.load(file, None, shards, replicas, reserve or (), dev)
-    run(_balance(Balancer(address.parse(url), wishes, measure, say, unreserve=_subjects(unreserve)), apply), TIMEOUT_S)
+    requested = topology.load(file, None, shards, replicas, reserve or (), dev)
+    run(
+        _balance(Balancer(address.parse(url), requested, measure, say, unreserve=_subjects(unreserve)), apply),
+        TIMEOUT_S,
+    )
 
 
 def add_host(
@@ -51,12 +54,12 @@ def add_host(
     dev: options.Dev = False,
 ) -> None:
     """Bring a host into a running cluster, and give it its share."""
-    wishes = replace(topology.load(file, None, None, replicas, reserve or (), dev), shards=shards)
-    addresses = {host.name: host.address or host.name for host in wishes.hosts}
-    named = (address.parse_endpoint(each, wishes.port) for each in servers)
+    requested = replace(topology.load(file, None, None, replicas, reserve or (), dev), shards=shards)
+    addresses = {host.name: host.address or host.name for host in requested.hosts}
+    named = (address.parse_endpoint(each, requested.port) for each in servers)
     add = list(dict.fromkeys(address.Endpoint(addresses.get(host, host), port) for host, port in named))
     run(
-        _balance(Balancer(address.parse(url), wishes, measure, say, add=add, unreserve=_subjects(unreserve)), apply),
+        _balance(Balancer(address.parse(url), requested, measure, say, add=add, unreserve=_subjects(unreserve)), apply),
         TIMEOUT_S,
     )
 
@@ -73,8 +76,8 @@ def drain(
     dev: options.Dev = False,
 ) -> None:
     """Move every copy off a host, and take it out of the cluster."""
-    wishes = replace(topology.load(file, None, None, replicas, reserve or (), dev), shards=None)
-    balancer = Balancer(address.parse(url), wishes, measure, say, drain=hosts, unreserve=_subjects(unreserve))
+    requested = replace(topology.load(file, None, None, replicas, reserve or (), dev), shards=None)
+    balancer = Balancer(address.parse(url), requested, measure, say, drain=hosts, unreserve=_subjects(unreserve))
     run(_balance(balancer, apply), TIMEOUT_S)
 
 

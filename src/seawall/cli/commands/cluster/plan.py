@@ -17,9 +17,9 @@ def plan(
     json: options.Json = False,
 ) -> None:
     """Show where a new cluster's primaries and replicas would go."""
-    wishes = topology.load(file, hosts, shards, replicas, reserve or (), dev)
-    places = planner.plan(problem := wishes.problem())
-    breaches = rules.breaches(problem, places, places, wishes.dev)
+    requested = topology.load(file, hosts, shards, replicas, reserve or (), dev)
+    places = planner.plan(problem := requested.problem())
+    breaches = rules.breaches(problem, places, places, requested.dev)
     if json:
         print(msgspec.json.encode({"shards": [place._asdict() for place in places], "breaches": breaches}).decode())
     else:

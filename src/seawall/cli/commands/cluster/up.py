@@ -113,8 +113,8 @@ def up(
     memory = max_memory or memory_share(layout.SERVERS)
     config = Config(program.find(server), memory, node_timeout or NODE_TIMEOUT, password or None)
     if host:
-        wishes = topology.load(file, hosts, shards, replicas, reserve or (), dev, port)
-        work = _as_host(topology.machine(host), wishes, data, config, sized=bool(max_memory))
+        requested = topology.load(file, hosts, shards, replicas, reserve or (), dev, port)
+        work = _as_host(topology.machine(host), requested, data, config, sized=bool(max_memory))
     elif hosts or shards or replicas is not None or reserve:
         raise Invalid("--local always has three shards of three copies: for others, run `up --host` for each host")
     else:
@@ -123,15 +123,15 @@ def up(
     uvloop.run(_until_stopped(work))
 
 
-def _as_host(me: Machine, wishes: Topology, data: Path, config: Config, sized: bool) -> Work:
-    founding = Founding(wishes, config.password) if wishes.hosts else None
+def _as_host(me: Machine, requested: Topology, data: Path, config: Config, sized: bool) -> Work:
+    founding = Founding(requested, config.password) if requested.hosts else None
     if founding:
-        if not (named := [each for each in wishes.hosts if each.name == me.name]):
+        if not (named := [each for each in requested.hosts if each.name == me.name]):
             raise Invalid(f"{shown(me.name)} is not among the hosts: {topology.listed(list(founding.addresses))}")
         if (me.address or me.zone) and me != named[0]:
             raise Invalid(f"--host and the list of hosts differ on {me.name}: give --host just the name")
         me = named[0]
-    first = Endpoint(resolve(me.address or me.name), wishes.port)
+    first = Endpoint(resolve(me.address or me.name), requested.port)
     if not (config.password or is_loopback(first.host)):
         raise Invalid(f"servers on {first.host} need a password: set SEAWALL_CLUSTER_PASSWORD, the same on each host")
     if not sized:

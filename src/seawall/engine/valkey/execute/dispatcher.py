@@ -88,7 +88,7 @@ class Dispatcher:
             return
         for partition, group in job.groups.items():
             self._queued += group.size
-            if not (group.relaxed and self.spreading.divert(group)):
+            if not (group.stale_tolerant and self.spreading.divert(group)):
                 queue = (partition.urgent if job.urgent else partition.writes) if job.writes else partition.reads
                 queue.groups.append(group)
                 if len(queue.groups) == 1:
@@ -181,7 +181,7 @@ class Dispatcher:
             else:
                 self.fail([group], Unavailable(cause + NOTHING_DONE))
 
-    # For the lanes
+    # For the pipelines
 
     def header(self, run: int, call: Call, fullness: int = 0) -> bytes:
         partition, first = call.partition, call.groups[0].first

@@ -36,11 +36,11 @@ class Group:
         "payload",
         "places",
         "reads",
-        "relaxed",
         "reply",
         "reserved",
         "sent",
         "size",
+        "stale_tolerant",
         "steps",
         "uncertain",
     )
@@ -53,7 +53,7 @@ class Group:
         """Where its steps' results go in the job's."""
         self.reads = 0
         """How many steps have come since the last that writes."""
-        self.relaxed = 0
+        self.stale_tolerant = 0
         """How many of its steps a replica may answer."""
         self.first = partition.requests + 1
         self.size = self.payload = self.reply = 0

@@ -34,7 +34,7 @@ WAIT_MS = 250
 FIRST_NUDGE = 0.002
 
 
-class Lane:
+class Pipeline:
     """One of a shard's two pipelines: its reads, or its writes."""
 
     def __init__(self, dispatcher: Dispatcher, shard: Shard, writes: bool) -> None:

@@ -43,7 +43,7 @@ class Spreading:
     def divert(self, group: Group) -> bool:
         """Whether a replica has taken the group."""
         partition = group.partition
-        if group.job.writes or group.relaxed < len(group.steps):
+        if group.job.writes or group.stale_tolerant < len(group.steps):
             return False
         if partition not in self._chosen:  # once for each turn of the loop, so that reads of one key still merge
             if not self._chosen:

@@ -18,7 +18,7 @@ from seawall.base.tasks import spawn_restarting
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.valkey.execute import scripts
 from seawall.engine.valkey.execute.confirming import Confirming
-from seawall.engine.valkey.execute.pipeline import Lane
+from seawall.engine.valkey.execute.pipeline import Pipeline
 from seawall.engine.valkey.net import restarts
 from seawall.engine.valkey.net.address import Address, Endpoint
 from seawall.engine.valkey.net.connection import Connection, Refused, connect, pack
@@ -45,7 +45,7 @@ class Shard:
 
     def __init__(self, dispatcher: Dispatcher, routes: Routes, address: Address, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self.reads, self.writes = Lane(dispatcher, self, False), Lane(dispatcher, self, True)
+        self.reads, self.writes = Pipeline(dispatcher, self, False), Pipeline(dispatcher, self, True)
         self.subscriber: Connection | None = None
         self.info: dict[str, str] = {}
         """Its latest INFO, or empty while it is not connected."""
