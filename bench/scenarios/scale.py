@@ -1,7 +1,7 @@
 """Many keys and many topics: three times as many must cost about three times the time and memory.
 
-A tenth is shown too. It costs less than its share, since it ends before the journal is first folded into its table and
-fits the feeds' cache.
+A tenth is shown too. It costs less than its share, since it ends before the journal is first checkpointed into its
+table and fits the feeds' cache.
 """
 
 import functools

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from seawall.client.near_cache.cache import Fill, NearCache
-from seawall.engine.valkey.execute.freshness import Floor, Hearing
+from seawall.engine.valkey.execute.freshness import Hearing, LeastVersion
 from tests.caches.world import World
 
 SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 40)))
@@ -24,8 +24,8 @@ def test_nothing_served_is_past_max_stale_or_older_than_the_clients_own_write():
 @pytest.mark.parametrize(
     ("kind", "guard", "broken"),
     [
-        (Floor, "saw", lambda *arguments: None),
-        (Floor, "covers", lambda *arguments: True),
+        (LeastVersion, "saw", lambda *arguments: None),
+        (LeastVersion, "covers", lambda *arguments: True),
         (Hearing, "until", lambda self: float("inf")),
         (NearCache, "wrote", lambda *arguments: None),
         (Fill, "changed", property(lambda self: 0, lambda self, number: None)),

@@ -1,6 +1,6 @@
 """Near caches, nodes and one replicated partition, under a seeded clock and network.
 
-What decides whether a value may be served is the product's: `NearCache`, `ChangedKeys`, `Floor` and `Hearing`.
+What decides whether a value may be served is the product's: `NearCache`, `ChangedKeys`, `LeastVersion` and `Hearing`.
 """
 
 import heapq
@@ -11,7 +11,7 @@ from itertools import count
 
 from seawall.base.records import Record
 from seawall.client.near_cache.cache import Entry, NearCache
-from seawall.engine.valkey.execute.freshness import Floor, Hearing
+from seawall.engine.valkey.execute.freshness import Hearing, LeastVersion
 from seawall.node.caching.changed_keys import ChangedKeys
 
 KEYS = "abcdef"
@@ -101,7 +101,7 @@ class Shard:
 class Node:
     def __init__(self, world):
         self._world, self._shard = world, world.shard
-        self.floor, self._hearing, self.keys = Floor(), Hearing(), ChangedKeys(0)
+        self.least_version, self._hearing, self.keys = LeastVersion(), Hearing(), ChangedKeys(0)
         self._cut_off_until = 0
         world.after(0, world.repeat, 0.15, self._poll)
         world.after(1, world.repeat, 6, self._trouble)
@@ -109,7 +109,7 @@ class Node:
     def announced(self, number):
         if number == self.keys.head + 1 and self._world.now >= self._cut_off_until:
             key, version = self._shard.log[number - 1]
-            self.floor.saw(version)
+            self.least_version.saw(version)
             self.keys.add(Record(number - 1, 0, 0, [0], [key.encode()], [b""]))
 
     def changes(self, epoch, number, reply):
@@ -122,14 +122,19 @@ class Node:
 
     def write(self, key, reply):
         def confirmed(place):
-            self.floor.checked(self._shard.version(place), asked_at)
+            self.least_version.checked(self._shard.version(place), asked_at)
             reply(place)
 
         asked_at = self._world.now
         self._shard.write(key, lambda place: self._world.send(confirmed, place))
 
     def fetch(self, key, stale, reply):
-        world, shard, tag, floor = self._world, self._shard, (self.keys.epoch, self.keys.head), self.floor.version
+        world, shard, tag, least_version = (
+            self._world,
+            self._shard,
+            (self.keys.epoch, self.keys.head),
+            self.least_version.version,
+        )
 
         def on_primary():
             if world.now < self._cut_off_until:
@@ -138,27 +143,27 @@ class Node:
                 world.send(from_primary, shard.confirmed)
 
         def from_primary(length):
-            self.floor.checked(shard.version(length), asked_at)
+            self.least_version.checked(shard.version(length), asked_at)
             world.send(reply, *tag, shard.read(key, length))
 
         def on_replica():
             length = shard.replicas[world.now >= self._cut_off_until and world.rng.randrange(2)]
-            world.counts["replica reads" if shard.version(length) >= floor else "replicas passed over"] += 1
-            if shard.version(length) < floor:
+            world.counts["replica reads" if shard.version(length) >= least_version else "replicas passed over"] += 1
+            if shard.version(length) < least_version:
                 world.send(on_primary)
             else:
-                self.floor.saw(shard.version(length))
+                self.least_version.saw(shard.version(length))
                 world.send(reply, *tag, shard.read(key, length))
 
         asked_at = world.now
-        world.send(on_replica if stale and self.floor.covers(world.now - stale) else on_primary)
+        world.send(on_replica if stale and self.least_version.covers(world.now - stale) else on_primary)
 
     def _poll(self):
         def on_primary():
             world.send(answered, self._shard.confirmed, self._shard.version(len(self._shard.log)))
 
         def answered(head, version):
-            self.floor.checked(version, asked_at)
+            self.least_version.checked(version, asked_at)
             self._hearing.polled(asked_at, lambda: self.keys.head >= head)
             world.send(self._repair, head)
 
@@ -179,7 +184,7 @@ class Node:
                 self.keys.shrink(0)
             case 2:
                 self.keys = ChangedKeys(self._shard.confirmed)
-                self.floor.saw(self._shard.version(self._shard.confirmed))
+                self.least_version.saw(self._shard.version(self._shard.confirmed))
 
 
 class Client:

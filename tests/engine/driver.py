@@ -17,7 +17,7 @@ class Driver:
     def __init__(self, engine):
         self.engine = engine
         self.heard = defaultdict(list)
-        self.floors = {}
+        self.starts = {}
         self.breaks = []
         self.messages_told = []
         self.closed = False
@@ -27,8 +27,8 @@ class Driver:
         events = zip(record.keys, record.values, strict=True)
         self.heard[log] += [(number, *event) for number, event in enumerate(events, record.after + 1)]
 
-    def trimmed(self, log, floor, offset):
-        self.floors[log] = floor
+    def trimmed(self, log, start, offset):
+        self.starts[log] = start
 
     def broken(self, log, reason):
         self.breaks.append((log, reason))
@@ -55,7 +55,7 @@ class Driver:
     async def messages(self, log=TOPIC):
         """What the log holds, by number."""
         extent, found = await self.write(ops.Follow(log)), {}
-        after = extent.floor
+        after = extent.start
         while after < extent.head:
             record = await self.read(ops.Read(log, after, 100_000))
             found |= dict(enumerate(getattr(record, "values", ()), record.after + 1))

@@ -140,8 +140,8 @@ async def test_a_scan_gives_each_lasting_key_once_while_others_come_and_go(engin
 
 
 async def test_a_repeated_request_gets_its_first_result_until_its_client_moves_on(engine):
-    def once(request, floor, client=b"a"):
-        return ops.Once(client, request, floor, ops.Increment(0, b"n", 1))
+    def once(request, lowest_open, client=b"a"):
+        return ops.Once(client, request, lowest_open, ops.Increment(0, b"n", 1))
 
     assert await engine.write(once(1, 1), once(2, 1), once(1, 1), once(1, 1, b"b")) == [1, 2, 1, 3]
     assert await engine.write(*(once(n, n) for n in range(3, 40))) == list(range(4, 41))
@@ -208,7 +208,7 @@ async def test_a_maps_changes_can_be_read_again_from_a_position(engine):
     assert [place is not None for place in places] == [True, False]
 
 
-async def test_a_node_hears_what_it_tells_and_starts_in_good_standing(engine):
+async def test_a_node_hears_what_it_tells_and_starts_in_good_health(engine):
     def heard():
         engine.engine.tell(b"hello")
         return engine.messages_told

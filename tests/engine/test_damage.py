@@ -47,7 +47,7 @@ async def test_no_flipped_bit_goes_unreported(tmp_path, open_embedded, monkeypat
     engine = open_embedded()
     await fill(engine)
     with monkeypatch.context() as patch:
-        patch.setattr(journal, "FOLD_AFTER", 0)
+        patch.setattr(journal, "MAP_CHECKPOINT_AFTER_US", 0)
         await until(lambda: alter(tmp_path, "SELECT count(*) FROM journal") == [(1,)])
     await engine.close()
     good, rng = (tmp_path / "data/seawall.db").read_bytes(), random.Random(1)

@@ -73,7 +73,7 @@ async def test_history_gives_way_when_something_else_fills_the_disk(small_disk, 
     for _ in range(80):
         await engine.write(ops.Append(b"t", [bytes(100_000)]))
     small_disk.fill()
-    await until(lambda: engine.floors.get(TOPIC))
+    await until(lambda: engine.starts.get(TOPIC))
     await until(lambda: accepted(engine))
 
 

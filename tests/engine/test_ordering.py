@@ -11,8 +11,8 @@ from seawall.engine.embedded import journal, store
 from tests.support.waiting import until
 
 
-def once(request, op, floor=1, client=b"client"):
-    return ops.Once(client, request, floor, op)
+def once(request, op, start=1, client=b"client"):
+    return ops.Once(client, request, start, op)
 
 
 def put(*keys, db=0):
@@ -61,8 +61,8 @@ async def test_a_refused_write_is_tried_again_if_nothing_passed_it(engine):
 
 async def test_the_order_is_kept_when_older_results_are_dropped(engine):
     await engine.write(*(once(n, put(b"m:k")) for n in range(1, 50)), once(51, ops.Delete(0, [b"m:k"])))
-    await engine.write(once(52, ops.Revoke(0, b"m:k"), floor=50))
-    assert isinstance(await engine.write(once(50, put(b"m:k"), floor=50)), Overloaded)
+    await engine.write(once(52, ops.Revoke(0, b"m:k"), start=50))
+    assert isinstance(await engine.write(once(50, put(b"m:k"), start=50)), Overloaded)
 
 
 @pytest.mark.parametrize("folded", [False, True])
@@ -70,7 +70,7 @@ async def test_the_order_is_kept_across_a_restart(open_embedded, tmp_path, monke
     engine = open_embedded()
     await engine.write(DELETE)
     if folded:
-        monkeypatch.setattr(journal, "FOLD_AFTER", 0)
+        monkeypatch.setattr(journal, "MAP_CHECKPOINT_AFTER_US", 0)
         with closing(sqlite3.connect(tmp_path / "data" / "seawall.db")) as db:
             await until(lambda: db.execute("SELECT min(id) FROM journal").fetchone()[0] > 1)
     await engine.close()

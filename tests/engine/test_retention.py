@@ -24,7 +24,7 @@ async def test_history_is_bounded_by_bytes_and_a_read_before_it_is_a_gap(open_en
     engine = await open_engine(history_bytes=10 * 1024)
     await engine.write(ops.Follow(TOPIC))
     await publish(engine, 50)
-    await until(lambda: engine.floors.get(TOPIC) == 40)
+    await until(lambda: engine.starts.get(TOPIC) == 40)
     assert list(await engine.messages()) == list(range(41, 51))
     gap = await engine.read(ops.Read(TOPIC, 3, 1))
     assert isinstance(gap, Gap) and gap.after == 40
@@ -35,9 +35,9 @@ async def test_a_pin_keeps_the_spool_and_moving_it_cleans_up(open_engine):
     await engine.write(ops.Follow(TOPIC))
     engine.engine.pin(TOPIC, 20)
     await publish(engine, 50)
-    await until(lambda: engine.floors.get(TOPIC) == 20)
+    await until(lambda: engine.starts.get(TOPIC) == 20)
     engine.engine.pin(TOPIC, 50)
-    await until(lambda: engine.floors[TOPIC] == 49)
+    await until(lambda: engine.starts[TOPIC] == 49)
 
 
 async def test_a_pin_lasts_the_spools_age_and_a_stored_cursor_its_own(open_engine):
@@ -46,9 +46,9 @@ async def test_a_pin_lasts_the_spools_age_and_a_stored_cursor_its_own(open_engin
     engine.engine.pin(TOPIC, 0)
     await publish(engine, 10)
     await engine.write(ops.SaveCursor(b"t", b"d", cursor.claim, 6))
-    await until(lambda: engine.floors.get(TOPIC) == 6)
+    await until(lambda: engine.starts.get(TOPIC) == 6)
     await engine.write(ops.ClaimCursor(b"t", b"d", 50))
-    await until(lambda: engine.floors[TOPIC] == 10)
+    await until(lambda: engine.starts[TOPIC] == 10)
     assert await engine.read(ops.ListCursors()) == []
 
 
@@ -137,7 +137,7 @@ async def test_at_the_cap_the_largest_spool_is_trimmed_and_no_write_is_refused(o
     await publish(engine, 10, b"small")
     assert (await publish(engine, 500))[1] == 500
     await until(lambda: engine.engine.describe()["log_bytes"] <= 116 * 1024)  # the small one may be on another shard
-    await until(lambda: engine.floors.get(TOPIC, 0) >= 400)
+    await until(lambda: engine.starts.get(TOPIC, 0) >= 400)
     assert len(await engine.messages((ops.TOPICS, b"small"))) == 10
 
 

@@ -43,8 +43,10 @@ def random_write(rng, model):
 
 
 @pytest.mark.parametrize("seed", range(4))
-async def test_a_crash_at_any_point_of_a_fold_leaves_the_same_maps(seed, tmp_path, open_embedded, monkeypatch):
-    monkeypatch.setattr(journal, "FOLD_AT_BYTES", 5000)
+async def test_a_crash_at_any_point_of_a_map_checkpoint_leaves_the_same_maps(
+    seed, tmp_path, open_embedded, monkeypatch
+):
+    monkeypatch.setattr(journal, "MAP_CHECKPOINT_AT_BYTES", 5000)
     monkeypatch.setattr(journal, "STEP_ROWS", 1)
     monkeypatch.setattr("seawall.engine.embedded.engine.TICK", 0.001)
     rng, model, engine = random.Random(seed), {0: {}, 3: {}}, open_embedded()

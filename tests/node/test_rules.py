@@ -9,7 +9,7 @@ from tests.support.raw import Raw, info
 from tests.support.waiting import until
 
 
-def test_the_first_rule_to_say_a_thing_decides_it_and_a_wish_wins_unless_it_is_a_browsers():
+def test_the_first_rule_to_say_a_thing_decides_it_and_a_request_wins_unless_it_is_a_browsers():
     rules = Rules(
         [
             Rule(feed="prices.*", name="ui-*", max_lag=5),

@@ -29,7 +29,7 @@ def increment(client, request):
     return ops.Once(client, request, 1, ops.Increment(0, b"n", 1))
 
 
-async def test_a_floor_drops_only_the_results_below_it(engine):
+async def test_a_lowest_open_request_drops_only_the_results_below_it(engine):
     await engine.write(ops.Retire(b"first", 3))
     assert await engine.write(increment(b"first", 3), increment(b"second", 1)) == [3, 4]
 
@@ -50,7 +50,7 @@ async def test_results_outlast_a_restart_with_the_clock_set_back(tmp_path, monke
     monkeypatch.setattr(time, "time_ns", lambda: wall_clock() - 3600 * 10**9)
     engine = embedded(tmp_path)
     try:
-        await asyncio.sleep(0.5)  # for the chores, which expire results
+        await asyncio.sleep(0.5)  # for the cleanup tasks, which expire results
         assert await engine.write(increment(b"first", 1)) == 1
     finally:
         await engine.close()

@@ -16,15 +16,15 @@ async def near_cache(fabric):
             other.map("flags", max_stale=MAX_STALE, **options)
             for options in ({"near_cache": 100}, {"read_from": "replica"}, {"near_cache": 100, "read_from": "replica"})
         ]
-        recent, floor, number = deque(), 0, 0
+        recent, least, number = deque(), 0, 0
         while await fabric.rest(0.1):
             number += 1
             await fabric.client.map("flags").set("hot", number)
             recent.append((monotonic(), number))
             while recent[0][0] < monotonic() - MAX_STALE and len(recent) > 1:
-                floor = recent.popleft()[1]
+                least = recent.popleft()[1]
             got = await asyncio.gather(*(flags.get("hot", 0) for flags in maps * 5))
-            assert floor <= min(got) and max(got) <= number, f"read {got}, where {floor} to {number} are fresh"
+            assert least <= min(got) and max(got) <= number, f"read {got}, where {least} to {number} are fresh"
             assert await maps[0].get(f"absent{number}") is None
 
 

@@ -271,29 +271,29 @@ class Append(Op):
 class Once(Op):
     """Applies a write unless this client's request was applied before, and gives its first result.
 
-    The client will not again send a request below `floor`. A write that was not applied gets `Overloaded` if a later
-    request of the client has been applied to the same map or topic: see `engine.ordering`.
+    The client will not again send a request below `lowest_open`. A write that was not applied gets `Overloaded` if a
+    later request of the client has been applied to the same map or topic: see `engine.ordering`.
     """
 
     client: bytes
     request: int
-    floor: int
+    lowest_open: int
     op: Op
 
 
 class Retire(Op):
-    """The client will not again send a request below `floor`, or for `None` any at all: those results can go."""
+    """The client will not again send a request below `lowest_open`, or for `None` any at all: those results can go."""
 
     client: bytes
-    floor: int | None = None
+    lowest_open: int | None = None
 
 
 class Extent(Struct):
-    """A log holds the events after `floor`, up to `head`."""
+    """A log holds the events after `start`, up to `head`."""
 
     epoch: bytes
-    floor: int
-    floor_offset: int
+    start: int
+    start_offset: int
     head: int
     head_offset: int
 
@@ -415,8 +415,8 @@ class Listener(Protocol):
         The epoch changes after a failover. The new one serves for the earlier events too.
         """
 
-    def trimmed(self, log: LogId, floor: int, offset: int) -> None:
-        """A log that is followed or pinned no longer holds the events up to `floor`."""
+    def trimmed(self, log: LogId, start: int, offset: int) -> None:
+        """A log that is followed or pinned no longer holds the events up to `start`."""
 
     def broken(self, log: LogId | None, reason: str) -> None:
         """The log cannot go on from what was heard, and is released. `None` stands for what the patterns match."""

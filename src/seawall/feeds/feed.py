@@ -47,7 +47,6 @@ class Feed:
         "_stuck",
         "blockers",
         "debt",
-        "floor",
         "head",
         "hub",
         "idle",
@@ -55,11 +54,12 @@ class Feed:
         "latest",
         "receivers",
         "source",
+        "start",
     )
 
-    def __init__(self, hub: Hub, source: Source, is_map: bool, floor: Cursor, head: Cursor) -> None:
+    def __init__(self, hub: Hub, source: Source, is_map: bool, start: Cursor, head: Cursor) -> None:
         self.hub, self.source, self.is_map = hub, source, is_map
-        self.floor = floor
+        self.start = start
         """The source holds the events after this."""
         self.head = head
         self.receivers: dict[Receiver, None] = {}
@@ -129,8 +129,8 @@ class Feed:
         if len(idle) + self._stuck >= len(self.receivers):
             self._cache.drop_through(self.head.number)
 
-    def trimmed(self, floor: int, offset: int) -> None:
-        self.floor = Cursor(floor, offset, self.floor.stamp)
+    def trimmed(self, start: int, offset: int) -> None:
+        self.start = Cursor(start, offset, self.start.stamp)
         self.hub.active[self] = None
 
     def room(self, stretched: Container[Receiver] = ()) -> int:

@@ -405,8 +405,8 @@ class Receiver(Account):
                 self._age_check = None
                 if cursor.number > self.cursor.number:
                     self.skip(cursor, self._too_old())
-        if self.cursor.number < feed.floor.number:
-            self._lose_to(Cursor(feed.floor.number, feed.floor.offset, self.cursor.stamp), NOT_HELD)
+        if self.cursor.number < feed.start.number:
+            self._lose_to(Cursor(feed.start.number, feed.start.offset, self.cursor.stamp), NOT_HELD)
 
     def note_plain(self) -> None:
         """A plain receiver that has had everything takes the next events as they are, so it can go a short way."""

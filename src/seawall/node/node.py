@@ -182,18 +182,18 @@ class Node:
 
         if position:
             (place,) = await call(self.read, ops.Locate(log, *position), timeout=timeout)
-            if place and position[1] < feed.floor.number and feed.is_map:
+            if place and position[1] < feed.start.number and feed.is_map:
                 place = None
             if place:
                 cursor, afresh = Cursor(position[1], *place), None
             else:
-                cursor, afresh = None if feed.is_map else feed.floor, UNKNOWN_POSITION
+                cursor, afresh = None if feed.is_map else feed.start, UNKNOWN_POSITION
         if saved and cursor and not claim and cursor.number != saved.number:
             moved = ops.SaveCursor(log[1], saved.name, saved.claim, cursor.number)
             await call(self.engine.write, moved, timeout=timeout)
         if self.following.feeds.get(log) is not feed:
             raise Overloaded("the node took too long to open the feed")
-        if cursor is feed.floor:
+        if cursor is feed.start:
             cursor = Cursor(cursor.number, cursor.offset, self.hub.now())
         return Start(feed, options, cursor, afresh, durable, saved.claim if saved else 0)
 
@@ -299,9 +299,9 @@ class Node:
         self.following.release_in_engine(log)
         self.broken(log, reason)
 
-    def trimmed(self, log: ops.LogId, floor: int, offset: int) -> None:
+    def trimmed(self, log: ops.LogId, start: int, offset: int) -> None:
         if feed := self.following.feeds.get(log):
-            feed.trimmed(floor, offset)
+            feed.trimmed(start, offset)
 
     def broken(self, log: ops.LogId | None, reason: str) -> None:
         if log:

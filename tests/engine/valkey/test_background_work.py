@@ -47,14 +47,14 @@ async def test_a_log_that_is_followed_again_before_valkey_hears_of_its_release_s
 async def test_a_backlog_of_expiries_shows_as_lag_until_watchers_have_heard_them(engine, monkeypatch):
     order, held_back = Dispatcher.order, []
 
-    def order_all_but_chores(dispatcher, partition, step, *rest):
-        if step == b"chores":
+    def order_all_but_cleanup(dispatcher, partition, step, *rest):
+        if step == b"cleanup":
             held_back.append((dispatcher, partition, step, *rest))
         else:
             order(dispatcher, partition, step, *rest)
 
     with monkeypatch.context() as stalled:
-        stalled.setattr(Dispatcher, "order", order_all_but_chores)
+        stalled.setattr(Dispatcher, "order", order_all_but_cleanup)
         await engine.write(ops.Follow(MAP), ops.Set(0, [b"m:a"], [b"1"], ttl=1))
         expired_by = engine.engine.now() + 100_000
         await until(lambda: engine.engine.health().lag > 1, timeout=10)

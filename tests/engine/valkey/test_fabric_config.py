@@ -40,7 +40,7 @@ async def test_changes_that_are_made_at_once_all_hold(standalone_url, open_valke
     await open_valkey(standalone_url)
     where, changes = address.parse(standalone_url), {"history_age": 1, "spool_age": 2, "log_bytes": 4096}
     await asyncio.gather(*[membership.amend(where, {name: value}) for name, value in changes.items()])
-    assert await membership.amend(where, {}) == fabric_config.Charter(**changes)
+    assert await membership.amend(where, {}) == fabric_config.FabricConfig(**changes)
 
 
 @pytest.mark.parametrize(

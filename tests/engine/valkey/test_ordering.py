@@ -55,7 +55,7 @@ async def test_a_client_that_writes_to_ever_new_maps_keeps_small_receipts(valkey
         engine = await open_valkey(valkey.url)
         keys = [key for n in range(10_000) if partition_of(key := b"map%d:k" % n) == 0]
         for n, key in enumerate(keys, 1):
-            await engine.write(once(n, put(key), floor=n - 1))
+            await engine.write(once(n, put(key), start=n - 1))
         (receipts,) = valkey.call("KEYS", "*receipts:client:*")
         assert len(keys) > 100 and valkey.call("HLEN", receipts) < 50
         await engine.close()

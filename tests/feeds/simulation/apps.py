@@ -48,7 +48,7 @@ class NativeApp:
         log, self.wire, id = self.log, wire, next(_ids)
         since = self.inbox.resume_after
         number = number_of(since) if since else log.head
-        afresh = log.is_map and not (since and since.startswith(f"{log.epoch}-") and number >= log.floor)
+        afresh = log.is_map and not (since and since.startswith(f"{log.epoch}-") and number >= log.start)
         number = log.head if afresh else number
         framing = NativeFraming(id)
         cursor = Cursor(number, log.offsets[number], log.events[number][0] if number < log.head else self.world.time)

@@ -12,7 +12,7 @@ class Log:
         self.epoch = 1
         self.events = []  # (stamp, key, value); event n is at index n - 1
         self.offsets = [0]
-        self.floor = self.pinned = 0
+        self.start = self.pinned = 0
         self.entries = {}  # key: (value, number); a key keeps its place, as in the engine
         self.feed = None
         self.entries_read = self.entries_sent = 0
@@ -32,10 +32,10 @@ class Log:
         self.feed.append(self._record(after, self.head))
 
     def trim(self, history, cap):
-        floor = max(self.floor, min(self.head - history, self.pinned), self.head - cap)
-        if floor > self.floor:
-            self.floor = floor
-            self.feed.trimmed(floor, self.offsets[floor])
+        start = max(self.start, min(self.head - history, self.pinned), self.head - cap)
+        if start > self.start:
+            self.start = start
+            self.feed.trimmed(start, self.offsets[start])
 
     def state_at(self, number):
         state = {key: value for _, key, value in self.events[:number]}
@@ -46,12 +46,12 @@ class Log:
 
     def read(self, after, size, done):
         def answer():
-            if after < self.floor:
-                return done(Gap(self.floor, self.offsets[self.floor], "trimmed"))
+            if after < self.start:
+                return done(Gap(self.start, self.offsets[self.start], "trimmed"))
             rng = self.world.rng
-            start = max(self.floor, after - rng.choice([0, 0, 3, 10]))
+            first = max(self.start, after - rng.choice([0, 0, 3, 10]))
             enough = bisect_left(self.offsets, self.offsets[after] + rng.choice([1, size // 50, size]))
-            return done(self._record(start, min(self.head, enough)))
+            return done(self._record(first, min(self.head, enough)))
 
         self.world.now_or_later(answer)
 
@@ -72,6 +72,6 @@ class Log:
 
         self.world.now_or_later(answer)
 
-    def _record(self, start, stop):
-        stamps, keys, values = map(list, zip(*self.events[start:stop], strict=True))
-        return Record(start, self.offsets[start], self.offsets[stop] - self.offsets[start], stamps, keys, values)
+    def _record(self, first, stop):
+        stamps, keys, values = map(list, zip(*self.events[first:stop], strict=True))
+        return Record(first, self.offsets[first], self.offsets[stop] - self.offsets[first], stamps, keys, values)

@@ -35,10 +35,10 @@ class Referee:
 
     def may_lose(self, number):
         too_far = self.options.policy == "drop" and self.log.head - number >= self.options.max_lag
-        return too_far or self.too_old(number) or number <= self.log.floor
+        return too_far or self.too_old(number) or number <= self.log.start
 
     def may_conflate(self):
-        return self.options.policy == "conflate" and (self.was_behind or self.sent < self.log.floor)
+        return self.options.policy == "conflate" and (self.was_behind or self.sent < self.log.start)
 
     def granted(self, taken):
         del self.untaken[: taken - self.taken]
@@ -92,7 +92,7 @@ class Referee:
         oldest = next(filter(None, self.untaken), self.sent + 1)
         self.was_behind = (
             self.app.paused
-            or self.sent < self.log.floor
+            or self.sent < self.log.start
             or self.world.time - self.clear_at > NEVER_SLOW_WITHIN
             or (oldest <= self.log.head and self.age(oldest) > NEVER_SLOW_WITHIN)
         )

@@ -104,8 +104,8 @@ class World:
         self._soon, self._answers = deque(), deque()
         self.hub = Hub(self.budget, self._read_clock, self._soon.append, self)
         for log in self.logs:
-            floor, head = (Cursor(number, log.offsets[number], self.time) for number in (log.floor, log.head))
-            log.feed = Feed(self.hub, log, log.is_map, floor, head)
+            start, head = (Cursor(number, log.offsets[number], self.time) for number in (log.start, log.head))
+            log.feed = Feed(self.hub, log, log.is_map, start, head)
 
     def _read_clock(self):
         return self.time

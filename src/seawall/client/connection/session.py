@@ -85,7 +85,8 @@ class Session:
         self._cause = ""  # why there is no stream
         self._denied = False  # whether that is a refusal of its token
         self._last_id = 0
-        self._written = self._confirmed = 0  # no write sent is above the first; the node has the second as the floor
+        # no write sent is above the first; the node has the second as the lowest open request
+        self._written = self._confirmed = 0
         self._open: dict[int, Request] = {}  # by id, rising
         self._unsent: deque[Request] = deque()
         self._parked: deque[Request] = deque()  # writes that wait for earlier ones to be answered
@@ -222,7 +223,7 @@ class Session:
                     room -= 1
             window.sent += len(frames)
             if writes:
-                self._written, self._confirmed = self._last_id, self._floor()
+                self._written, self._confirmed = self._last_id, self._lowest_open()
                 frames.insert(0, pack((b"SW.DONE", self._confirmed)))
             if window.probe_due(now):
                 frames.append(pack((b"SW.MARK", window.sent)))
@@ -243,12 +244,12 @@ class Session:
 
     def heartbeat(self) -> None:
         """Lets the node drop the results of the last writes, which it would otherwise keep until the next."""
-        floor = self._floor()
-        if self._written and self._confirmed <= self._written and self._confirmed < floor:
-            self._confirmed = floor
-            self.signal(b"SW.DONE", floor)
+        lowest_open = self._lowest_open()
+        if self._written and self._confirmed <= self._written and self._confirmed < lowest_open:
+            self._confirmed = lowest_open
+            self.signal(b"SW.DONE", lowest_open)
 
-    def _floor(self) -> int:
+    def _lowest_open(self) -> int:
         """No write below this will be sent again. A request with no deadline is not one, and may wait for long."""
         return next((id for id, request in self._open.items() if request.deadline < math.inf), self._last_id + 1)
 

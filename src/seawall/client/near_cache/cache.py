@@ -43,13 +43,24 @@ class Fill:
 
 
 class NearCache:
-    __slots__ = ("_entries", "_fills", "_floor", "_room", "_size", "_until", "epoch", "max_stale", "used", "version")
+    __slots__ = (
+        "_entries",
+        "_fills",
+        "_least_version",
+        "_room",
+        "_size",
+        "_until",
+        "epoch",
+        "max_stale",
+        "used",
+        "version",
+    )
 
     def __init__(self, room: int, max_stale: float) -> None:
         self.max_stale = max_stale
         self.epoch, self.version = b"", 0
         self.used = False
-        self._room, self._size, self._floor = room, 0, 0
+        self._room, self._size, self._least_version = room, 0, 0
         self._until = -math.inf
         self._entries: OrderedDict[str, Entry] = OrderedDict()
         self._fills: dict[str, Fill] = {}
@@ -78,7 +89,7 @@ class NearCache:
         if self._fills.get(key) is not fill:
             return
         del self._fills[key]
-        if not (entry and epoch and epoch == self.epoch and entry.version >= max(fill.changed, self._floor)):
+        if not (entry and epoch and epoch == self.epoch and entry.version >= max(fill.changed, self._least_version)):
             return
         self._drop(key)
         if entry.size <= MAX_VALUE_BYTES:
@@ -91,7 +102,7 @@ class NearCache:
         """Takes the changes since its own version, which are all that were made before `until`."""
         if changes is None:
             self._entries.clear()
-            self._size, self._floor = 0, version
+            self._size, self._least_version = 0, version
             changes = [(key, version) for key in self._fills] if epoch == self.epoch else ()
         for key, number in changes:
             if (entry := self._entries.get(key)) and entry.version < number:

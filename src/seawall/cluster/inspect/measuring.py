@@ -10,7 +10,7 @@ import msgspec
 from seawall.cluster.inspect.survey import Group, Survey
 from seawall.cluster.placement.model import SLOTS
 from seawall.cluster.remote import for_each
-from seawall.engine.valkey.fabric_config import Charter
+from seawall.engine.valkey.fabric_config import FabricConfig
 from seawall.engine.valkey.partitions import Partition
 from seawall.errors import Unavailable
 
@@ -43,7 +43,7 @@ async def fabric_copies(survey: Survey, prefix: str) -> int | None:
     if (shard := survey.owner(first.slot)) and shard.primary.up:
         try:
             stored = await shard.primary.remote.call("GET", first.prefix + b"fabric")
-            return msgspec.json.decode(stored, type=Charter).copies if stored else None
+            return msgspec.json.decode(stored, type=FabricConfig).copies if stored else None
         except (Unavailable, msgspec.DecodeError) as error:
             raise Unavailable(f"cannot read how many copies the fabric's writes need: {error}") from None
     return None

@@ -78,7 +78,7 @@ class Cursors:
         return [self._described(self._logs.by_key[ops.TOPICS, topic], *row) for topic, *row in rows]
 
     def _described(self, log: Log, name: bytes, number: int, claim: int, expires: int) -> ops.StoredCursor:
-        epoch, number = (ops.UNKNOWN_EPOCH, log.floor) if number == _UNKNOWN else (log.epoch, number)
+        epoch, number = (ops.UNKNOWN_EPOCH, log.start) if number == _UNKNOWN else (log.epoch, number)
         return ops.StoredCursor(log.key[1], name, epoch, number, self._logs.head(log), claim, expires)
 
     def lowest(self, log: Log) -> int | None:

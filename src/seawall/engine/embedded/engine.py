@@ -48,7 +48,7 @@ SWEEP_LAG_S = 2 * TICK
 CHARGE_DISK_EVERY_US = 2_000_000
 SHRINK_WHEN_CALM_FOR = 5_000_000
 COMMIT_BYTES = 32 * 1024  # about what a commit adds to the WAL beyond its data
-CHORE_BYTES = 2 * 1024 * 1024  # and a turn of chores
+MAINTENANCE_BYTES = 2 * 1024 * 1024  # and a turn of maintenance tasks
 
 _Batch = tuple[Sequence[ops.Op], ops.Done]
 
@@ -110,7 +110,7 @@ class EmbeddedEngine:
             ops.Revoke: leases.revoke,
             ops.Append: logs.append,
             ops.Once: self._once,
-            ops.Retire: lambda op: self._receipts.retire(op.client, op.floor),
+            ops.Retire: lambda op: self._receipts.retire(op.client, op.lowest_open),
             ops.Follow: logs.follow,
             ops.FollowPatterns: self._follow_patterns,
             ops.ClaimCursor: cursors.claim,
@@ -122,7 +122,7 @@ class EmbeddedEngine:
         self._gathered, self._gather_until = 0, 0.0
         self._writing = threading.Lock()
         self._syncer: Syncer | None = None
-        self._turn_due = self._chores_due = self._closed = self._hear_all = self._may_refuse = False
+        self._turn_due = self._maintenance_due = self._closed = self._hear_all = self._may_refuse = False
         self._disk_keeps_up = True
         self._unsealed = False
         self._write_budget_bytes = 0  # the bytes that may be written before the disk is looked at again
@@ -136,7 +136,7 @@ class EmbeddedEngine:
             freed = partial(loop.call_soon_threadsafe, self._disk_freed)
             self._syncer = Syncer(path, self._store.seal, self._writing, freed)
         with self._writing:
-            self._chore(self._look_at_disk)
+            self._run_maintenance_task(self._look_at_disk)
         self._timer = loop.call_later(TICK, self._tick)
 
     def describe(self) -> dict[str, int | str]:
@@ -207,7 +207,7 @@ class EmbeddedEngine:
             await asyncio.to_thread(self._syncer.close)
         while self._queue:
             self._commit_queue()
-        self._chore(self._seal)
+        self._run_maintenance_task(self._seal)
         self._store.close()
 
     def _tick(self) -> None:
@@ -216,7 +216,7 @@ class EmbeddedEngine:
         self._receipts.expire(self.now())
         self._limiters.tidy()
         self._write_budget_bytes = 0
-        self._chores_due = True
+        self._maintenance_due = True
         self._turn_soon()
 
     def _disk_freed(self) -> None:
@@ -240,11 +240,11 @@ class EmbeddedEngine:
         try:
             if self._queue:
                 self._commit_queue()
-            if self._chores_due or self._eviction.due:
-                self._chores_due = False
-                self._do_chores()
+            if self._maintenance_due or self._eviction.due:
+                self._maintenance_due = False
+                self._do_maintenance()
             if self._write_budget_bytes <= 0:
-                self._chore(self._look_at_disk)
+                self._run_maintenance_task(self._look_at_disk)
         finally:
             self._writing.release()
 
@@ -379,7 +379,7 @@ class EmbeddedEngine:
         return self._leases.renew(op)
 
     def _once(self, op: ops.Once) -> Any:
-        result = self._receipts.look_up(op.client, op.request, op.floor, op.op, self._clock.stamp)
+        result = self._receipts.look_up(op.client, op.request, op.lowest_open, op.op, self._clock.stamp)
         if result is NOT_APPLIED:
             result = self._apply(op.op)
             if not isinstance(result, Error):
@@ -407,19 +407,21 @@ class EmbeddedEngine:
             self.read([op], results.extend)
         return results[0] if results else self._refused(failure)
 
-    def _do_chores(self) -> None:
-        """Each chore does a millisecond or two of work a turn. One that fails is tried again at the next tick."""
+    def _do_maintenance(self) -> None:
+        """Each maintenance task does a millisecond or two of work a turn. One that fails is tried again at the next
+        tick.
+        """
         making_room = self._sweep, self._free_memory, self._eviction.enforce_cap, self._retention.step
-        chores = *making_room, self._journal.fold, self._expire_cursors, self._shrink
-        if sum(map(self._chore, chores)):
-            self._write_budget_bytes -= CHORE_BYTES
-            self._chores_due = True
+        tasks = *making_room, self._journal.checkpoint_maps, self._expire_cursors, self._shrink
+        if sum(map(self._run_maintenance_task, tasks)):
+            self._write_budget_bytes -= MAINTENANCE_BYTES
+            self._maintenance_due = True
             self._turn_soon()
 
-    def _chore(self, chore: Callable[[], bool | None]) -> bool:
+    def _run_maintenance_task(self, task: Callable[[], bool | None]) -> bool:
         """Returns whether it has more to do."""
         try:
-            return bool(chore())
+            return bool(task())
         except sqlite3.Error as error:
             self._failed(error)
             return False
@@ -469,4 +471,4 @@ class EmbeddedEngine:
 
     def _trimmed(self, log: Log) -> None:
         if log.followed or log.pin is not None:
-            self._notify(log, self._listener.trimmed, log.floor, log.floor_offset)
+            self._notify(log, self._listener.trimmed, log.start, log.start_offset)

@@ -85,7 +85,9 @@ class Eviction:
         self._spool_cap = cap_for(room + total + self._maps.evictable_size)  # those entries go before any spool
 
     def charge_disk_shortage(self) -> None:
-        """Has evictable entries pay for what the disk lacks. Call it seldom: a delete frees room only once folded."""
+        """Has evictable entries pay for what the disk lacks. Call it seldom: a delete frees room only once
+        checkpointed.
+        """
         self._owed_to_disk = min(self.disk_shortage, self._maps.evictable_size)
 
     def free_memory(self) -> bool:
@@ -164,8 +166,8 @@ class Eviction:
             pins = (log.head, log.pin, self._cursors.lowest(log))
             cut = self._retention.cut_oldest(log, wanted, min(pin for pin in pins if pin is not None))
             cuts[log] = cut
-            wanted -= cut.offset - log.floor_offset
-            if log.floor < cut.floor < log.head:  # it may have more to give
+            wanted -= cut.offset - log.start_offset
+            if log.start < cut.start < log.head:  # it may have more to give
                 break
             spent.append(log)
             if wanted <= 0 or len(cuts) >= STEP_LOGS:

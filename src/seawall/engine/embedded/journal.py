@@ -1,8 +1,9 @@
 """How maps reach the data file, and come back from it.
 
 A transaction's changes are one row of the journal, which is far cheaper than a row for each. In the background they are
-folded into the table of entries, and the journal rows that this covers are dropped. A change gives a slot's whole new
-state, so replaying any tail of the journal over the table gives the same maps, however far a fold had come.
+checkpointed into the table of entries, and the journal rows that this covers are dropped. A change gives a slot's whole
+new state, so replaying any tail of the journal over the table gives the same maps, however far a map checkpoint had
+come.
 """
 
 from array import array
@@ -17,9 +18,9 @@ from seawall.engine.embedded.maps import Maps
 from seawall.engine.embedded.receipts import Latest, Receipt, Receipts
 from seawall.engine.embedded.store import Store
 
-FOLD_AT_BYTES = 64 * 1024 * 1024
-FOLD_AFTER = 60_000_000
-FOLD_AFTER_WHEN_FULL = 1_000_000
+MAP_CHECKPOINT_AT_BYTES = 64 * 1024 * 1024
+MAP_CHECKPOINT_AFTER_US = 60_000_000
+MAP_CHECKPOINT_AFTER_WHEN_FULL_US = 1_000_000
 STEP_ROWS = 500
 STEP_BYTES = 1024 * 1024
 _SLOT_BITS = 32
@@ -45,10 +46,10 @@ _encode = msgspec.msgpack.Encoder().encode
 class Journal:
     def __init__(self, store: Store, clock: Clock, maps: Maps, receipts: Receipts) -> None:
         self._store, self._clock, self._maps, self._receipts = store, clock, maps, receipts
-        self._unfolded = [bytearray() for _ in maps.spaces]  # by slot, 1 where the table is out of date
-        self._bytes = 0  # written since the last fold began
+        self._dirty = [bytearray() for _ in maps.spaces]  # by slot, 1 where the table is out of date
+        self._bytes = 0  # written since the last map checkpoint began
         self._began = clock.now()
-        self._covers = 0  # the fold in progress covers the journal rows below this one
+        self._covers = 0  # the map checkpoint in progress covers the journal rows below this one
         self._db = self._slot = 0  # how far it has come
         self._owed_rows = self._owed_bytes = 0  # written since its last step
 
@@ -66,13 +67,13 @@ class Journal:
         return self._bytes - before
 
     def _mark(self, changes: _Changes, slot_count: int) -> None:
-        unfolded = self._unfolded[changes.db]
+        dirty = self._dirty[changes.db]
         if changes.cleared:
-            unfolded[:] = b"\1" * len(unfolded)
-        if len(unfolded) < slot_count:
-            unfolded += bytes(slot_count - len(unfolded))
+            dirty[:] = b"\1" * len(dirty)
+        if len(dirty) < slot_count:
+            dirty += bytes(slot_count - len(dirty))
         for slot in changes.slots:
-            unfolded[slot] = 1
+            dirty[slot] = 1
         self._owed_rows += len(changes.slots)
 
     def _insert(self, changes: list[_Changes], receipts: list[Receipt], latest: Latest) -> int:
@@ -81,29 +82,31 @@ class Journal:
         self._owed_bytes += len(body)
         return self._store.db.execute("INSERT INTO journal VALUES (NULL, ?, ?)", (crc32(body), body)).lastrowid or 0
 
-    def fold(self) -> bool:
-        """Does a step of a fold, if one is due: enough to outrun the writes. Returns whether there is more to do."""
+    def checkpoint_maps(self) -> bool:
+        """Does a step of a map checkpoint, if one is due: enough to outrun the writes. Returns whether there is more to
+        do.
+        """
         rows, size = STEP_ROWS + 2 * self._owed_rows, STEP_BYTES + 2 * self._owed_bytes
         self._owed_rows = self._owed_bytes = 0
         disk = self._store.disk
         if not self._covers:
-            now, wait = self._clock.now(), FOLD_AFTER_WHEN_FULL if disk.full else FOLD_AFTER
-            if self._bytes < disk.share(FOLD_AT_BYTES) and not (self._bytes and now - self._began > wait):
+            now, wait = self._clock.now(), MAP_CHECKPOINT_AFTER_WHEN_FULL_US if disk.full else MAP_CHECKPOINT_AFTER_US
+            if self._bytes < disk.share(MAP_CHECKPOINT_AT_BYTES) and not (self._bytes and now - self._began > wait):
                 return False
             self._covers = self._insert([], self._receipts.all(), self._receipts.all_latest())
             self._began = now
             self._bytes = self._db = self._slot = 0
-        elif self._db < len(self._unfolded):
-            return self._fold_entries(rows, disk.share(size))
+        elif self._db < len(self._dirty):
+            return self._checkpoint_entries(rows, disk.share(size))
         else:
             self._drop_rows(rows, size)
         return bool(self._covers)
 
-    def _fold_entries(self, max_rows: int, room: int) -> bool:
+    def _checkpoint_entries(self, max_rows: int, room: int) -> bool:
         """False if it must wait for room: the last of a full disk's is kept for deletes and expiry."""
-        space, unfolded, slot = self._maps.spaces[self._db], self._unfolded[self._db], self._slot - 1
+        space, dirty, slot = self._maps.spaces[self._db], self._dirty[self._db], self._slot - 1
         slots, stored, deleted = array("i"), [], []
-        while len(slots) < max_rows and room > 0 and (slot := unfolded.find(1, slot + 1)) >= 0:
+        while len(slots) < max_rows and room > 0 and (slot := dirty.find(1, slot + 1)) >= 0:
             slots.append(slot)
             row_id = self._db << _SLOT_BITS | slot
             if slot < len(space.values) and space.values[slot] is not None:
@@ -119,8 +122,8 @@ class Journal:
             with self._store.transaction() as db:
                 db.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", stored)
                 db.executemany("DELETE FROM entries WHERE id = ?", deleted)
-        for folded in slots:
-            unfolded[folded] = 0
+        for written in slots:
+            dirty[written] = 0
         self._db, self._slot = (self._db + 1, 0) if slot < 0 else (self._db, slot + 1)
         return True
 
@@ -142,7 +145,7 @@ class Journal:
         for row_id, crc, body in self._store.db.execute("SELECT id, crc, body FROM entries"):
             row = decode_row(self._checked(crc, body, row_id))
             spaces[row_id >> _SLOT_BITS].restore(row_id % (1 << _SLOT_BITS), row)
-        self._unfolded = [bytearray(len(space.keys)) for space in spaces]
+        self._dirty = [bytearray(len(space.keys)) for space in spaces]
 
         decode = msgspec.msgpack.Decoder(_Transaction).decode
         for crc, body in self._store.db.execute("SELECT crc, body FROM journal ORDER BY id"):

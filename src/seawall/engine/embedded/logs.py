@@ -34,12 +34,10 @@ _decode = msgspec.msgpack.Decoder(tuple[list[int], list[bytes | None], list[byte
 
 
 class Log:
-    """It holds the events after `floor`, up to `head`."""
+    """It holds the events after `start`, up to `head`."""
 
     __slots__ = (
         "epoch",
-        "floor",
-        "floor_offset",
         "followed",
         "head",
         "head_offset",
@@ -47,6 +45,8 @@ class Log:
         "key",
         "pin",
         "rank",
+        "start",
+        "start_offset",
         "used",
     )
 
@@ -54,7 +54,7 @@ class Log:
         self.id = id
         self.key = key
         self.epoch = b"%x.%b" % (id, run)
-        self.floor = self.floor_offset = self.head = self.head_offset = 0
+        self.start = self.start_offset = self.head = self.head_offset = 0
         self.followed = False
         self.pin: int | None = None
         self.used = now
@@ -62,7 +62,7 @@ class Log:
 
     @property
     def size(self) -> int:
-        return self.head_offset - self.floor_offset
+        return self.head_offset - self.start_offset
 
     @property
     def memory(self) -> int:
@@ -93,10 +93,10 @@ class Logs:
         stamps: dict[Log, int] = {}
         columns = f"last, offset + size, stamp, {RECORD_INTACT}"
         newest = f"SELECT {columns} FROM records WHERE log = ? ORDER BY last DESC LIMIT 1"
-        for id, space, name, floor, offset in db.execute(f"SELECT {_COLUMNS} FROM logs ORDER BY id").fetchall():
+        for id, space, name, start, offset in db.execute(f"SELECT {_COLUMNS} FROM logs ORDER BY id").fetchall():
             log = Log(id, (space, name), self._store.run_name, now)
-            log.floor, log.floor_offset = floor, offset
-            log.head, log.head_offset, stamp, intact = db.execute(newest, (id,)).fetchone() or (floor, offset, id, True)
+            log.start, log.start_offset = start, offset
+            log.head, log.head_offset, stamp, intact = db.execute(newest, (id,)).fetchone() or (start, offset, id, True)
             if not intact:
                 raise self._store.damaged(f"the last record of {shown(name)} fails its checksum")
             self._clock.saw(stamp)
@@ -142,7 +142,7 @@ class Logs:
 
     def touch(self, log: Log) -> None:
         """Notes that the log has grown, or that a receiver has moved on or left."""
-        if log.head > log.floor:
+        if log.head > log.start:
             self.with_history[log] = None
             self.with_history.move_to_end(log)
         if not log.followed and log.key[0] == ops.TOPICS:
@@ -208,7 +208,7 @@ class Logs:
             self.touch(log)
         for log, extent in self._opened:
             log.followed = True
-            extent.floor, extent.floor_offset = log.floor, log.floor_offset
+            extent.start, extent.start_offset = log.start, log.start_offset
             extent.head, extent.head_offset = log.head, log.head_offset
         self._end_transaction()
 
@@ -226,8 +226,8 @@ class Logs:
         log = self.by_key.get(op.log)
         if log is None or op.after >= log.head:
             raise Invalid(f"the log of {shown(op.log[1])} has no event after {op.after}")
-        if op.after < log.floor:
-            return Gap(log.floor, log.floor_offset, TRIMMED)
+        if op.after < log.start:
+            return Gap(log.start, log.start_offset, TRIMMED)
         query = (
             f"SELECT last, count, offset, size, crc, body FROM records WHERE log = ? AND last > ? AND {RECORD_INTACT}"
         )
@@ -272,7 +272,7 @@ class Logs:
         db = self._store.db
         rows = f"records WHERE log = ? AND last >= ? AND {RECORD_INTACT}"
         query = f"SELECT run, offset, stamp FROM {rows} ORDER BY last LIMIT 1"
-        if op.number > log.floor:
+        if op.number > log.start:
             written_in = db.execute(query, (log.id, op.number)).fetchone()
         else:
             written_in = db.execute("SELECT run FROM logs WHERE id = ? AND floor = ?", (log.id, op.number)).fetchone()

@@ -13,7 +13,7 @@ MAX_RESULTS = 2_000_000
 KEPT_FOR = int(2 * MAX_TIMEOUT * 1e6)
 
 Receipt = tuple[bytes, int, int, Any]
-"""Client, request, the client's floor, and result."""
+"""Client, request, the client's lowest open request, and result."""
 
 Latest = dict[tuple[bytes, int], int]
 """By client and order key, the latest request applied. `engine.ordering` says why it is kept."""
@@ -22,14 +22,14 @@ NOT_APPLIED = object()
 
 
 class _Client:
-    __slots__ = ("floor", "highest", "latest", "prune_at", "results", "seen", "unbroken")
+    __slots__ = ("highest", "latest", "lowest_open", "prune_at", "results", "seen", "unbroken")
 
     def __init__(self) -> None:
         self.results: dict[int, Any] = {}
         self.latest: dict[int, int] = {}  # the latest request committed, by order key
         self.highest = 0  # no request in `latest` is above this
-        self.unbroken = 0  # every request from the floor up to this one was applied
-        self.floor = 0
+        self.unbroken = 0  # every request from the lowest open request up to this one was applied
+        self.lowest_open = 0
         self.seen = 0
         self.prune_at = 4
 
@@ -43,7 +43,7 @@ class Receipts:
         self._clients: dict[bytes, _Client] = {}
         self._count = self._expired = 0
 
-    def look_up(self, name: bytes, request: int, floor: int, op: Op, now: int) -> Any:
+    def look_up(self, name: bytes, request: int, lowest_open: int, op: Op, now: int) -> Any:
         """The request's first result, or `NOT_APPLIED` if it may be applied now."""
         client = self._clients.get(name)
         if client is None:
@@ -53,9 +53,9 @@ class Receipts:
         client.seen = now
         if request in client.results:
             return client.results[request]
-        if floor > client.floor:
-            self._raise_floor(client, floor)
-        if request < client.floor:
+        if lowest_open > client.lowest_open:
+            self._raise_lowest_open(client, lowest_open)
+        if request < client.lowest_open:
             raise Invalid(f"request {request} is below the floor that its client gave in SW.DONE")
         if request < client.highest and request < self._latest(name, order_key(op)):
             raise Overloaded("this client's later write to the same map or topic was applied first: nothing was done")
@@ -69,15 +69,15 @@ class Receipts:
     def result(self, name: bytes, request: int) -> Any:
         return self._clients[name].results.get(request, NOT_APPLIED) if name in self._clients else NOT_APPLIED
 
-    def _raise_floor(self, client: _Client, floor: int) -> None:
-        client.floor = floor
+    def _raise_lowest_open(self, client: _Client, lowest_open: int) -> None:
+        client.lowest_open = lowest_open
         if len(client.results) >= client.prune_at:
             self._prune(client)
 
     def _prune(self, client: _Client) -> None:
         results = client.results
-        client.results = {request: result for request, result in results.items() if request >= client.floor}
-        client.latest = {order: request for order, request in client.latest.items() if request >= client.floor}
+        client.results = {request: result for request, result in results.items() if request >= client.lowest_open}
+        client.latest = {order: request for order, request in client.latest.items() if request >= client.lowest_open}
         client.prune_at = min(MAX_PER_CLIENT, 4 + 2 * len(client.results))
         self._count -= len(results) - len(client.results)
 
@@ -85,19 +85,19 @@ class Receipts:
         client = self._clients[name]
         client.results[request] = result
         self._count += 1
-        self.new.append((name, request, client.floor, result))
-        if request == client.unbroken + 1 or request == client.floor:
+        self.new.append((name, request, client.lowest_open, result))
+        if request == client.unbroken + 1 or request == client.lowest_open:
             client.unbroken = request  # it has passed no request, so `latest` need not record it
         elif (order := order_key(op)) != UNORDERED:
             self.new_latest[name, order] = request
             if request > client.highest:
                 client.highest = request
 
-    def retire(self, name: bytes, floor: int | None = None) -> None:
-        """A floor is not stored: after a restart, its client gives it again."""
+    def retire(self, name: bytes, lowest_open: int | None = None) -> None:
+        """A lowest open request is not stored: after a restart, its client gives it again."""
         client = self._clients.get(name)
-        if client and floor is not None:
-            client.floor = max(client.floor, floor)
+        if client and lowest_open is not None:
+            client.lowest_open = max(client.lowest_open, lowest_open)
             self._prune(client)
         elif client:
             self._count -= len(self._clients.pop(name).results)
@@ -113,10 +113,10 @@ class Receipts:
 
     def all(self) -> list[Receipt]:
         return [
-            (name, request, client.floor, result)
+            (name, request, client.lowest_open, result)
             for name, client in self._clients.items()
             for request, result in client.results.items()
-            if request >= client.floor
+            if request >= client.lowest_open
         ]
 
     def all_latest(self) -> Latest:
@@ -124,11 +124,11 @@ class Receipts:
             (name, order): request
             for name, client in self._clients.items()
             for order, request in client.latest.items()
-            if request >= client.floor
+            if request >= client.lowest_open
         }
 
     def restore(self, receipts: list[Receipt], latest: Latest, now: int) -> None:
-        for name, request, floor, result in receipts:
+        for name, request, lowest_open, result in receipts:
             if not request:
                 self.retire(name)
                 continue
@@ -136,8 +136,8 @@ class Receipts:
             client.seen = now
             self._count += request not in client.results
             client.results[request] = result
-            if floor > client.floor:
-                self._raise_floor(client, floor)
+            if lowest_open > client.lowest_open:
+                self._raise_lowest_open(client, lowest_open)
         self.new_latest.update(latest)
         self.settle()
 

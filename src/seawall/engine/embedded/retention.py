@@ -23,9 +23,9 @@ _SECOND = 1_000_000
 
 
 class Cut(NamedTuple):
-    """A log's new floor, and when to look at it again: 0 for at once."""
+    """A log's new start, and when to look at it again: 0 for at once."""
 
-    floor: int
+    start: int
     offset: int
     run: int
     again: int
@@ -98,10 +98,10 @@ class Retention:
         room, most, self._newly_dead = STEP_BYTES, STEP_LOGS + self._newly_dead, 0
         for log in self._dead:
             cut = cuts[log] = self.cut_oldest(log, log.size, log.head)
-            room -= cut.offset - log.floor_offset
-            if cut.floor < log.head or room <= 0 or len(cuts) >= most:
+            room -= cut.offset - log.start_offset
+            if cut.start < log.head or room <= 0 or len(cuts) >= most:
                 break
-        self.apply(cuts, [log for log, cut in cuts.items() if cut.floor == log.head])
+        self.apply(cuts, [log for log, cut in cuts.items() if cut.start == log.head])
         return bool(cuts)
 
     def step(self) -> bool:
@@ -129,9 +129,9 @@ class Retention:
             log = self._visits[0][2]
             if self._alive(log):
                 cuts[log] = self._cut_by_bounds(log)
-                room -= cuts[log].offset - log.floor_offset
+                room -= cuts[log].offset - log.start_offset
             heapq.heappop(self._visits)
-        idle = [log for log, cut in cuts.items() if cut.floor == log.head and self._unwanted(log, now)]
+        idle = [log for log, cut in cuts.items() if cut.start == log.head and self._unwanted(log, now)]
         try:
             self.apply(cuts, idle)
         finally:
@@ -153,56 +153,56 @@ class Retention:
         query = f"SELECT last, offset + size, stamp, run FROM {rows} ORDER BY last LIMIT ?"
         for row in self._store.db.execute(query, (log.id, STEP_ROWS)):
             yield row
-            if row[1] - log.floor_offset >= STEP_BYTES:
+            if row[1] - log.start_offset >= STEP_BYTES:
                 return
 
     def cut_oldest(self, log: Log, size: int, through: int) -> Cut:
         """Up to a step's worth of the oldest `size` bytes, in whole records, and no event later than `through`."""
-        cut = Cut(log.floor, log.floor_offset, 0, 0)
-        if through <= log.floor:
+        cut = Cut(log.start, log.start_offset, 0, 0)
+        if through <= log.start:
             return cut
         for last, end, _, run in self._oldest_records(log):
-            if last > through or cut.offset - log.floor_offset >= size:
+            if last > through or cut.offset - log.start_offset >= size:
                 return cut
             cut = Cut(last, end, run, 0)
         # With no intact record left, only the head is a place to cut at.
-        return cut if cut.floor > log.floor or through < log.head else Cut(log.head, log.head_offset, 0, 0)
+        return cut if cut.start > log.start or through < log.head else Cut(log.head, log.head_offset, 0, 0)
 
     def _cut_by_bounds(self, log: Log) -> Cut:
         """Up to a step's worth of what is past the log's history and is not pinned."""
-        now, floor, offset, run = self._clock.now(), log.floor, log.floor_offset, 0
+        now, start, offset, run = self._clock.now(), log.start, log.start_offset, 0
         stored = self._cursors.lowest(log)
         soon = now + max(_SECOND, self._history_age // 60)
         for last, end, stamp, written_in in self._oldest_records(log):
             if now - stamp < self._history_age and log.head_offset - offset <= self._history_bytes:
-                return Cut(floor, offset, run, max(soon, stamp + self._history_age))
+                return Cut(start, offset, run, max(soon, stamp + self._history_age))
             if (stored is not None and last > stored) or (
                 log.pin is not None and last > log.pin and now - stamp < self._spool_age
             ):
-                return Cut(floor, offset, run, soon)
-            floor, offset, run = last, end, written_in
-        if log.floor < floor < log.head:
-            return Cut(floor, offset, run, 0)
+                return Cut(start, offset, run, soon)
+            start, offset, run = last, end, written_in
+        if log.start < start < log.head:
+            return Cut(start, offset, run, 0)
         since = log.used if now - log.used < self._history_age else now  # an idle log that stays needs few visits
         return Cut(log.head, log.head_offset, run, max(soon, since + self._history_age))
 
     def apply(self, cuts: dict[Log, Cut], gone: Sequence[Log] = ()) -> int:
         """Trims the logs, and deletes those that are `gone`. Returns how many events that removed."""
-        cuts = {log: cut for log, cut in cuts.items() if cut.floor > log.floor}
+        cuts = {log: cut for log, cut in cuts.items() if cut.start > log.start}
         if not cuts and not gone:
             return 0
-        events = sum(cut.floor - log.floor for log, cut in cuts.items())
+        events = sum(cut.start - log.start for log, cut in cuts.items())
         with self._store.transaction() as db:
             for log, cut in cuts.items():
-                db.execute("DELETE FROM records WHERE log = ? AND last <= ?", (log.id, cut.floor))
+                db.execute("DELETE FROM records WHERE log = ? AND last <= ?", (log.id, cut.start))
                 row = (*cut[:3], checksum(log.id, *log.key, *cut[:3]), log.id)
                 db.execute("UPDATE logs SET floor = ?, offset = ?, run = ?, crc = ? WHERE id = ?", row)
             db.executemany("DELETE FROM logs WHERE id = ?", [(log.id,) for log in gone])
             counts = self._logs.appended, sum(log.head for log in gone)
             db.execute("UPDATE meta SET appended = ?, forgotten = forgotten + ?", counts)
         for log, cut in cuts.items():
-            freed = cut.offset - log.floor_offset
-            log.floor, log.floor_offset = cut.floor, cut.offset
+            freed = cut.offset - log.start_offset
+            log.start, log.start_offset = cut.start, cut.offset
             self.grew(log, -freed)
             if self._alive(log):
                 self._on_trim(log)

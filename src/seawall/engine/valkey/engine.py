@@ -28,7 +28,7 @@ from seawall.engine.valkey.partitions import Partition
 from seawall.engine.valkey.room.eviction import Eviction, log_cap
 from seawall.engine.valkey.room.uses import Uses
 from seawall.engine.valkey.tailing.following import Following
-from seawall.engine.valkey.tailing.maintenance import POLL_EVERY, Upkeep
+from seawall.engine.valkey.tailing.maintenance import POLL_EVERY, Maintenance
 from seawall.engine.valkey.tailing.repair import TOOK_BACK
 from seawall.errors import Error
 
@@ -51,19 +51,21 @@ class ValkeyEngine:
         self._shards = dispatcher.routes.shards
         self._channels = Channels(dispatcher.routes, dispatcher.partitions, address.db, self._may_have_missed)
         self._following = following = Following(dispatcher, self._channels, ring_bytes)
-        self._upkeep = Upkeep(dispatcher, following)
+        self._maintenance = Maintenance(dispatcher, following)
         self._uses = uses = Uses(dispatcher)
         self._eviction = Eviction(dispatcher, uses)
-        self._planners = MapPlans(dispatcher, uses).planners | LogPlans(dispatcher, following, self._upkeep).planners
+        self._planners = (
+            MapPlans(dispatcher, uses).planners | LogPlans(dispatcher, following, self._maintenance).planners
+        )
         self.pin, self.release = following.pin, following.release
-        self.heard_until = self._upkeep.heard_until
+        self.heard_until = self._maintenance.heard_until
         self._ticks = 0
         self._timer = asyncio.get_running_loop().call_later(TICK, self._tick)
-        self._charter_keeper: asyncio.Task[None] | None = None
+        self._config_keeper: asyncio.Task[None] | None = None
         dispatcher.on_lost = self._lost
 
     async def open(self, asked: Mapping[str, Any]) -> None:
-        """Joins the fabric, or makes it. `asked` has the charter's fields that the node's settings give."""
+        """Joins the fabric, or makes it. `asked` has the fabric config's fields that the node's settings give."""
         try:
             await membership.join(self._dispatcher, asked)
         except BaseException:
@@ -77,8 +79,8 @@ class ValkeyEngine:
         for partition in self._dispatcher.partitions:
             for name in (b"nodes", b"node:" + self.node.encode()):
                 self._channels.subscribe(partition, name, self._following.listener.told)
-        self._upkeep.tick()
-        self._charter_keeper = spawn_restarting(partial(membership.follow, self._dispatcher), "following the charter")
+        self._maintenance.tick()
+        self._config_keeper = spawn_restarting(partial(membership.follow, self._dispatcher), "following the charter")
         membership.warn_of_risks(self._dispatcher)
 
     def describe(self) -> dict[str, int | str]:
@@ -93,12 +95,12 @@ class ValkeyEngine:
             "maxmemory": sum(number(shard.info, "maxmemory") for shard in shards),
             "logs_followed": len(self._following.logs),
             "log_bytes": sum(partition.log_bytes for partition in self._dispatcher.partitions),
-            "log_cap": sum(log_cap(shard, self._dispatcher.charter.log_bytes) for shard in shards),
+            "log_cap": sum(log_cap(shard, self._dispatcher.fabric_config.log_bytes) for shard in shards),
             **asdict(self._dispatcher.evictions),
         }
 
     def health(self) -> ops.EngineHealth:
-        stalest = min(self._upkeep.keepers, key=lambda keeper: keeper.polled_at)
+        stalest = min(self._maintenance.keepers, key=lambda keeper: keeper.polled_at)
         lag = max(self._following.repair.lag(), monotonic() - stalest.polled_at - POLL_EVERY - TICK, 0)
         reason = self._dispatcher.trouble(stalest.partition)
         if self._following.map_count:  # its watchers do not hear that an entry has expired until it is swept
@@ -154,8 +156,8 @@ class ValkeyEngine:
 
     def _stop(self) -> None:
         self._timer.cancel()
-        if self._charter_keeper:
-            self._charter_keeper.cancel()
+        if self._config_keeper:
+            self._config_keeper.cancel()
         self._eviction.close()
         self._dispatcher.close()
 
@@ -170,7 +172,7 @@ class ValkeyEngine:
             if unfit and not self._dispatcher.unfit:
                 log.error("writes are refused: %s", unfit)
             self._dispatcher.unfit = unfit
-            self._upkeep.tick()
+            self._maintenance.tick()
             self._uses.tick(monotonic())
             self._eviction.tick()
             self._following.pins.tick()
@@ -179,10 +181,10 @@ class ValkeyEngine:
                 self._following.tidy()
 
     def _may_have_missed(self) -> None:
-        self._upkeep.poll_soon()
+        self._maintenance.poll_soon()
 
     def _lost(self, partition: Partition) -> None:
         if self._dispatcher.started:
             log.error("%s, in slot %d", TOOK_BACK, partition.slot)
-            self._upkeep.keepers[partition.index].lost()
+            self._maintenance.keepers[partition.index].lost()
             self._following.break_all(partition, TOOK_BACK)

@@ -1,6 +1,7 @@
 """What is stored of a fabric as a whole: its format, how many copies a write needs, and the bounds on its logs.
 
-Any node may trim any log, so all must keep to the same bounds. A field that a stored charter lacks has its default.
+Any node may trim any log, so all must keep to the same bounds. A field that a stored fabric config lacks has its
+default.
 """
 
 import msgspec
@@ -14,25 +15,25 @@ _SIZES = {"TB": 1 << 40, "GB": 1 << 30, "MB": 1 << 20, "KB": 1 << 10, "B": 1}
 _AGES = {"d": 86400, "h": 3600, "m": 60}
 
 
-class Charter(LogBounds, frozen=True, kw_only=True):
+class FabricConfig(LogBounds, frozen=True, kw_only=True):
     format: int = FORMAT
     copies: int = 2
 
 
-def encode(charter: Charter) -> bytes:
-    return msgspec.json.encode(charter)
+def encode(config: FabricConfig) -> bytes:
+    return msgspec.json.encode(config)
 
 
-def decode(stored: bytes) -> Charter:
+def decode(stored: bytes) -> FabricConfig:
     try:
-        charter = msgspec.json.decode(stored, type=Charter)
+        config = msgspec.json.decode(stored, type=FabricConfig)
     except msgspec.DecodeError as error:
         raise StorageError(f"the fabric's record in Valkey is damaged: {error}") from None
-    if charter.format != FORMAT:
+    if config.format != FORMAT:
         raise StorageError(
-            f"the fabric in Valkey has format {charter.format}, and this Seawall knows {FORMAT}: upgrade it"
+            f"the fabric in Valkey has format {config.format}, and this Seawall knows {FORMAT}: upgrade it"
         )
-    return charter
+    return config
 
 
 def written(name: str, value: float) -> str:

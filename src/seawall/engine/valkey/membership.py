@@ -1,4 +1,4 @@
-"""Keeps a node to its fabric's charter: joins under it, follows its changes, and amends it."""
+"""Keeps a node to its fabric's config: joins under it, follows its changes, and amends it."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.clock import Clock
 from seawall.engine.valkey.execute.dispatcher import Dispatcher
 from seawall.engine.valkey.execute.jobs import Job
-from seawall.engine.valkey.fabric_config import Charter, decode, encode, written
+from seawall.engine.valkey.fabric_config import FabricConfig, decode, encode, written
 from seawall.engine.valkey.net.address import Address
 from seawall.engine.valkey.net.shard import Shard
 from seawall.errors import Error, Invalid, Unavailable
@@ -31,35 +31,35 @@ ONE_COPY = (
 
 
 async def join(dispatcher: Dispatcher, asked: Mapping[str, Any]) -> None:
-    """Connects, and takes up the fabric's charter, or stores the first. It must agree with the settings asked for."""
+    """Connects, and takes up the fabric's config, or stores the first. It must agree with the settings asked for."""
     if not (stored := await _connect(dispatcher)):
-        first = Charter(**asked)
+        first = FabricConfig(**asked)
         _check_shards(dispatcher, first.copies, count_replicas=True)
         stored = await _swap(dispatcher, b"", first)
-    charter = decode(stored)
-    _check_shards(dispatcher, charter.copies, count_replicas=False)
+    config = decode(stored)
+    _check_shards(dispatcher, config.copies, count_replicas=False)
     for name, value in asked.items():
-        if value != getattr(charter, name):
+        if value != getattr(config, name):
             flag, wanted = "--" + name.replace("_", "-"), written(name, value)
             command = f"copies URL {wanted}" if name == "copies" else f"bounds URL {flag} {wanted}"
             raise Invalid(
-                f"the fabric has {name} = {written(name, getattr(charter, name))} stored, not {wanted}: "
+                f"the fabric has {name} = {written(name, getattr(config, name))} stored, not {wanted}: "
                 f"leave out {flag}, or change it for all nodes with `seawall cluster {command}`"
             )
-    dispatcher.adopt(charter)
+    dispatcher.adopt(config)
     for partition in dispatcher.partitions:
         partition.confirmed = partition.era = 0  # so far, nothing has waited for a replica
 
 
 async def follow(dispatcher: Dispatcher) -> None:
-    """Takes up changes to the charter for as long as the node runs, and stores it again if Valkey has lost it."""
+    """Takes up changes to the fabric config for as long as the node runs, and stores it again if Valkey has lost it."""
     failures = ThrottledLog(log)
     while True:
         await asyncio.sleep(FOLLOW_EVERY)
         try:
-            old = dispatcher.charter
+            old = dispatcher.fabric_config
             new = decode(await _read(dispatcher, math.inf) or await _swap(dispatcher, b"", old))
-            for name in Charter.__struct_fields__:
+            for name in FabricConfig.__struct_fields__:
                 if (now := getattr(new, name)) != (before := getattr(old, name)):
                     log.warning(
                         "the fabric now has %s = %s, where it had %s", name, written(name, now), written(name, before)
@@ -69,8 +69,8 @@ async def follow(dispatcher: Dispatcher) -> None:
             failures.warning("the node keeps the fabric's settings that it last read: %s", str(error))
 
 
-async def amend(address: Address, changes: Mapping[str, Any]) -> Charter:
-    """Returns the charter that is stored afterwards."""
+async def amend(address: Address, changes: Mapping[str, Any]) -> FabricConfig:
+    """Returns the fabric config that is stored afterwards."""
     dispatcher = Dispatcher(address, secrets.token_hex(4).encode(), Clock().now)
     try:
         if not (stored := await _connect(dispatcher)):
@@ -127,14 +127,14 @@ async def _connect(dispatcher: Dispatcher) -> bytes | None:
 
 async def _read(dispatcher: Dispatcher, timeout: float) -> bytes | None:
     job = Job(False, monotonic() + timeout)
-    job.read(dispatcher.partitions[0], b"charter", ())
+    job.read(dispatcher.partitions[0], b"fabric_config", ())
     stored: bytes | None = (await dispatcher.run(job))[0]
     return stored
 
 
-async def _swap(dispatcher: Dispatcher, expected: bytes, charter: Charter) -> bytes:
+async def _swap(dispatcher: Dispatcher, expected: bytes, config: FabricConfig) -> bytes:
     """Returns what is stored afterwards, which is somebody else's if that came first."""
     job = Job(True, monotonic() + START_SECONDS)
-    job.write(dispatcher.partitions[0], b"charter", (expected, encode(charter)))
+    job.write(dispatcher.partitions[0], b"fabric_config", (expected, encode(config)))
     stored: bytes = (await dispatcher.run(job))[0]
     return stored

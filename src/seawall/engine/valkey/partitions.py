@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from zlib import crc32
 
 from seawall.engine.contract import TOPICS, LogId
-from seawall.engine.valkey.execute.freshness import Floor
+from seawall.engine.valkey.execute.freshness import LeastVersion
 from seawall.engine.valkey.execute.tally import Tally
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Partition:
         """The last number that this node gave to a step here."""
         self.refusal = ""
         """Why Valkey refused the last call, if it did."""
-        self.floor, self.tally = Floor(), Tally()
+        self.least_version, self.tally = LeastVersion(), Tally()
 
         # As of Valkey's last reply. Stamps are on the clock of the partition's primary.
         self.confirmed = 0
@@ -77,6 +77,6 @@ class Partition:
         """How far that clock is ahead of the node's."""
         self.due = NEVER
         self.overdue = 0
-        """For how many microseconds its oldest chore had been due."""
+        """For how many microseconds its oldest cleanup task had been due."""
         self.log_bytes = 0
         self.pattern_nodes = 0

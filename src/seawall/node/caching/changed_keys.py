@@ -25,7 +25,7 @@ class Changed(Struct):
 class ChangedKeys:
     def __init__(self, head: int) -> None:
         self.epoch = secrets.token_hex(8).encode()
-        self.floor = self.head = head
+        self.start = self.head = head
         self.size = 0
         self._numbers: OrderedDict[bytes, int] = OrderedDict()
         self._last: tuple[int | None, Changed] | None = None
@@ -41,7 +41,7 @@ class ChangedKeys:
             self._drop_oldest()
 
     def since(self, epoch: bytes, number: int) -> Changed:
-        after = number if epoch == self.epoch and self.floor <= number <= self.head else None
+        after = number if epoch == self.epoch and self.start <= number <= self.head else None
         if not self._last or self._last[0] != after:
             newer = takewhile(lambda change: change[1] > number, reversed(self._numbers.items()))
             self._last = after, Changed(self.epoch, self.head, None if after is None else list(newer))
@@ -56,6 +56,6 @@ class ChangedKeys:
             self._drop_oldest()
 
     def _drop_oldest(self) -> None:
-        key, self.floor = self._numbers.popitem(last=False)
+        key, self.start = self._numbers.popitem(last=False)
         self.size -= len(key) + KEY_OVERHEAD
         self._last = None

@@ -131,7 +131,7 @@ class Following:
             del self._opening[log]
         if isinstance(extent, ops.Extent):
             feed = self.heard_of(log, extent.epoch, extent.head, extent.head_offset)
-            feed.trimmed(extent.floor, extent.floor_offset)
+            feed.trimmed(extent.start, extent.start_offset)
             feed.source.followed = True
             self.mark_unused(feed, opening=True)
         return extent

@@ -70,7 +70,7 @@ class NativeSession:
         self._connection, self._port, self._node = connection, connection.port, connection.port.node
         self._client, self._scope, self._silence = client, scope, silence
         self._feeds, self._waits = NativeFeeds(connection, scope), NativeWaits(self._scope, connection.send)
-        self._floor = self._retired = 0
+        self._lowest_open = self._retired = 0
         self._timeout, self._timeout_text = MAX_TIMEOUT, b""  # of the requests in the batches being gathered
         self._open = self._open_bytes = 0  # requests taken and not yet answered
         self._deferred: list[tuple[float, Command]] = []  # those that wait for the outbox to empty, and since when
@@ -85,7 +85,7 @@ class NativeSession:
         self._signals: dict[bytes, Callable[..., None]] = {
             b"SW.PING": lambda: None,
             b"SW.MARK": self._probes.append,
-            b"SW.DONE": self._raise_floor,
+            b"SW.DONE": self._raise_lowest_open,
             b"SW.BYE": self._bye,
             b"SW.CANCEL": self._waits.cancel,
             b"SW.CREDIT": self._feeds.credit,
@@ -185,7 +185,7 @@ class NativeSession:
             )
         elif write := WRITES.get(name):
             op, reply = self._allowed(write(self._scope, command[3:]))
-            writes.add(id, ops.Once(self._client, id, self._floor, op), reply)
+            writes.add(id, ops.Once(self._client, id, self._lowest_open, op), reply)
             writes.size += sum(map(len, command))
             writes.used = True
             if self._node.may_queue_writes:
@@ -295,8 +295,8 @@ class NativeSession:
         except (Invalid, TypeError) as error:
             self._break_off(f"bad {command[0].decode()}: {error if isinstance(error, Invalid) else 'wrong arguments'}")
 
-    def _raise_floor(self, floor: int) -> None:
-        self._floor = max(self._floor, floor)
+    def _raise_lowest_open(self, lowest_open: int) -> None:
+        self._lowest_open = max(self._lowest_open, lowest_open)
 
     def _bye(self) -> None:
         self._connection.finish("its client closed")
@@ -318,9 +318,9 @@ class NativeSession:
         if not connection.outbox_size:
             health = self._node.peers.engine_health
             connection.write(_PING if health.lag < _BEHIND_AFTER else _CUT_OFF if health.cut_off else _BEHIND)
-        if self._retired < self._floor:
-            self._retired = self._floor
-            self._node.engine.write([ops.Retire(self._client, self._floor)], self._retire_ended)
+        if self._retired < self._lowest_open:
+            self._retired = self._lowest_open
+            self._node.engine.write([ops.Retire(self._client, self._lowest_open)], self._retire_ended)
         self._timer = self._loop.call_later(self._silence / _BEATS, self._beat)
 
     def _retire_ended(self, results: list[Any]) -> None:

@@ -18,7 +18,7 @@ from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.room import Evictions
 from seawall.engine.valkey.execute.jobs import PENDING, Call, Group, Job, read_trailer
 from seawall.engine.valkey.execute.replica_reads import Spreading
-from seawall.engine.valkey.fabric_config import Charter
+from seawall.engine.valkey.fabric_config import FabricConfig
 from seawall.engine.valkey.net.address import Address
 from seawall.engine.valkey.net.connection import Argument
 from seawall.engine.valkey.net.routes import Routes
@@ -68,12 +68,12 @@ class Dispatcher:
         self._behind: dict[Partition, float] = {}  # for how long the first in its queues has waited
         self._troubled_at: dict[Partition, float] = {}
         self._timer = asyncio.get_running_loop().call_later(TICK, self._tick)
-        self.adopt(Charter(copies=1))  # until the fabric's own is read, which touches no log
+        self.adopt(FabricConfig(copies=1))  # until the fabric's own is read, which touches no log
 
-    def adopt(self, charter: Charter) -> None:
-        self.charter, self.copies = charter, charter.copies
-        ages = round(charter.history_age * 1e6), round(charter.spool_age * 1e6)
-        self._header_end = Struct(">ddd").pack(charter.history_bytes, *ages) + self._node
+    def adopt(self, config: FabricConfig) -> None:
+        self.fabric_config, self.copies = config, config.copies
+        ages = round(config.history_age * 1e6), round(config.spool_age * 1e6)
+        self._header_end = Struct(">ddd").pack(config.history_bytes, *ages) + self._node
 
     def submit(self, job: Job) -> None:
         """`job.done` is called later, never from here."""
@@ -208,9 +208,9 @@ class Dispatcher:
             partition.overdue = now - due
             if lost:
                 partition.confirmed = partition.era = 0
-                partition.floor.forget()
+                partition.least_version.forget()
                 self.on_lost(partition)
-            partition.floor.checked((era, last), sent_at)
+            partition.least_version.checked((era, last), sent_at)
             partition.tally.add(call, reply_room, wrote)
             if wrote or self.copies == 1:
                 partition.confirmed, partition.era = max(partition.confirmed, seen), max(partition.era, era)
@@ -304,5 +304,5 @@ class Dispatcher:
 
 
 def _refuse_data(shard: Shard) -> None:
-    """For a dispatcher that evicts nothing, such as one that only reads or amends the charter."""
+    """For a dispatcher that evicts nothing, such as one that only reads or amends the fabric config."""
     shard.writes.headroom.resume(Memory(), monotonic())

@@ -6,7 +6,7 @@ Version = tuple[int, int]
 """Of a partition: its era, and its last stamp. A copy with a version has every write up to it."""
 
 
-class Floor:
+class LeastVersion:
     """The least version that a replica must have to be believed, so that reads through one node never go back."""
 
     __slots__ = ("_checked_at", "version")

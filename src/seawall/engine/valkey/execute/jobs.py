@@ -123,7 +123,7 @@ class Job:
         if once:
             if once is not self._once:
                 self._once, self._order = once, order_key(once.op)
-            header = _client_header(len(arguments), once.request, once.floor, self._order) + once.client
+            header = _client_header(len(arguments), once.request, once.lowest_open, self._order) + once.client
         else:
             partition.requests += 1
             header = _header(len(arguments), partition.requests, 0)

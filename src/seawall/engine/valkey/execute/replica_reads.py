@@ -1,7 +1,7 @@
 """Spreads the reads that allow it over a shard's copies.
 
-A replica's answer is believed only if its version of the partition is not below the node's floor. Whatever a replica
-does not answer well and quickly goes to the primary, and that replica is passed over for a while.
+A replica's answer is believed only if its version of the partition is not below the node's least version. Whatever a
+replica does not answer well and quickly goes to the primary, and that replica is passed over for a while.
 """
 
 from __future__ import annotations
@@ -131,7 +131,7 @@ class ReplicaReader:
             return
         for partition, queue in list(self._waiting.items()):
             if groups := take(queue):
-                self._round.append((Call(groups, True, MAX_REPLY // PARTITIONS), partition.floor.version))
+                self._round.append((Call(groups, True, MAX_REPLY // PARTITIONS), partition.least_version.version))
             if not queue.groups:
                 del self._waiting[partition]
         if self._round:
@@ -152,16 +152,16 @@ class ReplicaReader:
         ):
             self._connection.close("its scripts were flushed")
 
-    def _settle(self, call: Call, floor: Version, reply: Any) -> bool:
+    def _settle(self, call: Call, least_version: Version, reply: Any) -> bool:
         """Returns whether the replica is fit for more."""
         trailer = read_trailer(reply[2]) if type(reply) is list else None
-        if not trailer or (trailer.era, trailer.last) < floor:
+        if not trailer or (trailer.era, trailer.last) < least_version:
             self._ask_primary(call.groups)
             return False
         if trailer.hollow or ReplyError in map(type, reply[0]):
             self._ask_primary(call.groups)
         else:
-            call.partition.floor.saw((trailer.era, trailer.last))
+            call.partition.least_version.saw((trailer.era, trailer.last))
             call.partition.tally.add(call, trailer.reply_room, wrote=False, on_replica=True)
             self._dispatcher.answer(call.groups, call.results(reply[0]))
         return True

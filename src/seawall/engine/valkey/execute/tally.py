@@ -18,7 +18,7 @@ class Tally:
         self._reads = self._replica_reads = self._writes = self._size = 0
 
     def add(self, call: Call, room_left: int, wrote: bool, on_replica: bool = False) -> None:
-        """The node's own upkeep, which has no deadline or is urgent, is left out."""
+        """The node's own maintenance, which has no deadline or is urgent, is left out."""
         steps, self._size = len(call.steps), self._size + call.room - room_left
         for group in call.groups:
             if group.job.deadline == math.inf or group.job.urgent:

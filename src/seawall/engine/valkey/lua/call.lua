@@ -10,7 +10,7 @@ local STATE = '>ddddddddddd'
 local NEVER = 2 ^ 53
 local NO_MEMORY = 'FULL of data' -- dispatcher.py words it for the caller
 
-local run, confirmed, known_era, node_floor, reply_room, fullness, history_bytes, history_age, spool_age, node_at =
+local run, confirmed, known_era, node_lowest_open, reply_room, fullness, history_bytes, history_age, spool_age, node_at =
   unpack_struct('>ddddddddd', ARGV[1])
 local node = ARGV[1]:sub(node_at)
 -- In a full shard a call adds no data, except leases, jobs' states and alerts while they have a reserve, and new callers
@@ -28,7 +28,7 @@ local last, -- the last stamp given out
   safe, -- a stamp up to which everything is known to be replicated
   era, -- the stamp at which this server's process first wrote here
   era_run, -- which process that is
-  due, -- when there are next chores
+  due, -- when there are next cleanup tasks
   log_bytes,
   watched, -- how many maps are followed
   pattern_nodes,
@@ -69,7 +69,7 @@ local function next_stamp()
   return last
 end
 
-local function chores_at(stamp)
+local function cleanup_at(stamp)
   if stamp < due then
     due = stamp
   end

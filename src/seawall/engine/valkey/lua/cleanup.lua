@@ -12,8 +12,8 @@ local function trim_through(log, entry)
   else
     call('XTRIM', PREFIX .. 'log:' .. log.name, 'MINID', format('%d', entry.last + 1))
   end
-  log.floor, log.floor_offset = entry.last, entry.offset + entry.size
-  log.floor_era, log.floor_stamp = entry.era, entry.stamp
+  log.start, log.start_offset = entry.last, entry.offset + entry.size
+  log.start_era, log.start_stamp = entry.era, entry.stamp
   log.has_news = log.has_news or (log.followers > 0 and is_topic(log.name))
   call('ZREM', PREFIX .. 'spare', log.name)
   list_as_spare(log)
@@ -54,10 +54,10 @@ local function visit(log)
     list_as_spare(log) -- a cursor may have expired
   end
   local soon = now + math.max(SECOND, math.floor(age / 60))
-  if log.head_offset - log.floor_offset > history_bytes then
+  if log.head_offset - log.start_offset > history_bytes then
     visit_at(log, now + SECOND)
-  elseif log.head > log.floor then
-    visit_at(log, math.max(soon, entry_at(log, log.floor + 1).stamp + age))
+  elseif log.head > log.start then
+    visit_at(log, math.max(soon, entry_at(log, log.start + 1).stamp + age))
   elseif log.followers > 0 or cursor < NEVER or has_expired_cursors(log) then
     visit_at(log, now + (is_topic(log.name) and age or 10 * age) + SECOND)
   elseif log.count > 0 or now - log.used < age then
@@ -91,8 +91,8 @@ local function sweep(db, key_room, byte_room)
   return key_room, byte_room
 end
 
--- Does the chores that are due, up to the work of deleting so many keys. Gives whether there are more.
-function steps.chores(at)
+-- Does the cleanup tasks that are due, up to the work of deleting so many keys. Gives whether there are more.
+function steps.cleanup(at)
   due = NEVER
   local key_room = tonumber(ARGV[at])
   local byte_room, visit_room = key_room * SWEEP_BYTES_PER_KEY, math.ceil(key_room / KEYS_PER_VISIT)
@@ -101,13 +101,13 @@ function steps.chores(at)
     local expiry = PREFIX .. 'expiry:' .. db
     if first_score(expiry) < NEVER then
       key_room, byte_room = sweep(db, key_room, byte_room)
-      chores_at(first_score(expiry) * 1000)
+      cleanup_at(first_score(expiry) * 1000)
     end
   end
   local names = call('ZRANGEBYSCORE', PREFIX .. 'visits', 0, now, 'LIMIT', 0, visit_room)
   for _, name in ipairs(names) do
     visit(find_log(name))
   end
-  chores_at(first_score(PREFIX .. 'visits'))
+  cleanup_at(first_score(PREFIX .. 'visits'))
   return (key_room == 0 or byte_room <= 0 or #names == visit_room) and 1 or 0
 end

@@ -68,7 +68,7 @@ end
 
 local function stored_cursor(log, name, number, claim, expires)
   local epoch = number == UNKNOWN and '0' or format('%x.%x', log.birth, era)
-  return { log.name, name, epoch, number == UNKNOWN and log.floor or number, log.head + log.count, claim, expires }
+  return { log.name, name, epoch, number == UNKNOWN and log.start or number, log.head + log.count, claim, expires }
 end
 
 -- The number after which stored cursors keep the log's events. Those that have expired are set aside.

@@ -21,8 +21,8 @@ end
 
 -- Notes that the log, or some of its history, may now be free to give way. room.lua checks whether it is.
 local function list_as_spare(log)
-  if log.head > log.floor then
-    call('ZADD', PREFIX .. 'spare', 'NX', math.max(log.birth, log.floor_stamp), log.name)
+  if log.head > log.start then
+    call('ZADD', PREFIX .. 'spare', 'NX', math.max(log.birth, log.start_stamp), log.name)
   elseif log.followers == 0 and is_topic(log.name) then
     call('ZADD', PREFIX .. 'idle', log.used, log.name)
   end

@@ -19,12 +19,12 @@ end
 
 -- Valkey gives a stream 4 KB at its first entry, however small that is.
 local function cost_of(log)
-  return log.head_offset - log.floor_offset + (log.head > log.floor and STREAM_COST or 0)
+  return log.head_offset - log.start_offset + (log.head > log.start and STREAM_COST or 0)
 end
 
 local function log_from(name, ...)
   local log = { name = name, count = 0, size = 0, bodies = {} }
-  log.birth, log.head, log.head_offset, log.floor, log.floor_offset, log.floor_era, log.floor_stamp, log.used,
+  log.birth, log.head, log.head_offset, log.start, log.start_offset, log.start_era, log.start_stamp, log.used,
     log.visit, log.followers = ...
   log.held = cost_of(log)
   return log
@@ -50,7 +50,7 @@ local function visit_at(log, stamp)
   touch(log)
   log.visit = stamp
   call('ZADD', PREFIX .. 'visits', stamp, log.name)
-  chores_at(stamp)
+  cleanup_at(stamp)
 end
 
 local function ensure_log(name)
@@ -73,7 +73,7 @@ local function write_entry(log)
       { log.followers, log.name, log.birth, log.head, log.count, log.head_offset, log.size, stamp, echo }
     log.has_news = true
   end
-  if log.head == log.floor then
+  if log.head == log.start then
     call('ZADD', PREFIX .. 'spare', stamp, log.name) -- see room.lua
     if log.visit > stamp + age_of(log) then
       visit_at(log, stamp + age_of(log))
@@ -100,14 +100,14 @@ local function save_log(log)
   if select(2, math.frexp(held)) ~= select(2, math.frexp(log.held)) then
     call('ZADD', PREFIX .. 'sizes', held, log.name)
   end
-  if log.head_offset - log.floor_offset > history_bytes and log.visit > now + 1000000 then
+  if log.head_offset - log.start_offset > history_bytes and log.visit > now + 1000000 then
     visit_at(log, now)
   end
   if log.has_news then
     call('ZADD', PREFIX .. 'recent', next_stamp(), log.name)
   end
-  local state = pack(LOG, log.birth, log.head, log.head_offset, log.floor, log.floor_offset, log.floor_era,
-    log.floor_stamp, log.used, log.visit, log.followers)
+  local state = pack(LOG, log.birth, log.head, log.head_offset, log.start, log.start_offset, log.start_era,
+    log.start_stamp, log.used, log.visit, log.followers)
   call('HSET', PREFIX .. 'logs', log.name, state)
 end
 

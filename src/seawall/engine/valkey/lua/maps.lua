@@ -44,7 +44,7 @@ end
 local function store(db, key, value, version, deadline)
   if deadline > 0 then
     call('ZADD', PREFIX .. 'expiry:' .. db, deadline, key)
-    chores_at(deadline * 1000)
+    cleanup_at(deadline * 1000)
   end
   return call('HSET', PREFIX .. 'entries:' .. db, key, pack('>dd', version, deadline) .. value) == 1
 end

@@ -12,7 +12,7 @@ end
 
 -- The last entry that passes a test, where all that pass come before all that do not.
 local function last_entry_that(log, passes)
-  local found, low, high, middle = nil, log.floor + 1, log.head, log.floor + 1
+  local found, low, high, middle = nil, log.start + 1, log.head, log.start + 1
   while low <= high do
     local entry = entry_at(log, middle)
     if passes(entry) then
@@ -31,15 +31,15 @@ local function holds(log, birth, position_era, number)
     return false
   elseif position_era >= era then
     return true
-  elseif number > log.floor then
+  elseif number > log.start then
     return entry_at(log, number).era <= position_era
   end
-  return number < log.floor or log.floor_era <= position_era
+  return number < log.start or log.start_era <= position_era
 end
 
 -- A `Report` of entries.py.
 local function report_of(log)
-  return { log.name, log.birth, log.floor, log.floor_offset, log.head, log.head_offset }
+  return { log.name, log.birth, log.start, log.start_offset, log.head, log.head_offset }
 end
 
 -- A report of the log, and entries of about `room` that have the events after a position, up to a number.
@@ -51,7 +51,7 @@ function steps.read(at)
   end
   local found, wanted = { report_of(log), era }, 1
   up_to = math.min(up_to or NEVER, log.head)
-  while after >= log.floor and after < up_to and room > 0 do
+  while after >= log.start and after < up_to and room > 0 do
     local rows = call('XRANGE', PREFIX .. 'log:' .. log.name, format('%d', after + 1), '+', 'COUNT', wanted)
     for _, row in ipairs(rows) do
       if after < up_to and room > 0 then
@@ -79,13 +79,13 @@ end
 -- Where the log stood at a stamp, unless events since then have been trimmed.
 function steps.seek(at)
   local log, stamp = find_log(ARGV[at]), tonumber(ARGV[at + 1])
-  if not log or log.floor_stamp > stamp then
+  if not log or log.start_stamp > stamp then
     return false
   end
   local entry = last_entry_that(log, function(each)
     return each.stamp <= stamp
   end)
   see(log.used)
-  local number, offset = entry and entry.last or log.floor, entry and entry.offset + entry.size or log.floor_offset
+  local number, offset = entry and entry.last or log.start, entry and entry.offset + entry.size or log.start_offset
   return { report_of(log), era, number, offset }
 end

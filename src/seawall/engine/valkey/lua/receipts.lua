@@ -5,7 +5,7 @@
 -- script, so their refusals are stored as results. A client's may not, so its hash also holds its latest request for
 -- each order key: see engine/ordering.py.
 
-local SUMMARY = '>ddddd' -- floor, highest request, results held, how many there may be before pruning, when renewed
+local SUMMARY = '>ddddd' -- lowest open request, highest request, results held, how many there may be before pruning, when renewed
 local KEPT_MS, RENEW_MS, MAX_RESULTS = 660000, 60000, 100000
 local UNORDERED = 0
 -- The field of an order key's latest request. It starts with NEVER, so that no node prunes it as an old result.
@@ -19,7 +19,7 @@ local function sender_of(name)
     local key = PREFIX .. 'receipts:' .. name
     local summary = call('HGET', key, '') or pack(SUMMARY, 0, 0, 0, 16, 0)
     sender = { key = key, fields = {}, results = {}, latest = {} }
-    sender.floor, sender.highest, sender.count, sender.prune_at, sender.renewed = unpack_struct(SUMMARY, summary)
+    sender.lowest_open, sender.highest, sender.count, sender.prune_at, sender.renewed = unpack_struct(SUMMARY, summary)
     senders[name] = sender
   end
   return sender
@@ -28,9 +28,9 @@ end
 local function prune(sender)
   local old, old_latest = {}, {}
   for _, field in ipairs(call('HKEYS', sender.key)) do
-    if #field == 8 and unpack_struct('>d', field) < sender.floor then
+    if #field == 8 and unpack_struct('>d', field) < sender.lowest_open then
       old[#old + 1] = field
-    elseif #field > 8 and unpack_struct('>d', call('HGET', sender.key, field)) < sender.floor then
+    elseif #field > 8 and unpack_struct('>d', call('HGET', sender.key, field)) < sender.lowest_open then
       old_latest[#old_latest + 1] = field
     end
   end
@@ -48,21 +48,21 @@ local function latest_request(sender, order)
   return packed and unpack_struct('>d', packed) or 0
 end
 
-local function once(name, request, floor, order, step, at, stop)
+local function once(name, request, lowest_open, order, step, at, stop)
   local sender, field = sender_of(name), pack('>d', request)
   if request <= sender.highest then
     local earlier = sender.results[field] or call('HGET', sender.key, field)
-    if earlier and request >= sender.floor then
+    if earlier and request >= sender.lowest_open then
       return cmsgpack.unpack(earlier)
     end
   end
-  if floor > sender.floor then
-    sender.floor = floor
+  if lowest_open > sender.lowest_open then
+    sender.lowest_open = lowest_open
     if sender.count >= sender.prune_at then
       prune(sender)
     end
   end
-  if request < sender.floor then
+  if request < sender.lowest_open then
     return { err = format('INVALID request %d is below the floor that its client gave in SW.DONE', request) }
   elseif request < sender.highest and order ~= UNORDERED and request < latest_request(sender, order) then
     local cause = "this client's later write to the same map or topic was applied first"
@@ -75,7 +75,7 @@ local function once(name, request, floor, order, step, at, stop)
     local packed, fields = cmsgpack.pack(result), sender.fields
     sender.results[field], fields[#fields + 1], fields[#fields + 2] = packed, field, packed
     sender.highest, sender.count = math.max(sender.highest, request), sender.count + 1
-    if order ~= UNORDERED and request > sender.floor then -- the request at the floor has passed none
+    if order ~= UNORDERED and request > sender.lowest_open then -- the lowest open request has passed none
       sender.latest[order] = request
     end
     if #packed > 1024 then
@@ -92,7 +92,7 @@ local function save_receipts(sender)
   end
   fields[#fields + 1] = ''
   fields[#fields + 1] =
-    pack(SUMMARY, sender.floor, sender.highest, sender.count, sender.prune_at, renew and now_ms or sender.renewed)
+    pack(SUMMARY, sender.lowest_open, sender.highest, sender.count, sender.prune_at, renew and now_ms or sender.renewed)
   call_with_all('HSET', sender.key, fields)
   if renew then
     call('PEXPIRE', sender.key, KEPT_MS)

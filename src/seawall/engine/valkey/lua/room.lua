@@ -40,10 +40,10 @@ end
 local function history_candidate(name, stamp)
   local log = find_log(name)
   local pin = log and awaited_after(log)
-  if not log or log.deleted or math.min(pin, log.head) <= log.floor then
+  if not log or log.deleted or math.min(pin, log.head) <= log.start then
     return nil
   end
-  local bytes = math.ceil(cost_of(log) * math.min(1, (pin - log.floor) / (log.head - log.floor)))
+  local bytes = math.ceil(cost_of(log) * math.min(1, (pin - log.start) / (log.head - log.start)))
   local settled = math.max(0, math.min(1, (transit_from(log) - stamp) / math.max(1, log.used - stamp)))
   local settled_bytes = math.ceil(bytes * settled)
   return { log = log, pin = pin, bytes = settled_bytes, transit_bytes = bytes - settled_bytes }
@@ -51,7 +51,7 @@ end
 
 local function topic_candidate(name)
   local log = find_log(name)
-  if not log or log.head + log.count > log.floor or awaited_after(log) < NEVER or has_expired_cursors(log) then
+  if not log or log.head + log.count > log.start or awaited_after(log) < NEVER or has_expired_cursors(log) then
     return nil
   end
   local bytes = TOPIC_COST + 4 * #name
@@ -96,14 +96,14 @@ end
 
 -- Trims about `bytes` of the events up to number `pin` and stamp `newest`, and lists the log by what is left.
 local function trim_history(log, pin, newest, bytes)
-  local to = log.floor_offset + bytes
+  local to = log.start_offset + bytes
   local unwanted = last_entry_that(log, function(entry)
     return entry.offset < to and entry.last <= pin and entry.stamp <= newest
   end)
   if unwanted then
     trim_through(log, unwanted)
   end
-  local oldest = log.head > log.floor and entry_at(log, log.floor + 1)
+  local oldest = log.head > log.start and entry_at(log, log.start + 1)
   if oldest and oldest.last <= pin then
     call('ZADD', PREFIX .. 'spare', oldest.stamp, log.name)
   elseif oldest then
@@ -146,9 +146,9 @@ function steps.evict(at)
       freed, keys = freed + candidate.bytes, keys + 1
     elseif with_transit or candidate.bytes > 0 then
       if candidate.pin then
-        local cost, floor = cost_of(log), log.floor
+        local cost, old_start = cost_of(log), log.start
         trim_history(log, candidate.pin, with_transit and NEVER or transit_from(log), budget - freed)
-        freed, events = freed + cost - cost_of(log), events + log.floor - floor
+        freed, events = freed + cost - cost_of(log), events + log.start - old_start
       end
       local topic = not only_history and is_topic(log.name) and topic_candidate(log.name)
       if topic and (with_transit or topic.bytes > 0) then
@@ -166,16 +166,16 @@ function steps.shrink(at)
   for _, name in ipairs(excess > 0 and call('ZREVRANGE', PREFIX .. 'sizes', 0, 100) or {}) do
     local log = find_log(name)
     local pin = log and awaited_after(log)
-    if log and not log.deleted and log.head > log.floor then
-      local from, floor, cost = log.floor_offset, log.floor, cost_of(log)
+    if log and not log.deleted and log.head > log.start then
+      local from, old_start, cost = log.start_offset, log.start, cost_of(log)
       local to = from + math.min(excess - freed, (log.head_offset - from) / 2 + 1)
       trim_through(log, last_entry_that(log, function(entry)
         return entry.offset < to
       end))
-      local awaited = math.max(0, log.floor - math.max(pin, floor))
-      history_events, spool_events = history_events + log.floor - floor - awaited, spool_events + awaited
+      local awaited = math.max(0, log.start - math.max(pin, old_start))
+      history_events, spool_events = history_events + log.start - old_start - awaited, spool_events + awaited
       freed = freed + cost - cost_of(log)
-      if freed >= excess or log.floor_offset - from > 64 * 1024 then
+      if freed >= excess or log.start_offset - from > 64 * 1024 then
         break
       end
     end

@@ -14,15 +14,15 @@ while at <= argument_count do
   if not steps[name] then
     define_other_steps()
   end
-  local count, request, floor, order_at = unpack_struct('>I4dd', header)
+  local count, request, lowest_open, order_at = unpack_struct('>I4dd', header)
   local first, stop = at + 2, at + 1 + count
   if request == 0 then
     results[#results + 1] = steps[name](first, stop)
   elseif order_at > #header then
-    results[#results + 1] = once(node, request, node_floor, UNORDERED, steps[name], first, stop)
+    results[#results + 1] = once(node, request, node_lowest_open, UNORDERED, steps[name], first, stop)
   else
     local order, client_at = unpack_struct('>I4', header, order_at)
-    results[#results + 1] = once('client:' .. header:sub(client_at), request, floor, order, steps[name], first, stop)
+    results[#results + 1] = once('client:' .. header:sub(client_at), request, lowest_open, order, steps[name], first, stop)
   end
   at = stop + 1
 end

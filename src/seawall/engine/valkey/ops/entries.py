@@ -32,8 +32,8 @@ class Report(Struct, gc=False):
 
     name: bytes
     birth: int
-    floor: int
-    floor_offset: int
+    start: int
+    start_offset: int
     head: int
     head_offset: int
 

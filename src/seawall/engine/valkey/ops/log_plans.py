@@ -18,7 +18,7 @@ from seawall.engine.valkey.ops.paging import CURSOR_BITS, Pager, ask_head
 from seawall.engine.valkey.partitions import PARTITIONS, Partition, log_name, partition_of
 from seawall.engine.valkey.tailing.followed import Tail
 from seawall.engine.valkey.tailing.following import Following
-from seawall.engine.valkey.tailing.maintenance import Upkeep
+from seawall.engine.valkey.tailing.maintenance import Maintenance
 from seawall.errors import Error, Invalid, Unavailable
 from seawall.events import ALERTS
 
@@ -28,8 +28,8 @@ _ALERTS = ALERTS.encode()
 
 
 class LogPlans:
-    def __init__(self, dispatcher: Dispatcher, following: Following, upkeep: Upkeep) -> None:
-        self._dispatcher, self._following, self._upkeep = dispatcher, following, upkeep
+    def __init__(self, dispatcher: Dispatcher, following: Following, maintenance: Maintenance) -> None:
+        self._dispatcher, self._following, self._maintenance = dispatcher, following, maintenance
         self._partitions = dispatcher.partitions
         self.planners: dict[type[ops.Op], Planner] = {
             ops.Append: self._append,
@@ -85,7 +85,7 @@ class LogPlans:
         return Stages(extent, catch_up, lambda: following.opened(followed, succeeded=False))
 
     def _follow_patterns(self, job: Job, op: ops.FollowPatterns, once: ops.Once | None) -> Plan:
-        patterns, keepers = self._following.patterns, self._upkeep.keepers
+        patterns, keepers = self._following.patterns, self._maintenance.keepers
         had_any = bool(patterns.wanted)
         patterns.ask_for(op.patterns, op.dropped)
         if bool(patterns.wanted) != had_any:
@@ -118,7 +118,7 @@ class LogPlans:
                 return _gone(op.log) if tail else missing
             report, rows = Report(*replies[0][0]), replies[0][2:]
             if not rows:
-                return Gap(report.floor, report.floor_offset, TRIMMED) if op.after < report.floor else missing
+                return Gap(report.start, report.start_offset, TRIMMED) if op.after < report.start else missing
             whole, now = Record(rows[0][0], rows[0][2], 0, [], [], []), self._dispatcher.now()
             for entry in (Entry(*row) for row in rows):
                 entries.extend(whole, entry, min(now, entry.stamp - partition.skew))

@@ -67,7 +67,7 @@ class MapPlans:
         asked, since = _distinct(op.keys), self._dispatcher.now() - op.stale * 1e6
         for index, mine in asked.items():
             job.read(partition := self._partitions[index], b"fetch", (op.db, *mine))
-            job.groups[partition].stale_tolerant += bool(op.stale) and partition.floor.covers(since)
+            job.groups[partition].stale_tolerant += bool(op.stale) and partition.least_version.covers(since)
         return lambda replies: [row and ops.Entry(*row) for row in _in_order(op.keys, asked, replies)]
 
     def _measure(self, job: Job, op: ops.Measure, once: ops.Once | None) -> Plan:

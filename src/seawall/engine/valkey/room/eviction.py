@@ -236,7 +236,7 @@ class Evictor:
             self._dispatcher.wake_all()
 
     def _cap(self) -> int:
-        return log_cap(self._shard, self._dispatcher.charter.log_bytes)
+        return log_cap(self._shard, self._dispatcher.fabric_config.log_bytes)
 
     def _partitions(self) -> list[Partition]:
         """One that Valkey refuses calls for, as while its slot is moved, must not hold up the others."""

@@ -64,7 +64,7 @@ class Followed:
         """Whether the node has its channel, and whether Valkey may count the node among its followers."""
         self.pin: int | None = None
         self.stored_pin: int | None = None
-        self._floor = self._floor_offset = self._stamp = 0
+        self._start = self._start_offset = self._stamp = 0
         self._epoch = b"" if is_topic else secrets.token_hex(8).encode()
         self._listener = listener
         self._draft: Record | None = None
@@ -80,8 +80,8 @@ class Followed:
 
     def extent(self) -> ops.Extent:
         if ring := self.ring:
-            return ops.Extent(self.epoch, ring.floor, ring.floor_offset, ring.head, ring.head_offset)
-        return ops.Extent(self.epoch, self._floor, self._floor_offset, self.tail.number, self.tail.offset)
+            return ops.Extent(self.epoch, ring.start, ring.start_offset, ring.head, ring.head_offset)
+        return ops.Extent(self.epoch, self._start, self._start_offset, self.tail.number, self.tail.offset)
 
     def take(self, tail: Tail, entry: Entry, now: int) -> None:
         """The listener hears it at `flush`."""
@@ -89,7 +89,7 @@ class Followed:
         self._draft = self._draft or Record(entry.after, entry.offset, 0, [], [], [])
         entries.extend(self._draft, entry, self._stamp)
         tail.number, tail.offset, tail.stamp = entry.after + entry.count, entry.offset + entry.size, entry.stamp
-        tail.partition.floor.saw((tail.era, entry.stamp))
+        tail.partition.least_version.saw((tail.era, entry.stamp))
         if tail.waiters:
             tail.wake()
 
@@ -100,10 +100,10 @@ class Followed:
                 self.ring.append(record)
             self._listener.appended(self.log, self.epoch, record)
 
-    def note_floor(self, report: Report) -> None:
-        if not self.ring and self._floor < report.floor <= self.tail.number:
-            self._floor, self._floor_offset = report.floor, report.floor_offset
-            self._listener.trimmed(self.log, report.floor, report.floor_offset)
+    def note_start(self, report: Report) -> None:
+        if not self.ring and self._start < report.start <= self.tail.number:
+            self._start, self._start_offset = report.start, report.start_offset
+            self._listener.trimmed(self.log, report.start, report.start_offset)
 
     def close(self) -> None:
         self.alive = False

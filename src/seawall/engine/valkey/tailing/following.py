@@ -1,7 +1,7 @@
 """The logs that this node hears, and the announcements by which nodes tell each other of confirmed entries.
 
 A writer announces an entry only after its `WAIT`, and only if another node follows the log. An announcement can be lost
-or late, so upkeep also polls for what has changed.
+or late, so maintenance also polls for what has changed.
 """
 
 from collections import defaultdict
@@ -136,7 +136,7 @@ class Following:
         if followed := self._heard_of(report.name):
             tail = followed.tails[partition.index]
             if tail.birth == report.birth:
-                followed.note_floor(report)
+                followed.note_start(report)
             elif tail.birth and tail.birth < report.birth:
                 self.repair.catch_up(tail)
             self.want(tail, report.head)

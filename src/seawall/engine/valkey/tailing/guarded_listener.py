@@ -25,9 +25,9 @@ class GuardedListener:
         except Exception:
             self._start_again(log)
 
-    def trimmed(self, log: LogId, floor: int, offset: int) -> None:
+    def trimmed(self, log: LogId, start: int, offset: int) -> None:
         try:
-            self._listener.trimmed(log, floor, offset)
+            self._listener.trimmed(log, start, offset)
         except Exception:
             self._start_again(log)
 

@@ -1,4 +1,5 @@
-"""What a node does for each partition unasked: renews its lease, polls for missed changes, and shares in the chores.
+"""What a node does for each partition unasked: renews its lease, polls for missed changes, and shares in the cleanup
+tasks.
 
 None of it has a deadline, and at most one of each kind is under way, so an outage builds up nothing.
 """
@@ -21,11 +22,11 @@ LEASE = 60_000_000
 RENEW_EVERY = 10.0
 POLL_EVERY = 0.5
 HURRY_SECONDS = 2.0
-CHORES_EVERY = 0.1
+CLEANUP_EVERY_S = 0.1
 """For a partition, by all nodes together."""
 
 SWEEP_KEYS_PER_ROUND, SWEEP_KEYS_PER_CALL = 4096, 1000
-"""A shard serves nobody else during a round of calls, so its partitions that have chores due share the first."""
+"""A shard serves nobody else during a round of calls, so its partitions that have cleanup tasks due share the first."""
 
 LAPSED = "the node was out of touch with Valkey for too long"
 
@@ -33,13 +34,13 @@ _jitter = random.SystemRandom()
 
 
 class Keeper:
-    """One partition's upkeep."""
+    """One partition's maintenance."""
 
     def __init__(self, dispatcher: Dispatcher, following: Following, partition: Partition) -> None:
         self.partition = partition
         self.polled_at = monotonic()
         """When the last poll that was answered was sent."""
-        self.asked_at = self._renew_at = self._chores_at = 0.0
+        self.asked_at = self._renew_at = self._cleanup_at = 0.0
         self.poll_every = POLL_EVERY
         self.hearing = Hearing()
         self.sweep_keys = SWEEP_KEYS_PER_ROUND // len(dispatcher.partitions)
@@ -57,8 +58,8 @@ class Keeper:
             since = self._following.patterns.polled[self.partition.index]
             if self._start(self._dispatcher.ask, b"poll", (since,), lambda reply: self._polled(reply, now)):
                 self.asked_at = now
-        if now >= self._chores_at and self.partition.due <= self._dispatcher.now() + self.partition.skew:
-            self._start(self._dispatcher.order, b"chores", (self.sweep_keys,), self._chores_done)
+        if now >= self._cleanup_at and self.partition.due <= self._dispatcher.now() + self.partition.skew:
+            self._start(self._dispatcher.order, b"cleanup", (self.sweep_keys,), self._cleanup_done)
 
     def lease(self) -> tuple[Argument, ...]:
         return LEASE, int(bool(self._following.patterns.wanted))
@@ -102,20 +103,20 @@ class Keeper:
             self._note_heard(self._dispatcher.now() - int((monotonic() - sent_at) * 1e6))
 
     def _note_heard(self, sent_at: int) -> None:
-        """An entry that has expired is not in the log until the chores have been done."""
+        """An entry that has expired is not in the log until the cleanup tasks have been done."""
         goals = self._following.repair.goals(self.partition)
         self.hearing.polled(
             min(sent_at, self.partition.due - self.partition.skew),
             lambda: all(tail.has(min(number, tail.wanted)) for tail, number in goals),
         )
 
-    def _chores_done(self, more: int) -> None:
-        self._chores_at = 0 if more else monotonic() + CHORES_EVERY * self._nodes * _jitter.uniform(0.5, 1.5)
+    def _cleanup_done(self, more: int) -> None:
+        self._cleanup_at = 0 if more else monotonic() + CLEANUP_EVERY_S * self._nodes * _jitter.uniform(0.5, 1.5)
         self.tick(monotonic())
 
 
-class Upkeep:
-    """The upkeep of all partitions."""
+class Maintenance:
+    """The maintenance of all partitions."""
 
     def __init__(self, dispatcher: Dispatcher, following: Following) -> None:
         self.keepers = [Keeper(dispatcher, following, partition) for partition in dispatcher.partitions]

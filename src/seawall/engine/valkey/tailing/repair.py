@@ -90,14 +90,14 @@ class Repair:
         if not tail.birth:
             tail.start(report.birth, era, number, offset, stamp)
         tail.wanted = max(tail.wanted, report.head)
-        tail.followed.note_floor(report)
+        tail.followed.note_start(report)
         return ""
 
     def _read(self, tail: Tail, reply: Any) -> str:
         if not reply:
             return TOOK_BACK
         report, followed, now = Report(*reply[0]), tail.followed, self._dispatcher.now()
-        if tail.number < report.floor:
+        if tail.number < report.start:
             return FELL_BEHIND
         tail.era = max(tail.era, reply[1])
         if len(reply) == 2 and report.head < tail.wanted <= self._behind[tail][0]:
@@ -106,5 +106,5 @@ class Repair:
             if row[0] == tail.number:
                 followed.take(tail, Entry(*row), now)
         followed.flush()
-        followed.note_floor(report)
+        followed.note_start(report)
         return ""

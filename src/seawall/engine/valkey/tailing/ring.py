@@ -34,10 +34,10 @@ class Rings:
 
 
 class Ring:
-    __slots__ = ("_on_trim", "_records", "_rings", "floor", "floor_offset", "head", "head_offset", "size")
+    __slots__ = ("_on_trim", "_records", "_rings", "head", "head_offset", "size", "start", "start_offset")
 
     def __init__(self, rings: Rings, on_trim: Callable[[int, int], None]) -> None:
-        self.floor = self.floor_offset = self.head = self.head_offset = self.size = 0
+        self.start = self.start_offset = self.head = self.head_offset = self.size = 0
         self._rings, self._on_trim = rings, on_trim
         self._records: list[Record] = []
 
@@ -50,8 +50,8 @@ class Ring:
         self._resize(record.size + RECORD_OVERHEAD)
 
     def read(self, after: int, size: int) -> Record | Gap:
-        if after < self.floor:
-            return Gap(self.floor, self.floor_offset, NOT_HELD)
+        if after < self.start:
+            return Gap(self.start, self.start_offset, NOT_HELD)
         index = bisect_right(self._records, after, key=_after) - 1
         whole = Record(self._records[index].after, self._records[index].offset, 0, [], [], [])
         while index < len(self._records) and whole.size < size:
@@ -64,7 +64,7 @@ class Ring:
         return whole
 
     def locate(self, number: int, now: int) -> Place | None:
-        if not self.floor <= number <= self.head:
+        if not self.start <= number <= self.head:
             return None
         if number == self.head:
             return Place(self.head_offset, now)
@@ -78,15 +78,15 @@ class Ring:
             if self.size - freed <= size or record.after + len(record.values) > through:
                 break
             count, freed = count + 1, freed + record.size + RECORD_OVERHEAD
-            self.floor, self.floor_offset = record.after + len(record.values), record.offset + record.size
+            self.start, self.start_offset = record.after + len(record.values), record.offset + record.size
         if count:
             del self._records[:count]
             self._resize(-freed)
-            self._on_trim(self.floor, self.floor_offset)
+            self._on_trim(self.start, self.start_offset)
 
     def close(self) -> None:
         """Frees the records now. The ring's owner and its tails refer to each other, so they wait for the collector."""
-        self._records, self.floor, self.floor_offset = [], self.head, self.head_offset
+        self._records, self.start, self.start_offset = [], self.head, self.head_offset
         self._resize(-self.size)
         self._rings.holding.discard(self)
 
