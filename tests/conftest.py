@@ -108,6 +108,6 @@ def sent(monkeypatch):
         names.append(name)
         return request(session, name, *arguments, **options)
 
-    monkeypatch.setattr("seawall.client.near_cache.stale_reads.FIRST_WAIT", 30)  # or a busy machine would add a read
+    monkeypatch.setattr("seawall.client.near_cache.stale_reads.FIRST_WAIT_S", 30)  # or a busy machine would add a read
     monkeypatch.setattr(Session, "request", noted)
     return names

@@ -9,7 +9,7 @@ from subprocess import PIPE
 
 import pytest
 
-from seawall.base.limits import DATABASES, MAX_KEY, MAX_VALUE, MIB
+from seawall.base.limits import DATABASES, MAX_KEY_BYTES, MAX_VALUE_BYTES, MIB
 from seawall.cli.io import dump_format
 from seawall.client.databases import Entry
 from seawall.errors import Invalid
@@ -67,7 +67,7 @@ def read(content):
 def test_a_pipe_moves_any_bytes_in_any_database_with_their_expiry_times(cli, node, start_node):
     other = start_node()
     awkward = [b"", b":", b"m:", b"\r\n", b'"\\', BOM_UTF8, b"\xed\xa0\x80", "\u2028".encode(), bytes(range(256))]
-    entries = {(db, text): text for db in (0, 7, 15) for text in awkward} | {(1, b"k" * MAX_KEY): b"v"}
+    entries = {(db, text): text for db in (0, 7, 15) for text in awkward} | {(1, b"k" * MAX_KEY_BYTES): b"v"}
     fill(node, entries | {(0, b"many:%d" % n): b"%d" % n for n in range(2500)})
     call(node, "SET soon 1 EX 1000")
     call(node, f"SET far 1 PX {2**62}")
@@ -82,7 +82,7 @@ def test_a_pipe_moves_any_bytes_in_any_database_with_their_expiry_times(cli, nod
 
 
 def test_the_largest_value_comes_back(cli, node, tmp_path):
-    entries = {(0, b"big"): b"\0" * MAX_VALUE}
+    entries = {(0, b"big"): b"\0" * MAX_VALUE_BYTES}
     fill(node, entries)
     cli("dump", tmp_path / "dump").ended()
     call(node, "FLUSHALL")
@@ -149,7 +149,7 @@ def test_maps_and_databases_can_be_chosen(cli, node):
         (SAMPLE.replace(b'"db":15', b'"db":16'), "line 7 is damaged"),
         (SAMPLE.replace(b'"db":15', b'"truncated":1,"db":15'), "line 7 is damaged .*unknown field"),
         (SAMPLE.replace(b'"key":"",', b""), "line 4 is damaged: an entry has either key or key_base64"),
-        (dump_of([Entry(0, b"k" * (MAX_KEY + 1), b"", None)]), "line 2 has a key past the limit, 64 KiB"),
+        (dump_of([Entry(0, b"k" * (MAX_KEY_BYTES + 1), b"", None)]), "line 2 has a key past the limit, 64 KiB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -5,7 +5,7 @@ from subprocess import PIPE
 
 import pytest
 
-from seawall.base.limits import MAX_VALUE, MIB
+from seawall.base.limits import MAX_VALUE_BYTES, MIB
 from tests.support.processes import free_port
 from tests.support.waiting import take, wait_until
 
@@ -45,7 +45,7 @@ async def test_a_broken_line_stops_it_and_says_what_was_published(cli, fabric, s
 def test_a_line_of_16_mib_works_and_one_past_the_limit_is_refused(cli, saved):
     big = b"x" * 16 * MIB + b"\n"
     tail = cli("tail", "t", "--count", 1).subscribed()
-    error = cli("publish", "t", saved(big + b"y" * (MAX_VALUE + 1))).failed()
+    error = cli("publish", "t", saved(big + b"y" * (MAX_VALUE_BYTES + 1))).failed()
     assert "line 2 is longer than a value may be, 64 MiB; everything up to line 1 was published" in error
     assert tail.ended().out == big
 

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from seawall import Invalid
-from seawall.base.limits import MAX_VALUE
+from seawall.base.limits import MAX_VALUE_BYTES
 from seawall.cli.display.terminal import printable
 from seawall.cli.io.lines import Splitter
 from seawall.cli.io.records import Parser
@@ -20,7 +20,7 @@ PIECES += [b'{"k":1}\n', b'{"k":"\\u00e9"}\n', b"\\ud800", b"\xc3\xa9", b"\xff",
 
 
 def read(data, format=Format.AUTO, **options):
-    parser, splitter = Parser(format, **options), Splitter(MAX_VALUE)
+    parser, splitter = Parser(format, **options), Splitter(MAX_VALUE_BYTES)
     return parser.parse(splitter.feed(data) + splitter.feed(b""))
 
 

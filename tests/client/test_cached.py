@@ -131,7 +131,7 @@ async def test_closing_the_loaders_fabric_hands_over_at_once_and_ends_its_waiter
 
 
 async def test_a_stale_value_is_served_during_one_background_refresh_and_after_one_that_fails(two, monkeypatch):
-    monkeypatch.setattr(loading, "REFRESH_PAUSE", 0.01)
+    monkeypatch.setattr(loading, "REFRESH_PAUSE_S", 0.01)
     loader = Loader()
     loads = [loader.on(fabric, ttl=0.05, stale=60, background=True) for fabric in two]
     assert await loads[0]() == 1

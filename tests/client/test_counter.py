@@ -20,7 +20,7 @@ async def test_many_additions_are_one_write_for_each_key_and_are_read_at_once(fa
 
 
 async def test_it_flushes_unasked_and_its_own_reads_count_nothing_twice(fabric, monkeypatch):
-    monkeypatch.setattr(counter, "FLUSH_EVERY", 0.0005)
+    monkeypatch.setattr(counter, "FLUSH_EVERY_S", 0.0005)
     likes = fabric.counter("likes")
     for n in range(1, 300):
         likes.add("k")
@@ -85,7 +85,7 @@ async def test_bad_input_and_too_many_keys_are_refused_with_nothing_added(fabric
 
 
 async def test_a_key_that_gets_no_answer_holds_up_no_other(fabric, monkeypatch):
-    monkeypatch.setattr(counter, "FLUSH_EVERY", 0.01)
+    monkeypatch.setattr(counter, "FLUSH_EVERY_S", 0.01)
     session, held = fabric.session(), []
     receive = session.frames_received
 

@@ -122,12 +122,12 @@ async def test_500_clients_dropped_at_once_do_not_come_back_at_once(node, proxy,
     proxy.cut()
     await until(lambda: proxy.connections == 1000 and all(fabric.connected for fabric in fabrics))
     await asyncio.gather(*(fabric.close() for fabric in fabrics))
-    assert_spread(delays, backoff.FIRST)
+    assert_spread(delays, backoff.FIRST_S)
 
 
 def test_retries_at_the_cap_are_spread_too():
     rng = random.Random(1)
-    assert_spread([backoff.delay(10_000, rng=rng) for _ in range(500)], backoff.CAP)
+    assert_spread([backoff.delay(10_000, rng=rng) for _ in range(500)], backoff.CAP_S)
 
 
 def assert_spread(delays, over):

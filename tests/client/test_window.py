@@ -24,7 +24,7 @@ async def test_a_window_that_lapses_with_more_than_its_new_size_unmarked_opens_a
     prices = fabric.map("m")
     for count in (FIRST, 2 * FIRST):
         await asyncio.gather(*(prices.get("k") for _ in range(count)))
-    monkeypatch.setattr("seawall.client.connection.window.LASTS", 0)
+    monkeypatch.setattr("seawall.client.connection.window.LASTS_S", 0)
     assert await prices.incr("k") == 1
 
 

@@ -17,7 +17,7 @@ from seawall.errors import TooSlow
 from seawall.events import Loss
 from seawall.feeds.batch import Cursor
 from seawall.feeds.feed import Feed
-from seawall.feeds.hub import TICK, Hub
+from seawall.feeds.hub import TICK_S, Hub
 from seawall.feeds.link import Link
 from seawall.feeds.options import EffectiveOptions
 from seawall.server.udp.channel import Channel, Shared
@@ -210,7 +210,7 @@ class World:
         self.hub = Hub(10**7, self.stamp, lambda call: self.call_later(0.00005, call), self)
         self.feed = Feed(self.hub, self, False, Cursor(0, 0, 0), Cursor(0, 0, self.stamp()))
         self.group, self._channel = Path(self, [], Seal.new()), None
-        self._every(TICK, self.hub.tick)
+        self._every(TICK_S, self.hub.tick)
         self._every(0.1, self._work)
 
     @property

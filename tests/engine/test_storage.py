@@ -48,7 +48,7 @@ async def test_a_crash_at_any_point_of_a_map_checkpoint_leaves_the_same_maps(
 ):
     monkeypatch.setattr(journal, "MAP_CHECKPOINT_AT_BYTES", 5000)
     monkeypatch.setattr(journal, "STEP_ROWS", 1)
-    monkeypatch.setattr("seawall.engine.embedded.engine.TICK", 0.001)
+    monkeypatch.setattr("seawall.engine.embedded.engine.TICK_S", 0.001)
     rng, model, engine = random.Random(seed), {0: {}, 3: {}}, open_embedded()
     for step in range(400):
         await engine.write(*(random_write(rng, model) for _ in range(rng.randint(1, 3))))

@@ -50,7 +50,7 @@ def garbage():
 
 
 async def test_receivers_that_come_and_go_leave_nothing_for_the_cyclic_collector(serve, garbage, monkeypatch):
-    monkeypatch.setattr("seawall.node.subscriptions.following.LINGER", 0)
+    monkeypatch.setattr("seawall.node.subscriptions.following.LINGER_US", 0)
     served = await serve()
 
     async def visit():

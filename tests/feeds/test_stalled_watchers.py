@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from seawall.base.limits import KIB, MIB
 from seawall.base.records import Page
 from seawall.feeds.batch import Cursor
-from seawall.feeds.budget import SMALL_WRITE, Budget
+from seawall.feeds.budget import SMALL_WRITE_BYTES, Budget
 from seawall.feeds.feed import NEVER
 from seawall.feeds.pages import PAGE_ENTRIES
 from seawall.feeds.snapshot import Snapshot
@@ -73,4 +73,4 @@ def test_a_watcher_that_stalls_near_the_end_of_a_page_keeps_little():
 def test_a_watcher_that_stalls_on_its_first_write_keeps_little_while_the_budget_is_tight():
     budget = Budget(MIB)
     budget.hold([bytes(MIB)])
-    assert bytes_kept_by_each(budget, lambda snapshot: snapshot.take([], NEVER, SMALL_WRITE)) < 16 * KIB
+    assert bytes_kept_by_each(budget, lambda snapshot: snapshot.take([], NEVER, SMALL_WRITE_BYTES)) < 16 * KIB

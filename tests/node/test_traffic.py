@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from seawall.admission.top_k import PERIOD, PERIODS, Hot
+from seawall.admission.top_k import PERIOD_S, PERIODS, Hot
 from seawall.engine import contract as ops
 from seawall.node.monitoring.hot_keys import HotKeys
 
@@ -18,7 +18,7 @@ def test_a_name_with_one_in_a_hundred_is_found_among_very_many_and_is_forgotten_
     assert max(names, key=names.get) == "hot" and whole == (100_000, 10_000)
     assert names["hot"] == (pytest.approx(1000, rel=0.1), pytest.approx(100, rel=0.1))
     for period in range(PERIODS):
-        hot.tick(10 + period * PERIOD)
+        hot.tick(10 + period * PERIOD_S)
     assert hot.report(70) == ((0, 0), {})
 
 

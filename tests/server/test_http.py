@@ -8,7 +8,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 import seawall
-from seawall.base.limits import MAX_VALUE
+from seawall.base.limits import MAX_VALUE_BYTES
 from tests.support.http import events, get, opened, told, websocket
 from tests.support.processes import NodeProcess
 from tests.support.raw import Raw
@@ -139,7 +139,7 @@ def test_what_has_no_end_in_sight_is_refused_at_once(web, sent, status):
 def test_a_body_in_endless_chunks_is_refused(web):
     with socket.create_connection(("127.0.0.1", web.http_port), TIMEOUT_S) as caller:
         caller.sendall(b"PUT /maps/m/endless HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n")
-        for _ in range(MAX_VALUE // 2**20 + 1):
+        for _ in range(MAX_VALUE_BYTES // 2**20 + 1):
             caller.sendall(b"100000\r\n%b\r\n" % (b"1" * 2**20))
         assert caller.recv(12) == b"HTTP/1.1 413"
     assert get(web.http_port, "/maps/m/endless")[0] == 404

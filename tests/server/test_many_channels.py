@@ -50,7 +50,7 @@ async def test_other_connections_get_turns_while_channels_are_opened_and_ended(s
 
 @pytest.mark.parametrize("ending", ["PUNSUBSCRIBE", "QUIT"])
 async def test_other_connections_get_turns_while_a_pattern_on_many_busy_topics_is_ended(server, monkeypatch, ending):
-    monkeypatch.setattr("seawall.node.subscriptions.patterns.QUIET_FOR", 10**9)
+    monkeypatch.setattr("seawall.node.subscriptions.patterns.QUIET_FOR_US", 10**9)
 
     def hear_all(subscriber):
         subscriber.call("PSUBSCRIBE room.*")

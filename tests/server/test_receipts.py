@@ -38,7 +38,7 @@ async def test_results_expire_though_nothing_is_written(engine, monkeypatch):
     async def accepted():
         return await engine.write(increment(b"second", 1)) == 4
 
-    monkeypatch.setattr(receipts, "KEPT_FOR", 1)
+    monkeypatch.setattr(receipts, "KEPT_FOR_US", 1)
     await until(accepted)
 
 

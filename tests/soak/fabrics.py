@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import seawall
 from bench.lan import DATAGRAM_FLAGS, NODE, TOKEN
-from seawall.cluster.supervise.config import NODE_TIMEOUT
+from seawall.cluster.supervise.config import NODE_TIMEOUT_S
 from tests.support.cluster import ValkeyCluster
 from tests.support.processes import NodeProcess
 
@@ -78,7 +78,7 @@ class Fabric:
 @contextlib.contextmanager
 def both(folder, seed):
     with contextlib.ExitStack() as stack:
-        cluster = stack.enter_context(ValkeyCluster(folder / "cluster", node_timeout=NODE_TIMEOUT, config=VALKEY))
+        cluster = stack.enter_context(ValkeyCluster(folder / "cluster", node_timeout=NODE_TIMEOUT_S, config=VALKEY))
         nodes = []
         for number, engine in enumerate(("embedded", cluster.url, cluster.url)):
             flags = *DATAGRAM_FLAGS, "--multicast-groups", f"239.255.{73 + number}.0/24", "--engine", engine

@@ -54,6 +54,7 @@ def report(*signal_arguments):
 if __name__ == "__main__":
     gc.disable()
     gc.enable = lambda: None
-    following.LINGER = patterns.QUIET_FOR = invalidations.KEPT_SECONDS = 0  # so that unused feeds are let go at once
+    # so that unused feeds are let go at once
+    following.LINGER_US = patterns.QUIET_FOR_US = invalidations.KEPT_SECONDS = 0
     signal.signal(signal.SIGUSR1, report)
     main()

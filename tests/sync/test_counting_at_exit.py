@@ -13,7 +13,7 @@ from tests.support.waiting import TIMEOUT_S, wait_until
 PREAMBLE = """
 import os, seawall, seawall.client.primitives.counter
 
-seawall.client.primitives.counter.FLUSH_EVERY = 3600  # so that only an exit writes
+seawall.client.primitives.counter.FLUSH_EVERY_S = 3600  # so that only an exit writes
 URL = os.environ["URL"]
 """
 

@@ -3,7 +3,7 @@ import tracemalloc
 
 import pytest
 
-from seawall.base.limits import MAX_REQUEST_BEFORE_AUTH
+from seawall.base.limits import MAX_REQUEST_BEFORE_AUTH_BYTES
 from seawall.wire.resp.commands import CommandReader
 from seawall.wire.resp.inline import HttpRequest
 from seawall.wire.resp.parser import Parser
@@ -103,5 +103,5 @@ def test_nothing_after_an_http_line_is_a_command(first_line):
 
 
 def test_before_auth_a_request_must_be_small():
-    reader = CommandReader(PARSER, MAX_REQUEST_BEFORE_AUTH)
+    reader = CommandReader(PARSER, MAX_REQUEST_BEFORE_AUTH_BYTES)
     assert "before AUTH" in read_in_pieces(b"*2\r\n$4\r\nAUTH\r\n$20000\r\n", None, reader)[1]

@@ -14,7 +14,7 @@ K = TypeVar("K", bound=Hashable)
 COUNTERS = 2048
 KEPT = 512
 """Of each period that has ended. A name that is left out had under 1 / KEPT of that period's weight."""
-PERIOD, PERIODS = 5.0, 12
+PERIOD_S, PERIODS = 5.0, 12
 
 
 class Weight(NamedTuple):
@@ -47,7 +47,7 @@ class Hot(Generic[K]):
         self._total += weight
 
     def tick(self, now: float) -> None:
-        if now - self._began >= PERIOD:
+        if now - self._began >= PERIOD_S:
             kept = dict(heapq.nlargest(KEPT, self._counts.items(), key=itemgetter(1)))
             self._earlier += self._total
             self._ended.append((self._began, self._total, kept))

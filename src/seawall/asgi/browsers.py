@@ -12,7 +12,7 @@ from seawall.client.feeds.relay import Relay
 from seawall.errors import Closed, Error, Invalid
 from seawall.wire.web import events as web_events
 from seawall.wire.web import requests as web_requests
-from seawall.wire.web.events import HEARTBEAT_EVERY, Style
+from seawall.wire.web.events import HEARTBEAT_EVERY_S, Style
 from seawall.wire.web.responses import (
     ANY_ORIGIN,
     CLOSE_FOR_GOOD,
@@ -87,7 +87,7 @@ class Sse(Browser):
             headers.append((b"connection", b"close"))
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._write(opening)
-        while (frames := await relay.take(HEARTBEAT_EVERY)) or not relay.error:
+        while (frames := await relay.take(HEARTBEAT_EVERY_S)) or not relay.error:
             await self._write(b"".join(frames) or web_events.SSE_HEARTBEAT)
             relay.passed(len(frames))
         last = b"" if isinstance(relay.error, Closed) else web_events.framed("sse", web_events.error_event(relay.error))
@@ -111,7 +111,7 @@ class WebSocket(Browser):
     async def _pump(self, relay: Relay, opening: bytes) -> None:
         await self._send({"type": "websocket.accept"})
         await self._write(opening)
-        while (frames := await relay.take(HEARTBEAT_EVERY)) or not relay.error:
+        while (frames := await relay.take(HEARTBEAT_EVERY_S)) or not relay.error:
             for number, frame in enumerate(frames, 1):
                 await self._write(frame)
                 if number % _YIELD_EVERY == 0:  # a server's `send` need not

@@ -13,9 +13,9 @@ from seawall.asgi.types import Message, Receive, Scope, Send, header
 from seawall.base.throttled_log import ThrottledLog
 from seawall.wire.web.responses import Headers
 
-LISTEN_AFTER = 0.02
-MAX_READ_AHEAD = 64 * 1024
-SLOW_UPLOAD = 0.05
+LISTEN_AFTER_S = 0.02
+MAX_READ_AHEAD_BYTES = 64 * 1024
+SLOW_UPLOAD_S = 0.05
 
 _failures = ThrottledLog(logging.getLogger("seawall.gate"))
 
@@ -53,7 +53,7 @@ class Exchange:
         waiter, long = turnstile.join(route, background)
         self._on_leaving = lambda: turnstile.withdraw(waiter)
         if long:
-            timers.append(turnstile.loop.call_later(LISTEN_AFTER, self._start_listening))
+            timers.append(turnstile.loop.call_later(LISTEN_AFTER_S, self._start_listening))
             if (timeout_s := timeout_of(self._scope)) is not None:
                 timers.append(turnstile.loop.call_later(timeout_s - waited, turnstile.withdraw, waiter, True))
         try:
@@ -65,7 +65,7 @@ class Exchange:
 
     async def receive(self) -> Message:
         loop, began = self._turnstile.loop, monotonic()
-        upload = self._more_body and self.permit and loop.call_later(SLOW_UPLOAD - self._uploading, self._step_aside)
+        upload = self._more_body and self.permit and loop.call_later(SLOW_UPLOAD_S - self._uploading, self._step_aside)
         try:
             if (listener := self._listener) and not self._ahead:
                 if not listener.done():  # to cancel it could lose what a middleware has read for it
@@ -130,7 +130,7 @@ class Exchange:
     async def _listen(self) -> None:
         """Reads ahead while the request waits, since that is the only way to hear that its caller has left."""
         size = sum(len(message.get("body", b"")) for message in self._ahead or ())
-        while self._on_leaving and size < MAX_READ_AHEAD:
+        while self._on_leaving and size < MAX_READ_AHEAD_BYTES:
             message = await self._receive()
             self._ahead = self._ahead or deque()
             self._ahead.append(message)

@@ -17,8 +17,8 @@ from seawall.errors import Error
 
 log = logging.getLogger("seawall.gate")
 
-RECONNECT_EVERY = 1.0
-FIRST_WAIT = 0.25
+RECONNECT_EVERY_S = 1.0
+FIRST_WAIT_S = 0.25
 MAX_PACED = 10_000
 
 SCRIPT_PACE_S = 30.0
@@ -47,7 +47,7 @@ class RateLimiter:
             self._fabric, self._opening = connect(self._url), None
         if self._fabric and not self._opening and not self._fabric.session():
             self._opening = spawn(self._open(self._fabric), "opening the gate's fabric")
-            await asyncio.wait([self._opening], timeout=FIRST_WAIT)
+            await asyncio.wait([self._opening], timeout=FIRST_WAIT_S)
         pace = self._script_pace if header(scope, b"sec-fetch-dest") in (b"script", b"style") else self._pace
         longest = pace and min(pace, timeout_of(scope) or pace) * (self._paced < MAX_PACED)
         verdict, delay = await self._rate_limit.take(caller, 1, longest, self._rate_limit.burst)
@@ -84,4 +84,4 @@ class RateLimiter:
                 return
             except Error as error:
                 failures.warning("callers are limited in this process alone: %s", error)
-            await asyncio.sleep(RECONNECT_EVERY)
+            await asyncio.sleep(RECONNECT_EVERY_S)

@@ -2,13 +2,13 @@
 
 import random
 
-FIRST = 0.25
-CAP = 3.0
+FIRST_S = 0.25
+CAP_S = 3.0
 
 _random = random.SystemRandom()  # a seeded or forked generator would give a whole fleet the same delays
 
 
-def delay(attempt: int, first: float = FIRST, cap: float = CAP, rng: random.Random = _random) -> float:
+def delay(attempt: int, first: float = FIRST_S, cap: float = CAP_S, rng: random.Random = _random) -> float:
     """Anywhere from nothing to a limit that doubles, so that clients dropped together never come back together."""
     return rng.uniform(0, min(cap, first * 2 ** min(attempt, 32)))
 

@@ -11,7 +11,7 @@ from seawall.errors import Invalid
 
 Matcher = Callable[[bytes], object]
 
-MAX_PATTERN = 4096
+MAX_PATTERN_BYTES = 4096
 
 _ORDINARY = re.compile(rb"[^*?[\\]+")
 _STAR = b".*"
@@ -19,8 +19,8 @@ _STAR = b".*"
 
 def check(pattern: bytes) -> None:
     """Raises `Invalid` if the pattern is too long. Any other bytes are a pattern."""
-    if len(pattern) > MAX_PATTERN:
-        raise Invalid(f"a pattern may have {MAX_PATTERN} bytes, and this one has {len(pattern)}")
+    if len(pattern) > MAX_PATTERN_BYTES:
+        raise Invalid(f"a pattern may have {MAX_PATTERN_BYTES} bytes, and this one has {len(pattern)}")
 
 
 def matcher(pattern: bytes) -> Matcher:

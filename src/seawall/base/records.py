@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-EVENT_OVERHEAD = 64
+EVENT_OVERHEAD_BYTES = 64
 """What an event weighs beyond its key and value, so that each bound in bytes also bounds a count."""
 
 
@@ -40,8 +40,8 @@ class Page(Struct):
 
 
 def weight(keys: Iterable[bytes | None], values: list[bytes | None] | list[bytes]) -> int:
-    return sum(map(len, filter(None, keys))) + sum(map(len, filter(None, values))) + EVENT_OVERHEAD * len(values)
+    return sum(map(len, filter(None, keys))) + sum(map(len, filter(None, values))) + EVENT_OVERHEAD_BYTES * len(values)
 
 
 def weights(keys: Iterable[bytes | None], values: Iterable[bytes | None]) -> list[int]:
-    return [len(key or b"") + len(value or b"") + EVENT_OVERHEAD for key, value in zip(keys, values, strict=True)]
+    return [len(key or b"") + len(value or b"") + EVENT_OVERHEAD_BYTES for key, value in zip(keys, values, strict=True)]

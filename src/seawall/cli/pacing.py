@@ -3,7 +3,7 @@
 import asyncio
 from time import monotonic
 
-TICK = 0.02
+TICK_S = 0.02
 
 
 class Pacer:
@@ -15,7 +15,7 @@ class Pacer:
     async def wait(self, seconds: float) -> None:
         """Waits for the turn of a piece of work that takes up this many seconds."""
         now = monotonic()
-        start = self._due if now - self._due < 2.5 * TICK else now
+        start = self._due if now - self._due < 2.5 * TICK_S else now
         self._due = start + seconds
         if start > now:
             await asyncio.sleep(start - now)

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from seawall.base.limits import MAX_KEY, MAX_VALUE
+from seawall.base.limits import MAX_KEY_BYTES, MAX_VALUE_BYTES
 from seawall.base.names import shown
 from seawall.base.quantities import format_size
 from seawall.client.equality import Change, first_change, has_full_equality
@@ -40,8 +40,8 @@ class Codec:
 
     def encode(self, value: Any) -> bytes:
         raw = self._passed_through(value) if self._type is bytes else self._as_json(value)
-        if len(raw) > MAX_VALUE:
-            raise Invalid(f"a value may have {format_size(MAX_VALUE)}, and this one has {len(raw):,} bytes")
+        if len(raw) > MAX_VALUE_BYTES:
+            raise Invalid(f"a value may have {format_size(MAX_VALUE_BYTES)}, and this one has {len(raw):,} bytes")
         return raw
 
     def decode(self, raw: bytes, key: str) -> Any:
@@ -83,7 +83,7 @@ class Codec:
 codec_for = lru_cache(maxsize=1024)(Codec)
 
 
-def to_bytes(text: str, what: str, limit: int = MAX_KEY) -> bytes:
+def to_bytes(text: str, what: str, limit: int = MAX_KEY_BYTES) -> bytes:
     """Bytes that are not UTF-8, as a Redis client may write, are read as surrogates and written back the same."""
     if not isinstance(text, str):
         raise Invalid(f"{what} must be a str, not {type(text).__name__}")

@@ -22,8 +22,8 @@ from seawall.client.feeds.options import MAX_MILLISECONDS
 from seawall.errors import Overloaded
 
 BATCH_BYTES = MIB
-TIMEOUT = 30.0
-_SILENCE = 10.0
+TIMEOUT_S = 30.0
+_SILENCE_S = 10.0
 
 
 class Entry(Struct, gc=False):
@@ -141,7 +141,7 @@ class Databases:
 
     async def _session(self, db: int) -> Session:
         if db not in self._sessions:
-            session = Session(Dialer(replace(self._where, db=db), _SILENCE, TIMEOUT), TIMEOUT)
+            session = Session(Dialer(replace(self._where, db=db), _SILENCE_S, TIMEOUT_S), TIMEOUT_S)
             self._closing.push_async_callback(session.close)
             await session.open(persist=False)
             self._sessions[db] = session

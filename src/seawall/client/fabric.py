@@ -22,7 +22,7 @@ from seawall.client.near_cache.invalidations import NearCaches
 from seawall.client.near_cache.stale_reads import ReadFrom, open_map
 from seawall.client.primitives.counter import Counter
 from seawall.client.primitives.every import Job, Ticks
-from seawall.client.primitives.leases import LEASE
+from seawall.client.primitives.leases import LEASE_S
 from seawall.client.primitives.limiter import Limiter
 from seawall.client.topics import Topic
 from seawall.errors import Closed, Invalid
@@ -143,7 +143,7 @@ class Fabric:
         name: str | None = None,
         ignore: Iterable[str] = (),
         type: Any = None,
-        lease: Duration = LEASE,
+        lease: Duration = LEASE_S,
         timeout: Duration = TIMEOUT_S,
     ) -> Decorator:
         """A decorator: each result is computed once across all processes, and kept for `ttl`. See docs/caching.md.
@@ -159,7 +159,7 @@ class Fabric:
         """Counts that are added here, and written to the map of this name each second."""
         return self._counters.get(name) or self._counters.setdefault(name, Counter(self._session, self._caches, name))
 
-    def every(self, name: str, period: Duration, *, lease: Duration = LEASE) -> Ticks:
+    def every(self, name: str, period: Duration, *, lease: Duration = LEASE_S) -> Ticks:
         """A job's ticks, for `async for`. Each goes to one of the processes that ask. See docs/scheduling.md."""
         return Ticks(Job(self._session, name, period, lease))
 

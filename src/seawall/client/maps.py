@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar, overload
 from weakref import WeakValueDictionary
 
 from seawall.base import backoff
-from seawall.base.limits import MAX_KEY
+from seawall.base.limits import MAX_KEY_BYTES
 from seawall.base.names import map_of, prefix_of, shown
 from seawall.base.quantities import Duration
 from seawall.client.codec import Codec, to_bytes, to_text
@@ -179,7 +179,7 @@ class Map(Generic[T]):
         return {key: self._codec.decode(raw, key) for key, raw in zip(keys, raws, strict=True) if raw is not None}
 
     def _key(self, key: str) -> bytes:
-        raw = self._prefix + to_bytes(key, "a key", MAX_KEY - len(self._prefix))
+        raw = self._prefix + to_bytes(key, "a key", MAX_KEY_BYTES - len(self._prefix))
         if not self._name and map_of(raw):
             raise Invalid(f"{shown(key)} names an entry of the map {shown(map_of(raw))}, and not of the default map")
         return raw

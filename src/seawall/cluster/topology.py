@@ -22,7 +22,7 @@ from seawall.errors import Invalid
 MAX_HOSTS, MAX_SHARDS, MAX_REPLICAS = 500, 4096, 8
 MAX_CHOICES = 500_000
 """Of hosts times shards."""
-MAX_FILE = 1 << 20
+MAX_FILE_BYTES = 1 << 20
 NAME = r"[\w.:-]{1,64}"
 
 _HOST = re.compile(r"(?P<name>[^=/]*)(?:=(?P<address>[^=/]+))?(?:/(?P<zone>[^=/]+))?")
@@ -151,8 +151,8 @@ def listed(names: Sequence[str]) -> str:
 def _read(file: Path) -> Topology:
     try:
         with file.open("rb") as source:
-            raw = source.read(MAX_FILE + 1)
-        if len(raw) > MAX_FILE:
+            raw = source.read(MAX_FILE_BYTES + 1)
+        if len(raw) > MAX_FILE_BYTES:
             raise Invalid(f"{file} is larger than a topology may be, which is 1 MiB")
         return msgspec.convert(tomllib.loads(raw.decode("utf-8-sig")), Topology)
     except OSError as error:

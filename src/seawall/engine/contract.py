@@ -15,7 +15,7 @@ from msgspec import Struct
 from seawall.base.limits import DATABASES
 from seawall.base.records import Record
 
-TIMEOUT = 5.0
+TIMEOUT_S = 5.0
 """Seconds, for a batch whose caller names none."""
 
 TOPICS = -1
@@ -453,13 +453,13 @@ class Engine(Protocol):
     def tell(self, message: bytes, node: str = "") -> None:
         """Sends a message to one node, or to all. It may be lost, or overtaken."""
 
-    def read(self, ops: Sequence[Op], done: Done, timeout: float = TIMEOUT, early: Early | None = None) -> None:
+    def read(self, ops: Sequence[Op], done: Done, timeout: float = TIMEOUT_S, early: Early | None = None) -> None:
         """Runs reads. They see every acknowledged write, and none that may yet be undone.
 
         Reads that are alike and wait at the same time are one read, and share their result: do not change it.
         """
 
-    def write(self, ops: Sequence[Op], done: Done, timeout: float = TIMEOUT, early: Early | None = None) -> None:
+    def write(self, ops: Sequence[Op], done: Done, timeout: float = TIMEOUT_S, early: Early | None = None) -> None:
         """Runs writes, and any reads among them: in each partition, in order and after those submitted earlier.
 
         Nothing comes between the operations of a batch that share a partition. `done` is the acknowledgement: it is

@@ -1,6 +1,6 @@
 """A receiver's figures: always, offered = delivered + conflated + lost + lag."""
 
-from seawall.base.records import EVENT_OVERHEAD
+from seawall.base.records import EVENT_OVERHEAD_BYTES
 from seawall.feeds.batch import Cursor
 from seawall.feeds.feed import Feed
 from seawall.feeds.window import Window
@@ -40,7 +40,7 @@ class Account:
     @property
     def lag_bytes(self) -> int:
         size = self.feed.head.offset - self.cursor.offset + (self.window.size if self.window else 0)
-        return max(0, size - EVENT_OVERHEAD * self.lag_events)
+        return max(0, size - EVENT_OVERHEAD_BYTES * self.lag_events)
 
     def lag_seconds(self, now: int) -> float:
         oldest = self.window and self.window.oldest

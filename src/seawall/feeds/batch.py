@@ -9,7 +9,7 @@ from seawall.base.records import Record, weights
 from seawall.feeds.budget import Budget
 from seawall.wire.resp.framing import Framing
 
-BATCH_OVERHEAD = 700
+BATCH_OVERHEAD_BYTES = 700
 
 
 class Cursor:

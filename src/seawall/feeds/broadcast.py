@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from seawall.feeds.batch import Cursor, Span
-from seawall.feeds.budget import SMALL_WRITE
+from seawall.feeds.budget import SMALL_WRITE_BYTES
 from seawall.feeds.faults import log_fault
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from seawall.feeds.receiver import Receiver
 
 BROADCAST_RECEIVERS = 32
-_COPIED_BELOW = 64 * 1024
+_COPIED_BELOW_BYTES = 64 * 1024
 
 
 class Broadcast:
@@ -53,7 +53,7 @@ class Broadcast:
 
     def _send(self, span: Span, now: int) -> list[Receiver]:
         cursor, end, size, count = self._cursor, span.end, span.size, span.count
-        large = size > SMALL_WRITE
+        large = size > SMALL_WRITE_BYTES
         wary = large and self._feed.hub.budget.tight
         served, format, frame = [], None, b""
         for receiver in self._receivers:
@@ -62,7 +62,7 @@ class Broadcast:
                 receiver.cursor is not cursor
                 or not receiver.plain
                 or not (send := link.raw_send)
-                or (window and (window.credit < count or size > _COPIED_BELOW))
+                or (window and (window.credit < count or size > _COPIED_BELOW_BYTES))
                 or (wary and not link.trusted())
             ):
                 receiver.wake()

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 
 from seawall.base.records import Record, weight
-from seawall.feeds.batch import BATCH_OVERHEAD, Batch, Cursor, Span
+from seawall.feeds.batch import BATCH_OVERHEAD_BYTES, Batch, Cursor, Span
 from seawall.feeds.budget import Budget
 
 
@@ -70,7 +70,7 @@ class Cache:
         batch = Batch(record, end, self._budget, self._remove)
         self._batches.insert(index, batch)
         self._afters.insert(index, record.after)
-        self._budget.charge(batch, record.size + BATCH_OVERHEAD)
+        self._budget.charge(batch, record.size + BATCH_OVERHEAD_BYTES)
 
     def _remove(self, batch: Batch) -> None:
         index = bisect_right(self._afters, batch.after) - 1

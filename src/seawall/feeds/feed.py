@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Protocol
 
-from seawall.base.records import EVENT_OVERHEAD, Gap, Page, Record
+from seawall.base.records import EVENT_OVERHEAD_BYTES, Gap, Page, Record
 from seawall.errors import Error, Unavailable
 from seawall.feeds.batch import Cursor, Span
 from seawall.feeds.broadcast import BROADCAST_RECEIVERS, Broadcast
-from seawall.feeds.budget import QUANTUM
+from seawall.feeds.budget import QUANTUM_BYTES
 from seawall.feeds.cache import Cache
 from seawall.feeds.faults import FAILED, log_fault
 from seawall.feeds.inline_delivery import FEW_RECEIVERS, hand_over
@@ -135,7 +135,7 @@ class Feed:
 
     def room(self, stretched: Container[Receiver] = ()) -> int:
         """How many more events publishers may add now. The node's own backlog holds them, and so does `block`."""
-        if self.debt >= 2 * QUANTUM:
+        if self.debt >= 2 * QUANTUM_BYTES:
             return 0
         return min((each.policy.room(each, each in stretched) for each in self.blockers), default=NEVER)
 
@@ -145,7 +145,11 @@ class Feed:
         `None` means that it is being read, and the receiver will be woken.
         """
         after = receiver.cursor.number
-        if room == QUANTUM and until == NEVER and count >= min(self.head.number - after, QUANTUM // EVENT_OVERHEAD):
+        if (
+            room == QUANTUM_BYTES
+            and until == NEVER
+            and count >= min(self.head.number - after, QUANTUM_BYTES // EVENT_OVERHEAD_BYTES)
+        ):
             shared = self.shared_span(after)
             if shared and shared.count <= count:
                 return shared
@@ -161,7 +165,7 @@ class Feed:
     def shared_span(self, after: int) -> Span | None:
         """A quantum of the cached events after this one: the same object for all who ask during a slice."""
         span = self.hub.spans.get((self, after))
-        if span is None and isinstance(found := self._cache.span(after, QUANTUM, NEVER, NEVER), Span):
+        if span is None and isinstance(found := self._cache.span(after, QUANTUM_BYTES, NEVER, NEVER), Span):
             span = self.hub.spans[self, after] = found
         return span
 
@@ -169,7 +173,7 @@ class Feed:
         """Returns whether the source answered at once."""
         if after not in self._reading:
             self._reading[after] = []
-            self.source.read(after, QUANTUM, lambda result: self._was_read(after, result))
+            self.source.read(after, QUANTUM_BYTES, lambda result: self._was_read(after, result))
         if after in self._reading:
             self._reading[after].append(receiver)
         return after not in self._reading

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from seawall.events import State
-from seawall.feeds.slowness import CALM_FOR, Sample, Slowness
+from seawall.feeds.slowness import CALM_FOR_US, Sample, Slowness
 from seawall.wire.resp.framing import LATE_AFTER_S
 
 if TYPE_CHECKING:
     from seawall.feeds.receiver import Receiver
 
-_REPORT_EVERY = 1_000_000
+_REPORT_EVERY_US = 1_000_000
 
 
 class Health:
@@ -57,7 +57,7 @@ class Health:
         """`waited` is whether it has made the node wait. Lag that it did nothing to cause is the node's."""
         if self.state == "gone":
             return
-        if self.state == "slow" and now - self._checked < _REPORT_EVERY and self._receiver.is_stuck(now):
+        if self.state == "slow" and now - self._checked < _REPORT_EVERY_US and self._receiver.is_stuck(now):
             return  # nothing can have changed but its figures
         sample = self._sample(now, waited)
         verdict = self.slowness.judge(sample, now)
@@ -66,12 +66,12 @@ class Health:
             self.become("slow", verdict)
         elif verdict == "" and self.state == "slow":
             self.become("live", "it caught up")
-        elif self.state == "slow" and now - self._fell_at >= CALM_FOR:  # a recent loss says more than any threshold
+        elif self.state == "slow" and now - self._fell_at >= CALM_FOR_US:  # a recent loss says more than any threshold
             self.reason = verdict or _recovering(sample)
         if self.state == "live":
             if self._receiver.feed.is_map and self.late != (self._lag_s(now) >= LATE_AFTER_S):
                 self._report(now)
-        elif now - self._reported >= _REPORT_EVERY and not self._receiver.link.blocked_since:
+        elif now - self._reported >= _REPORT_EVERY_US and not self._receiver.link.blocked_since:
             self._report(now)
 
     def _lag_s(self, now: int) -> float:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from seawall.events import State
 from seawall.feeds.batch import Batch, Span
-from seawall.feeds.budget import QUANTUM, Budget
+from seawall.feeds.budget import QUANTUM_BYTES, Budget
 from seawall.feeds.faults import log_fault
 from seawall.feeds.totals import Totals
 from seawall.feeds.turns import Turns
@@ -25,11 +25,11 @@ if TYPE_CHECKING:
     from seawall.feeds.link import Link
     from seawall.feeds.receiver import Receiver
 
-TICK = 0.2
+TICK_S = 0.2
 """Seconds between calls of `Hub.tick`."""
 
-LIVE_SLICE = 3000
-BACKGROUND_SLICE = 1000
+LIVE_SLICE_US = 3000
+BACKGROUND_SLICE_US = 1000
 _TICKS_CACHED = 3
 _CHECKS_PER_STEP = 200
 
@@ -83,12 +83,12 @@ class Hub:
         """A pass offers each receiver a quantum. Publishers who outrun that wait, or healthy receivers would lag."""
         feed.debt += size
         self._owed[feed] = None
-        if feed.debt >= 2 * QUANTUM:
+        if feed.debt >= 2 * QUANTUM_BYTES:
             self.gated.add(feed)
         self.start()
 
     def release_writers(self, feed: Feed) -> None:
-        if feed.debt < 2 * QUANTUM:
+        if feed.debt < 2 * QUANTUM_BYTES:
             if not feed.blockers:
                 self.gated.discard(feed)
             self.observer.room_freed(feed)
@@ -142,7 +142,7 @@ class Hub:
     def _serve_live(self) -> None:
         live, clock = self.live, self.now
         now = clock()
-        deadline = now + LIVE_SLICE
+        deadline = now + LIVE_SLICE_US
         left = self._left_in_pass or len(live)
         try:
             while left and now < deadline:
@@ -157,7 +157,7 @@ class Hub:
     def _end_pass(self) -> None:
         owed, self._owed = self._owed, {}
         for feed in owed:
-            feed.debt = max(0, feed.debt - QUANTUM * 3 // 4) if self.live else 0
+            feed.debt = max(0, feed.debt - QUANTUM_BYTES * 3 // 4) if self.live else 0
             if feed.debt:
                 self._owed[feed] = None
             if feed in self.gated:
@@ -165,12 +165,12 @@ class Hub:
 
     def _serve_background(self) -> None:
         now = self.now()
-        deadline = now if self.live else now + BACKGROUND_SLICE
+        deadline = now if self.live else now + BACKGROUND_SLICE_US
         for _ in range(len(self.background)):
             self.background.popleft().step_background(now)
             if (now := self.now()) >= deadline:
                 break
-        deadline = now + BACKGROUND_SLICE
+        deadline = now + BACKGROUND_SLICE_US
         while self._checks and self.now() < deadline:
             if next(self._checks, True):
                 self._checks = None

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from seawall.base.records import Record
-from seawall.feeds.budget import SMALL_WRITE
+from seawall.feeds.budget import SMALL_WRITE_BYTES
 
 if TYPE_CHECKING:
     from seawall.feeds.feed import Feed
@@ -20,7 +20,7 @@ FEW_RECEIVERS = 4
 def hand_over(feed: Feed, record: Record) -> bool:
     """Serves all the receivers, who have had everything before the record, or else none. Returns which."""
     receivers, size, stamp, count = feed.receivers, record.size, record.stamps[0], len(record.values)
-    if size > SMALL_WRITE or stamp != record.stamps[-1] or feed.hub.budget.tight:
+    if size > SMALL_WRITE_BYTES or stamp != record.stamps[-1] or feed.hub.budget.tight:
         return False  # another feed's events could belong between two stamps
     for receiver in receivers:
         window = receiver.window

@@ -11,7 +11,7 @@ from itertools import count as numbered
 from operator import attrgetter, iadd, itemgetter
 from typing import Any
 
-from seawall.base.records import EVENT_OVERHEAD, Record, weight
+from seawall.base.records import EVENT_OVERHEAD_BYTES, Record, weight
 from seawall.feeds.batch import Cursor, Span, between
 from seawall.feeds.budget import Budget
 from seawall.wire.resp.framing import Framing
@@ -19,9 +19,9 @@ from seawall.wire.resp.framing import Framing
 Event = tuple[int, int, bytes | None, bytes | None]
 """Number, stamp, key and value."""
 
-ROUND_SHARED_FOR = 250_000
-_INDEX_OVERHEAD = 250
-_MAX_PENDING = 8 * 1024 * 1024
+ROUND_SHARED_FOR_US = 250_000
+_INDEX_OVERHEAD_BYTES = 250
+_MAX_PENDING_BYTES = 8 * 1024 * 1024
 _COLUMNS = attrgetter("stamps"), attrgetter("keys"), attrgetter("values")
 _number = itemgetter(0)
 
@@ -76,7 +76,7 @@ class Round:
         if events[start][1] < oldest:
             count = bisect_left(events, oldest, start, key=itemgetter(1)) - start
         while stop < len(events) and stop - start < count and room > 0:
-            room -= len(events[stop][3] or b"") + EVENT_OVERHEAD
+            room -= len(events[stop][3] or b"") + EVENT_OVERHEAD_BYTES
             stop += 1
         end = self.end
         if stop < len(events):
@@ -100,12 +100,12 @@ class Latest:
         self._round: Round | None = None
 
     def add(self, record: Record) -> None:
-        size = record.size + _INDEX_OVERHEAD * (len(record.values) + 1)
+        size = record.size + _INDEX_OVERHEAD_BYTES * (len(record.values) + 1)
         self._pending.append(record)
         self._pending_size += size
         self._last = record.after + len(record.values)
         self._resize(size)
-        if self._pending_size > _MAX_PENDING:
+        if self._pending_size > _MAX_PENDING_BYTES:
             self._index()
 
     def shrink(self) -> None:
@@ -126,13 +126,13 @@ class Latest:
             if old := events.pop(key, None):
                 change += len(value or b"") - len(old[3] or b"")
             else:
-                change += len(key or b"") + len(value or b"") + EVENT_OVERHEAD + _INDEX_OVERHEAD
+                change += len(key or b"") + len(value or b"") + EVENT_OVERHEAD_BYTES + _INDEX_OVERHEAD_BYTES
             events[key] = first + at, stamps[at], key, value
         self._resize(change)
 
     def round(self, number: int, head: Cursor, now: int) -> Round:
         shared = self._round
-        if not (shared and shared.covers(number) and (shared.end is head or now - shared.made < ROUND_SHARED_FOR)):
+        if not (shared and shared.covers(number) and (shared.end is head or now - shared.made < ROUND_SHARED_FOR_US)):
             self._index()
             shared = self._round = Round(list(self._events.values()), self.after, head, now)
             self._budget.charge(shared, self.size)
@@ -148,7 +148,7 @@ class Latest:
             kept = events[bisect_right(events, number, key=_number) :]
             if 2 * len(kept) <= len(events):
                 self._events, self.after = {event[2]: event for event in kept}, number
-                size = weight(self._events, [event[3] for event in kept]) + _INDEX_OVERHEAD * len(kept)
+                size = weight(self._events, [event[3] for event in kept]) + _INDEX_OVERHEAD_BYTES * len(kept)
                 self._resize(size - self.size)
 
     def clear(self) -> None:

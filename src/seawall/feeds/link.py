@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
 from typing import TYPE_CHECKING, Protocol
 
-from seawall.feeds.budget import QUANTUM, SMALL_WRITE
+from seawall.feeds.budget import QUANTUM_BYTES, SMALL_WRITE_BYTES
 from seawall.feeds.faults import FAILED, log_fault
 from seawall.feeds.feed import NEVER
 
@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from seawall.feeds.hub import Hub
     from seawall.feeds.receiver import Receiver
 
-TRUSTED_AFTER = 8 * 1024 * 1024
-MIN_STUCK_CAP = 256 * 1024 * 1024
-_GATHERED_SIZE = 4 * SMALL_WRITE
-_LEAST_COST = 512  # of taking from a receiver, so that a step ends even if nothing is sent
+TRUSTED_AFTER_BYTES = 8 * 1024 * 1024
+MIN_STUCK_CAP_BYTES = 256 * 1024 * 1024
+_GATHERED_BYTES = 4 * SMALL_WRITE_BYTES
+_LEAST_COST_BYTES = 512  # of taking from a receiver, so that a step ends even if nothing is sent
 
 
 class Outlet(Protocol):
@@ -106,7 +106,7 @@ class Link:
 
     def can_gather(self) -> bool:
         """Whether events can go ahead of nothing that is due, in a write that is not yet large."""
-        return not (self._due or self.blocked_since) and self._gathered_size < _GATHERED_SIZE
+        return not (self._due or self.blocked_since) and self._gathered_size < _GATHERED_BYTES
 
     def gather(self, frame: bytes, count: int, size: int, stamp: int) -> None:
         """Sends these events first in its next step."""
@@ -149,18 +149,21 @@ class Link:
         """Sends about a quantum, of whatever its receivers have."""
         due, frames = self._due, self._frames
         in_live, self._in_live = self._in_live, True  # a receiver with more to send must not queue the link just yet
-        left, write = QUANTUM, SMALL_WRITE if self._hub.budget.tight and not self.trusted() else QUANTUM
+        left, write = (
+            QUANTUM_BYTES,
+            SMALL_WRITE_BYTES if self._hub.budget.tight and not self.trusted() else QUANTUM_BYTES,
+        )
         try:
-            while due and left > QUANTUM // 4 and not self.blocked_since:
+            while due and left > QUANTUM_BYTES // 4 and not self.blocked_since:
                 room = write
                 while due and room > write // 4:
                     receiver = heappop(due)[2]
                     receiver.due = False
                     until = due[0][0] if due and self._ordered else NEVER
                     try:
-                        room -= receiver.take(frames, room, until, now) + _LEAST_COST
+                        room -= receiver.take(frames, room, until, now) + _LEAST_COST_BYTES
                     except Exception:
-                        room -= _LEAST_COST
+                        room -= _LEAST_COST_BYTES
                         receiver.fail()
                 left -= write - room
                 self.sent += write - room
@@ -232,15 +235,15 @@ class Link:
     def check_room(self, now: int) -> None:
         """A write is at least one event, so huge events can pass the budget. Past a cap, their holders are cut off."""
         budget = self._hub.budget
-        stalled_on_much = now - self.blocked_since > 1_000_000 and sum(map(len, self._held)) > 2 * SMALL_WRITE
-        if budget.unsent > max(2 * budget.limit, MIN_STUCK_CAP) and stalled_on_much:
+        stalled_on_much = now - self.blocked_since > 1_000_000 and sum(map(len, self._held)) > 2 * SMALL_WRITE_BYTES
+        if budget.unsent > max(2 * budget.limit, MIN_STUCK_CAP_BYTES) and stalled_on_much:
             self._let_go()
             self.cut_off("it stalled on a large write, and the node had no room left for those")
 
     def trusted(self) -> bool:
         """While the budget is tight, only a link that has long kept up is trusted with a large write."""
         budget = self._hub.budget
-        return self.sent > TRUSTED_AFTER and budget.unsent < budget.limit * 3 // 4
+        return self.sent > TRUSTED_AFTER_BYTES and budget.unsent < budget.limit * 3 // 4
 
     def _leave_broadcast(self) -> None:
         if len(self._receivers) == 1 and (only := next(iter(self._receivers))).unsent:

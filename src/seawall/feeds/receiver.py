@@ -13,7 +13,7 @@ from seawall.errors import Error, TooSlow, Unavailable
 from seawall.events import State
 from seawall.feeds.account import Account
 from seawall.feeds.batch import Cursor, Span, between
-from seawall.feeds.budget import QUANTUM
+from seawall.feeds.budget import QUANTUM_BYTES
 from seawall.feeds.faults import FAILED, log_fault
 from seawall.feeds.feed import NEVER, Feed
 from seawall.feeds.health import Health
@@ -28,10 +28,10 @@ if TYPE_CHECKING:
     from seawall.feeds.link import Link
 
 NOT_HELD = "the log no longer holds them"
-DEAD_AFTER = 10_000_000
-AMPLE = 32 * 1024
+DEAD_AFTER_US = 10_000_000
+AMPLE_BYTES = 32 * 1024
 """A receiver that is stuck on this much is sent no more, whatever its credit."""
-STUCK_AFTER = 250_000
+STUCK_AFTER_US = 250_000
 """A client reports any progress within 100 ms."""
 
 
@@ -173,7 +173,7 @@ class Receiver(Account):
 
     def keeps_up(self) -> bool:
         feed = self.feed
-        return feed.head.offset - self.cursor.offset <= feed.debt + 2 * QUANTUM and not self._snapshot
+        return feed.head.offset - self.cursor.offset <= feed.debt + 2 * QUANTUM_BYTES and not self._snapshot
 
     def take(self, frames: list[bytes], room: int, until: int, now: int) -> int:
         """Adds its next frames, of about `room` in weight and no later than `until`. Returns their weight.
@@ -184,7 +184,11 @@ class Receiver(Account):
         if self._waited and not self._snapshot and health.state != "gone":
             self.policy.apply(self)
         credit = window.credit if window else NEVER
-        if credit <= 0 or health.state in ("paused", "gone") or (window and window.size > AMPLE and self.is_stuck(now)):
+        if (
+            credit <= 0
+            or health.state in ("paused", "gone")
+            or (window and window.size > AMPLE_BYTES and self.is_stuck(now))
+        ):
             self._waited = True
             return 0
         if (self._loss or self._snapshot) and (size := self._take_notice(frames, credit, room, now)) is not None:
@@ -278,7 +282,7 @@ class Receiver(Account):
         elif feed.latest and number >= feed.latest.after:
             self._round = feed.latest.round(number, feed.head, now)
         else:
-            span = feed.span(self, QUANTUM, NEVER, NEVER)
+            span = feed.span(self, QUANTUM_BYTES, NEVER, NEVER)
             if not isinstance(span, Span):
                 return span
             self._round = Round.of_span(span)
@@ -354,7 +358,7 @@ class Receiver(Account):
 
     def is_stuck(self, now: int) -> bool:
         since = self.link.blocked_since or (self.window and self.window.size and self.window.moved)
-        return bool(since and now - since > STUCK_AFTER) or self.health.state == "paused"
+        return bool(since and now - since > STUCK_AFTER_US) or self.health.state == "paused"
 
     def at_rest(self) -> bool:
         health = self.health
@@ -376,9 +380,9 @@ class Receiver(Account):
         elif snapshot:
             snapshot.drop_evicted_page()
         blocked_for = now - self.link.blocked_since if self.link.blocked_since else 0
-        if self.policy.blocks and not self.window and blocked_for > DEAD_AFTER:
+        if self.policy.blocks and not self.window and blocked_for > DEAD_AFTER_US:
             # With no heartbeat, a frozen process looks just like this.
-            self.end(TooSlow(f"the receiver held up publishers, and read nothing for {DEAD_AFTER / 1e6:g} s"))
+            self.end(TooSlow(f"the receiver held up publishers, and read nothing for {DEAD_AFTER_US / 1e6:g} s"))
         elif self.cursor is not self.feed.head:
             self._waited |= bool(blocked_for)
             if self._waited:

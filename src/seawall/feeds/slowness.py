@@ -9,7 +9,7 @@ from typing import NamedTuple
 from seawall.base.quantities import format_size
 from seawall.feeds.options import Thresholds
 
-CALM_FOR = 1_000_000
+CALM_FOR_US = 1_000_000
 _BAD_SAMPLES = 2
 
 
@@ -46,7 +46,7 @@ class Slowness:
             self.disturb()
             return reason if self._bad >= _BAD_SAMPLES else None
         self._calm_since = self._calm_since or now
-        return "" if now - self._calm_since >= CALM_FOR else None
+        return "" if now - self._calm_since >= CALM_FOR_US else None
 
     def disturb(self) -> None:
         """Something shows that it has not recovered, such as events that it had to skip."""

@@ -5,8 +5,8 @@ from collections import deque
 from seawall.base.limits import MAX_UNTAKEN_BYTES, MAX_WINDOW
 from seawall.errors import Invalid
 
-_MERGE_WITHIN = 50_000
-_MERGE_BELOW = 32 * 1024
+_MERGE_WITHIN_US = 50_000
+_MERGE_BELOW_BYTES = 32 * 1024
 _FEW_FLIGHTS = 32
 
 
@@ -77,9 +77,9 @@ class Window:
         last = flights[-1] if flights else None
         if (
             last
-            and last.size + size < _MERGE_BELOW
+            and last.size + size < _MERGE_BELOW_BYTES
             and bool(last.stamp) == bool(stamp)
-            and (stamp - last.stamp < _MERGE_WITHIN or len(flights) >= _FEW_FLIGHTS)
+            and (stamp - last.stamp < _MERGE_WITHIN_US or len(flights) >= _FEW_FLIGHTS)
         ):
             last.count += count
             last.size += size

@@ -17,7 +17,7 @@ from seawall.events import Alert, State
 from seawall.feeds.batch import Cursor
 from seawall.feeds.faults import FAILED, log_fault
 from seawall.feeds.feed import Feed
-from seawall.feeds.hub import TICK, Hub
+from seawall.feeds.hub import TICK_S, Hub
 from seawall.feeds.options import EffectiveOptions
 from seawall.feeds.receiver import Receiver
 from seawall.feeds.window import Window
@@ -91,7 +91,7 @@ class Node:
         self._tick_faults, self._gaps = ThrottledLog(_log), ThrottledLog(_log)
         engine.start(self)
         self._ticked_at = self._loop.time()
-        self._timer = self._loop.call_later(TICK, self._tick)
+        self._timer = self._loop.call_later(TICK_S, self._tick)
 
     @property
     def may_queue_writes(self) -> bool:
@@ -99,7 +99,7 @@ class Node:
         return bool(self.hub.gated or self.wait_queues.queues or self.remote_credits.by_log)
 
     def read(
-        self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = ops.TIMEOUT, early: ops.Early | None = None
+        self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = ops.TIMEOUT_S, early: ops.Early | None = None
     ) -> None:
         try:
             if self.meter.to_time:
@@ -244,9 +244,9 @@ class Node:
         await self.engine.close()
 
     def _tick(self) -> None:
-        self._timer = self._loop.call_later(TICK, self._tick)
+        self._timer = self._loop.call_later(TICK_S, self._tick)
         before, self._ticked_at = self._ticked_at, self._loop.time()
-        self.loop_lag.tick(self._ticked_at, self._ticked_at - before - TICK)
+        self.loop_lag.tick(self._ticked_at, self._ticked_at - before - TICK_S)
         for part in self._ticking:
             try:
                 part.tick()

@@ -16,9 +16,9 @@ from msgspec import Raw, Struct
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
 
-BEAT_EVERY = 1_000_000
-SILENT_AFTER = 3_000_000
-GONE_AFTER = 60_000_000
+BEAT_EVERY_US = 1_000_000
+SILENT_AFTER_US = 3_000_000
+GONE_AFTER_US = 60_000_000
 ANSWER_SECONDS = 1.0
 JOIN_SECONDS = 2.0
 
@@ -65,7 +65,7 @@ class Peers:
         """Measured against this node's own heartbeats, so that its own trouble does not look like another's."""
         me = self.known.get(self._me)
         gap = me.heard - self.known[node].heard if me else 0
-        return gap / 1e6 if gap > SILENT_AFTER else 0.0
+        return gap / 1e6 if gap > SILENT_AFTER_US else 0.0
 
     def live(self) -> list[str]:
         """In order, this node among them."""
@@ -123,10 +123,12 @@ class Peers:
             self.engine_health = self._engine.health()
             if self._engine.now() >= self._beat_at:
                 self._beat()
-                self.known = {node: peer for node, peer in self.known.items() if self.silence(node) < GONE_AFTER / 1e6}
+                self.known = {
+                    node: peer for node, peer in self.known.items() if self.silence(node) < GONE_AFTER_US / 1e6
+                }
 
     def _beat(self) -> None:
-        self._beat_at = self._engine.now() + BEAT_EVERY
+        self._beat_at = self._engine.now() + BEAT_EVERY_US
         self._send_beat()
 
     def _send_beat(self, node: str = "") -> None:
@@ -137,7 +139,7 @@ class Peers:
             self.known.pop(node, None)
             return
         peer.heard, is_new = self._engine.now(), node not in self.known
-        if node == self._me and not is_new and (deaf := peer.heard - self.known[node].heard) > 2 * BEAT_EVERY:
+        if node == self._me and not is_new and (deaf := peer.heard - self.known[node].heard) > 2 * BEAT_EVERY_US:
             for other in self.known.values():
                 other.heard = min(peer.heard, other.heard + deaf)
         self.known[node] = peer

@@ -153,7 +153,9 @@ class Access:
             for each in every
         }
         secrets = (_bytes(each.secret) for each in every)
-        self._signers = {tickets.key_id(secret): secret for secret in secrets if len(secret) >= tickets.LEAST_SECRET}
+        self._signers = {
+            tickets.key_id(secret): secret for secret in secrets if len(secret) >= tickets.LEAST_SECRET_BYTES
+        }
 
     def identify(self, credential: bytes) -> Rights:
         """From a token's secret, or a ticket. A node with no tokens asks for neither, and takes any."""

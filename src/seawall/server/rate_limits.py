@@ -8,7 +8,7 @@ from seawall.admission.rate.buckets import Buckets
 from seawall.admission.rate.rates import Rate
 from seawall.node.monitoring.meter import RateLimited
 
-PACE_STEP = 0.02
+PACE_STEP_S = 0.02
 
 
 class RateLimits:
@@ -35,7 +35,7 @@ class RateLimits:
         count = wanted if has_token else 1  # the next may be behind an AUTH
         limits = [limit for limit in self._limits if has_token or limit[0] != "token"]
         for whose, rate, buckets in limits:
-            room = max(_paced_above(rate) - buckets.debt(callers[whose], now), min(PACE_STEP, rate.period / 4))
+            room = max(_paced_above(rate) - buckets.debt(callers[whose], now), min(PACE_STEP_S, rate.period / 4))
             count = min(count, max(1, int(room / rate.interval + 1e-3)))
         for whose, rate, buckets in limits:
             wait = max(wait, buckets.take(callers[whose], count * rate.interval, math.inf, now)[1] - _paced_above(rate))

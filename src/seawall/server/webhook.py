@@ -18,8 +18,8 @@ log = logging.getLogger("seawall.webhook")
 
 MAX_QUEUED = 10_000
 PER_POST = 500
-TIMEOUT = 5.0
-MAX_PAUSE = 30.0
+TIMEOUT_S = 5.0
+MAX_PAUSE_S = 30.0
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -37,7 +37,7 @@ class Webhook:
         self._opener = urllib.request.build_opener(_NoRedirects, urllib.request.HTTPSHandler(context=client_context()))
         self._queue: deque[Alert] = deque(maxlen=MAX_QUEUED)
         self._dropped = 0
-        self._failures = ThrottledLog(log, interval_s=MAX_PAUSE)
+        self._failures = ThrottledLog(log, interval_s=MAX_PAUSE_S)
         self._changed = threading.Condition()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -70,13 +70,13 @@ class Webhook:
         while True:
             try:
                 request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
-                self._opener.open(request, timeout=TIMEOUT).close()
+                self._opener.open(request, timeout=TIMEOUT_S).close()
                 return True
             except (OSError, ValueError, http.client.HTTPException) as error:
                 self._failures.warning("the alert webhook failed (%s); trying again", _cause(error))
             if self._closing.wait(pause):
                 return False
-            pause = min(2 * pause, MAX_PAUSE)
+            pause = min(2 * pause, MAX_PAUSE_S)
 
 
 def _cause(error: Exception) -> object:

@@ -10,7 +10,7 @@ from seawall.base.quantities import Duration
 from seawall.client import fabric, maps, topics
 from seawall.client.memoize.cached import TIMEOUT_S, Functions
 from seawall.client.near_cache.stale_reads import NearMap, ReadFrom
-from seawall.client.primitives.leases import LEASE
+from seawall.client.primitives.leases import LEASE_S
 from seawall.events import (
     Deleted,
     DurableInfo,
@@ -113,7 +113,7 @@ class Fabric:
         name: str | None = None,
         ignore: Iterable[str] = (),
         type: Any = None,
-        lease: Duration = LEASE,
+        lease: Duration = LEASE_S,
         timeout: Duration = TIMEOUT_S,
     ) -> Decorator:
         define = self._functions.define(ttl, stale, background, name, ignore, type, lease, timeout)
@@ -122,7 +122,7 @@ class Fabric:
     def counter(self, name: str) -> Counter:
         return Counter(self._runner, name)
 
-    def every(self, name: str, period: Duration, *, lease: Duration = LEASE) -> Ticks:
+    def every(self, name: str, period: Duration, *, lease: Duration = LEASE_S) -> Ticks:
         return Ticks(self._runner, name, period, lease)
 
     def traffic(self, *, timeout: Duration | None = None) -> Traffic:

@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from seawall import Invalid, OutcomeUnknown, Unavailable
-from seawall.base.limits import MAX_KEY, MIB
+from seawall.base.limits import MAX_KEY_BYTES, MIB
 from seawall.engine import contract as ops
 from tests.engine.driver import TOPIC
 
@@ -35,7 +35,7 @@ async def publish_and_read(engine):
 
 
 async def refused_set(engine):
-    assert isinstance(await engine.write(ops.Set(0, [bytes(MAX_KEY + 1)], [bytes(MIB)])), Invalid)
+    assert isinstance(await engine.write(ops.Set(0, [bytes(MAX_KEY_BYTES + 1)], [bytes(MIB)])), Invalid)
 
 
 async def watch_and_leave(engine):

@@ -25,7 +25,7 @@ async def test_a_node_with_another_bound_is_refused_and_told_how_to_change_it(na
 
 
 async def test_a_node_keeps_to_the_fabrics_bounds_and_follows_a_change(standalone_url, open_valkey, monkeypatch):
-    monkeypatch.setattr(membership, "FOLLOW_EVERY", 0.02)
+    monkeypatch.setattr(membership, "FOLLOW_EVERY_S", 0.02)
     await (await open_valkey(standalone_url, log_bytes=1 << 20)).close()
     engine = await open_valkey(standalone_url)
     assert engine.engine.describe()["log_cap"] == 1 << 20

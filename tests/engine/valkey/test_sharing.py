@@ -151,7 +151,7 @@ async def test_a_node_that_falls_behind_the_log_is_told_so(open_valkey, cluster_
 async def test_a_node_whose_lease_ran_out_gives_up_what_it_followed(open_valkey, cluster_url, monkeypatch):
     other = await open_valkey(cluster_url)
     with monkeypatch.context() as brief:
-        brief.setattr(maintenance, "LEASE", 1000)
+        brief.setattr(maintenance, "LEASE_US", 1000)
         lapsed = await open_valkey(cluster_url)
     await lapsed.write(ops.Follow(MAP))
     await other.write(ops.FollowPatterns([]))  # renews its leases, which drops those that have run out

@@ -3,7 +3,7 @@
 from itertools import count
 
 from seawall.client.codec import Codec
-from seawall.client.feeds.inbox import AGE_CHECKED_EVERY, Inbox
+from seawall.client.feeds.inbox import AGE_CHECKED_EVERY_S, Inbox
 from seawall.events import Deleted, Loss, Message, Put, Reset, Synced
 from seawall.feeds.batch import Cursor
 from seawall.feeds.options import EffectiveOptions
@@ -83,7 +83,7 @@ class NativeApp:
     def _check_age(self, number):
         if self.options.max_age:
             age = self.referee.age(number) - self.transit[number]
-            assert age <= (self.options.max_age + AGE_CHECKED_EVERY) * 1e6 + 1, "handed over past max_age"
+            assert age <= (self.options.max_age + AGE_CHECKED_EVERY_S) * 1e6 + 1, "handed over past max_age"
 
     def receive(self, frame):
         if frame[0] == b"end":

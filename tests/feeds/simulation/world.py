@@ -6,7 +6,7 @@ from collections import Counter, deque
 from seawall.base.limits import MAX_UNTAKEN_BYTES
 from seawall.feeds.batch import Cursor
 from seawall.feeds.feed import Feed
-from seawall.feeds.hub import TICK, Hub
+from seawall.feeds.hub import TICK_S, Hub
 from tests.feeds.simulation.apps import NativeApp, RedisApp
 from tests.feeds.simulation.log import Log
 from tests.feeds.simulation.wire import Wire
@@ -150,7 +150,7 @@ class World:
         self.time += elapsed
         for referee in referees:
             referee.observe()
-        if self.time - self._ticked >= TICK * 1e6:
+        if self.time - self._ticked >= TICK_S * 1e6:
             self._ticked = self.time
             self.hub.tick()
 

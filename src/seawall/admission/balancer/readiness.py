@@ -12,9 +12,9 @@ from seawall.wire.web.responses import JSON, Response, content
 
 RAMP_SECONDS, RECOVERY_SECONDS = 10.0, 2.0
 FIRST_WEIGHT, OVERLOADED_WEIGHT = 0.1, 0.75
-LONGEST_DRAIN = 10.0
+LONGEST_DRAIN_S = 10.0
 CHECKS_TO_NOTICE = 3
-LONGEST_GAP = 31.0
+LONGEST_GAP_S = 31.0
 SHARED_TIMES = 5
 
 _FIRST, _PLACES = 0, {"http": (1, 2), "agent": (3, 4)}  # where each kind's last check and gap are kept
@@ -61,7 +61,7 @@ class Readiness:
             times[_FIRST] = now
         # The longest of the latest gaps, since two balancers may check one right after the other.
         since = now - times[last]
-        times[gap] = max(since, 0.9 * times[gap]) if times[last] and 0 <= since < LONGEST_GAP else 0.0
+        times[gap] = max(since, 0.9 * times[gap]) if times[last] and 0 <= since < LONGEST_GAP_S else 0.0
         times[last] = now
         passed, self._reported_at = max(0.0, now - self._reported_at), now
         # It falls slowly and not far, or servers would pass their overload back and forth.
@@ -84,5 +84,5 @@ class Readiness:
             if times[gap] and now - times[last] < 2 * times[gap] + 1
         }
         if "agent" in gaps:
-            return min(LONGEST_DRAIN, 1.5 * gaps["agent"] + 0.25)
-        return min(LONGEST_DRAIN, (CHECKS_TO_NOTICE + 0.5) * gaps["http"]) if gaps else 0.0
+            return min(LONGEST_DRAIN_S, 1.5 * gaps["agent"] + 0.25)
+        return min(LONGEST_DRAIN_S, (CHECKS_TO_NOTICE + 0.5) * gaps["http"]) if gaps else 0.0

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from seawall.admission.concurrency.latency_classes import (
     APART,
-    QUICKEST,
+    QUICKEST_S,
     LatencyClass,
     Permit,
     Rank,
@@ -14,10 +14,10 @@ from seawall.admission.concurrency.latency_classes import (
     home,
     sort,
 )
-from seawall.admission.concurrency.queue import INTERVAL
+from seawall.admission.concurrency.queue import INTERVAL_S
 
 SCOUTS = 8
-SORT_EVERY = 0.1
+SORT_EVERY_S = 0.1
 MAX_PRESSURE = 10.0
 
 
@@ -42,7 +42,7 @@ class Gate:
         return sum(len(latency_class.queue) + len(latency_class.returning) for latency_class in self.classes)
 
     def overloaded(self, now: float) -> bool:
-        return 0 <= now - self._refused_at < INTERVAL
+        return 0 <= now - self._refused_at < INTERVAL_S
 
     def enter(self, route: Route, now: float) -> Permit | None:
         """A permit if there is room and nobody waits."""
@@ -71,9 +71,9 @@ class Gate:
         route, latency_class = permit.route, permit.latency_class
         self.in_flight -= 1
         self._scouting.discard(route)
-        if latency_class.end(permit, now, telling) and (route.held or not 0 <= now - route.sorted_at < SORT_EVERY):
+        if latency_class.end(permit, now, telling) and (route.held or not 0 <= now - route.sorted_at < SORT_EVERY_S):
             latency_class.tidy(now)
-            sort(self._classes[route.rank], route, latency_class, max(now - permit.began, QUICKEST), now)
+            sort(self._classes[route.rank], route, latency_class, max(now - permit.began, QUICKEST_S), now)
 
     def admit(self, now: float, budget: float = math.inf) -> Iterator[tuple[Waiter, Permit]]:
         """From each latency class, the waiters that it has room for, until starting them would hold the loop for
@@ -100,14 +100,14 @@ class Gate:
                 return
 
     def refuse(self, now: float) -> Iterator[Waiter]:
-        if not 0 <= now - self._weighed_at < INTERVAL:
+        if not 0 <= now - self._weighed_at < INTERVAL_S:
             admitted, refused = self.admitted - self._weighed[0], self.refused - self._weighed[1]
             self.pressure = min(MAX_PRESSURE, 1 + refused / (admitted or 1))
             self._weighed, self._weighed_at = (self.admitted, self.refused), now
         for latency_class in self.classes:
             latency_class.tidy(now)
             for waiter in latency_class.queue.refuse(
-                now, latency_class.limit.baseline or min(2 * latency_class.mean_age(now), INTERVAL)
+                now, latency_class.limit.baseline or min(2 * latency_class.mean_age(now), INTERVAL_S)
             ):
                 self.refused, self._refused_at, waiter.gone = self.refused + 1, now, True
                 yield waiter

@@ -10,22 +10,22 @@ from collections import OrderedDict, deque
 from typing import Any, Literal
 
 from seawall.admission.concurrency.limit import Limit, Probe
-from seawall.admission.concurrency.queue import INTERVAL, Queue
+from seawall.admission.concurrency.queue import INTERVAL_S, Queue
 from seawall.admission.concurrency.stragglers import Stragglers
 
 MAX_CLASSES = 6
 """For each rank."""
 
 APART, ALIKE = 4.0, 2.0
-QUICKEST = 0.002
-UNKNOWN_COST = 0.005
-STRAGGLES_AT, STRAGGLES_AFTER = 20, 1.0
+QUICKEST_S = 0.002
+UNKNOWN_COST_S = 0.005
+STRAGGLES_AT, STRAGGLES_AFTER_S = 20, 1.0
 """Times the usual response time, and at least these seconds."""
 
 COMMON = 0.2
 """If this share of a route's requests straggle, that is its usual way."""
 
-ABANDONED_AFTER = 300.0
+ABANDONED_AFTER_S = 300.0
 
 Rank = Literal["check", "critical", "usual"]
 
@@ -58,7 +58,7 @@ class Route:
         self.tail = 0.0
         """The share of its requests that lately were stragglers."""
         self.latency = self.sorted_at = 0.0
-        self.cost = UNKNOWN_COST
+        self.cost = UNKNOWN_COST_S
         """For how long the start of one of its requests holds the event loop."""
 
 
@@ -116,7 +116,7 @@ class LatencyClass:
 
     def end(self, permit: Permit, now: float, telling: bool) -> bool:
         """Returns whether it tells how quick its route is."""
-        route, seconds = permit.route, max(now - permit.began, QUICKEST)
+        route, seconds = permit.route, max(now - permit.began, QUICKEST_S)
         if permit not in self.permits:
             if self._straggling.pop(permit, 0) is None and telling and now > permit.began:
                 self.stragglers.ended(now, now - permit.began, len(self._straggling))
@@ -141,17 +141,17 @@ class LatencyClass:
             permit = next(iter(self.permits))
             route, age = permit.route, now - permit.began
             usual = max(route.latency, self.limit.baseline)
-            left_behind = route.overtaken > permit.began and age > max(STRAGGLES_AFTER, STRAGGLES_AT * usual)
-            if not (left_behind or age > ABANDONED_AFTER):
+            left_behind = route.overtaken > permit.began and age > max(STRAGGLES_AFTER_S, STRAGGLES_AT * usual)
+            if not (left_behind or age > ABANDONED_AFTER_S):
                 break
             self._count_out(permit, now, False)
             self._straggling[permit] = None
-        while self._straggling and now - next(iter(self._straggling)).began > ABANDONED_AFTER:
+        while self._straggling and now - next(iter(self._straggling)).began > ABANDONED_AFTER_S:
             self._straggling.popitem(last=False)
 
     def stuck(self, now: float) -> bool:
         """Whether nothing has gone in for so long that one more should be tried."""
-        return abs(now - self._moved_at) > max(INTERVAL, 3 * (self.limit.baseline or INTERVAL))
+        return abs(now - self._moved_at) > max(INTERVAL_S, 3 * (self.limit.baseline or INTERVAL_S))
 
     def mean_age(self, now: float) -> float:
         return now - self.began / len(self.permits) if self.permits else 0.0
@@ -161,7 +161,7 @@ class LatencyClass:
         count, began = len(self.permits), self.began
         if route.latency_class is self:
             count, began = count - route.in_flight, began - route.began
-        return max(self.latency, QUICKEST, now - began / count if count else 0)
+        return max(self.latency, QUICKEST_S, now - began / count if count else 0)
 
     def hand_over(self, route: Route, other: LatencyClass, now: float) -> None:
         moving = [permit for permit in self.permits if permit.route is route]

@@ -9,9 +9,9 @@ import math
 from typing import NamedTuple
 
 INITIAL, LOWEST, HIGHEST = 64, 2, 100_000
-TOLERANCE, SLACK = 1.5, 0.025
+TOLERANCE, SLACK_S = 1.5, 0.025
 GROWTH = 3
-LEAST_WINDOW = 0.05
+LEAST_WINDOW_S = 0.05
 FEWEST_SAMPLES, MOST_SAMPLES, PRECISION = 8, 300, 0.1
 PROBE_DEPTH = 0.65
 PROBE_PAUSE = 12
@@ -113,7 +113,7 @@ class Limit:
             window = self._window
             window.add(now - began)
             if (
-                self._time >= LEAST_WINDOW
+                self._time >= LEAST_WINDOW_S
                 and window.count >= FEWEST_SAMPLES
                 and (self._time >= window.mean or not self.baseline)
             ):
@@ -141,7 +141,7 @@ class Limit:
         self.pressed = False
 
     def _tolerated(self) -> float:
-        return TOLERANCE * self.baseline + SLACK
+        return TOLERANCE * self.baseline + SLACK_S
 
     def _samples_needed(self, spread: float) -> int:
         return min(MOST_SAMPLES, max(FEWEST_SAMPLES, round(spread / PRECISION**2)))
@@ -191,7 +191,7 @@ class Limit:
         """Raises the limit, lowers it, or starts a probe."""
         mean, spread, error, busy, rate, pressed = reading
         balance, tolerated = reading.balance, self._tolerated()
-        flat = mean < 1.2 * self.baseline + SLACK / 5
+        flat = mean < 1.2 * self.baseline + SLACK_S / 5
         self._flat_windows = self._flat_windows + 1 if flat else min(0, self._flat_windows)
         # Requests that end in waves shake the rate that is counted, and a change of the limit the one that is inferred.
         low, high = sorted((rate, busy / mean if 0.7 < balance < 1.5 else rate))

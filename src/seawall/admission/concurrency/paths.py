@@ -8,7 +8,7 @@ import re
 from seawall.admission.concurrency.latency_classes import Rank, Route
 
 DEPTH, MAX_SIBLINGS, MAX_NAMES = 5, 64, 1024
-FORGET_AFTER = 60.0
+FORGET_AFTER_S = 60.0
 
 _LIKE_AN_ID = re.compile(r"\d+$|(?=.*\d).{5}|.{33}", re.DOTALL)
 
@@ -21,9 +21,9 @@ class Paths:
         self._crowded_since: float | None = None
 
     def route(self, path: str, reads: bool, rank: Rank, now: float) -> Route:
-        if self._crowded_since is not None and now - self._crowded_since > FORGET_AFTER:
+        if self._crowded_since is not None and now - self._crowded_since > FORGET_AFTER_S:
             # A scanner's paths must not keep out real ones for good. The busy ones are soon learnt again.
-            self._routes = {key: route for key, route in self._routes.items() if now - route.sorted_at < FORGET_AFTER}
+            self._routes = {key: route for key, route in self._routes.items() if now - route.sorted_at < FORGET_AFTER_S}
             self._children, self._names, self._crowded_since = {}, 0, None
         shape = ""
         for segment in path.split("/", DEPTH + 1)[1 : DEPTH + 1]:

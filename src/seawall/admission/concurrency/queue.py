@@ -10,8 +10,8 @@ from itertools import filterfalse
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
-TARGET, INTERVAL, LONGEST_INTERVAL = 0.1, 1.0, 10.0
-BRIEF_WAIT = 0.05
+TARGET_S, INTERVAL_S, LONGEST_INTERVAL_S = 0.1, 1.0, 10.0
+BRIEF_WAIT_S = 0.05
 MAX_WAITING = 10_000
 
 
@@ -59,9 +59,9 @@ class Queue(Generic[W]):
 
     def refuse(self, now: float, service: float) -> Iterator[W]:
         """Takes out those that are to wait no longer. `service` is about how long a request takes."""
-        interval = min(LONGEST_INTERVAL, max(INTERVAL, 3 * service))
-        self._judge(now, max(TARGET, service / 2), interval)
-        timeout_s = BRIEF_WAIT if self.overloaded else 3 * interval
+        interval = min(LONGEST_INTERVAL_S, max(INTERVAL_S, 3 * service))
+        self._judge(now, max(TARGET_S, service / 2), interval)
+        timeout_s = BRIEF_WAIT_S if self.overloaded else 3 * interval
         for line in (self._background, self._usual):
             while line and (line[0].gone or not 0 <= now - line[0].since < timeout_s or len(self) > MAX_WAITING):
                 if not (waiter := line.popleft()).gone:

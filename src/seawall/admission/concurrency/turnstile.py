@@ -11,13 +11,13 @@ from time import monotonic, thread_time
 from seawall.admission.concurrency.gate import Gate
 from seawall.admission.concurrency.latency_classes import Permit, Route, Waiter
 
-WORK_BETWEEN_LOOKS = 0.001
+WORK_BETWEEN_LOOKS_S = 0.001
 QUIET_TURNS = 7
 """From `accept` to the application, a request takes up to six."""
 
-LONGEST_LOOK = 0.05
-SLICE = 0.005
-CHECK_EVERY = 0.01
+LONGEST_LOOK_S = 0.05
+SLICE_S = 0.005
+CHECK_EVERY_S = 0.01
 
 
 class Turnstile:
@@ -38,9 +38,9 @@ class Turnstile:
             return None
         now = monotonic()
         # A request that comes on the heels of work may be the first of many that stood in the kernel meanwhile.
-        if self._worked > WORK_BETWEEN_LOOKS and now - self._left_at < SLICE:
+        if self._worked > WORK_BETWEEN_LOOKS_S and now - self._left_at < SLICE_S:
             return None
-        if (passed := now - self._timed_at) > WORK_BETWEEN_LOOKS:
+        if (passed := now - self._timed_at) > WORK_BETWEEN_LOOKS_S:
             before, self._cpu, self._timed_at = self._cpu, thread_time(), now
             if self._cpu - before > passed / 2 and self.gate.in_flight:
                 return None
@@ -52,7 +52,7 @@ class Turnstile:
         waiter.answer = self.loop.create_future()
         latency_class = self.gate.wait(waiter)
         self._quiet = 0
-        if not self._looking and not (self._timer and latency_class.full and self._worked <= WORK_BETWEEN_LOOKS):
+        if not self._looking and not (self._timer and latency_class.full and self._worked <= WORK_BETWEEN_LOOKS_S):
             self._look(waiter.since)
         return waiter, not latency_class.queue.overloaded
 
@@ -90,7 +90,7 @@ class Turnstile:
     def leave(self, permit: Permit, telling: bool = True) -> None:
         now = monotonic()
         self.gate.leave(permit, now, telling)
-        self._worked = (self._worked if permit.began - self._left_at < SLICE else 0) + now - permit.began
+        self._worked = (self._worked if permit.began - self._left_at < SLICE_S else 0) + now - permit.began
         self._left_at = now
         if self._timer and not self._looking:
             self._look(now)
@@ -104,17 +104,17 @@ class Turnstile:
         if self._starting:
             self._note_cost(now)
         else:  # a long turn was someone else's work, and should not use up the look
-            self._looked += min(now - self._turned_at, SLICE)
+            self._looked += min(now - self._turned_at, SLICE_S)
         self._turned_at = now
         self._quiet += 1
-        if now - self._checked_at > CHECK_EVERY / 2:
+        if now - self._checked_at > CHECK_EVERY_S / 2:
             self._refuse(now)
-        if self._quiet < QUIET_TURNS and self._looked < LONGEST_LOOK:
+        if self._quiet < QUIET_TURNS and self._looked < LONGEST_LOOK_S:
             self.loop.call_soon(self._turn)
             return
         self._looking, self._worked = False, 0.0
         admitted, cost = False, 0.0
-        for waiter, permit in self.gate.admit(now, max(SLICE, self._looked)):
+        for waiter, permit in self.gate.admit(now, max(SLICE_S, self._looked)):
             admitted, cost = True, cost + waiter.route.cost
             if waiter.answer.done():  # cancelled in this very turn
                 self.gate.leave(permit, now, telling=False)
@@ -122,10 +122,10 @@ class Turnstile:
                 waiter.answer.set_result(permit)
         if admitted:
             self._look(now)
-            if cost < WORK_BETWEEN_LOOKS / 4 and not self.gate.waiting:
+            if cost < WORK_BETWEEN_LOOKS_S / 4 and not self.gate.waiting:
                 self._quiet = QUIET_TURNS
         elif not self._timer and self.gate.waiting:
-            self._timer = self.loop.call_later(CHECK_EVERY, self._check)
+            self._timer = self.loop.call_later(CHECK_EVERY_S, self._check)
 
     def _check(self) -> None:
         self._timer = None

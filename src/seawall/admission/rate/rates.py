@@ -9,7 +9,7 @@ from seawall.base.names import shown
 from seawall.errors import Invalid
 
 MAX_COUNT = 10**9
-MAX_PERIOD = 366 * 86400
+MAX_PERIOD_S = 366 * 86400
 
 _RATE = re.compile(
     r"\s*(?P<count>\d{1,3}(?:,\d{3}){1,3}|\d[\d_]{0,15})\s*(?:r|req|requests?)?\s*(?:/|per\b|every\b)"
@@ -64,7 +64,7 @@ def parse_rate(text: str) -> Rate:
     if not match or match["unit"].lower() not in _UNITS:
         raise Invalid(f"{shown(str(text))} is not a rate: write it like 100/min, 100 per minute or 5/2s")
     rate = Rate(int(re.sub("[,_]", "", match["count"])), float(match["length"] or 1) * _UNITS[match["unit"].lower()])
-    if not (1 <= rate.calls <= MAX_COUNT and 0.001 <= rate.period <= MAX_PERIOD and rate.interval >= 1e-6):
+    if not (1 <= rate.calls <= MAX_COUNT and 0.001 <= rate.period <= MAX_PERIOD_S and rate.interval >= 1e-6):
         raise Invalid(
             f"the rate {shown(text)} is out of range: it needs a period of 1ms to 366d, "
             "and from one call to a million a second"
@@ -75,7 +75,7 @@ def parse_rate(text: str) -> Rate:
 def checked_burst(rate: Rate, burst: int | None) -> int:
     if burst is None:
         return rate.calls
-    if type(burst) is not int or not 1 <= burst <= MAX_COUNT or burst * rate.interval > 10 * MAX_PERIOD:
+    if type(burst) is not int or not 1 <= burst <= MAX_COUNT or burst * rate.interval > 10 * MAX_PERIOD_S:
         raise Invalid(f"burst must be a whole number from 1 to ten years' worth of calls, not {burst!r}")
     return burst
 

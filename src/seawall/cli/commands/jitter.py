@@ -14,7 +14,7 @@ import typer
 
 from seawall.cli.display.terminal import say
 from seawall.cli.options import duration
-from seawall.client.primitives.every import LONGEST
+from seawall.client.primitives.every import LONGEST_S
 from seawall.client.primitives.offsets import offset_of
 
 NOT_EXECUTABLE, NOT_FOUND = 126, 127
@@ -32,7 +32,7 @@ def jitter(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the wait in seconds, and run nothing.")] = False,
 ) -> None:
     """Run a command after a wait that is always the same for it, and different for other jobs. It needs no node."""
-    if over > LONGEST:
+    if over > LONGEST_S:
         raise typer.BadParameter("it may be a year at most", param_hint="'--over'")
     wait = offset_of(os.fsencode("\0".join([socket.gethostname(), *command]) if name is None else name), over)
     if dry_run:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from seawall.base.limits import MAX_KEY
+from seawall.base.limits import MAX_KEY_BYTES
 from seawall.base.names import prefix_of, shown
 from seawall.cli import options
 from seawall.cli.io.records import Parser, Record
@@ -26,7 +26,7 @@ def load(
     url: options.Url = None,
 ) -> None:
     """Load JSON Lines or a JSON array into a map. The last record with each key wins."""
-    max_key = MAX_KEY - len(prefix_of(to_bytes(map, "a map's name")))
+    max_key = MAX_KEY_BYTES - len(prefix_of(to_bytes(map, "a map's name")))
     source = Source(file)
     run(_load(url, map, ttl, Sender(source, Parser(Format.JSON, source.name, key, max_key), "loaded")))
 

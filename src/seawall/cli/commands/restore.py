@@ -69,7 +69,7 @@ class _Restore:
 async def _read(source: Source, doing: str) -> AsyncGenerator[list[Entry], None]:
     reader, done = dump_format.Reader(source.name), 0
     with progress_bar(source.size, wanted=True, label=doing) as show:
-        async for lines, size in source.read(dump_format.MAX_LINE):
+        async for lines, size in source.read(dump_format.MAX_LINE_BYTES):
             yield reader.read(lines)
             done += size
             show(done, reader.entries)

@@ -13,15 +13,15 @@ from zlib import crc32
 import msgspec
 from msgspec import Meta, Struct
 
-from seawall.base.limits import DATABASES, MAX_KEY, MAX_VALUE, MIB
+from seawall.base.limits import DATABASES, MAX_KEY_BYTES, MAX_VALUE_BYTES, MIB
 from seawall.base.names import shown
 from seawall.base.quantities import format_size
 from seawall.client.databases import Entry
 from seawall.errors import Invalid
 
 VERSION = 1
-MAX_TEXT = MIB  # JSON's escapes can make text six times as long, and base64 only a third longer
-MAX_LINE = 96 * MIB
+MAX_TEXT_BYTES = MIB  # JSON's escapes can make text six times as long, and base64 only a third longer
+MAX_LINE_BYTES = 96 * MIB
 
 _NAME = "seawall-dump"
 _FIXED = struct.Struct(">BQI")
@@ -81,8 +81,8 @@ class Reader:
         entries = []
         for line in lines:
             self._line += 1
-            if len(line) > MAX_LINE:
-                raise self._fault(f"is longer than any line of a dump, {format_size(MAX_LINE)}")
+            if len(line) > MAX_LINE_BYTES:
+                raise self._fault(f"is longer than any line of a dump, {format_size(MAX_LINE_BYTES)}")
             if not line or line.isspace():
                 continue
             if not self._started:
@@ -129,8 +129,8 @@ class Reader:
         return None
 
     def _entry(self, line: _EntryLine) -> Entry:
-        key = self._bytes("key", line.key, line.key_base64, MAX_KEY)
-        entry = Entry(line.db, key, self._bytes("value", line.value, line.value_base64, MAX_VALUE), line.expires)
+        key = self._bytes("key", line.key, line.key_base64, MAX_KEY_BYTES)
+        entry = Entry(line.db, key, self._bytes("value", line.value, line.value_base64, MAX_VALUE_BYTES), line.expires)
         if line.crc is not None and line.crc != _checksum(entry):
             raise self._fault(
                 f"is damaged: the entry {shown(key)} does not match its crc; if you edited it, remove that field"
@@ -153,7 +153,7 @@ class Reader:
 def _spelt(raw: bytes) -> tuple[str | None, bytes | None]:
     """As text where that can be, and else for base64."""
     try:
-        return (raw.decode(), None) if len(raw) <= MAX_TEXT else (None, raw)
+        return (raw.decode(), None) if len(raw) <= MAX_TEXT_BYTES else (None, raw)
     except UnicodeDecodeError:
         return None, raw
 

@@ -6,7 +6,7 @@ Its first line, and the first byte after that line, decide. docs/cli.md has the 
 
 import re
 
-from seawall.base.limits import MAX_VALUE
+from seawall.base.limits import MAX_VALUE_BYTES
 from seawall.cli.display.terminal import say
 from seawall.cli.io.arrays import FILLER
 from seawall.cli.io.source import Source
@@ -52,7 +52,7 @@ async def is_array(source: Source, format: Format, keyed: bool) -> bool:
     if not keyed and (format is Format.JSON or source.name.lower().endswith(_LINES_SUFFIXES)):
         return False
     opening, ended, said_why = _Opening(), False, False
-    while not ended and opening.size <= MAX_VALUE:
+    while not ended and opening.size <= MAX_VALUE_BYTES:
         if (chunk := await source.peek(QUIET_S)) is not None:
             opening.feed(chunk)
             ended = not chunk

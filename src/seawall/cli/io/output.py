@@ -16,7 +16,7 @@ from seawall.cli.io.descriptors import Descriptor
 from seawall.errors import Error, Invalid
 
 BUFFER_BYTES = 32 * 1024
-_CHECK_EVERY = 0.25
+_CHECK_EVERY_S = 0.25
 
 
 class Output:
@@ -78,9 +78,9 @@ class Output:
             if self._failure:
                 limit.reschedule(0)
             else:
-                timer = loop.call_later(_CHECK_EVERY, check)
+                timer = loop.call_later(_CHECK_EVERY_S, check)
 
-        timer = loop.call_later(_CHECK_EVERY, check)
+        timer = loop.call_later(_CHECK_EVERY_S, check)
         try:
             async with asyncio.timeout(None) as limit:
                 yield

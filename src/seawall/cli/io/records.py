@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from seawall.base.limits import MAX_KEY, MAX_VALUE
+from seawall.base.limits import MAX_KEY_BYTES, MAX_VALUE_BYTES
 from seawall.base.names import shown
 from seawall.base.quantities import format_size
 from seawall.cli.io import csv_advice
@@ -35,7 +35,7 @@ class Record(NamedTuple):
 class Parser:
     """Checks each line or item, and finds its key. A value is never decoded, so no number or field in it can change."""
 
-    def __init__(self, format: Format, name: str = "", field: str | None = None, max_key: int = MAX_KEY) -> None:
+    def __init__(self, format: Format, name: str = "", field: str | None = None, max_key: int = MAX_KEY_BYTES) -> None:
         """With `Format.AUTO`, a key's `field` or the file's `name` can say JSON Lines. Else the first line decides."""
         if field is not None and format is Format.TEXT:
             raise Invalid("--key names a field of each line's JSON object, so it cannot go with --format text")
@@ -62,7 +62,7 @@ class Parser:
         at_start, in_array = not self._first, self.format is Format.ARRAY
         fault = fault_after and f"it {fault_after}"
         for self.count, piece in enumerate(pieces, self.count + 1):  # noqa: B020
-            if not in_array and len(piece) <= MAX_VALUE and (not piece or piece.isspace()):
+            if not in_array and len(piece) <= MAX_VALUE_BYTES and (not piece or piece.isspace()):
                 self.blank += 1
                 continue
             self._first = self._first or piece[:_FIRST_BYTES]
@@ -91,8 +91,8 @@ class Parser:
         return None
 
     def _record(self, piece: bytes) -> Record:
-        if len(piece) > MAX_VALUE:
-            raise Invalid(f"is longer than a value may be, {format_size(MAX_VALUE)}")
+        if len(piece) > MAX_VALUE_BYTES:
+            raise Invalid(f"is longer than a value may be, {format_size(MAX_VALUE_BYTES)}")
         try:
             text = piece.decode()
         except UnicodeDecodeError as error:
@@ -122,8 +122,8 @@ class Parser:
             raise Invalid(
                 "is JSON, but the first line is not: mend that one, or pass --format text to take every line as text"
             )
-        if len(value := from_text(text)) > MAX_VALUE:
-            raise Invalid(f"is longer, as a JSON string, than a value may be, {format_size(MAX_VALUE)}")
+        if len(value := from_text(text)) > MAX_VALUE_BYTES:
+            raise Invalid(f"is longer, as a JSON string, than a value may be, {format_size(MAX_VALUE_BYTES)}")
         return value
 
     def _is_stray_json(self, line: bytes) -> bool:

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 
-from seawall.base.limits import MAX_VALUE
+from seawall.base.limits import MAX_VALUE_BYTES
 from seawall.cli.display.progress import progress_bar
 from seawall.cli.display.terminal import counted, say
 from seawall.cli.io import layout
@@ -17,7 +17,7 @@ from seawall.cli.io.lines import Splitter
 from seawall.cli.io.records import Parser, Record
 from seawall.cli.io.source import Source
 from seawall.cli.options import Format
-from seawall.cli.pacing import TICK, Pacer
+from seawall.cli.pacing import TICK_S, Pacer
 from seawall.cli.running import STOP_WITHIN_S, saying_how_far
 from seawall.errors import Invalid, OutcomeUnknown
 
@@ -34,7 +34,7 @@ class Sender:
     def __init__(self, source: Source, parser: Parser, verb: str, rate: float | None = None) -> None:
         """`verb` says what became of a record: "published" or "loaded"."""
         self._source, self._parser, self._verb, self._rate = source, parser, verb, rate
-        self._batch_records = min(BATCH_RECORDS, max(1, int(rate * TICK))) if rate else BATCH_RECORDS
+        self._batch_records = min(BATCH_RECORDS, max(1, int(rate * TICK_S))) if rate else BATCH_RECORDS
         self._pacer = Pacer()
         self._stored = self._last_number = 0
         self._unanswered: tuple[int, int] | None = None  # the first and last records of a write with no known outcome
@@ -55,7 +55,7 @@ class Sender:
 
     async def _send_all(self, store: Store) -> None:
         source, done = self._source, 0
-        splitter = (ItemSplitter if self._parser.format is Format.ARRAY else Splitter)(MAX_VALUE)
+        splitter = (ItemSplitter if self._parser.format is Format.ARRAY else Splitter)(MAX_VALUE_BYTES)
         with progress_bar(source.size, wanted=not source.is_terminal) as show:
             async for chunk in source.chunks():
                 records, fault = self._parser.parse(splitter.feed(chunk), splitter.fault)

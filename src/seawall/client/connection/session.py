@@ -17,7 +17,7 @@ from typing import Any, Protocol
 import hiredis
 
 from seawall.base import backoff
-from seawall.base.limits import MAX_ARGUMENTS, MAX_REQUEST, MAX_TIMEOUT
+from seawall.base.limits import MAX_ARGUMENTS, MAX_REQUEST_BYTES, MAX_TIMEOUT_S
 from seawall.base.quantities import Duration, format_size, seconds
 from seawall.base.tasks import spawn, spawn_restarting
 from seawall.client.connection.dialer import Dialer
@@ -30,9 +30,9 @@ log = logging.getLogger("seawall.client")
 
 MAX_WAITING = 1_000_000
 MAX_SENT = 40_000
-MAX_SENT_BYTES = MAX_REQUEST
+MAX_SENT_BYTES = MAX_REQUEST_BYTES
 _WRITE_BYTES = 256 * 1024
-_TIMER_SLACK = 0.01
+_TIMER_SLACK_S = 0.01
 _BUSY = "the node has not taken, or not answered, the calls ahead of this one: nothing was done"
 
 Arguments = Sequence[bytes | str | int]
@@ -264,10 +264,10 @@ class Session:
             if left < max(waited / 4, min(3 * self._window.round_trip, 3 * waited)):
                 self._give_up(request, Overloaded(_BUSY, backoff.delay(0, waited) + 0.1))
                 return None
-        allowed = int(1000 * min(left - (left / 5 if left < 2.5 else 0.5), MAX_TIMEOUT)) if left > 0 else 0
+        allowed = int(1000 * min(left - (left / 5 if left < 2.5 else 0.5), MAX_TIMEOUT_S)) if left > 0 else 0
         frame = pack((request.name, request.id, allowed, *request.arguments))
-        if len(frame) > MAX_REQUEST or len(request.arguments) + 3 > MAX_ARGUMENTS:
-            limit = f"{format_size(MAX_REQUEST)} and a million entries"
+        if len(frame) > MAX_REQUEST_BYTES or len(request.arguments) + 3 > MAX_ARGUMENTS:
+            limit = f"{format_size(MAX_REQUEST_BYTES)} and a million entries"
             self._give_up(request, Invalid(f"one call may carry {limit}: split this one"))
             return None
         request.sends += 1
@@ -345,7 +345,7 @@ class Session:
             if stream:
                 await stream.lost.wait()
             log.warning("lost the connection to %s (%s); reconnecting", self._dialer.address, self._cause)
-            attempt = 0 if monotonic() - since > backoff.CAP else attempt
+            attempt = 0 if monotonic() - since > backoff.CAP_S else attempt
             while not self._stream:
                 await asyncio.sleep(backoff.delay(attempt))
                 attempt += 1
@@ -365,7 +365,7 @@ class Session:
         if self._timer:
             self._timer.cancel()
         self._timer_at = deadline
-        self._timer = self.loop.call_later(max(deadline - monotonic(), _TIMER_SLACK), self._expire)
+        self._timer = self.loop.call_later(max(deadline - monotonic(), _TIMER_SLACK_S), self._expire)
 
     def _expire(self) -> None:
         now, self._timer_at = monotonic(), math.inf
@@ -391,8 +391,8 @@ class Session:
 
 
 def checked_timeout(timeout: Duration) -> float:
-    if (limit := seconds(timeout, "timeout")) > MAX_TIMEOUT:
-        raise Invalid(f"timeout may be {MAX_TIMEOUT:g} seconds at most, and is {limit:g}")
+    if (limit := seconds(timeout, "timeout")) > MAX_TIMEOUT_S:
+        raise Invalid(f"timeout may be {MAX_TIMEOUT_S:g} seconds at most, and is {limit:g}")
     return limit
 
 

@@ -7,7 +7,7 @@ from collections import deque
 
 FIRST = 64
 PROBES = 4  # for each window
-LASTS = 1.0
+LASTS_S = 1.0
 
 
 class Window:
@@ -21,7 +21,7 @@ class Window:
         self._probes: deque[float] = deque()
 
     def room(self, now: float) -> int:
-        if self._size > FIRST and now - self._granted_at > LASTS and not self._probes:
+        if self._size > FIRST and now - self._granted_at > LASTS_S and not self._probes:
             self._size = FIRST  # others may have become busy since
         return self._read + self._size - self.sent
 

@@ -19,8 +19,8 @@ from seawall.events import Policy, State
 
 E = TypeVar("E")
 
-REPORT_EVERY = 0.1
-YIELD_EVERY = 0.02
+REPORT_EVERY_S = 0.1
+YIELD_EVERY_S = 0.02
 
 
 class FeedStats(Struct, frozen=True, kw_only=True):
@@ -188,10 +188,10 @@ class Feed(Generic[E]):
         self.note_handler()
         if monotonic() > self._yield_at:
             await asyncio.sleep(0)  # a full buffer must not keep the loop from heartbeats and other tasks
-            self._yield_at = monotonic() + YIELD_EVERY
+            self._yield_at = monotonic() + YIELD_EVERY_S
         while not self._closed:
             if not self._timer:
-                self._timer = self._session.loop.call_later(REPORT_EVERY, self._report)
+                self._timer = self._session.loop.call_later(REPORT_EVERY_S, self._report)
             inbox, now = self._inbox, monotonic()
             if now > inbox.expires:
                 inbox.put_back()
@@ -211,7 +211,7 @@ class Feed(Generic[E]):
                 await waiter
             finally:
                 self._waiters.remove(waiter)
-            self._yield_at = monotonic() + YIELD_EVERY
+            self._yield_at = monotonic() + YIELD_EVERY_S
         raise StopAsyncIteration
 
     def _wake(self) -> None:
@@ -226,7 +226,7 @@ class Feed(Generic[E]):
         if self._acks and not (subscription.error or self._session.closed):
             again |= self._acks.keep_up(subscription.claim, self._position)
         if again:
-            self._timer = self._session.loop.call_later(REPORT_EVERY, self._report)
+            self._timer = self._session.loop.call_later(REPORT_EVERY_S, self._report)
         self._inbox.report(monotonic())
 
     @property

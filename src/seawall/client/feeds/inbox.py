@@ -19,7 +19,7 @@ MIN_WINDOW = 2
 MAX_WINDOW = 16_384
 BUFFER_SECONDS = 0.2
 REPORT_BYTES = 256 * 1024
-AGE_CHECKED_EVERY = 0.005
+AGE_CHECKED_EVERY_S = 0.005
 """At most: else an application right at `max_age` could be handed nothing but losses."""
 _DECODED_AT_ONCE = 256  # few enough that they are freed before they set off the garbage collector
 
@@ -168,7 +168,7 @@ class Inbox:
         if self.taken - self._reported >= self.window // 2 or self._unreported_bytes >= REPORT_BYTES:
             self.report(now)
         self.expires, self._ready_run, self._stand_in = math.inf, None, False
-        judged = now if now > self._discarded_at + AGE_CHECKED_EVERY else self._discarded_at
+        judged = now if now > self._discarded_at + AGE_CHECKED_EVERY_S else self._discarded_at
         if self._max_age and not self._in_snapshot:
             (self._discard_changes if self._is_map else self._discard_messages)(judged)
             if self.ready:
@@ -186,7 +186,7 @@ class Inbox:
             self._released += 1
             return True
         if self._max_age and not self._in_snapshot:
-            self.expires, self._ready_run = max(run.time + self._max_age, judged + AGE_CHECKED_EVERY), run
+            self.expires, self._ready_run = max(run.time + self._max_age, judged + AGE_CHECKED_EVERY_S), run
         self._decode(run, min(_DECODED_AT_ONCE, max(1, self.window // 4)))
         return True
 

@@ -3,7 +3,7 @@
 import math
 from typing import get_args
 
-from seawall.base.limits import MAX_LABEL
+from seawall.base.limits import MAX_LABEL_BYTES
 from seawall.base.names import parse_position
 from seawall.base.quantities import Duration, seconds
 from seawall.client.codec import to_bytes
@@ -67,4 +67,4 @@ def milliseconds(duration: Duration | None, what: str) -> int:
 
 
 def _label(text: str | None, what: str) -> bytes | None:
-    return None if text is None else to_bytes(text, what, MAX_LABEL)
+    return None if text is None else to_bytes(text, what, MAX_LABEL_BYTES)

@@ -19,7 +19,7 @@ from seawall.wire.web.events import Style, position_of
 from seawall.wire.web.requests import acked_number
 
 FIRST_WINDOW, MAX_WINDOW = 64, 8192
-PROMPT = 0.05
+PROMPT_S = 0.05
 
 
 class Relay:
@@ -70,9 +70,9 @@ class Relay:
         return frames
 
     def passed(self, count: int) -> None:
-        if self._taken is None and monotonic() - self._handed_at > 4 * PROMPT:
+        if self._taken is None and monotonic() - self._handed_at > 4 * PROMPT_S:
             self._window = max(FIRST_WINDOW, self._window // 4)
-        elif self._taken is None and 2 * count >= self._window and monotonic() - self._handed_at < PROMPT:
+        elif self._taken is None and 2 * count >= self._window and monotonic() - self._handed_at < PROMPT_S:
             self._window = min(2 * self._window, MAX_WINDOW)
         self._passed += count
         self._grant()

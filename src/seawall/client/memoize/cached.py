@@ -28,7 +28,7 @@ R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 
 TIMEOUT_S = 2.0
-LONGEST = 10 * 365 * 86400
+LONGEST_S = 10 * 365 * 86400
 
 _ANY = Codec(Any)
 
@@ -65,7 +65,7 @@ class Functions:
         timeout: Duration,
     ) -> Callable[[Callable[..., Any]], "Function"]:
         fresh, grace = seconds(ttl, "ttl"), seconds(stale, "stale") if stale else 0
-        if fresh + grace > LONGEST:
+        if fresh + grace > LONGEST_S:
             raise Invalid("ttl and stale may add up to ten years")
         limits = fresh, grace, checked_lease(lease), checked_timeout(timeout)
         ignored = frozenset([ignore] if isinstance(ignore, str) else ignore)

@@ -15,7 +15,7 @@ from uuid import UUID
 
 import msgspec
 
-from seawall.base.limits import MAX_LABEL
+from seawall.base.limits import MAX_LABEL_BYTES
 from seawall.base.names import CACHED_PREFIX
 from seawall.client.codec import to_bytes
 from seawall.client.memoize.signatures import signature_of
@@ -37,7 +37,7 @@ class CallKeys:
 
     def __init__(self, function: Callable[..., Any], name: str, ignore: Iterable[str]) -> None:
         self._name, self._signature = name, signature_of(function)
-        self._prefix = CACHED_PREFIX + ascii(to_bytes(name, "name", MAX_LABEL))[2:-1].encode()
+        self._prefix = CACHED_PREFIX + ascii(to_bytes(name, "name", MAX_LABEL_BYTES))[2:-1].encode()
         self._ignored = frozenset(ignore)
         if "(" in name or not name:
             raise Invalid(f"a cached function's name is not empty and has no bracket, unlike {name!r}")

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from seawall.base.limits import MIB
 
 MAX_BYTES = 16 * MIB
-ENTRY_OVERHEAD = 500
+ENTRY_OVERHEAD_BYTES = 500
 
 
 class Fallback:
@@ -20,7 +20,7 @@ class Fallback:
     def put(self, key: bytes, raw: bytes, expires: float) -> None:
         self.drop(key)
         self._entries[key] = raw, expires
-        self._size += len(raw) + ENTRY_OVERHEAD
+        self._size += len(raw) + ENTRY_OVERHEAD_BYTES
         while self._size > MAX_BYTES and len(self._entries) > 1:
             self.drop(next(iter(self._entries)))
 
@@ -30,4 +30,4 @@ class Fallback:
 
     def drop(self, key: bytes) -> None:
         if entry := self._entries.pop(key, None):
-            self._size -= len(entry[0]) + ENTRY_OVERHEAD
+            self._size -= len(entry[0]) + ENTRY_OVERHEAD_BYTES

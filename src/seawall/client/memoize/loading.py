@@ -39,9 +39,9 @@ JITTER = 0.1
 EARLIEST = 0.2
 """Shares of the TTL: by which it may be shortened, and by which a refresh may come early."""
 MAX_REFRESHES = 1000
-REFRESH_PAUSE = 1.0
+REFRESH_PAUSE_S = 1.0
 SHORT_TIMEOUT_S = 0.25
-WELL_AFTER = 1.0
+WELL_AFTER_S = 1.0
 """An answer this long after the last failure ends an outage. Sooner, it may be from another shard."""
 UNSTORED_KEPT_S = 10.0
 """A result that a full fabric refused is kept here for at most this long, since others cannot invalidate it."""
@@ -225,7 +225,7 @@ class Loading:
             found = _Miss(_Place(key, self._options.tag), None) if raw is None else Result(raw, monotonic())
         else:
             self._fallback.drop(key)
-            if monotonic() - self._failed_at > WELL_AFTER:
+            if monotonic() - self._failed_at > WELL_AFTER_S:
                 self._fallback.clear()
         finally:
             if not isinstance(found, _Miss):
@@ -313,7 +313,7 @@ class Loading:
             if stored:
                 self._refreshing.discard(ageing)
             else:
-                self.session.loop.call_later(REFRESH_PAUSE, self._refreshing.discard, ageing)
+                self.session.loop.call_later(REFRESH_PAUSE_S, self._refreshing.discard, ageing)
 
     def _refresh_detached(self, key: bytes, ageing: _Ageing, compute: Compute) -> None:
         def ended(task: asyncio.Task[Any]) -> None:

@@ -16,7 +16,7 @@ from seawall.base.limits import MIB
 
 MAX_BYTES = 64 * MIB
 MAX_VALUE_BYTES = MAX_BYTES // 8
-ENTRY_OVERHEAD = 400
+ENTRY_OVERHEAD_BYTES = 400
 
 
 class Entry:
@@ -25,7 +25,7 @@ class Entry:
     def __init__(self, make: Callable[[], Any] | None, size: int, version: int, expires: float) -> None:
         self.make = make
         """Gives a value that the caller may keep and change. `None` if the key is absent."""
-        self.size, self.version, self.expires = size + ENTRY_OVERHEAD, version, expires
+        self.size, self.version, self.expires = size + ENTRY_OVERHEAD_BYTES, version, expires
         self.used = False
 
 

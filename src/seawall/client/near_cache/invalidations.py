@@ -18,7 +18,7 @@ from seawall.errors import Closed, Error
 log = logging.getLogger("seawall.client")
 
 IDLE_SECONDS = 10.0
-LONGEST_WAIT = 5.0
+LONGEST_WAIT_S = 5.0
 
 
 class Follower:
@@ -79,7 +79,7 @@ class Follower:
 
     async def _ask(self, session: Session) -> None:
         cache = self.cache
-        arguments = self._name, cache.epoch, cache.version, int(1000 * min(cache.max_stale / 4, LONGEST_WAIT))
+        arguments = self._name, cache.epoch, cache.version, int(1000 * min(cache.max_stale / 4, LONGEST_WAIT_S))
         request = session.request(b"SW.CHANGES", arguments, False, math.inf, urgent=True)
         epoch, version, flat, microseconds = await request.answer
         changes = None if flat is None else zip(map(to_text, flat[::2]), flat[1::2], strict=True)

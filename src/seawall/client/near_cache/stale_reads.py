@@ -24,8 +24,8 @@ T = TypeVar("T")
 ReadFrom = Literal["primary", "replica"]
 
 MAX_ENTRIES = 10_000_000
-LEAST_STALE, MOST_STALE = 0.1, 3600.0
-FIRST_WAIT = 0.25
+LEAST_STALE_S, MOST_STALE_S = 0.1, 3600.0
+FIRST_WAIT_S = 0.25
 INSPECTED_BYTES = 16 * 1024
 
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes])
@@ -45,8 +45,8 @@ def open_map(
         raise Invalid(f"near_cache is a number of entries, up to {MAX_ENTRIES:,}, and not {near_cache!r}")
     if read_from not in get_args(ReadFrom):
         raise Invalid(f"read_from must be 'primary' or 'replica', not {read_from!r}")
-    if not LEAST_STALE <= (stale := seconds(max_stale, "max_stale")) <= MOST_STALE:
-        raise Invalid(f"max_stale must be from {LEAST_STALE:g} to {MOST_STALE:g} seconds, not {stale:g}")
+    if not LEAST_STALE_S <= (stale := seconds(max_stale, "max_stale")) <= MOST_STALE_S:
+        raise Invalid(f"max_stale must be from {LEAST_STALE_S:g} to {MOST_STALE_S:g} seconds, not {stale:g}")
     if near_cache:
         return NearMap(session, feeds, caches, name, codec, near_cache, stale, read_from)
     if read_from == "replica":
@@ -119,7 +119,9 @@ class NearMap(ReplicaMap[T]):
 
     async def _miss(self, keys: list[str], timeout: Duration | None) -> list[bytes | None]:
         raw_keys, cache = list(map(self._own_key, keys)), self._cache
-        await self._follower.start(self._session, min(FIRST_WAIT, (self._session.deadline(timeout) - monotonic()) / 4))
+        await self._follower.start(
+            self._session, min(FIRST_WAIT_S, (self._session.deadline(timeout) - monotonic()) / 4)
+        )
         spelt, now = list(map(to_text, raw_keys)), monotonic()  # as the node will spell them
         shared = len(keys) == 1 and timeout is None
         if not (shared and (fill := cache.joinable(spelt[0], now - cache.max_stale / 2)) and (answer := fill.answer)):

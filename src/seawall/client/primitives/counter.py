@@ -8,7 +8,7 @@ import threading
 from time import monotonic
 from typing import Any
 
-from seawall.base.limits import MAX_KEY, MAX_TIMEOUT
+from seawall.base.limits import MAX_KEY_BYTES, MAX_TIMEOUT_S
 from seawall.base.names import prefix_of, shown
 from seawall.base.quantities import Duration
 from seawall.base.tasks import spawn_restarting
@@ -22,10 +22,10 @@ from seawall.errors import Closed, Error, Invalid, OutcomeUnknown, Overloaded, U
 
 log = logging.getLogger("seawall.client")
 
-FLUSH_EVERY = 1.0
+FLUSH_EVERY_S = 1.0
 MAX_KEYS = 1_000_000
 AT_ONCE, MAX_UNANSWERED = 2000, 20_000
-PAUSE = 0.25
+PAUSE_S = 0.25
 """The longest that some increments hold up the next, as when their shard is down."""
 
 Answer = asyncio.Future[Any]
@@ -133,7 +133,7 @@ class Counter:
         return str.__str__(key) if isinstance(key, str) else f"{key:d}"
 
     def _key(self, text: str) -> bytes:
-        return self._prefix + to_bytes(text, "a key", MAX_KEY - len(self._prefix))
+        return self._prefix + to_bytes(text, "a key", MAX_KEY_BYTES - len(self._prefix))
 
     def _admit(self, text: str) -> int:
         """Under the lock, for a key that has nothing pending."""
@@ -155,7 +155,7 @@ class Counter:
 
     async def _keep_writing(self) -> None:
         while True:
-            await asyncio.sleep(FLUSH_EVERY)
+            await asyncio.sleep(FLUSH_EVERY_S)
             with self._lock:
                 if not (self._pending or self._sent or self._unknown):
                     self._idle = True
@@ -165,14 +165,14 @@ class Counter:
                 keys = [key for key in self._pending if key not in self._latest]
             with contextlib.suppress(Overloaded, Unavailable):
                 for first in range(0, len(keys), AT_ONCE):
-                    await self._send(keys[first : first + AT_ONCE], FLUSH_EVERY, set())
+                    await self._send(keys[first : first + AT_ONCE], FLUSH_EVERY_S, set())
 
     async def _send(self, keys: list[str], wait_s: float, sent: set[Answer]) -> None:
         """An increment is sent again for as long as the node remembers whether it was applied."""
         while len(self._sent) >= MAX_UNANSWERED:
             await self._wait(set(self._sent), wait_s, asyncio.FIRST_COMPLETED)
         sent.update(filter(None, map(self._latest.get, keys)))
-        deadline, answers = monotonic() + MAX_TIMEOUT, []
+        deadline, answers = monotonic() + MAX_TIMEOUT_S, []
         self._batches += 1
         with self._lock:
             for key in filter(self._pending.__contains__, keys):
@@ -182,7 +182,7 @@ class Counter:
                 answers.append(answer)
         sent.update(answers)
         if len(keys) == AT_ONCE and answers:
-            await asyncio.wait(answers, timeout=PAUSE)
+            await asyncio.wait(answers, timeout=PAUSE_S)
 
     async def _wait(self, answers: set[Answer], wait_s: float, until: str = asyncio.ALL_COMPLETED) -> None:
         while answers:

@@ -19,7 +19,7 @@ import msgspec
 
 from seawall.base import backoff
 from seawall.base.futures import optional
-from seawall.base.limits import MAX_LABEL
+from seawall.base.limits import MAX_LABEL_BYTES
 from seawall.base.names import SYSTEM_PREFIX, shown
 from seawall.base.quantities import Duration, seconds
 from seawall.base.throttled_log import ThrottledLog
@@ -33,8 +33,8 @@ from seawall.errors import Closed, Denied, Error, Invalid
 
 log = logging.getLogger("seawall.client")
 
-SHORTEST, LONGEST = 0.01, 366 * 86400
-LOOK_AT_CLOCK_EVERY = 10.0
+SHORTEST_S, LONGEST_S = 0.01, 366 * 86400
+LOOK_AT_CLOCK_EVERY_S = 10.0
 LEAST_GRACE_S = 1.0
 """A process whose clock is hours ahead is taken to be gone once its tick is this late, or a tenth of a period."""
 
@@ -76,10 +76,10 @@ class Job:
     """One process's part in a job."""
 
     def __init__(self, session: Session, name: str, period: Duration, lease: Duration) -> None:
-        if not (raw := to_bytes(name, "a job's name", MAX_LABEL)):
+        if not (raw := to_bytes(name, "a job's name", MAX_LABEL_BYTES)):
             raise Invalid("a job's name must not be empty")
-        if not SHORTEST <= (length := seconds(period, "period")) <= LONGEST:
-            raise Invalid(f"period must be from {SHORTEST:g} seconds to a year, not {length:g} s")
+        if not SHORTEST_S <= (length := seconds(period, "period")) <= LONGEST_S:
+            raise Invalid(f"period must be from {SHORTEST_S:g} seconds to a year, not {length:g} s")
         self.session = session
         self._name, self._key, self._lease_length = raw, SYSTEM_PREFIX + b"every:" + raw, leases.checked_lease(lease)
         self._period, self._kept_for = round(1000 * length), max(10 * length, 7 * 86400)
@@ -217,7 +217,7 @@ class Job:
     async def _sleep_through(self, tick: int) -> None:
         """Until another tick is the latest. It wakes often, since the clock may be set or the machine suspended."""
         while 0 < (left_ms := tick + self._period - self._clock.now_ms()) <= self._period:
-            await asyncio.sleep(min((left_ms + 1) / 1000, LOOK_AT_CLOCK_EVERY))
+            await asyncio.sleep(min((left_ms + 1) / 1000, LOOK_AT_CLOCK_EVERY_S))
 
 
 def _encoded(due: int, ended: bool) -> bytes:

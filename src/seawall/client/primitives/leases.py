@@ -13,7 +13,7 @@ from seawall.base.tasks import spawn
 from seawall.client.connection.session import Session
 from seawall.errors import Closed, Error, Invalid, Unavailable
 
-LEASE = 10.0
+LEASE_S = 10.0
 
 
 def checked_lease(lease: Duration) -> float:

@@ -13,7 +13,7 @@ from typing import Any
 
 from seawall.admission.rate.buckets import Buckets
 from seawall.admission.rate.rates import Verdict, checked_burst, parse_rate, verdict
-from seawall.base.limits import MAX_LIMITER_NAME
+from seawall.base.limits import MAX_LIMITER_NAME_BYTES
 from seawall.base.names import shown
 from seawall.base.quantities import Duration, seconds
 from seawall.base.throttled_log import ThrottledLog
@@ -24,7 +24,7 @@ from seawall.errors import Denied, Error, Invalid, Overloaded
 log = logging.getLogger("seawall.client")
 
 TIMEOUT_S = 0.25
-REST = 1.0
+REST_S = 1.0
 _SHORT_KEY = 64
 
 Key = str | bytes | int
@@ -44,8 +44,8 @@ class RateLimit:
         self.rate = parse_rate(rate)
         self.burst = checked_burst(self.rate, burst)
         self._name = to_bytes(name, "a limiter's name")
-        if not 0 < len(self._name) <= MAX_LIMITER_NAME:
-            raise Invalid(f"a limiter's name must have 1 to {MAX_LIMITER_NAME} bytes")
+        if not 0 < len(self._name) <= MAX_LIMITER_NAME_BYTES:
+            raise Invalid(f"a limiter's name must have 1 to {MAX_LIMITER_NAME_BYTES} bytes")
         self._session, self._never_raises = session, never_raises
         self._known = Buckets()
         self._resting_until = 0.0
@@ -66,7 +66,7 @@ class RateLimit:
         if (debt := self._known.debt(caller, asked_at)) + charge > ceiling + 1e-6:
             return False, debt
         if self._resting_until:
-            self._resting_until = asked_at + REST  # one call finds out whether it is back
+            self._resting_until = asked_at + REST_S  # one call finds out whether it is back
         try:
             allowed, owed = await self._send(session, caller, charge * 1e6, ceiling * 1e6)
         except Error as error:
@@ -75,7 +75,7 @@ class RateLimit:
                 raise
             if not self._resting_until:
                 log.warning("the limiter %s judges in this process alone for now: %s", shown(self._name), error)
-            self._resting_until = monotonic() + REST
+            self._resting_until = monotonic() + REST_S
             return None
         self._resting_until, now = 0.0, monotonic()
         self._known.raise_to(caller, owed / 1e6 - (now - asked_at), now)

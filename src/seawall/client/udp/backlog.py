@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from seawall.base.limits import MAX_UNTAKEN_BYTES, MIB
 from seawall.base.quantities import format_size
-from seawall.base.records import EVENT_OVERHEAD, weight
+from seawall.base.records import EVENT_OVERHEAD_BYTES, weight
 from seawall.errors import TooSlow
 from seawall.events import Policy
 from seawall.feeds.window import Window
@@ -19,7 +19,7 @@ from seawall.wire.udp.recovery import Hole, Run
 MAX_BYTES = 32 * MIB
 MAX_ITEMS = 32_768
 _JOINED = 64
-CONFLATE_AFTER = 0.5
+CONFLATE_AFTER_S = 0.5
 
 
 class Tally(NamedTuple):
@@ -122,7 +122,9 @@ class Backlog:
 
     def _past_bounds(self) -> int:
         """About how many messages must go. The newest stays, however large."""
-        too_many = (self._size - MAX_BYTES) * self._count // max(self._size, EVENT_OVERHEAD) + (self._size > MAX_BYTES)
+        too_many = (self._size - MAX_BYTES) * self._count // max(self._size, EVENT_OVERHEAD_BYTES) + (
+            self._size > MAX_BYTES
+        )
         return min(max(too_many, len(self._items) > MAX_ITEMS), self._count - 1)
 
     def _shed(self, excess: Callable[[], int], reason: str) -> None:
@@ -145,7 +147,7 @@ class Backlog:
     def _conflating(self, now: float) -> bool:
         return self._policy == "conflate" and (
             self.paused
-            or now - self._since > CONFLATE_AFTER
+            or now - self._since > CONFLATE_AFTER_S
             or self._size > MAX_BYTES
             or 0 < self._max_lag < self._count
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from seawall.base.limits import MIB
 
-RECEIVE_BUFFER = 8 * MIB
+RECEIVE_BUFFER_BYTES = 8 * MIB
 """The system may grant less. Whatever overflows it has to be repaired."""
 
 
@@ -34,5 +34,5 @@ def _open(family: int) -> socket.socket:
     sock = socket.socket(family, socket.SOCK_DGRAM)
     sock.setblocking(False)
     with contextlib.suppress(OSError):  # Linux lowers a size that is too large, and others refuse it
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, RECEIVE_BUFFER)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, RECEIVE_BUFFER_BYTES)
     return sock

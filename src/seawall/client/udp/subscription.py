@@ -24,10 +24,10 @@ from seawall.wire.udp.seal import Seal
 
 log = logging.getLogger("seawall.client")
 
-TALLY_EVERY = 0.1
+TALLY_EVERY_S = 0.1
 SILENT_TALLIES = 50
 _READ_AT_ONCE = 1024
-_LARGEST = 9216
+_LARGEST_BYTES = 9216
 
 
 class DatagramSubscription(Subscription):
@@ -116,7 +116,7 @@ class DatagramSubscription(Subscription):
             super()._opened(reply, since)
             if reply[b"afresh"]:
                 self._backlog.add([Hole(None, after, UNKNOWN_POSITION)], now)
-        self._tally, self._tally_at, self._silent = Tally(), now + TALLY_EVERY, 0
+        self._tally, self._tally_at, self._silent = Tally(), now + TALLY_EVERY_S, 0
         self._tuner.add_epoch(reply[b"epoch"], now)
         for id, key in reply[b"keys"]:
             self._tuner.add_key(id, key, now)
@@ -168,7 +168,7 @@ class DatagramSubscription(Subscription):
         for sock in self._sockets:
             try:
                 for _ in range(_READ_AT_ONCE):
-                    tuner.heard(sock.recv(_LARGEST), now)
+                    tuner.heard(sock.recv(_LARGEST_BYTES), now)
             except OSError:
                 pass
         try:
@@ -177,7 +177,7 @@ class DatagramSubscription(Subscription):
             self._fail(error)
             return
         if now >= self._tally_at:
-            self._tally_at = now + TALLY_EVERY
+            self._tally_at = now + TALLY_EVERY_S
             self._send_tally()
             self._silent, tuner.fresh = 0 if tuner.fresh else self._silent + 1, False
         if self._silent >= SILENT_TALLIES:
@@ -203,7 +203,7 @@ class DatagramSubscription(Subscription):
 
     def _start_over(self) -> None:
         """The connection is sound, but not even heartbeats come by datagram."""
-        cause = f"no datagram has come for {SILENT_TALLIES * TALLY_EVERY:g} s"
+        cause = f"no datagram has come for {SILENT_TALLIES * TALLY_EVERY_S:g} s"
         log.warning("%s on the topic %s; subscribing again until they do", cause, shown(self._options.feed))
         self.health, self._silent = ReceiverHealth("slow", cause), 0
         self._session.signal(b"SW.UNSUBSCRIBE", self._id)

@@ -10,7 +10,7 @@ from seawall.wire.udp.packets import NO_COOKIE, Beat, Challenge, Data
 from seawall.wire.udp.recovery import Recovery
 from seawall.wire.udp.seal import ID, Seal
 
-HELLO_EVERY = 0.05
+HELLO_EVERY_S = 0.05
 GROUP_KEYS = 3
 _EARLY = 1024
 
@@ -73,7 +73,7 @@ class Tuner:
                 items, recovery.out = recovery.out, []
                 backlog.add(items, now)
         elif now >= self._hello_at:
-            self._hello_at = now + HELLO_EVERY
+            self._hello_at = now + HELLO_EVERY_S
             self._say(packets.hello(*self._cookies))
 
     def _hear_early(self, now: float) -> None:

@@ -10,7 +10,7 @@ from seawall.cluster.placement.rules import Breach
 from seawall.cluster.rebalance.proposal import hot_slots
 from seawall.cluster.rebalance.situation import Situation
 
-FAR_BEHIND = 16 * MIB
+FAR_BEHIND_BYTES = 16 * MIB
 
 
 def findings(situation: Situation) -> list[Breach]:
@@ -58,7 +58,7 @@ def _of_servers(survey: Survey) -> Iterator[Breach]:
         for replica in shard.replicas:
             if replica.syncing:
                 yield Breach("lag", False, f"The replica {replica} does not have the data of shard {number} yet")
-            elif replica.up and (lag := shard.lag(replica)) > FAR_BEHIND:
+            elif replica.up and (lag := shard.lag(replica)) > FAR_BEHIND_BYTES:
                 yield Breach("lag", False, f"The replica {replica} is {format_size(lag)} behind shard {number}")
     down = [server for server in survey.servers.values() if not server.up and server not in survey.ghosts]
     for host in survey.zones:

@@ -11,7 +11,7 @@ from seawall.cluster.timeouts import TIMEOUT_S
 from seawall.engine.valkey.net.info import Info
 from seawall.errors import Unavailable
 
-_ASK_EVERY = 0.05
+_ASK_EVERY_S = 0.05
 
 Check = Callable[[Sequence[Remote]], Awaitable[str | None]]
 """Says what is wrong, if anything is."""
@@ -32,7 +32,7 @@ async def wait_for(check: Check, servers: Sequence[Remote], timeout_s: float = T
             return
         if monotonic() > deadline:
             raise Unavailable(f"the cluster is not ready after {timeout_s:g} s: {complaint}; see the servers' logs")
-        await asyncio.sleep(_ASK_EVERY)
+        await asyncio.sleep(_ASK_EVERY_S)
 
 
 async def silent(servers: Sequence[Remote]) -> None:

@@ -10,8 +10,8 @@ from seawall.cluster.inspect.surveyor import Surveyor
 from seawall.cluster.timeouts import TIMEOUT_S
 from seawall.errors import Unavailable
 
-LOOK_EVERY = 0.05
-FIRST_SAY, SAY_EVERY = 2.0, 5.0
+LOOK_EVERY_S = 0.05
+FIRST_SAY_S, SAY_EVERY_S = 2.0, 5.0
 
 _PROGRESS = "master_sync_read_bytes", "loading_loaded_bytes", "current_save_keys_processed"
 
@@ -50,7 +50,7 @@ class Waiting:
 
     async def until(self, complaint: Callable[[], Awaitable[str | None]]) -> None:
         began = busy_at = monotonic()
-        say_at, furthest = began + FIRST_SAY, Counter[tuple[str, str]]()
+        say_at, furthest = began + FIRST_SAY_S, Counter[tuple[str, str]]()
         while True:
             try:
                 if not (cause := await complaint()):
@@ -65,6 +65,6 @@ class Waiting:
             if now - busy_at > TIMEOUT_S:
                 raise Unavailable(f"gave up after {now - began:.0f} s, as {cause}: see that server's log")
             if now >= say_at:
-                say_at = now + SAY_EVERY
+                say_at = now + SAY_EVERY_S
                 self._say(f"  waiting, as {cause}")
-            await asyncio.sleep(min(max(LOOK_EVERY, (now - began) / 10), 1))
+            await asyncio.sleep(min(max(LOOK_EVERY_S, (now - began) / 10), 1))

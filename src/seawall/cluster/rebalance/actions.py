@@ -9,7 +9,7 @@ from time import monotonic
 from seawall.cluster.inspect import key_counts
 from seawall.cluster.inspect.survey import Group, Seen, Survey
 from seawall.cluster.inspect.surveyor import Surveyor
-from seawall.cluster.inspect.waiting import LOOK_EVERY, Changed, Waiting
+from seawall.cluster.inspect.waiting import LOOK_EVERY_S, Changed, Waiting
 from seawall.cluster.placement import steps
 from seawall.cluster.rebalance import migration, open_slots
 from seawall.cluster.remote import for_each, ignoring_plain_error
@@ -132,7 +132,7 @@ class Actions:
                 if (await heir.remote.info("replication"))["role"] == "master":
                     await self._wait.settled(lambda survey: _not_following(survey, self._ids[shard] - {heir.id}, heir))
                     return
-                await asyncio.sleep(LOOK_EVERY)
+                await asyncio.sleep(LOOK_EVERY_S)
             self._say(f"  {heir} was not elected: asking again")
         raise Unavailable(f"{heir} was not elected: see its log")
 

@@ -17,7 +17,7 @@ from seawall.cluster.remote import ACL_ADVICE, Remote, for_each
 from seawall.engine.valkey.net.connection import Connection, Refused, pack
 from seawall.errors import Denied, Overloaded, Unavailable
 
-BEAT_EVERY, DEAD_AFTER = 2.0, 30
+BEAT_EVERY_S, DEAD_AFTER_S = 2.0, 30
 GIVE_WAY_SECONDS = 3.0
 
 _CLAIM = re.compile(rb" name=(seawall-placement/\S+) .*?\bidle=(\d+)")
@@ -28,7 +28,7 @@ class Lock:
         here = re.sub(r"[^\w.-]", "_", socket.gethostname(), flags=re.ASCII)
         self._name = f"seawall-placement/{time.time_ns():020}/{secrets.token_hex(4)}/{here}"
         self._connections: dict[str, Connection] = {}
-        self._timer = asyncio.get_running_loop().call_later(BEAT_EVERY, self._beat)
+        self._timer = asyncio.get_running_loop().call_later(BEAT_EVERY_S, self._beat)
 
     async def hold(self, servers: Sequence[Remote]) -> None:
         """Of two that start together, the later gives up, and the earlier waits for that."""
@@ -57,10 +57,10 @@ class Lock:
         except Unavailable:
             connection.close()
             return set()
-        return {name.decode() for name, idle in claims if int(idle) < DEAD_AFTER} - {self._name}
+        return {name.decode() for name, idle in claims if int(idle) < DEAD_AFTER_S} - {self._name}
 
     def _beat(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(BEAT_EVERY, self._beat)
+        self._timer = asyncio.get_running_loop().call_later(BEAT_EVERY_S, self._beat)
         for connection in self._connections.values():
             if not connection.silence:
                 connection.send([pack(("PING",))], lambda replies: None)

@@ -15,7 +15,7 @@ from seawall.errors import Unavailable
 KEYS_AT_ONCE = 100
 SLOTS_AT_ONCE = 16
 """Each change of a slot's state waits for a disk and for replicas, and those that come together share the wait."""
-LOOK_EVERY, SAY_EVERY = 0.05, 5.0
+LOOK_EVERY_S, SAY_EVERY_S = 0.05, 5.0
 
 
 async def move(source: Seen, target: Seen, slots: range, say: Callable[[str], None]) -> None:
@@ -62,7 +62,7 @@ async def mark(server: Connection | Remote, slot: int, *state: Argument) -> None
         except Refused as error:
             if error.reply_code != "NOREPLICAS" or monotonic() > deadline:
                 raise
-        await asyncio.sleep(LOOK_EVERY)
+        await asyncio.sleep(LOOK_EVERY_S)
 
 
 async def _has_atomic(connection: Connection) -> bool:
@@ -76,9 +76,9 @@ async def _move_atomically(giver: Connection, target: Seen, slots: range, say: C
     """The servers see it through, or undo it when it stalls, whatever becomes of this process."""
     earlier = {job.get(b"name") for job in await giver.call("CLUSTER", "GETSLOTMIGRATIONS")}
     await giver.call("CLUSTER", "MIGRATESLOTS", "SLOTSRANGE", slots[0], slots[-1], "NODE", target.id, timeout=TIMEOUT_S)
-    say_at = monotonic() + SAY_EVERY
+    say_at = monotonic() + SAY_EVERY_S
     while True:
-        await asyncio.sleep(LOOK_EVERY)
+        await asyncio.sleep(LOOK_EVERY_S)
         jobs = await giver.call("CLUSTER", "GETSLOTMIGRATIONS", timeout=TIMEOUT_S)
         job = next((job for job in jobs if job.get(b"name") not in earlier), None)
         state = job.get(b"state", b"") if job else b""
@@ -88,7 +88,7 @@ async def _move_atomically(giver: Connection, target: Seen, slots: range, say: C
             cause = (job.get(b"message") or state).decode(errors="replace")
             raise Unavailable(f"Valkey at {giver.endpoint} kept its slots: {cause}")
         if monotonic() >= say_at:
-            say_at += SAY_EVERY
+            say_at += SAY_EVERY_S
             say(f"  Valkey is at the stage {state.decode(errors='replace')}")
 
 

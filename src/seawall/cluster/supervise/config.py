@@ -10,7 +10,7 @@ from seawall.cluster.supervise.program import Program
 from seawall.engine import memory
 from seawall.engine.valkey.net.address import Endpoint
 
-NODE_TIMEOUT = 2.0
+NODE_TIMEOUT_S = 2.0
 BUS_OFFSET = 10_000
 """Servers talk to each other this far above the port on which they serve."""
 
@@ -26,7 +26,7 @@ class Config:
     program: Program
     max_memory: int
     """Bytes, for each server."""
-    node_timeout: float = NODE_TIMEOUT
+    node_timeout: float = NODE_TIMEOUT_S
     password: str | None = field(default=None, repr=False)
     label: Label | None = None
     extra: Mapping[str, object] = field(default_factory=dict)

@@ -22,7 +22,7 @@ from seawall.errors import Error, Unavailable
 
 log = logging.getLogger("seawall.cluster")
 
-LOOK_EVERY, SAY_EVERY = 0.25, 30.0
+LOOK_EVERY_S, SAY_EVERY_S = 0.25, 30.0
 
 
 class Founding:
@@ -62,10 +62,10 @@ class Founding:
             complaint = await self._absent()
             if not complaint and me == next(iter(self.addresses)):
                 complaint = await self._form()
-            if complaint and (complaint != said or monotonic() - said_at > SAY_EVERY):
+            if complaint and (complaint != said or monotonic() - said_at > SAY_EVERY_S):
                 said, said_at = complaint, monotonic()
                 log.info("%s", complaint)
-            await asyncio.sleep(LOOK_EVERY)
+            await asyncio.sleep(LOOK_EVERY_S)
         if self._reservations:
             await self._store_reservations()
 

@@ -24,8 +24,8 @@ from seawall.errors import Error, Invalid, StorageError
 log = logging.getLogger("seawall.cluster")
 
 MAX_SERVERS = 256
-LOOK_EVERY = 0.2
-LINGER = 10.0
+LOOK_EVERY_S = 0.2
+LINGER_S = 10.0
 """A second spare is not stopped at once, since it may be about to be taken."""
 
 
@@ -92,7 +92,7 @@ class LocalHost:
                 for port in self._wanted():
                     await self._server(port).call("PING")
                 return
-            await asyncio.sleep(LOOK_EVERY / 4)
+            await asyncio.sleep(LOOK_EVERY_S / 4)
 
     async def _keep_servers(self, group: asyncio.TaskGroup) -> None:
         while True:
@@ -102,12 +102,12 @@ class LocalHost:
                     self._keepers[port] = group.create_task(self._supervisor.keep_up(server))
             self._needless_since = {port: self._needless_since.get(port, now) for port in self._keepers.keys() - wanted}
             for port, since in self._needless_since.items():
-                if now - since > LINGER:
+                if now - since > LINGER_S:
                     self._keepers.pop(port).cancel()
                     self._servers[port].kill()
                     self._prepare(self._servers[port])
                     self._servers[port].process = None
-            await asyncio.sleep(LOOK_EVERY)
+            await asyncio.sleep(LOOK_EVERY_S)
 
     def _prepare(self, server: Server) -> bool:
         """One that is no member starts empty. Returns whether it can start."""

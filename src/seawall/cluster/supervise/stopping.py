@@ -10,7 +10,7 @@ from seawall.engine.valkey.net.connection import Refused
 from seawall.errors import Error, StorageError
 
 TIMEOUT_S = 30.0
-_LOOK_EVERY = 0.05
+_LOOK_EVERY_S = 0.05
 
 
 async def stop(servers: Sequence[Server]) -> None:
@@ -44,7 +44,7 @@ async def _insist(ask: Callable[[Server], Awaitable[None]], server: Server) -> N
     deadline = monotonic() + TIMEOUT_S
     while server.running and monotonic() < deadline:
         await ask(server)
-        await asyncio.sleep(_LOOK_EVERY)
+        await asyncio.sleep(_LOOK_EVERY_S)
 
 
 async def _terminate(server: Server) -> None:

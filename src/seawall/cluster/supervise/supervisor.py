@@ -13,11 +13,11 @@ from seawall.engine.valkey.net.address import Endpoint
 from seawall.engine.valkey.net.connection import NobodyThere
 from seawall.errors import Error
 
-FIRST_DELAY = 0.1
-LONGEST_DELAY = 30.0
+FIRST_DELAY_S = 0.1
+LONGEST_DELAY_S = 30.0
 """A server that stays up for this long starts again from the first delay."""
 
-_LOOK_EVERY = 0.1
+_LOOK_EVERY_S = 0.1
 
 log = logging.getLogger("seawall.cluster")
 
@@ -26,7 +26,7 @@ class Supervisor:
     def __init__(self, node_timeout: float) -> None:
         # By then its replicas have been without it for too long to stand.
         self._longest_election = (VALIDITY_FACTOR + 2) * node_timeout + 2
-        self._ask_every = max(_LOOK_EVERY, node_timeout / 8)
+        self._ask_every = max(_LOOK_EVERY_S, node_timeout / 8)
 
     async def run(self, servers: Sequence[Server]) -> None:
         """For servers that are running, until it is cancelled. It leaves them running."""
@@ -39,13 +39,13 @@ class Supervisor:
         while True:
             started = monotonic()
             while server.running:
-                await asyncio.sleep(_LOOK_EVERY)
+                await asyncio.sleep(_LOOK_EVERY_S)
             if again := server.process is not None:
                 log.warning("%s", server.why_ended())
-                delay = FIRST_DELAY if monotonic() - started > LONGEST_DELAY else max(delay, FIRST_DELAY)
+                delay = FIRST_DELAY_S if monotonic() - started > LONGEST_DELAY_S else max(delay, FIRST_DELAY_S)
             while not server.running:
                 await asyncio.sleep(delay)
-                delay = min(max(2 * delay, FIRST_DELAY), LONGEST_DELAY)
+                delay = min(max(2 * delay, FIRST_DELAY_S), LONGEST_DELAY_S)
                 await self._wait_for_successor(server)
                 try:
                     if server.remembered() or server.has_data:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from seawall.base.limits import KIB, MIB
 
-MIN_RESERVE = 4 * MIB
-MAX_RESERVE = 64 * MIB
+MIN_RESERVE_BYTES = 4 * MIB
+MAX_RESERVE_BYTES = 64 * MIB
 _BOUNDLESS = 1 << 62
 
 
@@ -30,7 +30,7 @@ class Disk:
         if folder:
             self.measure()
             held = sum(path.stat().st_size for path in folder.glob("seawall.db*"))
-            self.reserve = min(max((self.free + held) // 8, MIN_RESERVE), MAX_RESERVE)
+            self.reserve = min(max((self.free + held) // 8, MIN_RESERVE_BYTES), MAX_RESERVE_BYTES)
 
     def measure(self) -> None:
         if self._folder:

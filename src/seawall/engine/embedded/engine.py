@@ -39,14 +39,14 @@ from seawall.errors import Error, Full, OutcomeUnknown, StorageError
 
 logger = logging.getLogger("seawall.engine")
 
-TICK = 0.05
-GATHER = 0.0005
+TICK_S = 0.05
+GATHER_S = 0.0005
 """While each turn of the loop brings several more writes, they wait so long to share a commit."""
 SWEEP_KEYS = 1000
-SWEEP_LAG_S = 2 * TICK
+SWEEP_LAG_S = 2 * TICK_S
 """The sweep runs each tick, so an expiry that has waited longer than this is part of a backlog."""
 CHARGE_DISK_EVERY_US = 2_000_000
-SHRINK_WHEN_CALM_FOR = 5_000_000
+SHRINK_WHEN_CALM_FOR_US = 5_000_000
 COMMIT_BYTES = 32 * 1024  # about what a commit adds to the WAL beyond its data
 MAINTENANCE_BYTES = 2 * 1024 * 1024  # and a turn of maintenance tasks
 
@@ -137,7 +137,7 @@ class EmbeddedEngine:
             self._syncer = Syncer(path, self._store.seal, self._writing, freed)
         with self._writing:
             self._run_maintenance_task(self._look_at_disk)
-        self._timer = loop.call_later(TICK, self._tick)
+        self._timer = loop.call_later(TICK_S, self._tick)
 
     def describe(self) -> dict[str, int | str]:
         return {
@@ -181,7 +181,7 @@ class EmbeddedEngine:
         self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = 0, early: ops.Early | None = None
     ) -> None:
         if not self._queue:
-            self._gather_until = monotonic() + GATHER
+            self._gather_until = monotonic() + GATHER_S
         self._queue.append((batch, done))
         if not self._turn_due:
             self._turn_soon()
@@ -211,7 +211,7 @@ class EmbeddedEngine:
         self._store.close()
 
     def _tick(self) -> None:
-        self._timer = self._loop.call_later(TICK, self._tick)
+        self._timer = self._loop.call_later(TICK_S, self._tick)
         self._clock.follow_wall_clock()
         self._receipts.expire(self.now())
         self._limiters.tidy()
@@ -458,7 +458,7 @@ class EmbeddedEngine:
         if self._syncer and self._disk.low and self._store.reusable_bytes():
             self._syncer.checkpoint_soon()  # the file gets shorter only then
             return self._store.shrink()
-        return self.now() - self._last_busy > SHRINK_WHEN_CALM_FOR and self._store.shrink()
+        return self.now() - self._last_busy > SHRINK_WHEN_CALM_FOR_US and self._store.shrink()
 
     def _failed(self, error: sqlite3.Error) -> Error:
         failure = self._store.explain(error)

@@ -13,8 +13,8 @@ from seawall.engine.embedded.deadlines import Deadlines
 from seawall.engine.embedded.members import Members
 from seawall.engine.room import is_evictable
 
-ENTRY_OVERHEAD = 200
-MAP_OVERHEAD = 170
+ENTRY_OVERHEAD_BYTES = 200
+MAP_OVERHEAD_BYTES = 170
 
 Row = tuple[bytes, bytes | None, int, int]
 """Key, value, version, and the deadline in milliseconds or 0."""
@@ -41,7 +41,7 @@ class Keyspace:
 
     @property
     def size(self) -> int:
-        return self._bytes + ENTRY_OVERHEAD * len(self.slots) + MAP_OVERHEAD * len(self.members)
+        return self._bytes + ENTRY_OVERHEAD_BYTES * len(self.slots) + MAP_OVERHEAD_BYTES * len(self.members)
 
     def find(self, key: bytes, now: int) -> int | None:
         """The key's slot, unless it is absent or expired."""
@@ -71,7 +71,7 @@ class Keyspace:
         self.evictable.move_to_end(slot)
 
     def entry_size(self, slot: int) -> int:
-        return ENTRY_OVERHEAD + len(self.keys[slot]) + len(self.values[slot] or b"")
+        return ENTRY_OVERHEAD_BYTES + len(self.keys[slot]) + len(self.values[slot] or b"")
 
     def row(self, slot: int) -> Row:
         return self.keys[slot], self.values[slot], self.versions[slot], self.deadlines[slot]
@@ -111,7 +111,7 @@ class Keyspace:
         for slot in filter(self.evictable.__contains__, self.before):
             old, version, _ = self.before[slot]
             if old is not None:
-                self.evictable_size -= ENTRY_OVERHEAD + len(self.keys[slot]) + len(old)
+                self.evictable_size -= ENTRY_OVERHEAD_BYTES + len(self.keys[slot]) + len(old)
             if self.values[slot] is None:
                 del self.evictable[slot]
                 continue

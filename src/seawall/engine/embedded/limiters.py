@@ -8,7 +8,7 @@ from seawall.errors import Overloaded
 
 MAX_LIMITERS = 10_000
 MAX_BYTES = 128 * MIB
-TIDY_EVERY = 10.0
+TIDY_EVERY_S = 10.0
 
 
 class Limiters:
@@ -23,7 +23,7 @@ class Limiters:
     def take(self, op: ops.Take) -> tuple[bool, int]:
         if (buckets := self._by_name.get(op.limiter)) is None:
             if len(self._by_name) >= MAX_LIMITERS:
-                raise Overloaded(f"the node has its limit of {MAX_LIMITERS:,} limiters in use", TIDY_EVERY)
+                raise Overloaded(f"the node has its limit of {MAX_LIMITERS:,} limiters in use", TIDY_EVERY_S)
             buckets = self._by_name[op.limiter] = Buckets()
             self._size += buckets.size
         before = buckets.size
@@ -33,7 +33,7 @@ class Limiters:
         return allowed, int(debt * 1e6 + 1e-3)
 
     def tidy(self) -> None:
-        if (now := self._now_s()) - self._tidied_at >= TIDY_EVERY:
+        if (now := self._now_s()) - self._tidied_at >= TIDY_EVERY_S:
             self._tidied_at = now
             self._by_name = {name: buckets for name, buckets in self._by_name.items() if buckets.clear_at > now}
             self._size = sum(buckets.size for buckets in self._by_name.values())

@@ -13,7 +13,7 @@ from zlib import crc32
 
 import msgspec
 
-from seawall.base.limits import DATABASES, MAX_KEY
+from seawall.base.limits import DATABASES, MAX_KEY_BYTES
 from seawall.base.names import format_position, shown
 from seawall.base.records import Gap, Record, weight, weights
 from seawall.engine import contract as ops
@@ -25,7 +25,7 @@ from seawall.errors import Invalid
 logger = logging.getLogger("seawall.engine")
 
 RECORD_BYTES = 384 * 1024
-LOG_OVERHEAD = 600
+LOG_OVERHEAD_BYTES = 600
 TRIMMED = "the log no longer holds them"
 
 _COLUMNS = "id, db, name, floor, offset"
@@ -66,7 +66,7 @@ class Log:
 
     @property
     def memory(self) -> int:
-        return LOG_OVERHEAD + len(self.key[1])
+        return LOG_OVERHEAD_BYTES + len(self.key[1])
 
 
 class Logs:
@@ -118,8 +118,8 @@ class Logs:
     def ensure(self, key: ops.LogId) -> Log:
         log = self.by_key.get(key)
         if log is None:
-            if len(key[1]) > MAX_KEY:
-                raise Invalid(f"a name may have {MAX_KEY:,} bytes, and this one has {len(key[1]):,}")
+            if len(key[1]) > MAX_KEY_BYTES:
+                raise Invalid(f"a name may have {MAX_KEY_BYTES:,} bytes, and this one has {len(key[1]):,}")
             self._clock.stamp += 1
             log = Log(self._clock.stamp, key, self._store.run_name, self._clock.stamp)
             self._register(log)

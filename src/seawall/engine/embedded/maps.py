@@ -7,12 +7,12 @@ from itertools import repeat
 from operator import itemgetter
 from typing import NamedTuple
 
-from seawall.base.limits import DATABASES, MAX_KEY
+from seawall.base.limits import DATABASES, MAX_KEY_BYTES
 from seawall.base.names import map_of, prefix_of
 from seawall.base.records import Page
 from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
-from seawall.engine.embedded.keyspace import ENTRY_OVERHEAD, Keyspace
+from seawall.engine.embedded.keyspace import ENTRY_OVERHEAD_BYTES, Keyspace
 from seawall.engine.embedded.logs import Log, Logs
 from seawall.errors import Invalid
 
@@ -124,7 +124,7 @@ class Maps:
 
     def set(self, op: ops.Set) -> int:
         db, keys, deadline = op.db, op.keys, op.ttl and self._now() + op.ttl
-        if len(keys) > 1 or len(keys[0]) > MAX_KEY or self._logs.followed_maps[db]:
+        if len(keys) > 1 or len(keys[0]) > MAX_KEY_BYTES or self._logs.followed_maps[db]:
             _check_keys(keys)
             return self._write(db, keys, op.values, deadline)
         self.changed.add(db)
@@ -292,10 +292,10 @@ def _growth(space: Keyspace, entries: dict[bytes, bytes]) -> int:
     growth = sum(map(len, entries.values()))
     for key in entries:
         slot = space.slots.get(key)
-        growth += ENTRY_OVERHEAD + len(key) if slot is None else -len(space.values[slot] or b"")
+        growth += ENTRY_OVERHEAD_BYTES + len(key) if slot is None else -len(space.values[slot] or b"")
     return growth
 
 
 def _check_keys(keys: Sequence[bytes]) -> None:
-    if max(map(len, keys)) > MAX_KEY:
-        raise Invalid(f"a key may have {MAX_KEY:,} bytes, and this one has {max(map(len, keys)):,}")
+    if max(map(len, keys)) > MAX_KEY_BYTES:
+        raise Invalid(f"a key may have {MAX_KEY_BYTES:,} bytes, and this one has {max(map(len, keys)):,}")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from seawall.base.limits import MAX_TIMEOUT
+from seawall.base.limits import MAX_TIMEOUT_S
 from seawall.engine.contract import Op
 from seawall.engine.ordering import UNORDERED, order_key
 from seawall.errors import Invalid, Overloaded
@@ -10,7 +10,7 @@ from seawall.errors import Invalid, Overloaded
 MAX_CLIENTS = 200_000
 MAX_PER_CLIENT = 100_000
 MAX_RESULTS = 2_000_000
-KEPT_FOR = int(2 * MAX_TIMEOUT * 1e6)
+KEPT_FOR_US = int(2 * MAX_TIMEOUT_S * 1e6)
 
 Receipt = tuple[bytes, int, int, Any]
 """Client, request, the client's lowest open request, and result."""
@@ -105,10 +105,10 @@ class Receipts:
 
     def expire(self, now: int) -> None:
         """Forgets the clients that have not written lately. Most calls return at once."""
-        if now - self._expired < KEPT_FOR // 60:
+        if now - self._expired < KEPT_FOR_US // 60:
             return
         self._expired = now
-        for name in [name for name, client in self._clients.items() if now - client.seen > KEPT_FOR]:
+        for name in [name for name, client in self._clients.items() if now - client.seen > KEPT_FOR_US]:
             self._count -= len(self._clients.pop(name).results)
 
     def all(self) -> list[Receipt]:

@@ -8,7 +8,7 @@ from seawall.base.quantities import format_size
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
 from seawall.engine.embedded.eviction import Eviction
-from seawall.engine.embedded.keyspace import ENTRY_OVERHEAD
+from seawall.engine.embedded.keyspace import ENTRY_OVERHEAD_BYTES
 from seawall.engine.embedded.maps import Maps
 from seawall.engine.embedded.store import Store
 from seawall.engine.room import is_evictable
@@ -59,7 +59,7 @@ class Refusals:
         if op.value is None or not is_evictable(op.key):
             return
         room = self._max_memory - self._maps.ordinary_size
-        if (size := ENTRY_OVERHEAD + len(op.key) + len(op.value)) > room:
+        if (size := ENTRY_OVERHEAD_BYTES + len(op.key) + len(op.value)) > room:
             raise Full(
                 f"a cached result of {format_size(size)} does not fit in the {format_size(max(room, 0))} of memory "
                 "that the node's maps leave: delete some entries, or raise max_memory"

@@ -19,7 +19,7 @@ from seawall.engine.embedded.store import Store
 STEP_ROWS = 500
 STEP_BYTES = 2 * 1024 * 1024
 STEP_LOGS = 100
-_SECOND = 1_000_000
+_SECOND_US = 1_000_000
 
 
 class Cut(NamedTuple):
@@ -45,8 +45,8 @@ class Retention:
         """The bytes in all logs."""
         self._store, self._clock, self._logs, self._cursors, self._on_trim = store, clock, logs, cursors, on_trim
         self._history_bytes = bounds.history_bytes
-        self._history_age = int(bounds.history_age * _SECOND)
-        self._spool_age = int(bounds.spool_age * _SECOND)
+        self._history_age = int(bounds.history_age * _SECOND_US)
+        self._spool_age = int(bounds.spool_age * _SECOND_US)
         self._by_rank: list[set[Log]] = [set() for _ in range(64)]  # finds a log at least half as large as any
         self._visits: list[tuple[int, int, Log]] = []  # each log is in this heap once, or in `_dead`
         self._dead: OrderedDict[Log, None] = OrderedDict()
@@ -120,7 +120,7 @@ class Retention:
         self.apply({log: cut})
         del self._oversized[log]
         if log.size > self._history_bytes:
-            self._oversized[log] = cut.again and now + _SECOND
+            self._oversized[log] = cut.again and now + _SECOND_US
 
     def _visit(self, now: int) -> bool:
         cuts: dict[Log, Cut] = {}
@@ -172,7 +172,7 @@ class Retention:
         """Up to a step's worth of what is past the log's history and is not pinned."""
         now, start, offset, run = self._clock.now(), log.start, log.start_offset, 0
         stored = self._cursors.lowest(log)
-        soon = now + max(_SECOND, self._history_age // 60)
+        soon = now + max(_SECOND_US, self._history_age // 60)
         for last, end, stamp, written_in in self._oldest_records(log):
             if now - stamp < self._history_age and log.head_offset - offset <= self._history_bytes:
                 return Cut(start, offset, run, max(soon, stamp + self._history_age))

@@ -22,10 +22,10 @@ from seawall.engine.embedded.sync_file import SyncFile
 
 log = logging.getLogger("seawall.engine")
 
-SYNC_EVERY = 0.5
+SYNC_EVERY_S = 0.5
 WAL_BYTES = 16 * 1024 * 1024  # on a roomy disk, the size to which the WAL is cut back, and past which it is emptied
 MAX_WAL_BYTES = 16 * WAL_BYTES
-RETRY_AFTER = 0.25
+RETRY_AFTER_S = 0.25
 
 
 class Syncer:
@@ -68,7 +68,7 @@ class Syncer:
         self._checkpoint_due.set()
 
     def _syncs(self) -> None:
-        while not self._closing.wait(SYNC_EVERY):
+        while not self._closing.wait(SYNC_EVERY_S):
             seal = self.seal
             if (self.unsynced or seal > self._recorded_seal) and not self.failure:
                 self.unsynced = False
@@ -94,7 +94,7 @@ class Syncer:
                 self.stuck = True
             self._checkpoint_due.clear()
             self._on_free()
-            if self._closing.wait(RETRY_AFTER if self.stuck else 0):
+            if self._closing.wait(RETRY_AFTER_S if self.stuck else 0):
                 return
 
     def _checkpoint(self) -> None:

@@ -16,7 +16,7 @@ from seawall.base.tasks import spawn_restarting
 from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
 from seawall.engine.valkey import membership
-from seawall.engine.valkey.execute.dispatcher import TICK, Dispatcher
+from seawall.engine.valkey.execute.dispatcher import TICK_S, Dispatcher
 from seawall.engine.valkey.execute.jobs import Job
 from seawall.engine.valkey.net.address import Address
 from seawall.engine.valkey.net.channels import Channels
@@ -28,7 +28,7 @@ from seawall.engine.valkey.partitions import Partition
 from seawall.engine.valkey.room.eviction import Eviction, log_cap
 from seawall.engine.valkey.room.uses import Uses
 from seawall.engine.valkey.tailing.following import Following
-from seawall.engine.valkey.tailing.maintenance import POLL_EVERY, Maintenance
+from seawall.engine.valkey.tailing.maintenance import POLL_EVERY_S, Maintenance
 from seawall.engine.valkey.tailing.repair import TOOK_BACK
 from seawall.errors import Error
 
@@ -60,7 +60,7 @@ class ValkeyEngine:
         self.pin, self.release = following.pin, following.release
         self.heard_until = self._maintenance.heard_until
         self._ticks = 0
-        self._timer = asyncio.get_running_loop().call_later(TICK, self._tick)
+        self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick)
         self._config_keeper: asyncio.Task[None] | None = None
         dispatcher.on_lost = self._lost
 
@@ -101,7 +101,7 @@ class ValkeyEngine:
 
     def health(self) -> ops.EngineHealth:
         stalest = min(self._maintenance.keepers, key=lambda keeper: keeper.polled_at)
-        lag = max(self._following.repair.lag(), monotonic() - stalest.polled_at - POLL_EVERY - TICK, 0)
+        lag = max(self._following.repair.lag(), monotonic() - stalest.polled_at - POLL_EVERY_S - TICK_S, 0)
         reason = self._dispatcher.trouble(stalest.partition)
         if self._following.map_count:  # its watchers do not hear that an entry has expired until it is swept
             overdue_s = max(partition.overdue for partition in self._dispatcher.partitions) / 1e6
@@ -132,12 +132,12 @@ class ValkeyEngine:
                 return
 
     def read(
-        self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = ops.TIMEOUT, early: ops.Early | None = None
+        self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = ops.TIMEOUT_S, early: ops.Early | None = None
     ) -> None:
         Batch(False, done, timeout, early).run(self._dispatcher, self._planners, batch)
 
     def write(
-        self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = ops.TIMEOUT, early: ops.Early | None = None
+        self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = ops.TIMEOUT_S, early: ops.Early | None = None
     ) -> None:
         Batch(True, done, timeout, early).run(self._dispatcher, self._planners, batch)
 
@@ -162,7 +162,7 @@ class ValkeyEngine:
         self._dispatcher.close()
 
     def _tick(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(TICK, self._tick)
+        self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick)
         self._ticks += 1
         self._clock.follow_wall_clock()
         self._channels.tick()

@@ -22,7 +22,7 @@ from seawall.errors import Error, Invalid, Unavailable
 log = logging.getLogger("seawall.engine")
 
 START_SECONDS = 5.0
-FOLLOW_EVERY = 1.0
+FOLLOW_EVERY_S = 1.0
 
 ONE_COPY = (
     "a crash of Valkey or of its machine can lose the last seconds of acknowledged writes unless appendfsync is "
@@ -55,7 +55,7 @@ async def follow(dispatcher: Dispatcher) -> None:
     """Takes up changes to the fabric config for as long as the node runs, and stores it again if Valkey has lost it."""
     failures = ThrottledLog(log)
     while True:
-        await asyncio.sleep(FOLLOW_EVERY)
+        await asyncio.sleep(FOLLOW_EVERY_S)
         try:
             old = dispatcher.fabric_config
             new = decode(await _read(dispatcher, math.inf) or await _swap(dispatcher, b"", old))

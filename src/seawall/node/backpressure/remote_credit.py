@@ -15,8 +15,8 @@ from seawall.feeds.hub import Hub
 from seawall.node.peers import Peers
 from seawall.node.subscriptions.following import Followed
 
-RENEW_EVERY = 1_000_000
-HOLDS_FOR = 4_000_000
+RENEW_EVERY_US = 1_000_000
+HOLDS_FOR_US = 4_000_000
 
 Room = tuple[ops.LogId, int, int | None]
 """A log, the head of its feed, and how many more events that takes: `None` for any number."""
@@ -76,7 +76,7 @@ class RemoteCredits:
         now = self._engine.now()
         feeds = {feed for feed in self._hub.gated if isinstance(feed, Followed) and feed.blockers} | self._said.keys()
         if now >= self._renew_at:
-            self._renew_at = now + RENEW_EVERY
+            self._renew_at = now + RENEW_EVERY_US
             self._say(list(feeds))
         else:
             self._say_if_new(feeds)
@@ -112,7 +112,7 @@ class RemoteCredits:
             if room is None:
                 credit.blockers.pop(node, None)
             else:
-                credit.blockers[node] = head + room, serial, self._engine.now() + HOLDS_FOR
+                credit.blockers[node] = head + room, serial, self._engine.now() + HOLDS_FOR_US
             self._settle(credit)
 
     def _settle(self, credit: RemoteCredit) -> None:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from seawall.base.records import Record
 
 MAX_KEYS = 16_384
-KEY_OVERHEAD = 200
+KEY_OVERHEAD_BYTES = 200
 
 
 class Changed(Struct):
@@ -34,7 +34,7 @@ class ChangedKeys:
         numbers = self._numbers
         for number, key in enumerate(record.keys, record.after + 1):
             if numbers.pop(key := key or b"", None) is None:
-                self.size += len(key) + KEY_OVERHEAD
+                self.size += len(key) + KEY_OVERHEAD_BYTES
             numbers[key] = number
         self.head, self._last = record.after + len(record.keys), None
         while len(numbers) > MAX_KEYS:
@@ -57,5 +57,5 @@ class ChangedKeys:
 
     def _drop_oldest(self) -> None:
         key, self.start = self._numbers.popitem(last=False)
-        self.size -= len(key) + KEY_OVERHEAD
+        self.size -= len(key) + KEY_OVERHEAD_BYTES
         self._last = None

@@ -16,9 +16,9 @@ from seawall.node.subscriptions.following import Followed, Following
 
 MAX_MAPS = 10_000
 MAX_BYTES = 32 * MIB
-LONGEST_WAIT = 10.0
+LONGEST_WAIT_S = 10.0
 KEPT_SECONDS = 10.0
-LEAST_GAP, GAP_FOR_EACH = 0.005, 0.0001
+LEAST_GAP_S, GAP_FOR_EACH_S = 0.005, 0.0001
 
 
 class _Map:
@@ -52,7 +52,7 @@ class Invalidations:
         if epoch == known.keys.epoch and number >= known.told:
             known.waiters[woken := self._loop.create_future()] = None
             try:
-                await asyncio.wait([woken], timeout=min(wait, LONGEST_WAIT))
+                await asyncio.wait([woken], timeout=min(wait, LONGEST_WAIT_S))
             finally:
                 known.waiters.pop(woken, None)
             known = await self._open(log, timeout)
@@ -101,7 +101,9 @@ class Invalidations:
         known.round = None
         if known.told < known.keys.head:
             known.told = known.keys.head
-            known.round = self._loop.call_later(max(LEAST_GAP, GAP_FOR_EACH * len(known.waiters)), self._tell, known)
+            known.round = self._loop.call_later(
+                max(LEAST_GAP_S, GAP_FOR_EACH_S * len(known.waiters)), self._tell, known
+            )
             self._wake(known)
 
     @staticmethod

@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from seawall.base.limits import MAX_TIMEOUT, MIB
+from seawall.base.limits import MAX_TIMEOUT_S, MIB
 from seawall.base.names import shown
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
@@ -24,7 +24,7 @@ from seawall.node.monitoring.bookkeeping import record
 log = logging.getLogger("seawall.receivers")
 
 LINES = 10
-LINES_EVERY = 10_000_000
+LINES_EVERY_US = 10_000_000
 MAX_WAITING_BYTES = 32 * MIB
 """Of alerts that the engine has yet to take. One has about 450 bytes."""
 _BATCH = 500
@@ -56,7 +56,7 @@ class Alerts:
 
     def tick(self) -> None:
         self._publish()
-        if self._lines and self._engine.now() - self._period_began >= LINES_EVERY:
+        if self._lines and self._engine.now() - self._period_began >= LINES_EVERY_US:
             if self._unlogged:
                 log.warning("%d more changes of state are on the topic %s", self._unlogged, ALERTS)
             self._lines = self._unlogged = 0
@@ -115,7 +115,7 @@ class Alerts:
         some = [self._waiting.popleft() for _ in range(min(len(self._waiting), _BATCH))]
         keys, values = zip(*some, strict=True)
         self._writes += 1
-        self._engine.write([ops.Append(ALERTS.encode(), values, keys)], partial(self._written, some), MAX_TIMEOUT)
+        self._engine.write([ops.Append(ALERTS.encode(), values, keys)], partial(self._written, some), MAX_TIMEOUT_S)
 
     def _written(self, some: list[tuple[bytes, bytes]], results: list[Any]) -> None:
         self._writes -= 1

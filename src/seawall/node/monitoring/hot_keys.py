@@ -17,7 +17,7 @@ from seawall.engine import contract as ops
 from seawall.node.monitoring.bookkeeping import log_fault
 
 NAME_BYTES = 256
-LARGE = 16 * 1024
+LARGE_BYTES = 16 * 1024
 LARGE_KEYS = 1024
 STEADY_SAMPLES, SAMPLES = 4000, 16_000
 """A second: what the stride is set for, and after how many it is doubled."""
@@ -55,7 +55,7 @@ class HotKeys:
                 self._count_other(op, None)
             elif random() < self._chance or len(op.keys) > WHOLE:
                 self._sample(op.db, op.keys, op.values)
-            elif (len(op.values[0]) if len(op.values) == 1 else sum(map(len, op.values))) >= LARGE:
+            elif (len(op.values[0]) if len(op.values) == 1 else sum(map(len, op.values))) >= LARGE_BYTES:
                 self._count_large(op.db, op.keys, op.values)
 
     def count_reads(self, batch: Sequence[Any], done: ops.Done) -> ops.Done:
@@ -106,24 +106,24 @@ class HotKeys:
     def _count_keys(self, db: int, keys: Sequence[bytes], values: Sequence[bytes | None], chosen: bool) -> None:
         if chosen or len(keys) > WHOLE:
             self._sample(db, keys, values)
-        elif len(keys) != 1 or len(values[0] or b"") >= LARGE:
+        elif len(keys) != 1 or len(values[0] or b"") >= LARGE_BYTES:
             self._count_large(db, keys, values)
 
     def _count_large(self, db: int, keys: Sequence[bytes], values: Sequence[bytes | None]) -> Sequence[bytes | None]:
         """Gives the values without them."""
-        if max(map(len, filter(None, values)), default=0) < LARGE:
+        if max(map(len, filter(None, values)), default=0) < LARGE_BYTES:
             return values
         for key, value in zip(keys, values, strict=True):
-            if value and len(value) >= LARGE:
+            if value and len(value) >= LARGE_BYTES:
                 self.bytes.add(("key", db, key[:NAME_BYTES]), len(value))
                 self._note_size(db, key, len(value))
                 if len(self._large) >= LARGE_KEYS:
                     self._large.pop()
                 self._large.add(key[:NAME_BYTES])
-        return [None if len(value or b"") >= LARGE else value for value in values]
+        return [None if len(value or b"") >= LARGE_BYTES else value for value in values]
 
     def _sample(self, db: int, keys: Sequence[bytes], values: Sequence[bytes | None]) -> None:
-        if len(keys) != 1 or len(values[0] or b"") >= LARGE:
+        if len(keys) != 1 or len(values[0] or b"") >= LARGE_BYTES:
             values = self._count_large(db, keys, values)
         if len(keys) > WHOLE:
             places = slice(int(random() * self._stride), None, self._stride)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 K = TypeVar("K")
 
 LISTED, CHANGES, FEEDS = 50, 12, 8
-REUSED_FOR = 0.5
+REUSED_FOR_S = 0.5
 
 
 class Gauges(Struct):
@@ -98,7 +98,7 @@ class Overview:
 
     async def status(self) -> Status:
         """However many ask, it is worked out about once a second."""
-        if not self._status or (self._status.done() and time.monotonic() - self._status_at > REUSED_FOR):
+        if not self._status or (self._status.done() and time.monotonic() - self._status_at > REUSED_FOR_S):
             self._status, self._status_at = spawn(self._gather(), "gathering the status"), time.monotonic()
         return await asyncio.shield(self._status)
 

@@ -6,7 +6,7 @@ from seawall.node.monitoring.alerts import Alerts
 from seawall.node.peers import Peers
 from seawall.node.subscriptions.roster import LaggingPeer, Roster
 
-SLOW_AFTER = 2.0
+SLOW_AFTER_S = 2.0
 
 
 class PeerLag:
@@ -48,7 +48,7 @@ class PeerLag:
             if silence := self._peers.silence(node):
                 reason = f"it has sent no heartbeat for {silence:.0f} s"
                 found.append(LaggingPeer("node", node, peer.address, "the engine", reason, 0, silence))
-            elif peer.lag > (SLOW_AFTER / 2 if node in self.slow else SLOW_AFTER):
+            elif peer.lag > (SLOW_AFTER_S / 2 if node in self.slow else SLOW_AFTER_S):
                 reason = f"it is {peer.lag:.1f} s behind" + (f": {peer.reason}" if peer.reason else "")
                 found.append(LaggingPeer("node", node, peer.address, "the engine", reason, 0, peer.lag))
         return found

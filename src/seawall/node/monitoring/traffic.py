@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from seawall.admission.top_k import PERIOD, Weight
+from seawall.admission.top_k import PERIOD_S, Weight
 from seawall.base.limits import MIB
 from seawall.base.names import readable
 from seawall.engine import contract as ops
@@ -23,7 +23,7 @@ LISTED = 10
 SHARED = 50
 """Of a node's own, for the sum."""
 LEAST_SHARE, LEAST_REQUESTS, LEAST_BYTES = 0.005, 50, MIB
-MEASURE_EVERY = 60.0
+MEASURE_EVERY_S = 60.0
 MEASURE_SECONDS = 0.5
 
 _NOTHING = Weight(0, 0.0)
@@ -48,9 +48,9 @@ class Reporter:
 
     def tick(self) -> None:
         self._hot_keys.tick(now := monotonic())
-        if now - self._earlier[-1][0] >= PERIOD:
+        if now - self._earlier[-1][0] >= PERIOD_S:
             self._earlier.append((now, self._engine.work()))
-        if now - self._measured_at >= MEASURE_EVERY:  # so that values which have gone make room for others
+        if now - self._measured_at >= MEASURE_EVERY_S:  # so that values which have gone make room for others
             self._measured_at = now
             self._measure(list(self._hot_keys.biggest), lambda sizes: None)
 

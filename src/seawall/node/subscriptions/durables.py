@@ -11,7 +11,7 @@ from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
 from seawall.errors import Error, Invalid, TakenOver
 from seawall.events import DurableInfo
-from seawall.feeds.hub import TICK
+from seawall.feeds.hub import TICK_S
 from seawall.node.calls import call
 from seawall.node.peers import Peers
 from seawall.node.subscriptions.subscription import Subscription
@@ -109,7 +109,7 @@ class Durables:
 
         Those that came together are renewed over half of the period, and not all in one write.
         """
-        now, share = self._engine.now(), math.ceil(2 * len(self._renew_at) * TICK / self._renew_every_s)
+        now, share = self._engine.now(), math.ceil(2 * len(self._renew_at) * TICK_S / self._renew_every_s)
         keys = [key for key, due in islice(self._renew_at.items(), share) if due <= now]
         for key in keys:
             del self._renew_at[key]

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from seawall.base.limits import MAX_TIMEOUT
+from seawall.base.limits import MAX_TIMEOUT_S
 from seawall.base.records import Gap, Page, Record
 from seawall.engine import contract as ops
 from seawall.errors import Error, Overloaded, Unavailable
@@ -17,8 +17,8 @@ from seawall.feeds.feed import Feed
 from seawall.feeds.hub import Hub
 from seawall.node.calls import call
 
-LINGER = 30_000_000
-READ_AGAIN_AFTER = 0.2
+LINGER_US = 30_000_000
+READ_AGAIN_AFTER_S = 0.2
 MAX_LEFT_TOPICS = 1000
 """How many topics linger after their last receiver has left. The engine cannot evict a topic that is followed."""
 RELEASES_PER_TICK = 500
@@ -42,14 +42,14 @@ class Source:
 
         def answered(results: list[Any]) -> None:
             if isinstance(results[0], Unavailable | Overloaded) and not self._released:
-                asyncio.get_running_loop().call_later(READ_AGAIN_AFTER, self.read, after, size, done)
+                asyncio.get_running_loop().call_later(READ_AGAIN_AFTER_S, self.read, after, size, done)
             else:
                 done(results[0])
 
         self._engine.read([ops.Read(self.log, after, size)], answered)
 
     def snapshot(self, cursor: int, count: int, done: Callable[[Page | Error], None]) -> None:
-        self._engine.read([ops.Snapshot(self.log, cursor, count)], lambda results: done(results[0]), MAX_TIMEOUT)
+        self._engine.read([ops.Snapshot(self.log, cursor, count)], lambda results: done(results[0]), MAX_TIMEOUT_S)
 
     def pin(self, after: int) -> None:
         if not self._released:
@@ -85,7 +85,7 @@ class Following:
         self._catching_up: dict[ops.LogId, list[ops.Done]] = {}  # who waits for the check after the one under way
         self._left: dict[Followed, None] = {}  # the topics among those whose receivers have left
 
-    async def open(self, logs: Sequence[ops.LogId], timeout: float = ops.TIMEOUT) -> list[Followed]:
+    async def open(self, logs: Sequence[ops.LogId], timeout: float = ops.TIMEOUT_S) -> list[Followed]:
         def follow(batch: Sequence[ops.Op], done: ops.Done, timeout: float) -> None:
             # The feeds are made in the callback: a record may come before this coroutine runs again.
             self._opening.update(missing)
@@ -162,7 +162,7 @@ class Following:
         self._unused.pop(feed, None)
         self._left.pop(feed, None)
         if feed.source.followed:
-            self._unused[feed] = self._hub.now() + LINGER
+            self._unused[feed] = self._hub.now() + LINGER_US
             if not (opening or feed.is_map):
                 self._left[feed] = None
             if len(self._left) > MAX_LEFT_TOPICS:

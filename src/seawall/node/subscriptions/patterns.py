@@ -22,7 +22,7 @@ from seawall.node.subscriptions.subscription import Caller, Subscription
 
 MAX_PATTERNS = 10_000
 MAX_TOPICS = 200_000
-QUIET_FOR = 1_000_000
+QUIET_FOR_US = 1_000_000
 
 
 class PatternSubscription:
@@ -190,7 +190,7 @@ class Patterns:
     def _retire_quiet(self) -> None:
         now, quiet = self._hub.now(), []
         for feed, (since, _) in self._busy.items():
-            if now - since < QUIET_FOR:
+            if now - since < QUIET_FOR_US:
                 break
             quiet.append(feed)
         for feed in quiet:

@@ -7,9 +7,9 @@ from typing import Any, cast, get_args
 
 import msgspec
 
-from seawall.base.limits import MAX_LABEL
+from seawall.base.limits import MAX_LABEL_BYTES
 from seawall.base.names import readable, shown
-from seawall.engine.contract import TIMEOUT, TOPICS
+from seawall.engine.contract import TIMEOUT_S, TOPICS
 from seawall.errors import Closed, Denied, Invalid
 from seawall.events import Policy, Transport
 from seawall.feeds.policies import POLICIES
@@ -17,7 +17,7 @@ from seawall.feeds.window import Window
 from seawall.node.node import Start
 from seawall.node.subscriptions.rules import RequestedOptions
 from seawall.node.subscriptions.subscription import Caller, Subscription, kind_of
-from seawall.server.native.requests import MAX_TTL, Scope, exactly, map_name, number
+from seawall.server.native.requests import MAX_TTL_MS, Scope, exactly, map_name, number
 from seawall.server.resp.connection import Connection
 from seawall.server.udp.member import Member
 from seawall.wire import resp
@@ -44,7 +44,7 @@ class NativeFeeds:
         self._awaited: dict[Subscription, int] = {}  # the latest write of each one's handler
         self._proving: dict[int, asyncio.Event] = {}  # what ends each wait for a receiver's first datagrams
         self._dismissals: dict[Subscription, Callable[[], None]] = {}  # of those that come by datagram
-        self.timeout = TIMEOUT
+        self.timeout = TIMEOUT_S
         """Of the request that is being taken."""
         self.requests: dict[bytes, Callable[[int, list[bytes]], Answer]] = {
             b"SW.SUBSCRIBE": lambda id, arguments: self._open(id, TOPICS, arguments),
@@ -227,8 +227,8 @@ def _read_requested_options(options: dict[bytes, bytes]) -> RequestedOptions:
     for option, value in options.items():
         if option not in _OPTIONS:
             raise Invalid(f"{shown(option)} is not an option of a feed")
-        if option in _LABELS and len(value) > MAX_LABEL:
-            raise Invalid(f"{option.decode()} may have {MAX_LABEL} bytes")
+        if option in _LABELS and len(value) > MAX_LABEL_BYTES:
+            raise Invalid(f"{option.decode()} may have {MAX_LABEL_BYTES} bytes")
     name, role, on_slow = (
         options.get(key, b"").decode(errors="surrogateescape") for key in (b"name", b"role", b"on_slow")
     )
@@ -242,5 +242,5 @@ def _read_requested_options(options: dict[bytes, bytes]) -> RequestedOptions:
         role=role or "client",
         on_slow=cast(Policy, on_slow) or None,
         max_lag=number(options.get(b"max_lag", b"0")),
-        max_age=number(options.get(b"max_age", b"0"), high=MAX_TTL) / 1000,
+        max_age=number(options.get(b"max_age", b"0"), high=MAX_TTL_MS) / 1000,
     )

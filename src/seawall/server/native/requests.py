@@ -5,7 +5,7 @@ from itertools import chain
 from time import monotonic
 from typing import Any, NamedTuple
 
-from seawall.base.limits import MAX_CALLER, MAX_KEY, MAX_LIMITER_NAME
+from seawall.base.limits import MAX_CALLER_BYTES, MAX_KEY_BYTES, MAX_LIMITER_NAME_BYTES
 from seawall.base.names import SYSTEM_PREFIX, map_of, parse_position, prefix_of, shown
 from seawall.base.records import Page
 from seawall.engine import contract as ops
@@ -17,8 +17,8 @@ from seawall.server.resp.replies import Reply
 from seawall.wire import resp
 
 SCAN_PLACES = 1000
-MAX_TTL = 2**53
-MAX_DEBT = 2**50
+MAX_TTL_MS = 2**53
+MAX_DEBT_US = 2**50
 
 MakeReply = Callable[[Any], Reply]
 Request = tuple[ops.Op, MakeReply]
@@ -116,12 +116,12 @@ def _keys(scope: Scope, arguments: list[bytes]) -> Request:
 
 
 def _set(scope: Scope, arguments: list[bytes]) -> Request:
-    return ops.Set(scope.db, *_pairs(arguments), number(arguments[0], high=MAX_TTL)), resp.integer
+    return ops.Set(scope.db, *_pairs(arguments), number(arguments[0], high=MAX_TTL_MS)), resp.integer
 
 
 def _swap(scope: Scope, arguments: list[bytes]) -> Request:
     key, version, ttl, value = exactly(4, arguments)
-    return ops.Swap(scope.db, key, value, number(version), number(ttl, ops.KEEP_TTL, MAX_TTL)), resp.integer
+    return ops.Swap(scope.db, key, value, number(version), number(ttl, ops.KEEP_TTL, MAX_TTL_MS)), resp.integer
 
 
 def _increment(scope: Scope, arguments: list[bytes]) -> Request:
@@ -131,14 +131,14 @@ def _increment(scope: Scope, arguments: list[bytes]) -> Request:
 
 def _acquire(scope: Scope, arguments: list[bytes]) -> Request:
     key, version, length = exactly(3, arguments)
-    return ops.Acquire(scope.db, key, number(version), number(length, 1, MAX_TTL)), resp.integer
+    return ops.Acquire(scope.db, key, number(version), number(length, 1, MAX_TTL_MS)), resp.integer
 
 
 def _renew(scope: Scope, arguments: list[bytes]) -> Request:
     key, token, length, *entry = exactly(5 if len(arguments) > 3 else 3, arguments)
-    op = ops.Renew(scope.db, key, number(token), number(length, high=MAX_TTL))
+    op = ops.Renew(scope.db, key, number(token), number(length, high=MAX_TTL_MS))
     if entry:
-        op.ttl, op.value = number(entry[0], high=MAX_TTL), entry[1]
+        op.ttl, op.value = number(entry[0], high=MAX_TTL_MS), entry[1]
     return op, _waking(scope, key)
 
 
@@ -164,8 +164,8 @@ def _publish(scope: Scope, arguments: list[bytes]) -> Request:
         raise Invalid(f"only the node publishes to {shown(topic)}")
     if not any(keys):
         return ops.Append(topic, values), resp.bulk
-    if max(map(len, keys)) > MAX_KEY:
-        raise Invalid(f"a message's key may have {MAX_KEY:,} bytes")
+    if max(map(len, keys)) > MAX_KEY_BYTES:
+        raise Invalid(f"a message's key may have {MAX_KEY_BYTES:,} bytes")
     return ops.Append(topic, values, [key or None for key in keys]), resp.bulk
 
 
@@ -175,15 +175,17 @@ def _ack(scope: Scope, arguments: list[bytes]) -> Request:
 
 
 def _microseconds(argument: bytes) -> float:
-    if len(argument) > 32 or not argument.replace(b".", b"", 1).isdigit() or not 1 <= float(argument) <= MAX_DEBT:
-        raise Invalid(f"{shown(argument)} is not a decimal number from 1 to {MAX_DEBT}")
+    if len(argument) > 32 or not argument.replace(b".", b"", 1).isdigit() or not 1 <= float(argument) <= MAX_DEBT_US:
+        raise Invalid(f"{shown(argument)} is not a decimal number from 1 to {MAX_DEBT_US}")
     return float(argument)
 
 
 def take(arguments: list[bytes]) -> Request:
     limiter, caller, charge, ceiling = exactly(4, arguments)
-    if not 0 < len(limiter) <= MAX_LIMITER_NAME or len(caller) > MAX_CALLER:
-        raise Invalid(f"a limiter's name has 1 to {MAX_LIMITER_NAME} bytes, and a caller's up to {MAX_CALLER}")
+    if not 0 < len(limiter) <= MAX_LIMITER_NAME_BYTES or len(caller) > MAX_CALLER_BYTES:
+        raise Invalid(
+            f"a limiter's name has 1 to {MAX_LIMITER_NAME_BYTES} bytes, and a caller's up to {MAX_CALLER_BYTES}"
+        )
     op = ops.Take(limiter, caller, _microseconds(charge), _microseconds(ceiling))
     return op, lambda result: b"*2\r\n:%d\r\n:%d\r\n" % result
 

@@ -11,7 +11,14 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from seawall.base.limits import DATABASES, MAX_ARGUMENTS, MAX_KEY, MAX_REQUEST, MAX_TIMEOUT, MAX_VALUE
+from seawall.base.limits import (
+    DATABASES,
+    MAX_ARGUMENTS,
+    MAX_KEY_BYTES,
+    MAX_REQUEST_BYTES,
+    MAX_TIMEOUT_S,
+    MAX_VALUE_BYTES,
+)
 from seawall.base.names import shown
 from seawall.base.tasks import spawn
 from seawall.engine import contract as ops
@@ -23,7 +30,7 @@ from seawall.server.native.requests import READS, WRITES, MakeReply, Request, Sc
 from seawall.server.native.unmade import Answer, Unmade
 from seawall.server.native.waits import WAITS, NativeWaits
 from seawall.server.resp.arguments import Refusal, integer
-from seawall.server.resp.connection import ARGUMENT_OVERHEAD, REPLY_CHUNK, Connection
+from seawall.server.resp.connection import ARGUMENT_OVERHEAD_BYTES, REPLY_CHUNK_BYTES, Connection
 from seawall.wire import resp
 from seawall.wire.resp import failures
 from seawall.wire.resp.parser import Command
@@ -32,15 +39,15 @@ if TYPE_CHECKING:
     from seawall.server.redis.session import RedisSession
 
 MAX_OPEN_REQUESTS = 50_000
-MAX_OPEN_BYTES = 2 * MAX_REQUEST
+MAX_OPEN_BYTES = 2 * MAX_REQUEST_BYTES
 _BEATS = 4
 _UNRATIONED = frozenset([b"SW.ACK", b"SW.PAUSE", b"SW.RESUME", b"SW.TAKE", b"SW.CHANGES"])
-_BEHIND_AFTER = 1.0
+_BEHIND_AFTER_S = 1.0
 _PING, _BEHIND, _CUT_OFF = map(resp.push, ("ping", "behind", "cut-off"))
 
 
 def _held_size(command: Command) -> int:
-    return sum(map(len, command)) + ARGUMENT_OVERHEAD * len(command)
+    return sum(map(len, command)) + ARGUMENT_OVERHEAD_BYTES * len(command)
 
 
 def _is_rate_limited(command: Command) -> bool:
@@ -61,7 +68,12 @@ def hello(session: RedisSession, command: Command) -> None:
     session.connection.session = NativeSession(
         session.connection, session.rights.own(client), scope, int(silence) / 1000
     )
-    limits = {"max_value": MAX_VALUE, "max_key": MAX_KEY, "max_request": MAX_REQUEST, "max_arguments": MAX_ARGUMENTS}
+    limits = {
+        "max_value": MAX_VALUE_BYTES,
+        "max_key": MAX_KEY_BYTES,
+        "max_request": MAX_REQUEST_BYTES,
+        "max_arguments": MAX_ARGUMENTS,
+    }
     session.say(resp.encode(limits | {"cut_off": int(session.node.peers.engine_health.cut_off)}))
 
 
@@ -71,7 +83,7 @@ class NativeSession:
         self._client, self._scope, self._silence = client, scope, silence
         self._feeds, self._waits = NativeFeeds(connection, scope), NativeWaits(self._scope, connection.send)
         self._lowest_open = self._retired = 0
-        self._timeout, self._timeout_text = MAX_TIMEOUT, b""  # of the requests in the batches being gathered
+        self._timeout, self._timeout_text = MAX_TIMEOUT_S, b""  # of the requests in the batches being gathered
         self._open = self._open_bytes = 0  # requests taken and not yet answered
         self._deferred: list[tuple[float, Command]] = []  # those that wait for the outbox to empty, and since when
         self._unmade = Unmade(copies=bool(self._node.engine.node))  # reads whose replies wait for the same
@@ -210,7 +222,7 @@ class NativeSession:
 
     def _set_timeout(self, text: bytes, reads: _Batch, writes: _Batch) -> None:
         """A batch has one timeout, so it takes only requests whose own are about the same."""
-        timeout = min(number(text) / 1000, MAX_TIMEOUT)
+        timeout = min(number(text) / 1000, MAX_TIMEOUT_S)
         if abs(timeout - self._timeout) > min(timeout / 20, 0.1):
             self._submit(reads.hand_over(), writes.hand_over())
             self._timeout = timeout
@@ -263,7 +275,7 @@ class NativeSession:
             else:
                 frames += b"*2\r\n:%d\r\n" % id, *reply
                 size += sum(map(len, reply))
-            if size >= REPLY_CHUNK:
+            if size >= REPLY_CHUNK_BYTES:
                 connection.send(frames)
                 frames, size, backed_up = [], 0, connection.backed_up or not connection.open
         if frames:
@@ -317,7 +329,7 @@ class NativeSession:
             return
         if not connection.outbox_size:
             health = self._node.peers.engine_health
-            connection.write(_PING if health.lag < _BEHIND_AFTER else _CUT_OFF if health.cut_off else _BEHIND)
+            connection.write(_PING if health.lag < _BEHIND_AFTER_S else _CUT_OFF if health.cut_off else _BEHIND)
         if self._retired < self._lowest_open:
             self._retired = self._lowest_open
             self._node.engine.write([ops.Retire(self._client, self._lowest_open)], self._retire_ended)

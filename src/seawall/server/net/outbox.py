@@ -4,9 +4,9 @@ from collections import deque
 
 from seawall.base.limits import KIB
 
-JOIN_BELOW = 64 * KIB
+JOIN_BELOW_BYTES = 64 * KIB
 """Copying less than this into one write costs less than a write for each frame."""
-MAX_PIECE = 4 * JOIN_BELOW
+MAX_PIECE_BYTES = 4 * JOIN_BELOW_BYTES
 """A larger frame is written in parts. TLS would encrypt, and so copy, all of it at once."""
 
 
@@ -16,11 +16,11 @@ class Outbox(deque[bytes | memoryview]):
     def take(self) -> bytes | memoryview:
         """The next write."""
         pieces, size = [], 0
-        while self and size < JOIN_BELOW:
+        while self and size < JOIN_BELOW_BYTES:
             piece = self.popleft()
-            if len(piece) > MAX_PIECE:
-                self.appendleft(memoryview(piece)[2 * JOIN_BELOW :])
-                piece = memoryview(piece)[: 2 * JOIN_BELOW]
+            if len(piece) > MAX_PIECE_BYTES:
+                self.appendleft(memoryview(piece)[2 * JOIN_BELOW_BYTES :])
+                piece = memoryview(piece)[: 2 * JOIN_BELOW_BYTES]
             pieces.append(piece)
             size += len(piece)
         return b"".join(pieces) if pieces[1:] else piece

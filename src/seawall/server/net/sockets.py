@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from seawall.base.limits import KIB
 
-UNSENT_IN_KERNEL = 128 * KIB
+UNSENT_IN_KERNEL_BYTES = 128 * KIB
 
 
 def limit_writes(transport: asyncio.Transport) -> bool:
@@ -43,6 +43,6 @@ def fit_for_feeds(transport: asyncio.Transport) -> None:
     sock = transport.get_extra_info("socket")
     with contextlib.suppress(OSError, AttributeError):  # not TCP, or not on this system
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_IN_KERNEL)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_IN_KERNEL_BYTES)
         for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 4)):
             sock.setsockopt(socket.IPPROTO_TCP, option, value)

@@ -12,7 +12,7 @@ from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from seawall.admission.balancer.readiness import LONGEST_DRAIN, SHARED_TIMES, Readiness
+from seawall.admission.balancer.readiness import LONGEST_DRAIN_S, SHARED_TIMES, Readiness
 from seawall.base import signals
 from seawall.errors import Error
 from seawall.server.config.settings import Settings
@@ -22,7 +22,7 @@ from seawall.server.process import logs, running
 log = logging.getLogger("seawall")
 
 MAX_PAUSE_S = 10.0
-KILL_AFTER_S = LONGEST_DRAIN + running.STOP_WITHIN_S + 2
+KILL_AFTER_S = LONGEST_DRAIN_S + running.STOP_WITHIN_S + 2
 """A worker ends itself before this, unless it is frozen."""
 
 _context = multiprocessing.get_context("spawn")

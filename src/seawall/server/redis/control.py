@@ -7,7 +7,7 @@ import time
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
-from seawall.base.limits import DATABASES, MAX_LABEL
+from seawall.base.limits import DATABASES, MAX_LABEL_BYTES
 from seawall.engine import contract as ops
 from seawall.engine.room import Evictions
 from seawall.errors import Denied
@@ -148,8 +148,8 @@ def client_setinfo(session: RedisSession, command: Command) -> None:
 def _client_name(name: bytes) -> bytes:
     if not _is_one_word(name):
         raise Refusal("ERR Client names cannot contain spaces, newlines or special characters.")
-    if len(name) > MAX_LABEL:
-        raise Refusal(f"ERR a client's name may have {MAX_LABEL} bytes")
+    if len(name) > MAX_LABEL_BYTES:
+        raise Refusal(f"ERR a client's name may have {MAX_LABEL_BYTES} bytes")
     return name
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from seawall.base import glob
-from seawall.base.limits import MAX_KEY, MIB
+from seawall.base.limits import MAX_KEY_BYTES, MIB
 from seawall.engine import contract as ops
 from seawall.node.calls import call
 from seawall.server.resp import arguments, replies
@@ -33,7 +33,7 @@ def get_run(session: RedisSession, keys: Sequence[bytes]) -> bool:
 
 
 def set_run(session: RedisSession, keys: Sequence[bytes], values: Sequence[bytes]) -> bool:
-    if max(map(len, keys)) > MAX_KEY:
+    if max(map(len, keys)) > MAX_KEY_BYTES:
         return False
     session.write(ops.Set(session.db, keys, values), lambda _: resp.OK * len(keys), len(keys))
     return True

@@ -11,7 +11,7 @@ from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any, cast
 
-from seawall.base.limits import MAX_ARGUMENTS, MAX_REQUEST, MAX_REQUEST_BEFORE_AUTH
+from seawall.base.limits import MAX_ARGUMENTS, MAX_REQUEST_BEFORE_AUTH_BYTES, MAX_REQUEST_BYTES
 from seawall.base.tasks import spawn
 from seawall.engine.contract import Get, Op, Set
 from seawall.errors import Error, Overloaded
@@ -21,7 +21,7 @@ from seawall.server.redis.pubsub import NAMES_PER_TURN, Subscriber
 from seawall.server.redis.table import RUNS, Spec, Trait, look_up
 from seawall.server.resp import replies
 from seawall.server.resp.arguments import Refusal
-from seawall.server.resp.connection import ARGUMENT_OVERHEAD, REPLY_CHUNK, Connection
+from seawall.server.resp.connection import ARGUMENT_OVERHEAD_BYTES, REPLY_CHUNK_BYTES, Connection
 from seawall.server.resp.replies import Reply
 from seawall.wire import resp
 from seawall.wire.resp.parser import Command
@@ -34,7 +34,7 @@ MAX_BATCH_OPS = 4096
 _Pending = tuple[Callable[..., Reply], int, int]
 """What makes a reply from results, how many results it takes, and how many commands it answers."""
 
-_COPIED = 64 * 1024
+_COPIED_BYTES = 64 * 1024
 _FAULT = "the node failed on one of its commands: see the log"
 _name = itemgetter(0)
 
@@ -153,7 +153,7 @@ class RedisSession:
         self.authenticated = authenticated = rights is not access.unauthenticated or not access.needs_token
         if authenticated:
             self.connection.recognise(rights.expires)
-        self.connection.reader.max_request = MAX_REQUEST if authenticated else MAX_REQUEST_BEFORE_AUTH
+        self.connection.reader.max_request = MAX_REQUEST_BYTES if authenticated else MAX_REQUEST_BEFORE_AUTH_BYTES
         self._note_mode()
 
     async def unsubscribe_from_all(self, reason: str) -> None:
@@ -351,13 +351,13 @@ class RedisSession:
             raise Refusal(f"ERR Command '{spec.name}' not allowed inside a transaction")
         transaction.size += sum(map(len, command))
         transaction.arguments += len(command)
-        if transaction.size > MAX_REQUEST or transaction.arguments > MAX_ARGUMENTS:
+        if transaction.size > MAX_REQUEST_BYTES or transaction.arguments > MAX_ARGUMENTS:
             transaction.commands.clear()
             raise Refusal("ERR the transaction is larger than one command may be")
         if not self.connection.may_retain_more:
             raise Refusal("ERR the node has too many large requests under way: try again")
         transaction.commands.append((spec, command))
-        self.connection.retain(transaction.size + ARGUMENT_OVERHEAD * transaction.arguments)
+        self.connection.retain(transaction.size + ARGUMENT_OVERHEAD_BYTES * transaction.arguments)
         self.say(b"+QUEUED\r\n")
 
     def _end_transaction(self, name: str) -> _Transaction:
@@ -417,7 +417,7 @@ class RedisSession:
             else:
                 frames += reply
                 size += sum(map(len, reply))
-            if size >= REPLY_CHUNK:
+            if size >= REPLY_CHUNK_BYTES:
                 connection.send(frames)
                 frames, size, urgent = [], 0, True
                 if not connection.open:
@@ -427,7 +427,7 @@ class RedisSession:
                         pending = chain(pending, messages)
                     self._on_drained = partial(self._reply, pending, results, at, urgent)
                     return
-        if urgent or connection.session is not self or size >= _COPIED:
+        if urgent or connection.session is not self or size >= _COPIED_BYTES:
             self.answer(frames)
         else:
             self._answer_read(frames)
@@ -456,7 +456,7 @@ class RedisSession:
 
     def _got(self, results: list[Any]) -> None:
         found = results[0]
-        if type(found) is list and len(found[0] or b"") < _COPIED:
+        if type(found) is list and len(found[0] or b"") < _COPIED_BYTES:
             self._answer_read([self.null if found[0] is None else b"$%d\r\n%b\r\n" % (len(found[0]), found[0])])
         else:
             self._replies.append((lambda found: replies.values(found, self.null), 1, 1))

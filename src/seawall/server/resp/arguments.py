@@ -5,7 +5,7 @@ import time
 
 _INTEGER = re.compile(rb"0|-?[1-9]\d{0,18}")
 INT64 = range(-(2**63), 2**63)
-_DAY = 86_400_000
+_DAY_MS = 86_400_000
 
 
 class Refusal(Exception):
@@ -34,7 +34,7 @@ def integer(argument: bytes, fault: str = "value is not an integer or out of ran
 def ttl(argument: bytes, unit: int, command: str, positive: bool = True) -> int:
     """Milliseconds, from a count of `unit` of them."""
     milliseconds = integer(argument) * unit
-    deadline = milliseconds + time.time_ns() // 1_000_000 + _DAY  # the engine's clock may be ahead of this one
+    deadline = milliseconds + time.time_ns() // 1_000_000 + _DAY_MS  # the engine's clock may be ahead of this one
     if (positive and milliseconds <= 0) or milliseconds not in INT64 or deadline not in INT64:
         raise Refusal(f"ERR invalid expire time in '{command}' command")
     return milliseconds

@@ -3,9 +3,10 @@
 The transport is given one write at a time and keeps no queue of its own. Replies wait in the outbox, by reference,
 while the socket is full; feeds do not write at all then.
 
-Every frame that has to wait passes through `Connection.send`, which counts it. Once the count passes `MAX_OUTBOX`, the
-connection is backed up, and its session makes no more replies until the outbox is empty. What cannot be put off, such
-as a refusal or a notice, is still queued, up to a second bound at which the connection is cut off.
+Every frame that has to wait passes through `Connection.send`, which counts it. Once the count passes
+`MAX_OUTBOX_BYTES`, the connection is backed up, and its session makes no more replies until the outbox is empty. What
+cannot be put off, such as a refusal or a notice, is still queued, up to a second bound at which the connection is cut
+off.
 """
 
 from __future__ import annotations
@@ -18,29 +19,31 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Protocol, cast
 
-from seawall.base.limits import KIB, MAX_REQUEST, MAX_REQUEST_BEFORE_AUTH, MIB
+from seawall.base.limits import KIB, MAX_REQUEST_BEFORE_AUTH_BYTES, MAX_REQUEST_BYTES, MIB
 from seawall.errors import ProtocolError
 from seawall.feeds.link import Link
 from seawall.server.net.listener import HANDSHAKE_SECONDS
-from seawall.server.net.outbox import JOIN_BELOW, MAX_PIECE, Outbox
+from seawall.server.net.outbox import JOIN_BELOW_BYTES, MAX_PIECE_BYTES, Outbox
 from seawall.server.net.sockets import direct_send, fit_for_feeds, limit_writes, send_what_fits
-from seawall.server.resp.port import MAX_BUFFERED, Port
+from seawall.server.resp.port import MAX_BUFFERED_BYTES, Port
 from seawall.wire import resp
 from seawall.wire.resp.commands import CommandReader
 from seawall.wire.resp.inline import HttpRequest
 from seawall.wire.resp.parser import Command
 
-MAX_OUTBOX = 32 * MIB
+MAX_OUTBOX_BYTES = 32 * MIB
 """Past this much in unsent replies, a connection's requests wait."""
-MAX_EXCESS, MAX_EXCESS_WHEN_FULL = 32 * MIB, MIB
-"""How much more may be queued for a connection that is backed up: usually, and once the port has `MAX_BUFFERED`."""
-REPLY_CHUNK = MIB
+MAX_EXCESS_BYTES, MAX_EXCESS_WHEN_FULL_BYTES = 32 * MIB, MIB
+"""How much more may be queued for a connection that is backed up: usually,
+and once the port has `MAX_BUFFERED_BYTES`.
+"""
+REPLY_CHUNK_BYTES = MIB
 """A session sends its replies, and looks whether the connection is backed up, each time it has made this much."""
 MAX_FRAMES_PER_WRITE = 64
-ARGUMENT_OVERHEAD = 48
+ARGUMENT_OVERHEAD_BYTES = 48
 """About how many bytes a parsed argument takes beyond its own."""
 
-MAX_BATCH = 256 * KIB
+MAX_BATCH_BYTES = 256 * KIB
 STUCK_SECONDS = 30
 LINGER_SECONDS = 2
 
@@ -110,7 +113,9 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, port: Port, sock: socket.socket, start_session: Callable[[Connection], Session]) -> None:
         self.port, self._socket, self._send = port, sock, direct_send(sock)
-        self.reader = CommandReader(port.parser, MAX_REQUEST_BEFORE_AUTH if port.access.needs_token else MAX_REQUEST)
+        self.reader = CommandReader(
+            port.parser, MAX_REQUEST_BEFORE_AUTH_BYTES if port.access.needs_token else MAX_REQUEST_BYTES
+        )
         self.link: Link | None = None
         self.holding = False
         """Set by the session while it wants no more commands; it then calls `answer`."""
@@ -199,7 +204,7 @@ class Connection(asyncio.Protocol):
             self.session.received(commands)
         if reader.unfinished or self._counted:
             self._after_partial_read()
-        if len(data) > JOIN_BELOW and commands:
+        if len(data) > JOIN_BELOW_BYTES and commands:
             self._read_later()  # the loop would otherwise read many more of these before it turns to anyone else
 
     def eof_received(self) -> bool:
@@ -225,7 +230,7 @@ class Connection(asyncio.Protocol):
 
     @property
     def may_retain_more(self) -> bool:
-        return self._retained < MIB or self.port.input < MAX_BUFFERED
+        return self._retained < MIB or self.port.input < MAX_BUFFERED_BYTES
 
     def answer(self, frames: list[bytes]) -> None:
         """Sends the replies to what the session was holding for, and lets it have more commands."""
@@ -278,7 +283,7 @@ class Connection(asyncio.Protocol):
         """Several reads' worth: one comes each turn while a batch takes two, so singly they would pile up."""
         pieces = [unread.popleft()]
         size = len(pieces[0])
-        while unread and size + len(unread[0]) <= MAX_BATCH:
+        while unread and size + len(unread[0]) <= MAX_BATCH_BYTES:
             pieces.append(unread.popleft())
             size += len(pieces[-1])
         self._unread_size -= size
@@ -300,8 +305,10 @@ class Connection(asyncio.Protocol):
 
     def _unread_limit(self) -> int:
         """Many clients send a whole pipeline before they read, so input is kept while the replies wait."""
-        roomy = self.outbox_size and self.port.input < MAX_BUFFERED and self.reader.max_request == MAX_REQUEST
-        return MAX_REQUEST if roomy else 256 * KIB
+        roomy = (
+            self.outbox_size and self.port.input < MAX_BUFFERED_BYTES and self.reader.max_request == MAX_REQUEST_BYTES
+        )
+        return MAX_REQUEST_BYTES if roomy else 256 * KIB
 
     def _check_stuck(self, outbox_size: int) -> None:
         if outbox_size and self.outbox_size == outbox_size:
@@ -314,7 +321,7 @@ class Connection(asyncio.Protocol):
             return
         self._count_input()
         reader = self.reader
-        if self.port.input > MAX_BUFFERED and reader.buffered > MIB:
+        if self.port.input > MAX_BUFFERED_BYTES and reader.buffered > MIB:
             reader.failure = ProtocolError("the node has too many large requests under way: try again")
         if reader.failure and not (self.holding or self._put_back):
             http = isinstance(reader.failure, HttpRequest)
@@ -338,7 +345,7 @@ class Connection(asyncio.Protocol):
 
     @property
     def backed_up(self) -> bool:
-        return self.outbox_size > (MAX_OUTBOX if self.port.output < MAX_BUFFERED else 0)
+        return self.outbox_size > (MAX_OUTBOX_BYTES if self.port.output < MAX_BUFFERED_BYTES else 0)
 
     def direct(self) -> Callable[[bytes], int] | None:
         return self._send if self._direct else None
@@ -349,10 +356,10 @@ class Connection(asyncio.Protocol):
     def send(self, frames: Sequence[bytes | memoryview]) -> bool:
         """Returns whether the socket took it all. Large frames are not copied."""
         if self._direct:
-            if len(frames) == 1 and len(frames[0]) <= MAX_PIECE:
+            if len(frames) == 1 and len(frames[0]) <= MAX_PIECE_BYTES:
                 self._transport.write(frames[0])
                 return not self._blocked
-            if sum(map(len, frames)) < JOIN_BELOW:
+            if sum(map(len, frames)) < JOIN_BELOW_BYTES:
                 self._transport.write(b"".join(frames))
                 return not self._blocked
             if len(frames) < MAX_FRAMES_PER_WRITE and not (frames := send_what_fits(self._socket, frames)):
@@ -361,13 +368,13 @@ class Connection(asyncio.Protocol):
             return True
         size = sum(map(len, frames))
         self._excess = self._excess + size if self.backed_up else 0
-        if self._excess > (MAX_EXCESS if self.port.output < MAX_BUFFERED else MAX_EXCESS_WHEN_FULL):
+        if self._excess > (MAX_EXCESS_BYTES if self.port.output < MAX_BUFFERED_BYTES else MAX_EXCESS_WHEN_FULL_BYTES):
             self.cut_off("it sends requests and reads no replies")
             return True
         if self._outbox is None:
             self._outbox = Outbox()
         # Each frame costs some tens of bytes beyond those counted, so small ones are not kept apart.
-        self._outbox += [b"".join(frames)] if size < JOIN_BELOW else frames
+        self._outbox += [b"".join(frames)] if size < JOIN_BELOW_BYTES else frames
         self.outbox_size += size
         self.port.output += size
         self._write_outbox()

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from seawall.server.resp.connection import Connection
     from seawall.server.udp.port import UdpPort
 
-MAX_BUFFERED = 1024 * 1024 * 1024
+MAX_BUFFERED_BYTES = 1024 * 1024 * 1024
 """For all connections' unread input, and again for all their unsent replies."""
 
 

@@ -9,7 +9,7 @@ from seawall.wire.resp import failures
 Reply = bytes | list[bytes]
 
 _CODES: dict[type[Error], str] = {Full: "OOM", Denied: "NOPERM"}
-_COPY_BELOW = 256 * 1024
+_COPY_BELOW_BYTES = 256 * 1024
 _LISTED = 1024
 _HEADERS = [b"$%d\r\n" % length for length in range(_LISTED)]  # formatting one takes longer than all the rest
 
@@ -33,7 +33,7 @@ def values(found: Sequence[bytes | None], null: bytes, before: bytes = b"") -> R
         else:
             size += (length := len(value))
             frames += _HEADERS[length] if length < _LISTED else b"$%d\r\n" % length, value, b"\r\n"
-    return b"".join(frames) if size < _COPY_BELOW else frames
+    return b"".join(frames) if size < _COPY_BELOW_BYTES else frames
 
 
 def array(found: Sequence[bytes | None], null: bytes, before: bytes = b"") -> Reply:

@@ -17,7 +17,7 @@ from seawall.wire.udp.seal import Seal
 from seawall.wire.udp.sender import Sender
 
 REPLAY_SECONDS = 0.25
-REKEY_AFTER = 0.5
+REKEY_AFTER_S = 0.5
 """A group's next key is announced so long before it is used."""
 
 
@@ -125,7 +125,7 @@ class Channel:
     def _announce_key(self) -> None:
         """Whoever has left may have lost the right to listen."""
         self._next_seal, self._next_is_known = Seal.new(), False
-        self._rekey_at = self._clock.time() + REKEY_AFTER
+        self._rekey_at = self._clock.time() + REKEY_AFTER_S
         for member in self.members:
             member.rekey(self._next_seal.id, self._next_seal.key)
 

@@ -10,7 +10,7 @@ from typing import Any
 from seawall.base.limits import MIB
 from seawall.wire.udp.seal import Seal
 
-SEND_BUFFER = MIB
+SEND_BUFFER_BYTES = MIB
 
 
 class SocketPath:
@@ -56,5 +56,5 @@ def to_group(group: str, port: int, interface: str, ttl: int) -> socket.socket:
 def _open(family: int) -> socket.socket:
     sock = socket.socket(family, socket.SOCK_DGRAM)
     sock.setblocking(False)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
     return sock

@@ -27,9 +27,9 @@ from seawall.wire.udp.seal import ID, SEAL_SIZE, Seal
 
 MAX_RECEIVERS = 4096
 PROOF_SECONDS = 3.0
-_IP_AND_UDP = 48
+_IP_AND_UDP_BYTES = 48
 _READ_AT_ONCE = 32
-_LARGEST = 1024
+_LARGEST_BYTES = 1024
 
 
 class Guest:
@@ -57,7 +57,7 @@ class UdpPort:
         assert settings.udp_port is not None
         self._loop, self._counts, self._has_room = asyncio.get_running_loop(), counts, has_room
         limits = Limits(settings.udp_rate, settings.repair_rate, settings.repair_age, settings.repair_memory, counts)
-        self._shared = Shared(limits, Packer(settings.udp_mtu - _IP_AND_UDP - SEAL_SIZE), _Clock())
+        self._shared = Shared(limits, Packer(settings.udp_mtu - _IP_AND_UDP_BYTES - SEAL_SIZE), _Clock())
         self._guests: dict[bytes, Guest] = {}
         self._socket_failures = ThrottledLog(logging.getLogger("seawall"))
         self._groups = None
@@ -144,7 +144,7 @@ class UdpPort:
     def _read(self, sock: socket.socket) -> None:
         with contextlib.suppress(OSError):  # nothing more to read, or news of a datagram that could not be delivered
             for _ in range(_READ_AT_ONCE):
-                self._heard(*sock.recvfrom(_LARGEST), sock)
+                self._heard(*sock.recvfrom(_LARGEST_BYTES), sock)
 
     def _heard(self, datagram: bytes, address: Any, sock: socket.socket) -> None:
         guest = self._guests.get(datagram[ID])

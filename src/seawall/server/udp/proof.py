@@ -5,7 +5,7 @@ import secrets
 from typing import Any
 
 from seawall.wire.udp import packets
-from seawall.wire.udp.packets import COOKIE_SIZE, Hello
+from seawall.wire.udp.packets import COOKIE_BYTES, Hello
 
 MAX_HELLOS = 100
 
@@ -16,12 +16,12 @@ class Proof:
         self.has_address = False
         """Whether the receiver has shown that it hears what is sent to its own address."""
         self._secret = secrets.token_bytes(32)
-        self._group_cookie = secrets.token_bytes(COOKIE_SIZE) if needs_group else packets.NO_COOKIE
+        self._group_cookie = secrets.token_bytes(COOKIE_BYTES) if needs_group else packets.NO_COOKIE
 
     def challenges(self, hello: Hello, address: Any) -> tuple[bytes | None, bytes | None]:
         """What to send to the address, and to the group. With neither, the receiver has proved both."""
         self.hellos += 1
-        cookie = hmac.digest(self._secret, repr(address).encode(), "sha256")[:COOKIE_SIZE]
+        cookie = hmac.digest(self._secret, repr(address).encode(), "sha256")[:COOKIE_BYTES]
         self.has_address = hmac.compare_digest(hello.cookie, cookie)
         if not self.has_address:
             return packets.challenge(False, cookie), None

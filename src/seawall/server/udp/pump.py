@@ -8,7 +8,7 @@ from typing import Any, Protocol, cast
 from seawall.base.limits import KIB, MIB
 from seawall.errors import Error
 from seawall.feeds.batch import Cursor, Span
-from seawall.feeds.budget import SMALL_WRITE
+from seawall.feeds.budget import SMALL_WRITE_BYTES
 from seawall.feeds.feed import NEVER, Feed
 from seawall.feeds.latest import Digest
 from seawall.feeds.link import Link, NoOutlet
@@ -22,7 +22,7 @@ from seawall.wire.udp.sender import Sender
 
 QUEUED_SECONDS = 0.02
 """What is queued is beyond any policy."""
-LARGE = 64 * KIB
+LARGE_BYTES = 64 * KIB
 """Once all streams' queues fill their memory, messages above this wait for one another, and the rest go on."""
 
 
@@ -75,7 +75,7 @@ class Pump(Receiver):
         if stream is None or (stream.sender.queue and not stream.flush()):
             return room
         crowded = limits.queued >= limits.memory
-        bite = min(SMALL_WRITE if crowded else room, int(limits.rate * QUEUED_SECONDS))
+        bite = min(SMALL_WRITE_BYTES if crowded else room, int(limits.rate * QUEUED_SECONDS))
         if crowded and self._next_is_large(bite):
             stream.wait(QUEUED_SECONDS)
             return room
@@ -98,7 +98,7 @@ class Pump(Receiver):
 
     def _next_is_large(self, bite: int) -> bool:
         span = self.feed.span(self, bite, NEVER, NEVER) if self.unsent else None
-        return isinstance(span, Span) and span.size > LARGE
+        return isinstance(span, Span) and span.size > LARGE_BYTES
 
     def _emit(self, frames: list[bytes], events: Span | Digest, now: int) -> None:
         if self._stream:

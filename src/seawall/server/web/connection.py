@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol, cast
 
 from seawall.feeds.link import Link
 from seawall.server.net.listener import LINGER_SECONDS
-from seawall.server.net.outbox import JOIN_BELOW, Outbox
+from seawall.server.net.outbox import JOIN_BELOW_BYTES, Outbox
 from seawall.server.net.sockets import direct_send, fit_for_feeds, limit_writes
 from seawall.server.web.messages import head
 from seawall.server.web.reader import RequestReader
@@ -140,7 +140,7 @@ class WebConnection(asyncio.Protocol):
         """Returns whether the socket took it all. Large frames are not copied."""
         if self._reason or self._transport.is_closing():
             return True
-        if not self._outbox and sum(map(len, frames)) < JOIN_BELOW and not self._blocked:
+        if not self._outbox and sum(map(len, frames)) < JOIN_BELOW_BYTES and not self._blocked:
             self._transport.write(b"".join(frames))
         else:
             self._outbox = self._outbox or Outbox()

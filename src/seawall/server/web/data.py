@@ -13,7 +13,7 @@ from seawall.base.names import SYSTEM_PREFIX, map_of, prefix_of, shown
 from seawall.engine import contract as ops
 from seawall.errors import Invalid, Overloaded
 from seawall.node import calls
-from seawall.server.resp.port import MAX_BUFFERED
+from seawall.server.resp.port import MAX_BUFFERED_BYTES
 from seawall.server.web.messages import Refused
 from seawall.wire.web.events import why_not_json
 from seawall.wire.web.requests import duration
@@ -29,7 +29,7 @@ async def get(call: Call) -> Response:
     ((value,),) = await calls.call(call.port.node.read, ops.Get(0, [_key(call)]))
     if value is None:
         raise _absent(call)
-    if len(value) > 64 * KIB and call.port.output > MAX_BUFFERED:
+    if len(value) > 64 * KIB and call.port.output > MAX_BUFFERED_BYTES:
         raise Overloaded("the node has too many large responses under way", 1)
     return content(b"application/octet-stream" if why_not_json(value) else JSON, value)
 

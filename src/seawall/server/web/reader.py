@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import httptools
 
-from seawall.base.limits import KIB, MAX_VALUE, MIB
+from seawall.base.limits import KIB, MAX_VALUE_BYTES, MIB
 from seawall.base.quantities import format_size
 from seawall.server.net.listener import HANDSHAKE_SECONDS
-from seawall.server.resp.port import MAX_BUFFERED
+from seawall.server.resp.port import MAX_BUFFERED_BYTES
 from seawall.server.web.messages import Request
 from seawall.wire.web.responses import Response, error_response
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from seawall.server.web.connection import WebConnection
     from seawall.server.web.site import Call, Site
 
-MAX_HEAD = 16 * KIB
+MAX_HEAD_BYTES = 16 * KIB
 BODY_SECONDS = 60
 
 
@@ -63,7 +63,7 @@ class RequestReader:
         if self.busy:  # it is pipelining, and may ask again on a new connection
             self.keep_alive = False
         while data and self._parser and not self.busy:
-            room = len(data) if self.call else MAX_HEAD - self._size
+            room = len(data) if self.call else MAX_HEAD_BYTES - self._size
             some, data = data[:room], data[room:]
             self._size += len(some)
             try:
@@ -76,9 +76,9 @@ class RequestReader:
                 raise
             except httptools.HttpParserError:
                 self._fail(400, "this is Seawall's HTTP port, and that is not HTTP")
-            if not self.call and self._size >= MAX_HEAD:
-                self._fail(431, f"a request's line and headers may have {MAX_HEAD:,} bytes")
-            elif self._size > 2 * MAX_VALUE:  # in the framing of chunks, or in trailers
+            if not self.call and self._size >= MAX_HEAD_BYTES:
+                self._fail(431, f"a request's line and headers may have {MAX_HEAD_BYTES:,} bytes")
+            elif self._size > 2 * MAX_VALUE_BYTES:  # in the framing of chunks, or in trailers
                 self._fail(413, "the request is too long")
             if data and self.busy:
                 self.keep_alive = False
@@ -115,8 +115,8 @@ class RequestReader:
         length = int(request.header(b"content-length") or 0)
         has_body = bool(length or request.header(b"transfer-encoding"))
         self.call = call = self._site.admit(request, self._connection)
-        if length > MAX_VALUE:
-            self._fail(413, f"a value may have {format_size(MAX_VALUE)}, and this one has {length:,} bytes")
+        if length > MAX_VALUE_BYTES:
+            self._fail(413, f"a value may have {format_size(MAX_VALUE_BYTES)}, and this one has {length:,} bytes")
         elif call.answer and has_body:
             self._answer_early(call.answer)
         elif has_body:
@@ -130,9 +130,9 @@ class RequestReader:
             return
         self._body += data
         self._site.port.input += len(data)
-        if len(self._body) > MAX_VALUE:
-            self._fail(413, f"a value may have {format_size(MAX_VALUE)}")
-        elif self._site.port.input > MAX_BUFFERED and len(self._body) > MIB:
+        if len(self._body) > MAX_VALUE_BYTES:
+            self._fail(413, f"a value may have {format_size(MAX_VALUE_BYTES)}")
+        elif self._site.port.input > MAX_BUFFERED_BYTES and len(self._body) > MIB:
             self._fail(503, "the node has too many large requests under way: try again")
 
     def on_message_complete(self) -> None:

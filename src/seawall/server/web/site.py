@@ -23,7 +23,7 @@ from seawall.server.web.connection import WebConnection
 from seawall.server.web.guard import PREFLIGHT, Guard
 from seawall.server.web.messages import Refused, Request
 from seawall.wire.web import events as web_events
-from seawall.wire.web.events import HEARTBEAT_EVERY
+from seawall.wire.web.events import HEARTBEAT_EVERY_S
 from seawall.wire.web.requests import read_query
 from seawall.wire.web.responses import NO_SNIFFING, Headers, Response, error_response, passes, status_of
 
@@ -91,7 +91,7 @@ class Site:
         }
         self._failures = ThrottledLog(log)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._beating: list[set[WebConnection]] = [set() for _ in range(HEARTBEAT_EVERY)]
+        self._beating: list[set[WebConnection]] = [set() for _ in range(HEARTBEAT_EVERY_S)]
         self._timer = asyncio.get_running_loop().call_later(1, self._beat, 0)
 
     @property
@@ -210,11 +210,11 @@ class Site:
         return error_response(status_of(error), error.code.lower(), str(error))
 
     def _slice(self, connection: WebConnection) -> set[WebConnection]:
-        return self._beating[hash(connection.address) % HEARTBEAT_EVERY]
+        return self._beating[hash(connection.address) % HEARTBEAT_EVERY_S]
 
     def _beat(self, turn: int) -> None:
         """One timer serves all streams, a share of them each second."""
-        self._timer = asyncio.get_running_loop().call_later(1, self._beat, (turn + 1) % HEARTBEAT_EVERY)
+        self._timer = asyncio.get_running_loop().call_later(1, self._beat, (turn + 1) % HEARTBEAT_EVERY_S)
         for connection in list(self._beating[turn]):
             if connection.stream and connection.open and not connection.blocked:
                 connection.stream.beat()

@@ -24,7 +24,7 @@ from seawall.server.web.connection import WebConnection
 from seawall.server.web.messages import Refused, head
 from seawall.wire.web import events as web_events
 from seawall.wire.web import requests as web_requests
-from seawall.wire.web.events import HEARTBEAT_EVERY, Style, WebFraming
+from seawall.wire.web.events import HEARTBEAT_EVERY_S, Style, WebFraming
 from seawall.wire.web.requests import BROWSER, FeedQuery
 from seawall.wire.web.responses import CLOSE_FOR_GOOD, CLOSE_FOR_NOW, SSE_HEADERS, Response, passes
 
@@ -56,7 +56,7 @@ async def _open(call: Call, log: ops.LogId) -> Response | None:
         )
     )
     since, durable = (text.encode(errors="surrogateescape") if text else None for text in (asked.since, asked.durable))
-    start = await node.prepare(log, requested, since, durable and call.rights.durable(durable), 0, ops.TIMEOUT)
+    start = await node.prepare(log, requested, since, durable and call.rights.durable(durable), 0, ops.TIMEOUT_S)
     if call.connection.open:
         browser.attach(node, start, requested, asked, call.rights.expires)
     return None
@@ -143,7 +143,7 @@ class WebSocket(Browser):
         self._message = b""  # its fragments so far, which the protocol holds to the limit
 
     def attach(self, node: Node, start: Start, requested: RequestedOptions, asked: FeedQuery, expires: float) -> None:
-        self._protocol = ServerProtocol(state=State.OPEN, max_size=web_requests.MAX_CLIENT_MESSAGE, logger=_quiet)
+        self._protocol = ServerProtocol(state=State.OPEN, max_size=web_requests.MAX_CLIENT_MESSAGE_BYTES, logger=_quiet)
         super().attach(node, start, requested, asked, expires)
 
     def closed(self, reason: str) -> None:
@@ -170,7 +170,7 @@ class WebSocket(Browser):
         """A page cannot see a ping frame, so one that grants credit is also sent an event."""
         self._quiet_beats += 1
         if self._quiet_beats > SILENT_BEATS:
-            self._connection.cut_off(f"it answered no ping for {SILENT_BEATS * HEARTBEAT_EVERY} s")
+            self._connection.cut_off(f"it answered no ping for {SILENT_BEATS * HEARTBEAT_EVERY_S} s")
             return
         self._protocol.send_ping(b"")
         self._flush()

@@ -6,7 +6,7 @@ parsed once it is whole and within the limits.
 
 import re
 
-from seawall.base.limits import MAX_ARGUMENTS, MAX_INLINE, MAX_REQUEST, MAX_VALUE
+from seawall.base.limits import MAX_ARGUMENTS, MAX_INLINE_BYTES, MAX_REQUEST_BYTES, MAX_VALUE_BYTES
 from seawall.base.quantities import format_size
 from seawall.errors import ProtocolError
 from seawall.wire.resp.inline import split_line
@@ -23,7 +23,7 @@ class CommandReader:
 
     __slots__ = ("_buffer", "_measured", "_parser", "_unmeasured", "failure", "max_request", "read_again", "unfinished")
 
-    def __init__(self, parser: Parser, max_request: int = MAX_REQUEST) -> None:
+    def __init__(self, parser: Parser, max_request: int = MAX_REQUEST_BYTES) -> None:
         self.max_request = max_request
         self.failure: ProtocolError | None = None
         self.unfinished = False
@@ -46,15 +46,15 @@ class CommandReader:
         """The commands that `data` completes, up to the first fault."""
         if self._buffer:
             self._buffer += data
-            commands = self._measured_commands(1 if self.max_request == MAX_REQUEST else MAX_ARGUMENTS)
-            if not commands or self.max_request != MAX_REQUEST:
+            commands = self._measured_commands(1 if self.max_request == MAX_REQUEST_BYTES else MAX_ARGUMENTS)
+            if not commands or self.max_request != MAX_REQUEST_BYTES:
                 return commands
             data = bytes(self._buffer)
             self._buffer.clear()
             self.unfinished = False
             return commands + self.read(data) if data else commands
 
-        if self.max_request == MAX_REQUEST:
+        if self.max_request == MAX_REQUEST_BYTES:
             if len(data) < _SMALL and (commands := self._parser.one(data)):
                 return commands
             commands, used = self._parser.many(data)
@@ -77,7 +77,7 @@ class CommandReader:
                     commands.append(command)
         except ProtocolError as failure:
             # An AUTH among the commands before it may lift the limit that this one broke.
-            self.read_again = bool(commands) and self.max_request != MAX_REQUEST
+            self.read_again = bool(commands) and self.max_request != MAX_REQUEST_BYTES
             if not self.read_again:
                 self.failure = failure.with_traceback(None)  # which refers to this reader, and to the commands
                 self.discard()
@@ -86,7 +86,7 @@ class CommandReader:
 
     def _next_line(self) -> Command | None:
         end = self._buffer.find(b"\n", self._measured)
-        if (end if end >= 0 else len(self._buffer)) > min(MAX_INLINE, self.max_request):
+        if (end if end >= 0 else len(self._buffer)) > min(MAX_INLINE_BYTES, self.max_request):
             raise ProtocolError("too big inline request")
         if end < 0:
             self._measured = len(self._buffer)
@@ -125,10 +125,10 @@ class CommandReader:
             return False
         length = int(header[1])
         end = header.end() + length + 2
-        if length > MAX_VALUE:
-            raise ProtocolError(f"invalid bulk length: a value may have {format_size(MAX_VALUE)}")
+        if length > MAX_VALUE_BYTES:
+            raise ProtocolError(f"invalid bulk length: a value may have {format_size(MAX_VALUE_BYTES)}")
         if end > self.max_request:
-            when = "" if self.max_request == MAX_REQUEST else " before AUTH"
+            when = "" if self.max_request == MAX_REQUEST_BYTES else " before AUTH"
             raise ProtocolError(f"too big request: a command may have {format_size(self.max_request)}{when}")
         if end > len(buffer):
             return False

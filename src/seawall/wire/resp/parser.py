@@ -18,7 +18,7 @@ _HUGE_HEADER = b"*00000"
 _HUGE_ARRAY = re.compile(rb"\*\d{5}")
 _NOT_COMMANDS = (hiredis.ProtocolError, TypeError, ValueError)
 _STAR, _DOLLAR = b"*$"
-_KEPT_BUFFER = 1024 * 1024
+_KEPT_BUFFER_BYTES = 1024 * 1024
 _pack: Any = hiredis.pack_command
 
 
@@ -76,7 +76,7 @@ class Parser:
 
     def measured(self, buffer: bytearray, size: int) -> Command:
         """The command at the start of the buffer, whose headers have all been checked."""
-        reader: Any = self._reader if size < _KEPT_BUFFER else hiredis.Reader()
+        reader: Any = self._reader if size < _KEPT_BUFFER_BYTES else hiredis.Reader()
         reader.feed(buffer, 0, size)
         command: Command = reader.gets()
         return command

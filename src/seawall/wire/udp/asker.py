@@ -9,9 +9,9 @@ FREE_RATE = 50
 SAVED = 2048
 
 SLOW_SHARE, SLOW_RATE = 0.15, 20
-PERIOD = 0.25
+PERIOD_S = 0.25
 SLOW_PERIODS, CRYING_PERIODS = 2, 8
-MUTED_FOR = 10.0
+MUTED_FOR_S = 10.0
 
 
 class Path(Protocol):
@@ -44,7 +44,7 @@ class Asker:
         then, before = self._earned
         self._credit = min(SAVED, self._credit + SHARE * (sent - before) + FREE_RATE * (now - then))
         self._earned = now, sent
-        if now - self._period[0] >= PERIOD:
+        if now - self._period[0] >= PERIOD_S:
             self._judge(now, sent)
         return now >= self._muted_until
 
@@ -69,7 +69,7 @@ class Asker:
         self._period, self._asked, self._refused = (now, sent), 0, False
         asks = f"for {rate:,.0f} retransmissions a second, on a feed of {pieces:,.0f} datagrams a second"
         if self._crying_periods >= CRYING_PERIODS:
-            self._muted_until = now + MUTED_FOR
-            self._listener.muted(MUTED_FOR, f"it gets no repairs for {MUTED_FOR:g} s, having kept asking {asks}")
+            self._muted_until = now + MUTED_FOR_S
+            self._listener.muted(MUTED_FOR_S, f"it gets no repairs for {MUTED_FOR_S:g} s, having kept asking {asks}")
         elif self.slow:
             self._listener.asks_too_much(f"it asks {asks}")

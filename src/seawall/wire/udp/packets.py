@@ -8,16 +8,16 @@ from msgspec import Struct
 
 WHOLE, FIRST, MIDDLE, LAST, _BEAT, _CHALLENGE, _HELLO, _NAK = range(8)
 
-COOKIE_SIZE = 16
-NO_COOKIE = bytes(COOKIE_SIZE)
+COOKIE_BYTES = 16
+NO_COOKIE = bytes(COOKIE_BYTES)
 MAX_RANGES = 40
 MAX_ASKED = 512
 """The most pieces that one NAK asks for."""
 
 _DATA = Layout("!BQIQQ")
 _BEAT_LAYOUT = Layout("!BQIQQQ")
-_CHALLENGE_LAYOUT = Layout(f"!B?{COOKIE_SIZE}s")
-_HELLO_LAYOUT = Layout(f"!B{COOKIE_SIZE}s{COOKIE_SIZE}s")
+_CHALLENGE_LAYOUT = Layout(f"!B?{COOKIE_BYTES}s")
+_HELLO_LAYOUT = Layout(f"!B{COOKIE_BYTES}s{COOKIE_BYTES}s")
 _RANGE = Layout("!QH")
 DATA_HEADER = _DATA.size
 

@@ -5,13 +5,13 @@ from itertools import accumulate
 
 import msgspec
 
-from seawall.base.limits import MAX_KEY, MAX_VALUE
+from seawall.base.limits import MAX_KEY_BYTES, MAX_VALUE_BYTES
 from seawall.wire.udp.packets import DATA_HEADER, FIRST, LAST, MIDDLE, WHOLE, Piece
 
 Columns = tuple[list[int], list[bytes | None], list[bytes]]
 
 _PER_BODY, _PER_MESSAGE, _PER_KEY = 10, 13, 2  # the most that MessagePack adds, below 64 KiB
-MAX_BODY = MAX_VALUE + MAX_KEY + 64
+MAX_BODY_BYTES = MAX_VALUE_BYTES + MAX_KEY_BYTES + 64
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Columns).decode

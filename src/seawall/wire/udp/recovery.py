@@ -15,16 +15,16 @@ from msgspec import Struct
 from seawall.base.limits import MIB
 from seawall.wire.udp import packets
 from seawall.wire.udp.packets import FIRST, LAST, MAX_ASKED, MAX_RANGES, WHOLE, Beat, Data, Piece
-from seawall.wire.udp.packing import MAX_BODY, unpack
+from seawall.wire.udp.packing import MAX_BODY_BYTES, unpack
 
 MAX_HELD_BYTES = 32 * MIB
 MAX_HELD = 65_536
 """From the first piece that is missing to the last that is known of."""
 
-DELAY = 0.0005, 0.003
+DELAY_S = 0.0005, 0.003
 """Before the first NAK: a piece may only be late, or another receiver may ask for it."""
-FIRST_RETRY, LAST_RETRY = 0.012, 0.1
-_RANGE, _RANGE_EVERY = 64, 0.005
+FIRST_RETRY_S, LAST_RETRY_S = 0.012, 0.1
+_RANGE, _RANGE_EVERY_S = 64, 0.005
 _NAKS_AT_ONCE = 8
 
 NOT_REPAIRED = "their datagrams were lost, and not repaired in time"
@@ -112,13 +112,13 @@ class Recovery:
         """The pieces below `seq` were sent, and the last few have not come."""
         start, self._known = max(self._known, seq - MAX_HELD), seq
         muted = now < self._muted_until
-        self._deadlines.append((now + (DELAY[1] if muted else self._timeout_s), seq))
+        self._deadlines.append((now + (DELAY_S[1] if muted else self._timeout_s), seq))
         self._give_up(seq - MAX_HELD, now)
         if not muted:
-            when = now + self._rng.uniform(*DELAY)
+            when = now + self._rng.uniform(*DELAY_S)
             for first in range(start, seq, _RANGE):
-                heappush(self._asks, (when, first, min(first + _RANGE, seq), FIRST_RETRY))
-                when += _RANGE_EVERY  # so that a long outage is not repaired in one burst, which would be lost again
+                heappush(self._asks, (when, first, min(first + _RANGE, seq), FIRST_RETRY_S))
+                when += _RANGE_EVERY_S  # so that a long outage is not repaired in one burst, which would be lost again
 
     def _to_ask(self, now: float) -> list[range]:
         asks, ranges, count = self._asks, list[range](), 0
@@ -131,7 +131,7 @@ class Recovery:
             if start < end:
                 ranges.append(range(start, end))
                 count += end - start
-                heappush(asks, (now + wait * self._rng.uniform(1, 1.25), start, end, min(1.5 * wait, LAST_RETRY)))
+                heappush(asks, (now + wait * self._rng.uniform(1, 1.25), start, end, min(1.5 * wait, LAST_RETRY_S)))
         return ranges
 
     def _give_up(self, below: int, now: float) -> None:
@@ -158,7 +158,7 @@ class Recovery:
         if piece.part != WHOLE:
             fragments = bytearray() if piece.part == FIRST else self._fragments
             self._fragments = None
-            if fragments is None or len(fragments) + len(body) > MAX_BODY:
+            if fragments is None or len(fragments) + len(body) > MAX_BODY_BYTES:
                 return
             fragments += body
             if piece.part != LAST:

@@ -16,15 +16,15 @@ from seawall.wire.udp.limits import Limits, Pace
 from seawall.wire.udp.packets import DATA_HEADER, Piece
 from seawall.wire.udp.seal import SEAL_SIZE
 
-FIRST_BEAT, IDLE_BEAT = 0.005, 0.5
-GATHER = 0.003
+FIRST_BEAT_S, IDLE_BEAT_S = 0.005, 0.5
+GATHER_S = 0.003
 """How long a group's repair waits for others to ask. It spans the receivers' random delay."""
-IN_FLIGHT = 0.008
+IN_FLIGHT_S = 0.008
 """A request that comes this soon after its repair crossed with it."""
-RETRY = 0.001
-WIRE_OVERHEAD = 28 + SEAL_SIZE + DATA_HEADER
+RETRY_S = 0.001
+WIRE_OVERHEAD_BYTES = 28 + SEAL_SIZE + DATA_HEADER
 """With IPv4's and UDP's headers."""
-_MEMORY_OVERHEAD = 300
+_MEMORY_OVERHEAD_BYTES = 300
 
 
 class _Kept:
@@ -35,7 +35,7 @@ class _Kept:
         self.repaired_for: list[Asker] | None = None  # or else for the whole group
 
     def on_its_way(self, asker: Asker, now: float) -> bool:
-        return now - self.repaired_at < IN_FLIGHT and (self.repaired_for is None or asker in self.repaired_for)
+        return now - self.repaired_at < IN_FLIGHT_S and (self.repaired_for is None or asker in self.repaired_for)
 
 
 class Sender:
@@ -53,7 +53,7 @@ class Sender:
         self._kept: dict[int, _Kept] = {}
         self._size = 0
         self._wanted: OrderedDict[int, tuple[float, list[Asker]]] = OrderedDict()  # and when each is to go
-        self._beat_at, self._beat_after = 0.0, FIRST_BEAT
+        self._beat_at, self._beat_after = 0.0, FIRST_BEAT_S
         self._repair_at = math.inf
         limits.streams += 1
 
@@ -79,20 +79,20 @@ class Sender:
             kept[seq] = _Kept(piece, now)
             seq += 1
             size += len(piece.body)
-            room -= len(piece.body) + WIRE_OVERHEAD
+            room -= len(piece.body) + WIRE_OVERHEAD_BYTES
         if count := seq - self.sent:
             self.sent = seq
-            self._pace.spend(size + count * WIRE_OVERHEAD)
-            self._beat_at, self._beat_after = now + FIRST_BEAT, FIRST_BEAT
+            self._pace.spend(size + count * WIRE_OVERHEAD_BYTES)
+            self._beat_at, self._beat_after = now + FIRST_BEAT_S, FIRST_BEAT_S
             limits.counts["data"] += count
             limits.queued -= size
-            self._resize(size + count * _MEMORY_OVERHEAD)
+            self._resize(size + count * _MEMORY_OVERHEAD_BYTES)
             self._expire(now)
-        return max(self._pace.due, now + RETRY) if queue else None
+        return max(self._pace.due, now + RETRY_S) if queue else None
 
     def welcome(self, after: int) -> int:
         """The piece from which a new receiver, that has the messages up to `after`, is to listen."""
-        self._beat_at, self._beat_after = 0.0, FIRST_BEAT  # so that it learns what it has missed while that is kept
+        self._beat_at, self._beat_after = 0.0, FIRST_BEAT_S  # so that it learns what it has missed while that is kept
         oldest = self._oldest
         seq = oldest + bisect_left(range(oldest, self.sent), after, key=lambda seq: self._kept[seq].piece.after)
         at = self._kept[seq].piece.after if seq < self.sent else self._after
@@ -101,7 +101,7 @@ class Sender:
     def asked(self, asker: Asker, ranges: list[range], now: float) -> None:
         if not asker.heard(now, self.sent):
             return
-        when, too_late = now + (GATHER if self.audience > 1 else 0), False
+        when, too_late = now + (GATHER_S if self.audience > 1 else 0), False
         for seq in chain.from_iterable(ranges):
             kept, wanted = self._kept.get(seq), self._wanted.get(seq)
             if kept is None:
@@ -122,7 +122,7 @@ class Sender:
         if now >= self._beat_at:
             self._path.send(self._beat())
             self._limits.counts["heartbeat"] += 1
-            self._beat_after = min(2 * self._beat_after, IDLE_BEAT)
+            self._beat_after = min(2 * self._beat_after, IDLE_BEAT_S)
             self._beat_at = now + self._beat_after
 
     def close(self) -> None:
@@ -147,7 +147,7 @@ class Sender:
         while wanted:
             seq, (when, askers) = next(iter(wanted.items()))
             if when > now or budget.room(now) <= 0 or self._pace.room(now) < -self._pace.burst:
-                self._repair_at = max(when, now + RETRY)
+                self._repair_at = max(when, now + RETRY_S)
                 return
             del wanted[seq]
             if kept := self._kept.get(seq):
@@ -155,7 +155,7 @@ class Sender:
 
     def _repeat(self, seq: int, kept: _Kept, askers: list[Asker], now: float) -> None:
         """Slow receivers make the group hear it only if they are most of it, and leave half the budget to others."""
-        budget, counts, size = self._limits.repairs, self._limits.counts, len(kept.piece.body) + WIRE_OVERHEAD
+        budget, counts, size = self._limits.repairs, self._limits.counts, len(kept.piece.body) + WIRE_OVERHEAD_BYTES
         everyone = {*askers, *(kept.repaired_for or ())}
         sound = sum(not asker.slow for asker in everyone)
         if self._is_group and len(everyone) > 1 and (sound > 1 or 2 * len(everyone) > self.audience):
@@ -176,7 +176,7 @@ class Sender:
         kept, limits = self._kept, self._limits
         since, share = now - limits.repair_age, limits.memory // limits.streams
         while kept and (kept[self._oldest].sent_at < since or (limits.kept > limits.memory and self._size > share)):
-            self._resize(-len(kept.pop(self._oldest).piece.body) - _MEMORY_OVERHEAD)
+            self._resize(-len(kept.pop(self._oldest).piece.body) - _MEMORY_OVERHEAD_BYTES)
 
     def _resize(self, change: int) -> None:
         self._size += change

@@ -22,7 +22,7 @@ from seawall.wire.web.responses import SSE_HEADERS, Response
 Style = Literal["sse", "websocket", "json"]
 
 RETRY_MS = 500, 3000
-HEARTBEAT_EVERY = 15
+HEARTBEAT_EVERY_S = 15
 SSE_HEARTBEAT = b":\n\n"
 PING = b'{"type":"ping"}'
 

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, urlsplit
 import msgspec
 from msgspec import Struct
 
-from seawall.base.limits import MAX_LABEL, MAX_WINDOW
+from seawall.base.limits import MAX_LABEL_BYTES, MAX_WINDOW
 from seawall.base.names import parse_position, shown
 from seawall.base.quantities import parse_duration
 from seawall.errors import Denied, Invalid
@@ -18,7 +18,7 @@ BROWSER = "browser"
 """The role of every receiver that comes by HTTP, or with a ticket."""
 
 MAX_QUERY_FIELDS = 32
-MAX_CLIENT_MESSAGE = 1024
+MAX_CLIENT_MESSAGE_BYTES = 1024
 
 _FEED_OPTIONS = ("name", "on_slow", "max_lag", "max_age", "since", "durable", "credit")
 _ORIGIN = re.compile(r"https?://(\[[0-9a-f:.]+]|[a-z0-9._-]+)(:\d{1,5})?")
@@ -54,8 +54,8 @@ def feed_query(query: dict[str, str], last_event_id: bytes, websocket: bool) -> 
     name, on_slow, max_lag, max_age, since, durable, credit = map(query.get, _FEED_OPTIONS)
     if on_slow is not None and on_slow not in get_args(Policy):
         raise Invalid(f"on_slow={shown(on_slow)} is not a policy: choose one of {', '.join(get_args(Policy))}")
-    if any(len((label or "").encode(errors="surrogateescape")) > MAX_LABEL for label in (name, durable)):
-        raise Invalid(f"name and durable may have {MAX_LABEL} bytes")
+    if any(len((label or "").encode(errors="surrogateescape")) > MAX_LABEL_BYTES for label in (name, durable)):
+        raise Invalid(f"name and durable may have {MAX_LABEL_BYTES} bytes")
     if credit is not None and not websocket:
         raise Invalid("credit needs a WebSocket, on which to grant more")
     if since := last_event_id.decode(errors="surrogateescape") or since:
@@ -98,7 +98,7 @@ def duration(text: str, what: str) -> float:
 def client_message(payload: bytes | str) -> ClientMessage:
     try:
         if (
-            len(payload) <= MAX_CLIENT_MESSAGE
+            len(payload) <= MAX_CLIENT_MESSAGE_BYTES
             and (found := msgspec.json.decode(payload, type=ClientMessage)).window >= 0
         ):
             return found

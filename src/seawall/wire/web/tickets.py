@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from seawall.base.limits import MAX_LABEL
+from seawall.base.limits import MAX_LABEL_BYTES
 from seawall.base.quantities import Duration, seconds
 from seawall.base.variables import cleaned
 from seawall.errors import Denied, Invalid
@@ -16,11 +16,11 @@ from seawall.errors import Denied, Invalid
 if TYPE_CHECKING:
     from jwt.types import Options
 
-LEAST_SECRET = 32
+LEAST_SECRET_BYTES = 32
 """Whoever has a ticket can try secrets against it at leisure."""
-LONGEST = 86400
-MAX_TICKET = 4096
-CLOCKS_DIFFER_BY = 60
+LONGEST_S = 86400
+MAX_TICKET_BYTES = 4096
+CLOCKS_DIFFER_BY_S = 60
 AUDIENCE = "seawall"
 
 
@@ -68,23 +68,28 @@ def ticket(
     """For a browser. It needs no node. Names are exact, so a user's text is safe in one, unless `patterns` is set."""
     import jwt
 
-    if not isinstance(token, str) or len(secret := cleaned(token).encode(errors="surrogateescape")) < LEAST_SECRET:
-        raise Invalid(f"a token that signs tickets needs {LEAST_SECRET} characters, as secrets.token_urlsafe() gives")
-    if (length := seconds(ttl, "ttl")) > LONGEST:
+    if (
+        not isinstance(token, str)
+        or len(secret := cleaned(token).encode(errors="surrogateescape")) < LEAST_SECRET_BYTES
+    ):
+        raise Invalid(
+            f"a token that signs tickets needs {LEAST_SECRET_BYTES} characters, as secrets.token_urlsafe() gives"
+        )
+    if (length := seconds(ttl, "ttl")) > LONGEST_S:
         raise Invalid("a ticket may last a day at most")
     rights = {
         right: [names] if isinstance(names, str) else list(names) for right, names in (("read", read), ("write", write))
     }
     if not all(isinstance(text, str) for text in (subject, *rights["read"], *rights["write"])):
         raise Invalid("a ticket's subject and names must be text")
-    if len(subject.encode(errors="replace")) > MAX_LABEL:
-        raise Invalid(f"a ticket's subject may have {MAX_LABEL} bytes")
+    if len(subject.encode(errors="replace")) > MAX_LABEL_BYTES:
+        raise Invalid(f"a ticket's subject may have {MAX_LABEL_BYTES} bytes")
     claims = {"aud": AUDIENCE, "exp": math.ceil(time.time() + length), "sub": subject, "patterns": patterns, **rights}
     signed = jwt.encode(
         {name: value for name, value in claims.items() if value}, secret, "HS256", {"kid": key_id(secret)}
     )
-    if len(signed) > MAX_TICKET:
-        raise Invalid(f"a ticket may have {MAX_TICKET:,} characters: name fewer maps and topics, or use patterns")
+    if len(signed) > MAX_TICKET_BYTES:
+        raise Invalid(f"a ticket may have {MAX_TICKET_BYTES:,} characters: name fewer maps and topics, or use patterns")
     return signed
 
 
@@ -100,8 +105,8 @@ def read(text: bytes, secrets: dict[str, bytes]) -> tuple[bytes, Claims]:
     """The secret that signed it, out of these by their ids, and what it says."""
     import jwt
 
-    if len(text) > MAX_TICKET:
-        raise Denied(f"a ticket may have {MAX_TICKET:,} characters")
+    if len(text) > MAX_TICKET_BYTES:
+        raise Denied(f"a ticket may have {MAX_TICKET_BYTES:,} characters")
     try:
         if (kid := jwt.get_unverified_header(text).get("kid")) is None:
             raise Denied("the ticket's header has no kid: give it the first 16 hex digits of the secret's SHA-256")
@@ -121,9 +126,9 @@ def _check_times(written: _Written, now: float) -> None:
     """Each test is written so that NaN fails it. `iat` only records when a ticket was made, so it is not checked."""
     if not written.exp > now:
         raise Denied("the ticket has expired")
-    if not written.exp <= now + LONGEST + CLOCKS_DIFFER_BY:
+    if not written.exp <= now + LONGEST_S + CLOCKS_DIFFER_BY_S:
         raise Denied("a ticket may last a day at most, and its exp is in seconds since 1970")
-    if written.nbf is not None and not written.nbf <= now + CLOCKS_DIFFER_BY:
+    if written.nbf is not None and not written.nbf <= now + CLOCKS_DIFFER_BY_S:
         raise Denied("the ticket is not valid yet: check its nbf, and the clock of the machine that signed it")
 
 

@@ -21,7 +21,7 @@ from seawall.cli.running import on_stop_signal
 from seawall.cluster import topology
 from seawall.cluster.supervise import layout, local, program
 from seawall.cluster.supervise.addresses import is_loopback, resolve
-from seawall.cluster.supervise.config import BUS_OFFSET, NODE_TIMEOUT, Config, memory_share
+from seawall.cluster.supervise.config import BUS_OFFSET, NODE_TIMEOUT_S, Config, memory_share
 from seawall.cluster.supervise.folder import Folder
 from seawall.cluster.supervise.founding import Founding
 from seawall.cluster.supervise.host import LocalHost
@@ -93,7 +93,7 @@ def up(
             parser=_node_timeout,
             metavar="TIME",
             help="A primary that is silent for this long is replaced.",
-            show_default=f"{NODE_TIMEOUT:g}s",
+            show_default=f"{NODE_TIMEOUT_S:g}s",
         ),
     ] = None,
     password: Annotated[
@@ -111,7 +111,7 @@ def up(
     if password and not password.isprintable():
         raise Invalid("the password has characters that cannot be printed: choose another")
     memory = max_memory or memory_share(layout.SERVERS)
-    config = Config(program.find(server), memory, node_timeout or NODE_TIMEOUT, password or None)
+    config = Config(program.find(server), memory, node_timeout or NODE_TIMEOUT_S, password or None)
     if host:
         requested = topology.load(file, hosts, shards, replicas, reserve or (), dev, port)
         work = _as_host(topology.machine(host), requested, data, config, sized=bool(max_memory))

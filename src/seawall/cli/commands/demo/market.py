@@ -6,7 +6,7 @@ from time import monotonic
 
 from msgspec import Struct
 
-from seawall.cli.pacing import TICK, Pacer
+from seawall.cli.pacing import TICK_S, Pacer
 from seawall.client.fabric import Fabric
 
 SYMBOLS = "AAPL", "AMZN", "ASML", "GOOG", "META", "MSFT", "NFLX", "NVDA", "SAP", "SONY", "TSLA", "TSM"
@@ -53,15 +53,15 @@ class Publisher:
         return monotonic() - self._waiting_since > 0.25
 
     async def run(self, fabric: Fabric, clock: Clock) -> None:
-        topic, pacer, count = fabric.topic(self.topic, type=Quote), Pacer(), round(self.rate * TICK)
+        topic, pacer, count = fabric.topic(self.topic, type=Quote), Pacer(), round(self.rate * TICK_S)
         while clock.progress < 1:
-            await pacer.wait(TICK)
+            await pacer.wait(TICK_S)
             self._waiting_since = began = monotonic()
             quotes = [self._quote(self.offered + 1 + index, began) for index in range(count)]
             await topic.publish_many(quotes, key=lambda quote: quote.symbol)
             self.offered += count
             self._waiting_since = math.inf
-            self.waited += max(0.0, monotonic() - began - TICK)
+            self.waited += max(0.0, monotonic() - began - TICK_S)
         self.finished = True
 
     def _quote(self, number: int, now: float) -> Quote:

@@ -30,8 +30,8 @@ from seawall.wire.resp import failures
 
 log = logging.getLogger("seawall.engine")
 
-TICK = 0.05
-MAX_QUEUED = 256 * MIB
+TICK_S = 0.05
+MAX_QUEUED_BYTES = 256 * MIB
 """For all partitions. One whose shard is in trouble may start no more once a quarter is taken."""
 
 WAIT_SHARE = 0.25
@@ -67,7 +67,7 @@ class Dispatcher:
         self._failures, self._refusals = ThrottledLog(log), ThrottledLog(log)
         self._behind: dict[Partition, float] = {}  # for how long the first in its queues has waited
         self._troubled_at: dict[Partition, float] = {}
-        self._timer = asyncio.get_running_loop().call_later(TICK, self._tick)
+        self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick)
         self.adopt(FabricConfig(copies=1))  # until the fabric's own is read, which touches no log
 
     def adopt(self, config: FabricConfig) -> None:
@@ -151,7 +151,7 @@ class Dispatcher:
         self.routes.close()
 
     def _tick(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(TICK, self._tick)
+        self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick)
         now = monotonic()
         abandoned: set[Partition] = set()
         for job in list(self.jobs):
@@ -284,11 +284,11 @@ class Dispatcher:
         return failures.from_text(text)
 
     def _no_room(self, job: Job) -> str:
-        if self._queued > MAX_QUEUED // 4 and (cause := next(filter(None, map(self.trouble, job.groups)), "")):
+        if self._queued > MAX_QUEUED_BYTES // 4 and (cause := next(filter(None, map(self.trouble, job.groups)), "")):
             return cause
         wait = self._behind and max(self._behind.get(partition, 0) for partition in job.groups)
         hopeless = wait and wait > WAIT_SHARE * (job.deadline - job.began)
-        return "Valkey is behind" if hopeless or self._queued > MAX_QUEUED else ""
+        return "Valkey is behind" if hopeless or self._queued > MAX_QUEUED_BYTES else ""
 
     def _find_who_is_behind(self, now: float) -> None:
         """Waiting out a failover is not overload, so a partition's wait counts only since it was last in trouble."""
@@ -299,7 +299,7 @@ class Dispatcher:
                 self.routes.refresh_soon()
             elif queued := [queue.groups[0].job.began for queue in (partition.reads, partition.writes) if queue.groups]:
                 wait = now - max(min(queued), self._troubled_at.get(partition, 0))
-                if wait > TICK and partition.shard and partition.shard.answered_lately:
+                if wait > TICK_S and partition.shard and partition.shard.answered_lately:
                     self._behind[partition] = wait
 
 

@@ -12,8 +12,8 @@ from seawall.engine.valkey.net.connection import Argument, pack
 from seawall.engine.valkey.partitions import Partition
 
 PENDING: Any = object()
-STEP_OVERHEAD = 200
-MAX_REPLY = 256 * 1024 * 1024
+STEP_OVERHEAD_BYTES = 200
+MAX_REPLY_BYTES = 256 * 1024 * 1024
 """Of values: for a round, and for the large groups of a job."""
 
 Step = tuple[Argument, ...]
@@ -96,7 +96,7 @@ class Job:
         self.results: list[Any] = []
         """One for each step: Valkey's reply, an `Error`, or `PENDING`."""
         self.left = 0
-        self.reply_room = MAX_REPLY
+        self.reply_room = MAX_REPLY_BYTES
         self.late: Callable[[], None] | None = None
         """Called now and then while it is held up."""
         self._once: Once | None = None  # the last one written, whose steps in all partitions share one order key
@@ -132,7 +132,7 @@ class Job:
 
     def may_use_reserve(self, partition: Partition, size: int) -> None:
         """The step just added stores a lease, a job's state or alerts, of this many bytes."""
-        self.groups[partition].reserved += size + STEP_OVERHEAD
+        self.groups[partition].reserved += size + STEP_OVERHEAD_BYTES
 
     def finish(self) -> None:
         """Calls `done`. The callbacks are dropped first: they refer back to the job, which holds the values read."""
@@ -144,7 +144,7 @@ class Job:
     def _add(self, partition: Partition, step: bytes, header: bytes, arguments: Sequence[Argument], size: int) -> Group:
         group = self.groups.get(partition) or self._group(partition)
         group.steps.append((step, header, *arguments))
-        group.size += size + STEP_OVERHEAD
+        group.size += size + STEP_OVERHEAD_BYTES
         group.places.append(len(self.results))
         self.results.append(PENDING)
         return group

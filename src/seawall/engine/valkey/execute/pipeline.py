@@ -16,7 +16,7 @@ from hiredis import ReplyError
 
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.valkey.execute import scripts
-from seawall.engine.valkey.execute.jobs import MAX_REPLY, Call, Group
+from seawall.engine.valkey.execute.jobs import MAX_REPLY_BYTES, Call, Group
 from seawall.engine.valkey.net.connection import Connection
 from seawall.engine.valkey.partitions import PARTITIONS, Queue
 from seawall.engine.valkey.room.headroom import ADMITTED, USUAL, Headroom
@@ -31,7 +31,7 @@ log = logging.getLogger("seawall.engine")
 CALL_BYTES = 512 * 1024
 ROUND_BYTES = 8 * 1024 * 1024
 WAIT_MS = 250
-FIRST_NUDGE = 0.002
+FIRST_NUDGE_S = 0.002
 
 
 class Pipeline:
@@ -72,7 +72,7 @@ class Pipeline:
         room, headroom, now = ROUND_BYTES, self.headroom, monotonic()
         most = headroom.most_call_bytes(now)
         # A read that does not fit is sent again, which one among writes cannot be, so those get all the room there is.
-        share = MAX_REPLY // (len(self._ready) or 1) if self._writes else MAX_REPLY // PARTITIONS
+        share = MAX_REPLY_BYTES // (len(self._ready) or 1) if self._writes else MAX_REPLY_BYTES // PARTITIONS
         for queue in list(self._ready):
             del self._ready[queue]
             if headroom.wait and queue is queue.partition.writes:
@@ -87,7 +87,7 @@ class Pipeline:
         commands = self._commands(now)
         self._sent_at = self._dispatcher.now()
         if self._writes and (replicas := self._dispatcher.copies - 1):
-            self._nudge = self._loop.call_later(FIRST_NUDGE, self._hurry, FIRST_NUDGE)
+            self._nudge = self._loop.call_later(FIRST_NUDGE_S, self._hurry, FIRST_NUDGE_S)
             shard.confirming.send(connection, commands, replicas, WAIT_MS, self._answered)
         else:
             connection.send(commands, self._answered)

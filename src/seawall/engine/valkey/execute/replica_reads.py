@@ -17,7 +17,7 @@ from hiredis import ReplyError
 from seawall.base.tasks import spawn
 from seawall.engine.valkey.execute import scripts
 from seawall.engine.valkey.execute.freshness import Version
-from seawall.engine.valkey.execute.jobs import MAX_REPLY, Call, Group, read_trailer
+from seawall.engine.valkey.execute.jobs import MAX_REPLY_BYTES, Call, Group, read_trailer
 from seawall.engine.valkey.execute.pipeline import take
 from seawall.engine.valkey.net.address import Address, Endpoint
 from seawall.engine.valkey.net.connection import Connection, connect
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("seawall.engine")
 
 TIMEOUT_S = 0.1
-FIRST_REST, LONGEST_REST = 0.02, 2.0
+FIRST_REST_S, LONGEST_REST_S = 0.02, 2.0
 IDLE_SECONDS = 60.0
 
 
@@ -83,7 +83,7 @@ class ReplicaReader:
         self._waiting: dict[Partition, Queue] = {}
         self._round: list[tuple[Call, Version]] = []
         self._sent_at = self._rests_until = 0.0
-        self._rest = FIRST_REST
+        self._rest = FIRST_REST_S
         self._warned = False
 
     def ready(self, now: float) -> bool:
@@ -131,7 +131,7 @@ class ReplicaReader:
             return
         for partition, queue in list(self._waiting.items()):
             if groups := take(queue):
-                self._round.append((Call(groups, True, MAX_REPLY // PARTITIONS), partition.least_version.version))
+                self._round.append((Call(groups, True, MAX_REPLY_BYTES // PARTITIONS), partition.least_version.version))
             if not queue.groups:
                 del self._waiting[partition]
         if self._round:
@@ -143,7 +143,7 @@ class ReplicaReader:
         calls, self._round = self._round, []
         sound = [self._settle(*call, replies and replies[index]) for index, call in enumerate(calls)]
         if all(sound):
-            self._rest = FIRST_REST
+            self._rest = FIRST_REST_S
             self._send()
             return
         self._pass_over()
@@ -167,7 +167,7 @@ class ReplicaReader:
         return True
 
     def _pass_over(self) -> None:
-        self._rests_until, self._rest = monotonic() + self._rest, min(2 * self._rest, LONGEST_REST)
+        self._rests_until, self._rest = monotonic() + self._rest, min(2 * self._rest, LONGEST_REST_S)
         waiting, self._waiting = self._waiting, {}
         for queue in waiting.values():
             self._ask_primary(list(queue.groups))

@@ -10,9 +10,9 @@ from seawall.engine.contract import Replica
 from seawall.engine.valkey.net.address import Endpoint
 from seawall.engine.valkey.net.info import number
 
-SLOW_AFTER = 2.0
+SLOW_AFTER_S = 2.0
 """A replica reports once a second when nothing asks it to."""
-FORGET_AFTER = 60.0
+FORGET_AFTER_S = 60.0
 
 _LINK_FIELD = re.compile(r"(?:slave|replica)\d+")
 
@@ -57,7 +57,7 @@ class Replicas:
         for link in self.links:
             address = f"{link.endpoint.host}:{link.endpoint.port}"
             is_online[address], self._seen[address] = link.online, (now, link.offset)
-        self._seen = {address: seen for address, seen in self._seen.items() if now - seen[0] < FORGET_AFTER}
+        self._seen = {address: seen for address, seen in self._seen.items() if now - seen[0] < FORGET_AFTER_S}
         lowest = min((offset for _, offset in self._seen.values()), default=head)
         while len(self._offsets) > 1 and self._offsets[0][1] <= lowest:
             self._offsets.popleft()
@@ -72,5 +72,5 @@ class Replicas:
                 reason = "it is copying all of its primary's data"
             else:
                 reason = f"it is {lag:.1f} s and {format_size(head - offset)} behind its primary"
-            is_behind = lag > (0.6 if address in was_behind else 1) * SLOW_AFTER
+            is_behind = lag > (0.6 if address in was_behind else 1) * SLOW_AFTER_S
             self.by_address[address] = Replica(self._primary, reason if is_behind else "", max(0, head - offset), lag)

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("seawall.engine")
 
-CALM_EVERY = 5.0
-LEAST_PAUSE = 0.05
+CALM_EVERY_S = 5.0
+LEAST_PAUSE_S = 0.05
 ASK_SECONDS = 0.5
 
 Owners = list[Endpoint | None]
@@ -73,7 +73,7 @@ class Routes:
     async def _keep_fresh(self) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wanted.wait(), CALM_EVERY)
+                await asyncio.wait_for(self._wanted.wait(), CALM_EVERY_S)
             self._wanted.clear()
             try:
                 self._apply(await self._ask())
@@ -84,7 +84,7 @@ class Routes:
                 self.split = str(error)
             except Error:
                 pass  # each shard says what is wrong with it
-            await asyncio.sleep(LEAST_PAUSE if self.clustered else 4 * LEAST_PAUSE)
+            await asyncio.sleep(LEAST_PAUSE_S if self.clustered else 4 * LEAST_PAUSE_S)
 
     async def _ask(self) -> Owners:
         sound = [shard.reads.connection for shard in self.shards.values() if not shard.trouble]

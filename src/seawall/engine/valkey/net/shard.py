@@ -33,9 +33,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("seawall.engine")
 
-CHECK_EVERY = 0.25
-QUIET_AFTER = 0.6
-DEAD_AFTER = 10.0
+CHECK_EVERY_S = 0.25
+QUIET_AFTER_S = 0.6
+DEAD_AFTER_S = 10.0
 
 _jitter = random.SystemRandom()
 
@@ -68,7 +68,7 @@ class Shard:
 
     @property
     def responsive(self) -> bool:
-        return self.reads.connection is not None and self.reads.connection.silence < QUIET_AFTER
+        return self.reads.connection is not None and self.reads.connection.silence < QUIET_AFTER_S
 
     @property
     def answered_lately(self) -> bool:
@@ -79,7 +79,7 @@ class Shard:
         """Why a call to it may be held up, if it may."""
         if not self.reads.connection:
             return str(self.failure or f"the node is connecting to Valkey at {self.endpoint}")
-        if any(connection.silence >= QUIET_AFTER for connection in self._connections[:2]):
+        if any(connection.silence >= QUIET_AFTER_S for connection in self._connections[:2]):
             return f"Valkey at {self.endpoint} is not answering"
         return self.writes.copies_short and self.writes.copies_short + self.uncounted
 
@@ -181,18 +181,18 @@ class Shard:
         while True:
             subscriber.send([pack(("PING",))])
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(lost.wait(), CHECK_EVERY)
+                await asyncio.wait_for(lost.wait(), CHECK_EVERY_S)
             await self._check(reader)
             for connection in connections:
-                if connection.silence > DEAD_AFTER:
-                    connection.close(f"it was silent for {DEAD_AFTER:g} s")
+                if connection.silence > DEAD_AFTER_S:
+                    connection.close(f"it was silent for {DEAD_AFTER_S:g} s")
                 if connection.cause:
                     raise Unavailable(connection.cause)
 
     async def _check(self, reader: Connection) -> None:
         if monotonic() - self._inspected_at >= INSPECT_EVERY_S:
             await self._inspect(reader)
-        info = await reader.info("replication", "memory", "persistence", timeout=DEAD_AFTER)
+        info = await reader.info("replication", "memory", "persistence", timeout=DEAD_AFTER_S)
         if info["role"] != "master":
             raise Unavailable(f"Valkey at {self.endpoint} is a replica")
         info.require("maxmemory_policy")  # without it, nothing says that the server never evicts
@@ -204,9 +204,9 @@ class Shard:
     async def _inspect(self, reader: Connection) -> None:
         if not self._relies_on_replicas:
             return
-        self.restart_risk = await restarts.risk(reader, self._address, DEAD_AFTER)
+        self.restart_risk = await restarts.risk(reader, self._address, DEAD_AFTER_S)
         if self._routes.clustered:
-            self._candidates = Candidates(await reader.call("CLUSTER", "NODES", timeout=DEAD_AFTER))
+            self._candidates = Candidates(await reader.call("CLUSTER", "NODES", timeout=DEAD_AFTER_S))
         self._inspected_at = monotonic()
 
     def _replicas_to_probe(self) -> list[Endpoint]:

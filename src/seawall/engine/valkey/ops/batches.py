@@ -14,7 +14,7 @@ from seawall.engine.valkey.execute.jobs import PENDING, Job
 from seawall.engine.valkey.room import uses
 from seawall.errors import Error, Full, OutcomeUnknown, Unavailable
 
-LATE_AFTER = 0.05
+LATE_AFTER_S = 0.05
 
 _READS = ops.Get, ops.Inspect, ops.Fetch, ops.Measure, ops.Count, ops.Read, ops.ListCursors
 """The reads whose plans are not `Stages`. They change nothing, so their outcome is never unknown."""
@@ -120,7 +120,7 @@ class Batch:
         """One shard's trouble must not hold back what the others have answered."""
         replies = self._job.results
         answered = len(replies) - replies.count(PENDING)
-        if self._early and answered > self._told and monotonic() - self._job.began > LATE_AFTER:
+        if self._early and answered > self._told and monotonic() - self._job.began > LATE_AFTER_S:
             self._told = answered
             self._early(
                 {

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Iterable
 from typing import Any
 
-from seawall.base.limits import MAX_KEY
+from seawall.base.limits import MAX_KEY_BYTES
 from seawall.base.names import shown
 from seawall.base.records import Gap, Page, Record
 from seawall.engine import contract as ops
@@ -204,8 +204,8 @@ class LogPlans:
         return lambda replies: None
 
     def _topic(self, topic: bytes) -> tuple[Partition, bytes]:
-        if len(topic) > MAX_KEY:
-            raise Invalid(f"a name may have {MAX_KEY:,} bytes, and this one has {len(topic):,}")
+        if len(topic) > MAX_KEY_BYTES:
+            raise Invalid(f"a name may have {MAX_KEY_BYTES:,} bytes, and this one has {len(topic):,}")
         return self._partitions[partition_of(topic)], log_name((ops.TOPICS, topic))
 
 

@@ -6,7 +6,7 @@ from itertools import chain
 from operator import itemgetter
 from typing import Any
 
-from seawall.base.limits import DATABASES, MAX_KEY
+from seawall.base.limits import DATABASES, MAX_KEY_BYTES
 from seawall.base.names import SYSTEM_PREFIX
 from seawall.engine import contract as ops
 from seawall.engine.room import is_evictable
@@ -19,7 +19,7 @@ from seawall.engine.valkey.partitions import Partition, partition_of
 from seawall.engine.valkey.room.uses import Uses
 from seawall.errors import Invalid, Unavailable
 
-MAX_TTL = 2**52
+MAX_TTL_MS = 2**52
 """Lua's numbers are exact a little beyond this. It is over 100,000 years."""
 
 _JOB_PREFIX = SYSTEM_PREFIX + b"every:"
@@ -91,7 +91,7 @@ class MapPlans:
         return Stages(lambda replies: pager.result(), lambda replies: pager.finish(replies, job.deadline))
 
     def _set(self, job: Job, op: ops.Set, once: ops.Once | None) -> Plan:
-        keys, values, ttl = op.keys, op.values, min(op.ttl, MAX_TTL)
+        keys, values, ttl = op.keys, op.values, min(op.ttl, MAX_TTL_MS)
         self._will_store(job, op.db, keys, values)
         if len(keys) == 1:
             partition = self._partitions[partition_of(keys[0])]
@@ -106,7 +106,7 @@ class MapPlans:
 
     def _swap(self, job: Job, op: ops.Swap, once: ops.Once | None) -> Plan:
         self._will_store(job, op.db, [op.key], [op.value])
-        arguments = op.db, op.key, op.expect, min(op.ttl, MAX_TTL), op.value
+        arguments = op.db, op.key, op.expect, min(op.ttl, MAX_TTL_MS), op.value
         job.write(self._home(op.key), b"swap", arguments, len(op.key) + len(op.value), once)
         return only
 
@@ -122,7 +122,7 @@ class MapPlans:
         return lambda replies: int(replies[0])
 
     def _expire(self, job: Job, op: ops.Expire, once: ops.Once | None) -> Plan:
-        ttl: Argument = b"" if op.ttl is None else max(-1, min(op.ttl, MAX_TTL))
+        ttl: Argument = b"" if op.ttl is None else max(-1, min(op.ttl, MAX_TTL_MS))
         arguments = op.db, op.key, ttl, "".join(op.only)
         job.write(self._home(op.key), b"expire", arguments, len(op.key), once)
         return lambda replies: bool(replies[0])
@@ -134,7 +134,7 @@ class MapPlans:
 
     def _acquire(self, job: Job, op: ops.Acquire, once: ops.Once | None) -> Plan:
         self._check([op.key])
-        arguments = op.db, op.key, op.expect, min(op.ttl, MAX_TTL)
+        arguments = op.db, op.key, op.expect, min(op.ttl, MAX_TTL_MS)
         job.write(partition := self._home(op.key), b"acquire", arguments, len(op.key), once)
         job.may_use_reserve(partition, _COPIES_OF_KEY * len(op.key))
         return only
@@ -145,8 +145,8 @@ class MapPlans:
         entry: tuple[Argument, ...] = ()
         if op.value is not None:
             self._will_store(job, op.db, [op.key], [op.value])
-            entry = min(op.ttl, MAX_TTL), op.value, int(is_job_state)
-        arguments = op.db, op.key, op.token, min(op.lease, MAX_TTL), *entry
+            entry = min(op.ttl, MAX_TTL_MS), op.value, int(is_job_state)
+        arguments = op.db, op.key, op.token, min(op.lease, MAX_TTL_MS), *entry
         job.write(partition, b"renew", arguments, len(op.key) + len(op.value or b""), once)
         if is_job_state and op.value is not None:
             job.may_use_reserve(partition, _COPIES_OF_KEY * len(op.key) + len(op.value))
@@ -172,8 +172,8 @@ class MapPlans:
     def _check(self, keys: Sequence[bytes]) -> None:
         if self._dispatcher.unfit:
             raise Unavailable(self._dispatcher.unfit)
-        if (longest := max(map(len, keys))) > MAX_KEY:
-            raise Invalid(f"a key may have {MAX_KEY:,} bytes, and this one has {longest:,}")
+        if (longest := max(map(len, keys))) > MAX_KEY_BYTES:
+            raise Invalid(f"a key may have {MAX_KEY_BYTES:,} bytes, and this one has {longest:,}")
 
 
 def _outcome(replies: list[Any]) -> ops.Outcome:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from seawall.engine.valkey.execute.dispatcher import TICK, Dispatcher
+from seawall.engine.valkey.execute.dispatcher import TICK_S, Dispatcher
 from seawall.engine.valkey.execute.freshness import Hearing
 from seawall.engine.valkey.net.connection import Argument
 from seawall.engine.valkey.ops.entries import Report
@@ -18,9 +18,9 @@ from seawall.engine.valkey.partitions import Partition
 from seawall.engine.valkey.tailing.following import Following
 from seawall.errors import Error
 
-LEASE = 60_000_000
-RENEW_EVERY = 10.0
-POLL_EVERY = 0.5
+LEASE_US = 60_000_000
+RENEW_EVERY_S = 10.0
+POLL_EVERY_S = 0.5
 HURRY_SECONDS = 2.0
 CLEANUP_EVERY_S = 0.1
 """For a partition, by all nodes together."""
@@ -41,7 +41,7 @@ class Keeper:
         self.polled_at = monotonic()
         """When the last poll that was answered was sent."""
         self.asked_at = self._renew_at = self._cleanup_at = 0.0
-        self.poll_every = POLL_EVERY
+        self.poll_every = POLL_EVERY_S
         self.hearing = Hearing()
         self.sweep_keys = SWEEP_KEYS_PER_ROUND // len(dispatcher.partitions)
         self._dispatcher, self._following = dispatcher, following
@@ -62,13 +62,13 @@ class Keeper:
             self._start(self._dispatcher.order, b"cleanup", (self.sweep_keys,), self._cleanup_done)
 
     def lease(self) -> tuple[Argument, ...]:
-        return LEASE, int(bool(self._following.patterns.wanted))
+        return LEASE_US, int(bool(self._following.patterns.wanted))
 
     def renewed(self, reply: list[int]) -> None:
         had_one, _, self._nodes = reply
         if self._leased and not had_one:
             self._following.break_all(self.partition, LAPSED)
-        self._leased, self._renew_at = True, monotonic() + RENEW_EVERY
+        self._leased, self._renew_at = True, monotonic() + RENEW_EVERY_S
 
     def lost(self) -> None:
         self._following.patterns.polled[self.partition.index] = 0
@@ -99,7 +99,8 @@ class Keeper:
         for report in reply[1:]:
             self._following.changed(self.partition, Report(*report))
         self._following.patterns.polled[self.partition.index], self.polled_at = reply[0], sent_at
-        if monotonic() < self._renew_at + LEASE / 2e6:  # later, a renewal may be about to say that the lease had lapsed
+        # later, a renewal may be about to say that the lease had lapsed
+        if monotonic() < self._renew_at + LEASE_US / 2e6:
             self._note_heard(self._dispatcher.now() - int((monotonic() - sent_at) * 1e6))
 
     def _note_heard(self, sent_at: int) -> None:
@@ -125,11 +126,11 @@ class Maintenance:
         self._heard = 0
 
     def heard_until(self, every: float) -> int:
-        now, every = monotonic(), max(0, every - TICK / 2)
+        now, every = monotonic(), max(0, every - TICK_S / 2)
         if every <= self.keepers[0].poll_every:
             self._poll_every(every)
             self._hurried_until = now + HURRY_SECONDS
-        if now - self._heard_at > TICK / 10:
+        if now - self._heard_at > TICK_S / 10:
             self._heard, self._heard_at = min(keeper.hearing.until() for keeper in self.keepers), now
         return self._heard
 
@@ -140,7 +141,7 @@ class Maintenance:
     def tick(self) -> None:
         now = monotonic()
         if now > self._hurried_until:
-            self._poll_every(POLL_EVERY)
+            self._poll_every(POLL_EVERY_S)
         stamp = self._dispatcher.now()
         due = Counter(each.shard for each in self._dispatcher.partitions if each.due <= stamp + each.skew)
         for keeper in self.keepers:

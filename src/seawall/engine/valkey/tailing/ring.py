@@ -12,7 +12,7 @@ from seawall.base.records import Gap, Record
 from seawall.engine.contract import Place
 
 HISTORY_BYTES = MIB // 4
-RECORD_OVERHEAD = 400
+RECORD_OVERHEAD_BYTES = 400
 NOT_HELD = "the node no longer holds them"
 
 _after = attrgetter("after")
@@ -47,7 +47,7 @@ class Ring:
         self.head_offset += record.size
         self._records.append(record)
         self._rings.holding.add(self)
-        self._resize(record.size + RECORD_OVERHEAD)
+        self._resize(record.size + RECORD_OVERHEAD_BYTES)
 
     def read(self, after: int, size: int) -> Record | Gap:
         if after < self.start:
@@ -77,7 +77,7 @@ class Ring:
         for record in self._records:
             if self.size - freed <= size or record.after + len(record.values) > through:
                 break
-            count, freed = count + 1, freed + record.size + RECORD_OVERHEAD
+            count, freed = count + 1, freed + record.size + RECORD_OVERHEAD_BYTES
             self.start, self.start_offset = record.after + len(record.values), record.offset + record.size
         if count:
             del self._records[:count]
