@@ -78,9 +78,9 @@ async def test_a_follower_hears_its_own_map_only_and_a_clear_as_deletes(engine):
 
 
 async def test_a_follower_hears_exactly_what_comes_after_its_extent(engine):
-    writes = [engine.write(ops.Append(b"t", [b"%d" % n])) for n in range(1, 21)]
+    writes = [engine.write(ops.Publish(b"t", [b"%d" % n])) for n in range(1, 21)]
     results = await asyncio.gather(*writes[:10], engine.write(ops.Follow(TOPIC)), *writes[10:])
-    await engine.write(ops.Append(b"t", [b"21", b"22"], [b"key", None]))
+    await engine.write(ops.Publish(b"t", [b"21", b"22"], [b"key", None]))
     await until(lambda: len(engine.heard[TOPIC]) >= 22 - results[10].head)
     assert [number for number, _, _ in engine.heard[TOPIC]] == list(range(results[10].head + 1, 23))
     assert engine.heard[TOPIC][-2:] == [(21, b"key", b"21"), (22, None, b"22")]
@@ -89,13 +89,13 @@ async def test_a_follower_hears_exactly_what_comes_after_its_extent(engine):
 
 async def test_a_pattern_hears_a_new_topics_first_message(engine):
     await engine.write(ops.FollowPatterns([b"t*"]))
-    await engine.write(ops.Append(b"t", [b"first"]))
+    await engine.write(ops.Publish(b"t", [b"first"]))
     assert await until(lambda: engine.heard[TOPIC]) == [(1, None, b"first")]
 
 
 async def test_only_a_position_that_the_log_gave_out_is_located(engine):
-    epoch, number = parse_position(await engine.write(ops.Append(b"t", [b"a", b"b"])))
-    other, _ = parse_position(await engine.write(ops.Append(b"u", [b"a", b"b"])))
+    epoch, number = parse_position(await engine.write(ops.Publish(b"t", [b"a", b"b"])))
+    other, _ = parse_position(await engine.write(ops.Publish(b"u", [b"a", b"b"])))
     asked = [(epoch, 0), (epoch, number), (epoch, number + 1), (other, 1), (b"0", 0)]
     places = await engine.read(*(ops.Locate(TOPIC, *position) for position in asked))
     assert [place is not None for place in places] == [True, True, False, False, False]
@@ -150,9 +150,9 @@ async def test_a_repeated_request_gets_its_first_result_until_its_client_moves_o
 
 
 async def test_a_stored_cursor_belongs_to_its_newest_claim(engine):
-    await engine.write(ops.Append(b"t", [b"a"]))
+    await engine.write(ops.Publish(b"t", [b"a"]))
     first = await engine.write(ops.ClaimCursor(b"t", b"d", 60_000))
-    await engine.write(ops.Append(b"t", [b"b", b"c"]), ops.SaveCursor(b"t", b"d", first.claim, 2))
+    await engine.write(ops.Publish(b"t", [b"b", b"c"]), ops.SaveCursor(b"t", b"d", first.claim, 2))
     second = await engine.write(ops.ClaimCursor(b"t", b"d", 60_000))
     assert (first.number, second.number, second.head) == (1, 2, 3)
     late = await engine.write(ops.SaveCursor(b"t", b"d", first.claim, 3), ops.ClaimCursor(b"t", b"d", 1, first.claim))
@@ -165,7 +165,7 @@ async def test_the_clock_never_goes_back_and_stamps_events(engine, monkeypatch):
     before = engine.engine.now()
     monkeypatch.setattr("time.time_ns", lambda: 0)
     await until(lambda: engine.engine.now() > before + 120_000)
-    await engine.write(ops.Append(b"t", [b"a"]))
+    await engine.write(ops.Publish(b"t", [b"a"]))
     assert before < (await engine.read(ops.Read(TOPIC, 0, 1))).stamps[0] <= engine.engine.now() + 10
 
 
@@ -187,7 +187,7 @@ async def test_increments_are_exact_to_64_bits(engine):
 async def test_a_huge_batch_and_a_huge_value_go_through_whole(engine):
     keys, huge = [b"m:%d" % n for n in range(20_000)], random.Random(3).randbytes(16 << 20)
     await engine.write(ops.Follow(MAP), ops.Follow(TOPIC))
-    await engine.write(ops.Set(0, keys, keys), ops.Set(0, [b"m:huge"], [huge]), ops.Append(b"t", [*keys, huge], None))
+    await engine.write(ops.Set(0, keys, keys), ops.Set(0, [b"m:huge"], [huge]), ops.Publish(b"t", [*keys, huge], None))
     once = [ops.Once(b"a", n, 1, ops.Increment(0, b"n", 1)) for n in range(1, 10_001)]
     assert await engine.write(*once) == await engine.write(*once) == list(range(1, 10_001))
     assert await engine.read(ops.Get(0, [b"m:huge", *keys]), ops.Count(0, b"m")) == [[huge, *keys], 20_001]

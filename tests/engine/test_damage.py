@@ -23,7 +23,7 @@ ENTRIES = {b"m:%d" % n: b"v" * 60 for n in range(300)}
 async def fill(engine):
     await engine.write(ops.ClaimCursor(b"t", b"d", 3_600_000))
     for key, value in ENTRIES.items():
-        await engine.write(ops.Set(0, [key], [value]), ops.Append(b"t", [key]))
+        await engine.write(ops.Set(0, [key], [value]), ops.Publish(b"t", [key]))
 
 
 async def assert_whole_or_reported(engine):

@@ -94,11 +94,11 @@ async def test_the_size_of_cached_results_stays_exact(seed, open_embedded):
 async def test_idle_topics_give_way_and_never_cost_a_write(open_embedded):
     engine = open_embedded(max_memory=300_000)
     await engine.write(ops.Follow(TOPIC), ops.ClaimCursor(b"durable", b"d", 60_000))
-    wanted = {name: await engine.write(ops.Append(name, [b"m"])) for name in (b"t", b"durable", ALERTS.encode())}
-    first = await engine.write(ops.Append(b"first", [b"m"]))
+    wanted = {name: await engine.write(ops.Publish(name, [b"m"])) for name in (b"t", b"durable", ALERTS.encode())}
+    first = await engine.write(ops.Publish(b"first", [b"m"]))
     for turn in range(30):
         heard = [(ops.TOPICS, b"reply.%d.%d" % (turn, number)) for number in range(50)]
-        published = [ops.Append(b"task.%d.%d" % (turn, number), [b"m"]) for number in range(100)]
+        published = [ops.Publish(b"task.%d.%d" % (turn, number), [b"m"]) for number in range(100)]
         results = await engine.write(*map(ops.Follow, heard), *published, ops.Set(0, [b"m:%d" % turn], [b"v"]))
         assert not any(isinstance(result, Full) for result in results)
         for log in heard:
@@ -115,8 +115,8 @@ async def test_idle_topics_give_way_and_never_cost_a_write(open_embedded):
 async def test_a_crash_while_topics_are_evicted_never_revives_a_position_that_would_skip(tmp_path, open_embedded):
     engine, positions = open_embedded(max_memory=1), []
     for turn in range(4):  # too little to start a checkpoint, during which the files could not be copied
-        positions.append(parse_position(await engine.write(ops.Append(b"t", [bytes(300_000)] * 8))))
-        await engine.write(*[ops.Append(b"%d.%d" % (turn, number), [b"m"]) for number in range(101)])
+        positions.append(parse_position(await engine.write(ops.Publish(b"t", [bytes(300_000)] * 8))))
+        await engine.write(*[ops.Publish(b"%d.%d" % (turn, number), [b"m"]) for number in range(101)])
         await until(lambda turn=turn: engine.engine.describe()["evicted_topics"] == 102 * turn + 2)
         recovered = open_embedded(crash_copy(tmp_path, f"crash{turn}"))
         for earlier in positions[:-1]:
@@ -133,7 +133,7 @@ async def test_leases_jobs_acknowledgements_and_alerts_work_in_a_full_node(open_
     token, cursor = await engine.write(ops.Acquire(0, job, ops.ANY, 60_000), ops.ClaimCursor(b"t", b"d", 60_000))
     assert (await engine.write(ops.Renew(0, job, token, 0, b"ran at noon"))).done
     assert await engine.write(ops.SaveCursor(b"t", b"d", cursor.claim, 0)) == 1
-    assert (await engine.write(ops.Append(ALERTS.encode(), [b"{}"]))).endswith(b"-1")
+    assert (await engine.write(ops.Publish(ALERTS.encode(), [b"{}"]))).endswith(b"-1")
     assert engine.engine.describe()["refused_full"] == 1
 
 
@@ -153,9 +153,9 @@ async def test_unread_messages_outlive_history_that_nobody_waits_for(waiting, op
         await engine.write(ops.Follow(TOPIC))
         engine.engine.pin(TOPIC, 0)
     for _ in range(30):
-        await engine.write(ops.Append(b"t", [KB] * 10))
+        await engine.write(ops.Publish(b"t", [KB] * 10))
     for number in range(200):
-        await engine.write(ops.Append(b"busy.%d" % (number % 16), [KB] * 10))
+        await engine.write(ops.Publish(b"busy.%d" % (number % 16), [KB] * 10))
     figures = await settled(engine)
     assert len(await engine.messages()) == 300
     assert figures["evicted_history_events"] >= 1900 and figures["evicted_spool_events"] == 0
@@ -165,10 +165,10 @@ async def test_acknowledged_messages_go_before_another_receivers_unread_ones(ope
     engine = open_embedded(log_bytes=100 * 1024)
     read, _ = await engine.write(ops.ClaimCursor(b"read", b"d", 60_000), ops.ClaimCursor(b"t", b"d", 60_000))
     for name in [b"read"] * 20 + [b"t"] * 90:
-        await engine.write(ops.Append(name, [KB]))
+        await engine.write(ops.Publish(name, [KB]))
     lost = (await settled(engine))["evicted_spool_events"]
     assert lost >= 10 and "receivers of 't' lose unread events: raise log_bytes" in caplog.text
     await engine.write(ops.SaveCursor(b"read", b"d", read.claim, 20))
     for _ in range(15):
-        await engine.write(ops.Append(b"t", [KB]))
+        await engine.write(ops.Publish(b"t", [KB]))
     assert (await settled(engine))["evicted_spool_events"] == lost

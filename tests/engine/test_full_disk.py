@@ -64,14 +64,14 @@ async def test_history_never_fills_a_small_disk(small_disk, open_embedded):
     engine = open_embedded()
     await engine.write(ops.ClaimCursor(b"t", b"d", 60_000))
     for _ in range(150):
-        assert isinstance(await engine.write(ops.Append(b"t", [bytes(MIB)])), bytes)
+        assert isinstance(await engine.write(ops.Publish(b"t", [bytes(MIB)])), bytes)
 
 
 async def test_history_gives_way_when_something_else_fills_the_disk(small_disk, open_embedded):
     engine = open_embedded()
     await engine.write(ops.Follow(TOPIC))
     for _ in range(80):
-        await engine.write(ops.Append(b"t", [bytes(100_000)]))
+        await engine.write(ops.Publish(b"t", [bytes(100_000)]))
     small_disk.fill()
     await until(lambda: engine.starts.get(TOPIC))
     await until(lambda: accepted(engine))
@@ -105,7 +105,7 @@ async def test_cached_results_give_way_before_a_spool_or_a_write_does(small_disk
     engine = open_embedded()
     await engine.write(ops.ClaimCursor(b"t", b"d", 60_000))
     for _ in range(20):
-        await engine.write(ops.Append(b"t", [bytes(100_000)]))
+        await engine.write(ops.Publish(b"t", [bytes(100_000)]))
     for number in range(160):
         await engine.write(ops.Set(0, [b"__seawall__:cached:%d" % number], [bytes(100_000)]))
     await until(lambda: engine.engine.describe()["evicted_keys"] or small_disk.shrink(100_000))
@@ -120,4 +120,4 @@ async def test_leases_and_alerts_work_on_a_disk_that_maps_filled(small_disk, ope
     assert isinstance(result, Full)
     token = await engine.write(ops.Acquire(0, job, ops.ANY, 60_000))
     assert (await engine.write(ops.Renew(0, job, token, 0, b"ran at noon"))).done
-    assert (await engine.write(ops.Append(b"__seawall__:alerts", [b"{}"]))).endswith(b"-1")
+    assert (await engine.write(ops.Publish(b"__seawall__:alerts", [b"{}"]))).endswith(b"-1")

@@ -16,7 +16,7 @@ async def test_the_failed_log_is_reported_broken_and_the_others_are_heard(open_e
 
     engine.appended = appended
     await engine.write(ops.Follow(BAD), ops.Follow(GOOD))
-    positions = await engine.write(ops.Append(b"bad", [b"a"]), ops.Append(b"good", [b"b"]))
+    positions = await engine.write(ops.Publish(b"bad", [b"a"]), ops.Publish(b"good", [b"b"]))
     assert all(isinstance(position, bytes) for position in positions)
     assert engine.heard[GOOD] == [(1, None, b"b")]
     assert [log for log, _ in engine.breaks] == [BAD]

@@ -29,7 +29,7 @@ PUT, DELETE = once(1, put(b"m:k")), once(2, ops.Delete(0, [b"m:k"]))
         (put(b"m:k", b"m:k"), ops.Delete(0, [b"m:j", b"m:k"])),
         (put(b"k", b"k"), ops.Delete(0, [b"k"])),
         (ops.Swap(0, b"m:k", b"v", ops.ANY), ops.Increment(0, b"m:k", 1)),
-        (ops.Append(b"t", [b"a"]), ops.Append(b"t", [b"b"])),
+        (ops.Publish(b"t", [b"a"]), ops.Publish(b"t", [b"b"])),
     ],
 )
 async def test_a_write_that_never_reached_the_engine_is_refused_after_a_later_one(engine, earlier, later):
@@ -46,7 +46,7 @@ async def test_the_order_is_kept_within_one_batch(engine):
 
 async def test_a_write_may_be_passed_by_other_clients_and_by_writes_elsewhere(engine):
     others = [put(b"map%d:k" % n) for n in range(300)]  # some share its partition
-    others += put(b"m:k", db=1), ops.Append(b"m", [b"a"]), ops.Acquire(0, b"m:k", 0, 1000), put(b"m:k", b"n:k")
+    others += put(b"m:k", db=1), ops.Publish(b"m", [b"a"]), ops.Acquire(0, b"m:k", 0, 1000), put(b"m:k", b"n:k")
     await engine.write(*(once(n, op) for n, op in enumerate(others, 2)), once(2, put(b"m:k"), client=b"other"))
     assert isinstance(await engine.write(PUT), int)
 

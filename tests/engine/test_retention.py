@@ -16,7 +16,7 @@ KB = bytes(1024 - 64)
 
 async def publish(engine, count, topic=b"t"):
     for _ in range(count):
-        position = await engine.write(ops.Append(topic, [KB]))
+        position = await engine.write(ops.Publish(topic, [KB]))
     return parse_position(position)
 
 
@@ -55,7 +55,7 @@ async def test_a_pin_lasts_the_spools_age_and_a_stored_cursor_its_own(open_engin
 async def test_an_expired_cursor_keeps_its_place_in_an_idle_topic_but_no_events(open_engine):
     engine = await open_engine(history_age=0.05)
     claims = [ops.ClaimCursor(b"t", name, 50) for name in (b"a", b"b", b"c", b"d")]
-    *_, saved, resumed, _ = await engine.write(ops.Append(b"t", [KB, KB]), *claims)
+    *_, saved, resumed, _ = await engine.write(ops.Publish(b"t", [KB, KB]), *claims)
     await publish(engine, 3)
     witness = await publish(engine, 1, b"witness")
 

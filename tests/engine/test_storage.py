@@ -66,7 +66,7 @@ async def test_a_crash_at_any_point_of_a_map_checkpoint_leaves_the_same_maps(
 
 async def test_ttls_versions_results_positions_and_cursors_survive_a_crash(tmp_path, open_embedded):
     engine = open_embedded()
-    publish = ops.Once(b"client", 7, 7, ops.Append(b"t", [b"a", b"b"]))
+    publish = ops.Once(b"client", 7, 7, ops.Publish(b"t", [b"a", b"b"]))
     version, position, cursor = await engine.write(
         ops.Set(0, [b"k"], [b"v"], ttl=60_000), publish, ops.ClaimCursor(b"t", b"d", 60_000)
     )
@@ -83,11 +83,11 @@ async def test_a_position_that_a_power_cut_took_back_is_not_mistaken_for_the_eve
     tmp_path, open_embedded
 ):
     engine = open_embedded()
-    kept = await engine.write(ops.Append(b"t", [b"synced"]))
+    kept = await engine.write(ops.Publish(b"t", [b"synced"]))
     after_the_cut = crash_copy(tmp_path, "cut")
-    taken_back = await engine.write(ops.Append(b"t", [b"never synced"]))
+    taken_back = await engine.write(ops.Publish(b"t", [b"never synced"]))
     recovered = open_embedded(after_the_cut)
-    await recovered.write(ops.Append(b"t", [b"another", b"and another"]))
+    await recovered.write(ops.Publish(b"t", [b"another", b"and another"]))
     assert await recovered.read(ops.Locate(TOPIC, *parse_position(kept)))
     assert await recovered.read(ops.Locate(TOPIC, *parse_position(taken_back))) is None
 
@@ -107,23 +107,23 @@ async def test_a_commit_that_fails_is_undone_whole_and_unheard(open_embedded, mo
         with monkeypatch.context() as patch:
             patch.setattr(store.Store, "commit", full)
             *results, count = await engine.write(
-                *doomed, ops.Once(b"c", request, 1, ops.Append(b"t", [b"x"])), ops.Count(0)
+                *doomed, ops.Once(b"c", request, 1, ops.Publish(b"t", [b"x"])), ops.Count(0)
             )
         assert all(isinstance(result, Full) for result in results)
         assert count == len(model[0]) and len(engine.heard[0, b"1"]) == heard
         assert {db: await engine.contents(db) for db in model} == model
-    assert (await engine.write(ops.Once(b"c", 1, 1, ops.Append(b"t", [b"x"])))).endswith(b"-1")
+    assert (await engine.write(ops.Once(b"c", 1, 1, ops.Publish(b"t", [b"x"])))).endswith(b"-1")
     await engine.close()
     assert await open_embedded().contents() == model[0]
 
 
 async def test_full_memory_refuses_new_entries_and_takes_messages(open_embedded):
     engine = open_embedded(max_memory=100_000)
-    await engine.write(ops.Append(b"t", [b"a"]), ops.Set(0, [b"big"], [b"x" * 100_000]))
+    await engine.write(ops.Publish(b"t", [b"a"]), ops.Set(0, [b"big"], [b"x" * 100_000]))
     refused = await engine.write(ops.Set(0, [b"k"], [b"v"]))
     assert isinstance(refused, Full) and "max_memory" in str(refused)
-    assert (await engine.write(ops.Append(b"new", [b"a"]))).endswith(b"-1")
-    assert (await engine.write(ops.Append(b"t", [b"b"]))).endswith(b"-2")
+    assert (await engine.write(ops.Publish(b"new", [b"a"]))).endswith(b"-1")
+    assert (await engine.write(ops.Publish(b"t", [b"b"]))).endswith(b"-2")
     assert await engine.write(ops.Delete(0, [b"big"])) == 1
     assert await engine.write(ops.Increment(0, b"k", 1)) == 1
 
@@ -140,12 +140,12 @@ async def test_full_memory_takes_writes_that_add_nothing(open_embedded):
 
 async def test_a_position_from_after_a_restored_backup_is_not_held(tmp_path, open_embedded):
     engine = open_embedded()
-    kept = await engine.write(ops.Append(b"t", [b"first"]))
+    kept = await engine.write(ops.Publish(b"t", [b"first"]))
     await engine.close()
     backup = crash_copy(tmp_path, "backup")
-    taken_back = await open_embedded().write(ops.Append(b"t", [b"old"] * 5))
+    taken_back = await open_embedded().write(ops.Publish(b"t", [b"old"] * 5))
     restored = open_embedded(backup)
-    await restored.write(ops.Append(b"t", [b"new"] * 7))
+    await restored.write(ops.Publish(b"t", [b"new"] * 7))
     assert await restored.read(ops.Locate(TOPIC, *parse_position(kept)))
     assert await restored.read(ops.Locate(TOPIC, *parse_position(taken_back))) is None
 
@@ -183,7 +183,7 @@ async def test_a_damaged_file_is_named_and_left_as_it_is(damage, tmp_path, open_
 async def test_damaged_history_is_a_gap_with_its_cause_and_the_rest_is_read(tmp_path, open_embedded):
     engine = open_embedded()
     for value in (b"one", b"precious", b"three"):
-        await engine.write(ops.Append(b"t", [value]))
+        await engine.write(ops.Publish(b"t", [value]))
     await engine.close()
     path = tmp_path / "data/seawall.db"
     path.write_bytes(path.read_bytes().replace(b"precious", b"pRecious"))
@@ -202,5 +202,5 @@ async def test_a_newer_format_is_refused(tmp_path, open_embedded):
 async def test_the_wal_is_emptied_under_steady_writes(tmp_path, open_embedded):
     engine = open_embedded(history_bytes=1 << 20)
     for _ in range(1500):
-        await engine.write(ops.Append(b"t", [bytes(100_000)]))
+        await engine.write(ops.Publish(b"t", [bytes(100_000)]))
     await until(lambda: sum(path.stat().st_size for path in (tmp_path / "data").iterdir()) < 60_000_000)

@@ -19,7 +19,7 @@ class Refusing:
         engine.write = self.write
 
     def write(self, batch, done, *rest):
-        if self.error and isinstance(batch[0], ops.Append) and batch[0].topic == seawall.ALERTS.encode():
+        if self.error and isinstance(batch[0], ops.Publish) and batch[0].topic == seawall.ALERTS.encode():
             self.refused += 1
             asyncio.get_running_loop().call_soon(done, [self.error])
         else:

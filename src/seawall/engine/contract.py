@@ -260,7 +260,7 @@ class Revoke(Op):
     key: bytes
 
 
-class Append(Op):
+class Publish(Op):
     """Publishes messages to a topic. The position of the last."""
 
     topic: bytes

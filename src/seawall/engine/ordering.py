@@ -28,7 +28,7 @@ def order_key(op: Any) -> int:
     kind = type(op)
     if kind is ops.Set or kind is ops.Delete:
         return crc32(map_of(op.keys[0]), op.db + 1) if len(op.keys) == 1 or _in_one_map(op.keys) else UNORDERED
-    if kind is ops.Append:
+    if kind is ops.Publish:
         return crc32(op.topic, DATABASES + 1)
     if kind is ops.Increment or kind is ops.Swap:
         return crc32(map_of(op.key), op.db + 1)

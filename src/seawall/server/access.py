@@ -120,8 +120,8 @@ class Rights:
             self.require_on_keys("write", [op.key])
         elif isinstance(op, ops.Count | ops.Scan):
             self.require_all("read") if op.map is None else self.require("read", op.map)
-        elif isinstance(op, ops.Append | ops.SaveCursor):
-            self.require("write" if isinstance(op, ops.Append) else "read", op.topic)
+        elif isinstance(op, ops.Publish | ops.SaveCursor):
+            self.require("write" if isinstance(op, ops.Publish) else "read", op.topic)
         elif isinstance(op, ops.Take):
             self.require("write", op.limiter)
         else:

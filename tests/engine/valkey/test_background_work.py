@@ -40,7 +40,7 @@ async def test_a_log_that_is_followed_again_before_valkey_hears_of_its_release_s
         engine.engine.release(log)
     await engine.write(ops.Follow(MAP), ops.Follow(TOPIC))
     await until(lambda: followed_maps(valkey) == 64)
-    await engine.write(ops.Set(0, [b"m:k"], [b"v"]), ops.Append(b"t", [b"a"]))
+    await engine.write(ops.Set(0, [b"m:k"], [b"v"]), ops.Publish(b"t", [b"a"]))
     assert (engine.heard[MAP], engine.heard[TOPIC]) == ([(1, b"k", b"v")], [(1, None, b"a")])
 
 
@@ -88,7 +88,7 @@ async def test_a_listener_that_fails_on_one_log_costs_no_other_its_records(engin
     engine.appended = appended
     await engine.write(ops.Follow(bad), ops.Follow(TOPIC))
     async with asyncio.timeout(10):
-        positions = await engine.write(ops.Append(b"bad", [b"a"]), ops.Append(b"t", [b"b"]))
+        positions = await engine.write(ops.Publish(b"bad", [b"a"]), ops.Publish(b"t", [b"b"]))
     assert all(isinstance(position, bytes) for position in positions)
     assert engine.heard[TOPIC] == [(1, None, b"b")]
     assert [log for log, _ in engine.breaks] == [bad]

@@ -30,7 +30,7 @@ async def set_and_get(engine):
 
 
 async def publish_and_read(engine):
-    await engine.write(ops.Append(b"t", [bytes(MIB)]))
+    await engine.write(ops.Publish(b"t", [bytes(MIB)]))
     await engine.read(ops.Read(TOPIC, 0, 1))
 
 

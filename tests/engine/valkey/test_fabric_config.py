@@ -32,7 +32,7 @@ async def test_a_node_keeps_to_the_fabrics_bounds_and_follows_a_change(standalon
     await engine.write(ops.Follow(TOPIC))
     await membership.amend(address.parse(standalone_url), {"history_bytes": 1024, "log_bytes": 2 << 20})
     await until(lambda: engine.engine.describe()["log_cap"] == 2 << 20)
-    await engine.write(ops.Append(b"t", [bytes(2000)]))
+    await engine.write(ops.Publish(b"t", [bytes(2000)]))
     await until(lambda: engine.engine.describe()["log_bytes"] == 0)
 
 

@@ -102,7 +102,7 @@ async def test_a_write_that_no_replica_has_is_not_acknowledged_read_or_heard(val
     await reader.write(ops.Follow(TOPIC), ops.Count(0))
     await writer.write(ops.Count(0))
     replica.process.send_signal(signal.SIGSTOP)
-    batch = ops.Set(0, [b"changed"], [b"2"]), ops.Delete(0, [b"deleted"]), ops.Append(b"t", [b"a"])
+    batch = ops.Set(0, [b"changed"], [b"2"]), ops.Delete(0, [b"deleted"]), ops.Publish(b"t", [b"a"])
     assert all(isinstance(result, OutcomeUnknown) for result in await writer.write(*batch, timeout=1))
     old, *unsure = await reader.read(*(ops.Get(0, [key]) for key in (b"old", b"changed", b"deleted")), timeout=1)
     assert old == [b"1"] and all("too few copies" in str(result) for result in unsure) and not reader.heard
@@ -167,7 +167,7 @@ async def test_many_small_topics_do_not_fill_valkey(alone, open_valkey):
     alone.call("CONFIG", "SET", "maxmemory", 32 << 20)
     engine = await open_valkey(alone.url, copies=1)
     for start in range(0, 10_000, 500):
-        results = await engine.write(*(ops.Append(b"t%d" % n, [b"1"]) for n in range(start, start + 500)))
+        results = await engine.write(*(ops.Publish(b"t%d" % n, [b"1"]) for n in range(start, start + 500)))
         assert all(isinstance(result, bytes) for result in results)
         await until(lambda: (now := engine.engine.describe())["log_bytes"] <= now["log_cap"])
 
@@ -175,7 +175,7 @@ async def test_many_small_topics_do_not_fill_valkey(alone, open_valkey):
 async def test_history_gives_way_to_maps(alone, open_valkey):
     alone.call("CONFIG", "SET", "maxmemory", 64 << 20)
     engine, value = await open_valkey(alone.url, copies=1), bytes(100_000)
-    await engine.write(*[ops.Append(b"t", [value])] * 140)
+    await engine.write(*[ops.Publish(b"t", [value])] * 140)
     for n in range(400):
         await engine.write(ops.Set(0, [b"%d" % n], [value]))
     await until(lambda: engine.engine.describe()["log_bytes"] < 12 << 20)
@@ -210,7 +210,7 @@ async def test_a_full_valkey_refuses_additions_and_takes_deletes(alone, open_val
     first = ops.Once(b"client", 1, 1, ops.Increment(0, b"n", 1))
     assert await engine.write(first) == 1
     alone.call("CONFIG", "SET", "maxmemory", 15 << 20)
-    refused, published, repeated = await engine.write(ops.Set(0, [b"k"], [b"v"]), ops.Append(b"t", [b"a"]), first)
+    refused, published, repeated = await engine.write(ops.Set(0, [b"k"], [b"v"]), ops.Publish(b"t", [b"a"]), first)
     assert isinstance(refused, Full) and isinstance(published, Full) and "maxmemory" in str(refused) and repeated == 1
     assert await engine.read(ops.Get(0, [b"k", b"n"])) == [None, b"1"]
     assert await engine.write(ops.Delete(0, [b"big"])) == 1
@@ -243,7 +243,7 @@ async def test_lost_replies_and_flushed_scripts_repeat_nothing(alone, open_valke
 
         async def count_and_take(n):
             take = ops.Get(0, [b"k"]), ops.Delete(0, [b"k"])
-            return await engine.write(ops.Increment(0, b"n", 1), ops.Append(b"t", [b"%d" % n]), *take)
+            return await engine.write(ops.Increment(0, b"n", 1), ops.Publish(b"t", [b"%d" % n]), *take)
 
         for n in range(1, 13):
             await engine.write(ops.Set(0, [b"k"], [b"%d" % n]))
@@ -263,18 +263,18 @@ async def test_a_restart_keeps_positions_and_one_that_loses_data_is_told(open_va
     with ValkeyProcess(tmp_path, *AOF, "--appendfsync", "always") as server:
         engine = await open_valkey(server.url, copies=1)
         await engine.write(ops.Follow(TOPIC), ops.Follow((0, b"m")))
-        kept = parse_position(await engine.write(ops.Append(b"t", [b"kept"])))
+        kept = parse_position(await engine.write(ops.Publish(b"t", [b"kept"])))
         server.kill()
         (log,) = tmp_path.glob("appendonlydir/*incr*")
         earlier = log.read_bytes()
         server.start()
-        undone = parse_position(await engine.write(ops.Append(b"t", [b"undone"])))
+        undone = parse_position(await engine.write(ops.Publish(b"t", [b"undone"])))
         assert await until(lambda: engine.heard[TOPIC][1:]) and not engine.breaks
 
         server.kill()
         log.write_bytes(earlier)
         server.start()
-        assert parse_position(await engine.write(ops.Append(b"t", [b"in its place"])))[1] == undone[1]
+        assert parse_position(await engine.write(ops.Publish(b"t", [b"in its place"])))[1] == undone[1]
         assert {log for log, _ in await until(lambda: engine.breaks[1:] and engine.breaks)} == {TOPIC, (0, b"m")}
         places = await engine.read(ops.Locate(TOPIC, *kept), ops.Locate(TOPIC, *undone))
         assert [place is not None for place in places] == [True, False]

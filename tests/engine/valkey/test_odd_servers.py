@@ -76,7 +76,7 @@ async def test_the_documented_user_is_enough_on_a_cluster(shared_cluster, open_v
     url = shared_cluster.url.replace("://", f"://{name}:sesame@")
     writer, reader = await open_valkey(url), await open_valkey(url)
     await reader.write(ops.Follow(TOPIC))
-    await writer.write(ops.Set(0, [b"k"], [b"v"]), ops.Append(b"t", [b"a"]))
+    await writer.write(ops.Set(0, [b"k"], [b"v"]), ops.Publish(b"t", [b"a"]))
     assert await reader.read(ops.Get(0, [b"k"])) == [b"v"]
     assert await until(lambda: reader.heard[TOPIC]) == [(1, None, b"a")]
     assert [server.call("ACL", "LOG") for server in shared_cluster.servers] == [[]] * len(shared_cluster.servers)

@@ -75,7 +75,7 @@ async def make_full(engine, server):
 async def leave_unread(engine, count):
     await engine.write(ops.ClaimCursor(b"t", b"billing", 60_000))
     for _ in range(count):
-        await engine.write(ops.Append(b"t", [VALUE]))
+        await engine.write(ops.Publish(b"t", [VALUE]))
 
 
 async def start_waiting_for_room(engine, server):
@@ -127,7 +127,7 @@ async def test_a_burst_of_cached_results_through_two_nodes_costs_no_write_and_no
 async def test_cached_results_and_topics_that_an_earlier_release_stored_give_way(small, open_valkey):
     earlier = await open_valkey(small.url, copies=1)
     await store(earlier, keys := list(map(cached, range(100))))
-    await earlier.write(ops.Set(0, [JOB], [b"state"]), ops.Append(b"t", [VALUE] * 30))
+    await earlier.write(ops.Set(0, [JOB], [b"state"]), ops.Publish(b"t", [VALUE] * 30))
     await earlier.close()
     small.call("DEL", *(key for name in ("used:*", "spare", "idle") for key in small.call("KEYS", f"*}}:{name}")), "-")
     engine = await open_valkey(small.url)
@@ -188,7 +188,7 @@ async def test_spools_give_way_to_ordinary_entries_but_only_after_cached_results
 async def test_topics_that_nobody_hears_never_cost_a_write(engine):
     await store(engine, (b"m:%d" % n for n in range(150)))
     for start in range(0, 4000, 500):
-        results = await engine.write(*(ops.Append(b"task-%0900d" % n, [b"1"]) for n in range(start, start + 500)))
+        results = await engine.write(*(ops.Publish(b"task-%0900d" % n, [b"1"]) for n in range(start, start + 500)))
         assert all(isinstance(result, bytes) for result in results)
     await store(engine, [b"m:last"])
     assert counted(engine, "evicted_topics") > 0
@@ -221,9 +221,9 @@ async def test_at_the_cap_unread_messages_outlive_history_in_other_partitions(pi
         engine.engine.pin(TOPIC, 0)
     else:
         await engine.write(ops.ClaimCursor(b"t", b"billing", 60_000))
-    await engine.write(ops.Append(b"t", [VALUE] * 20))
+    await engine.write(ops.Publish(b"t", [VALUE] * 20))
     for n in range(160):
-        await engine.write(ops.Append(b"busy.%d" % (n % 16), [VALUE]))
+        await engine.write(ops.Publish(b"busy.%d" % (n % 16), [VALUE]))
     await until(lambda: counted(engine, "log_bytes") <= 2 * MIB)
     assert len(await engine.messages()) == 20
     assert counted(engine, "evicted_history_events") > 140
@@ -234,7 +234,7 @@ async def test_at_the_cap_acknowledged_messages_go_before_unread_ones(standalone
     cursor = await engine.write(ops.ClaimCursor(b"read", b"worker", 60_000))
     await leave_unread(engine, 24)
     for number in range(1, 41):
-        await engine.write(ops.Append(b"read", [VALUE]), ops.SaveCursor(b"read", b"worker", cursor.claim, number))
+        await engine.write(ops.Publish(b"read", [VALUE]), ops.SaveCursor(b"read", b"worker", cursor.claim, number))
     await until(lambda: counted(engine, "log_bytes") <= 2 * MIB)
     assert len(await engine.messages()) == 24
 
@@ -243,10 +243,10 @@ async def test_a_spool_that_fills_the_cap_costs_a_live_receiver_on_another_node_
     writer, reader = await open_valkey(standalone_url, log_bytes=4 * MIB), await open_valkey(standalone_url)
     live = (ops.TOPICS, b"live")
     await reader.write(ops.Follow(live))
-    await writer.write(ops.Append(b"live", [VALUE] * 2))
+    await writer.write(ops.Publish(b"live", [VALUE] * 2))
     await leave_unread(writer, 100)
     await until(lambda: counted(writer, "evicted_spool_events") + counted(reader, "evicted_spool_events"))
-    await writer.write(ops.Append(b"live", [VALUE] * 2))
+    await writer.write(ops.Publish(b"live", [VALUE] * 2))
     await until(lambda: len(reader.heard[live]) == 4)
     assert not reader.breaks
 
@@ -259,7 +259,7 @@ async def test_leases_jobs_acknowledgements_and_alerts_work_in_a_full_shard(engi
     assert isinstance(token, int)
     assert await engine.write(ops.Renew(0, JOB, token, 0, b"ran")) == ops.Outcome(1, 0)
     assert await engine.write(ops.SaveCursor(b"t", b"d", cursor.claim, 0)) == 1
-    await engine.write(ops.Append(alerts[1], [b"slow"]))
+    await engine.write(ops.Publish(alerts[1], [b"slow"]))
     assert engine.heard[alerts] == [(1, None, b"slow")]
     assert counted(engine, "refused_full") >= 2
     assert "the fabric is full" in caplog.text and "delete some entries" in caplog.text
@@ -294,7 +294,7 @@ async def test_a_durable_id_that_gave_up_its_room_returns_with_an_unknown_place(
     await engine.write(ops.Follow(TOPIC))
     prefix = Partition(partition_of(b"t"), "seawall").prefix
     small.call("SETRANGE", prefix + b"state", 80, struct.pack(">d", 100_000 - 1))  # its count of cursors
-    await engine.write(ops.ClaimCursor(b"t", b"old", 1), ops.Append(b"t", [b"missed"]))
+    await engine.write(ops.ClaimCursor(b"t", b"old", 1), ops.Publish(b"t", [b"missed"]))
     await until(lambda: small.call("ZCARD", prefix + b"expired"))
     new = await engine.write(ops.ClaimCursor(b"t", b"new", 60_000))
     assert await engine.read(ops.Locate(TOPIC, new.epoch, new.number))

@@ -43,7 +43,7 @@ async def test_both_hear_the_same_order_whoever_wrote(pair):
 
     async def publish(engine, name, rng):
         for n in range(150):
-            await engine.write(ops.Append(b"t", [b"%b%d" % (name, n) + bytes(rng.choice([0, 0, 0, 100_000]))]))
+            await engine.write(ops.Publish(b"t", [b"%b%d" % (name, n) + bytes(rng.choice([0, 0, 0, 100_000]))]))
 
     await asyncio.gather(*(publish(pair[n % 2], b"%d:" % n, random.Random(n)) for n in range(4)))
     await until(lambda: all(len(engine.heard[TOPIC]) >= 600 for engine in pair))
@@ -52,10 +52,10 @@ async def test_both_hear_the_same_order_whoever_wrote(pair):
 
 async def test_what_was_never_announced_is_found_by_topics_maps_and_patterns(pair, no_announcements):
     writer, reader = pair
-    await writer.write(ops.Append(b"p.old", [b"before"]))
+    await writer.write(ops.Publish(b"p.old", [b"before"]))
     await reader.write(ops.Follow(TOPIC), ops.Follow(MAP), ops.FollowPatterns([b"p.*"]))
     for topic in (b"t", b"p.old", b"p.new", b"unmatched"):
-        await writer.write(ops.Append(topic, [b"1"]), ops.Append(topic, [b"2"]), ops.Increment(0, b"m:k", 1))
+        await writer.write(ops.Publish(topic, [b"1"]), ops.Publish(topic, [b"2"]), ops.Increment(0, b"m:k", 1))
     await until(lambda: sum(map(len, reader.heard.values())) == 10)
     assert {log[1]: values(heard) for log, heard in reader.heard.items()} == {
         **{topic: [b"1", b"2"] for topic in (b"t", b"p.old", b"p.new")},
@@ -66,7 +66,7 @@ async def test_what_was_never_announced_is_found_by_topics_maps_and_patterns(pai
 async def test_following_by_name_skips_nothing_that_a_pattern_is_owed(pair, no_announcements):
     writer, reader = pair
     await reader.write(ops.FollowPatterns([b"*"]))
-    await writer.write(ops.Append(b"t", [b"owed"]))
+    await writer.write(ops.Publish(b"t", [b"owed"]))
     assert (await reader.write(ops.Follow(TOPIC))).head == 1
     assert values(reader.heard[TOPIC]) == [b"owed"]
 
@@ -84,7 +84,7 @@ async def test_a_watcher_that_moves_to_a_node_that_is_behind_is_not_taken_back_i
 async def test_a_position_from_another_node_is_heard_by_the_time_it_is_located(pair, no_announcements):
     writer, reader = pair
     await reader.write(ops.Follow(TOPIC))
-    position = parse_position(await writer.write(ops.Append(b"t", [b"a"])))
+    position = parse_position(await writer.write(ops.Publish(b"t", [b"a"])))
     assert await reader.read(ops.Locate(TOPIC, *position))
     assert values(reader.heard[TOPIC]) == [b"a"]
 
@@ -120,7 +120,7 @@ async def test_a_node_takes_in_only_what_it_follows_and_a_map_is_logged_only_whi
     await reader.write(ops.Count(0))  # behind the release, in every partition
     before, big = bytes_sent(), bytes(50_000)
     for n in range(200):
-        await writer.write(ops.Append(b"other", [big]), ops.Set(0, [b"m:%d" % n], [big]))
+        await writer.write(ops.Publish(b"other", [big]), ops.Set(0, [b"m:%d" % n], [big]))
     assert bytes_sent() - before < 100 * len(big)
     assert writer.engine.describe()["log_bytes"] == 200 * (len(big) + 64) + 4500
     assert not reader.heard
@@ -141,7 +141,7 @@ async def test_a_node_that_falls_behind_the_log_is_told_so(open_valkey, cluster_
     with monkeypatch.context() as deaf:
         deaf.setattr("seawall.engine.valkey.tailing.repair.Repair._pump", lambda self, partition: None)
         for _ in range(20):
-            await writer.write(ops.Append(b"t", [bytes(1000)]))
+            await writer.write(ops.Publish(b"t", [bytes(1000)]))
         await until(lambda: writer.engine.describe()["log_bytes"] <= 4096)
         await until(lambda: reader.engine.health().lag > 0.1)
     assert await until(lambda: reader.breaks) == [(TOPIC, "the node fell behind what Valkey's log holds")]
@@ -163,7 +163,7 @@ async def test_nothing_is_left_of_what_has_gone_and_other_keys_are_never_touched
     valkey.call("SET", "theirs", "1")
     engine = await open_valkey(valkey.url, copies=1, history_age=0.05)
     await engine.write(ops.Follow(TOPIC), ops.Follow(MAP), ops.ClaimCursor(b"t", b"d", 50))
-    await engine.write(ops.Append(b"t", [b"a"]), ops.Set(0, [b"m:a", b"b"], [b"1"] * 2, ttl=60_000))
+    await engine.write(ops.Publish(b"t", [b"a"]), ops.Set(0, [b"m:a", b"b"], [b"1"] * 2, ttl=60_000))
     await until(lambda: valkey.call("KEYS", "seawall:*:expired"))
     await engine.write(ops.Clear(None), ops.DropCursor(b"t", b"d"))
     for log in (TOPIC, MAP):

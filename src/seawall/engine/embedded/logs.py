@@ -168,7 +168,7 @@ class Logs:
         """The log's last event, counting those of the open transaction."""
         return log.head + (len(self._drafts[log].values) if log in self._drafts else 0)
 
-    def append(self, op: ops.Append) -> bytes:
+    def append(self, op: ops.Publish) -> bytes:
         log = self.ensure((ops.TOPICS, op.topic))
         self._clock.stamp += 1
         last = self.add(log, self._clock.stamp, op.keys or [None] * len(op.values), op.values)

@@ -47,7 +47,7 @@ class Refusals:
             if self._maps.ordinary_size >= self._max_memory and self._maps.would_grow(op):
                 raise self._no_memory("maps")
             self._check_disk()
-        elif isinstance(op, ops.Append) and op.topic != _ALERTS:
+        elif isinstance(op, ops.Publish) and op.topic != _ALERTS:
             self._check_disk()
         elif isinstance(op, ops.Acquire) and self._maps.lease_size >= LEASE_RESERVE_BYTES:
             if self._maps.size - self._maps.evictable_size >= self._max_memory:

@@ -43,7 +43,7 @@ class RemoteCredit:
             return
         for op, result in zip(batch, results, strict=True):
             op = op.op if isinstance(op, ops.Once) else op
-            if isinstance(op, ops.Append) and op.topic == self.log[1] and isinstance(result, bytes):
+            if isinstance(op, ops.Publish) and op.topic == self.log[1] and isinstance(result, bytes):
                 self.head = max(self.head, parse_position(result)[1])
 
 

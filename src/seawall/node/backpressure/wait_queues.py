@@ -173,7 +173,7 @@ def _events(op: ops.Op) -> Mapping[ops.LogId, int]:
     match op:
         case ops.Once():
             return _events(op.op)
-        case ops.Append():
+        case ops.Publish():
             return {(ops.TOPICS, op.topic): len(op.values)}
         case ops.Set() | ops.Delete():
             return Counter((op.db, map_of(key)) for key in op.keys)

@@ -115,7 +115,7 @@ class Alerts:
         some = [self._waiting.popleft() for _ in range(min(len(self._waiting), _BATCH))]
         keys, values = zip(*some, strict=True)
         self._writes += 1
-        self._engine.write([ops.Append(ALERTS.encode(), values, keys)], partial(self._written, some), MAX_TIMEOUT_S)
+        self._engine.write([ops.Publish(ALERTS.encode(), values, keys)], partial(self._written, some), MAX_TIMEOUT_S)
 
     def _written(self, some: list[tuple[bytes, bytes]], results: list[Any]) -> None:
         self._writes -= 1

@@ -83,7 +83,7 @@ class HotKeys:
 
     def _count_other(self, op: Any, result: Any) -> None:
         kind = type(op)
-        if kind is ops.Append:
+        if kind is ops.Publish:
             name = "topic", 0, op.topic[:NAME_BYTES]
             self.requests.add(name, len(op.values))
             self.bytes.add(name, sum(map(len, op.values)))

@@ -163,10 +163,10 @@ def _publish(scope: Scope, arguments: list[bytes]) -> Request:
     if topic.startswith(SYSTEM_PREFIX):
         raise Invalid(f"only the node publishes to {shown(topic)}")
     if not any(keys):
-        return ops.Append(topic, values), resp.bulk
+        return ops.Publish(topic, values), resp.bulk
     if max(map(len, keys)) > MAX_KEY_BYTES:
         raise Invalid(f"a message's key may have {MAX_KEY_BYTES:,} bytes")
-    return ops.Append(topic, values, [key or None for key in keys]), resp.bulk
+    return ops.Publish(topic, values, [key or None for key in keys]), resp.bulk
 
 
 def _ack(scope: Scope, arguments: list[bytes]) -> Request:

@@ -176,7 +176,7 @@ def _publish(session: RedisSession, topic: bytes, messages: Sequence[bytes]) -> 
     if topic.startswith(SYSTEM_PREFIX):
         session.say(resp.error(f"ERR only the node publishes to {text(topic)}") * count)
     else:
-        session.write(ops.Append(topic, messages), lambda _: b":%d\r\n" % audience(topic) * count, count)
+        session.write(ops.Publish(topic, messages), lambda _: b":%d\r\n" % audience(topic) * count, count)
 
 
 def publish(session: RedisSession, command: Command) -> None:

@@ -52,7 +52,7 @@ async def publish(call: Call) -> Response:
     _takes_only(call)
     if call.name.startswith(SYSTEM_PREFIX):
         raise Invalid(f"only the node publishes to {shown(call.name)}")
-    (position,) = await calls.call(call.port.node.write, ops.Append(call.name, [_value(call)], [call.key or None]))
+    (position,) = await calls.call(call.port.node.write, ops.Publish(call.name, [_value(call)], [call.key or None]))
     return content(JSON, msgspec.json.encode({"position": position.decode()}))
 
 

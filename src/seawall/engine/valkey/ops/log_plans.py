@@ -32,7 +32,7 @@ class LogPlans:
         self._dispatcher, self._following, self._maintenance = dispatcher, following, maintenance
         self._partitions = dispatcher.partitions
         self.planners: dict[type[ops.Op], Planner] = {
-            ops.Append: self._append,
+            ops.Publish: self._append,
             ops.Follow: self._follow,
             ops.FollowPatterns: self._follow_patterns,
             ops.Read: self._read,
@@ -45,7 +45,7 @@ class LogPlans:
             ops.Retire: self._retire,
         }
 
-    def _append(self, job: Job, op: ops.Append, once: ops.Once | None) -> Plan:
+    def _append(self, job: Job, op: ops.Publish, once: ops.Once | None) -> Plan:
         if self._dispatcher.unfit:
             raise Unavailable(self._dispatcher.unfit)
         partition, name = self._topic(op.topic)
