@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from seawall.client.near_cache.cache import Fill, NearCache
-from seawall.engine.valkey.execute.freshness import Hearing, LeastVersion
+from seawall.engine.valkey.freshness import Hearing, LeastVersion
 from tests.caches.world import World
 
 SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 40)))

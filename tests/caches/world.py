@@ -11,7 +11,7 @@ from itertools import count
 
 from seawall.base.records import Record
 from seawall.client.near_cache.cache import Entry, NearCache
-from seawall.engine.valkey.execute.freshness import Hearing, LeastVersion
+from seawall.engine.valkey.freshness import Hearing, LeastVersion
 from seawall.node.caching.changed_keys import ChangedKeys
 
 KEYS = "abcdef"

@@ -180,7 +180,7 @@ async def test_a_watcher_with_no_position_is_not_taken_back_by_a_node_that_is_be
     tmp_path, standalone_url, monkeypatch
 ):
     """That is how a watcher comes from another node when its snapshot there was unfinished."""
-    monkeypatch.setattr("seawall.engine.valkey.net.channels.Channels.publish", lambda self, messages: None)
+    monkeypatch.setattr("seawall.engine.valkey.routing.channels.Channels.publish", lambda self, messages: None)
     monkeypatch.setattr(
         "seawall.engine.valkey.tailing.following.Following.changed", lambda self, partition, report: None
     )

@@ -6,9 +6,9 @@ import signal
 import pytest
 
 from seawall.engine import contract as ops
-from seawall.engine.valkey.net.channels import Channels
-from seawall.engine.valkey.net.routes import Routes
 from seawall.engine.valkey.partitions import partition_of
+from seawall.engine.valkey.routing.channels import Channels
+from seawall.engine.valkey.routing.routes import Routes
 from tests.support.processes import ValkeyProcess
 from tests.support.waiting import until
 

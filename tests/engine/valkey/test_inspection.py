@@ -3,7 +3,7 @@
 import pytest
 
 from seawall.engine.valkey.net.address import Endpoint
-from seawall.engine.valkey.net.inspection import Candidates
+from seawall.engine.valkey.shards.inspection import Candidates
 
 LISTED = [Endpoint("10.0.0.2", 7000), Endpoint("c.example", 7000)]
 BEHIND_NAT = [Endpoint("172.17.0.2", 6379), Endpoint("172.17.0.3", 6379)]

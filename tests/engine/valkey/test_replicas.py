@@ -1,4 +1,4 @@
-from seawall.engine.valkey.net.replicas import Replicas
+from seawall.engine.valkey.shards.replicas import Replicas
 
 
 def judged(replicas, now, head, *offsets):

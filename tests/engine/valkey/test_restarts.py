@@ -4,7 +4,8 @@ import pytest
 
 from seawall import Invalid
 from seawall.engine import contract as ops
-from seawall.engine.valkey.net import address, restarts
+from seawall.engine.valkey.net import address
+from seawall.engine.valkey.shards import restarts
 from tests.support.processes import ValkeyProcess
 from tests.support.waiting import until
 

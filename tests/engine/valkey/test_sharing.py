@@ -7,8 +7,8 @@ import pytest
 
 from seawall.base.names import parse_position
 from seawall.engine import contract as ops
-from seawall.engine.valkey.net.channels import Channels
 from seawall.engine.valkey.partitions import PARTITIONS, Partition
+from seawall.engine.valkey.routing.channels import Channels
 from seawall.engine.valkey.tailing import maintenance
 from tests.engine.driver import TOPIC
 from tests.support.waiting import until

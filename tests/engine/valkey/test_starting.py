@@ -4,7 +4,7 @@ import asyncio
 import socket
 
 from seawall.engine.valkey.net.address import Endpoint
-from seawall.engine.valkey.net.routes import Routes
+from seawall.engine.valkey.routing.routes import Routes
 from tests.support.waiting import TIMEOUT_S
 
 

@@ -19,7 +19,6 @@ from seawall.engine.valkey import membership
 from seawall.engine.valkey.execute.dispatcher import TICK_S, Dispatcher
 from seawall.engine.valkey.execute.jobs import Job
 from seawall.engine.valkey.net.address import Address
-from seawall.engine.valkey.net.channels import Channels
 from seawall.engine.valkey.net.info import number
 from seawall.engine.valkey.ops.batches import Batch
 from seawall.engine.valkey.ops.log_plans import LogPlans
@@ -27,6 +26,7 @@ from seawall.engine.valkey.ops.map_plans import MapPlans
 from seawall.engine.valkey.partitions import Partition
 from seawall.engine.valkey.room.eviction import Eviction, log_cap
 from seawall.engine.valkey.room.uses import Uses
+from seawall.engine.valkey.routing.channels import Channels
 from seawall.engine.valkey.tailing.following import Following
 from seawall.engine.valkey.tailing.maintenance import POLL_EVERY_S, Maintenance
 from seawall.engine.valkey.tailing.repair import TOOK_BACK

@@ -16,7 +16,7 @@ from seawall.engine.valkey.execute.dispatcher import Dispatcher
 from seawall.engine.valkey.execute.jobs import Job
 from seawall.engine.valkey.fabric_config import FabricConfig, decode, encode, written
 from seawall.engine.valkey.net.address import Address
-from seawall.engine.valkey.net.shard import Shard
+from seawall.engine.valkey.shards.shard import Shard
 from seawall.errors import Error, Invalid, Unavailable
 
 log = logging.getLogger("seawall.engine")

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from zlib import crc32
 
 from seawall.engine.contract import TOPICS, LogId
-from seawall.engine.valkey.execute.freshness import LeastVersion
 from seawall.engine.valkey.execute.tally import Tally
+from seawall.engine.valkey.freshness import LeastVersion
 
 if TYPE_CHECKING:
     from seawall.engine.valkey.execute.jobs import Group
-    from seawall.engine.valkey.net.shard import Shard
+    from seawall.engine.valkey.shards.shard import Shard
 
 PARTITIONS = 64
 SLOTS = 16384

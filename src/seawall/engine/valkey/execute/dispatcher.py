@@ -21,10 +21,10 @@ from seawall.engine.valkey.execute.replica_reads import Spreading
 from seawall.engine.valkey.fabric_config import FabricConfig
 from seawall.engine.valkey.net.address import Address
 from seawall.engine.valkey.net.connection import Argument
-from seawall.engine.valkey.net.routes import Routes
-from seawall.engine.valkey.net.shard import Shard
 from seawall.engine.valkey.partitions import PARTITIONS, Partition, Queue
-from seawall.engine.valkey.room.headroom import Memory
+from seawall.engine.valkey.routing.routes import Routes
+from seawall.engine.valkey.shards.headroom import Memory
+from seawall.engine.valkey.shards.shard import Shard
 from seawall.errors import Error, Full, OutcomeUnknown, Overloaded, Unavailable
 from seawall.wire.resp import failures
 

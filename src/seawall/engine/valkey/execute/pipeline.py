@@ -15,16 +15,16 @@ from typing import TYPE_CHECKING, Any
 from hiredis import ReplyError
 
 from seawall.base.throttled_log import ThrottledLog
-from seawall.engine.valkey.execute import scripts
+from seawall.engine.valkey import scripts
 from seawall.engine.valkey.execute.jobs import MAX_REPLY_BYTES, Call, Group
 from seawall.engine.valkey.net.connection import Connection
 from seawall.engine.valkey.partitions import PARTITIONS, Queue
-from seawall.engine.valkey.room.headroom import ADMITTED, USUAL, Headroom
+from seawall.engine.valkey.shards.headroom import ADMITTED, USUAL, Headroom
 from seawall.errors import OutcomeUnknown, Unavailable
 
 if TYPE_CHECKING:
     from seawall.engine.valkey.execute.dispatcher import Dispatcher
-    from seawall.engine.valkey.net.shard import Shard
+    from seawall.engine.valkey.shards.shard import Shard
 
 log = logging.getLogger("seawall.engine")
 

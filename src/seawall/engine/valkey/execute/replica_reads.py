@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 from hiredis import ReplyError
 
 from seawall.base.tasks import spawn
-from seawall.engine.valkey.execute import scripts
-from seawall.engine.valkey.execute.freshness import Version
+from seawall.engine.valkey import scripts
 from seawall.engine.valkey.execute.jobs import MAX_REPLY_BYTES, Call, Group, read_trailer
 from seawall.engine.valkey.execute.pipeline import take
+from seawall.engine.valkey.freshness import Version
 from seawall.engine.valkey.net.address import Address, Endpoint
 from seawall.engine.valkey.net.connection import Connection, connect
 from seawall.engine.valkey.partitions import PARTITIONS, Partition, Queue

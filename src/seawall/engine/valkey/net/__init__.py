@@ -1,1 +1,1 @@
-"""Connections to Valkey's servers, and which server has which slot."""
+"""Addresses of Valkey servers, connections to them, and their replies to INFO."""

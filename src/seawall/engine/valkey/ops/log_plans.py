@@ -10,12 +10,12 @@ from seawall.base.records import Gap, Page, Record
 from seawall.engine import contract as ops
 from seawall.engine.valkey.execute.dispatcher import Dispatcher
 from seawall.engine.valkey.execute.jobs import Job
-from seawall.engine.valkey.ops import entries
 from seawall.engine.valkey.ops.batches import Plan, Planner, Stages
-from seawall.engine.valkey.ops.entries import Entry, Report
 from seawall.engine.valkey.ops.map_plans import only
 from seawall.engine.valkey.ops.paging import CURSOR_BITS, Pager, ask_head
 from seawall.engine.valkey.partitions import PARTITIONS, Partition, log_name, partition_of
+from seawall.engine.valkey.tailing import entries
+from seawall.engine.valkey.tailing.entries import Entry, Report
 from seawall.engine.valkey.tailing.followed import Tail
 from seawall.engine.valkey.tailing.following import Following
 from seawall.engine.valkey.tailing.maintenance import Maintenance

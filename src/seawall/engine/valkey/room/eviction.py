@@ -19,11 +19,11 @@ from seawall.engine.valkey.execute.dispatcher import Dispatcher
 from seawall.engine.valkey.execute.jobs import Job
 from seawall.engine.valkey.net.connection import Argument
 from seawall.engine.valkey.net.info import number
-from seawall.engine.valkey.net.shard import Shard
 from seawall.engine.valkey.partitions import Partition
-from seawall.engine.valkey.room.headroom import Memory
 from seawall.engine.valkey.room.survey import MOST_LIMIT, Choice, Survey, levels
 from seawall.engine.valkey.room.uses import Uses
+from seawall.engine.valkey.shards.headroom import Memory
+from seawall.engine.valkey.shards.shard import Shard
 from seawall.errors import Error, Unavailable
 
 log = logging.getLogger("seawall.engine")

@@ -10,9 +10,9 @@ from functools import partial
 
 from seawall.base.records import Record
 from seawall.engine import contract as ops
-from seawall.engine.valkey.ops import entries
-from seawall.engine.valkey.ops.entries import Entry, Report
 from seawall.engine.valkey.partitions import Partition, log_name, partition_of
+from seawall.engine.valkey.tailing import entries
+from seawall.engine.valkey.tailing.entries import Entry, Report
 from seawall.engine.valkey.tailing.ring import Ring, Rings
 
 

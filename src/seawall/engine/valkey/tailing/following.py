@@ -11,9 +11,9 @@ import msgspec
 
 from seawall.engine import contract as ops
 from seawall.engine.valkey.execute.dispatcher import Dispatcher, News
-from seawall.engine.valkey.net.channels import Channels
-from seawall.engine.valkey.ops.entries import Entry, Report
 from seawall.engine.valkey.partitions import Partition, log_name, partition_of
+from seawall.engine.valkey.routing.channels import Channels
+from seawall.engine.valkey.tailing.entries import Entry, Report
 from seawall.engine.valkey.tailing.followed import Followed, Tail
 from seawall.engine.valkey.tailing.guarded_listener import GuardedListener
 from seawall.engine.valkey.tailing.patterns import Patterns

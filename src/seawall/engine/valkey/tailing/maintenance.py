@@ -11,10 +11,10 @@ from time import monotonic
 from typing import Any
 
 from seawall.engine.valkey.execute.dispatcher import TICK_S, Dispatcher
-from seawall.engine.valkey.execute.freshness import Hearing
+from seawall.engine.valkey.freshness import Hearing
 from seawall.engine.valkey.net.connection import Argument
-from seawall.engine.valkey.ops.entries import Report
 from seawall.engine.valkey.partitions import Partition
+from seawall.engine.valkey.tailing.entries import Report
 from seawall.engine.valkey.tailing.following import Following
 from seawall.errors import Error
 

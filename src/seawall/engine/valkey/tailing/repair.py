@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from seawall.engine.valkey.execute.dispatcher import Dispatcher
-from seawall.engine.valkey.ops.entries import Entry, Report
 from seawall.engine.valkey.partitions import Partition
+from seawall.engine.valkey.tailing.entries import Entry, Report
 from seawall.engine.valkey.tailing.followed import Followed, Tail
 from seawall.errors import Error
 

@@ -16,20 +16,20 @@ from typing import TYPE_CHECKING
 
 from seawall.base.tasks import spawn_restarting
 from seawall.base.throttled_log import ThrottledLog
-from seawall.engine.valkey.execute import scripts
-from seawall.engine.valkey.execute.confirming import Confirming
+from seawall.engine.valkey import scripts
 from seawall.engine.valkey.execute.pipeline import Pipeline
-from seawall.engine.valkey.net import restarts
 from seawall.engine.valkey.net.address import Address, Endpoint
 from seawall.engine.valkey.net.connection import Connection, Refused, connect, pack
-from seawall.engine.valkey.net.inspection import INSPECT_EVERY_S, Candidates, Probes
-from seawall.engine.valkey.net.replicas import Replicas
 from seawall.engine.valkey.partitions import Partition
+from seawall.engine.valkey.shards import restarts
+from seawall.engine.valkey.shards.confirming import Confirming
+from seawall.engine.valkey.shards.inspection import INSPECT_EVERY_S, Candidates, Probes
+from seawall.engine.valkey.shards.replicas import Replicas
 from seawall.errors import Error, Unavailable
 
 if TYPE_CHECKING:
     from seawall.engine.valkey.execute.dispatcher import Dispatcher
-    from seawall.engine.valkey.net.routes import Routes
+    from seawall.engine.valkey.routing.routes import Routes
 
 log = logging.getLogger("seawall.engine")
 

@@ -11,7 +11,7 @@ from typing import Any
 from seawall.engine.valkey.net.address import Endpoint
 from seawall.engine.valkey.net.connection import Connection, Replies, pack
 from seawall.engine.valkey.net.info import Info
-from seawall.engine.valkey.net.replicas import Link, links_of
+from seawall.engine.valkey.shards.replicas import Link, links_of
 
 _INFO = pack(("INFO", "replication"))
 _REMEMBERED = 16

@@ -10,9 +10,9 @@ from hiredis import ReplyError
 
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.valkey.net.connection import Connection, pack
-from seawall.engine.valkey.net.routes import Routes
-from seawall.engine.valkey.net.shard import Shard
 from seawall.engine.valkey.partitions import Partition
+from seawall.engine.valkey.routing.routes import Routes
+from seawall.engine.valkey.shards.shard import Shard
 
 RESUBSCRIBES_PER_TICK = 5000
 """Once so many channels have been subscribed to again, further partitions wait for the next tick."""

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from seawall.base.tasks import spawn_restarting
 from seawall.engine.valkey.net.address import Address, Endpoint
 from seawall.engine.valkey.net.connection import Connection, connect
-from seawall.engine.valkey.net.shard import Shard
+from seawall.engine.valkey.shards.shard import Shard
 from seawall.errors import Error, Invalid, Unavailable
 
 if TYPE_CHECKING:

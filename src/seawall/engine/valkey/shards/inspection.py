@@ -10,10 +10,10 @@ import re
 from collections.abc import Iterable, Sequence
 
 from seawall.base.tasks import spawn_restarting
-from seawall.engine.valkey.net import restarts
 from seawall.engine.valkey.net.address import Address, Endpoint
 from seawall.engine.valkey.net.connection import CONNECT_SECONDS, connect
 from seawall.engine.valkey.net.info import number
+from seawall.engine.valkey.shards import restarts
 from seawall.errors import Error
 
 log = logging.getLogger("seawall.engine")
