@@ -1,12 +1,12 @@
 """A polite no in HTTP: JSON for a program, and for a browser a page that tries again by itself."""
 
 import math
-import random
 from typing import Literal
 
 import msgspec
 
 from seawall.admission.rate.rates import Rate, Verdict
+from seawall.base.backoff import jitter
 from seawall.wire.web.responses import JSON, Response, content
 
 PAGE = """<!doctype html>
@@ -35,12 +35,12 @@ _LONGEST_TIMER_MS = 2**31 - 1  # a browser runs a longer one at once
 _CAUSES = {429: "You are sending requests too quickly.", 503: "The service is very busy."}
 
 
-def refusal(status: Literal[429, 503], wait: float, page: str | None, reloads: bool, rng: random.Random) -> Response:
+def refusal(status: Literal[429, 503], wait: float, page: str | None, reloads: bool) -> Response:
     """`page` is for a browser, which `reloads` only a GET: a reload would turn a form into one, and lose its data.
 
     The caller is told to wait at least `wait`, and a random while more, so that those refused together return apart.
     """
-    seconds = math.ceil(wait + rng.uniform(0, max(2, min(wait, 30) if status == 503 else wait / 10)))
+    seconds = math.ceil(wait + jitter.uniform(0, max(2, min(wait, 30) if status == 503 else wait / 10)))
     headers = [(b"retry-after", b"%d" % seconds)]
     if page is None:
         kind = JSON

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import random
 from collections.abc import Iterable
 from time import monotonic
 from typing import Literal
@@ -29,8 +28,6 @@ from seawall.wire.web.responses import CLOSE_FOR_NOW, Headers
 log = logging.getLogger("seawall.gate")
 
 HEALTH_CHECKS = frozenset(["/health", "/healthz", "/livez", "/ping", "/ready", "/readyz"])
-
-_jitter = random.SystemRandom()
 
 
 class GateStats(msgspec.Struct, frozen=True):
@@ -162,7 +159,7 @@ class Gate:
         if status == 503:
             self._overload_log.warning("the application is overloaded, so requests are being refused: %s", self.stats)
         page = self._page if _wants_html(scope) else None
-        response = refusal(status, wait, page, scope.get("method") == "GET", _jitter)
+        response = refusal(status, wait, page, scope.get("method") == "GET")
         await respond(scope, send, response, more, CLOSE_FOR_NOW)
 
     async def _answer_check(self, scope: Scope, receive: Receive, send: Send) -> None:

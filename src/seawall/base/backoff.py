@@ -5,12 +5,18 @@ import random
 FIRST_S = 0.25
 CAP_S = 3.0
 
-_random = random.SystemRandom()  # a seeded or forked generator would give a whole fleet the same delays
+jitter = random.SystemRandom()
+"""The source of all jitter. A seeded or forked generator would give a whole fleet the same delays."""
 
 
-def delay(attempt: int, first: float = FIRST_S, cap: float = CAP_S, rng: random.Random = _random) -> float:
-    """Anywhere from nothing to a limit that doubles, so that clients dropped together never come back together."""
-    return rng.uniform(0, min(cap, first * 2 ** min(attempt, 32)))
+def doubled(attempt: int, first: float, cap: float) -> float:
+    """Exponential backoff, in seconds: `first` for attempt 0, and twice as long for each later one, up to `cap`."""
+    return min(cap, first * (1 << min(attempt, 32)))
+
+
+def delay(attempt: int, first: float = FIRST_S, cap: float = CAP_S, rng: random.Random = jitter) -> float:
+    """Backoff with full jitter, in seconds, so that clients that were dropped together do not return together."""
+    return rng.uniform(0, doubled(attempt, first, cap))
 
 
 class RetryBudget:

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from seawall.admission.concurrency.loop_lag import LoopLag
 from seawall.base.names import UNKNOWN_POSITION, parse_position, shown
+from seawall.base.polling import Poll
 from seawall.base.records import Record
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
@@ -227,9 +228,8 @@ class Node:
 
     async def drain(self, drained: Callable[[], bool], timeout_s: float) -> None:
         """Answers the writes that wait, and gives the receivers that keep up time to get what was acknowledged."""
-        deadline = self._loop.time() + timeout_s
-        while self._loop.time() < deadline:
-            await asyncio.sleep(0.01)
+        poll = Poll(0.01, timeout_s)
+        while await poll.again():
             self.wait_queues.close()
             live = (each for each in self.subscriptions.values() if each.state == "live")
             if drained() and not any(each.unsent or each.link.unsent for each in live):

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
+from seawall.base.futures import resolve
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
 
@@ -110,8 +111,8 @@ class Peers:
 
     def _dispatch(self, message: _Message) -> None:
         if message.subject == "answer":
-            if (answer := self._questions.get(message.question)) and not answer.done():
-                answer.set_result(message.body)
+            if answer := self._questions.get(message.question):
+                resolve(answer, message.body)
         elif message.subject in self._handlers:
             decode, handler = self._handlers[message.subject]
             result = handler(message.sender, decode(message.body))

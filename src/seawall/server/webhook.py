@@ -10,6 +10,7 @@ from collections import deque
 
 import msgspec
 
+from seawall.base import backoff
 from seawall.base.throttled_log import ThrottledLog
 from seawall.base.tls import client_context
 from seawall.events import Alert
@@ -19,7 +20,7 @@ log = logging.getLogger("seawall.webhook")
 MAX_QUEUED = 10_000
 PER_POST = 500
 TIMEOUT_S = 5.0
-MAX_PAUSE_S = 30.0
+FIRST_PAUSE_S, MAX_PAUSE_S = 0.25, 30.0
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -66,7 +67,7 @@ class Webhook:
 
     def _deliver(self, body: bytes) -> bool:
         """Tries until the hook takes it. Returns false if the node stops first."""
-        pause = 0.25
+        failures = 0
         while True:
             try:
                 request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
@@ -74,9 +75,9 @@ class Webhook:
                 return True
             except (OSError, ValueError, http.client.HTTPException) as error:
                 self._failures.warning("the alert webhook failed (%s); trying again", _cause(error))
-            if self._closing.wait(pause):
+            if self._closing.wait(backoff.doubled(failures, FIRST_PAUSE_S, MAX_PAUSE_S)):
                 return False
-            pause = min(2 * pause, MAX_PAUSE_S)
+            failures += 1
 
 
 def _cause(error: Exception) -> object:

@@ -8,11 +8,12 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
+from seawall.base.futures import resolve
 from seawall.client.memoize import cached
 from seawall.client.memoize.computations import Computation
 from seawall.client.memoize.loading import Compute, Loading
 from seawall.errors import Closed
-from seawall.sync.runner import Errand, Runner, Worker, answer, tell
+from seawall.sync.runner import Errand, Runner, Worker, tell
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -86,7 +87,7 @@ class _AsyncCall:
             if computation := await self._mail.get():
                 own = await _attempt(self._compute, computation)
                 assert self._answer
-                tell(self._answer.get_loop(), answer, self._answer, own)
+                tell(self._answer.get_loop(), resolve, self._answer, own)
                 await self._mail.get()
             if not outcome.cancelled():
                 return outcome.result()

@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from seawall.base.futures import resolve
 from seawall.base.tasks import spawn
 from seawall.client.fabric import Fabric
 from seawall.errors import Closed, Error
@@ -74,7 +75,7 @@ class Worker:
         outcome.add_done_callback(mail.put)
         try:
             while (letter := mail.get()) is not outcome:
-                tell(self._loop, answer, letter[1], letter[0]())
+                tell(self._loop, resolve, letter[1], letter[0]())
             if outcome.cancelled():
                 raise Closed("the fabric was closed")
             result: R = outcome.result()
@@ -167,12 +168,6 @@ def tell(loop: asyncio.AbstractEventLoop, *call: Any) -> None:
     """Has another thread's loop make a call, unless that loop is closed."""
     with contextlib.suppress(RuntimeError):
         loop.call_soon_threadsafe(*call)
-
-
-def answer(future: asyncio.Future[Any], result: Any) -> None:
-    """Sets the result, unless the future was cancelled."""
-    if not future.done():
-        future.set_result(result)
 
 
 def _after_fork() -> None:

@@ -10,6 +10,7 @@ from time import monotonic, thread_time
 
 from seawall.admission.concurrency.gate import Gate
 from seawall.admission.concurrency.latency_classes import Permit, Route, Waiter
+from seawall.base.futures import resolve
 
 WORK_BETWEEN_LOOKS_S = 0.001
 QUIET_TURNS = 7
@@ -135,8 +136,7 @@ class Turnstile:
     def _refuse(self, now: float) -> None:
         self._checked_at = now
         for waiter in self.gate.refuse(now):
-            if not waiter.answer.done():
-                waiter.answer.set_result(None)
+            resolve(waiter.answer, None)
 
     def _note_cost(self, now: float) -> None:
         """Those admitted together are woken one after another, and the next turn comes right behind them."""

@@ -5,9 +5,9 @@
 import logging
 import ssl
 from dataclasses import dataclass, field
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import unquote
 
-from seawall.base import variables
+from seawall.base import urls, variables
 from seawall.base.limits import DATABASES
 from seawall.base.tls import client_context
 from seawall.errors import Invalid
@@ -27,9 +27,7 @@ class Address:
     tls: ssl.SSLContext | None = None
 
     def __str__(self) -> str:
-        return (
-            ",".join(f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in self.nodes) or "memory"
-        )
+        return ",".join(urls.join(host, port) for host, port in self.nodes) or "memory"
 
 
 def parse(url: str | None, token: str | None, tls: ssl.SSLContext | None) -> Address:
@@ -37,15 +35,11 @@ def parse(url: str | None, token: str | None, tls: ssl.SSLContext | None) -> Add
     url = (_from_variable("SEAWALL_URL") or DEFAULT_URL if url is None else url).strip()
     if url == "memory://":
         return Address(())
-    scheme, _, rest = url.partition("://")
+    scheme, login, hosts, db, options = urls.split(url)
     if scheme not in ("seawall", "seawalls"):
         raise Invalid(f"the URL does not start with one of Seawall's schemes: {_FORM}")
-    rest, _, query = rest.partition("?")
-    login, _, rest = rest.rpartition("@")
-    hosts, _, db = rest.partition("/")
     if db not in ("", *map(str, range(DATABASES))):
         raise Invalid(f"the URL's path must be a database from 0 to {DATABASES - 1}")
-    options = dict(parse_qsl(query, keep_blank_values=True))
     if options.keys() - ({"ca"} if scheme == "seawalls" else set()):
         raise Invalid("the only option that a URL takes is ?ca=FILE, after seawalls://")
     if scheme == "seawalls" and tls is None:
@@ -54,7 +48,7 @@ def parse(url: str | None, token: str | None, tls: ssl.SSLContext | None) -> Add
         except OSError as error:
             raise Invalid(f"cannot load the certificates in {options.get('ca')}: {error}") from None
     token = (token or unquote(login.split(":", 1)[-1])).strip() or _from_variable("SEAWALL_TOKEN")
-    return Address(tuple(map(_node, hosts.split(","))), int(db or 0), token, tls)
+    return Address(tuple(map(_node, hosts)), int(db or 0), token, tls)
 
 
 def _from_variable(name: str) -> str | None:
@@ -65,10 +59,4 @@ def _from_variable(name: str) -> str | None:
 
 
 def _node(text: str) -> tuple[str, int]:
-    try:
-        parts = urlsplit(f"//{text.strip()}")
-        if parts.hostname and parts.hostname.encode("idna"):
-            return parts.hostname, parts.port or DEFAULT_PORT
-    except ValueError:
-        pass
-    raise Invalid(f"the URL has a missing or bad host or port: {_FORM}")
+    return urls.host_and_port(text, DEFAULT_PORT, f"the URL has a missing or bad host or port: {_FORM}")

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import random
 import secrets
 from typing import Any
 
@@ -32,7 +31,7 @@ class Dialer:
         self._silence = silence
         self._timeout = min(timeout, silence) / (1 if len(address.nodes) < 2 else 5)
         self._private = None if address.nodes else memory.start()
-        self._next = random.SystemRandom().randrange(len(address.nodes) or 1)
+        self._next = backoff.jitter.randrange(len(address.nodes) or 1)
         login = (b"AUTH", b"default", address.token.encode(errors="surrogateescape")) if address.token else ()
         self._greeting, self._enquiry = (
             pack((b"HELLO", 3, *login)) + pack((b"SW.HELLO", 1, client, address.db, round(silence * 1000)))

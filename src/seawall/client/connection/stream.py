@@ -8,6 +8,7 @@ from typing import Any, Protocol, cast
 
 import hiredis
 
+from seawall.base.futures import resolve
 from seawall.errors import Denied, Error, Overloaded, Unavailable
 from seawall.wire.resp.failures import NO_ROOM_TO_CONNECT
 
@@ -56,8 +57,7 @@ class Stream(asyncio.Protocol):
         if self._timer:
             self._timer.cancel()
         cause = str(error or self._cause)
-        if not self.ready.done():
-            self.ready.set_result(Unavailable(f"{cause}; does the URL's scheme match the node's use of TLS?"))
+        resolve(self.ready, Unavailable(f"{cause}; does the URL's scheme match the node's use of TLS?"))
         self.lost.set()
         self._owner.stream_lost(self, cause)
 
@@ -118,8 +118,7 @@ class Stream(asyncio.Protocol):
             self._timer = self._loop.call_later(self._silence / _BEATS, self._beat)
 
     def _fail(self, error: Error) -> None:
-        if not self.ready.done():
-            self.ready.set_result(error)
+        resolve(self.ready, error)
         self.abort(str(error))
 
     def _beat(self) -> None:

@@ -17,11 +17,11 @@ import asyncio
 import contextlib
 import logging
 import math
-import random
 from collections.abc import Awaitable, Callable, Iterator
 from time import monotonic
 from typing import Any, NamedTuple
 
+from seawall.base.backoff import jitter
 from seawall.base.futures import optional
 from seawall.base.tasks import spawn
 from seawall.base.throttled_log import ThrottledLog
@@ -51,7 +51,6 @@ Compute = Callable[[Computation], Awaitable[bytes]]
 Outer = tuple[Computation, ...]
 
 _ABSENT = b"", 0, 0
-_random = random.SystemRandom()  # a seeded or forked generator would give a whole fleet the same jitter
 
 
 class CacheOptions(NamedTuple):
@@ -248,7 +247,7 @@ class Loading:
                 raw, version, ttl = await session.call(b"SW.ENTRY", (place.key,), False, timeout_s) or _ABSENT
             if raw.startswith(place.tag) and (stored := self._read(raw.removeprefix(place.tag), ttl)):
                 self._unstored.drop(key)
-                early = min(stored.cost * _random.expovariate(1), EARLIEST * options.ttl)
+                early = min(stored.cost * jitter.expovariate(1), EARLIEST * options.ttl)
                 return Result(stored.raw, asked_at, _Ageing(place, version) if stored.fresh_for <= early else None)
             if (kept := self._unstored.get(key, monotonic())) is not None:
                 return Result(kept, asked_at)
@@ -356,7 +355,7 @@ class Loading:
             self.session.dependents.discard(self)
 
     def _jittered(self) -> float:
-        return self._options.ttl * _random.uniform(1 - JITTER, 1)
+        return self._options.ttl * jitter.uniform(1 - JITTER, 1)
 
     def _failed(self, error: Error) -> None:
         self._failed_at = monotonic()

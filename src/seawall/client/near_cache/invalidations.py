@@ -8,6 +8,7 @@ from time import monotonic
 from weakref import WeakValueDictionary
 
 from seawall.base import backoff
+from seawall.base.futures import resolve
 from seawall.base.names import prefix_of, shown
 from seawall.base.tasks import spawn
 from seawall.client.codec import to_text
@@ -62,8 +63,7 @@ class Follower:
                     if not failures:
                         log.warning("the near cache of %s is bypassed for now: %s", shown(self._name), error)
                     failures += 1
-                if not tried.done():
-                    tried.set_result(None)
+                resolve(tried, None)
                 if failures:
                     await asyncio.sleep(backoff.delay(failures))
                 if self.cache.used:

@@ -1,9 +1,8 @@
 """Whether a cluster is ready for use, and waiting until it is."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from time import monotonic
 
+from seawall.base.polling import Poll
 from seawall.cluster.inspect.members import View
 from seawall.cluster.remote import Remote
 from seawall.cluster.supervise.server import Server
@@ -19,7 +18,7 @@ Check = Callable[[Sequence[Remote]], Awaitable[str | None]]
 
 async def wait_for(check: Check, servers: Sequence[Remote], timeout_s: float = TIMEOUT_S) -> None:
     """Raises `Unavailable` as soon as one of the servers ends, or with the last complaint when time is up."""
-    deadline = monotonic() + timeout_s
+    poll = Poll(_ASK_EVERY_S, timeout_s)
     while True:
         for server in servers:
             if isinstance(server, Server) and not server.running:
@@ -30,9 +29,8 @@ async def wait_for(check: Check, servers: Sequence[Remote], timeout_s: float = T
             complaint = str(error)
         if complaint is None:
             return
-        if monotonic() > deadline:
+        if not await poll.again():
             raise Unavailable(f"the cluster is not ready after {timeout_s:g} s: {complaint}; see the servers' logs")
-        await asyncio.sleep(_ASK_EVERY_S)
 
 
 async def silent(servers: Sequence[Remote]) -> None:

@@ -1,11 +1,10 @@
 """Carries out steps on a running cluster. Each begins on a settled cluster, and returns once that has settled again."""
 
-import asyncio
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from itertools import count
-from time import monotonic
 
+from seawall.base.polling import Poll
 from seawall.cluster.inspect import key_counts
 from seawall.cluster.inspect.survey import Group, Seen, Survey
 from seawall.cluster.inspect.surveyor import Surveyor
@@ -127,12 +126,13 @@ class Actions:
         await self._wait.caught_up(self._group(shard))
         for _ in range(FAILOVER_TRIES):
             await heir.remote.call("CLUSTER", "FAILOVER")
-            deadline = monotonic() + FAILOVER_SECONDS
-            while monotonic() < deadline:
-                if (await heir.remote.info("replication"))["role"] == "master":
-                    await self._wait.settled(lambda survey: _not_following(survey, self._ids[shard] - {heir.id}, heir))
-                    return
-                await asyncio.sleep(LOOK_EVERY_S)
+            poll = Poll(LOOK_EVERY_S, FAILOVER_SECONDS)
+            while (await heir.remote.info("replication"))["role"] != "master":
+                if not await poll.again():
+                    break
+            else:
+                await self._wait.settled(lambda survey: _not_following(survey, self._ids[shard] - {heir.id}, heir))
+                return
             self._say(f"  {heir} was not elected: asking again")
         raise Unavailable(f"{heir} was not elected: see its log")
 

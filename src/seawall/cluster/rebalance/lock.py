@@ -13,6 +13,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from seawall.base.polling import Poll
 from seawall.cluster.remote import ACL_ADVICE, Remote, for_each
 from seawall.engine.valkey.net.connection import Connection, Refused, pack
 from seawall.errors import Denied, Overloaded, Unavailable
@@ -33,12 +34,11 @@ class Lock:
     async def hold(self, servers: Sequence[Remote]) -> None:
         """Of two that start together, the later gives up, and the earlier waits for that."""
         await for_each(self._claim, servers)
-        deadline = time.monotonic() + GIVE_WAY_SECONDS
+        poll = Poll(0.1, GIVE_WAY_SECONDS)
         while rivals := set().union(*await for_each(self._rivals, self._connections.values())):
-            if (first := min(rivals)) < self._name or time.monotonic() > deadline:
+            if (first := min(rivals)) < self._name or not await poll.again():
                 where = first.rpartition("/")[2]
                 raise Overloaded(f"another run, on {where}, is changing this cluster: wait for it to end", 10)
-            await asyncio.sleep(0.1)
 
     def close(self) -> None:
         self._timer.cancel()

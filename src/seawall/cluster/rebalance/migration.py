@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable
 from time import monotonic
 
+from seawall.base.polling import Poll
 from seawall.cluster.inspect import health
 from seawall.cluster.inspect.survey import Seen, keys_by_database
 from seawall.cluster.remote import Remote
@@ -54,15 +55,14 @@ async def correct_marks(source: Seen, target: Seen, slot: int) -> None:
 
 async def mark(server: Connection | Remote, slot: int, *state: Argument) -> None:
     """Valkey waits for the server's replicas to have the mark, but for only two seconds."""
-    deadline = monotonic() + TIMEOUT_S
+    poll = Poll(LOOK_EVERY_S, TIMEOUT_S)
     while True:
         try:
             await server.call("CLUSTER", "SETSLOT", slot, *state, timeout=TIMEOUT_S)
             return
         except Refused as error:
-            if error.reply_code != "NOREPLICAS" or monotonic() > deadline:
+            if error.reply_code != "NOREPLICAS" or not await poll.again():
                 raise
-        await asyncio.sleep(LOOK_EVERY_S)
 
 
 async def _has_atomic(connection: Connection) -> bool:

@@ -3,8 +3,8 @@
 import asyncio
 import signal
 from collections.abc import Awaitable, Callable, Sequence
-from time import monotonic
 
+from seawall.base.polling import Poll
 from seawall.cluster.supervise.server import Server
 from seawall.engine.valkey.net.connection import Refused
 from seawall.errors import Error, StorageError
@@ -41,10 +41,11 @@ async def _stop_if_replica(server: Server) -> None:
 
 
 async def _insist(ask: Callable[[Server], Awaitable[None]], server: Server) -> None:
-    deadline = monotonic() + TIMEOUT_S
-    while server.running and monotonic() < deadline:
+    poll = Poll(_LOOK_EVERY_S, TIMEOUT_S)
+    while server.running:
         await ask(server)
-        await asyncio.sleep(_LOOK_EVERY_S)
+        if not await poll.again():
+            return
 
 
 async def _terminate(server: Server) -> None:

@@ -5,6 +5,8 @@ import logging
 from collections.abc import Callable, Sequence
 from time import monotonic
 
+from seawall.base import backoff
+from seawall.base.polling import Poll
 from seawall.cluster.remote import Remote
 from seawall.cluster.supervise.config import VALIDITY_FACTOR
 from seawall.cluster.supervise.server import Server
@@ -35,17 +37,16 @@ class Supervisor:
                 group.create_task(self.keep_up(server))
 
     async def keep_up(self, server: Server) -> None:
-        delay = 0.0
+        attempt = -1  # the very first start has no delay
         while True:
             started = monotonic()
-            while server.running:
-                await asyncio.sleep(_LOOK_EVERY_S)
+            await Poll(_LOOK_EVERY_S).until(lambda: not server.running)
             if again := server.process is not None:
                 log.warning("%s", server.why_ended())
-                delay = FIRST_DELAY_S if monotonic() - started > LONGEST_DELAY_S else max(delay, FIRST_DELAY_S)
+                attempt = 0 if monotonic() - started > LONGEST_DELAY_S else max(attempt, 0)
             while not server.running:
-                await asyncio.sleep(delay)
-                delay = min(max(2 * delay, FIRST_DELAY_S), LONGEST_DELAY_S)
+                await asyncio.sleep(backoff.doubled(attempt, FIRST_DELAY_S, LONGEST_DELAY_S) if attempt >= 0 else 0)
+                attempt += 1
                 await self._wait_for_successor(server)
                 try:
                     if server.remembered() or server.has_data:
@@ -71,12 +72,11 @@ class Supervisor:
 
     async def _wait_while(self, holds: Callable[[Endpoint, Running], bool], dead: Server) -> Running:
         """Waits no longer than an election can take, and returns the other servers' last answers."""
-        deadline = monotonic() + self._longest_election
+        poll = Poll(self._ask_every, self._longest_election)
         while holds(dead.endpoint, running := await _ask_others(dead)):
-            if monotonic() > deadline:
+            if not await poll.again():
                 log.warning("no replica has replaced the primary %s in %g s", dead, self._longest_election)
                 break
-            await asyncio.sleep(self._ask_every)
         return running
 
 

@@ -1,15 +1,16 @@
 """Reports where the load is: the hot names, the biggest values and each partition's work, summed over all nodes."""
 
-import asyncio
 import heapq
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from time import monotonic
 from typing import Any
 
 from msgspec import Struct
 
 from seawall.admission.top_k import PERIOD_S, Weight
+from seawall.base.futures import from_callback
 from seawall.base.limits import MIB
 from seawall.base.names import readable
 from seawall.engine import contract as ops
@@ -88,9 +89,8 @@ class Reporter:
         )
 
     async def _biggest(self, keys: list[tuple[int, bytes]]) -> list[BigValue]:
-        answer: asyncio.Future[dict[tuple[int, bytes], int | None]] = asyncio.get_running_loop().create_future()
-        self._measure(list(dict.fromkeys(keys)), lambda sizes: None if answer.done() else answer.set_result(sizes))
-        found = [BigValue(readable(key[:NAME_BYTES]), db, size) for (db, key), size in (await answer).items() if size]
+        sizes = await from_callback(partial(self._measure, list(dict.fromkeys(keys))))
+        found = [BigValue(readable(key[:NAME_BYTES]), db, size) for (db, key), size in sizes.items() if size]
         return heapq.nlargest(LISTED, found, lambda value: value.size)
 
     def _measure(

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from seawall.admission.balancer.readiness import LONGEST_DRAIN_S, SHARED_TIMES, Readiness
-from seawall.base import signals
+from seawall.base import backoff, signals
 from seawall.errors import Error
 from seawall.server.config.settings import Settings
 from seawall.server.net.listener import bind
@@ -86,7 +86,7 @@ class _Supervisor:
         return url
 
     def supervise(self) -> None:
-        pause_s = 0.0
+        early_deaths = 0
         while True:
             self._wait([worker.process.sentinel for worker in self._workers])
             for place, worker in enumerate(self._workers):
@@ -95,9 +95,8 @@ class _Supervisor:
                 log.warning(
                     "worker %s ended with status %s; starting another", worker.process.pid, worker.process.exitcode
                 )
-                short_lived = time.monotonic() - worker.started < MAX_PAUSE_S
-                pause_s = min(2 * pause_s + 0.1, MAX_PAUSE_S) if short_lived else 0
-                self._wait([], pause_s)
+                early_deaths = early_deaths + 1 if time.monotonic() - worker.started < MAX_PAUSE_S else 0
+                self._wait([], backoff.doubled(early_deaths, 0.1, MAX_PAUSE_S + 0.1) - 0.1)  # 0, 0.1, 0.3, 0.7 s...
                 worker.started = time.monotonic()  # so that the pauses also grow if no process can be started
                 try:
                     self._workers[place] = Worker(self._settings, self._checks, place)

@@ -8,6 +8,7 @@ from collections.abc import Coroutine
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
+from seawall.base.polling import Poll
 from seawall.base.tasks import spawn
 from seawall.node.node import Node
 from seawall.server.access import Access
@@ -53,10 +54,7 @@ class Port:
     async def close(self) -> None:
         for connection in list(self.connections):
             connection.finish("the node stopped")
-        for _ in range(50):
-            if self.connections:
-                await asyncio.sleep(0.01)
+        await Poll(0.01, pauses=50).until(lambda: not self.connections)
         for connection in list(self.connections):
             connection.cut_off("the node stopped")
-        while self.connections or self._tidying:
-            await asyncio.sleep(0)
+        await Poll(0).until(lambda: not self.connections and not self._tidying)

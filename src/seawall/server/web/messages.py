@@ -1,13 +1,10 @@
 """An HTTP request, its refusal, and the head of a response."""
 
-import random
 from collections.abc import Sequence
 from http import HTTPStatus
 
 from seawall.admission.refusals import refusal
 from seawall.wire.web.responses import error_response
-
-_jitter = random.SystemRandom()
 
 
 class Request:
@@ -35,5 +32,5 @@ def head(status: int, headers: Sequence[tuple[bytes, bytes]]) -> bytes:
 
 
 def too_busy() -> bytes:
-    status, headers, body = refusal(503, 1, None, False, _jitter)
+    status, headers, body = refusal(503, 1, None, False)
     return head(status, [*headers, (b"connection", b"close")]) + body

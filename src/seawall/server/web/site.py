@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import random
 from collections.abc import Awaitable, Callable
 from typing import Literal, NamedTuple
 from urllib.parse import unquote_to_bytes
@@ -12,6 +11,7 @@ from seawall.admission.concurrency import latency_classes
 from seawall.admission.concurrency.turnstile import Turnstile
 from seawall.admission.refusals import PAGE, refusal
 from seawall.base.names import shown
+from seawall.base.polling import Poll
 from seawall.base.tasks import spawn
 from seawall.base.throttled_log import ThrottledLog
 from seawall.errors import Error, Invalid, Overloaded
@@ -30,7 +30,6 @@ from seawall.wire.web.responses import NO_SNIFFING, Headers, Response, error_res
 log = logging.getLogger("seawall")
 
 _EVERY_RESPONSE = [NO_SNIFFING, (b"vary", b"origin")]
-_jitter = random.SystemRandom()
 
 
 class Call:
@@ -130,13 +129,10 @@ class Site:
             if isinstance(connection.stream, streams.Browser):
                 connection.stream.end(Overloaded("the node is stopping"), quietly=True)
             connection.finish("the node stopped")
-        for _ in range(50):
-            if any(connection.blocked for connection in self.connections):
-                await asyncio.sleep(0.01)
+        await Poll(0.01, pauses=50).until(lambda: not any(connection.blocked for connection in self.connections))
         for connection in list(self.connections):
             connection.cut_off("the node stopped")
-        while self.connections:
-            await asyncio.sleep(0)
+        await Poll(0).until(lambda: not self.connections)
 
     def _route(self, call: Call) -> Response | None:
         request = call.request
@@ -206,7 +202,7 @@ class Site:
         if isinstance(error, Overloaded):
             status: Literal[429, 503] = 429 if isinstance(error, RateLimited) else 503
             page = PAGE if b"text/html" in accepts else None
-            return refusal(status, error.retry_after, page, request.method == b"GET", _jitter)
+            return refusal(status, error.retry_after, page, request.method == b"GET")
         return error_response(status_of(error), error.code.lower(), str(error))
 
     def _slice(self, connection: WebConnection) -> set[WebConnection]:

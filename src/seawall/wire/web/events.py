@@ -5,7 +5,6 @@ An event's frame holds nothing particular to a receiver, so a batch is framed on
 
 import base64
 import json
-import random
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
@@ -13,6 +12,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from seawall.base.backoff import jitter
 from seawall.base.names import NO_POSITION
 from seawall.errors import Error
 from seawall.wire import resp
@@ -28,7 +28,6 @@ PING = b'{"type":"ping"}'
 
 _encode = msgspec.json.Encoder().encode
 _skim = msgspec.json.Decoder(msgspec.Raw).decode
-_jitter = random.SystemRandom()
 _NO_BREAKS = bytes.maketrans(b"\r\n", b"  ")
 
 
@@ -51,7 +50,7 @@ def text_frame(payload: bytes) -> bytes:
 
 def _sse_retry(wait_s: float = 0) -> bytes:
     """Each stream has its own delay before it reconnects, so that those dropped together come back apart."""
-    return b"retry: %d\n" % (1000 * wait_s + _jitter.randint(*RETRY_MS))
+    return b"retry: %d\n" % (1000 * wait_s + jitter.randint(*RETRY_MS))
 
 
 def sse_later(error: Error) -> Response:

@@ -5,7 +5,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from copy import copy
+from functools import partial
 from itertools import islice
 from struct import Struct
 from time import monotonic
@@ -13,6 +13,7 @@ from typing import Any
 
 from hiredis import ReplyError
 
+from seawall.base.futures import checked, resolve
 from seawall.base.limits import MIB
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.room import Evictions
@@ -119,12 +120,9 @@ class Dispatcher:
     async def run(self, job: Job) -> list[Any]:
         """The job's results. Raises the first error among them."""
         answer: asyncio.Future[list[Any]] = asyncio.get_running_loop().create_future()
-        job.done = lambda results: None if answer.done() else answer.set_result(results)
+        job.done = partial(resolve, answer)
         self.submit(job)
-        for result in await answer:
-            if isinstance(result, Error):
-                raise copy(result)  # the result itself would refer to this frame, which refers to it
-        return answer.result()
+        return checked(await answer)
 
     def wake(self, queue: Queue) -> None:
         partition = queue.partition

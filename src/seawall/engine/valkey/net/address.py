@@ -5,8 +5,9 @@ import re
 import ssl
 from dataclasses import dataclass, field
 from typing import NamedTuple
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import unquote
 
+from seawall.base import urls
 from seawall.base.tls import client_context
 from seawall.errors import Invalid
 
@@ -21,7 +22,7 @@ class Endpoint(NamedTuple):
     port: int
 
     def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        return urls.join(self.host, self.port)
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,11 @@ class Address:
 
 def parse(url: str) -> Address:
     """No error quotes the URL, which may hold a password."""
-    scheme, _, rest = url.strip().partition("://")
+    scheme, login, hosts, db, options = urls.split(url, raw_login=True)
     if scheme not in _USES_TLS:
         raise Invalid(f"the URL does not start with one of Valkey's schemes: {_FORM}")
-    login, _, rest = rest.rpartition("@")
-    rest, _, query = rest.partition("?")
-    hosts, _, db = rest.partition("/")
     if not re.fullmatch(r"[0-9]{0,6}", db):
         raise Invalid("the URL's path must be the number of a database")
-    options = dict(parse_qsl(query, keep_blank_values=True))
     prefix = options.pop("prefix", Address.prefix)
     if not re.fullmatch(r"[\w.:-]{1,64}", prefix, re.ASCII):
         raise Invalid("the URL's prefix may have up to 64 letters, digits, and any of _.:-")
@@ -65,7 +62,7 @@ def parse(url: str) -> Address:
         raise Invalid("the URL's options are prefix, restarts, appendfsync and, after valkeys://, ca, cert and key")
     user, _, password = login.partition(":") if ":" in login else ("", "", login)
     return Address(
-        seeds=tuple(map(parse_endpoint, hosts.split(","))),
+        seeds=tuple(map(parse_endpoint, hosts)),
         user=unquote(user) or Address.user,
         password=unquote(password) or None,
         tls=_tls_context(options) if _USES_TLS[scheme] else None,
@@ -77,13 +74,7 @@ def parse(url: str) -> Address:
 
 
 def parse_endpoint(text: str, default_port: int = DEFAULT_PORT) -> Endpoint:
-    try:
-        parts = urlsplit(f"//{text.strip()}")
-        if parts.hostname and parts.hostname.encode("idna"):
-            return Endpoint(parts.hostname, parts.port or default_port)
-    except ValueError:
-        pass
-    raise Invalid(f"a host or port is missing or bad: {_FORM}")
+    return Endpoint(*urls.host_and_port(text, default_port, f"a host or port is missing or bad: {_FORM}"))
 
 
 def is_ip_address(host: str) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, cast
 
 import hiredis
 
+from seawall.base.futures import from_callback
 from seawall.engine.valkey.net.address import Address, Endpoint, is_ip_address
 from seawall.engine.valkey.net.info import Info
 from seawall.errors import Denied, Invalid, Unavailable
@@ -77,8 +78,7 @@ class Connection(asyncio.Protocol):
         self._transport.write(b"".join(commands))
 
     async def call(self, *command: Argument, timeout: float = CONNECT_SECONDS) -> Any:
-        answer: asyncio.Future[list[Any] | None] = asyncio.get_running_loop().create_future()
-        self.send([pack(command)], lambda replies: None if answer.done() else answer.set_result(replies))
+        answer: asyncio.Future[list[Any] | None] = from_callback(lambda then: self.send([pack(command)], then))
         try:
             async with asyncio.timeout(timeout):
                 replies = await answer

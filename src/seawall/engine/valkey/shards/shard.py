@@ -9,11 +9,11 @@ import asyncio
 import contextlib
 import logging
 import math
-import random
 from collections.abc import Sequence
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from seawall.base import backoff
 from seawall.base.tasks import spawn_restarting
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.valkey import scripts
@@ -36,8 +36,6 @@ log = logging.getLogger("seawall.engine")
 CHECK_EVERY_S = 0.25
 QUIET_AFTER_S = 0.6
 DEAD_AFTER_S = 10.0
-
-_jitter = random.SystemRandom()
 
 
 class Shard:
@@ -131,7 +129,7 @@ class Shard:
             connection.close(cause)
 
     async def _keep_connected(self) -> None:
-        pause = 0.02
+        failures = 0
         while True:
             try:
                 await self._connect()
@@ -139,7 +137,7 @@ class Shard:
                     await self._probes.tried()
                     self.confirming.update(self.replicas.links)
                 self.tried.set()
-                pause = 0.02
+                failures = 0
                 await self._watch()
             except Error as error:
                 self._failed(error)
@@ -147,8 +145,8 @@ class Shard:
                 self._surprises.exception("cannot use Valkey at %s", self.endpoint)
                 self._failed(Unavailable(f"cannot use Valkey at {self.endpoint}: {error!r}"))
             self._routes.refresh_soon()
-            await asyncio.sleep(_jitter.uniform(pause / 2, pause))
-            pause = min(2 * pause, 0.5)
+            await asyncio.sleep(backoff.doubled(failures, 0.02, 0.5) * backoff.jitter.uniform(0.5, 1))
+            failures += 1
 
     def _failed(self, error: Error) -> None:
         if not self.failure and self._dispatcher.started:

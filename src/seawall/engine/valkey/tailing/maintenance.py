@@ -4,12 +4,12 @@ tasks.
 None of it has a deadline, and at most one of each kind is under way, so an outage builds up nothing.
 """
 
-import random
 from collections import Counter
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+from seawall.base.backoff import jitter
 from seawall.engine.valkey.execute.dispatcher import TICK_S, Dispatcher
 from seawall.engine.valkey.freshness import Hearing
 from seawall.engine.valkey.net.connection import Argument
@@ -29,8 +29,6 @@ SWEEP_KEYS_PER_ROUND, SWEEP_KEYS_PER_CALL = 4096, 1000
 """A shard serves nobody else during a round of calls, so its partitions that have cleanup tasks due share the first."""
 
 LAPSED = "the node was out of touch with Valkey for too long"
-
-_jitter = random.SystemRandom()
 
 
 class Keeper:
@@ -112,7 +110,7 @@ class Keeper:
         )
 
     def _cleanup_done(self, more: int) -> None:
-        self._cleanup_at = 0 if more else monotonic() + CLEANUP_EVERY_S * self._nodes * _jitter.uniform(0.5, 1.5)
+        self._cleanup_at = 0 if more else monotonic() + CLEANUP_EVERY_S * self._nodes * jitter.uniform(0.5, 1.5)
         self.tick(monotonic())
 
 
