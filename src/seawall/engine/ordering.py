@@ -9,7 +9,6 @@ receiver is rightly passed by writes to other logs.
 """
 
 from collections.abc import Sequence
-from typing import Any
 from zlib import crc32
 
 from seawall.base.limits import DATABASES
@@ -20,19 +19,16 @@ UNORDERED = 0
 """The order key of a write that may pass others, such as the renewal of a lease, or one to several maps."""
 
 
-def order_key(op: Any) -> int:
+def order_key(op: ops.Op) -> int:
     """A 32-bit hash of the map or topic that an operation writes to. It is stored, so it must not change.
 
     If two names collide, the only harm is that a write to one is refused after a later write to the other.
     """
-    kind = type(op)
-    if kind is ops.Set or kind is ops.Delete:
+    if not op.traits.ordered:
+        return UNORDERED
+    if op.traits.on == "keys":
         return crc32(map_of(op.keys[0]), op.db + 1) if len(op.keys) == 1 or _in_one_map(op.keys) else UNORDERED
-    if kind is ops.Publish:
-        return crc32(op.topic, DATABASES + 1)
-    if kind is ops.Increment or kind is ops.Swap:
-        return crc32(map_of(op.key), op.db + 1)
-    return UNORDERED
+    return crc32(op.subject or b"", DATABASES + 1)
 
 
 def _in_one_map(keys: Sequence[bytes]) -> bool:

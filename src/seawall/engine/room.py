@@ -9,9 +9,13 @@ Leases, acknowledgements, the state of scheduled jobs, shared limits and alerts 
 pass its limit by a bounded reserve.
 """
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
+from seawall.base.limits import MAX_KEY_BYTES
 from seawall.base.names import CACHED_PREFIX
+from seawall.errors import Invalid
 
 EVICTING_LOG_INTERVAL_S = 600
 """A cache that is at its limit evicts all the time, so the log says so seldom."""
@@ -20,6 +24,11 @@ EVICTING_LOG_INTERVAL_S = 600
 def is_evictable(key: bytes) -> bool:
     """Whether the entry with this Redis key may be deleted to make room. Its watchers then see an ordinary delete."""
     return key.startswith(CACHED_PREFIX)
+
+
+def check_key_lengths(keys: Sequence[bytes]) -> None:
+    if (longest := max(map(len, keys))) > MAX_KEY_BYTES:
+        raise Invalid(f"a key may have {MAX_KEY_BYTES:,} bytes, and this one has {longest:,}")
 
 
 class Evictions(Struct):

@@ -6,29 +6,23 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Any, Literal
 
 from msgspec.structs import replace
 
 from seawall.base import glob, variables
 from seawall.base.names import CACHED_PREFIX, SYSTEM_PREFIX, map_of, shown
-from seawall.engine import contract as ops
+from seawall.engine.contract import Op
+from seawall.engine.contract import Right as Right
 from seawall.errors import Denied, Invalid
 from seawall.events import ALERTS
 from seawall.node.subscriptions.rules import RequestedOptions
 from seawall.wire.web import tickets
 from seawall.wire.web.requests import BROWSER, own_durable
 
-Right = Literal["read", "write", "admin"]
-
 EVERYTHING = "*"
 DEFAULT_TOKEN = "default"
 _REMEMBERED = 1024
 _ALERTS, _CACHED = ALERTS.encode(), CACHED_PREFIX
-
-_READS_KEYS, _READS_KEY = (ops.Get, ops.Fetch), ops.Inspect
-_WRITES_KEYS = ops.Set, ops.Delete
-_WRITES_KEY = ops.Swap, ops.Increment, ops.Expire, ops.Acquire, ops.Renew, ops.Revoke
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,24 +102,15 @@ class Rights:
         if not self.covers(right, pattern):
             raise Denied(f"{self._who} needs the {right} right on the pattern {shown(pattern)} for this")
 
-    def check(self, op: Any) -> None:
-        """What is not named here needs every right."""
-        if isinstance(op, _READS_KEYS):
-            self.require_on_keys("read", op.keys)
-        elif isinstance(op, _WRITES_KEYS):
-            self.require_on_keys("write", op.keys)
-        elif isinstance(op, _READS_KEY):
-            self.require_on_keys("read", [op.key])
-        elif isinstance(op, _WRITES_KEY):
-            self.require_on_keys("write", [op.key])
-        elif isinstance(op, ops.Count | ops.Scan):
-            self.require_all("read") if op.map is None else self.require("read", op.map)
-        elif isinstance(op, ops.Publish | ops.SaveCursor):
-            self.require("write" if isinstance(op, ops.Publish) else "read", op.topic)
-        elif isinstance(op, ops.Take):
-            self.require("write", op.limiter)
+    def check(self, op: Op) -> None:
+        """Raises `Denied` unless the caller has the right that the operation declares, on all that it acts on."""
+        traits = op.traits
+        if traits.on == "keys":
+            self.require_on_keys(traits.right, op.keys)
+        elif traits.on == "fabric" or op.subject is None:
+            self.require_all(traits.right)
         else:
-            self.require_all("admin")
+            self.require(traits.right, op.subject)
 
     def require_on_keys(self, right: Right, keys: Iterable[bytes]) -> None:
         """Cached functions and jobs share a map, so each also has a name of its own."""

@@ -108,7 +108,7 @@ class EmbeddedEngine:
             ops.Acquire: leases.acquire,
             ops.Renew: self._renew,
             ops.Revoke: leases.revoke,
-            ops.Publish: logs.append,
+            ops.Publish: logs.publish,
             ops.Once: self._once,
             ops.Retire: lambda op: self._receipts.retire(op.client, op.lowest_open),
             ops.Follow: logs.follow,

@@ -17,15 +17,15 @@ class Leases:
     def renew(self, op: ops.Renew) -> ops.Outcome:
         if not op.token or self._version(ops.LEASES + op.db, op.key) != op.token:
             return ops.Outcome(0, 0)
-        if op.value is not None:
-            self._maps.set(ops.Set(op.db, [op.key], [op.value], op.ttl))
+        if op.values:
+            self._maps.set(ops.Set(op.db, op.keys, op.values, op.ttl))
         self._maps.expire(ops.Expire(ops.LEASES + op.db, op.key, op.lease))
         return ops.Outcome(1, 0 if op.lease else op.token)
 
     def revoke(self, op: ops.Revoke) -> ops.Outcome:
         token = self._version(ops.LEASES + op.db, op.key)
-        self._maps.delete(ops.Delete(ops.LEASES + op.db, [op.key]))
-        return ops.Outcome(self._maps.delete(ops.Delete(op.db, [op.key])), token)
+        self._maps.delete(ops.Delete(ops.LEASES + op.db, op.keys))
+        return ops.Outcome(self._maps.delete(ops.Delete(op.db, op.keys)), token)
 
     def _version(self, db: int, key: bytes) -> int:
         entry = self._maps.inspect(ops.Inspect(db, key, False))

@@ -168,10 +168,10 @@ class Logs:
         """The log's last event, counting those of the open transaction."""
         return log.head + (len(self._drafts[log].values) if log in self._drafts else 0)
 
-    def append(self, op: ops.Publish) -> bytes:
+    def publish(self, op: ops.Publish) -> bytes:
         log = self.ensure((ops.TOPICS, op.topic))
         self._clock.stamp += 1
-        last = self.add(log, self._clock.stamp, op.keys or [None] * len(op.values), op.values)
+        last = self.add(log, self._clock.stamp, op.message_keys or [None] * len(op.values), op.values)
         return format_position(log.epoch, last)
 
     def follow(self, op: ops.Follow) -> ops.Extent:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import repeat
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from seawall.base.limits import DATABASES, MAX_KEY_BYTES
 from seawall.base.names import map_of, prefix_of
@@ -14,6 +14,7 @@ from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
 from seawall.engine.embedded.keyspace import ENTRY_OVERHEAD_BYTES, Keyspace
 from seawall.engine.embedded.logs import Log, Logs
+from seawall.engine.room import check_key_lengths
 from seawall.errors import Invalid
 
 PAGE_BYTES = 128 * 1024
@@ -88,11 +89,11 @@ class Maps:
         return None if slot is None else len(space.values[slot] or b"")
 
     def count(self, op: ops.Count) -> int:
-        return self.spaces[op.db].count(op.map)
+        return self.spaces[op.db].count(op.subject)
 
-    def scan(self, op: ops.Scan) -> Page | ops.KeyPage:
+    def scan(self, op: ops.Scan[Any]) -> Page | ops.KeyPage:
         cursor, count, room = (op.cursor, op.count, PAGE_BYTES) if op.count else (0, 1 << _PLACE_BITS, None)
-        page = self._page(op.db, op.map, cursor, count, self._clock.stamp, room, op.with_values)
+        page = self._page(op.db, op.subject, cursor, count, self._clock.stamp, room, op.with_values)
         return page if op.with_values else ops.KeyPage(page.cursor, page.keys, list(map(len, page.values)))
 
     def snapshot(self, op: ops.Snapshot) -> Page:
@@ -125,7 +126,7 @@ class Maps:
     def set(self, op: ops.Set) -> int:
         db, keys, deadline = op.db, op.keys, op.ttl and self._now() + op.ttl
         if len(keys) > 1 or len(keys[0]) > MAX_KEY_BYTES or self._logs.followed_maps[db]:
-            _check_keys(keys)
+            check_key_lengths(keys)
             return self._write(db, keys, op.values, deadline)
         self.changed.add(db)
         self._clock.stamp = version = self._clock.stamp + 1
@@ -133,7 +134,7 @@ class Maps:
         return version
 
     def swap(self, op: ops.Swap) -> int:
-        _check_keys([op.key])
+        check_key_lengths(op.keys)
         space, now = self.spaces[op.db], self._now()
         slot = space.find(op.key, now)
         if not _as_expected(op, space, slot):
@@ -141,7 +142,7 @@ class Maps:
         deadline = 0 if slot is None else space.deadlines[slot]
         if op.ttl != ops.KEEP_TTL:
             deadline = op.ttl and now + op.ttl
-        return self._write(op.db, [op.key], [op.value], deadline)
+        return self._write(op.db, op.keys, op.values, deadline)
 
     def delete(self, op: ops.Delete) -> int:
         space, now = self.spaces[op.db], self._now()
@@ -150,7 +151,7 @@ class Maps:
         return len(present)
 
     def increment(self, op: ops.Increment) -> int:
-        _check_keys([op.key])
+        check_key_lengths(op.keys)
         space = self.spaces[op.db]
         slot = space.find(op.key, self._now())
         value, deadline = (b"0", 0) if slot is None else (space.values[slot] or b"", space.deadlines[slot])
@@ -159,7 +160,7 @@ class Maps:
         total = int(value) + op.amount
         if total not in _INT64:
             raise Invalid("increment or decrement would overflow")
-        self._write(op.db, [op.key], [b"%d" % total], deadline)
+        self._write(op.db, op.keys, [b"%d" % total], deadline)
         return total
 
     def expire(self, op: ops.Expire) -> bool:
@@ -173,14 +174,14 @@ class Maps:
         if not all(holds[condition] for condition in op.only) or (op.ttl is None and not old):
             return False
         if op.ttl is not None and op.ttl <= 0:
-            self._write(op.db, [op.key], [None], 0)
+            self._write(op.db, op.keys, [None], 0)
         else:
             self.changed.add(op.db)
             space.put(op.key, value, version, new)
         return True
 
     def clear(self, op: ops.Clear) -> None:
-        for db in range(DATABASES) if op.db is None else [op.db]:
+        for db in op.databases:
             space = self.spaces[db]
             if not space.slots:
                 continue
@@ -192,15 +193,14 @@ class Maps:
             self.cleared.setdefault(db, space)
             self.spaces[db] = Keyspace()
 
-    def would_grow(self, op: ops.Set | ops.Swap | ops.Increment) -> bool:
-        """Whether the write would take more memory. A counter's few digits do not count."""
+    def would_grow(self, op: ops.Op) -> bool:
+        """Whether a write to keys would take more memory. A conditional write that would not take effect does not."""
+        if op.traits.room == "adds":
+            return True
         space = self.spaces[op.db]
-        if isinstance(op, ops.Set):
-            return _growth(space, dict(zip(op.keys, op.values, strict=True))) > 0
-        if isinstance(op, ops.Swap):
-            expected = _as_expected(op, space, space.find(op.key, self._now()))
-            return expected and _growth(space, {op.key: op.value}) > 0
-        return op.key not in space.slots
+        if op.expect != ops.ANY and not _as_expected(op, space, space.find(op.keys[0], self._now())):
+            return False
+        return _growth(space, dict(zip(op.keys, op.values, strict=True))) > 0
 
     def least_recently_used(self) -> Iterator[Evictable]:
         """The evictable entries of all databases. Change nothing while you read this."""
@@ -284,7 +284,7 @@ class Maps:
         return self._clock.now() // 1000
 
 
-def _as_expected(op: ops.Swap, space: Keyspace, slot: int | None) -> bool:
+def _as_expected(op: ops.Op, space: Keyspace, slot: int | None) -> bool:
     return op.expect in ((ops.ANY, ops.ABSENT) if slot is None else (ops.ANY, ops.PRESENT, space.versions[slot]))
 
 
@@ -294,8 +294,3 @@ def _growth(space: Keyspace, entries: dict[bytes, bytes]) -> int:
         slot = space.slots.get(key)
         growth += ENTRY_OVERHEAD_BYTES + len(key) if slot is None else -len(space.values[slot] or b"")
     return growth
-
-
-def _check_keys(keys: Sequence[bytes]) -> None:
-    if max(map(len, keys)) > MAX_KEY_BYTES:
-        raise Invalid(f"a key may have {MAX_KEY_BYTES:,} bytes, and this one has {max(map(len, keys)):,}")

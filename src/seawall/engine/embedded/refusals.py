@@ -39,27 +39,28 @@ class Refusals:
         return self._store.disk.full or self._maps.size >= self._max_memory
 
     def check(self, op: ops.Op) -> None:
-        if isinstance(op, ops.Renew) and op.value is not None:
-            if self._is_job_state(op.db, op.key, op.value):
+        """Raises `Full` if the operation needs room of a kind that has run out."""
+        room, maps = op.traits.room, self._maps
+        if room == "none" or (op.traits.on == "topic" and op.subject == _ALERTS):
+            return
+        if room == "lease":
+            if maps.lease_size < LEASE_RESERVE_BYTES:
                 return
-            op = ops.Set(op.db, [op.key], [op.value])
-        if isinstance(op, ops.Set | ops.Swap | ops.Increment):
-            if self._maps.ordinary_size >= self._max_memory and self._maps.would_grow(op):
-                raise self._no_memory("maps")
-            self._check_disk()
-        elif isinstance(op, ops.Publish) and op.topic != _ALERTS:
-            self._check_disk()
-        elif isinstance(op, ops.Acquire) and self._maps.lease_size >= LEASE_RESERVE_BYTES:
-            if self._maps.size - self._maps.evictable_size >= self._max_memory:
+            if maps.size - maps.evictable_size >= self._max_memory:
                 raise self._no_memory("maps and leases")
-            self._check_disk()
+        elif room == "leased_value" and self._is_job_state(op.db, op.keys[0], op.values[0]):
+            return
+        elif op.traits.on == "keys" and maps.ordinary_size >= self._max_memory and maps.would_grow(op):
+            raise self._no_memory("maps")
+        if self._store.disk.full:
+            raise self._store.no_room("what is left is kept for deletes")
 
     def check_cached_result(self, op: ops.Renew) -> None:
         """Refuses one that would be evicted at once. Its caller then keeps it, and does not compute it again."""
-        if op.value is None or not is_evictable(op.key):
+        if not op.values or not is_evictable(op.key):
             return
         room = self._max_memory - self._maps.ordinary_size
-        if (size := ENTRY_OVERHEAD_BYTES + len(op.key) + len(op.value)) > room:
+        if (size := ENTRY_OVERHEAD_BYTES + len(op.key) + len(op.values[0])) > room:
             raise Full(
                 f"a cached result of {format_size(size)} does not fit in the {format_size(max(room, 0))} of memory "
                 "that the node's maps leave: delete some entries, or raise max_memory"
@@ -76,10 +77,6 @@ class Refusals:
             return False
         space = self._maps.spaces[db]
         return key in space.slots or space.members.count(_SYSTEM_MAP) - len(space.evictable) < RESERVED_JOBS
-
-    def _check_disk(self) -> None:
-        if self._store.disk.full:
-            raise self._store.no_room("what is left is kept for deletes")
 
     def _no_memory(self, what: str) -> Full:
         limit = format_size(self._max_memory)

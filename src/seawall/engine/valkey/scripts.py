@@ -4,6 +4,11 @@ from hashlib import sha1
 from importlib.resources import files
 from typing import NamedTuple
 
+from seawall.engine.contract import Op
+
+_GROWING_STEPS = " ".join(op.__name__.lower() for op in Op.__subclasses__() if op.traits.room in ("replaces", "adds"))
+"""The steps that a full shard refuses. Such an operation's step is named after its class, in lower case."""
+
 
 class Script(NamedTuple):
     source: str
@@ -18,7 +23,7 @@ def _script(flags: str, writes: bool) -> Script:
     # Lua makes each function anew on each run, so the rare steps are defined only when one is asked for.
     rare = _lua("scans", "reading", "followers", "cursors", "cleanup", "room", "limits", "leases", "fabric_config")
     source = (
-        f"#!lua {flags}\nlocal WRITES = {str(writes).lower()}\n"
+        f"#!lua {flags}\nlocal WRITES = {str(writes).lower()}\nlocal GROWING_STEPS = '{_GROWING_STEPS}'\n"
         + _lua("call", "logs", "maps", "receipts")
         + f"local function define_other_steps()\n{rare}end\n"
         + _lua("run")

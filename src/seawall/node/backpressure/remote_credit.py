@@ -42,8 +42,7 @@ class RemoteCredit:
             self.head += events
             return
         for op, result in zip(batch, results, strict=True):
-            op = op.op if isinstance(op, ops.Once) else op
-            if isinstance(op, ops.Publish) and op.topic == self.log[1] and isinstance(result, bytes):
+            if isinstance(result, bytes) and self.log in op.events():
                 self.head = max(self.head, parse_position(result)[1])
 
 

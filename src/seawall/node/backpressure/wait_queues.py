@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-from seawall.base.names import map_of
 from seawall.engine import contract as ops
 from seawall.errors import Overloaded
 from seawall.feeds.feed import NEVER, Feed
@@ -162,21 +161,7 @@ class WaitQueues:
     def _tight_logs(self, batch: Sequence[ops.Op]) -> dict[ops.LogId, int]:
         tight: dict[ops.LogId, int] = {}
         for op in batch:
-            for log, count in _events(op).items():
+            for log, count in op.events().items():
                 if self._feeds.get(log) in self._hub.gated or log in self.queues or log in self._remote_credits:
                     tight[log] = tight.get(log, 0) + count
         return tight
-
-
-def _events(op: ops.Op) -> Mapping[ops.LogId, int]:
-    """How many events an operation may add to each log."""
-    match op:
-        case ops.Once():
-            return _events(op.op)
-        case ops.Publish():
-            return {(ops.TOPICS, op.topic): len(op.values)}
-        case ops.Set() | ops.Delete():
-            return Counter((op.db, map_of(key)) for key in op.keys)
-        case ops.Swap() | ops.Increment() | ops.Revoke() | ops.Renew(value=bytes()):
-            return {(op.db, map_of(op.key)): 1}
-    return {}

@@ -14,6 +14,7 @@ from typing import Any
 
 from seawall.admission.top_k import Hot
 from seawall.engine import contract as ops
+from seawall.errors import Error
 from seawall.node.monitoring.bookkeeping import log_fault
 
 NAME_BYTES = 256
@@ -30,8 +31,6 @@ BIGGEST = 32
 Name = tuple[str, int, bytes]
 """The kind, the database, and the start of the name."""
 
-_ON_ONE_KEY = frozenset([ops.Increment, ops.Expire, ops.Acquire, ops.Revoke])
-_NO_VALUE = (None,)
 _size = itemgetter(1)
 
 
@@ -47,23 +46,25 @@ class HotKeys:
         self._use_stride(1)
         self._seen, self._paced_at = 0, now
 
-    def count_writes(self, batch: Sequence[Any]) -> None:
+    def count_writes(self, batch: Sequence[ops.Op]) -> None:
         for op in batch:
             if type(op) is ops.Once:
                 op = op.op
-            if type(op) is not ops.Set:
-                self._count_other(op, None)
+            if op.traits.on != "keys":
+                self._count_subject(op)
+            elif not op.values:
+                self._count_keys(op.db, op.keys, (None,) * len(op.keys), random() < self._chance)
             elif random() < self._chance or len(op.keys) > WHOLE:
                 self._sample(op.db, op.keys, op.values)
             elif (len(op.values[0]) if len(op.values) == 1 else sum(map(len, op.values))) >= LARGE_BYTES:
                 self._count_large(op.db, op.keys, op.values)
 
-    def count_reads(self, batch: Sequence[Any], done: ops.Done) -> ops.Done:
+    def count_reads(self, batch: Sequence[ops.Op], done: ops.Done) -> ops.Done:
         """What to call in place of `done`. Most batches are not looked at again."""
         if random() < self._chance:
             return partial(self._count_results, batch, True, done)
         for op in batch:
-            if type(op) is not ops.Get or len(op.keys) > WHOLE or (self._large and not self._large.isdisjoint(op.keys)):
+            if op.traits.on != "keys" or len(op.keys) > WHOLE or (self._large and not self._large.isdisjoint(op.keys)):
                 return partial(self._count_results, batch, False, done)
         return done if len(batch) <= WHOLE else partial(self._count_results, batch, False, done)
 
@@ -81,25 +82,24 @@ class HotKeys:
         known = self.biggest | sizes
         self.biggest, self._least = {key: size for key, size in known.items() if size}, 0
 
-    def _count_other(self, op: Any, result: Any) -> None:
-        kind = type(op)
-        if kind is ops.Publish:
-            name = "topic", 0, op.topic[:NAME_BYTES]
+    def _count_subject(self, op: ops.Op) -> None:
+        """Counts a topic's messages or a limiter's checks. These are not sampled."""
+        if op.values:
+            name = op.traits.on, 0, (op.subject or b"")[:NAME_BYTES]
             self.requests.add(name, len(op.values))
             self.bytes.add(name, sum(map(len, op.values)))
-        elif kind is ops.Take:
-            self.requests.add(("limiter", 0, op.limiter), 1)
-        elif found := _keys_and_values(op, result):
-            self._count_keys(op.db, *found, chosen=random() < self._chance)
+        elif op.traits.on == "limiter":
+            self.requests.add(("limiter", 0, op.subject or b""), 1)
 
-    def _count_results(self, batch: Sequence[Any], chosen: bool, done: ops.Done, results: list[Any]) -> None:
+    def _count_results(self, batch: Sequence[ops.Op], chosen: bool, done: ops.Done, results: list[Any]) -> None:
         done(results)
         try:
-            for op, found in zip(batch, results):  # noqa: B905
-                if type(op) is ops.Get and type(found) is list:
+            for op, result in zip(batch, results):  # noqa: B905
+                if op.traits.on == "keys":
+                    found = (None,) * len(op.keys) if isinstance(result, Error) else op.values_read(result)
                     self._count_keys(op.db, op.keys, found, chosen if len(batch) <= WHOLE else random() < self._chance)
                 else:
-                    self._count_other(op, found)
+                    self._count_subject(op)
         except Exception:
             log_fault()
 
@@ -162,16 +162,3 @@ class HotKeys:
             if len(self.biggest) > 2 * BIGGEST:
                 self.biggest = dict(heapq.nlargest(BIGGEST, self.biggest.items(), _size))
                 self._least = min(self.biggest.values())
-
-
-def _keys_and_values(op: Any, result: Any) -> tuple[Sequence[bytes], Sequence[bytes | None]] | None:
-    kind = type(op)
-    if kind is ops.Fetch and type(result) is list:
-        return op.keys, [entry and entry.value for entry in result]
-    if kind in (ops.Get, ops.Fetch, ops.Delete):
-        return op.keys, _NO_VALUE * len(op.keys)
-    if kind is ops.Inspect:
-        return (op.key,), (result.value if type(result) is ops.Entry else None,)
-    if kind in (ops.Swap, ops.Renew):
-        return (op.key,), (op.value,)
-    return ((op.key,), _NO_VALUE) if kind in _ON_ONE_KEY else None

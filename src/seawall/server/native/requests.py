@@ -136,10 +136,8 @@ def _acquire(scope: Scope, arguments: list[bytes]) -> Request:
 
 def _renew(scope: Scope, arguments: list[bytes]) -> Request:
     key, token, length, *entry = exactly(5 if len(arguments) > 3 else 3, arguments)
-    op = ops.Renew(scope.db, key, number(token), number(length, high=MAX_TTL_MS))
-    if entry:
-        op.ttl, op.value = number(entry[0], high=MAX_TTL_MS), entry[1]
-    return op, _waking(scope, key)
+    value, ttl = (entry[1], number(entry[0], high=MAX_TTL_MS)) if entry else (None, 0)
+    return ops.Renew(scope.db, key, number(token), number(length, high=MAX_TTL_MS), value, ttl), _waking(scope, key)
 
 
 def _revoke(scope: Scope, arguments: list[bytes]) -> Request:

@@ -111,7 +111,7 @@ local function save_log(log)
   call('HSET', PREFIX .. 'logs', log.name, state)
 end
 
-function steps.append(at, stop)
+function steps.publish(at, stop)
   local log = ensure_log(ARGV[at])
   for i = at + 1, stop, 3 do
     add_events(log, tonumber(ARGV[i]), tonumber(ARGV[i + 1]), ARGV[i + 2])
@@ -119,4 +119,4 @@ function steps.append(at, stop)
   return format('%x.%x-%d', log.birth, era, log.head + log.count)
 end
 
-steps.alert = steps.append -- for the alerts topic, which a full shard still takes
+steps.alert = steps.publish -- for the alerts topic, which a full shard still takes

@@ -1,11 +1,14 @@
 -- Runs the steps, stores what they changed, and replies. Each step is its name, a header, and its arguments.
 
+local refused = {} -- by name, what to run in place of each step that a full shard has no room for
 if FULL then
   local function refuse()
     return { err = NO_MEMORY }
   end
-  steps.set, steps.swap, steps.increment, steps.append = refuse, refuse, refuse, refuse
-  steps.alert = RESERVE_SPENT and refuse or steps.alert
+  for name in GROWING_STEPS:gmatch('%S+') do
+    refused[name] = refuse
+  end
+  refused.alert = RESERVE_SPENT and refuse
 end
 
 local results, at, argument_count = {}, 2, #ARGV
@@ -14,15 +17,16 @@ while at <= argument_count do
   if not steps[name] then
     define_other_steps()
   end
+  local step = refused[name] or steps[name]
   local count, request, lowest_open, order_at = unpack_struct('>I4dd', header)
   local first, stop = at + 2, at + 1 + count
   if request == 0 then
-    results[#results + 1] = steps[name](first, stop)
+    results[#results + 1] = step(first, stop)
   elseif order_at > #header then
-    results[#results + 1] = once(node, request, node_lowest_open, UNORDERED, steps[name], first, stop)
+    results[#results + 1] = once(node, request, node_lowest_open, UNORDERED, step, first, stop)
   else
     local order, client_at = unpack_struct('>I4', header, order_at)
-    results[#results + 1] = once('client:' .. header:sub(client_at), request, lowest_open, order, steps[name], first, stop)
+    results[#results + 1] = once('client:' .. header:sub(client_at), request, lowest_open, order, step, first, stop)
   end
   at = stop + 1
 end

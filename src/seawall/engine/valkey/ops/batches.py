@@ -9,15 +9,13 @@ from typing import Any, NamedTuple
 from seawall.base.tasks import spawn
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
+from seawall.engine.room import check_key_lengths, is_evictable
 from seawall.engine.valkey.execute.dispatcher import MAYBE_DONE, NOTHING_DONE, Dispatcher
 from seawall.engine.valkey.execute.jobs import PENDING, Job
 from seawall.engine.valkey.room import uses
 from seawall.errors import Error, Full, OutcomeUnknown, Unavailable
 
 LATE_AFTER_S = 0.05
-
-_READS = ops.Get, ops.Inspect, ops.Fetch, ops.Measure, ops.Count, ops.Read, ops.ListCursors
-"""The reads whose plans are not `Stages`. They change nothing, so their outcome is never unknown."""
 
 _faults = ThrottledLog(logging.getLogger("seawall.engine"))
 
@@ -47,7 +45,7 @@ class Batch:
 
     def __init__(self, writes: bool, done: ops.Done, timeout: float, early: ops.Early | None) -> None:
         self._job = Job(writes, monotonic() + timeout)
-        self._plans: list[tuple[type[ops.Op], Plan | Error, int, int]] = []
+        self._plans: list[tuple[ops.Op, Plan | Error, int, int]] = []
         self._done, self._early = done, early
         self._told = 0
 
@@ -56,13 +54,16 @@ class Batch:
         for op in batch:
             start = len(results)
             plan: Plan | Error
+            once = None
+            if type(op) is ops.Once:
+                once, op = op, op.op
             try:
-                plan = (
-                    planners[type(op.op)](job, op.op, op) if type(op) is ops.Once else planners[type(op)](job, op, None)
-                )
+                if op.traits.room != "none":
+                    _prepare_to_store(dispatcher, job, op)
+                plan = planners[type(op)](job, op, once)
             except Error as error:
                 plan = error.detached()
-            self._plans.append((type(op), plan, start, len(results)))
+            self._plans.append((op, plan, start, len(results)))
         if job.used:
             uses.note_writes(job, dispatcher.partitions)
         job.done = self._answered
@@ -81,7 +82,7 @@ class Batch:
             _waiting.add(task := spawn(self._finish_after(waits, replies), "finishing a batch"))
             task.add_done_callback(_waiting.discard)
         else:
-            self._done([self._result(kind, plan, replies[start:stop]) for kind, plan, start, stop in self._plans])
+            self._done([self._result(op, plan, replies[start:stop]) for op, plan, start, stop in self._plans])
 
     async def _finish_after(self, waits: dict[int, asyncio.Future[Any]], replies: list[Any]) -> None:
         await asyncio.wait(waits.values(), timeout=max(0, self._job.deadline - monotonic()) + 0.1)
@@ -97,9 +98,9 @@ class Batch:
             except Exception:
                 answers[index] = [_fault(Unavailable)]
         plans = zip(self._plans, answers, strict=True)
-        self._done([self._result(kind, plan, mine) for (kind, plan, _, _), mine in plans])
+        self._done([self._result(op, plan, mine) for (op, plan, _, _), mine in plans])
 
-    def _result(self, kind: type[ops.Op], plan: Plan | Error, replies: list[Any]) -> Any:
+    def _result(self, op: ops.Op, plan: Plan | Error, replies: list[Any]) -> Any:
         if isinstance(plan, Error):
             return plan
         is_sound = len(replies) == 1 and not isinstance(replies[0], Error)  # the usual case, found quickly
@@ -111,7 +112,7 @@ class Batch:
                 plan.failed()
         except Exception:  # the caller must still be answered, and so must the batch's other operations
             error = _fault(OutcomeUnknown)
-        if isinstance(error, OutcomeUnknown) and (kind in _READS or isinstance(plan, Stages)):
+        if isinstance(error, OutcomeUnknown) and (not op.traits.writes or isinstance(plan, Stages)):
             return Unavailable(_cause(error))
         self._evictions.refused_full += isinstance(error, Full)
         return error
@@ -124,8 +125,8 @@ class Batch:
             self._told = answered
             self._early(
                 {
-                    index: self._result(kind, plan, replies[start:stop])
-                    for index, (kind, plan, start, stop) in enumerate(self._plans)
+                    index: self._result(op, plan, replies[start:stop])
+                    for index, (op, plan, start, stop) in enumerate(self._plans)
                     if type(plan) is not Stages and PENDING not in replies[start:stop]
                 }
             )
@@ -139,6 +140,22 @@ class Changes:
 
     def __call__(self, replies: list[Any]) -> Any:
         return self._result(replies)
+
+
+def check_writable(dispatcher: Dispatcher, op: ops.Op) -> None:
+    """Raises unless Valkey is configured to keep data safely, and the operation's keys are short enough to store."""
+    if dispatcher.unfit:
+        raise Unavailable(dispatcher.unfit)
+    if op.traits.on == "keys":
+        check_key_lengths(op.keys)
+
+
+def _prepare_to_store(dispatcher: Dispatcher, job: Job, op: ops.Op) -> None:
+    """Checks an operation that can take more room, and notes the evictable entries that it writes."""
+    check_writable(dispatcher, op)
+    if op.traits.on == "keys" and op.values and any(map(is_evictable, op.keys)):
+        entries = zip(op.keys, op.values, strict=True)
+        job.used += [(op.db, key, len(value)) for key, value in entries if is_evictable(key)]
 
 
 def _failure(replies: list[Any], changes: bool = False) -> Error | None:

@@ -32,7 +32,7 @@ class LogPlans:
         self._dispatcher, self._following, self._maintenance = dispatcher, following, maintenance
         self._partitions = dispatcher.partitions
         self.planners: dict[type[ops.Op], Planner] = {
-            ops.Publish: self._append,
+            ops.Publish: self._publish,
             ops.Follow: self._follow,
             ops.FollowPatterns: self._follow_patterns,
             ops.Read: self._read,
@@ -45,16 +45,14 @@ class LogPlans:
             ops.Retire: self._retire,
         }
 
-    def _append(self, job: Job, op: ops.Publish, once: ops.Once | None) -> Plan:
-        if self._dispatcher.unfit:
-            raise Unavailable(self._dispatcher.unfit)
+    def _publish(self, job: Job, op: ops.Publish, once: ops.Once | None) -> Plan:
         partition, name = self._topic(op.topic)
-        bodies, size = entries.bodies(op.keys, op.values)
+        bodies, size = entries.bodies(op.message_keys, op.values)
         if op.topic == _ALERTS:
             job.write(partition, b"alert", (name, *bodies), size, once)
             job.may_use_reserve(partition, size)
         else:
-            job.write(partition, b"append", (name, *bodies), size, once)
+            job.write(partition, b"publish", (name, *bodies), size, once)
         return only
 
     def _follow(self, job: Job, op: ops.Follow, once: ops.Once | None) -> Plan:

@@ -6,18 +6,15 @@ from itertools import chain
 from operator import itemgetter
 from typing import Any
 
-from seawall.base.limits import DATABASES, MAX_KEY_BYTES
 from seawall.base.names import SYSTEM_PREFIX
 from seawall.engine import contract as ops
-from seawall.engine.room import is_evictable
 from seawall.engine.valkey.execute.dispatcher import Dispatcher
 from seawall.engine.valkey.execute.jobs import Job
 from seawall.engine.valkey.net.connection import Argument
-from seawall.engine.valkey.ops.batches import Changes, Plan, Planner, Stages
+from seawall.engine.valkey.ops.batches import Changes, Plan, Planner, Stages, check_writable
 from seawall.engine.valkey.ops.paging import Pager
 from seawall.engine.valkey.partitions import Partition, partition_of
 from seawall.engine.valkey.room.uses import Uses
-from seawall.errors import Invalid, Unavailable
 
 MAX_TTL_MS = 2**52
 """Lua's numbers are exact a little beyond this. It is over 100,000 years."""
@@ -82,17 +79,16 @@ class MapPlans:
 
     def _count(self, job: Job, op: ops.Count, once: ops.Once | None) -> Plan:
         for partition in self._partitions:
-            job.read(partition, b"count", (op.db,) if op.map is None else (op.db, op.map))
+            job.read(partition, b"count", (op.db,) if op.subject is None else (op.db, op.subject))
         return sum
 
-    def _scan(self, job: Job, op: ops.Scan, once: ops.Once | None) -> Plan:
-        pager = Pager(self._dispatcher, op.db, op.map, op.cursor, op.count, with_values=op.with_values)
+    def _scan(self, job: Job, op: ops.Scan[Any], once: ops.Once | None) -> Plan:
+        pager = Pager(self._dispatcher, op.db, op.subject, op.cursor, op.count, with_values=op.with_values)
         pager.begin(job)
         return Stages(lambda replies: pager.result(), lambda replies: pager.finish(replies, job.deadline))
 
     def _set(self, job: Job, op: ops.Set, once: ops.Once | None) -> Plan:
         keys, values, ttl = op.keys, op.values, min(op.ttl, MAX_TTL_MS)
-        self._will_store(job, op.db, keys, values)
         if len(keys) == 1:
             partition = self._partitions[partition_of(keys[0])]
             job.write(partition, b"set", (op.db, ttl, keys[0], values[0]), len(keys[0]) + len(values[0]), once)
@@ -105,9 +101,8 @@ class MapPlans:
         return _LAST_VERSION
 
     def _swap(self, job: Job, op: ops.Swap, once: ops.Once | None) -> Plan:
-        self._will_store(job, op.db, [op.key], [op.value])
-        arguments = op.db, op.key, op.expect, min(op.ttl, MAX_TTL_MS), op.value
-        job.write(self._home(op.key), b"swap", arguments, len(op.key) + len(op.value), once)
+        arguments = op.db, op.key, op.expect, min(op.ttl, MAX_TTL_MS), op.values[0]
+        job.write(self._home(op.key), b"swap", arguments, len(op.key) + len(op.values[0]), once)
         return only
 
     def _delete(self, job: Job, op: ops.Delete, once: ops.Once | None) -> Plan:
@@ -117,7 +112,6 @@ class MapPlans:
         return _TOTAL
 
     def _increment(self, job: Job, op: ops.Increment, once: ops.Once | None) -> Plan:
-        self._will_store(job, op.db, [op.key], [b""])
         job.write(self._home(op.key), b"increment", (op.db, op.key, op.amount), len(op.key), once)
         return lambda replies: int(replies[0])
 
@@ -129,27 +123,25 @@ class MapPlans:
 
     def _clear(self, job: Job, op: ops.Clear, once: ops.Once | None) -> Plan:
         for partition in self._partitions:
-            job.write(partition, b"clear", range(DATABASES) if op.db is None else [op.db], 0, once)
+            job.write(partition, b"clear", op.databases, 0, once)
         return _NOTHING
 
     def _acquire(self, job: Job, op: ops.Acquire, once: ops.Once | None) -> Plan:
-        self._check([op.key])
         arguments = op.db, op.key, op.expect, min(op.ttl, MAX_TTL_MS)
         job.write(partition := self._home(op.key), b"acquire", arguments, len(op.key), once)
         job.may_use_reserve(partition, _COPIES_OF_KEY * len(op.key))
         return only
 
     def _renew(self, job: Job, op: ops.Renew, once: ops.Once | None) -> Plan:
-        self._check([op.key])
+        check_writable(self._dispatcher, op)
         partition, is_job_state = self._home(op.key), op.key.startswith(_JOB_PREFIX)
         entry: tuple[Argument, ...] = ()
-        if op.value is not None:
-            self._will_store(job, op.db, [op.key], [op.value])
-            entry = min(op.ttl, MAX_TTL_MS), op.value, int(is_job_state)
+        if op.values:
+            entry = min(op.ttl, MAX_TTL_MS), op.values[0], int(is_job_state)
         arguments = op.db, op.key, op.token, min(op.lease, MAX_TTL_MS), *entry
-        job.write(partition, b"renew", arguments, len(op.key) + len(op.value or b""), once)
-        if is_job_state and op.value is not None:
-            job.may_use_reserve(partition, _COPIES_OF_KEY * len(op.key) + len(op.value))
+        job.write(partition, b"renew", arguments, len(op.key) + sum(map(len, op.values)), once)
+        if is_job_state and op.values:
+            job.may_use_reserve(partition, _COPIES_OF_KEY * len(op.key) + len(op.values[0]))
         return _outcome
 
     def _revoke(self, job: Job, op: ops.Revoke, once: ops.Once | None) -> Plan:
@@ -163,17 +155,6 @@ class MapPlans:
 
     def _home(self, key: bytes) -> Partition:
         return self._partitions[partition_of(key)]
-
-    def _will_store(self, job: Job, db: int, keys: Sequence[bytes], values: Sequence[bytes]) -> None:
-        self._check(keys)
-        if any(map(is_evictable, keys)):
-            job.used += [(db, key, len(value)) for key, value in zip(keys, values, strict=True) if is_evictable(key)]
-
-    def _check(self, keys: Sequence[bytes]) -> None:
-        if self._dispatcher.unfit:
-            raise Unavailable(self._dispatcher.unfit)
-        if (longest := max(map(len, keys))) > MAX_KEY_BYTES:
-            raise Invalid(f"a key may have {MAX_KEY_BYTES:,} bytes, and this one has {longest:,}")
 
 
 def _outcome(replies: list[Any]) -> ops.Outcome:
