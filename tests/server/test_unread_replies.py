@@ -44,7 +44,7 @@ def test_native_replies_are_made_only_as_they_are_read(node):
 
 
 async def test_values_fetched_for_a_native_client_that_does_not_read_are_bounded(monkeypatch, tmp_path, standalone_url):
-    monkeypatch.setattr("seawall.server.resp.connection.MAX_OUTBOX_BYTES", 100_000)
+    monkeypatch.setattr("seawall.server.net.buffered.MAX_OUTBOX_BYTES", 100_000)
     monkeypatch.setattr("seawall.server.native.unmade.MAX_HELD_BYTES", 5 * len(VALUE))
     ids = range(1, 201)
 
@@ -93,8 +93,8 @@ def test_a_message_that_a_transaction_publishes_follows_its_whole_reply(node):
     "request_", [["SW.MARK", 2**62], ["SW.GET", 10**14, "9" * 100, "k"]], ids=["pushes", "refusals"]
 )
 async def test_a_native_client_that_never_reads_is_cut_off(monkeypatch, tmp_path, request_):
-    monkeypatch.setattr("seawall.server.resp.connection.MAX_OUTBOX_BYTES", 100_000)
-    monkeypatch.setattr("seawall.server.resp.connection.MAX_EXCESS_BYTES", 100_000, raising=False)
+    monkeypatch.setattr("seawall.server.net.buffered.MAX_OUTBOX_BYTES", 100_000)
+    monkeypatch.setattr("seawall.server.net.buffered.MAX_EXCESS_BYTES", 100_000)
 
     def flood(port):
         with Raw(port, small_buffer=True) as raw, pytest.raises(ConnectionError):
@@ -108,9 +108,10 @@ async def test_a_native_client_that_never_reads_is_cut_off(monkeypatch, tmp_path
 
 @pytest.mark.parametrize("command", ["PING", "ECHO hello", "NONSENSE", "INFO", "CLIENT HELP", "SUBSCRIBE t"])
 async def test_a_redis_client_that_never_reads_is_no_longer_served(monkeypatch, tmp_path, command):
-    monkeypatch.setattr("seawall.server.resp.connection.MAX_OUTBOX_BYTES", 100_000)
-    monkeypatch.setattr("seawall.server.resp.connection.MAX_BUFFERED_BYTES", 100_000)
-    monkeypatch.setattr("seawall.server.resp.connection.STUCK_SECONDS", 0.1)
+    monkeypatch.setattr("seawall.server.net.buffered.MAX_OUTBOX_BYTES", 100_000)
+    for module in ("net.buffered", "resp.connection"):
+        monkeypatch.setattr(f"seawall.server.{module}.MAX_BUFFERED_BYTES", 100_000)
+        monkeypatch.setattr(f"seawall.server.{module}.STUCK_SECONDS", 0.1)
 
     def flood(port):
         with Raw(port, small_buffer=True) as raw, pytest.raises(ConnectionError):

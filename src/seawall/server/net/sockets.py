@@ -3,24 +3,11 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from seawall.base.limits import KIB
 
 UNSENT_IN_KERNEL_BYTES = 128 * KIB
-
-
-def limit_writes(transport: asyncio.Transport) -> bool:
-    """Returns whether it is under TLS, which needs a limit above zero, or is never resumed."""
-    tls = transport.get_extra_info("sslcontext") is not None
-    transport.set_write_buffer_limits(*((64 * KIB, 1) if tls else (0, 0)))
-    return tls
-
-
-def direct_send(sock: socket.socket) -> Callable[[bytes], int]:
-    """Skips the transport and the kernel's file layer. It is safe once the transport has closed, which voids `sock`."""
-    sock.setblocking(False)
-    return sock.send
 
 
 def send_what_fits(sock: socket.socket, frames: Sequence[bytes | memoryview]) -> list[bytes | memoryview]:

@@ -1,12 +1,7 @@
-"""One socket of the RESP port: commands in, frames out, and a bound on what waits in either direction.
+"""One connection of the RESP port: it turns input into commands for a session, and bounds the input that waits.
 
-The transport is given one write at a time and keeps no queue of its own. Replies wait in the outbox, by reference,
-while the socket is full; feeds do not write at all then.
-
-Every frame that has to wait passes through `Connection.send`, which counts it. Once the count passes
-`MAX_OUTBOX_BYTES`, the connection is backed up, and its session makes no more replies until the outbox is empty. What
-cannot be put off, such as a refusal or a notice, is still queued, up to a second bound at which the connection is cut
-off.
+While the session is working on commands it "holds" the connection, and new input goes to a backlog. When the backlog
+is too large, the socket is no longer read. Output and closing are in `net/buffered.py`.
 """
 
 from __future__ import annotations
@@ -16,36 +11,29 @@ import math
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Protocol, cast
+from collections.abc import Callable
+from typing import Final, Protocol
 
 from seawall.base.limits import KIB, MAX_REQUEST_BEFORE_AUTH_BYTES, MAX_REQUEST_BYTES, MIB
 from seawall.errors import ProtocolError
 from seawall.feeds.link import Link
+from seawall.server.net.buffered import MAX_BUFFERED_BYTES, STUCK_SECONDS, BufferedSocket
 from seawall.server.net.listener import HANDSHAKE_SECONDS
-from seawall.server.net.outbox import JOIN_BELOW_BYTES, MAX_PIECE_BYTES, Outbox
-from seawall.server.net.sockets import direct_send, fit_for_feeds, limit_writes, send_what_fits
-from seawall.server.resp.port import MAX_BUFFERED_BYTES, Port
+from seawall.server.net.outbox import JOIN_BELOW_BYTES
+from seawall.server.net.states import INPUT_STATES, InputEvent, InputState
+from seawall.server.resp.port import Port
 from seawall.wire import resp
 from seawall.wire.resp.commands import CommandReader
 from seawall.wire.resp.inline import HttpRequest
 from seawall.wire.resp.parser import Command
 
-MAX_OUTBOX_BYTES = 32 * MIB
-"""Past this much in unsent replies, a connection's requests wait."""
-MAX_EXCESS_BYTES, MAX_EXCESS_WHEN_FULL_BYTES = 32 * MIB, MIB
-"""How much more may be queued for a connection that is backed up: usually,
-and once the port has `MAX_BUFFERED_BYTES`.
-"""
-REPLY_CHUNK_BYTES = MIB
+REPLY_CHUNK_BYTES: Final = MIB
 """A session sends its replies, and looks whether the connection is backed up, each time it has made this much."""
-MAX_FRAMES_PER_WRITE = 64
-ARGUMENT_OVERHEAD_BYTES = 48
+ARGUMENT_OVERHEAD_BYTES: Final = 48
 """About how many bytes a parsed argument takes beyond its own."""
 
-MAX_BATCH_BYTES = 256 * KIB
-STUCK_SECONDS = 30
-LINGER_SECONDS = 2
+MAX_BATCH_BYTES: Final = 256 * KIB
+LINGER_SECONDS: Final = 2
 
 _NOT_HTTP = (
     b"HTTP/1.1 400 Bad Request\r\nContent-Type: text/plain\r\nConnection: close\r\n\r\n"
@@ -78,72 +66,48 @@ class _NoSession:
     def closed(self, reason: str) -> None: ...
 
 
-class Connection(asyncio.Protocol):
+class Connection(BufferedSocket):
     __slots__ = (
         "_auth_timer",
         "_backlog",
-        "_blocked",
         "_counted",
-        "_direct",
-        "_ended",
-        "_excess",
-        "_outbox",
+        "_input",
         "_put_back",
         "_read_due",
-        "_reading",
-        "_reason",
         "_retained",
-        "_send",
-        "_socket",
         "_start_session",
-        "_timer",
-        "_transport",
         "_unread",
         "_unread_size",
-        "address",
         "heard",
         "holding",
-        "link",
-        "outbox_size",
         "port",
         "reader",
         "session",
-        "tls",
     )
 
     def __init__(self, port: Port, sock: socket.socket, start_session: Callable[[Connection], Session]) -> None:
-        self.port, self._socket, self._send = port, sock, direct_send(sock)
+        super().__init__(sock, port, LINGER_SECONDS)
+        self.port = port
         self.reader = CommandReader(
             port.parser, MAX_REQUEST_BEFORE_AUTH_BYTES if port.access.needs_token else MAX_REQUEST_BYTES
         )
-        self.link: Link | None = None
         self.holding = False
         """Set by the session while it wants no more commands; it then calls `answer`."""
         self.heard = True
         """Set whenever bytes come."""
-        self.outbox_size = 0
-        self._excess = 0  # the bytes queued since it became backed up
-        self._outbox: Outbox | None = None
         self._unread: deque[bytes] | None = None
         self._unread_size = self._retained = self._counted = 0
         self._put_back: list[Command] | None = None
         self._backlog = False  # whether anything comes before new input: commands put back, bytes kept, or the end
-        self._direct = False  # whether a frame can go straight to the transport
-        self._blocked = self._ended = self._read_due = False
-        self._reading = True
-        self._reason = ""  # why it is closing
-        self._timer: asyncio.TimerHandle | None = None
+        self._read_due = False  # whether `_read_backlog` is scheduled
+        self._input: InputState = "reading"
         self._auth_timer: asyncio.TimerHandle | None = None
         self._start_session = start_session
         self.session: Session = _NoSession()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
         self.session = self._start_session(self)
-        self._transport = cast(asyncio.Transport, transport)
-        self.tls = limit_writes(self._transport)
-        self._direct = not self.tls
-        peer = transport.get_extra_info("peername")
-        self.address = f"{peer[0]}:{peer[1]}" if peer else "memory"
         self.port.connections.add(self)
         self.port.room.arriving.discard(self)
         if self.port.stopping:
@@ -166,32 +130,19 @@ class Connection(asyncio.Protocol):
         self.write(resp.error(f"NOAUTH {cause}"))
         self.finish(cause)
 
-    def connection_lost(self, error: Exception | None) -> None:
-        self._reason = self._reason or "its connection closed"
-        self._arm(None)
-        self.recognise()
-        self._drop_input()
-        self.port.output -= self.outbox_size
-        self._outbox, self.outbox_size = None, 0
-        self.port.connections.discard(self)
-        session, self.session = self.session, _NoSession()
-        session.closed(self._reason)
-        if self.link:
-            self.link.close()
-            self.link = None
-
-    @property
-    def open(self) -> bool:
-        return not self._reason
+    def busy(self) -> bool:
+        return self.session.busy
 
     def open_link(self, ordered: bool) -> Link:
-        self.link = Link(self.port.node.hub, self, ordered)
-        if self._blocked:
-            self.link.block()
-        fit_for_feeds(self._transport)
-        return self.link
+        return self._open_link(self.port.node.hub, ordered)
 
     # Input
+
+    def _move_input(self, event: InputEvent) -> bool:
+        """Follows the table of input states. Returns whether the event changed the state."""
+        before = self._input
+        self._input = INPUT_STATES[before].get(event, before)
+        return self._input != before
 
     def data_received(self, data: bytes) -> None:
         self.heard = True
@@ -209,11 +160,11 @@ class Connection(asyncio.Protocol):
 
     def eof_received(self) -> bool:
         """A client that has sent all its commands still gets their replies."""
-        self._ended = True
-        if self._reason:
-            self._transport.close()
-        else:
+        self._move_input("eof")
+        if self.open:
             self._read_later()
+        else:
+            self._transport.close()
         return not self.tls
 
     def put_back(self, commands: list[Command]) -> None:
@@ -224,7 +175,7 @@ class Connection(asyncio.Protocol):
 
     def retain(self, size: int) -> None:
         """Counts, as the port's input, the bytes of all the commands that the session now keeps to run later."""
-        if size != self._retained and not self._reason:
+        if size != self._retained and self.open:
             self._retained = size
             self._count_input()
 
@@ -234,13 +185,8 @@ class Connection(asyncio.Protocol):
 
     def answer(self, frames: list[bytes]) -> None:
         """Sends the replies to what the session was holding for, and lets it have more commands."""
-        if len(frames) == 1 and self._direct:
-            try:
-                taken = self._send(frames[0])
-            except OSError:  # the transport will meet it too, and knows what to do
-                taken = 0
-            if taken < len(frames[0]):
-                self.send([memoryview(frames[0])[taken:]])
+        if len(frames) == 1:
+            self.write(frames[0])
         elif frames:
             self.send(frames)
         if not (self.outbox_size and self.backed_up):
@@ -257,7 +203,7 @@ class Connection(asyncio.Protocol):
 
     def _read_backlog(self) -> None:
         self._read_due = False
-        if self.holding or self._reason:
+        if self.holding or not self.open:
             return
         self._backlog = False
         commands, self._put_back = self._put_back, None
@@ -268,15 +214,15 @@ class Connection(asyncio.Protocol):
         if commands:
             self.session.received(commands)
         self._after_partial_read()
-        if self._reason:
+        if not self.open:
             return
-        if not self._reading and self._unread_size <= self._unread_limit():
-            self._reading = True
-            self._arm(None)
+        if self._input == "paused" and self._unread_size <= self._unread_limit():
+            self._move_input("resume")
+            self.arm(None)
             self._transport.resume_reading()
-        if self._unread or (self._ended and (self.holding or self._backlog)):
+        if self._unread or (self._input == "ended" and (self.holding or self._backlog)):
             self._read_later()
-        elif self._ended:
+        elif self._input == "ended":
             self.finish("its connection closed")
 
     def _take_unread(self, unread: deque[bytes]) -> bytes:
@@ -290,7 +236,7 @@ class Connection(asyncio.Protocol):
         return b"".join(pieces)
 
     def _keep(self, data: bytes) -> None:
-        if self._reason or self.reader.failure:
+        if not self.open or self.reader.failure:
             return
         if self._unread is None:
             self._unread = deque()
@@ -298,10 +244,9 @@ class Connection(asyncio.Protocol):
         self._unread.append(data)
         self._unread_size += len(data)
         self._count_input()
-        if self._reading and self._unread_size > self._unread_limit():
-            self._reading = False
+        if self._unread_size > self._unread_limit() and self._move_input("pause"):
             self._transport.pause_reading()
-            self._arm(STUCK_SECONDS, self._check_stuck, self.outbox_size)
+            self.arm(STUCK_SECONDS, self._check_stuck, self.outbox_size)
 
     def _unread_limit(self) -> int:
         """Many clients send a whole pipeline before they read, so input is kept while the replies wait."""
@@ -314,10 +259,10 @@ class Connection(asyncio.Protocol):
         if outbox_size and self.outbox_size == outbox_size:
             self.cut_off("it sends commands and reads no replies")
         else:
-            self._arm(STUCK_SECONDS, self._check_stuck, self.outbox_size)
+            self.arm(STUCK_SECONDS, self._check_stuck, self.outbox_size)
 
     def _after_partial_read(self) -> None:
-        if self._reason:
+        if not self.open:
             return
         self._count_input()
         reader = self.reader
@@ -337,109 +282,31 @@ class Connection(asyncio.Protocol):
 
     def _drop_input(self) -> None:
         self._unread, self._unread_size, self._put_back, self._retained = None, 0, None, 0
-        self._backlog, self._direct = True, False
+        self._backlog = True
         self.reader.discard()
         self._count_input()
 
-    # Output
-
-    @property
-    def backed_up(self) -> bool:
-        return self.outbox_size > (MAX_OUTBOX_BYTES if self.port.output < MAX_BUFFERED_BYTES else 0)
-
-    def direct(self) -> Callable[[bytes], int] | None:
-        return self._send if self._direct else None
-
-    def write(self, frame: bytes) -> None:
-        self.send([frame])
-
-    def send(self, frames: Sequence[bytes | memoryview]) -> bool:
-        """Returns whether the socket took it all. Large frames are not copied."""
-        if self._direct:
-            if len(frames) == 1 and len(frames[0]) <= MAX_PIECE_BYTES:
-                self._transport.write(frames[0])
-                return not self._blocked
-            if sum(map(len, frames)) < JOIN_BELOW_BYTES:
-                self._transport.write(b"".join(frames))
-                return not self._blocked
-            if len(frames) < MAX_FRAMES_PER_WRITE and not (frames := send_what_fits(self._socket, frames)):
-                return True
-        if self._reason:
-            return True
-        size = sum(map(len, frames))
-        self._excess = self._excess + size if self.backed_up else 0
-        if self._excess > (MAX_EXCESS_BYTES if self.port.output < MAX_BUFFERED_BYTES else MAX_EXCESS_WHEN_FULL_BYTES):
-            self.cut_off("it sends requests and reads no replies")
-            return True
-        if self._outbox is None:
-            self._outbox = Outbox()
-        # Each frame costs some tens of bytes beyond those counted, so small ones are not kept apart.
-        self._outbox += [b"".join(frames)] if size < JOIN_BELOW_BYTES else frames
-        self.outbox_size += size
-        self.port.output += size
-        self._write_outbox()
-        return not self._blocked
-
-    def pause_writing(self) -> None:
-        self._blocked, self._direct = True, False
-        if self.link:
-            self.link.block()
+    # Output and closing
 
     def resume_writing(self) -> None:
-        self._blocked = False
-        self._write_outbox()
-        if self._blocked:
-            return
-        if self._reason:
-            self._shut()
-            return
-        self._direct = not self.tls
-        if self.link:
-            self.link.unblock()
-        self.session.drained()
+        super().resume_writing()
+        if self.open and not self.blocked:
+            self.session.drained()
 
-    def _write_outbox(self) -> None:
-        outbox = self._outbox
-        while outbox and not self._blocked and not self._transport.is_closing():
-            data = outbox.take()
-            self.outbox_size -= (size := len(data))
-            self.port.output -= size
-            self._transport.write(data)
-
-    # Ending
-
-    def finish(self, reason: str) -> None:
-        """Closes once the replies are out."""
-        if not self._reason:
-            self._reason = reason
-            self._drop_input()
-            self._arm(STUCK_SECONDS, self._transport.abort)
-            if not self._reading:
-                self._transport.resume_reading()
-            self.session.closed(reason)
-            if not self._blocked:
-                self._shut()
-
-    def cut_off(self, reason: str) -> None:
-        self._reason = self._reason or f"cut off: {reason}"
-        self._drop_input()
-        self._transport.abort()
+    def _on_finish(self, reason: str) -> None:
+        if self._move_input("resume"):  # to discard the rest of the input, and to see the peer close
+            self._transport.resume_reading()
+        self.session.closed(reason)
 
     def _shut(self) -> None:
-        """Closing with input unread would reset the connection, and the peer could lose the last reply."""
-        if self._ended or self._transport.is_closing() or not self._transport.can_write_eof():
+        """Does not linger if the peer has already ended, or if the transport cannot half-close, as under TLS."""
+        if self._input == "ended" or self._transport.is_closing() or not self._transport.can_write_eof():
             self._transport.close()
-            return
-        try:
-            self._transport.write_eof()
-        except OSError:
-            self._transport.abort()
-        except RuntimeError:  # uvloop closes a transport whose opening is cancelled, and does not tell its protocol
-            self.connection_lost(None)
         else:
-            self._arm(LINGER_SECONDS, self._transport.close)
+            super()._shut()
 
-    def _arm(self, delay: float | None, *call: object) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = None if delay is None else asyncio.get_running_loop().call_later(delay, *call)  # type: ignore[arg-type]
+    def _on_lost(self, reason: str) -> None:
+        self.recognise()
+        self.port.connections.discard(self)
+        session, self.session = self.session, _NoSession()
+        session.closed(reason)

@@ -6,28 +6,36 @@ import asyncio
 import time
 from collections.abc import Coroutine
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from seawall.base.polling import Poll
 from seawall.base.tasks import spawn
 from seawall.node.node import Node
 from seawall.server.access import Access
 from seawall.server.native.turns import Turns
+from seawall.server.net.buffered import BufferTotals
 from seawall.server.process.descriptors import Room
 from seawall.server.rate_limits import RateLimits
 from seawall.server.resp.burst import Burst
 from seawall.wire.resp.parser import Parser
 
 if TYPE_CHECKING:
-    from seawall.server.resp.connection import Connection
     from seawall.server.udp.port import UdpPort
 
-MAX_BUFFERED_BYTES = 1024 * 1024 * 1024
-"""For all connections' unread input, and again for all their unsent replies."""
+
+class Client(Protocol):
+    """A connection, as the port needs it in order to stop."""
+
+    def busy(self) -> bool: ...
+
+    def finish(self, reason: str) -> None: ...
+
+    def cut_off(self, reason: str) -> None: ...
 
 
-class Port:
+class Port(BufferTotals):
     def __init__(self, node: Node, access: Access, room: Room, rate_limits: RateLimits | None) -> None:
+        super().__init__()
         self.node, self.access, self.room, self.rate_limits = node, access, room, rate_limits
         self.turns = Turns(node.loop_lag)
         self.parser = Parser()
@@ -36,11 +44,10 @@ class Port:
         self.udp: UdpPort | None = None
         self.started = time.monotonic()
         self.stopping = False
-        self.connections: set[Connection] = set()
-        self.clients: dict[bytes, Connection] = {}
+        self.connections: set[Client] = set()
+        self.clients: dict[bytes, Client] = {}
         """The connection that each native client last opened."""
         self.ids = count(1)
-        self.input = self.output = 0
         self._tidying: set[asyncio.Task[None]] = set()
 
     def tidy_up(self, work: Coroutine[Any, Any, None]) -> None:
@@ -49,7 +56,7 @@ class Port:
         task.add_done_callback(self._tidying.discard)
 
     def drained(self) -> bool:
-        return not any(connection.session.busy for connection in self.connections)
+        return not any(connection.busy() for connection in self.connections)
 
     async def close(self) -> None:
         for connection in list(self.connections):

@@ -13,7 +13,7 @@ from seawall.base.names import SYSTEM_PREFIX, map_of, prefix_of, shown
 from seawall.engine import contract as ops
 from seawall.errors import Invalid, Overloaded
 from seawall.node import calls
-from seawall.server.resp.port import MAX_BUFFERED_BYTES
+from seawall.server.net.buffered import MAX_BUFFERED_BYTES
 from seawall.server.web.messages import Refused
 from seawall.wire.web.events import why_not_json
 from seawall.wire.web.requests import duration

@@ -8,8 +8,8 @@ import httptools
 
 from seawall.base.limits import KIB, MAX_VALUE_BYTES, MIB
 from seawall.base.quantities import format_size
+from seawall.server.net.buffered import MAX_BUFFERED_BYTES
 from seawall.server.net.listener import HANDSHAKE_SECONDS
-from seawall.server.resp.port import MAX_BUFFERED_BYTES
 from seawall.server.web.messages import Request
 from seawall.wire.web.responses import Response, error_response
 
