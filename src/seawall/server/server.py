@@ -13,7 +13,7 @@ from seawall.node.node import Node
 from seawall.node.subscriptions.rules import Rules
 from seawall.server.access import Access
 from seawall.server.config.settings import Settings
-from seawall.server.process.descriptors import Room
+from seawall.server.net.descriptors import Room
 from seawall.server.rate_limits import RateLimits
 from seawall.server.redis.session import RedisSession
 from seawall.server.resp.connection import Connection

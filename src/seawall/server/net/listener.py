@@ -18,7 +18,7 @@ from typing import NamedTuple, cast
 from seawall.base.tasks import spawn
 from seawall.base.throttled_log import ThrottledLog
 from seawall.errors import Invalid
-from seawall.server.process.descriptors import BACKLOG, Room
+from seawall.server.net.descriptors import BACKLOG, Room
 
 log = logging.getLogger("seawall")
 

@@ -1,1 +1,1 @@
-"""The node as a process: starting and stopping, workers, logs and file descriptors."""
+"""The node as a process: starting and stopping, workers and logs."""

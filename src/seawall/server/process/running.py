@@ -24,7 +24,8 @@ from seawall.base import signals
 from seawall.errors import Error
 from seawall.server.config.settings import Settings
 from seawall.server.engines import open_engine
-from seawall.server.process import descriptors, logs
+from seawall.server.net import descriptors
+from seawall.server.process import logs
 from seawall.server.server import Server, tls_context
 
 T = TypeVar("T")

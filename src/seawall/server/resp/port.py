@@ -12,11 +12,11 @@ from seawall.base.polling import Poll
 from seawall.base.tasks import spawn
 from seawall.node.node import Node
 from seawall.server.access import Access
-from seawall.server.native.turns import Turns
 from seawall.server.net.buffered import BufferTotals
-from seawall.server.process.descriptors import Room
+from seawall.server.net.descriptors import Room
 from seawall.server.rate_limits import RateLimits
 from seawall.server.resp.burst import Burst
+from seawall.server.resp.turns import Turns
 from seawall.wire.resp.parser import Parser
 
 if TYPE_CHECKING:

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import asyncio
 import socket
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from seawall.feeds.link import Link
 from seawall.server.net.buffered import STUCK_SECONDS, BufferedSocket, BufferTotals
 from seawall.server.net.listener import LINGER_SECONDS
 from seawall.server.web.messages import head
-from seawall.server.web.reader import RequestReader
+from seawall.server.web.reader import RequestReader, Router
 from seawall.wire.web.responses import Response
 
-if TYPE_CHECKING:
-    from seawall.server.web.site import Site
+
+class Host(Router, Protocol):
+    """The part of the `Site` that a connection uses."""
+
+    idle_s: float
+    connections: set[WebConnection]
+
+    def stream_opened(self, connection: WebConnection) -> None: ...
+
+    def gone(self, connection: WebConnection) -> None: ...
 
 
 class Stream(Protocol):
@@ -32,7 +40,7 @@ class WebConnection(BufferedSocket):
 
     __slots__ = ("_held", "_reader", "_site", "stream")
 
-    def __init__(self, site: Site, sock: socket.socket) -> None:
+    def __init__(self, site: Host, sock: socket.socket) -> None:
         # The outbox is left out of the port's total: `_hold` counts a response, and the feeds' budget counts a stream.
         super().__init__(sock, BufferTotals(), LINGER_SECONDS)
         self.stream: Stream | None = None
@@ -43,7 +51,7 @@ class WebConnection(BufferedSocket):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._site.connections.add(self)
-        self._reader = RequestReader(self._site, self)
+        self._reader = RequestReader(self._site, self, self.respond)
         self._reader.await_head()
 
     def eof_received(self) -> bool:

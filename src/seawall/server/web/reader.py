@@ -1,24 +1,38 @@
 """Reads one connection's requests within their limits, and hands each to the site. It takes one at a time."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import httptools
 
 from seawall.base.limits import KIB, MAX_VALUE_BYTES, MIB
 from seawall.base.quantities import format_size
-from seawall.server.net.buffered import MAX_BUFFERED_BYTES
+from seawall.server.net.buffered import MAX_BUFFERED_BYTES, BufferedSocket
 from seawall.server.net.listener import HANDSHAKE_SECONDS
+from seawall.server.resp.port import Port
 from seawall.server.web.messages import Request
-from seawall.wire.web.responses import Response, error_response
-
-if TYPE_CHECKING:
-    from seawall.server.web.connection import WebConnection
-    from seawall.server.web.site import Call, Site
+from seawall.wire.web.responses import Headers, Response, error_response
 
 MAX_HEAD_BYTES = 16 * KIB
 BODY_SECONDS = 60
+
+
+class Admitted(Protocol):
+    """The part of a `Call` that the reader and the connection use."""
+
+    request: Request
+    headers: Headers
+    answer: Response | None
+
+
+class Router(Protocol):
+    """The part of the `Site` that the reader uses. The reader hands its connection, and each call, back unchanged."""
+
+    port: Port
+
+    def admit(self, request: Request, connection: Any) -> Admitted: ...
+
+    def serve(self, call: Any) -> None: ...
 
 
 class RequestReader:
@@ -27,6 +41,7 @@ class RequestReader:
         "_connection",
         "_headers",
         "_parser",
+        "_respond",
         "_resuming",
         "_site",
         "_size",
@@ -36,14 +51,14 @@ class RequestReader:
         "keep_alive",
     )
 
-    def __init__(self, site: Site, connection: WebConnection) -> None:
-        self.call: Call | None = None
+    def __init__(self, site: Router, connection: BufferedSocket, respond: Callable[[Response], None]) -> None:
+        self.call: Admitted | None = None
         """Whose head has been read."""
         self.busy = False
         """Whether a whole request has been read, and its response has yet to go out."""
         self.keep_alive = False
         """Whether another request may follow."""
-        self._site, self._connection = site, connection
+        self._site, self._connection, self._respond = site, connection, respond
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         self._url, self._headers, self._size = b"", dict[bytes, bytes](), 0
         self._body: bytearray | None = None
@@ -153,7 +168,7 @@ class RequestReader:
 
     def _answer_early(self, response: Response) -> None:
         self.keep_alive = False
-        self._connection.respond(response)
+        self._respond(response)
 
     def _drop_body(self) -> None:
         self._site.port.input -= len(self._body or b"")
