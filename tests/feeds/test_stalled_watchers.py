@@ -5,9 +5,8 @@ from types import SimpleNamespace
 
 from seawall.base.limits import KIB, MIB
 from seawall.base.records import Page
-from seawall.feeds.batch import Cursor
+from seawall.feeds.batch import NEVER, Cursor
 from seawall.feeds.budget import SMALL_WRITE_BYTES, Budget
-from seawall.feeds.feed import NEVER
 from seawall.feeds.pages import PAGE_ENTRIES
 from seawall.feeds.snapshot import Snapshot
 from seawall.feeds.turns import Turns
@@ -25,7 +24,7 @@ class Source:
 
 def watch(budget):
     """The snapshot of a watcher that has a map to itself, and a full socket."""
-    hub = SimpleNamespace(budget=budget, turns_of=Turns)
+    hub = SimpleNamespace(budget=budget)
     receiver = SimpleNamespace(
         feed=SimpleNamespace(hub=hub, source=Source(), head=Cursor(0, 0, 0)),
         policy=SimpleNamespace(blocks=False),
@@ -37,7 +36,7 @@ def watch(budget):
         pass_over_all=lambda: None,
     )
     snapshot = Snapshot(receiver, "", opens_feed=True)
-    snapshot.ask_for_turn()
+    snapshot.ask_for_turn(Turns(receiver.feed))
     return snapshot
 
 

@@ -25,7 +25,7 @@ class Herd:
     """Watchers of a map that never gives two groups the same cut."""
 
     def __init__(self, waits_for_node=False, count=2000):
-        hub = SimpleNamespace(budget=Budget(MIB), admit_soon=Turns.admit)
+        hub = SimpleNamespace(budget=Budget(MIB), defer=lambda admit: admit())
         self.turns = Turns(SimpleNamespace(hub=hub, source=None, head=Cursor(0, 0, 0)))
         self.watchers = [Watcher(waits_for_node) for _ in range(count)]
         for watcher in self.watchers:

@@ -10,6 +10,8 @@ from seawall.feeds.budget import Budget
 from seawall.wire.resp.framing import Framing
 
 BATCH_OVERHEAD_BYTES = 700
+NEVER = 1 << 62
+"""Stands for no limit, on a count or on a stamp."""
 
 
 class Cursor:

@@ -4,27 +4,28 @@ It serves a receiver that is alone on its connection, is where the others are, a
 link, which is the general way and several times as costly.
 """
 
-from __future__ import annotations
+from collections.abc import Callable
 
-from typing import TYPE_CHECKING
-
-from seawall.feeds.batch import Cursor, Span
+from seawall.feeds.batch import NEVER, Cursor, Span
 from seawall.feeds.budget import SMALL_WRITE_BYTES
+from seawall.feeds.cached_log import CachedLog
 from seawall.feeds.faults import log_fault
-
-if TYPE_CHECKING:
-    from seawall.feeds.feed import Feed
-    from seawall.feeds.receiver import Receiver
+from seawall.feeds.hub import Task
+from seawall.feeds.reader import Reader, advance
+from seawall.feeds.totals import bucket
 
 BROADCAST_RECEIVERS = 32
 _COPIED_BELOW_BYTES = 64 * 1024
+"""Adding a header copies the frame, so receivers with a window get any larger span through their links."""
 
 
-class Broadcast:
-    __slots__ = ("_cursor", "_feed", "_receivers")
+class Broadcast(Task):
+    __slots__ = ("_cursor", "_feed", "_receivers", "_rest")
 
-    def __init__(self, feed: Feed, cursor: Cursor, receivers: list[Receiver]) -> None:
-        self._feed, self._cursor, self._receivers = feed, cursor, receivers
+    def __init__(
+        self, feed: CachedLog, cursor: Cursor, receivers: list[Reader], rest: Callable[[list[Reader]], None]
+    ) -> None:
+        self._feed, self._cursor, self._receivers, self._rest = feed, cursor, receivers, rest
 
     def step_live(self, now: int) -> None:
         try:
@@ -35,34 +36,35 @@ class Broadcast:
                 receiver.wake()  # by its own link, a fault ends only the receiver that it belongs to
 
     def _step(self, now: int) -> None:
-        feed, cursor = self._feed, self._cursor
-        span = feed.shared_span(cursor.number)
-        if span is None:
-            for receiver in self._receivers:
-                receiver.wake()
-            return
-        served = self._send(span, now)
-        feed.hub.totals.note_sent(span.count * len(served), now - span.stamp)
-        if span.end is feed.head:
-            feed.rest(served)
-        elif served and served[0].keeps_up():
-            feed.hub.live.append(Broadcast(feed, span.end, served))
+        feed, served = self._feed, self._receivers
+        if span := feed.shared_span(self._cursor.number):
+            served = []
+            try:
+                self._send(span, served, now)
+            finally:  # even after a fault, or those already served would be sent the span again
+                advance(served, feed.hub.totals, span.end, span.count, span.size, span.stamp, now)
+            feed.hub.totals.delays[bucket(now - span.stamp)] += span.count * len(served)
+        if span and span.end is feed.head:
+            self._rest(served)
+        elif span and served and served[0].keeps_up():
+            feed.hub.live.append(Broadcast(feed, span.end, served, self._rest))
         else:
             for receiver in served:
                 receiver.wake()
 
-    def _send(self, span: Span, now: int) -> list[Receiver]:
-        cursor, end, size, count = self._cursor, span.end, span.size, span.count
+    def _send(self, span: Span, served: list[Reader], now: int) -> None:
+        cursor, size, count = self._cursor, span.size, span.count
         large = size > SMALL_WRITE_BYTES
         wary = large and self._feed.hub.budget.tight
-        served, format, frame = [], None, b""
+        needed = count if size <= _COPIED_BELOW_BYTES else NEVER
+        format, frame = None, b""
         for receiver in self._receivers:
-            link, window = receiver.link, receiver.window
+            link = receiver.link
             if (
                 receiver.cursor is not cursor
                 or not receiver.plain
                 or not (send := link.raw_send)
-                or (window and (window.credit < count or size > _COPIED_BELOW_BYTES))
+                or (receiver.window and receiver.window.credit < needed)
                 or (wary and not link.trusted())
             ):
                 receiver.wake()
@@ -75,10 +77,6 @@ class Broadcast:
                     link.send_rest(data, taken)
             except OSError:
                 link.send_rest(data, 0)
-            if large:
-                link.sent += size
-            if window:
-                window.spend(count, size, span.stamp, now)
-            receiver.cursor = end
             served.append(receiver)
-        return served
+        for receiver in served if large else ():
+            receiver.link.sent += size

@@ -3,79 +3,43 @@
 An append costs nothing for a receiver that is behind. Only those waiting at the head are woken.
 """
 
-from __future__ import annotations
+from collections.abc import Container, Iterator
 
-from collections.abc import Callable, Container
-from typing import TYPE_CHECKING, Protocol
-
-from seawall.base.records import EVENT_OVERHEAD_BYTES, Gap, Page, Record
-from seawall.errors import Error, Unavailable
-from seawall.feeds.batch import Cursor, Span
+from seawall.base.records import Record
+from seawall.errors import Error
+from seawall.feeds.batch import NEVER, Cursor
 from seawall.feeds.broadcast import BROADCAST_RECEIVERS, Broadcast
 from seawall.feeds.budget import QUANTUM_BYTES
-from seawall.feeds.cache import Cache
-from seawall.feeds.faults import FAILED, log_fault
-from seawall.feeds.inline_delivery import FEW_RECEIVERS, hand_over
+from seawall.feeds.cached_log import CachedLog, Source
+from seawall.feeds.faults import log_fault
+from seawall.feeds.hub import Hub
+from seawall.feeds.inline_delivery import FEW_RECEIVERS, deliver_inline
 from seawall.feeds.latest import Latest
+from seawall.feeds.reader import Reader
+from seawall.feeds.turns import Turns
 
-if TYPE_CHECKING:
-    from seawall.feeds.hub import Hub
-    from seawall.feeds.receiver import Receiver
-
-NEVER = 1 << 62
-
-
-class Source(Protocol):
-    """A log that can be read from any position. Callbacks may come at once or later. See the engine's contract."""
-
-    def read(self, after: int, size: int, done: Callable[[Record | Gap | Error], None]) -> None: ...
-
-    def snapshot(self, cursor: int, count: int, done: Callable[[Page | Error], None]) -> None: ...
-
-    def pin(self, after: int) -> None: ...
+MAX_DEBT_BYTES = 2 * QUANTUM_BYTES
+"""A pass offers each receiver one quantum. Publishers who get this far ahead wait, or healthy receivers would lag."""
 
 
-class Feed:
+class Feed(CachedLog):
     """One topic's messages or one map's changes, for all of a node's receivers."""
 
-    __slots__ = (
-        "_cache",
-        "_conflating",
-        "_gap",
-        "_pinned",
-        "_reading",
-        "_stuck",
-        "blockers",
-        "debt",
-        "head",
-        "hub",
-        "idle",
-        "is_map",
-        "latest",
-        "receivers",
-        "source",
-        "start",
-    )
+    __slots__ = ("_conflating", "_stuck", "_turns", "blockers", "debt", "idle", "latest", "receivers")
 
     def __init__(self, hub: Hub, source: Source, is_map: bool, start: Cursor, head: Cursor) -> None:
-        self.hub, self.source, self.is_map = hub, source, is_map
-        self.start = start
-        """The source holds the events after this."""
-        self.head = head
-        self.receivers: dict[Receiver, None] = {}
-        self.idle: dict[Receiver, None] = {}
+        super().__init__(hub, source, is_map, start, head)
+        self.receivers: dict[Reader, None] = {}
+        self.idle: dict[Reader, None] = {}
         """Those that have had everything."""
-        self.blockers: dict[Receiver, None] = {}
+        self.blockers: dict[Reader, None] = {}
         self.latest: Latest | None = None
         self.debt = 0
         """The weight that the scheduler has yet to offer to the receivers that keep up."""
-        self._cache = Cache(hub.budget)
         self._conflating = self._stuck = 0
-        self._reading: dict[int, list[Receiver]] = {}
-        self._gap: tuple[int, Gap | Error] | None = None  # the last read's failure, and where it began
-        self._pin(head.number)
+        self._turns: Turns | None = None  # only while snapshots are under way
 
-    def add(self, receiver: Receiver) -> None:
+    def add(self, receiver: Reader) -> None:
         self.receivers[receiver] = None
         if receiver.policy.blocks:
             self.blockers[receiver] = None
@@ -87,12 +51,12 @@ class Feed:
         if receiver.cursor.number < self._pinned:
             self._pin(receiver.cursor.number)
 
-    def remove(self, receiver: Receiver) -> None:
+    def remove(self, receiver: Reader) -> None:
         del self.receivers[receiver]
         self.idle.pop(receiver, None)
         if receiver.policy.blocks:
             del self.blockers[receiver]
-            self.hub.release_writers(self)
+            self.release_writers()
         if receiver.policy.conflates:
             self._conflating -= 1
             if self.latest and not self._conflating:
@@ -109,89 +73,79 @@ class Feed:
             return
         if self.latest:
             self.latest.add(record)
-        if len(self.idle) == len(self.receivers) <= FEW_RECEIVERS and hand_over(self, record):
+        if len(self.idle) == len(self.receivers) <= FEW_RECEIVERS and deliver_inline(self, self.receivers, record):
             return
         self._cache.append(record, self.head)
-        self.hub.owe(self, record.size)
+        self.debt += record.size
+        self.hub.owed[self] = None
+        if self.debt >= MAX_DEBT_BYTES:
+            self.hub.gated.add(self)
+        self.hub.start()
         idle, self.idle = self.idle, {}
         alone = [receiver for receiver in idle if receiver.link.raw_send]
         for receiver in idle if len(alone) < len(idle) else ():
             if not receiver.link.raw_send:
                 receiver.link.wake(receiver, True)
         for first in range(0, len(alone), BROADCAST_RECEIVERS):
-            self.hub.live.append(Broadcast(self, start, alone[first : first + BROADCAST_RECEIVERS]))
+            self.hub.live.append(Broadcast(self, start, alone[first : first + BROADCAST_RECEIVERS], self.rest))
 
-    def rest(self, receivers: list[Receiver]) -> None:
+    def rest(self, receivers: list[Reader]) -> None:
         """These have had everything. Once all but the stuck have, the cache's memory is best reused while warm."""
-        idle = self.idle
-        for receiver in receivers:
-            idle[receiver] = None
-        if len(idle) + self._stuck >= len(self.receivers):
+        self.idle |= dict.fromkeys(receivers)
+        if len(self.idle) + self._stuck >= len(self.receivers):
             self._cache.drop_through(self.head.number)
 
-    def trimmed(self, start: int, offset: int) -> None:
-        self.start = Cursor(start, offset, self.start.stamp)
-        self.hub.active[self] = None
-
-    def room(self, stretched: Container[Receiver] = ()) -> int:
+    def room(self, stretched: Container[Reader] = ()) -> int:
         """How many more events publishers may add now. The node's own backlog holds them, and so does `block`."""
-        if self.debt >= 2 * QUANTUM_BYTES:
+        if self.debt >= MAX_DEBT_BYTES:
             return 0
-        return min((each.policy.room(each, each in stretched) for each in self.blockers), default=NEVER)
+        return min((each.room(each in stretched) for each in self.blockers), default=NEVER)
 
-    def span(self, receiver: Receiver, room: int, count: int, until: int) -> Span | Cursor | Gap | Error | None:
-        """What comes after the receiver's cursor, as `Cache.span` gives it, or why it cannot be had.
+    def release_writers(self) -> None:
+        """Tells the node that waiting publishers may have room now, unless the feed's debt still holds them."""
+        if self.debt < MAX_DEBT_BYTES:
+            if not self.blockers:
+                self.hub.gated.discard(self)
+            self.hub.observer.room_freed(self)
 
-        `None` means that it is being read, and the receiver will be woken.
-        """
-        after = receiver.cursor.number
-        if (
-            room == QUANTUM_BYTES
-            and until == NEVER
-            and count >= min(self.head.number - after, QUANTUM_BYTES // EVENT_OVERHEAD_BYTES)
-        ):
-            shared = self.shared_span(after)
-            if shared and shared.count <= count:
-                return shared
-        span = self._cache.span(after, room, count, until)
-        if span is None:
-            if not (self._gap and self._gap[0] == after) and not self._read(after, receiver):
-                return None
-            if self._gap and self._gap[0] == after:
-                return self._gap[1]
-            span = self._cache.span(after, room, count, until)
-        return span
+    def end_pass(self) -> None:
+        """Reduces the debt by what the pass has offered to each receiver, or clears it if no live work is left."""
+        self.debt = max(0, self.debt - QUANTUM_BYTES * 3 // 4) if self.hub.live else 0
+        if self.debt:
+            self.hub.owed[self] = None
+        if self in self.hub.gated:
+            self.release_writers()
 
-    def shared_span(self, after: int) -> Span | None:
-        """A quantum of the cached events after this one: the same object for all who ask during a slice."""
-        span = self.hub.spans.get((self, after))
-        if span is None and isinstance(found := self._cache.span(after, QUANTUM_BYTES, NEVER, NEVER), Span):
-            span = self.hub.spans[self, after] = found
-        return span
+    def turns(self) -> Turns:
+        """The queue in which this map's watchers wait for their snapshots."""
+        if not self._turns:
+            self._turns, self.hub.ticking[self] = Turns(self), None
+        return self._turns
 
-    def _read(self, after: int, receiver: Receiver) -> bool:
-        """Returns whether the source answered at once."""
-        if after not in self._reading:
-            self._reading[after] = []
-            self.source.read(after, QUANTUM_BYTES, lambda result: self._was_read(after, result))
-        if after in self._reading:
-            self._reading[after].append(receiver)
-        return after not in self._reading
+    def tick(self) -> None:
+        assert self._turns
+        self._turns.tick()
+        if self._turns.idle:
+            self._turns = None
+            del self.hub.ticking[self]
 
-    def _was_read(self, after: int, result: Record | Gap | Error) -> None:
-        if isinstance(result, Record):
-            try:
-                self._cache.fill(result, after, self.head)
-            except Exception:
-                log_fault("reading a feed's log")
-                self._gap = after, Unavailable(FAILED)
-        else:
-            self._gap = after, result
-        self.hub.active[self] = None
-        for receiver in self._reading.pop(after):
-            receiver.wake()
+    def check(self) -> Iterator[None]:
+        """Checks each receiver that is not at rest. Once all are, the feed is not checked again until it changes."""
+        for receiver in list(self.receivers):
+            if not receiver.at_rest():
+                self.hub.active[self] = None
+                try:
+                    receiver.check(self.hub.now())
+                except Exception:
+                    receiver.fail()
+            yield
+        try:
+            self._tidy(self.hub.now())
+        except Exception:
+            log_fault("tidying a feed")
+        yield
 
-    def tidy(self, now: int) -> None:
+    def _tidy(self, now: int) -> None:
         """Lets go of what no receiver needs, in memory and at the source.
 
         A conflating receiver pins the log like any other, since the budget may clear the index at any time.
@@ -214,7 +168,3 @@ class Feed:
         if self._gap and isinstance(self._gap[1], Error):
             self._gap = None  # it may not fail next time
         self._pin(lowest)
-
-    def _pin(self, after: int) -> None:
-        self._pinned = after
-        self.source.pin(after)

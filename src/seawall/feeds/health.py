@@ -1,15 +1,21 @@
 """A receiver's state: `live`, `slow`, `paused` or `gone`. Each change is told to the receiver and to the node."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from typing import Final, Literal
 
 from seawall.events import State
+from seawall.feeds.reader import Reader
 from seawall.feeds.slowness import CALM_FOR_US, Sample, Slowness
 from seawall.wire.resp.framing import LATE_AFTER_S
 
-if TYPE_CHECKING:
-    from seawall.feeds.receiver import Receiver
+Trigger = Literal["fall behind", "catch up", "pause", "resume", "resume behind", "close"]
+
+TRANSITIONS: Final[dict[State, dict[Trigger, State]]] = {
+    "live": {"fall behind": "slow", "pause": "paused", "close": "gone"},
+    "slow": {"catch up": "live", "pause": "paused", "close": "gone"},
+    "paused": {"resume": "live", "resume behind": "slow", "close": "gone"},
+    "gone": {},
+}
+"""For each state, the state that each trigger leads to. A trigger that is not listed is ignored in that state."""
 
 _REPORT_EVERY_US = 1_000_000
 
@@ -19,7 +25,7 @@ class Health:
 
     __slots__ = ("_checked", "_fell_at", "_receiver", "_reported", "late", "reason", "slowness", "state")
 
-    def __init__(self, receiver: Receiver) -> None:
+    def __init__(self, receiver: Reader) -> None:
         self.state: State = "live"
         self.reason = ""
         self.late = False
@@ -28,12 +34,13 @@ class Health:
         self._receiver = receiver
         self._checked = self._fell_at = self._reported = 0
 
-    def become(self, state: State, reason: str) -> None:
-        if self.state in (state, "gone"):
+    def fire(self, trigger: Trigger, reason: str) -> None:
+        """Makes the transition that `TRANSITIONS` lists, if any, and reports it to the client and the node."""
+        if not (state := TRANSITIONS[self.state].get(trigger)):
             return
         receiver, previous = self._receiver, self.state
         self.state, self.reason = state, reason
-        receiver.note_plain()
+        receiver.plain = state == "live" and receiver.may_be_plain()
         hub = receiver.feed.hub
         hub.active[receiver.feed] = None
         if state == "gone":
@@ -48,9 +55,8 @@ class Health:
             return
         self.slowness.disturb()
         self._fell_at = self._receiver.feed.hub.now()
-        if self.state == "live":
-            self.become("slow", reason)
-        elif self.state == "slow":
+        self.fire("fall behind", reason)
+        if self.state == "slow":
             self.reason = reason
 
     def check(self, now: int, waited: bool) -> None:
@@ -63,9 +69,9 @@ class Health:
         verdict = self.slowness.judge(sample, now)
         self._checked = now
         if verdict and self.state == "live":
-            self.become("slow", verdict)
+            self.fire("fall behind", verdict)
         elif verdict == "" and self.state == "slow":
-            self.become("live", "it caught up")
+            self.fire("catch up", "it caught up")
         elif self.state == "slow" and now - self._fell_at >= CALM_FOR_US:  # a recent loss says more than any threshold
             self.reason = verdict or _recovering(sample)
         if self.state == "live":
@@ -88,7 +94,7 @@ class Health:
 
     def _sample(self, now: int, waited: bool) -> Sample:
         receiver = self._receiver
-        link, window, policy = receiver.link, receiver.window, receiver.policy
+        link, window = receiver.link, receiver.window
         for_socket = self._longest_wait(link.blocked_since, link.last_wait, link.unblocked_at, now)
         for_credit = self._longest_wait(window.full_since, window.last_wait, window.wait_ended, now) if window else 0.0
         entries = bool(window and window.holds_entries)
@@ -96,7 +102,7 @@ class Health:
             for_credit = max(for_credit, (now - window.moved) / 1e6)
         own = waited or (window and window.events)
         lag = (receiver.lag_events, receiver.lag_bytes, receiver.lag_seconds(now)) if own else (0, 0, 0.0)
-        blocks_writers = policy.blocks and policy.room(receiver) <= 0
+        blocks_writers = receiver.policy.blocks and receiver.room() <= 0
         return Sample(*lag, max(for_socket, for_credit), for_credit > for_socket, blocks_writers, entries)
 
     def _longest_wait(self, since: int, last: int, last_ended: int, now: int) -> float:

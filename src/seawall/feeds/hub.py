@@ -5,25 +5,16 @@ never starves them. Whatever is appended while they are being served goes out to
 themselves under load, with no timer.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Protocol
+from itertools import islice
+from typing import Any, Protocol
 
 from seawall.events import State
 from seawall.feeds.batch import Batch, Span
-from seawall.feeds.budget import QUANTUM_BYTES, Budget
-from seawall.feeds.faults import log_fault
+from seawall.feeds.budget import Budget
 from seawall.feeds.totals import Totals
-from seawall.feeds.turns import Turns
 from seawall.wire.resp.framing import LATE_AFTER_S
-
-if TYPE_CHECKING:
-    from seawall.feeds.broadcast import Broadcast
-    from seawall.feeds.feed import Feed
-    from seawall.feeds.link import Link
-    from seawall.feeds.receiver import Receiver
 
 TICK_S = 0.2
 """Seconds between calls of `Hub.tick`."""
@@ -35,10 +26,39 @@ _CHECKS_PER_STEP = 200
 
 
 class Observer(Protocol):
-    def state_changed(self, receiver: Receiver, previous: State) -> None: ...
+    """The node, as its feeds call it. The arguments are a `Receiver` and a `Feed`, which are layers above the hub."""
 
-    def room_freed(self, feed: Feed) -> None:
+    def state_changed(self, receiver: Any, previous: State) -> None: ...
+
+    def room_freed(self, feed: Any) -> None:
         """The feed may have room for publishers again."""
+
+
+class Task:
+    """Work that the hub schedules. A task joins one of the hub's queues, and overrides the method which that calls.
+
+    | Queue        | Method            | Called                                     | Tasks                        |
+    |--------------|-------------------|--------------------------------------------|------------------------------|
+    | `live`       | `step_live`       | Once, in the next pass                     | Links, broadcasts            |
+    | `owed`       | `end_pass`        | Once, when the pass ends                   | Feeds with new events        |
+    | `background` | `step_background` | Once, in the time left after the live work | Links that are catching up   |
+    | `active`     | `check`           | Once, after the next tick                  | Feeds that are not at rest   |
+    | `ticking`    | `tick`            | At every tick, until the task leaves       | Stuck links, maps with turns |
+    """
+
+    __slots__ = ()
+
+    def step_live(self, now: int) -> None: ...
+
+    def end_pass(self) -> None: ...
+
+    def step_background(self, now: int) -> None: ...
+
+    def check(self) -> Iterator[None]:
+        """Yields after each small piece of work, so that the hub can spread the rest over later slices."""
+        return iter(())
+
+    def tick(self) -> None: ...
 
 
 class Hub:
@@ -51,25 +71,22 @@ class Hub:
         self.totals = Totals()
         self.now = now
         self.observer = observer
-        self.live: deque[Link | Broadcast] = deque()
-        self.background: deque[Link] = deque()
+        self.live: deque[Task] = deque()
+        self.owed: dict[Task, None] = {}
+        self.background: deque[Task] = deque()
+        self.active: dict[Task, None] = {}
+        self.ticking: dict[Task, None] = {}
         self.running = False
-        self.spans: dict[tuple[Feed, int], Span] = {}
-        """Spans that receivers at the same place can share, during this slice."""
-        self.active: dict[Feed, None] = {}
-        """The feeds that the next tick must check."""
-        self.gated: set[Feed] = set()
-        """The feeds whose publishers must ask for room."""
-        self.stuck: dict[Link, None] = {}
-        """The links whose sockets are full, the longest first."""
+        self.spans: dict[tuple[Task, int], Span] = {}
+        """The spans made during this slice, by feed and event number, for other receivers at the same cursor."""
+        self.gated: set[Task] = set()
+        """The feeds whose publishers must ask for room before they write."""
         self.source_lag_s = 0.0
         """How far the engine is behind with the maps' changes, expiries among them, if that makes watchers late."""
         self.caught_up_at = 0
         """When it last stopped being so. The events up to then were overdue when they came."""
         self._call_soon = call_soon
-        self._owed: dict[Feed, None] = {}
-        self._turns: dict[Feed, Turns] = {}  # of the maps that have snapshots under way
-        self._admitting: dict[Turns, None] = {}
+        self._deferred: dict[Callable[[], None], None] = {}
         self._left_in_pass = 0
         self._checks: Iterator[None] | None = None
         self._ticks = 0
@@ -79,35 +96,17 @@ class Hub:
             self.running = True
             self._call_soon(self._run)
 
-    def owe(self, feed: Feed, size: int) -> None:
-        """A pass offers each receiver a quantum. Publishers who outrun that wait, or healthy receivers would lag."""
-        feed.debt += size
-        self._owed[feed] = None
-        if feed.debt >= 2 * QUANTUM_BYTES:
-            self.gated.add(feed)
-        self.start()
-
-    def release_writers(self, feed: Feed) -> None:
-        if feed.debt < 2 * QUANTUM_BYTES:
-            if not feed.blockers:
-                self.gated.discard(feed)
-            self.observer.room_freed(feed)
-
-    def note_source_lag(self, lag_s: float, feeds: Iterable[Feed]) -> None:
+    def note_source_lag(self, lag_s: float, maps: Iterable[Task]) -> None:
         """Takes the engine's lag. When that starts to matter, the watchers of these feeds are told by the next tick."""
         was_late, self.source_lag_s = self.source_lag_s, lag_s if lag_s >= LATE_AFTER_S else 0.0
         if self.source_lag_s and not was_late:
-            self.active.update((feed, None) for feed in feeds if feed.is_map)
+            self.active.update(dict.fromkeys(maps))
         elif was_late and not self.source_lag_s:
             self.caught_up_at = self.now()
 
-    def turns_of(self, feed: Feed) -> Turns:
-        if feed not in self._turns:
-            self._turns[feed] = Turns(feed)
-        return self._turns[feed]
-
-    def admit_soon(self, turns: Turns) -> None:
-        self._admitting[turns] = None
+    def defer(self, callback: Callable[[], None]) -> None:
+        """Calls `callback` after the live work of the next slice: once, however often it is deferred until then."""
+        self._deferred[callback] = None
         self.start()
 
     def tick(self) -> None:
@@ -117,12 +116,8 @@ class Hub:
                 if isinstance(entry, Batch) or self._ticks % (20 * _TICKS_CACHED) == 0:
                     self.budget.refund(entry)
                     entry.evict()
-        for link in list(self.stuck):
-            link.check_room(self.now())
-        for feed, turns in list(self._turns.items()):
-            turns.tick()
-            if turns.idle:
-                del self._turns[feed]
+        for task in list(self.ticking):
+            task.tick()
         if self.active and not self._checks:
             self._checks = self._check_feeds()
             self.start()
@@ -130,13 +125,13 @@ class Hub:
     def _run(self) -> None:
         try:
             self._serve_live()
-            while self._admitting:
-                self._admitting.popitem()[0].admit()
+            while self._deferred:
+                self._deferred.popitem()[0]()
             self._serve_background()
         finally:
             self.spans.clear()
             self.running = False
-            if self.live or self.background or self._owed or self._checks or self._admitting:
+            if self.live or self.background or self.owed or self._checks or self._deferred:
                 self.start()
 
     def _serve_live(self) -> None:
@@ -152,16 +147,9 @@ class Hub:
         finally:
             self._left_in_pass = left
         if not left:
-            self._end_pass()
-
-    def _end_pass(self) -> None:
-        owed, self._owed = self._owed, {}
-        for feed in owed:
-            feed.debt = max(0, feed.debt - QUANTUM_BYTES * 3 // 4) if self.live else 0
-            if feed.debt:
-                self._owed[feed] = None
-            if feed in self.gated:
-                self.release_writers(feed)
+            owed, self.owed = self.owed, {}
+            for task in owed:
+                task.end_pass()
 
     def _serve_background(self) -> None:
         now = self.now()
@@ -172,28 +160,10 @@ class Hub:
                 break
         deadline = now + BACKGROUND_SLICE_US
         while self._checks and self.now() < deadline:
-            if next(self._checks, True):
+            if len(list(islice(self._checks, _CHECKS_PER_STEP))) < _CHECKS_PER_STEP:
                 self._checks = None
 
     def _check_feeds(self) -> Iterator[None]:
-        """Looks at each receiver that is not at rest. A feed whose receivers all are is left alone until it changes."""
         feeds, self.active = self.active, {}
-        left, now = _CHECKS_PER_STEP, self.now()
         for feed in feeds:
-            for receiver in list(feed.receivers):
-                if not receiver.at_rest():
-                    self.active[feed] = None
-                    try:
-                        receiver.check(now)
-                    except Exception:
-                        receiver.fail()
-                if (left := left - 1) <= 0:
-                    yield
-                    left, now = _CHECKS_PER_STEP, self.now()
-            try:
-                feed.tidy(now)
-            except Exception:
-                log_fault("tidying a feed")
-            if (left := left - 1) <= 0:
-                yield
-                left, now = _CHECKS_PER_STEP, self.now()
+            yield from feed.check()

@@ -4,36 +4,39 @@ With many topics and few receivers on each, there is nothing to share or to batc
 its receivers would cost several times as much as sending it.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from collections.abc import Collection
 
 from seawall.base.records import Record
 from seawall.feeds.budget import SMALL_WRITE_BYTES
-
-if TYPE_CHECKING:
-    from seawall.feeds.feed import Feed
+from seawall.feeds.cached_log import CachedLog
+from seawall.feeds.reader import Reader, advance
 
 FEW_RECEIVERS = 4
 
 
-def hand_over(feed: Feed, record: Record) -> bool:
-    """Serves all the receivers, who have had everything before the record, or else none. Returns which."""
-    receivers, size, stamp, count = feed.receivers, record.size, record.stamps[0], len(record.values)
-    if size > SMALL_WRITE_BYTES or stamp != record.stamps[-1] or feed.hub.budget.tight:
-        return False  # another feed's events could belong between two stamps
+def deliver_inline(feed: CachedLog, receivers: Collection[Reader], record: Record) -> bool:
+    """Sends `record` to every receiver without caching it. All must be caught up.
+
+    Returns false, having sent nothing, if any cannot take it now.
+    """
+    hub, stamps, size, count = feed.hub, record.stamps, record.size, len(record.values)
+    stamp, now = stamps[0], 0
+    if size > SMALL_WRITE_BYTES or stamp != stamps[-1] or hub.budget.tight:
+        return False  # with two stamps, an ordered link might have to put another feed's events between them
     for receiver in receivers:
-        window = receiver.window
-        if not (receiver.plain and receiver.link.can_gather()) or (window and window.credit < count):
+        if not (receiver.plain and receiver.link.can_gather()):
             return False
+        if receiver.window:  # a Redis subscriber has none, and so needs no reading of the clock
+            if receiver.window.credit < count:
+                return False
+            now = now or hub.now()
     first, format, frame = record.after + 1, None, b""
     for receiver in receivers:
-        if receiver.framing.format != format:
-            format, numbers = receiver.framing.format, range(first, first + count)
-            frame = b"".join(receiver.framing.encode(numbers, record.stamps, record.keys, record.values))
-        header = receiver.notices.header(feed.hub.now(), first, count) if receiver.notices else b""
-        receiver.link.gather(header + frame, count, size, stamp)
-        if receiver.window:
-            receiver.window.spend(count, size, stamp, feed.hub.now())
-        receiver.cursor = feed.head
+        framing = receiver.framing
+        if framing.format != format:
+            format = framing.format
+            frame = b"".join(framing.encode(range(first, first + count), stamps, record.keys, record.values))
+        data = receiver.notices.header(now or hub.now(), first, count) + frame if receiver.notices else frame
+        receiver.link.gather(data, count, size, stamp)
+    advance(receivers, hub.totals, feed.head, count, size, stamp, now)
     return True

@@ -3,19 +3,16 @@
 Nothing is written to a link whose socket is full, so a stalled connection holds one write, and its receivers a cursor.
 """
 
-from __future__ import annotations
-
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
+from seawall.feeds.batch import NEVER, Cursor
 from seawall.feeds.budget import QUANTUM_BYTES, SMALL_WRITE_BYTES
 from seawall.feeds.faults import FAILED, log_fault
-from seawall.feeds.feed import NEVER
-
-if TYPE_CHECKING:
-    from seawall.feeds.hub import Hub
-    from seawall.feeds.receiver import Receiver
+from seawall.feeds.hub import Hub, Task
+from seawall.feeds.totals import bucket
 
 TRUSTED_AFTER_BYTES = 8 * 1024 * 1024
 MIN_STUCK_CAP_BYTES = 256 * 1024 * 1024
@@ -47,7 +44,37 @@ class NoOutlet:
         pass
 
 
-class Link:
+class Producer(ABC):
+    """A receiver as its link sees it: something that produces frames when its turn comes."""
+
+    __slots__ = ("cursor", "due")
+    cursor: Cursor
+    due: bool
+    """Whether it is in its link's queue."""
+
+    @property
+    @abstractmethod
+    def unsent(self) -> int:
+        """How many events its feed has after its cursor."""
+
+    @abstractmethod
+    def keeps_up(self) -> bool:
+        """Whether it belongs in the hub's live queue, rather than the background one."""
+
+    @abstractmethod
+    def wake(self) -> None:
+        """Puts it in its link's queue, since it may have something to send."""
+
+    @abstractmethod
+    def take(self, frames: list[bytes], room: int, until: int, now: int) -> int:
+        """Appends about `room` bytes to `frames`, with no event later than the stamp `until`. Returns their weight."""
+
+    @abstractmethod
+    def fail(self) -> None:
+        """Ends it because of the exception that is being handled, which may have cost it events or its wake-up."""
+
+
+class Link(Task):
     """Sends the frames of one connection's receivers."""
 
     __slots__ = (
@@ -76,24 +103,24 @@ class Link:
         """An ordered link merges its receivers' events by time. Otherwise they take turns."""
         self._hub, self._outlet, self._ordered = hub, outlet, ordered
         self.blocked_since = self.unblocked_at = self.last_wait = 0
-        self._due: list[tuple[int, int, Receiver]] = []
+        self._due: list[tuple[int, int, Producer]] = []
         self._frames: list[bytes] = []
         self._gathered = self._gathered_size = self._gathered_since = 0  # of the events that `gather` left there
         self._held: list[bytes] = []
         self._in_live = self._in_background = False  # which of the hub's queues have it
-        self._receivers: dict[Receiver, None] = {}
+        self._receivers: dict[Producer, None] = {}
         self.raw_send: Callable[[bytes], int] | None = None
         """The outlet's direct way, while the link has one receiver. What that does not take is for `send_rest`."""
         self._turns = 0
         self._closed = False
         self.sent = 0  # since it last stalled; the short ways leave out small writes
 
-    def add(self, receiver: Receiver) -> None:
+    def add(self, receiver: Producer) -> None:
         self._leave_broadcast()  # where its events would not be merged with the newcomer's
         self._receivers[receiver] = None
         self._open_raw_send()
 
-    def remove(self, receiver: Receiver) -> None:
+    def remove(self, receiver: Producer) -> None:
         del self._receivers[receiver]
         if self._gathered:
             self._flush()
@@ -120,7 +147,7 @@ class Link:
             self._hub.live.append(self)
             self._hub.start()
 
-    def wake(self, receiver: Receiver, live: bool) -> None:
+    def wake(self, receiver: Producer, live: bool) -> None:
         if not (receiver.due or self._closed):
             receiver.due = True
             self._turns = turn = self._turns + 1
@@ -149,10 +176,8 @@ class Link:
         """Sends about a quantum, of whatever its receivers have."""
         due, frames = self._due, self._frames
         in_live, self._in_live = self._in_live, True  # a receiver with more to send must not queue the link just yet
-        left, write = (
-            QUANTUM_BYTES,
-            SMALL_WRITE_BYTES if self._hub.budget.tight and not self.trusted() else QUANTUM_BYTES,
-        )
+        left = QUANTUM_BYTES
+        write = SMALL_WRITE_BYTES if self._hub.budget.tight and not self.trusted() else QUANTUM_BYTES
         try:
             while due and left > QUANTUM_BYTES // 4 and not self.blocked_since:
                 room = write
@@ -190,7 +215,7 @@ class Link:
         frames = self._frames.copy()
         self._frames.clear()
         if self._gathered:
-            self._hub.totals.note_sent(self._gathered, self._hub.now() - self._gathered_since)
+            self._hub.totals.delays[bucket(self._hub.now() - self._gathered_since)] += self._gathered
             self._gathered = self._gathered_size = 0
         return frames
 
@@ -232,9 +257,9 @@ class Link:
         self._frames.clear()
         self._outlet, self._closed = NoOutlet(), True
 
-    def check_room(self, now: int) -> None:
+    def tick(self) -> None:
         """A write is at least one event, so huge events can pass the budget. Past a cap, their holders are cut off."""
-        budget = self._hub.budget
+        budget, now = self._hub.budget, self._hub.now()
         stalled_on_much = now - self.blocked_since > 1_000_000 and sum(map(len, self._held)) > 2 * SMALL_WRITE_BYTES
         if budget.unsent > max(2 * budget.limit, MIN_STUCK_CAP_BYTES) and stalled_on_much:
             self._let_go()
@@ -266,10 +291,10 @@ class Link:
         self.block()
         self._held += frames
         self._hub.budget.hold(frames)
-        self._hub.stuck[self] = None
+        self._hub.ticking[self] = None
 
     def _let_go(self) -> None:
         if self._held:
             self._hub.budget.let_go(self._held)
             self._held.clear()
-            del self._hub.stuck[self]
+            del self._hub.ticking[self]

@@ -4,22 +4,17 @@ Pages are only a cache. A cursor names the moment at which its snapshot was cut,
 can be read again, by whoever still needs it. No watcher waits for another, and a map may be of any size.
 """
 
-from __future__ import annotations
-
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
 from seawall.base.records import Page, weight, weights
 from seawall.errors import Error
 from seawall.feeds.budget import Budget
+from seawall.feeds.cached_log import Source
 from seawall.wire.resp.framing import Notices
-
-if TYPE_CHECKING:
-    from seawall.feeds.feed import Source
 
 FIRST_CURSOR = 0
 PAGE_ENTRIES = 1000

@@ -1,14 +1,6 @@
 """The five answers to a receiver that falls behind. Each receiver has a policy object of its own."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, ClassVar
-
-from seawall.errors import TooSlow
-from seawall.feeds.batch import between
-
-if TYPE_CHECKING:
-    from seawall.feeds.receiver import Receiver
+from typing import ClassVar
 
 MAX_BLOCKED_BYTES = 64 * 1024 * 1024
 
@@ -22,23 +14,34 @@ class Spool:
     conflates: ClassVar[bool] = False
     skips: ClassVar[bool] = False
     """Whether a receiver that cannot be told of a loss may be skipped, rather than cut off."""
+    disconnects: ClassVar[bool] = False
     limits_lag: ClassVar[bool] = False
     """Whether passing `max_lag` costs the receiver its place."""
 
     def __init__(self, max_lag: int) -> None:
         self.max_lag = max_lag
 
-    def apply(self, receiver: Receiver) -> None:
-        """Acts on a receiver that has made the node wait."""
+    def excess(self, unsent: int, lag: int, grace: int) -> int:
+        """By how many events a receiver is past its limit. Above 0, it must be conflated, skipped or disconnected.
 
-    def room(self, receiver: Receiver, stretched: bool = False) -> int:
+        `unsent` events wait for the receiver, and `lag` adds those that were sent but not yet taken. `grace` is how
+        much of that it began with, having resumed from an old position.
+        """
+        return 0
+
+    @property
+    def reason(self) -> str:
+        """Why a receiver with an excess lost events."""
+        return f"it was more than max_lag, {self.max_lag:,} events, behind"
+
+    def room(self, lag_events: int, lag_bytes: int, stretched: bool) -> int:
         """How many more events publishers may add. Asked only of a policy that blocks.
 
         The limits are stretched for a write that the receiver itself is waiting for.
         """
         if stretched:
-            return 2 * self.max_lag + 1 - receiver.lag_events if receiver.lag_bytes < 2 * MAX_BLOCKED_BYTES else 0
-        return self.max_lag - receiver.lag_events if receiver.lag_bytes < MAX_BLOCKED_BYTES else 0
+            return 2 * self.max_lag + 1 - lag_events if lag_bytes < 2 * MAX_BLOCKED_BYTES else 0
+        return self.max_lag - lag_events if lag_bytes < MAX_BLOCKED_BYTES else 0
 
 
 class Conflate(Spool):
@@ -47,9 +50,8 @@ class Conflate(Spool):
     __slots__ = ()
     conflates = True
 
-    def apply(self, receiver: Receiver) -> None:
-        if 0 < self.max_lag < receiver.lag_events:
-            receiver.conflate_now()
+    def excess(self, unsent: int, lag: int, grace: int) -> int:
+        return lag - self.max_lag if self.max_lag else 0
 
 
 class Drop(Spool):
@@ -59,11 +61,8 @@ class Drop(Spool):
     default_max_lag = 10_000
     skips = limits_lag = True
 
-    def apply(self, receiver: Receiver) -> None:
-        head = receiver.feed.head
-        if head.number - receiver.cursor.number > self.max_lag:
-            cursor = between(receiver.cursor, head, head.number - self.max_lag)
-            receiver.skip(cursor, f"it was more than max_lag, {self.max_lag:,} events, behind")
+    def excess(self, unsent: int, lag: int, grace: int) -> int:
+        return unsent - self.max_lag
 
 
 class Block(Spool):
@@ -77,19 +76,12 @@ class Block(Spool):
 class Disconnect(Spool):
     """It is closed on falling `max_lag` events behind. One that resumes from further back may first make that up."""
 
-    __slots__ = ("_backlog",)
+    __slots__ = ()
     default_max_lag = 10_000
-    limits_lag = True
+    disconnects = limits_lag = True
 
-    def __init__(self, max_lag: int) -> None:
-        super().__init__(max_lag)
-        self._backlog: int | None = None
-
-    def apply(self, receiver: Receiver) -> None:
-        lag = receiver.lag_events
-        self._backlog = min(lag, receiver.backlog if self._backlog is None else self._backlog)
-        if lag > self.max_lag + self._backlog:
-            receiver.end(TooSlow(f"the receiver fell {lag:,} events behind, and its max_lag is {self.max_lag:,}"))
+    def excess(self, unsent: int, lag: int, grace: int) -> int:
+        return lag - self.max_lag - grace
 
 
 POLICIES: dict[str, type[Spool]] = {

@@ -4,28 +4,22 @@ Its cursor only moves forward, and never past an event without sending it, count
 loss.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from seawall.base.records import Gap
 from seawall.errors import Error, TooSlow, Unavailable
 from seawall.events import State
-from seawall.feeds.account import Account
-from seawall.feeds.batch import Cursor, Span, between
+from seawall.feeds.batch import NEVER, Cursor, Span, between
 from seawall.feeds.budget import QUANTUM_BYTES
 from seawall.feeds.faults import FAILED, log_fault
-from seawall.feeds.feed import NEVER, Feed
+from seawall.feeds.feed import Feed
 from seawall.feeds.health import Health
 from seawall.feeds.latest import Digest, Round
+from seawall.feeds.link import Link
 from seawall.feeds.options import EffectiveOptions
-from seawall.feeds.policies import POLICIES
+from seawall.feeds.reader import Reader, advance
 from seawall.feeds.snapshot import Snapshot
+from seawall.feeds.totals import bucket
 from seawall.feeds.window import Window
 from seawall.wire.resp.framing import Framing, Notices
-
-if TYPE_CHECKING:
-    from seawall.feeds.link import Link
 
 NOT_HELD = "the log no longer holds them"
 DEAD_AFTER_US = 10_000_000
@@ -35,27 +29,11 @@ STUCK_AFTER_US = 250_000
 """A client reports any progress within 100 ms."""
 
 
-class Receiver(Account):
+class Receiver(Reader):
     """A cursor in a feed, with the policy, credit and snapshot that decide what it is sent next."""
 
-    __slots__ = (
-        "_age_check",
-        "_behind",
-        "_loss",
-        "_max_age",
-        "_round",
-        "_snapshot",
-        "_waited",
-        "backlog",
-        "due",
-        "framing",
-        "health",
-        "link",
-        "notices",
-        "options",
-        "plain",
-        "policy",
-    )
+    __slots__ = ("_age_check", "_behind", "_loss", "_max_age", "_round", "_snapshot", "_waited", "backlog", "health")
+    feed: Feed
 
     def __init__(
         self,
@@ -68,12 +46,8 @@ class Receiver(Account):
         window: Window | None = None,
     ) -> None:
         """Without `notices` it cannot be told of a loss. Without a `window`, what its socket has taken is delivered."""
-        super().__init__(feed, cursor, window)
-        self.link, self.options = link, options
-        self.policy = POLICIES[options.policy](options.max_lag)
+        super().__init__(feed, link, options, cursor, window)
         self.health = Health(self)
-        self.due = False
-        """Whether its link has it in line."""
         self.backlog = feed.head.number - cursor.number
         """How far behind it began."""
         self.framing, self.notices = framing, notices
@@ -84,7 +58,6 @@ class Receiver(Account):
         self._snapshot: Snapshot | None = None
         self._round: Round | None = None
         self._age_check: tuple[Cursor, int] | None = None
-        self.note_plain()
         link.add(self)
         feed.add(self)
         self.wake()
@@ -115,7 +88,7 @@ class Receiver(Account):
             self.feed.hub.totals.lost += discarded
             self.health.fell_behind("its client discarded events older than max_age")
         if self.policy.blocks:
-            self.feed.hub.release_writers(self.feed)
+            self.feed.release_writers()
         if self not in self.feed.idle:
             self.wake()
 
@@ -125,19 +98,17 @@ class Receiver(Account):
             self.skip(self.feed.head, self._too_old())
             self.wake()
 
-    def conflate_now(self) -> None:
-        self._behind = True
-
     def pause(self) -> None:
         self._waited = self._behind = True
-        self.health.become("paused", "it paused itself")
+        self.health.fire("pause", "it paused itself")
 
     def resume(self) -> None:
         if self.state == "paused":
             self.health.slowness.disturb()
-            self.health.become(
-                *(("slow", "it is catching up after a pause") if self.lag_events else ("live", "it resumed"))
-            )
+            if self.lag_events:
+                self.health.fire("resume behind", "it is catching up after a pause")
+            else:
+                self.health.fire("resume", "it resumed")
             self.wake()
 
     def close(self, reason: str) -> None:
@@ -146,10 +117,9 @@ class Receiver(Account):
             self.link.remove(self)
             self._round = None
             self._replace_snapshot(None)
-            self.health.become("gone", reason)
+            self.health.fire("close", reason)
 
     def end(self, error: Error) -> None:
-        """Closes it from this side, and says why."""
         if self.state != "gone":
             self.close(f"cut off: {error}")
             if self.notices:
@@ -158,7 +128,6 @@ class Receiver(Account):
                 self.link.cut_off(str(error))
 
     def fail(self) -> None:
-        """Ends it because of the exception that is being handled, which may have cost it events or its wake-up."""
         log_fault("serving a receiver")
         try:
             self.end(Unavailable(FAILED))
@@ -182,7 +151,7 @@ class Receiver(Account):
         """
         feed, window, health = self.feed, self.window, self.health
         if self._waited and not self._snapshot and health.state != "gone":
-            self.policy.apply(self)
+            self._apply_policy()
         credit = window.credit if window else NEVER
         if (
             credit <= 0
@@ -205,20 +174,19 @@ class Receiver(Account):
             events = self._conflate(room, credit, now)
         else:
             events = feed.span(self, room, credit, until)
-        if not isinstance(events, Span | Digest):
+        if not isinstance(events, (Span, Digest)):
             return self._miss(events)
         if self._max_age and events.stamp < now - self._max_age and not self._snapshot:
             return self._discard_stale(events, now - self._max_age)
 
         self._emit(frames, events, now)
-        feed.hub.totals.note_sent(events.count, None if self._waited else now - events.stamp)
-        if window:
-            window.spend(events.count, events.size, events.stamp, now)
-        elif self.policy.blocks:
-            feed.hub.release_writers(feed)
         if isinstance(events, Digest):
             self._count_conflated(events)
-        self.cursor = events.end
+        advance((self,), feed.hub.totals, events.end, events.count, events.size, events.stamp, now)
+        if not self._waited:
+            feed.hub.totals.delays[bucket(now - events.stamp)] += events.count
+        if self.policy.blocks and not window:
+            feed.release_writers()
         if self.cursor is feed.head and not self._snapshot:
             self._rest()
         else:
@@ -244,7 +212,7 @@ class Receiver(Account):
             frames.append(notices.loss(self._loss[0], self.cursor.number, self._loss[1]))
             self._loss = None
         elif snapshot and not snapshot.announced:
-            snapshot.ask_for_turn()
+            snapshot.ask_for_turn(self.feed.turns())
             if not snapshot.begun:
                 return 0
             frames.append(notices.reset(self.cursor.number, snapshot.reason))
@@ -300,6 +268,22 @@ class Receiver(Account):
 
     # Losing
 
+    def _apply_policy(self) -> None:
+        """Conflates, skips or disconnects a receiver that has made the node wait, if it is past `max_lag`."""
+        policy = self.policy
+        if not policy.max_lag:
+            return
+        lag = self.lag_events
+        self.backlog = min(self.backlog, lag)
+        if (excess := policy.excess(self.unsent, lag, self.backlog)) <= 0:
+            return
+        if policy.conflates:
+            self._behind = True
+        elif policy.disconnects:
+            self.end(TooSlow(f"the receiver fell {lag:,} events behind, and its max_lag is {policy.max_lag:,}"))
+        else:
+            self.skip(between(self.cursor, self.feed.head, self.cursor.number + excess), policy.reason)
+
     def skip(self, cursor: Cursor, reason: str) -> None:
         """Moves the cursor forward, and owes the receiver word of it."""
         if self.feed.is_map:
@@ -314,7 +298,6 @@ class Receiver(Account):
         self.health.fell_behind(f"it lost events: {reason}")
 
     def pass_over_all(self) -> None:
-        """Moves the cursor to the head. It is for a watcher whose snapshot has yet to be cut, and will cover that."""
         self._pass_over(self.feed.head)
 
     def _replace_snapshot(self, snapshot: Snapshot | None) -> None:
@@ -331,7 +314,7 @@ class Receiver(Account):
             self.feed.hub.totals.lost += cursor.number - self.cursor.number
         self.cursor = self.feed.head if cursor.number == self.feed.head.number else cursor
         if self.policy.blocks:
-            self.feed.hub.release_writers(self.feed)
+            self.feed.release_writers()
 
     def _lose_to(self, cursor: Cursor, reason: str) -> None:
         """The source cannot give the events up to `cursor`."""
@@ -371,7 +354,6 @@ class Receiver(Account):
         return self.cursor.number == self.feed.head.number and not (health.slowness.trend or self.link.blocked_since)
 
     def check(self, now: int) -> None:
-        """Applies the policy to a receiver that may never ask for more, and judges its state."""
         snapshot = self._snapshot
         if snapshot and snapshot.in_line:
             self.pass_over_all()
@@ -398,8 +380,8 @@ class Receiver(Account):
         if snapshot and not snapshot.begun:
             self.pass_over_all()
             return
-        if not snapshot or snapshot.stalled(now):
-            self.policy.apply(self)
+        if not snapshot or self.state == "paused" or snapshot.stalled(now):
+            self._apply_policy()
         if self.state == "gone":
             return
         if self._max_age and not self._snapshot and not self.policy.conflates:
@@ -411,7 +393,3 @@ class Receiver(Account):
                     self.skip(cursor, self._too_old())
         if self.cursor.number < feed.start.number:
             self._lose_to(Cursor(feed.start.number, feed.start.offset, self.cursor.stamp), NOT_HELD)
-
-    def note_plain(self) -> None:
-        """A plain receiver that has had everything takes the next events as they are, so it can go a short way."""
-        self.plain = self.state == "live" and not (self._max_age or self.policy.blocks)

@@ -8,19 +8,14 @@ The changes that queue meanwhile are not the watcher's fault. So `max_lag` and `
 progress, and `Synced`, from which they hold, waits until it has caught up or has shown that it cannot.
 """
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from seawall.errors import Error
-from seawall.feeds.feed import NEVER
+from seawall.feeds.batch import NEVER
 from seawall.feeds.pages import FIRST_CURSOR, PAGE_ENTRIES, Cut, SharedPage
-
-if TYPE_CHECKING:
-    from seawall.feeds.receiver import Receiver
-    from seawall.feeds.turns import Turns
+from seawall.feeds.reader import Reader
+from seawall.feeds.turns import Turns
 
 ENCODING_COST = 4
 """How many times its weight a page counts for in a link's step when it had to be encoded, which keeps steps short."""
@@ -47,7 +42,7 @@ class Snapshot:
         "whole_at",
     )
 
-    def __init__(self, receiver: Receiver, reason: str, opens_feed: bool) -> None:
+    def __init__(self, receiver: Reader, reason: str, opens_feed: bool) -> None:
         self.reason = reason
         """Why it is needed; empty for a watcher that has had none before."""
         self.opens_feed = opens_feed
@@ -87,12 +82,11 @@ class Snapshot:
         window = self._receiver.window
         return window.credit if window else NEVER
 
-    def ask_for_turn(self) -> None:
+    def ask_for_turn(self, turns: Turns) -> None:
         """A `block` watcher does not wait, since publishers would wait with it."""
         if not self._turns:
-            feed = self._receiver.feed
-            self._turns = feed.hub.turns_of(feed)
-            self._turns.join(self, urgent=self._receiver.policy.blocks)
+            self._turns = turns
+            turns.join(self, urgent=self._receiver.policy.blocks)
 
     def begin(self, cut: Cut, count: int) -> None:
         """Its turn has come. `cut` is at the feed's head, and `count` is the size of its first page."""
@@ -161,7 +155,7 @@ class Snapshot:
         """Whether the watcher is paused, or has left what it was sent untaken for as long as makes it slow."""
         receiver, window = self._receiver, self._receiver.window
         since = window.moved if window and not window.empty else receiver.link.blocked_since
-        return receiver.state == "paused" or (since > 0 and now - since > receiver.options.thresholds.seconds * 1e6)
+        return since > 0 and now - since > receiver.options.thresholds.seconds * 1e6
 
     def _gaining(self) -> bool:
         """A lap ends when it has taken all that there was at its start. Each must be shorter than the last."""

@@ -11,11 +11,6 @@ class Totals:
         self.delays = [0] * BUCKETS
         """Of events sent to live receivers, by the bits in the microseconds that their write's oldest had waited."""
 
-    def note_sent(self, count: int, waited: int | None) -> None:
-        self.sent += count
-        if waited is not None:
-            self.delays[bucket(waited)] += count
-
 
 def bucket(microseconds: int) -> int:
     return min(microseconds.bit_length(), BUCKETS - 1) if microseconds > 0 else 0

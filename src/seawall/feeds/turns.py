@@ -15,18 +15,13 @@ If more watchers do not raise the throughput, they share a bottleneck, such as t
 for up to `MAX_WAIT_TICKS`.
 """
 
-from __future__ import annotations
-
 from itertools import islice
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from seawall.base.limits import MIB
+from seawall.feeds.cached_log import CachedLog
 from seawall.feeds.pages import PAGE_ENTRIES, Cut
-
-if TYPE_CHECKING:
-    from seawall.feeds.feed import Feed
-    from seawall.feeds.snapshot import Snapshot
 
 GROUP_WATCHERS = 64
 """The usual size of a group. Reading and encoding a page costs about as much as sending it to twenty watchers."""
@@ -40,6 +35,18 @@ STALLED_GROWTH = BUSY_BYTES_PER_TICK // STALLED_BYTES_PER_TICK
 PROBE_TICKS = 5
 MAX_WAIT_TICKS = 25
 WORTHWHILE_GAIN = 1.25
+
+
+class Watcher(Protocol):
+    """What `Turns` needs of those who wait. In a node, each is a `Snapshot`."""
+
+    @property
+    def credit(self) -> int: ...
+
+    @property
+    def waits_for_node(self) -> bool: ...
+
+    def begin(self, cut: Cut, count: int) -> None: ...
 
 
 class Turns:
@@ -58,10 +65,10 @@ class Turns:
         "_turn_bytes",
     )
 
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, feed: CachedLog) -> None:
         self._feed = feed
-        self._line: dict[Snapshot, None] = {}
-        self._turn: dict[Snapshot, None] = {}
+        self._line: dict[Watcher, None] = {}
+        self._turn: dict[Watcher, None] = {}
         self._cut: Cut | None = None  # the newest
         self._group_size = GROUP_WATCHERS
         self._ticks = 0  # since somebody has had the turn
@@ -73,27 +80,27 @@ class Turns:
     def idle(self) -> bool:
         return not (self._line or self._turn or self._cut)
 
-    def has_turn(self, snapshot: Snapshot) -> bool:
-        return snapshot in self._turn
+    def has_turn(self, watcher: Watcher) -> bool:
+        return watcher in self._turn
 
-    def join(self, snapshot: Snapshot, urgent: bool) -> None:
-        """Calls `snapshot.begin` when its turn comes, which for an `urgent` one is now."""
+    def join(self, watcher: Watcher, urgent: bool) -> None:
+        """Calls `watcher.begin` when its turn comes, which for an `urgent` one is now."""
         if urgent:
-            self._start([snapshot])
+            self._start([watcher])
         else:
-            self._line[snapshot] = None
+            self._line[watcher] = None
             self.admit()
 
-    def leave(self, snapshot: Snapshot, cut: Cut | None) -> None:
+    def leave(self, watcher: Watcher, cut: Cut | None) -> None:
         """The watcher has had every page of `cut`, or needs no more."""
-        self._line.pop(snapshot, None)
-        self._turn.pop(snapshot, None)
+        self._line.pop(watcher, None)
+        self._turn.pop(watcher, None)
         if cut:
             cut.readers -= 1
             if cut is not self._cut and not cut.readers:
                 cut.clear()
         if self._line:
-            self._feed.hub.admit_soon(self)  # not now: the feed may be in the middle of a commit
+            self._feed.hub.defer(self.admit)  # not now: the feed may be in the middle of a commit
         else:
             self._drop_unused_cut()
 
@@ -107,13 +114,13 @@ class Turns:
         else:
             return
         group = list(islice(self._line, count))
-        for snapshot in group:
-            del self._line[snapshot]
+        for watcher in group:
+            del self._line[watcher]
         self._start(group)
 
-    def note_sent(self, snapshot: Snapshot, size: int) -> None:
+    def note_sent(self, watcher: Watcher, size: int) -> None:
         self._sent_bytes += size
-        if snapshot in self._turn:
+        if watcher in self._turn:
             self._turn_bytes += size
 
     def tick(self) -> None:
@@ -145,7 +152,7 @@ class Turns:
         self._turn.clear()
         self._group_size = max(GROUP_WATCHERS, min(next_size, len(self._line)))
 
-    def _start(self, group: list[Snapshot]) -> None:
+    def _start(self, group: list[Watcher]) -> None:
         if not group:
             return
         feed, cut = self._feed, self._cut
@@ -160,9 +167,9 @@ class Turns:
         # A watcher must keep the first page until it has been sent all of it. So that page fits everyone's credit, and
         # one write, which is small while the budget is tight.
         most = 1 if feed.hub.budget.tight else PAGE_ENTRIES
-        count = max(1, min(most, *(snapshot.credit - 1 for snapshot in group)))
-        for snapshot in group:
-            snapshot.begin(cut, count)
+        count = max(1, min(most, *(watcher.credit - 1 for watcher in group)))
+        for watcher in group:
+            watcher.begin(cut, count)
 
     def _drop_unused_cut(self) -> None:
         if self._cut and not self._cut.readers:

@@ -71,14 +71,12 @@ class Window:
         self.size += size
         if stamp:
             self.events += count
-        if not self._flights:
+        if not (flights := self._flights):
             self.moved = now
-        flights = self._flights
-        last = flights[-1] if flights else None
         if (
-            last
-            and last.size + size < _MERGE_BELOW_BYTES
-            and bool(last.stamp) == bool(stamp)
+            flights
+            and (last := flights[-1]).size + size < _MERGE_BELOW_BYTES
+            and (last.stamp == 0) == (stamp == 0)
             and (stamp - last.stamp < _MERGE_WITHIN_US or len(flights) >= _FEW_FLIGHTS)
         ):
             last.count += count

@@ -229,7 +229,7 @@ class World:
             wire.drop()
         for _ in range(130):
             self.hub.tick()
-        assert self.hub.budget.used == 0 and not self.hub.stuck
+        assert self.hub.budget.used == 0 and not self.hub.ticking
 
 
 class HerdWorld(World):

@@ -13,6 +13,7 @@ from seawall.base.quantities import format_size
 from seawall.base.records import EVENT_OVERHEAD_BYTES, weight
 from seawall.errors import TooSlow
 from seawall.events import Policy
+from seawall.feeds.policies import POLICIES
 from seawall.feeds.window import Window
 from seawall.wire.udp.recovery import Hole, Run
 
@@ -55,8 +56,8 @@ class Backlog:
 
     def use_effective_options(self, policy: Policy, max_lag: int, head: int) -> None:
         """Of a subscription made when the feed ended at `head`. Under `disconnect`, it may first catch up with that."""
-        self._policy, self._max_lag, self._head = policy, max_lag, head
-        self._grace = self._count + head - self.after if policy == "disconnect" else 0
+        self._policy, self._head = POLICIES[policy](max_lag), head
+        self._grace = self._count + head - self.after
 
     @property
     def tally(self) -> Tally:
@@ -112,13 +113,15 @@ class Backlog:
             self._push([b"events", 0, stamp, run.numbers, flat])
 
     def _apply_policy(self, now: float) -> None:
-        if self._policy == "conflate":
-            if self._count >= self._conflate_at and self._conflating(now):
-                self._conflate()
-        elif self._count > (most := self._max_lag + self._grace):
-            self._shed(lambda: self._count - most, f"it was more than max_lag, {self._max_lag:,} events, behind")
+        if self._count >= self._conflate_at and self._conflating(now):
+            self._conflate()
+        elif self._policy.limits_lag and self._excess() > 0:
+            self._shed(self._excess, self._policy.reason)
         if self._size > MAX_BYTES or len(self._items) > MAX_ITEMS:
             self._shed(self._past_bounds, f"its client had no room for more than {format_size(MAX_BYTES)}")
+
+    def _excess(self) -> int:
+        return self._policy.excess(self._count, self._count, self._grace)
 
     def _past_bounds(self) -> int:
         """About how many messages must go. The newest stays, however large."""
@@ -131,7 +134,7 @@ class Backlog:
         """The oldest go, and one hole stands for them and for the holes among them."""
         hole = Hole(0, 0, reason)
         while (count := excess()) > 0:
-            if self._policy == "disconnect":
+            if self._policy.disconnects:
                 raise TooSlow(f"the receiver fell {self._count:,} events behind: {reason}")
             if isinstance(first := self._items[0], Hole):
                 self._pop()
@@ -145,11 +148,8 @@ class Backlog:
             self._round += bool(self._round)
 
     def _conflating(self, now: float) -> bool:
-        return self._policy == "conflate" and (
-            self.paused
-            or now - self._since > CONFLATE_AFTER_S
-            or self._size > MAX_BYTES
-            or 0 < self._max_lag < self._count
+        return self._policy.conflates and (
+            self.paused or now - self._since > CONFLATE_AFTER_S or self._size > MAX_BYTES or self._excess() > 0
         )
 
     def _conflate(self) -> None:

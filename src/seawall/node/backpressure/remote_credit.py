@@ -10,7 +10,7 @@ from typing import Any
 
 from seawall.base.names import parse_position
 from seawall.engine import contract as ops
-from seawall.feeds.feed import NEVER
+from seawall.feeds.batch import NEVER
 from seawall.feeds.hub import Hub
 from seawall.node.peers import Peers
 from seawall.node.subscriptions.following import Followed

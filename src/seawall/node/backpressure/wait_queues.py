@@ -13,7 +13,8 @@ from typing import Any
 
 from seawall.engine import contract as ops
 from seawall.errors import Overloaded
-from seawall.feeds.feed import NEVER, Feed
+from seawall.feeds.batch import NEVER
+from seawall.feeds.feed import Feed
 from seawall.feeds.hub import Hub
 from seawall.feeds.receiver import Receiver
 from seawall.node.backpressure.remote_credit import RemoteCredit

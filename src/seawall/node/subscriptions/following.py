@@ -171,7 +171,7 @@ class Following:
             self._release(feed)
 
     def tick(self) -> None:
-        self._hub.note_source_lag(self._engine.health().lag, self.feeds.values())
+        self._hub.note_source_lag(self._engine.health().lag, (feed for feed in self.feeds.values() if feed.is_map))
         now, due = self._hub.now(), []
         for feed, time in self._unused.items():
             if time > now:

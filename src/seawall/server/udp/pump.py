@@ -7,9 +7,9 @@ from typing import Any, Protocol, cast
 
 from seawall.base.limits import KIB, MIB
 from seawall.errors import Error
-from seawall.feeds.batch import Cursor, Span
+from seawall.feeds.batch import NEVER, Cursor, Span
 from seawall.feeds.budget import SMALL_WRITE_BYTES
-from seawall.feeds.feed import NEVER, Feed
+from seawall.feeds.feed import Feed
 from seawall.feeds.latest import Digest
 from seawall.feeds.link import Link, NoOutlet
 from seawall.feeds.options import EffectiveOptions
@@ -85,8 +85,8 @@ class Pump(Receiver):
             stream.flush()
         return room  # a system call for each datagram makes this a whole turn's work
 
-    def note_plain(self) -> None:
-        self.plain = False
+    def may_be_plain(self) -> bool:
+        return False
 
     def end(self, error: Error) -> None:
         if self._stream:
