@@ -131,7 +131,7 @@ def test_the_tables_leave_nothing_out():
     tried = {each[0] for each in words} | {"|".join(each[:2]) for each in words} | {"auth", "sw.hello"}
     assert {spec.name for spec in table.SPECS} <= tried
     native = {f"SW.{request.split()[0]}".encode() for _, request in rows(NATIVE)}
-    assert {*native_requests.READS, *native_requests.WRITES, *native_waits.WAITS} <= native
+    assert {*native_requests.PARSERS, *native_waits.WAITS} <= native
     for start, routes in ROUTES.items():
         for method in routes:
             assert any(request.encode().startswith(b"%b %b" % (method, start)) for _, request in rows(HTTP))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from itertools import chain
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from seawall.base.limits import MAX_CALLER_BYTES, MAX_KEY_BYTES, MAX_LIMITER_NAME_BYTES
 from seawall.base.names import SYSTEM_PREFIX, map_of, parse_position, prefix_of, shown
@@ -12,6 +12,7 @@ from seawall.engine import contract as ops
 from seawall.errors import Invalid
 from seawall.node.node import Node
 from seawall.server.access import Rights
+from seawall.server.plan import Plan
 from seawall.server.resp import replies
 from seawall.server.resp.replies import Reply
 from seawall.wire import resp
@@ -19,9 +20,6 @@ from seawall.wire import resp
 SCAN_PLACES = 1000
 MAX_TTL_MS = 2**53
 MAX_DEBT_US = 2**50
-
-MakeReply = Callable[[Any], Reply]
-Request = tuple[ops.Op, MakeReply]
 
 _NULL = resp.NULL[3]
 
@@ -69,7 +67,7 @@ def _entry(entry: ops.Entry | None) -> Reply:
     return [b"*3\r\n$%d\r\n" % len(entry.value), entry.value, b"\r\n:%d\r\n:%d\r\n" % entry[1:]] if entry else _NULL
 
 
-def _fetch(scope: Scope, arguments: list[bytes]) -> Request:
+def _fetch(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
     if len(arguments) < 3:
         raise Invalid("the request takes a map, how stale a replica may be, and at least one key")
     name, stale, *keys = arguments
@@ -85,10 +83,10 @@ def _fetch(scope: Scope, arguments: list[bytes]) -> Request:
 
     # What the client wrote or read before this connection may have gone through another node.
     allowed = min(number(stale) / 1000, monotonic() - scope.opened_at)
-    return ops.Fetch(scope.db, [prefix + key for key in keys], allowed), reply
+    return Plan([ops.Fetch(scope.db, [prefix + key for key in keys], allowed)], reply)
 
 
-def _scan(scope: Scope, arguments: list[bytes]) -> Request:
+def _scan(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
     name, cursor = exactly(2, arguments)
     skip = len(prefix_of(name))
 
@@ -96,7 +94,7 @@ def _scan(scope: Scope, arguments: list[bytes]) -> Request:
         entries = chain.from_iterable(zip([key[skip:] for key in page.keys], page.values, strict=True))
         return replies.array(list(entries), _NULL, b"*2\r\n:%d\r\n" % page.cursor)
 
-    return ops.Scan(scope.db, map_name(name), number(cursor), SCAN_PLACES), reply
+    return Plan([ops.Scan(scope.db, map_name(name), number(cursor), SCAN_PLACES)], reply)
 
 
 def _map_or_all(arguments: list[bytes]) -> bytes | None:
@@ -105,47 +103,49 @@ def _map_or_all(arguments: list[bytes]) -> bytes | None:
     return map_name(arguments[0]) if arguments else None
 
 
-def _keys(scope: Scope, arguments: list[bytes]) -> Request:
+def _keys(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
     (cursor,) = exactly(1, arguments[:1])
 
     def reply(page: ops.KeyPage) -> Reply:
         sized = [b"$%d\r\n%b\r\n:%d\r\n" % (len(k), k, size) for k, size in zip(page.keys, page.sizes, strict=True)]
         return b"*2\r\n:%d\r\n*%d\r\n%b" % (page.cursor, 2 * len(sized), b"".join(sized))
 
-    return ops.Scan(scope.db, _map_or_all(arguments[1:]), number(cursor), SCAN_PLACES, with_values=False), reply
+    return Plan([ops.Scan(scope.db, _map_or_all(arguments[1:]), number(cursor), SCAN_PLACES, with_values=False)], reply)
 
 
-def _set(scope: Scope, arguments: list[bytes]) -> Request:
-    return ops.Set(scope.db, *_pairs(arguments), number(arguments[0], high=MAX_TTL_MS)), resp.integer
+def _set(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
+    return Plan([ops.Set(scope.db, *_pairs(arguments), number(arguments[0], high=MAX_TTL_MS))], resp.integer)
 
 
-def _swap(scope: Scope, arguments: list[bytes]) -> Request:
+def _swap(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
     key, version, ttl, value = exactly(4, arguments)
-    return ops.Swap(scope.db, key, value, number(version), number(ttl, ops.KEEP_TTL, MAX_TTL_MS)), resp.integer
+    return Plan([ops.Swap(scope.db, key, value, number(version), number(ttl, ops.KEEP_TTL, MAX_TTL_MS))], resp.integer)
 
 
-def _increment(scope: Scope, arguments: list[bytes]) -> Request:
+def _increment(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
     key, amount = exactly(2, arguments)
-    return ops.Increment(scope.db, key, number(amount, -(2**63))), resp.integer
+    return Plan([ops.Increment(scope.db, key, number(amount, -(2**63)))], resp.integer)
 
 
-def _acquire(scope: Scope, arguments: list[bytes]) -> Request:
+def _acquire(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
     key, version, length = exactly(3, arguments)
-    return ops.Acquire(scope.db, key, number(version), number(length, 1, MAX_TTL_MS)), resp.integer
+    return Plan([ops.Acquire(scope.db, key, number(version), number(length, 1, MAX_TTL_MS))], resp.integer)
 
 
-def _renew(scope: Scope, arguments: list[bytes]) -> Request:
+def _renew(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
     key, token, length, *entry = exactly(5 if len(arguments) > 3 else 3, arguments)
     value, ttl = (entry[1], number(entry[0], high=MAX_TTL_MS)) if entry else (None, 0)
-    return ops.Renew(scope.db, key, number(token), number(length, high=MAX_TTL_MS), value, ttl), _waking(scope, key)
+    return Plan(
+        [ops.Renew(scope.db, key, number(token), number(length, high=MAX_TTL_MS), value, ttl)], _waking(scope, key)
+    )
 
 
-def _revoke(scope: Scope, arguments: list[bytes]) -> Request:
+def _revoke(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
     (key,) = exactly(1, arguments)
-    return ops.Revoke(scope.db, key), _waking(scope, key)
+    return Plan([ops.Revoke(scope.db, key)], _waking(scope, key))
 
 
-def _waking(scope: Scope, key: bytes) -> MakeReply:
+def _waking(scope: Scope, key: bytes) -> Callable[[ops.Outcome], Reply]:
     def reply(outcome: ops.Outcome) -> Reply:
         done, awaited = outcome  # a result that was stored comes back as a list
         if awaited:
@@ -155,21 +155,23 @@ def _waking(scope: Scope, key: bytes) -> MakeReply:
     return reply
 
 
-def _publish(scope: Scope, arguments: list[bytes]) -> Request:
+def _publish(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
     keys, values = _pairs(arguments)
     topic = arguments[0]
     if topic.startswith(SYSTEM_PREFIX):
         raise Invalid(f"only the node publishes to {shown(topic)}")
     if not any(keys):
-        return ops.Publish(topic, values), resp.bulk
+        return Plan([ops.Publish(topic, values)], resp.bulk)
     if max(map(len, keys)) > MAX_KEY_BYTES:
         raise Invalid(f"a message's key may have {MAX_KEY_BYTES:,} bytes")
-    return ops.Publish(topic, values, [key or None for key in keys]), resp.bulk
+    return Plan([ops.Publish(topic, values, [key or None for key in keys])], resp.bulk)
 
 
-def _ack(scope: Scope, arguments: list[bytes]) -> Request:
+def _ack(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
     topic, name, claim, position = exactly(4, arguments)
-    return ops.SaveCursor(topic, scope.rights.durable(name), number(claim), parse_position(position)[1]), resp.integer
+    return Plan(
+        [ops.SaveCursor(topic, scope.rights.durable(name), number(claim), parse_position(position)[1])], resp.integer
+    )
 
 
 def _microseconds(argument: bytes) -> float:
@@ -178,33 +180,31 @@ def _microseconds(argument: bytes) -> float:
     return float(argument)
 
 
-def take(arguments: list[bytes]) -> Request:
+def _take(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
     limiter, caller, charge, ceiling = exactly(4, arguments)
     if not 0 < len(limiter) <= MAX_LIMITER_NAME_BYTES or len(caller) > MAX_CALLER_BYTES:
         raise Invalid(
             f"a limiter's name has 1 to {MAX_LIMITER_NAME_BYTES} bytes, and a caller's up to {MAX_CALLER_BYTES}"
         )
     op = ops.Take(limiter, caller, _microseconds(charge), _microseconds(ceiling))
-    return op, lambda result: b"*2\r\n:%d\r\n:%d\r\n" % result
+    return Plan([op], lambda result: b"*2\r\n:%d\r\n:%d\r\n" % result)
 
 
-READS: dict[bytes, Callable[[Scope, list[bytes]], Request]] = {
-    b"SW.GET": lambda scope, keys: (ops.Get(scope.db, keys), _values),
-    b"SW.ENTRY": lambda scope, arguments: (ops.Inspect(scope.db, exactly(1, arguments)[0]), _entry),
+PARSERS: dict[bytes, Callable[[Scope, list[bytes]], Plan[Reply]]] = {
+    b"SW.GET": lambda scope, keys: Plan([ops.Get(scope.db, keys)], _values),
+    b"SW.ENTRY": lambda scope, arguments: Plan([ops.Inspect(scope.db, exactly(1, arguments)[0])], _entry),
     b"SW.FETCH": _fetch,
     b"SW.SCAN": _scan,
     b"SW.KEYS": _keys,
-    b"SW.COUNT": lambda scope, arguments: (ops.Count(scope.db, _map_or_all(arguments)), resp.integer),
-}
-
-WRITES: dict[bytes, Callable[[Scope, list[bytes]], Request]] = {
+    b"SW.COUNT": lambda scope, arguments: Plan([ops.Count(scope.db, _map_or_all(arguments))], resp.integer),
     b"SW.SET": _set,
     b"SW.SWAP": _swap,
-    b"SW.DEL": lambda scope, keys: (ops.Delete(scope.db, keys), resp.integer),
+    b"SW.DEL": lambda scope, keys: Plan([ops.Delete(scope.db, keys)], resp.integer),
     b"SW.INCR": _increment,
     b"SW.ACQUIRE": _acquire,
     b"SW.RENEW": _renew,
     b"SW.REVOKE": _revoke,
     b"SW.PUBLISH": _publish,
     b"SW.ACK": _ack,
+    b"SW.TAKE": _take,
 }

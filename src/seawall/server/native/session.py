@@ -9,7 +9,7 @@ import asyncio
 from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from seawall.base.limits import (
     DATABASES,
@@ -25,23 +25,23 @@ from seawall.engine import contract as ops
 from seawall.errors import Error, Invalid, Overloaded
 from seawall.node.backpressure.wait_queues import Waiter
 from seawall.node.calls import ignore
+from seawall.server.gateway import Batch, Gateway
 from seawall.server.native.feeds import NativeFeeds
-from seawall.server.native.requests import READS, WRITES, MakeReply, Request, Scope, number, take
+from seawall.server.native.requests import PARSERS, Scope, number
 from seawall.server.native.unmade import Answer, Unmade
 from seawall.server.native.waits import WAITS, NativeWaits
+from seawall.server.plan import Plan
 from seawall.server.resp.arguments import Refusal, integer
 from seawall.server.resp.connection import ARGUMENT_OVERHEAD_BYTES, REPLY_CHUNK_BYTES, Connection
+from seawall.server.resp.replies import Reply
 from seawall.wire import resp
 from seawall.wire.resp import failures
 from seawall.wire.resp.parser import Command
 
-if TYPE_CHECKING:
-    from seawall.server.redis.session import RedisSession
-
 MAX_OPEN_REQUESTS = 50_000
 MAX_OPEN_BYTES = 2 * MAX_REQUEST_BYTES
 _BEATS = 4
-_UNRATIONED = frozenset([b"SW.ACK", b"SW.PAUSE", b"SW.RESUME", b"SW.TAKE", b"SW.CHANGES"])
+_EXEMPT_FROM_RATES = frozenset([b"SW.ACK", b"SW.PAUSE", b"SW.RESUME", b"SW.TAKE", b"SW.CHANGES"])
 _BEHIND_AFTER_S = 1.0
 _PING, _BEHIND, _CUT_OFF = map(resp.push, ("ping", "behind", "cut-off"))
 
@@ -50,35 +50,32 @@ def _held_size(command: Command) -> int:
     return sum(map(len, command)) + ARGUMENT_OVERHEAD_BYTES * len(command)
 
 
-def _is_rate_limited(command: Command) -> bool:
+def _is_exempt_from_rates(command: Command) -> bool:
     """A client over its rate must still be able to keep or end a lease, though not to store a value with it."""
     match command:
         case [b"SW.RENEW", _id, _timeout, _key, _token, _length]:
-            return False
-    return command[0] not in _UNRATIONED
+            return True
+    return command[0] in _EXEMPT_FROM_RATES
 
 
-def hello(session: RedisSession, command: Command) -> None:
-    _, version, client, db, silence = command
-    if version != b"1" or session.version != 3 or session.connection.link:
-        raise Refusal("NOPROTO this node speaks version 1 of Seawall's protocol, on a new connection after HELLO 3")
-    if not 8 <= len(client) <= 64 or integer(db) not in range(DATABASES) or not 100 <= integer(silence) <= 60_000:
+def take_over(connection: Connection, gateway: Gateway, client: bytes, db: bytes, silence_ms: bytes) -> bytes:
+    """Starts a native session on the connection, from the arguments of SW.HELLO. Returns the reply."""
+    if not 8 <= len(client) <= 64 or integer(db) not in range(DATABASES) or not 100 <= integer(silence_ms) <= 60_000:
         raise Refusal("ERR SW.HELLO takes a client id of 8 to 64 bytes, a database, and 100 to 60,000 ms of silence")
-    scope = Scope(session.node, int(db), session.rights, monotonic())
-    session.connection.session = NativeSession(
-        session.connection, session.rights.own(client), scope, int(silence) / 1000
-    )
+    connection.session = NativeSession(connection, gateway, gateway.rights.own(client), int(db), int(silence_ms) / 1000)
     limits = {
         "max_value": MAX_VALUE_BYTES,
         "max_key": MAX_KEY_BYTES,
         "max_request": MAX_REQUEST_BYTES,
         "max_arguments": MAX_ARGUMENTS,
     }
-    session.say(resp.encode(limits | {"cut_off": int(session.node.peers.engine_health.cut_off)}))
+    return resp.encode(limits | {"cut_off": int(gateway.node.peers.engine_health.cut_off)})
 
 
 class NativeSession:
-    def __init__(self, connection: Connection, client: bytes, scope: Scope, silence: float) -> None:
+    def __init__(self, connection: Connection, gateway: Gateway, client: bytes, db: int, silence: float) -> None:
+        scope = Scope(gateway.node, db, gateway.rights, monotonic())
+        self._gateway, self._reads, self._writes = gateway, _Gathering(gateway), _Gathering(gateway)
         self._connection, self._port, self._node = connection, connection.port, connection.port.node
         self._client, self._scope, self._silence = client, scope, silence
         self._feeds, self._waits = NativeFeeds(connection, scope), NativeWaits(self._scope, connection.send)
@@ -91,6 +88,7 @@ class NativeSession:
         self._cost = 0.0  # the seconds that a request has lately taken
         self._waiters: dict[int, Waiter] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._has_written = False  # whether the commands now being read include a write
         self._quiet_beats = 0
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(silence / _BEATS, self._beat)
@@ -116,7 +114,7 @@ class NativeSession:
         return bool(self._open)
 
     def received(self, commands: list[Command]) -> None:
-        reads, writes, began = _Batch(), _Batch(), monotonic()
+        began = monotonic()
         for command in commands:
             if signal := self._signals.get(command[0]):
                 self._signal(signal, command)
@@ -124,12 +122,13 @@ class NativeSession:
                 self._break_off(f"{shown(command[0])} is not followed by a request's id and timeout")
             else:
                 try:
-                    self._take(command, reads, writes)
+                    self._take(command)
                 except Error as error:
                     self._answer(int(command[1]), error)
             if not self._connection.open:
                 break
-        self._submit(reads, writes)
+        self._submit_both()
+        self._has_written = False
         self._port.turns.requests += len(commands)
         if self._probes:
             self._port.turns.time(began, len(commands))
@@ -172,14 +171,14 @@ class NativeSession:
         if self._port.clients.get(self._client) is self._connection:
             del self._port.clients[self._client]
 
-    def _take(self, command: Command, reads: _Batch, writes: _Batch) -> None:
+    def _take(self, command: Command) -> None:
         name, id = command[0], int(command[1])
         if self._port.stopping:
             return  # unanswered, so its client sends it again to the next node
         if self._open >= MAX_OPEN_REQUESTS or self._open_bytes > MAX_OPEN_BYTES:
             raise Overloaded("this connection has too many requests under way")
         if command[2] != self._timeout_text:
-            self._set_timeout(command[2], reads, writes)
+            self._set_timeout(command[2])
         if self._deferred or (self._connection.outbox_size and self._connection.backed_up):
             if not self._connection.may_retain_more:
                 raise Overloaded("the node has too many large requests under way")
@@ -188,22 +187,10 @@ class NativeSession:
             self._open_bytes += _held_size(command)
             self._connection.retain(self._open_bytes)
             return
-        if self._port.rate_limits and _is_rate_limited(command):
-            self._port.rate_limits.take(self._connection.address, self._scope.rights.token)
-        if read := READS.get(name):
-            # After a write of the same read, it goes with that write, and so sees it.
-            (writes if writes.used and not self._node.may_queue_writes else reads).add(
-                id, *self._allowed(read(self._scope, command[3:]))
-            )
-        elif write := WRITES.get(name):
-            op, reply = self._allowed(write(self._scope, command[3:]))
-            writes.add(id, ops.Once(self._client, id, self._lowest_open, op), reply)
-            writes.size += sum(map(len, command))
-            writes.used = True
-            if self._node.may_queue_writes:
-                self._write(writes.hand_over())
-        elif name == b"SW.TAKE":
-            writes.add(id, *self._allowed(take(command[3:])))
+        if self._port.rate_limits:
+            self._gateway.charge(_is_exempt_from_rates(command))
+        if parse := PARSERS.get(name):
+            self._gather(id, parse(self._scope, command[3:]), command)
         elif name in WAITS:
             self._waits.start(name, id, command[3:], self._timeout)
         elif request := self._feeds.requests.get(name):
@@ -215,60 +202,71 @@ class NativeSession:
         else:
             raise Invalid(f"unknown command {shown(name)}")
 
-    def _allowed(self, request: Request) -> Request:
-        if not self._scope.rights.unlimited:
-            self._scope.rights.check(request[0])
-        return request
+    def _gather(self, id: int, plan: Plan[Reply], command: Command) -> None:
+        """Adds a request to the batch of reads or of writes. A read that follows a write joins it, and so sees it."""
+        op, batch = plan.ops[0], self._writes
+        if not (writes := op.traits.writes) and (not self._has_written or self._node.may_queue_writes):
+            batch = self._reads
+        batch.add(plan)
+        batch.ids.append(id)
+        batch.plans.append(plan)
+        if writes and type(op) is not ops.Take:  # a limiter's charge is not worth a stored receipt
+            batch.ops[-1] = ops.Once(self._client, id, self._lowest_open, op)
+            batch.size_bytes += sum(map(len, command))
+            self._has_written = True
+            if self._node.may_queue_writes:
+                self._submit(batch)
 
-    def _set_timeout(self, text: bytes, reads: _Batch, writes: _Batch) -> None:
+    def _set_timeout(self, text: bytes) -> None:
         """A batch has one timeout, so it takes only requests whose own are about the same."""
         timeout = min(number(text) / 1000, MAX_TIMEOUT_S)
         if abs(timeout - self._timeout) > min(timeout / 20, 0.1):
-            self._submit(reads.hand_over(), writes.hand_over())
+            self._submit_both()
             self._timeout = timeout
         self._timeout_text = text
 
-    def _submit(self, reads: _Batch, writes: _Batch) -> None:
-        if reads.ops:
-            self._open += len(reads.ops)
-            self._node.read(reads.ops, partial(self._finish, reads), self._timeout, partial(self._answer_early, reads))
-        if writes.ops:
-            self._write(writes)
+    def _submit_both(self) -> None:
+        if self._reads.ops:
+            self._submit(self._reads)
+        if self._writes.ops:
+            self._submit(self._writes)
 
-    def _write(self, batch: _Batch) -> None:
-        self._open += len(batch.ops)
-        self._open_bytes += batch.size
-        handlers = self._feeds.handlers(batch.ids[-1]) if self._node.may_queue_writes else ()
-        done, early = partial(self._finish, batch), partial(self._answer_early, batch)
-        if waiter := self._node.write(batch.ops, done, self._timeout, self._feeds.caller, handlers, early):
-            self._waiters[batch.ids[0]] = waiter
+    def _submit(self, batch: _Gathering) -> None:
+        sent = _Submitted(batch)
+        self._open += len(sent.ids)
+        self._open_bytes += sent.size_bytes
+        batch.writes = batch is self._writes  # even if only reads are left in it, they follow the earlier writes
+        handlers = self._feeds.handlers(sent.ids[-1]) if batch.writes and self._node.may_queue_writes else ()
+        done, early = partial(self._finish, sent), partial(self._answer_early, sent)
+        if waiter := batch.submit(done, self._timeout, early, self._feeds.caller, handlers):
+            self._waiters[sent.ids[0]] = waiter
 
-    def _finish(self, batch: _Batch, results: list[Any]) -> None:
+    def _finish(self, batch: _Submitted, results: list[Any]) -> None:
         self._open -= len(results)
-        self._open_bytes -= batch.size
+        self._open_bytes -= batch.size_bytes
         self._waiters.pop(batch.ids[0], None)
         if batch.answered:
             self._answer_early(batch, dict(enumerate(results)))
         else:
-            self._reply(zip(batch.ids, batch.ops, batch.replies, results, strict=True))
+            self._reply(zip(batch.ids, batch.ops, batch.plans, results, strict=True))
 
-    def _answer_early(self, batch: _Batch, results: dict[int, Any]) -> None:
+    def _answer_early(self, batch: _Submitted, results: dict[int, Any]) -> None:
         news = results.keys() - batch.answered
         batch.answered = batch.answered | news
-        self._reply((batch.ids[at], batch.ops[at], batch.replies[at], results[at]) for at in sorted(news))
+        self._reply((batch.ids[at], batch.ops[at], batch.plans[at], results[at]) for at in sorted(news))
 
     def _reply(self, answers: Iterable[Answer]) -> None:
         """While the connection is backed up, replies to reads are not made. Those to writes are small, and are."""
         connection, size = self._connection, 0
         backed_up = connection.outbox_size and connection.backed_up
         frames: list[bytes] = []
-        for id, op, make, result in answers:
+        for id, op, plan, result in answers:
             if backed_up and type(op) is not ops.Once:
                 if connection.open:
-                    self._unmade.add(id, op, make, result)
+                    self._unmade.add(id, op, plan, result)
                     self._open += 1
                 continue
-            reply = self._failure(result) if isinstance(result, Error) else make(result)
+            reply = self._failure(result) if isinstance(result, Error) else plan.encode(result)
             if isinstance(reply, bytes):
                 frames.append(b"*2\r\n:%d\r\n%b" % (id, reply))
                 size += len(reply)
@@ -340,27 +338,25 @@ class NativeSession:
             self._retired = 0  # the next beat tries again
 
 
-class _Batch:
-    __slots__ = ("answered", "ids", "ops", "replies", "size", "used")
+class _Gathering(Batch):
+    """A batch that is being filled, with each operation's request id and plan."""
 
-    def __init__(self) -> None:
+    __slots__ = ("ids", "plans", "size_bytes")
+
+    def __init__(self, gateway: Gateway) -> None:
+        super().__init__(gateway)
         self.ids: list[int] = []
-        self.ops: list[ops.Op] = []
-        self.replies: list[MakeReply] = []
-        self.size = 0
-        self.used = False
-        """Whether it has had a write, even one since handed over."""
+        self.plans: list[Plan[Reply]] = []
+        self.size_bytes = 0
+
+
+class _Submitted:
+    """The requests of a batch that the node is working on. Making one takes them out of the `_Gathering`."""
+
+    __slots__ = ("answered", "ids", "ops", "plans", "size_bytes")
+
+    def __init__(self, batch: _Gathering) -> None:
+        self.ids, self.ops, self.plans, self.size_bytes = batch.ids, batch.ops, batch.plans, batch.size_bytes
+        batch.ids, batch.plans, batch.size_bytes = [], [], 0
         self.answered: frozenset[int] = frozenset()
-        """The requests answered ahead of the rest."""
-
-    def add(self, id: int, op: ops.Op, reply: MakeReply) -> None:
-        self.ids.append(id)
-        self.ops.append(op)
-        self.replies.append(reply)
-
-    def hand_over(self) -> _Batch:
-        """Moves what it has to a new batch."""
-        batch = _Batch()
-        batch.ids, batch.ops, batch.replies, batch.size = self.ids, self.ops, self.replies, self.size
-        self.ids, self.ops, self.replies, self.size = [], [], [], 0
-        return batch
+        """The indexes of the requests that were answered ahead of the rest."""

@@ -1,71 +1,78 @@
 """Redis's commands about the connection and the server."""
 
-from __future__ import annotations
-
 import os
 import time
 from importlib.metadata import version
-from typing import TYPE_CHECKING
 
 from seawall.base.limits import DATABASES, MAX_LABEL_BYTES
 from seawall.engine import contract as ops
 from seawall.engine.room import Evictions
 from seawall.errors import Denied
+from seawall.server.native.session import take_over
+from seawall.server.plan import Plan
+from seawall.server.redis.client import RedisClient
+from seawall.server.redis.spec import Table, Trait
 from seawall.server.resp import arguments
 from seawall.server.resp.arguments import Refusal, syntax_error, text, wrong_arity
+from seawall.server.resp.replies import Reply
 from seawall.wire import resp
 from seawall.wire.resp.parser import Command
 from seawall.wire.web import tickets
 
-if TYPE_CHECKING:
-    from seawall.server.redis.session import RedisSession
+TABLE = Table()
 
 REDIS_VERSION = "7.2.4"
 """What clients are told, as Valkey tells them: they choose their commands by it."""
 
 SEAWALL_VERSION = version("seawall")
 
+_ENDING = Trait.ALONE | Trait.BEFORE_AUTH | Trait.WHILE_SUBSCRIBED | Trait.NOT_QUEUED
 
-def ping(session: RedisSession, command: Command) -> None:
+
+@TABLE.command("ping", -1, Trait.WHILE_SUBSCRIBED)
+def ping(client: RedisClient, command: Command) -> None:
     if len(command) > 2:
         raise wrong_arity("ping")
-    if session.only_subscribing:
-        session.say(resp.encode([b"pong", b"".join(command[1:])]))
+    if client.only_subscribing:
+        client.say(resp.encode([b"pong", b"".join(command[1:])]))
     else:
-        session.say(resp.bulk(command[1]) if len(command) > 1 else b"+PONG\r\n")
+        client.say(resp.bulk(command[1]) if len(command) > 1 else b"+PONG\r\n")
 
 
-def echo(session: RedisSession, command: Command) -> None:
-    session.say(resp.bulk(command[1]))
+@TABLE.command("echo", 2)
+def echo(client: RedisClient, command: Command) -> None:
+    client.say(resp.bulk(command[1]))
 
 
-def auth(session: RedisSession, command: Command) -> None:
+@TABLE.command("auth", -2, Trait.BEFORE_AUTH)
+def auth(client: RedisClient, command: Command) -> None:
     if len(command) > 3:
         raise syntax_error()
-    if len(command) == 2 and not session.port.access.needs_token:
+    if len(command) == 2 and not client.port.access.needs_token:
         raise Refusal(
             "ERR AUTH <password> called without any password configured for the default user. "
             "Are you sure your configuration is correct?"
         )
-    _log_in(session, command[1] if len(command) == 3 else b"default", command[-1])
-    session.say(resp.OK)
+    _log_in(client, command[1] if len(command) == 3 else b"default", command[-1])
+    client.say(resp.OK)
 
 
-def _log_in(session: RedisSession, user: bytes, token: bytes) -> None:
+def _log_in(client: RedisClient, user: bytes, token: bytes) -> None:
     """The user is `default`, or the token's name."""
     rights, cause = None, ""
     try:
-        rights = session.port.access.identify(token)
+        rights = client.port.access.identify(token)
     except Denied as error:
-        session.node.meter.failed(error)
+        client.node.meter.failed(error)
         cause = f" ({error})" if tickets.looks_like_one(token) else ""
     if not rights or user not in (b"default", rights.token.encode() or None):
         raise Refusal(f"WRONGPASS invalid username-password pair or user is disabled.{cause}")
-    session.log_in(rights)
+    client.log_in(rights)
 
 
-def hello(session: RedisSession, command: Command) -> None:
-    protocol, name, login, options = session.version, session.name, None, command[2:]
+@TABLE.command("hello", -1, Trait.ALONE | Trait.BEFORE_AUTH | Trait.NOT_IN_MULTI)
+def hello(client: RedisClient, command: Command) -> None:
+    protocol, name, login, options = client.version, client.name, None, command[2:]
     if len(command) > 1:
         protocol = arguments.integer(command[1], "Protocol version is not an integer or out of range")
         if protocol not in (2, 3):
@@ -78,71 +85,86 @@ def hello(session: RedisSession, command: Command) -> None:
         else:
             raise Refusal(f"ERR Syntax error in HELLO option '{text(options[0])}'")
     if login:
-        _log_in(session, *login)
-    if not session.authenticated:
+        _log_in(client, *login)
+    if not client.authenticated:
         raise Refusal(
             "NOAUTH HELLO must be called with the client already authenticated, otherwise the "
             "HELLO <proto> AUTH <user> <pass> option can be used to authenticate the client "
             "and select the RESP protocol version at the same time"
         )
-    session.name = name
-    session.use(protocol)
+    client.name = name
+    client.use(protocol)
     about: resp.Value = {
         "server": "seawall",
         "version": REDIS_VERSION,
         "proto": protocol,
-        "id": session.id,
+        "id": client.id,
         "mode": "standalone",
         "role": "master",
         "modules": [],
     }
-    session.say(resp.encode(about, protocol))
+    client.say(resp.encode(about, protocol))
 
 
-def select(session: RedisSession, command: Command) -> None:
+@TABLE.command("sw.hello", 5, Trait.ALONE | Trait.NOT_IN_MULTI)
+def native_hello(client: RedisClient, command: Command) -> None:
+    """Hands the connection over to the native protocol."""
+    if command[1] != b"1" or client.version != 3 or client.connection.link:
+        raise Refusal("NOPROTO this node speaks version 1 of Seawall's protocol, on a new connection after HELLO 3")
+    client.say(take_over(client.connection, client.gateway, *command[2:]))
+
+
+@TABLE.command("select", 2)
+def select(client: RedisClient, command: Command) -> None:
     db = arguments.integer(command[1])
     if db not in range(-(2**31), 2**31):
         raise Refusal("ERR value is out of range, value must between -2147483648 and 2147483647")
     if db not in range(DATABASES):
         raise Refusal("ERR DB index is out of range")
-    session.db = db
-    session.say(resp.OK)
+    client.db = db
+    client.say(resp.OK)
 
 
-def quit_(session: RedisSession, command: Command) -> None:
-    session.connection.write(resp.OK)
-    session.connection.finish("it quit")
+@TABLE.command("quit", -1, _ENDING)
+def quit_(client: RedisClient, command: Command) -> None:
+    client.connection.write(resp.OK)
+    client.connection.finish("it quit")
 
 
-def reset(session: RedisSession, command: Command) -> None:
-    session.wait_for(_reset(session))
+@TABLE.command("reset", 1, _ENDING)
+def reset(client: RedisClient, command: Command) -> None:
+    client.wait_for(_reset(client))
 
 
-async def _reset(session: RedisSession) -> None:
-    await session.unsubscribe_from_all("it reset its connection")
-    session.reset()
-    session.say(b"+RESET\r\n")
+async def _reset(client: RedisClient) -> None:
+    await client.unsubscribe_from_all("it reset its connection")
+    client.reset()
+    client.say(b"+RESET\r\n")
 
 
-def client_id(session: RedisSession, command: Command) -> None:
-    session.say(resp.integer(session.id))
+@TABLE.command("client|id", 2)
+def client_id(client: RedisClient, command: Command) -> None:
+    client.say(resp.integer(client.id))
 
 
-def client_setname(session: RedisSession, command: Command) -> None:
-    session.name = _client_name(command[2])
-    session.say(resp.OK)
+@TABLE.command("client|setname", 3)
+def client_setname(client: RedisClient, command: Command) -> None:
+    client.name = _client_name(command[2])
+    client.say(resp.OK)
 
 
-def client_getname(session: RedisSession, command: Command) -> None:
-    session.say(resp.encode(session.name or None, session.version))
+@TABLE.command("client|getname", 2)
+def client_getname(client: RedisClient, command: Command) -> None:
+    client.say(resp.encode(client.name or None, client.version))
 
 
-def client_setinfo(session: RedisSession, command: Command) -> None:
+@TABLE.command("client|setinfo", 4)
+def client_setinfo(client: RedisClient, command: Command) -> None:
     if command[2].lower() not in (b"lib-name", b"lib-ver"):
         raise Refusal(f"ERR Unrecognized option '{text(command[2])}'")
     if not _is_one_word(command[3]):
         raise Refusal(f"ERR {text(command[2])} cannot contain spaces, newlines or special characters.")
-    session.say(resp.OK)
+    client.say(resp.OK)
 
 
 def _client_name(name: bytes) -> bytes:
@@ -157,25 +179,26 @@ def _is_one_word(value: bytes) -> bool:
     return not value.translate(None, bytes(range(ord("!"), ord("~") + 1)))
 
 
-def info(session: RedisSession, command: Command) -> None:
-    wanted, protocol = {section.lower() for section in command[1:]}, session.version
+@TABLE.command("info", -1)
+def info(client: RedisClient, command: Command) -> Plan[Reply]:
+    wanted, protocol = {section.lower() for section in command[1:]}, client.version
 
     def reply(*counts: int) -> bytes:
         everything = not wanted or wanted & {b"all", b"default", b"everything"}
         body = "\r\n".join(
             f"# {title}\r\n" + "".join(f"{name}:{value}\r\n" for name, value in fields.items())
-            for title, fields in _sections(session, counts).items()
+            for title, fields in _sections(client, counts).items()
             if everything or title.lower().encode() in wanted
         ).encode()
         return b"=%d\r\ntxt:%b\r\n" % (len(body) + 4, body) if protocol == 3 else resp.bulk(body)
 
     # Clients ask as they connect, which must not wait for every shard of a shared engine.
-    counted = (b"keyspace" in wanted or not session.node.engine.node) and session.rights.covers("read", b"*")
-    session.read_all([ops.Count(db) for db in range(DATABASES) if counted], reply)
+    counted = (b"keyspace" in wanted or not client.node.engine.node) and client.rights.covers("read", b"*")
+    return Plan([ops.Count(db) for db in range(DATABASES) if counted], reply)
 
 
-def _sections(session: RedisSession, counts: tuple[int, ...]) -> dict[str, dict[str, int | str]]:
-    port, node = session.port, session.node
+def _sections(client: RedisClient, counts: tuple[int, ...]) -> dict[str, dict[str, int | str]]:
+    port, node = client.port, client.node
     engine = node.engine.describe()
     return {
         "Server": {

@@ -1,23 +1,26 @@
-"""Redis's commands on keys, as operations of the engine."""
+"""The Redis commands on keys.
 
-from __future__ import annotations
+To add one, write a function that parses its arguments and returns a `Plan`, and decorate it with `TABLE.command`.
+Rights, statistics and backpressure follow from the plan's operations. Raise `Refusal` for a bad argument.
+"""
 
 import asyncio
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from seawall.base import glob
 from seawall.base.limits import MAX_KEY_BYTES, MIB
 from seawall.engine import contract as ops
-from seawall.node.calls import call
+from seawall.server.plan import Plan
+from seawall.server.redis.client import RedisClient
+from seawall.server.redis.spec import Table, Trait
 from seawall.server.resp import arguments, replies
 from seawall.server.resp.arguments import Refusal, syntax_error, wrong_arity
 from seawall.server.resp.replies import Reply
 from seawall.wire import resp
 from seawall.wire.resp.parser import Command
 
-if TYPE_CHECKING:
-    from seawall.server.redis.session import RedisSession
+TABLE = Table()
 
 MAX_SCAN_COUNT = 100_000
 KEYS_PER_PAGE = 1000
@@ -26,29 +29,31 @@ MAX_KEYS_REPLY_BYTES = 256 * MIB
 _TYPES = (b"string", b"list", b"set", b"zset", b"hash", b"stream")
 
 
-def get_run(session: RedisSession, keys: Sequence[bytes]) -> bool:
-    null = session.null
-    session.read(ops.Get(session.db, keys), lambda found: replies.values(found, null), len(keys))
-    return True
+def _get_run(client: RedisClient, keys: Sequence[bytes]) -> list[Plan[Reply]]:
+    null = client.null
+    return [Plan([ops.Get(client.db, keys)], lambda found: replies.values(found, null), len(keys))]
 
 
-def set_run(session: RedisSession, keys: Sequence[bytes], values: Sequence[bytes]) -> bool:
+@TABLE.command("get", 2, run=_get_run)
+def get(client: RedisClient, command: Command) -> Plan[Reply]:
+    null = client.null
+    return Plan([ops.Get(client.db, command[1:])], lambda found: replies.values(found, null))
+
+
+@TABLE.command("mget", -2)
+def mget(client: RedisClient, command: Command) -> Plan[Reply]:
+    null = client.null
+    return Plan([ops.Get(client.db, command[1:])], lambda found: replies.array(found, null))
+
+
+def _set_run(client: RedisClient, keys: Sequence[bytes], values: Sequence[bytes]) -> list[Plan[Reply]]:
     if max(map(len, keys)) > MAX_KEY_BYTES:
-        return False
-    session.write(ops.Set(session.db, keys, values), lambda _: resp.OK * len(keys), len(keys))
-    return True
+        return []
+    return [Plan([ops.Set(client.db, keys, values)], lambda _: resp.OK * len(keys), len(keys))]
 
 
-def get(session: RedisSession, command: Command) -> None:
-    get_run(session, command[1:])
-
-
-def mget(session: RedisSession, command: Command) -> None:
-    null = session.null
-    session.read(ops.Get(session.db, command[1:]), lambda found: replies.array(found, null))
-
-
-def set_(session: RedisSession, command: Command) -> None:
+@TABLE.command("set", -3, run=_set_run)
+def set_(client: RedisClient, command: Command) -> Plan[Reply]:
     _, key, value, *options = command
     given: dict[bytes, bytes] = {}
     while options:
@@ -66,59 +71,71 @@ def set_(session: RedisSession, command: Command) -> None:
         if option in given:
             ttl = arguments.ttl(given[option], unit, "set")
     expect = ops.ABSENT if b"NX" in given else ops.PRESENT if b"XX" in given else ops.ANY
-    swap, null = ops.Swap(session.db, key, value, expect, ttl), session.null
+    swap, null = ops.Swap(client.db, key, value, expect, ttl), client.null
     if b"GET" in given:
-        session.write_all([ops.Get(session.db, [key]), swap], lambda old, _: replies.values(old, null))
-    else:
-        session.write(swap, lambda version: resp.OK if version else null)
+        return Plan([ops.Get(client.db, [key]), swap], lambda old, _: replies.values(old, null))
+    return Plan([swap], lambda version: resp.OK if version else null)
 
 
-def setnx(session: RedisSession, command: Command) -> None:
-    session.write(ops.Swap(session.db, command[1], command[2], ops.ABSENT), lambda version: resp.integer(version > 0))
+@TABLE.command("setnx", 3)
+def setnx(client: RedisClient, command: Command) -> Plan[Reply]:
+    return Plan([ops.Swap(client.db, command[1], command[2], ops.ABSENT)], lambda version: resp.integer(version > 0))
 
 
-def setex(session: RedisSession, command: Command) -> None:
+@TABLE.command("setex", 4)
+@TABLE.command("psetex", 4)
+def setex(client: RedisClient, command: Command) -> Plan[Reply]:
     name = command[0].lower().decode()
     ttl = arguments.ttl(command[2], 1000 if name == "setex" else 1, name)
-    session.write(ops.Set(session.db, [command[1]], [command[3]], ttl), replies.ok)
+    return Plan([ops.Set(client.db, [command[1]], [command[3]], ttl)], replies.ok)
 
 
-def mset(session: RedisSession, command: Command) -> None:
+@TABLE.command("mset", -3)
+def mset(client: RedisClient, command: Command) -> Plan[Reply]:
     if len(command) % 2 == 0:
         raise wrong_arity("mset")
-    session.write(ops.Set(session.db, command[1::2], command[2::2]), replies.ok)
+    return Plan([ops.Set(client.db, command[1::2], command[2::2])], replies.ok)
 
 
-def getdel(session: RedisSession, command: Command) -> None:
-    keys, null = command[1:], session.null
-    session.write_all(
-        [ops.Get(session.db, keys), ops.Delete(session.db, keys)], lambda old, _: replies.values(old, null)
-    )
+@TABLE.command("getdel", 2)
+def getdel(client: RedisClient, command: Command) -> Plan[Reply]:
+    keys, null = command[1:], client.null
+    return Plan([ops.Get(client.db, keys), ops.Delete(client.db, keys)], lambda old, _: replies.values(old, null))
 
 
-def delete(session: RedisSession, command: Command) -> None:
-    session.write(ops.Delete(session.db, command[1:]), resp.integer)
+@TABLE.command("del", -2)
+@TABLE.command("unlink", -2)
+def delete(client: RedisClient, command: Command) -> Plan[Reply]:
+    return Plan([ops.Delete(client.db, command[1:])], resp.integer)
 
 
-def exists(session: RedisSession, command: Command) -> None:
-    batch: list[ops.Op] = [ops.Inspect(session.db, key, False) for key in command[1:]]
-    session.read_all(batch, lambda *found: resp.integer(len(found) - found.count(None)))
+@TABLE.command("exists", -2)
+def exists(client: RedisClient, command: Command) -> Plan[Reply]:
+    batch: list[ops.Op] = [ops.Inspect(client.db, key, False) for key in command[1:]]
+    return Plan(batch, lambda *found: resp.integer(len(found) - found.count(None)))
 
 
-def type_(session: RedisSession, command: Command) -> None:
-    session.read(ops.Inspect(session.db, command[1], False), lambda entry: b"+string\r\n" if entry else b"+none\r\n")
+@TABLE.command("type", 2)
+def type_(client: RedisClient, command: Command) -> Plan[Reply]:
+    return Plan([ops.Inspect(client.db, command[1], False)], lambda entry: b"+string\r\n" if entry else b"+none\r\n")
 
 
-def increment(session: RedisSession, command: Command) -> None:
+@TABLE.command("incr", 2)
+@TABLE.command("decr", 2)
+@TABLE.command("incrby", 3)
+@TABLE.command("decrby", 3)
+def increment(client: RedisClient, command: Command) -> Plan[Reply]:
     amount = arguments.integer(command[2]) if len(command) > 2 else 1
     if command[0].lower().startswith(b"decr"):
         amount = -amount
         if amount not in arguments.INT64:
             raise Refusal("ERR decrement would overflow")
-    session.write(ops.Increment(session.db, command[1], amount), resp.integer)
+    return Plan([ops.Increment(client.db, command[1], amount)], resp.integer)
 
 
-def expire(session: RedisSession, command: Command) -> None:
+@TABLE.command("expire", -3)
+@TABLE.command("pexpire", -3)
+def expire(client: RedisClient, command: Command) -> Plan[Reply]:
     only: set[Any] = set()
     for option in command[3:]:
         if option.upper() not in (b"NX", b"XX", b"GT", b"LT"):
@@ -130,39 +147,43 @@ def expire(session: RedisSession, command: Command) -> None:
         raise Refusal("ERR GT and LT options at the same time are not compatible")
     name = command[0].lower().decode()
     ttl = arguments.ttl(command[2], 1000 if name == "expire" else 1, name, positive=False)
-    session.write(ops.Expire(session.db, command[1], ttl, tuple(only)), resp.integer)
+    return Plan([ops.Expire(client.db, command[1], ttl, tuple(only))], resp.integer)
 
 
-def persist(session: RedisSession, command: Command) -> None:
-    session.write(ops.Expire(session.db, command[1], None), resp.integer)
+@TABLE.command("persist", 2)
+def persist(client: RedisClient, command: Command) -> Plan[Reply]:
+    return Plan([ops.Expire(client.db, command[1], None)], resp.integer)
 
 
-def ttl_(session: RedisSession, command: Command) -> None:
+@TABLE.command("ttl", 2)
+@TABLE.command("pttl", 2)
+def ttl_(client: RedisClient, command: Command) -> Plan[Reply]:
     unit = 1000 if command[0].lower() == b"ttl" else 1
 
     def reply(entry: ops.Entry | None) -> bytes:
         return resp.integer(-2 if entry is None else -1 if entry.ttl < 0 else (entry.ttl + unit // 2) // unit)
 
-    session.read(ops.Inspect(session.db, command[1], False), reply)
+    return Plan([ops.Inspect(client.db, command[1], False)], reply)
 
 
-def keys(session: RedisSession, command: Command) -> None:
+@TABLE.command("keys", 2, Trait.ALONE)
+def keys(client: RedisClient, command: Command) -> Plan[Reply] | None:
     matches, name = glob.matcher(command[1]), _only_map(command[1])
-    scan = ops.Scan(session.db, name, 0, 0, with_values=False)
-    if session.may_wait:
-        session.rights.check(scan)
-        session.wait_for(_keys_by_pages(session, name, matches))
-    else:  # in a transaction, nothing may come between it and the other commands
-        session.read(scan, lambda page: replies.array([key for key in page.keys if matches(key)], b""))
+    if client.may_wait:
+        client.wait_for(_keys_by_pages(client, name, matches))
+        return None
+    scan = ops.Scan(client.db, name, 0, 0, with_values=False)  # one page, so that a transaction stays atomic
+    return Plan([scan], lambda page: replies.array([key for key in page.keys if matches(key)], b""))
 
 
-async def _keys_by_pages(session: RedisSession, name: bytes | None, matches: glob.Matcher) -> None:
+async def _keys_by_pages(client: RedisClient, name: bytes | None, matches: glob.Matcher) -> None:
     """Other clients are served between pages. A key that is deleted and set again meanwhile is listed at most once."""
     listed: set[bytes] = set()
     frames: list[bytes] = []
     cursor = size = 0
-    while session.connection.open:
-        (page,) = await call(session.node.read, ops.Scan(session.db, name, cursor, KEYS_PER_PAGE, with_values=False))
+    while client.connection.open:
+        scan = ops.Scan(client.db, name, cursor, KEYS_PER_PAGE, with_values=False)
+        page = await client.gateway.run(Plan([scan], lambda page: page))
         found = [key for key in filter(matches, page.keys) if key not in listed]
         listed.update(found)
         frames.append(b"".join(map(resp.bulk, found)))
@@ -170,12 +191,13 @@ async def _keys_by_pages(session: RedisSession, name: bytes | None, matches: glo
             raise Refusal(f"ERR the keys that match take over {MAX_KEYS_REPLY_BYTES // MIB} MiB: list them with SCAN")
         if not (cursor := page.cursor):
             for frame in (b"*%d\r\n" % len(listed), *filter(None, frames)):
-                session.say(frame)
+                client.say(frame)
             return
         await asyncio.sleep(0)  # the embedded engine answers without giving the event loop a turn
 
 
-def scan(session: RedisSession, command: Command) -> None:
+@TABLE.command("scan", -2)
+def scan(client: RedisClient, command: Command) -> Plan[Reply]:
     if not command[1].isdigit() or len(command[1]) > 20 or int(command[1]) >= 2**64:
         raise Refusal("ERR invalid cursor")
     pattern, count, kind = b"*", 10, b"string"
@@ -198,17 +220,20 @@ def scan(session: RedisSession, command: Command) -> None:
         found = list(filter(matches, page.keys)) if kind == b"string" else []
         return replies.array(found, b"", b"*2\r\n" + resp.bulk(b"%d" % page.cursor))
 
-    session.read(ops.Scan(session.db, None, int(command[1]), min(count, MAX_SCAN_COUNT), with_values=False), reply)
+    return Plan([ops.Scan(client.db, None, int(command[1]), min(count, MAX_SCAN_COUNT), with_values=False)], reply)
 
 
-def dbsize(session: RedisSession, command: Command) -> None:
-    session.read(ops.Count(session.db), resp.integer)
+@TABLE.command("dbsize", 1)
+def dbsize(client: RedisClient, command: Command) -> Plan[Reply]:
+    return Plan([ops.Count(client.db)], resp.integer)
 
 
-def flush(session: RedisSession, command: Command) -> None:
+@TABLE.command("flushdb", -1)
+@TABLE.command("flushall", -1)
+def flush(client: RedisClient, command: Command) -> Plan[Reply]:
     if [option.upper() for option in command[1:]] not in ([], [b"SYNC"], [b"ASYNC"]):
         raise syntax_error()
-    session.write(ops.Clear(session.db if command[0].lower() == b"flushdb" else None), replies.ok)
+    return Plan([ops.Clear(client.db if command[0].lower() == b"flushdb" else None)], replies.ok)
 
 
 def _only_map(pattern: bytes) -> bytes | None:

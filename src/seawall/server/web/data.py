@@ -1,10 +1,7 @@
-"""The routes that read and write."""
-
-from __future__ import annotations
+"""The HTTP routes that read or write a key, or publish a message. Each parses its request to a `Plan`."""
 
 import codecs
 import math
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -12,48 +9,45 @@ from seawall.base.limits import KIB
 from seawall.base.names import SYSTEM_PREFIX, map_of, prefix_of, shown
 from seawall.engine import contract as ops
 from seawall.errors import Invalid, Overloaded
-from seawall.node import calls
 from seawall.server.net.buffered import MAX_BUFFERED_BYTES
+from seawall.server.plan import Plan
+from seawall.server.web.call import Call
 from seawall.server.web.messages import Refused
 from seawall.wire.web.events import why_not_json
 from seawall.wire.web.requests import duration
 from seawall.wire.web.responses import JSON, Response, content
 
-if TYPE_CHECKING:
-    from seawall.server.web.site import Call
-
 _DONE = Response(204, [])
 
 
-async def get(call: Call) -> Response:
-    ((value,),) = await calls.call(call.port.node.read, ops.Get(0, [_key(call)]))
-    if value is None:
-        raise _absent(call)
-    if len(value) > 64 * KIB and call.port.output > MAX_BUFFERED_BYTES:
-        raise Overloaded("the node has too many large responses under way", 1)
-    return content(b"application/octet-stream" if why_not_json(value) else JSON, value)
+def get(call: Call) -> Plan[Response]:
+    def respond(found: list[bytes | None]) -> Response:
+        if (value := found[0]) is None:
+            raise _absent(call)
+        if len(value) > 64 * KIB and call.port.output > MAX_BUFFERED_BYTES:
+            raise Overloaded("the node has too many large responses under way", 1)
+        return content(b"application/octet-stream" if why_not_json(value) else JSON, value)
+
+    return Plan([ops.Get(0, [_key(call)])], respond)
 
 
-async def put(call: Call) -> Response:
+def put(call: Call) -> Plan[Response]:
     _takes_only(call, "ttl")
     ttl = math.ceil(1000 * duration(call.query["ttl"], "ttl")) if "ttl" in call.query else 0
-    await calls.call(call.port.node.write, ops.Set(0, [_key(call)], [_value(call)], ttl))
-    return _DONE
+    return Plan([ops.Set(0, [_key(call)], [_value(call)], ttl)], lambda _: _DONE)
 
 
-async def delete(call: Call) -> Response:
+def delete(call: Call) -> Plan[Response]:
     _takes_only(call)
-    if await calls.call(call.port.node.write, ops.Delete(0, [_key(call)])) == [0]:
-        raise _absent(call)
-    return _DONE
+    return Plan([ops.Delete(0, [_key(call)])], lambda deleted: _DONE if deleted else _absent(call).response)
 
 
-async def publish(call: Call) -> Response:
+def publish(call: Call) -> Plan[Response]:
     _takes_only(call)
     if call.name.startswith(SYSTEM_PREFIX):
         raise Invalid(f"only the node publishes to {shown(call.name)}")
-    (position,) = await calls.call(call.port.node.write, ops.Publish(call.name, [_value(call)], [call.key or None]))
-    return content(JSON, msgspec.json.encode({"position": position.decode()}))
+    op = ops.Publish(call.name, [_value(call)], [call.key or None])
+    return Plan([op], lambda position: content(JSON, msgspec.json.encode({"position": position.decode()})))
 
 
 def _takes_only(call: Call, *options: str) -> None:

@@ -1,16 +1,11 @@
 """The routes for operators, and the files that browsers load."""
 
-from __future__ import annotations
-
 from functools import cache
-from typing import TYPE_CHECKING
 
 import msgspec
 
+from seawall.server.web.call import Call
 from seawall.wire.web.responses import ANY_ORIGIN, JSON, SCRIPT, Response, content, static
-
-if TYPE_CHECKING:
-    from seawall.server.web.site import Call
 
 _POLICY = b"content-security-policy", b"default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'"
 

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Literal
 from urllib.parse import unquote_to_bytes
 
 from seawall.admission.balancer.readiness import Report
@@ -16,45 +16,20 @@ from seawall.base.tasks import spawn
 from seawall.base.throttled_log import ThrottledLog
 from seawall.errors import Error, Invalid, Overloaded
 from seawall.node.monitoring.meter import RateLimited
-from seawall.server.access import Right, Rights
+from seawall.server.gateway import Gateway
+from seawall.server.plan import Plan
 from seawall.server.resp.port import Port
 from seawall.server.web import data, pages, streams
+from seawall.server.web.call import Call, Route
 from seawall.server.web.connection import WebConnection
 from seawall.server.web.guard import PREFLIGHT, Guard
 from seawall.server.web.messages import Refused, Request
 from seawall.wire.web import events as web_events
 from seawall.wire.web.events import HEARTBEAT_EVERY_S
 from seawall.wire.web.requests import read_query
-from seawall.wire.web.responses import NO_SNIFFING, Headers, Response, error_response, passes, status_of
+from seawall.wire.web.responses import Response, error_response, passes, status_of
 
 log = logging.getLogger("seawall")
-
-_EVERY_RESPONSE = [NO_SNIFFING, (b"vary", b"origin")]
-
-
-class Call:
-    """A request, and what has been found out about it."""
-
-    __slots__ = ("answer", "connection", "headers", "key", "name", "port", "query", "request", "rights", "route")
-
-    route: "Route"
-    rights: Rights
-    query: dict[str, str]
-    name: bytes
-    """Of the map or topic."""
-    key: bytes | None
-
-    def __init__(self, request: Request, connection: WebConnection, port: Port) -> None:
-        self.request, self.connection, self.port = request, connection, port
-        self.headers: Headers = _EVERY_RESPONSE
-        self.answer: Response | None = None
-        """Set if its head alone has decided that."""
-
-
-class Route(NamedTuple):
-    right: Right
-    handle: Callable[[Call], Awaitable[Response | None]]
-    is_feed: bool = False
 
 
 ROUTES: dict[bytes, dict[bytes, Route]] = {
@@ -152,14 +127,15 @@ class Site:
             return Response(204, PREFLIGHT)
         _allow(method, tuple(routes))
         call.route, call.query = routes[method], read_query(request.query)
-        call.rights = self._guard.identify(request, call.query)
+        call.gateway = Gateway(
+            self.port.node, self.port.rate_limits, request, self._guard.identify(request, call.query)
+        )
         if start.endswith(b"/"):
             _read_names(call, start, path[len(start) :])
             call.rights.require(call.route.right, call.name)
         else:
             call.rights.require_all(call.route.right)
-        if self.port.rate_limits and call.route.right != "admin":
-            self.port.rate_limits.take(request.address, call.rights.token)
+        call.gateway.charge(exempt=call.route.right == "admin")
         return None
 
     async def _serve(self, call: Call) -> None:
@@ -173,7 +149,10 @@ class Site:
                 raise Overloaded("the node is very busy", turnstile.gate.pressure)
             if call.route.right != "admin" and not self._has_room():
                 raise Overloaded("the node has as many connections as it can take", 1)
-            response = await call.route.handle(call) if call.connection.open else None
+            work = call.route.handle(call) if call.connection.open else None
+            if isinstance(work, Plan):
+                work = call.gateway.run(work)
+            response = await work if work else None
         except (Refused, Error) as error:
             response = self._refusal(call, error)
         except Exception:

@@ -6,7 +6,7 @@ import asyncio
 import logging
 import math
 import time
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from websockets import Headers, Request
 from websockets.frames import Frame, Opcode
@@ -20,6 +20,7 @@ from seawall.feeds.window import Window
 from seawall.node.node import Node, Start
 from seawall.node.subscriptions.rules import RequestedOptions
 from seawall.node.subscriptions.subscription import Caller, Subscription
+from seawall.server.web.call import Call
 from seawall.server.web.connection import WebConnection
 from seawall.server.web.messages import Refused, head
 from seawall.wire.web import events as web_events
@@ -27,9 +28,6 @@ from seawall.wire.web import requests as web_requests
 from seawall.wire.web.events import HEARTBEAT_EVERY_S, Style, WebFraming
 from seawall.wire.web.requests import BROWSER, FeedQuery
 from seawall.wire.web.responses import CLOSE_FOR_GOOD, CLOSE_FOR_NOW, SSE_HEADERS, Response, passes
-
-if TYPE_CHECKING:
-    from seawall.server.web.site import Call
 
 SILENT_BEATS = 4
 

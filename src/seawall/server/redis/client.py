@@ -1,0 +1,111 @@
+"""What the commands of a Redis connection can see and change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from seawall.base.limits import MAX_REQUEST_BEFORE_AUTH_BYTES, MAX_REQUEST_BYTES
+from seawall.errors import Error
+from seawall.node.node import Node
+from seawall.node.subscriptions.rules import RequestedOptions
+from seawall.server.access import Rights
+from seawall.server.plan import Plan
+from seawall.server.redis.pipeline import Pipeline
+from seawall.server.redis.subscriber import Subscriber
+from seawall.server.resp.arguments import Refusal
+from seawall.server.resp.connection import Connection
+from seawall.server.resp.replies import Reply
+from seawall.wire import resp
+from seawall.wire.resp.parser import Command
+
+Handler = Callable[["RedisClient", Command], Plan[Reply] | None]
+"""Parses a command and returns its plan. One that needs no operations calls `say` or `wait_for`, and returns None."""
+
+
+class Transaction:
+    """The commands queued since MULTI. `failed` means that one was refused, so EXEC will run none."""
+
+    __slots__ = ("arguments", "commands", "failed", "size_bytes")
+
+    def __init__(self) -> None:
+        self.commands: list[tuple[Handler, Command]] = []
+        self.size_bytes = self.arguments = 0
+        self.failed = False
+
+
+class RedisClient(Pipeline):
+    """A Redis connection's state: its rights, database, name, RESP version, subscriptions and open transaction."""
+
+    __slots__ = ("_shortcut", "_subscriber", "authenticated", "db", "id", "name", "null", "transaction", "version")
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self.id = next(self.port.ids)
+        self._subscriber: Subscriber | None = None
+        self._shortcut: Node | None = None  # set while no command can be denied, queued or out of place
+        self.reset()
+
+    @property
+    def rights(self) -> Rights:
+        return self.gateway.rights
+
+    def run(self, handler: Handler, command: Command) -> Refusal | Error | None:
+        """Adds a command's plan or reply to the pipeline. Returns the error if the command was refused."""
+        try:
+            if plan := handler(self, command):
+                self.batch.add(plan)
+                self.pending.append(plan)
+        except (Refusal, Error) as error:
+            self._refuse(error)
+            return error.with_traceback(None)
+        return None
+
+    def subscriber(self) -> Subscriber:
+        if self._subscriber is None:
+            self._subscriber = Subscriber(self, self.version, self._requested)
+        return self._subscriber
+
+    @property
+    def only_subscribing(self) -> bool:
+        return self.version == 2 and bool(self._subscriber)
+
+    def use(self, version: int) -> None:
+        self.version, self.null = version, resp.NULL[version]
+        if self._subscriber:
+            self._subscriber.use(version)
+
+    def log_in(self, rights: Rights) -> None:
+        if self._subscriber and rights is not self.rights:
+            raise Refusal("ERR unsubscribe before you give another token")
+        self.gateway.rights = rights
+        access = self.port.access
+        self.authenticated = authenticated = rights is not access.unauthenticated or not access.needs_token
+        if authenticated:
+            self.connection.recognise(rights.expires)
+        self.connection.reader.max_request = MAX_REQUEST_BYTES if authenticated else MAX_REQUEST_BEFORE_AUTH_BYTES
+        self._note_mode()
+
+    async def unsubscribe_from_all(self, reason: str) -> None:
+        if self._subscriber:
+            await self._subscriber.drop_all(reason)
+
+    def reset(self) -> None:
+        """`unsubscribe_from_all` comes first."""
+        self.db, self.name = 0, b""
+        self.transaction: Transaction | None = None
+        self.use(2)
+        self.log_in(self.port.access.unauthenticated)
+
+    def closed(self, reason: str) -> None:
+        subscriber, self._subscriber = self._subscriber, None
+        if subscriber is not None:
+            subscriber.close(reason)
+        self._go_on()
+
+    def _note_mode(self) -> None:
+        if not self.transaction:
+            self.connection.retain(0)
+        self._shortcut = None if self.transaction or self.only_subscribing else self.gateway.shortcut()
+
+    def _requested(self) -> RequestedOptions:
+        return self.rights.requested(RequestedOptions(name=self.name.decode(), role="redis"))

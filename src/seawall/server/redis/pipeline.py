@@ -1,0 +1,166 @@
+"""Sends a Redis connection's operations to the node a batch at a time, and its replies in the order of its commands."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterator
+from functools import partial
+from itertools import chain
+from typing import Any, Final, cast
+
+from seawall.base.tasks import spawn
+from seawall.errors import Error
+from seawall.server.gateway import Batch, Gateway
+from seawall.server.plan import Plan
+from seawall.server.resp import replies
+from seawall.server.resp.arguments import Refusal
+from seawall.server.resp.connection import REPLY_CHUNK_BYTES, Connection
+from seawall.server.resp.replies import Reply
+from seawall.wire import resp
+
+HOLD_SECONDS: Final = 5.0
+"""How long a write waits for room in a feed. The Redis protocol carries no timeout of its own."""
+COPIED_BYTES: Final = 64 * 1024
+"""Replies to reads that are smaller than this may be held, and sent with others at the end of the loop's turn."""
+
+_FAULT = "the node failed on one of its commands: see the log"
+
+
+class Pipeline:
+    """The commands that a Redis connection has taken and not yet answered.
+
+    Each command adds its reply with `say`, a plan to `batch` and `pending`, or a coroutine with `wait_for`. Only one
+    batch is under way at a time: the connection passes on no more commands until its replies are sent.
+    """
+
+    __slots__ = ("_on_drained", "_task", "batch", "busy", "connection", "gateway", "node", "pending", "port")
+
+    def __init__(self, connection: Connection) -> None:
+        port = connection.port
+        self.connection, self.port, self.node = connection, port, port.node
+        self.gateway = Gateway(port.node, port.rate_limits, connection, port.access.unauthenticated)
+        self.batch = Batch(self.gateway)
+        self.pending: list[bytes | Plan[Reply]] = []
+        """In the order of the commands: each one's reply, or the plan that will make it."""
+        self.busy = False
+        self._task: asyncio.Task[None] | None = None
+        self._on_drained: Callable[[], None] | None = None  # resumes what paused for the outbox to empty
+
+    def say(self, reply: bytes) -> None:
+        self.pending.append(reply)
+
+    def wait_for(self, work: Coroutine[Any, Any, None], commands: int = 1) -> None:
+        """Runs a command that has to await the node. Later commands wait for it."""
+        self._task = spawn(self._await(work, commands), "a Redis client's command")
+
+    async def flush(self) -> None:
+        """For a long command under `wait_for`: sends its replies so far, and lets other connections have a turn."""
+        said, self.pending = cast(list[bytes], self.pending), []
+        self.connection.send(said)
+        if self.connection.backed_up and self.connection.open:
+            room = asyncio.Event()
+            self._on_drained = room.set
+            await room.wait()
+        else:
+            await asyncio.sleep(0)
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether the command at hand may use `wait_for`. One that runs alone may, unless `EXEC` is running it."""
+        return not self.pending
+
+    def drained(self) -> None:
+        if self._on_drained:
+            self._go_on()
+        elif self.connection.holding and not self.busy:
+            self.connection.answer([])
+
+    def _go_on(self) -> None:
+        go_on, self._on_drained = self._on_drained, None
+        if go_on:
+            go_on()
+
+    def _refuse(self, error: Refusal | Error) -> None:
+        if isinstance(error, Error):
+            self.node.meter.failed(error)
+        self.say(replies.failure(error) if isinstance(error, Error) else resp.error(str(error)))
+
+    async def _await(self, work: Coroutine[Any, Any, None], commands: int = 1) -> None:
+        try:
+            await work
+        except (Refusal, Error) as error:
+            for _ in range(commands):
+                self._refuse(error)
+        except Exception:
+            self.connection.cut_off(_FAULT)
+            raise
+        finally:
+            self._task = None
+        self._note_mode()
+        self._finish([])
+
+    def _note_mode(self) -> None:
+        """Called when a command that waited has ended, since it may have changed what the next ones can do."""
+
+    def _finish(self, results: list[Any]) -> None:
+        pending, self.pending = self.pending, []
+        self._reply(iter(pending), results, 0, urgent=False)
+
+    def _finish_writes(self, results: list[Any]) -> None:
+        pending, self.pending = self.pending, []
+        self._reply(iter(pending), results, 0, urgent=True)
+
+    def _reply(self, pending: Iterator[bytes | Plan[Reply]], results: list[Any], at: int, urgent: bool) -> None:
+        """Makes and sends the replies, from result `at` on. It stops while the connection is backed up.
+
+        No message may come between the parts, which can be inside one array. Those that the link already holds are
+        moved behind the replies. It takes no more while the socket is full, and this goes on before it does.
+        """
+        connection, size = self.connection, 0
+        frames: list[bytes] = []
+        for item in pending:
+            if isinstance(item, bytes):
+                reply: Reply = item
+            else:
+                end = at + len(item.ops)
+                reply, at = self._make_reply(item, results[at:end]), end
+            if isinstance(reply, bytes):
+                frames.append(reply)
+                size += len(reply)
+            else:
+                frames += reply
+                size += sum(map(len, reply))
+            if size >= REPLY_CHUNK_BYTES:
+                connection.send(frames)
+                frames, size, urgent = [], 0, True
+                if not connection.open:
+                    break
+                if connection.backed_up:
+                    if connection.link and (messages := connection.link.take_frames()):
+                        pending = chain(pending, messages)
+                    self._on_drained = partial(self._reply, pending, results, at, urgent)
+                    return
+        if urgent or size >= COPIED_BYTES:
+            self.answer(frames)
+        else:
+            self._answer_read(frames)
+
+    def _make_reply(self, plan: Plan[Reply], results: list[Any]) -> Reply:
+        for result in results:
+            if isinstance(result, Error):
+                self.node.meter.failed(result)
+                return replies.failure(result) * plan.requests
+        try:
+            return plan.encode(*results)
+        except Exception:
+            self.connection.cut_off(_FAULT)  # or its client would wait for ever
+            raise
+
+    def _answer_read(self, frames: list[bytes]) -> None:
+        """Not put off if a message could overtake it, or under TLS, which sends nothing once the client has ended."""
+        if self.connection.link is not None or self.connection.tls:
+            self.answer(frames)
+        else:
+            self.port.burst.add(self, frames)
+
+    def answer(self, frames: list[bytes]) -> None:
+        self.busy = False
+        self.connection.answer(frames)
