@@ -42,10 +42,10 @@ class Listeners:
         self._web = self.site.connections
         port.node.overview.connections = lambda: {"resp": len(port.connections), "http": len(self._web)}
         self._checks_arriving: set[object] = set()
-        no_room = partial(resp.error, NO_ROOM_TO_CONNECT)
+        no_room, web = partial(resp.error, NO_ROOM_TO_CONNECT), partial(WebConnection, self.site)
         kinds = {
             "port": Service(tls, room.arriving, self._has_room, connection, no_room),
-            "http_port": Service(tls, self._checks_arriving, self._has_room_for_check, self._web_connection, too_busy),
+            "http_port": Service(tls, self._checks_arriving, self._has_room_for_check, web, too_busy),
             "agent_port": Service(None, self._checks_arriving, self._has_room_for_check, self._agent, lambda: b"\n"),
         }
         self._all: dict[str, Listener] = {}
@@ -95,9 +95,6 @@ class Listeners:
 
     def _agent(self, sock: socket.socket) -> OneLine:
         return OneLine(self._report("agent").for_agent())
-
-    def _web_connection(self, sock: socket.socket) -> WebConnection:
-        return WebConnection(self.site, sock)
 
     def _report(self, checker: Literal["http", "agent"]) -> Report:
         node = self._port.node

@@ -44,7 +44,7 @@ class BufferTotals:
 class BufferedSocket(asyncio.Protocol):
     """A connection that sends frames in order, bounds what is unsent, and closes after its last byte.
 
-    It is also the `Outlet` of a feed's link. A subclass reads the input, and fills in the three hooks at the end.
+    It is also the `Outlet` of a feed's link. A subclass reads the input, and fills in the hooks at the end.
     `open`, `blocked` and `_direct` are copies of the current row of `STATES`, and only `_move` changes them.
     """
 
@@ -230,6 +230,10 @@ class BufferedSocket(asyncio.Protocol):
                 self.connection_lost(None)
 
     # Hooks
+
+    def busy(self) -> bool:
+        """Whether a node that is stopping should wait for this connection to answer its peer."""
+        return False
 
     def _drop_input(self) -> None:
         """Frees the input that has not been served, since none will be. It may be called more than once."""

@@ -6,13 +6,13 @@ import asyncio
 import time
 from collections.abc import Coroutine
 from itertools import count
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from seawall.base.polling import Poll
 from seawall.base.tasks import spawn
 from seawall.node.node import Node
 from seawall.server.access import Access
-from seawall.server.net.buffered import BufferTotals
+from seawall.server.net.buffered import BufferedSocket, BufferTotals
 from seawall.server.net.descriptors import Room
 from seawall.server.rate_limits import RateLimits
 from seawall.server.resp.burst import Burst
@@ -21,16 +21,6 @@ from seawall.wire.resp.parser import Parser
 
 if TYPE_CHECKING:
     from seawall.server.udp.port import UdpPort
-
-
-class Client(Protocol):
-    """A connection, as the port needs it in order to stop."""
-
-    def busy(self) -> bool: ...
-
-    def finish(self, reason: str) -> None: ...
-
-    def cut_off(self, reason: str) -> None: ...
 
 
 class Port(BufferTotals):
@@ -44,8 +34,8 @@ class Port(BufferTotals):
         self.udp: UdpPort | None = None
         self.started = time.monotonic()
         self.stopping = False
-        self.connections: set[Client] = set()
-        self.clients: dict[bytes, Client] = {}
+        self.connections: set[BufferedSocket] = set()
+        self.clients: dict[bytes, BufferedSocket] = {}
         """The connection that each native client last opened."""
         self.ids = count(1)
         self._tidying: set[asyncio.Task[None]] = set()
