@@ -26,6 +26,8 @@ log = logging.getLogger("seawall")
 
 
 class Listeners:
+    """Binds all of a node's ports, and decides whether there is room for each new connection."""
+
     def __init__(
         self,
         settings: Settings,
@@ -55,7 +57,7 @@ class Listeners:
                 sockets = bind(settings.host, number, name, settings.workers > 1)
                 self._all[name] = Listener(sockets, room, kinds[name], self._refused)
             if settings.udp_port is not None:
-                from seawall.server.udp.port import UdpPort  # with its cipher, which takes long to load
+                from seawall.server.udp.port import UdpPort  # imported late, since its cipher is slow to load
 
                 port.udp = UdpPort(settings, port.node.meter.datagrams, self._has_room)
             undo.pop_all()
@@ -79,18 +81,24 @@ class Listeners:
         self._port.node.meter.refused["connections"] += 1
 
     def _sockets(self) -> int:
+        """How many descriptors all the ports' clients hold, counting those that are still being set up."""
         port, arriving = self._port, len(self._room.arriving) + len(self._checks_arriving)
         return len(port.connections) + len(self._web) + arriving + (port.udp.sockets if port.udp else 0)
 
     def _has_room(self) -> bool:
+        """Whether the node can take one more RESP connection or UDP receiver."""
         return self._has_room_for_request() and self._sockets() < self._room.sockets
 
     def _has_room_for_request(self) -> bool:
+        """Whether to serve an HTTP request, whose own socket is already counted."""
         room, held = self._room, len(self._port.connections) + len(self._room.arriving) + self.site.streams
         return held < room.limit and self._sockets() <= room.sockets
 
     def _has_room_for_check(self) -> bool:
-        """A full node must still say that it is up, or its balancer would drop the clients that it has."""
+        """Whether to accept on the HTTP or agent port, which may use the descriptors reserved for health checks.
+
+        A full node must still answer those, or its load balancer would drop the clients that it has.
+        """
         return self._sockets() < self._room.sockets + self._room.for_checks
 
     def _agent(self, sock: socket.socket) -> OneLine:

@@ -24,9 +24,12 @@ if TYPE_CHECKING:
     from seawall.server.webhook import Webhook
 
 DRAIN_SECONDS = 3.0
+"""How long a stopping node waits for the requests that it has taken to be answered."""
 
 
 class Server:
+    """A node with its ports. It serves sockets that it adopts, and after `listen` those that it accepts."""
+
     def __init__(self, settings: Settings, engine: Engine, tls: ssl.SSLContext | None = None) -> None:
         self._settings, self._tls = settings, tls
         thresholds = Thresholds(
@@ -44,14 +47,14 @@ class Server:
         self._listeners: Listeners | None = None
         self._webhook: Webhook | None = None
         if settings.alert_webhook:
-            from seawall.server import webhook  # with an HTTP client, whose memory other nodes are spared
+            from seawall.server import webhook  # imported late, to spare other nodes its HTTP client's memory
 
             self._webhook = webhook.Webhook(settings.alert_webhook)
             self.node.alerts.listeners.append(self._webhook.post)
 
     async def listen(self, readiness: Readiness) -> str:
         """Returns the URL at which clients reach the node."""
-        from seawall.server.ports import Listeners  # with the web's libraries, which only a listening node needs
+        from seawall.server.ports import Listeners  # imported late, since a private node needs no HTTP libraries
 
         host = self._settings.host
         self._listeners = Listeners(self._settings, self._tls, self.port, self._connection, readiness)
@@ -90,6 +93,7 @@ class Server:
 
 
 def tls_context(settings: Settings) -> ssl.SSLContext | None:
+    """The context for the node's ports, or `None` if no certificate is set."""
     if not settings.tls_cert:
         return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)

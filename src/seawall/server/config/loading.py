@@ -61,7 +61,10 @@ def load(
     environment: Mapping[str, str] = os.environ,
     warn: Callable[[str], None] = lambda text: None,
 ) -> Settings:
-    """`config` is the settings file, by default `SEAWALL_CONFIG`. `warn` is told of each variable that is ignored."""
+    """Returns the settings, or raises `Invalid` with the source of the bad one.
+
+    `config` is the settings file, by default `SEAWALL_CONFIG`. `warn` gets a message for each variable that is ignored.
+    """
     if config is None and (named := variables.read(_CONFIG_VARIABLE, environment)):
         config = _parsed(parsers.path, named, _CONFIG_VARIABLE)
     values, secret_variables = _read_file(config, environment) if config else ({}, [])
@@ -81,7 +84,7 @@ def load(
 def _check_variables(
     values: dict[str, Any], secret_variables: list[str], environment: Mapping[str, str], warn: Callable[[str], None]
 ) -> None:
-    """Names the variables that have no effect. One that was meant for a setting in `_VITAL` stops the node."""
+    """Warns of variables that have no effect. Raises if one is a misspelt or empty variable for a `_VITAL` setting."""
     secrets = [*_SECRET_VARIABLES, *_OTHER_COMMANDS_SECRETS, *secret_variables]
     known = {*_VARIABLES.values(), _CONFIG_VARIABLE, "SEAWALL_TOPOLOGY", *secrets}
     known |= {name + variables.FILE_SUFFIX for name in secrets}
@@ -105,7 +108,10 @@ def _check_variables(
 
 
 def _check_no_rule_needs_a_token(settings: Settings, config: Path | None) -> None:
-    """A line `token = "SECRET"` that is added at the end of a file is the last rule's, and leaves the node open."""
+    """Raises if a rule names a token although the node has none.
+
+    In TOML, a line `token = "SECRET"` at the end of a file belongs to the last rule, and would leave the node open.
+    """
     for number, rule in enumerate(settings.rules, 1):
         if rule.token.strip("*"):
             raise Invalid(
@@ -158,6 +164,7 @@ def _token(table: dict[str, Any], where: str, environment: Mapping[str, str]) ->
 
 
 def _read_table(table: dict[str, Any], known: dict[str, Parser], where: str) -> dict[str, Any]:
+    """Parses one TOML table with the `known` parsers. `where` names the table in errors."""
     values = {}
     for key, value in table.items():
         name = key.replace("-", "_")

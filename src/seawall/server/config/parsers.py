@@ -1,4 +1,4 @@
-"""Each kind of value that a setting takes, from its text. An error says what is wrong, and the caller says where."""
+"""Parsers from a setting's text to its value. Each raises `Invalid`, and the caller adds where the text came from."""
 
 import contextlib
 import ipaddress
@@ -29,12 +29,14 @@ def whole(low: int, high: int) -> Parser:
 
 
 def size(text: str) -> int:
+    """Returns bytes."""
     if not 1024 <= (count := parse_size(text)) < 1 << 60:
         raise Invalid(f"{shown(text)} is out of range: a size is at least 1KB, and needs its unit")
     return count
 
 
 def duration(text: str) -> float:
+    """Returns seconds."""
     if not 0.001 <= (seconds := parse_duration(text)) <= 3650 * 86400:
         raise Invalid(f"{shown(text)} is out of range: a duration is from 1ms to 3650d")
     return seconds
@@ -50,6 +52,7 @@ def one_of(*choices: str) -> Parser:
 
 
 def filled(text: str) -> str:
+    """Returns the text unchanged, unless it is blank."""
     if not text.strip():
         raise Invalid("it is empty: give it a value, or leave it out")
     return text
@@ -85,6 +88,7 @@ def url(text: str) -> str:
 
 
 def engine(text: str) -> str | None:
+    """Returns a Valkey URL, or `None` for the embedded engine."""
     if text.strip() == "embedded":
         return None
     address.parse(text)
@@ -97,7 +101,7 @@ def pattern(text: str) -> str:
 
 
 def list_of(parse: Parser) -> Parser:
-    """In a flag or a variable, the items have commas between them."""
+    """A parser for items with commas between them, as a flag or a variable gives a list."""
     return lambda text: tuple(parse(item.strip()) for item in text.split(",") if item.strip())
 
 
@@ -124,6 +128,7 @@ def interface(text: str) -> str:
 
 
 def per_second(text: str) -> int:
+    """Returns bytes per second, from a size with or without `/s`."""
     return size(text.strip().removesuffix("/s"))
 
 

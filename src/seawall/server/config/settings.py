@@ -25,6 +25,11 @@ def _setting(default: Any, parse: Parser, metavar: str, help: str, secret: bool 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """Everything that configures a node. Durations are in seconds, and sizes in bytes.
+
+    Each field made by `_setting` is also a flag, a `SEAWALL_*` variable and a key of the settings file.
+    """
+
     host: str = _setting(
         "127.0.0.1", parsers.host, "ADDRESS", "The address to listen on. Any but loopback needs a token."
     )
@@ -136,7 +141,7 @@ class Settings:
     rules: tuple[Rule, ...] = ()
     tokens: tuple[Token, ...] = ()
     worker: int = 0
-    """Which of the `workers` this is."""
+    """The number of this process among the `workers`, from 0."""
 
     def __post_init__(self) -> None:
         self._check_tokens()
@@ -185,7 +190,7 @@ class Settings:
 
     @property
     def ports(self) -> dict[str, int]:
-        """Those to listen on, by the names of their settings."""
+        """The TCP ports to listen on, by the names of their settings. 0 means any free port."""
         following = self.port + 1 if self.port else 0
         ports = {"port": self.port, "http_port": following if self.http_port is None else self.http_port}
         if self.agent_port:

@@ -1,1 +1,1 @@
-"""Listening sockets and outgoing buffers, for every protocol over TCP."""
+"""What every protocol over TCP shares: listeners, the connection limit, and the buffered socket with its states."""

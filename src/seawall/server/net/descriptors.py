@@ -1,4 +1,4 @@
-"""How many connections the system lets a node hold, and hold back."""
+"""The limit on a node's connections, which follows from the system's limit on open files."""
 
 import contextlib
 import logging
@@ -9,10 +9,12 @@ log = logging.getLogger("seawall")
 
 BACKLOG = 65_535
 ROOMY_BACKLOG, ROOMY_CONNECTIONS = 4096, 10_000
+"""The node warns at its start if the system allows a shorter accept queue, or fewer connections, than these."""
 MOST_FILES = 1 << 20
 
 
 def raise_limit() -> None:
+    """Raises the process's soft limit on open files as far as the system allows."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (hard, 10_240):  # macOS reports a hard limit that it will not grant, and grants this
         with contextlib.suppress(ValueError, OSError):
@@ -21,7 +23,11 @@ def raise_limit() -> None:
 
 
 class Room:
-    """Shared by a node's listeners. Some descriptors are kept for the engine, for checks, and to say no with."""
+    """The budget of file descriptors that a node's listeners share.
+
+    Clients may use `sockets` descriptors, of which `limit` may be RESP connections and browsers' feeds. The rest are
+    reserved: `for_checks` for health checks, `for_refusals` for refusing clients, and the others for the engine.
+    """
 
     def __init__(self, wanted: int | None) -> None:
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -33,9 +39,11 @@ class Room:
         self.arriving: set[object] = set()
         """The RESP port's sockets that were accepted, and then their protocols, until they are connected."""
         self.refusing = 0
+        """How many descriptors are in use for refusals now."""
         self._wanted = wanted
 
     def say_what_caps_it(self) -> None:
+        """Logs the limits, with a warning for each system setting that keeps them low."""
         if self.limit < (self._wanted or ROOMY_CONNECTIONS):
             log.warning(
                 "the system allows %d open files, so the node takes at most %d connections: "

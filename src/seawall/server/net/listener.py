@@ -1,7 +1,8 @@
-"""Takes connections off the kernel's queue faster than they come, and sets them up a few at a time.
+"""Accepts connections quickly, and sets them up a few at a time.
 
-The loop's own server takes one each turn, so a mob overflows the queue, and each that is dropped waits a second to try
-again. Past the node's room, a connection is still taken, and is told no in its own protocol.
+asyncio's own server accepts one connection in each turn of the loop. A burst then overflows the kernel's accept queue,
+and each client that is dropped waits a second before it tries again. A connection past the node's limit is still
+accepted, so that it can be refused in its own protocol.
 """
 
 import asyncio
@@ -24,11 +25,16 @@ log = logging.getLogger("seawall")
 
 ACCEPTS_A_TURN, SETUPS_A_TURN = 512, 32
 HANDSHAKE_SECONDS = 10.0
+"""How long a client has for each opening step: the TLS handshake, its token, or an HTTP request's head."""
 LINGER_SECONDS = 1.0
+"""How long a peer has to close its side after a refusal or the last HTTP response."""
 
 
 def bind(host: str, port: int, setting: str, shared: bool, kind: int = socket.SOCK_STREAM) -> list[socket.socket]:
-    """A socket for each of the host's addresses. They do not listen yet."""
+    """Returns a bound socket, not yet listening, for each of the host's addresses.
+
+    `setting` names the port's setting in an error. `shared` lets several workers bind the same port.
+    """
     sockets: list[socket.socket] = []
     try:
         found = list(dict.fromkeys(socket.getaddrinfo(host, port, type=kind)))
@@ -58,15 +64,22 @@ def bind(host: str, port: int, setting: str, shared: bool, kind: int = socket.SO
 
 
 class Service(NamedTuple):
+    """How a listener serves, or refuses, the connections of one port."""
+
     tls: ssl.SSLContext | None
     arriving: set[object]
+    """The connections that are being set up. They count toward the limit before they are connected."""
     has_room: Callable[[], bool]
     protocol: Callable[[socket.socket], asyncio.Protocol]
     refusal: Callable[[], bytes]
+    """Makes the bytes that tell a client, in this port's protocol, that the node is full."""
 
 
 class LastWord(asyncio.Protocol):
-    """Says one thing and ends. To close with input unread would reset the connection, and the peer could miss it."""
+    """Sends a refusal, half-closes, and waits briefly for the peer to close.
+
+    Closing with input unread would reset the connection, and the peer could miss the refusal.
+    """
 
     def __init__(self, words: bytes, ended: Callable[[], None]) -> None:
         self._words, self._ended = words, ended
@@ -85,6 +98,8 @@ class LastWord(asyncio.Protocol):
 
 
 class Listener:
+    """Accepts the connections of one port, on all of its addresses."""
+
     def __init__(
         self, sockets: list[socket.socket], room: Room, service: Service, on_refusal: Callable[[], None]
     ) -> None:
@@ -151,6 +166,7 @@ class Listener:
             arriving.discard(protocol)
 
     async def _set_up(self, sock: socket.socket, protocol: asyncio.Protocol, timeout_s: float) -> bool:
+        """Gives the socket a transport, with the TLS handshake if there is one. Returns false if that failed."""
         try:
             await self._loop.connect_accepted_socket(
                 lambda: protocol, sock, ssl=self._tls, ssl_handshake_timeout=timeout_s if self._tls else None
@@ -161,6 +177,7 @@ class Listener:
         return True
 
     def _refuse(self, sock: socket.socket) -> None:
+        """Refuses with a `LastWord` while descriptors can be spared, and otherwise with one send and a close."""
         room = self._room
         self._on_refusal()
         self._refusals.warning("refusing connections: the node has its limit of %s", f"{room.limit:,}")
@@ -182,5 +199,6 @@ class Listener:
             self._room.refusing -= 1
 
     def _keep(self, task: asyncio.Task[None]) -> None:
+        """Holds a reference to the task until it ends, since the loop holds only a weak one."""
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

@@ -1,4 +1,4 @@
-"""Frames that wait, by reference, for room in a socket. They leave in writes that are neither tiny nor huge."""
+"""The frames that wait for room in a socket."""
 
 from collections import deque
 
@@ -11,10 +11,12 @@ MAX_PIECE_BYTES = 4 * JOIN_BELOW_BYTES
 
 
 class Outbox(deque[bytes | memoryview]):
+    """A queue of frames, kept by reference. Small frames leave joined together, and large ones in parts."""
+
     __slots__ = ()
 
     def take(self) -> bytes | memoryview:
-        """The next write."""
+        """Removes and returns the bytes for the next write. The outbox must not be empty."""
         pieces, size = [], 0
         while self and size < JOIN_BELOW_BYTES:
             piece = self.popleft()

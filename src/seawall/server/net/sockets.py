@@ -1,4 +1,4 @@
-"""Keeps little in a socket's buffers, since what waits there is beyond any policy."""
+"""Socket options and system calls that asyncio's transports do not offer."""
 
 import asyncio
 import contextlib
@@ -27,6 +27,10 @@ def send_what_fits(sock: socket.socket, frames: Sequence[bytes | memoryview]) ->
 
 
 def fit_for_feeds(transport: asyncio.Transport) -> None:
+    """Limits the kernel's unsent bytes, and turns on TCP keepalive, which finds a dead peer in about 30 s.
+
+    Events that are already in the kernel's buffer cannot be dropped or conflated by a receiver's policy.
+    """
     sock = transport.get_extra_info("socket")
     with contextlib.suppress(OSError, AttributeError):  # not TCP, or not on this system
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

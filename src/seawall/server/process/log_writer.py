@@ -47,7 +47,7 @@ class LogWriter(logging.Handler):
                 self._queue(line)
 
     def flush(self) -> None:
-        """`logging` calls this as the process exits."""
+        """Waits up to `FLUSH_WITHIN_S` for the backlog to be written. `logging` calls this as the process exits."""
         with self._changed:
             self._changed.wait_for(lambda: not self._backlog, FLUSH_WITHIN_S)
 
@@ -77,7 +77,7 @@ class LogWriter(logging.Handler):
                 self._changed.notify_all()
 
     def _write(self, line: bytes) -> None:
-        with suppress(OSError):  # a log that is closed or full has nowhere to say so
+        with suppress(OSError):  # if the log is closed or its disk is full, there is nowhere to report that
             while line:
                 try:
                     line = line[os.write(self._descriptor, line) :]

@@ -1,4 +1,4 @@
-"""A node's log: a line for each record, as text or as JSON. What Python would print by itself goes there too."""
+"""Sets up a node's log, as text or as JSON. Warnings and uncaught exceptions go to it too."""
 
 import asyncio
 import json
@@ -18,6 +18,8 @@ _STANDARD_ERROR = 2
 
 
 class JsonLines(logging.Formatter):
+    """Formats a record as one JSON object, with any extra `fields` that the record carries."""
+
     def format(self, record: logging.LogRecord) -> str:
         fields = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
@@ -49,6 +51,7 @@ class LoopFailures:
 
 
 def start(level: str, format: str) -> LogWriter:
+    """Sends the process's log to standard error, and returns the handler."""
     handler = LogWriter(_STANDARD_ERROR)
     handler.setFormatter(
         JsonLines() if format == "json" else logging.Formatter("%(asctime)s %(levelname)s %(message)s")

@@ -34,11 +34,11 @@ log = logging.getLogger("seawall")
 
 STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 SAME_SIGNAL_S = 0.25
-"""A worker can get one signal twice: with its whole process group, and from its supervisor."""
+"""Stop signals this close together count as one. A worker can get one from its process group and its supervisor."""
 STOP_WITHIN_S = 15.0
 """How long an orderly stop may take, after the time that the load balancer is given to notice."""
 ABANDON_START_S = 1.0
-"""How long a stop waits for an engine that is still opening, and so has acknowledged nothing."""
+"""How long a stop waits for an engine that is still opening. Exiting then is safe, since no write was acknowledged."""
 
 
 def run(
@@ -48,7 +48,11 @@ def run(
     readiness: Readiness | None = None,
     stop_within_s: float = STOP_WITHIN_S,
 ) -> None:
-    """`on_listening` gets the node's URL. The node also stops once the descriptor `lifeline` can be read."""
+    """Runs a node until a stop signal. `on_listening` gets the node's URL.
+
+    The node also stops once the descriptor `lifeline` is readable, which is how a worker learns that its supervisor
+    died.
+    """
     descriptors.raise_limit()
 
     async def main() -> None:
@@ -88,7 +92,7 @@ class _Stop:
         self.request()
 
     def thread_failed(self, failure: threading.ExceptHookArgs) -> None:
-        """A node that has lost a thread, such as the one that syncs its data, can no longer keep its promises."""
+        """Stops the node, whose guarantees depend on its threads, such as the one that syncs its data."""
         name = failure.thread.name if failure.thread else "unknown"
         log.error("the thread %s failed", name, exc_info=failure.exc_value)
         self.failure = Error(f"the node stopped because its thread {name} failed: {failure.exc_value!r}")
@@ -101,6 +105,7 @@ class _Stop:
                 self.restart_deadline()
 
     def restart_deadline(self, extra_s: float = 0) -> None:
+        """Sets the time, from now, at which the process exits even if the orderly stop has not ended."""
         with self._lock:
             if self._opening:
                 self._deadline.set(ABANDON_START_S, 0, lambda: log.info("stopped before the engine had opened"))
@@ -134,8 +139,8 @@ async def _serve(settings: Settings, on_listening: Callable[[str], None], readin
         return
     stop.engine_opened()
     server = Server(settings, engine, tls)
-    # A batch is thousands of short-lived lists. At the usual threshold they would reach the oldest generation, and each
-    # collection of that walks every key.
+    # A batch makes thousands of short-lived lists. At the garbage collector's usual threshold they would reach its
+    # oldest generation, and each collection of that generation visits every stored key.
     gc.freeze()
     gc.set_threshold(50_000, 10, 50)
     gc.enable()
@@ -146,13 +151,14 @@ async def _serve(settings: Settings, on_listening: Callable[[str], None], readin
             if not stop.failure:
                 await _let_the_balancer_notice(readiness, stop)
     finally:
-        stop.request()  # after a failure too, the stop has a deadline
+        stop.request()  # so that a stop after a failure also has a deadline
         await server.close()
     if stop.failure:
         raise stop.failure
 
 
 async def _let_the_balancer_notice(readiness: Readiness, stop: _Stop) -> None:
+    """Reports the node as draining, and serves on until the load balancer has seen that, or a second signal comes."""
     if delay_s := readiness.drain(monotonic()):
         log.info("serving for %.1f s more, while the load balancer notices; signal again to stop now", delay_s)
         stop.restart_deadline(extra_s=delay_s)

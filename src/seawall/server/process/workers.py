@@ -22,8 +22,9 @@ from seawall.server.process import logs, running
 log = logging.getLogger("seawall")
 
 MAX_PAUSE_S = 10.0
+"""The longest delay before a worker is replaced. The delay grows while workers die younger than this."""
 KILL_AFTER_S = LONGEST_DRAIN_S + running.STOP_WITHIN_S + 2
-"""A worker ends itself before this, unless it is frozen."""
+"""How long the supervisor waits for a stopping worker. Only a frozen one has not exited by then."""
 
 _context = multiprocessing.get_context("spawn")
 
@@ -33,7 +34,7 @@ class _Stopped(Exception):
 
 
 class Worker:
-    """One worker's process, and the pipe by which it says that it listens, or why it does not."""
+    """One worker's process, and the pipe `news`, on which it sends its URL or the error that stopped its start."""
 
     def __init__(self, settings: Settings, checks: Any, number: int) -> None:
         settings = dataclasses.replace(settings, worker=number)
@@ -52,7 +53,7 @@ class Worker:
         self.started = time.monotonic()
 
     def url(self) -> str:
-        """Once `news` can be read: where it listens. Raises why it does not."""
+        """Returns the worker's URL, or raises the error that it sent. Call this once `news` is readable."""
         with self.news:
             try:
                 news = self.news.recv()
@@ -78,7 +79,7 @@ class _Supervisor:
     def start(self) -> str:
         """Returns the workers' URL once they all listen."""
         self._workers.append(Worker(self._settings, self._checks, 0))
-        url = self._url_of(self._workers[0])  # alone, since it may have to make the fabric
+        url = self._url_of(self._workers[0])  # before the others start, since it may have to create the fabric
         for number in range(1, self._settings.workers):
             self._workers.append(Worker(self._settings, self._checks, number))
         for worker in self._workers[1:]:
@@ -105,7 +106,7 @@ class _Supervisor:
                     log.error("%s", error)
 
     def stop(self) -> list[str]:
-        """Passes on each signal until the workers have ended. Says what became of those that did not stop in order."""
+        """Stops the workers, and forwards any further signal. Returns a message for each that did not stop in order."""
         processes = left = [worker.process for worker in self._workers if worker.process.is_alive()]
         deadline = time.monotonic() + KILL_AFTER_S
         for process in processes:
@@ -120,7 +121,7 @@ class _Supervisor:
         for process in left:
             process.kill()
             process.join()
-        # One that a stop signal killed had not yet opened its engine.
+        # A stop signal kills only a worker that has not yet opened its engine, so that exit is orderly too.
         orderly = (0, *(-number for number in running.STOP_SIGNALS))
         return [
             f"worker {each.pid} ended with status {each.exitcode}" for each in processes if each.exitcode not in orderly
@@ -131,6 +132,7 @@ class _Supervisor:
         return worker.url()
 
     def _wait(self, events: list[Any], timeout_s: float | None = None) -> None:
+        """Waits until one of `events` is ready, or the timeout. Raises `_Stopped` if a stop signal comes."""
         if self._signals in wait([self._signals, *events], timeout_s):
             self._signals.recv()
             raise _Stopped
@@ -152,7 +154,10 @@ def run(settings: Settings, on_listening: Callable[[str], None]) -> None:
 
 
 def _reserve(settings: Settings, held: contextlib.ExitStack) -> Settings:
-    """Holds the ports for the workers. Each is first bound unshared, so that one in use is not joined by mistake."""
+    """Binds the ports for the workers, and returns settings with the actual port numbers.
+
+    Each port is first bound without SO_REUSEPORT, so that one that another node uses is refused and not shared.
+    """
     numbers: dict[str, Any] = {}
     for name, number in settings.ports.items():
         for probe in bind(settings.host, number, name, shared=False):
@@ -164,8 +169,10 @@ def _reserve(settings: Settings, held: contextlib.ExitStack) -> Settings:
 
 
 def _work(settings: Settings, checks: Any, news: Connection) -> None:
+    """The main function of a worker's process. `checks` is the shared memory of the workers' `Readiness`."""
+
     def tell(what: str | Error) -> None:
-        with news, contextlib.suppress(BrokenPipeError):  # the supervisor has gone, and the lifeline says so
+        with news, contextlib.suppress(BrokenPipeError):  # the supervisor died, so the lifeline will stop the node
             news.send(what)
 
     signals.end_on(running.STOP_SIGNALS)

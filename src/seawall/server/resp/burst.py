@@ -1,6 +1,6 @@
-"""Sends the small replies to one turn's reads together, at its end or once they are many.
+"""Delays small replies to lookups until the end of the loop's turn, and sends them together.
 
-Written one by one between the lookups, each would have to wake a client that had just gone back to sleep.
+If each were written between two lookups, it would have to wake a client that had just gone back to sleep.
 """
 
 import asyncio
@@ -14,6 +14,8 @@ class Answerer(Protocol):
 
 
 class Burst:
+    """The replies that are due, for all connections. They are sent early once `MAX_WAITING` sessions have one."""
+
     def __init__(self) -> None:
         self._due: list[tuple[Answerer, list[bytes]]] = []
 

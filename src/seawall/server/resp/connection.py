@@ -28,11 +28,12 @@ from seawall.wire.resp.inline import HttpRequest
 from seawall.wire.resp.parser import Command
 
 REPLY_CHUNK_BYTES: Final = MIB
-"""A session sends its replies, and looks whether the connection is backed up, each time it has made this much."""
+"""Each time a session has made this many bytes of replies, it sends them and checks `backed_up`."""
 ARGUMENT_OVERHEAD_BYTES: Final = 48
 """About how many bytes a parsed argument takes beyond its own."""
 
 MAX_BATCH_BYTES: Final = 256 * KIB
+"""The most bytes of the backlog that are joined and parsed in one turn of the loop."""
 LINGER_SECONDS: Final = 2
 
 _NOT_HTTP = (
@@ -42,20 +43,24 @@ _NOT_HTTP = (
 
 
 class Session(Protocol):
+    """What runs a connection's commands: a Redis session, or a native one."""
+
     @property
     def busy(self) -> bool:
         """Whether it has taken commands that it has not yet answered."""
 
-    def received(self, commands: list[Command]) -> None: ...
+    def received(self, commands: list[Command]) -> None:
+        """Takes the commands of one read, in order. There is at least one."""
 
     def drained(self) -> None:
         """The outbox has emptied."""
 
-    def closed(self, reason: str) -> None: ...
+    def closed(self, reason: str) -> None:
+        """The connection is closing. This may be called twice: by `finish`, and when the socket closes."""
 
 
 class _NoSession:
-    """Stands in before the connection is made and after it is lost, so that it is then in no reference cycle."""
+    """The session before the connection is made and after it is lost. A real one would form a reference cycle."""
 
     busy = False
 
@@ -67,6 +72,12 @@ class _NoSession:
 
 
 class Connection(BufferedSocket):
+    """Feeds a session with commands, in the order in which they came.
+
+    The backlog is served in this order: commands that the session put back, bytes not yet parsed, and then the end of
+    the input. All of it counts toward `Port.input`. `INPUT_STATES` says when the socket is read.
+    """
+
     __slots__ = (
         "_auth_timer",
         "_backlog",
@@ -92,9 +103,9 @@ class Connection(BufferedSocket):
             port.parser, MAX_REQUEST_BEFORE_AUTH_BYTES if port.access.needs_token else MAX_REQUEST_BYTES
         )
         self.holding = False
-        """Set by the session while it wants no more commands; it then calls `answer`."""
+        """Set by the session while it wants no more commands. The session releases it by calling `answer`."""
         self.heard = True
-        """Set whenever bytes come."""
+        """Set whenever bytes arrive. A native session clears it at each heartbeat, to detect a silent client."""
         self._unread: deque[bytes] | None = None
         self._unread_size = self._retained = self._counted = 0
         self._put_back: list[Command] | None = None
@@ -118,7 +129,7 @@ class Connection(BufferedSocket):
             )
 
     def recognise(self, until: float = math.inf) -> None:
-        """It has given a token, or gone; or it has given a ticket, which lasts until this time."""
+        """Cancels the deadline for authenticating. For a ticket, `until` is the Unix time at which to disconnect."""
         if self._auth_timer:
             self._auth_timer.cancel()
             self._auth_timer = None
@@ -134,6 +145,7 @@ class Connection(BufferedSocket):
         return self.session.busy
 
     def open_link(self, ordered: bool) -> Link:
+        """Returns the link by which feeds send to this connection. If `ordered`, it merges their events by time."""
         return self._open_link(self.port.node.hub, ordered)
 
     # Input
@@ -156,7 +168,7 @@ class Connection(BufferedSocket):
         if reader.unfinished or self._counted:
             self._after_partial_read()
         if len(data) > JOIN_BELOW_BYTES and commands:
-            self._read_later()  # the loop would otherwise read many more of these before it turns to anyone else
+            self._read_later()  # or the loop would make many more large reads before it served another socket
 
     def eof_received(self) -> bool:
         """A client that has sent all its commands still gets their replies."""
@@ -174,17 +186,18 @@ class Connection(BufferedSocket):
             self._backlog = True
 
     def retain(self, size: int) -> None:
-        """Counts, as the port's input, the bytes of all the commands that the session now keeps to run later."""
+        """Sets how many bytes of commands the session keeps to run later. They count toward the port's input."""
         if size != self._retained and self.open:
             self._retained = size
             self._count_input()
 
     @property
     def may_retain_more(self) -> bool:
+        """Whether the session may keep another command. Its first MiB is allowed even when the port is full."""
         return self._retained < MIB or self.port.input < MAX_BUFFERED_BYTES
 
     def answer(self, frames: list[bytes]) -> None:
-        """Sends the replies to what the session was holding for, and lets it have more commands."""
+        """Sends replies and releases `holding`. If that backs the connection up, it stays held until a later call."""
         if len(frames) == 1:
             self.write(frames[0])
         elif frames:
@@ -195,13 +208,14 @@ class Connection(BufferedSocket):
                 self._read_later()
 
     def _read_later(self) -> None:
-        """On a later turn: others get theirs, and answers that come at once do not nest."""
+        """Schedules the backlog for a later turn, so that others are served and immediate answers do not recurse."""
         self._backlog = True
         if not self._read_due:
             self._read_due = True
             asyncio.get_running_loop().call_soon(self._read_backlog)
 
     def _read_backlog(self) -> None:
+        """Gives the session the next batch of the backlog. Then resumes reading, goes on later, or closes."""
         self._read_due = False
         if self.holding or not self.open:
             return
@@ -226,7 +240,7 @@ class Connection(BufferedSocket):
             self.finish("its connection closed")
 
     def _take_unread(self, unread: deque[bytes]) -> bytes:
-        """Several reads' worth: one comes each turn while a batch takes two, so singly they would pile up."""
+        """Joins several reads. One can come in each turn and a batch takes two, so singly they would pile up."""
         pieces = [unread.popleft()]
         size = len(pieces[0])
         while unread and size + len(unread[0]) <= MAX_BATCH_BYTES:
@@ -236,6 +250,7 @@ class Connection(BufferedSocket):
         return b"".join(pieces)
 
     def _keep(self, data: bytes) -> None:
+        """Adds the bytes to the backlog, and stops reading the socket if that is now too large."""
         if not self.open or self.reader.failure:
             return
         if self._unread is None:
@@ -249,19 +264,25 @@ class Connection(BufferedSocket):
             self.arm(STUCK_SECONDS, self._check_stuck, self.outbox_size)
 
     def _unread_limit(self) -> int:
-        """Many clients send a whole pipeline before they read, so input is kept while the replies wait."""
+        """How many bytes the backlog may hold before reading pauses.
+
+        Many clients send a whole pipeline before they read any reply, and would deadlock if the node stopped reading.
+        So an authenticated client is allowed more while its replies wait, if the port has room.
+        """
         roomy = (
             self.outbox_size and self.port.input < MAX_BUFFERED_BYTES and self.reader.max_request == MAX_REQUEST_BYTES
         )
         return MAX_REQUEST_BYTES if roomy else 256 * KIB
 
     def _check_stuck(self, outbox_size: int) -> None:
+        """Cuts off a paused client whose outbox is still `outbox_size` bytes, as it was at the last check."""
         if outbox_size and self.outbox_size == outbox_size:
             self.cut_off("it sends commands and reads no replies")
         else:
             self.arm(STUCK_SECONDS, self._check_stuck, self.outbox_size)
 
     def _after_partial_read(self) -> None:
+        """Counts an incomplete command's bytes. Reports a protocol error once earlier commands are answered."""
         if not self.open:
             return
         self._count_input()

@@ -1,4 +1,4 @@
-"""What the connections of the RESP port share."""
+"""The state that a node's connections share."""
 
 from __future__ import annotations
 
@@ -24,6 +24,11 @@ if TYPE_CHECKING:
 
 
 class Port(BufferTotals):
+    """The RESP port's connections, and what any connection needs of the node: access, limits and buffer totals.
+
+    The HTTP port uses the same object. A private node has one too, though it listens nowhere.
+    """
+
     def __init__(self, node: Node, access: Access, room: Room, rate_limits: RateLimits | None) -> None:
         super().__init__()
         self.node, self.access, self.room, self.rate_limits = node, access, room, rate_limits
@@ -31,12 +36,13 @@ class Port(BufferTotals):
         self.parser = Parser()
         self.burst = Burst()
         self.number = 0
+        """The TCP port's number, or 0 until the node listens."""
         self.udp: UdpPort | None = None
         self.started = time.monotonic()
         self.stopping = False
         self.connections: set[BufferedSocket] = set()
         self.clients: dict[bytes, BufferedSocket] = {}
-        """The connection that each native client last opened."""
+        """By a native client's id, the connection that it last opened."""
         self.ids = count(1)
         self._tidying: set[asyncio.Task[None]] = set()
 
@@ -46,9 +52,11 @@ class Port(BufferTotals):
         task.add_done_callback(self._tidying.discard)
 
     def drained(self) -> bool:
+        """Whether every command that a session has taken is answered."""
         return not any(connection.busy() for connection in self.connections)
 
     async def close(self) -> None:
+        """Gives the connections about half a second to close in order, and then cuts off the rest."""
         for connection in list(self.connections):
             connection.finish("the node stopped")
         await Poll(0.01, pauses=50).until(lambda: not self.connections)

@@ -1,4 +1,4 @@
-"""One socket of the HTTP port: its input goes to a reader or a stream, and responses or a feed go out."""
+"""One connection of the HTTP port. It carries requests and responses, or else one feed."""
 
 from __future__ import annotations
 
@@ -26,13 +26,15 @@ class Host(Router, Protocol):
 
 
 class Stream(Protocol):
-    """What has the connection, once it carries a feed."""
+    """What takes over a connection that carries a feed: SSE or a WebSocket."""
 
     def received(self, data: bytes) -> None: ...
 
-    def beat(self) -> None: ...
+    def beat(self) -> None:
+        """Sends a heartbeat."""
 
-    def closed(self, reason: str) -> None: ...
+    def closed(self, reason: str) -> None:
+        """The connection is closing. This may be called twice: by `finish`, and when the socket closes."""
 
 
 class WebConnection(BufferedSocket):
@@ -45,7 +47,7 @@ class WebConnection(BufferedSocket):
         super().__init__(sock, BufferTotals(), LINGER_SECONDS)
         self.stream: Stream | None = None
         self._site = site
-        self._reader: RequestReader | None = None  # for as long as it takes requests
+        self._reader: RequestReader | None = None  # `None` once it takes no more requests
         self._held = 0  # the size of a response that has yet to go out
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -70,6 +72,7 @@ class WebConnection(BufferedSocket):
     # Output
 
     def respond(self, response: Response) -> None:
+        """Sends the response to the current request. Then closes, or takes the next request once it has gone out."""
         if not self.open:
             return
         reader = self._reader
@@ -86,6 +89,7 @@ class WebConnection(BufferedSocket):
             self._next_request()
 
     def _hold(self, size: int) -> None:
+        """Sets how many bytes of an unsent response this connection counts toward the port's output."""
         self._site.port.output += size - self._held
         self._held = size
 

@@ -1,4 +1,4 @@
-"""Reads one connection's requests within their limits, and hands each to the site. It takes one at a time."""
+"""Parses one connection's HTTP requests within their limits, and hands each to the site."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -36,6 +36,12 @@ class Router(Protocol):
 
 
 class RequestReader:
+    """Takes one request at a time. The site judges its head by `admit`, and then gets all of it by `serve`.
+
+    Pipelining is not supported. If a second request arrives before the first is answered, the connection closes after
+    that answer, and the client can send the rest again.
+    """
+
     __slots__ = (
         "_body",
         "_connection",
@@ -53,7 +59,7 @@ class RequestReader:
 
     def __init__(self, site: Router, connection: BufferedSocket, respond: Callable[[Response], None]) -> None:
         self.call: Admitted | None = None
-        """Whose head has been read."""
+        """The current request, from when its head has been read."""
         self.busy = False
         """Whether a whole request has been read, and its response has yet to go out."""
         self.keep_alive = False
@@ -65,6 +71,7 @@ class RequestReader:
         self._resuming = False  # whether a body follows a head that offered to upgrade
 
     def await_head(self) -> None:
+        """Starts the deadline for a request's line and headers."""
         self._connection.arm(HANDSHAKE_SECONDS, self._fail, 408, f"no request came in {HANDSHAKE_SECONDS:g} s")
 
     def next_request(self) -> None:
@@ -75,7 +82,7 @@ class RequestReader:
         self._parser = self.call = None
 
     def received(self, data: bytes) -> None:
-        if self.busy:  # it is pipelining, and may ask again on a new connection
+        if self.busy:  # the client is pipelining, and must send this request again on a new connection
             self.keep_alive = False
         while data and self._parser and not self.busy:
             room = len(data) if self.call else MAX_HEAD_BYTES - self._size
@@ -93,13 +100,16 @@ class RequestReader:
                 self._fail(400, "this is Seawall's HTTP port, and that is not HTTP")
             if not self.call and self._size >= MAX_HEAD_BYTES:
                 self._fail(431, f"a request's line and headers may have {MAX_HEAD_BYTES:,} bytes")
-            elif self._size > 2 * MAX_VALUE_BYTES:  # in the framing of chunks, or in trailers
+            elif self._size > 2 * MAX_VALUE_BYTES:  # the excess is in chunk framing or trailers, not in the body
                 self._fail(413, "the request is too long")
             if data and self.busy:
                 self.keep_alive = False
 
     def _resume(self, request: Request) -> bytes:
-        """The parser stops at an offer such as h2c. A new one reads the body, after the head that this gives."""
+        """Goes on after an upgrade offer that the node ignores, such as h2c, at which httptools stops parsing.
+
+        It starts a new parser for the body, and returns a made-up head that tells that parser how the body is framed.
+        """
         self._parser, self._resuming = httptools.HttpRequestParser(self), False
         name = b"transfer-encoding" if request.header(b"transfer-encoding") else b"content-length"
         return b"PUT / HTTP/1.1\r\n%b: %b\r\n\r\n" % (name, request.header(name))
@@ -161,12 +171,14 @@ class RequestReader:
     # Giving up on a request
 
     def _fail(self, status: int, cause: str) -> None:
+        """Answers with an error and closes. If an earlier request is being served, it only closes after that one."""
         if self.busy:
             self.keep_alive, self._parser = False, None
         else:
             self._answer_early(error_response(status, "invalid" if status < 500 else "overloaded", cause))
 
     def _answer_early(self, response: Response) -> None:
+        """Responds before the request is fully read, so the connection cannot be used again."""
         self.keep_alive = False
         self._respond(response)
 

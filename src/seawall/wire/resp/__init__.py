@@ -1,4 +1,4 @@
-"""Writes RESP values."""
+"""Encodes RESP values."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,7 +17,7 @@ def integer(value: int) -> bytes:
 
 
 def error(text: str) -> bytes:
-    """`text` opens with the error's code. A line break in it would end the reply early, so none is kept."""
+    """An error reply. `text` starts with the error's code. Line breaks become spaces, or they would end the reply."""
     return b"-%b\r\n" % text.replace("\r", " ").replace("\n", " ").encode(errors="surrogateescape")
 
 
@@ -37,4 +37,5 @@ def encode(value: Value, version: int = 3) -> bytes:
 
 
 def push(*items: Value, version: int = 3) -> bytes:
+    """A message that answers no request: a push in RESP3, and a plain array in RESP2."""
     return (b">" if version == 3 else b"*") + encode(items, version)[1:]

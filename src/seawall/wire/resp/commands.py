@@ -1,7 +1,7 @@
 """Turns the bytes that a client sends into commands, within the limits.
 
-Whatever `Parser` does not take as it comes, such as a command cut in two by a read, is measured header by header, and
-parsed once it is whole and within the limits.
+The fast path gives whole reads to `Parser`. Anything that it does not take, such as a command split between two reads,
+is "measured": its headers are checked one by one, and it is parsed once it is whole and within the limits.
 """
 
 import re
@@ -19,7 +19,10 @@ _HEADER_SO_FAR = re.compile(rb"[*$]-?\d{0,18}\r?")
 
 
 class CommandReader:
-    """One connection's input. After a fault, `failure` is set and the connection must end."""
+    """Parses one connection's input. After a protocol error, `failure` is set and the connection must end.
+
+    `max_request` is the largest command, in bytes. While it is lowered, before AUTH, every command is measured.
+    """
 
     __slots__ = ("_buffer", "_measured", "_parser", "_unmeasured", "failure", "max_request", "read_again", "unfinished")
 
@@ -27,7 +30,7 @@ class CommandReader:
         self.max_request = max_request
         self.failure: ProtocolError | None = None
         self.unfinished = False
-        """Whether the last read ended in a fault, or within a command."""
+        """Whether the last read ended in a protocol error, or in the middle of a command."""
         self.read_again = False
         """Whether to read again, with no new bytes, once the commands so far have run."""
         self._parser = parser
@@ -37,13 +40,14 @@ class CommandReader:
 
     @property
     def buffered(self) -> int:
+        """How many bytes are kept of commands that have not been returned."""
         return len(self._buffer)
 
     def discard(self) -> None:
         self._consume(len(self._buffer))
 
     def read(self, data: bytes) -> list[Command]:
-        """The commands that `data` completes, up to the first fault."""
+        """Returns the commands that `data` completes, up to the first protocol error."""
         if self._buffer:
             self._buffer += data
             commands = self._measured_commands(1 if self.max_request == MAX_REQUEST_BYTES else MAX_ARGUMENTS)
@@ -79,12 +83,13 @@ class CommandReader:
             # An AUTH among the commands before it may lift the limit that this one broke.
             self.read_again = bool(commands) and self.max_request != MAX_REQUEST_BYTES
             if not self.read_again:
-                self.failure = failure.with_traceback(None)  # which refers to this reader, and to the commands
+                self.failure = failure.with_traceback(None)  # a traceback would form a cycle with this reader
                 self.discard()
         self.unfinished = bool(self._buffer or self.failure)
         return commands
 
     def _next_line(self) -> Command | None:
+        """Takes an inline command from the buffer. Returns `None` if it is incomplete, and `[]` for a blank line."""
         end = self._buffer.find(b"\n", self._measured)
         if (end if end >= 0 else len(self._buffer)) > min(MAX_INLINE_BYTES, self.max_request):
             raise ProtocolError("too big inline request")
@@ -96,6 +101,7 @@ class CommandReader:
         return split_line(line)
 
     def _next_array(self) -> Command | None:
+        """Takes a command from the buffer. Returns `None` if it is incomplete, and `[]` for an empty array."""
         buffer = self._buffer
         if not self._measured:
             header = _ARRAY.match(buffer)
@@ -116,6 +122,7 @@ class CommandReader:
         return command
 
     def _measure_argument(self) -> bool:
+        """Checks the next argument against the limits. Returns false if it has not all arrived."""
         buffer, at = self._buffer, self._measured
         header = _BULK.match(buffer, at)
         if not header:
@@ -139,6 +146,7 @@ class CommandReader:
         return True
 
     def _incomplete_header(self, fault: str) -> None:
+        """Raises `fault`, unless the rest of the buffer could be the start of a valid header."""
         if self._measured < len(self._buffer) and not _HEADER_SO_FAR.fullmatch(self._buffer, self._measured):
             raise ProtocolError(fault)
 

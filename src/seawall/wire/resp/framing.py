@@ -8,28 +8,32 @@ from seawall.wire import resp
 from seawall.wire.resp import failures
 
 LATE_AFTER_S = 0.5
-"""A watcher that is this far behind is told so with `state`, though it is still live. Its copy is then stale."""
+"""A watcher that lags by this much gets a `state` notice while it is still live, and treats its copy as stale."""
 
 
 class Framing(Protocol):
+    """Encodes a feed's events for one protocol."""
+
     format: bytes
-    """Framings with the same format encode an event to the same bytes, so they share them."""
+    """The key for caching encoded events. Framings with equal formats must encode an event to the same bytes."""
 
     def encode(
         self, numbers: Sequence[int], stamps: list[int], keys: list[bytes | None], values: list[bytes | None]
     ) -> list[bytes]:
-        """Pieces to be joined, the same number for each event."""
+        """Returns pieces to be joined. Every event has as many pieces, so the list can be sliced by event."""
 
 
 class Notices(Protocol):
-    """What a protocol that can tell its receiver more than the events has to say. Each call gives a frame."""
+    """Encodes what a receiver is told besides events. Redis's pub/sub has no such messages. Each call returns bytes."""
 
     def header(self, now: int, numbers: int | Sequence[int], count: int) -> bytes:
-        """What goes before `count` encoded events."""
+        """What goes before `count` encoded events. `numbers` is the first event's number, or else all of them."""
 
-    def loss(self, count: int | None, after: int, reason: str) -> bytes: ...
+    def loss(self, count: int | None, after: int, reason: str) -> bytes:
+        """`count` events were skipped, or an unknown number if it is `None`. The feed goes on after event `after`."""
 
-    def reset(self, after: int, reason: str) -> bytes: ...
+    def reset(self, after: int, reason: str) -> bytes:
+        """The watcher must discard its copy of the map, since a snapshot follows."""
 
     def encode_entries(self, keys: list[bytes], values: list[bytes]) -> list[bytes]:
         """One piece for each entry of a snapshot. Watchers whose framings have the same format share them."""
@@ -37,16 +41,22 @@ class Notices(Protocol):
     def entries_header(self, count: int) -> bytes:
         """What goes before `count` encoded entries."""
 
-    def synced(self, number: int) -> bytes: ...
+    def synced(self, number: int) -> bytes:
+        """The snapshot is complete, and the watcher's copy is the map as of event `number`."""
 
-    def state(self, state: str, reason: str, events: int, size: int, seconds: float) -> bytes: ...
+    def state(self, state: str, reason: str, events: int, size: int, seconds: float) -> bytes:
+        """The receiver's state, and its lag in events, bytes and seconds."""
 
-    def epoch(self, epoch: bytes) -> bytes: ...
+    def epoch(self, epoch: bytes) -> bytes:
+        """Later event numbers belong to this epoch of the log."""
 
-    def end(self, error: Error) -> bytes: ...
+    def end(self, error: Error) -> bytes:
+        """The feed has ended, because of this error."""
 
 
 class RedisFraming:
+    """Events as Redis's `message` or `pmessage`. Its `format` is also the bytes that start each message."""
+
     __slots__ = ("format",)
 
     def __init__(self, version: int, topic: bytes, pattern: bytes | None = None) -> None:
@@ -66,7 +76,7 @@ class RedisFraming:
 
 
 class NativeFraming:
-    """Both the framing and the notices of docs/protocol.md."""
+    """The `Framing` and the `Notices` of the native protocol, as docs/protocol.md describes them."""
 
     __slots__ = ("_feed", "_header")
     format = b""
@@ -143,5 +153,5 @@ class NativeFraming:
 
 
 def _each(numbers: list[int], template: bytes, before: bytes = b"") -> Iterator[bytes]:
-    """The template filled with each number. A batch has few different ones, so each is written once."""
+    """Yields `before` plus the template for each number. A batch repeats its numbers, so each is formatted once."""
     return map({number: before + template % number for number in set(numbers)}.__getitem__, numbers)

@@ -14,10 +14,11 @@ _HTTP = re.compile(rb"[A-Z]+ \S+ HTTP/\d\.\d|(?i:host:|post\s).*", re.DOTALL)
 
 
 class HttpRequest(ProtocolError):
-    """The peer speaks HTTP. A web page can make a browser do that, so none of it may run as a command."""
+    """The peer sent HTTP. Any web page can make a browser send that here, so none of it may run as a command."""
 
 
 def split_line(line: bytes) -> list[bytes]:
+    """Returns the line's words, with quotes and escapes resolved as Redis does."""
     line = line.strip()
     if _HTTP.fullmatch(line):
         raise HttpRequest("this port speaks RESP, not HTTP")

@@ -1,7 +1,7 @@
-"""Parses commands with hiredis, which is made for replies: it takes any type at any depth, and trusts every header.
+"""Parses commands quickly with hiredis.
 
-So it is given no bytes that could hold a huge header, and its result counts only if it is all arrays of bulk strings.
-It keeps nothing between calls, so one parser serves all the connections of a loop.
+hiredis is made for replies: it accepts any type at any depth, and allocates whatever a header announces. So it is never
+given bytes that could hold a huge header, and its result is used only if it is all arrays of bulk strings.
 """
 
 import re
@@ -23,13 +23,15 @@ _pack: Any = hiredis.pack_command
 
 
 class Parser:
+    """Keeps nothing between calls, so one parser serves all the connections of a loop."""
+
     __slots__ = ("_reader",)
 
     def __init__(self) -> None:
         self._reader: Any = hiredis.Reader()
 
     def one(self, data: bytes) -> list[Command]:
-        """The command, if the bytes are exactly one."""
+        """Returns a list of one command if the bytes are exactly that, and otherwise an empty list."""
         if data.translate(_SHAPE).find(_HUGE_HEADER) < 0:
             reader = self._reader
             reader.feed(data)
@@ -43,9 +45,10 @@ class Parser:
         return []
 
     def many(self, data: bytes) -> tuple[list[Command], int]:
-        """The commands that the bytes plainly start with, and how many bytes those take. It may find too few.
+        """Returns the whole commands at the start of the bytes, and their size in bytes.
 
-        They are parsed as one array, which hiredis does four times as fast as it gives them singly.
+        It returns none when in doubt, and the caller parses what is left. The commands are parsed as one array, which
+        hiredis does four times as fast as one by one.
         """
         if not data.startswith(b"*") or _may_hold_huge_header(data):
             return [], 0
@@ -56,14 +59,15 @@ class Parser:
         return (commands, last) if later and (commands := self._exactly(later, data, last)) else ([], 0)
 
     def _exactly(self, count: int, data: bytes, size: int) -> list[Command]:
-        """The commands, if so many fill the first `size` bytes."""
+        """Returns the commands if the first `size` bytes are exactly `count` of them, and otherwise an empty list."""
         reader = self._reader
         reader.feed(b"*%d\r\n" % count)
         reader.feed(data, 0, size)
         try:
             commands: list[Command] = reader.gets()
             if commands and not reader.has_data() and all(commands) and set(map(type, commands)) == {list}:
-                # If no argument looks like a header, counting headers shows that each is of its kind and in its place.
+                # If no argument contains what looks like a header, then one `$` header for each argument proves that
+                # all of them are bulk strings.
                 flat = reduce(iadd, commands, [b""])
                 words = b"\r\n".join(flat)
                 plain = not ((_STAR in words and b"\r\n*" in words) or (_DOLLAR in words and b"\r\n$" in words))
@@ -75,7 +79,7 @@ class Parser:
         return []
 
     def measured(self, buffer: bytearray, size: int) -> Command:
-        """The command at the start of the buffer, whose headers have all been checked."""
+        """Parses the command in the first `size` bytes. The caller must have checked all of its headers."""
         reader: Any = self._reader if size < _KEPT_BUFFER_BYTES else hiredis.Reader()
         reader.feed(buffer, 0, size)
         command: Command = reader.gets()
@@ -83,6 +87,7 @@ class Parser:
 
 
 def _may_hold_huge_header(data: bytes) -> bool:
+    """Whether the bytes hold what looks like the header of an aggregate with a count of five digits or more."""
     if any(map(data.__contains__, b"%~>|")):
         return _HUGE_HEADER in data.translate(_SHAPE)
-    return _HUGE_ARRAY.search(data) is not None  # a third of the time, for the usual bytes
+    return _HUGE_ARRAY.search(data) is not None  # three times as fast, when only arrays are possible

@@ -1,6 +1,6 @@
 """A feed as browsers get it: one JSON object for each event, as SSE or in a WebSocket frame. See docs/http.md.
 
-An event's frame holds nothing particular to a receiver, so a batch is framed once for all who take it that way.
+An event's frame holds nothing particular to a receiver, so a batch is encoded once for all receivers of a style.
 """
 
 import base64
@@ -22,6 +22,7 @@ from seawall.wire.web.responses import SSE_HEADERS, Response
 Style = Literal["sse", "websocket", "json"]
 
 RETRY_MS = 500, 3000
+"""The range from which a stream's delay before reconnecting is drawn."""
 HEARTBEAT_EVERY_S = 15
 SSE_HEARTBEAT = b":\n\n"
 PING = b'{"type":"ping"}'
@@ -32,6 +33,7 @@ _NO_BREAKS = bytes.maketrans(b"\r\n", b"  ")
 
 
 def why_not_json(value: bytes) -> str | None:
+    """Returns `None` if the value is JSON in UTF-8, and otherwise the parser's error."""
     try:
         _skim(value)
         if not value.isascii():
@@ -42,19 +44,22 @@ def why_not_json(value: bytes) -> str | None:
 
 
 def text_frame(payload: bytes) -> bytes:
-    """A server's frames are not masked, so all WebSockets can be sent the same bytes."""
+    """A WebSocket text frame. A server's frames are not masked, so all WebSockets can be sent the same bytes."""
     if (size := len(payload)) < 126:
         return b"\x81%c%b" % (size, payload)
     return (struct.pack(">HH", 0x817E, size) if size < 65_536 else struct.pack(">HQ", 0x817F, size)) + payload
 
 
 def _sse_retry(wait_s: float = 0) -> bytes:
-    """Each stream has its own delay before it reconnects, so that those dropped together come back apart."""
+    """SSE's `retry` field. The delay is random, so that streams dropped together do not reconnect together."""
     return b"retry: %d\n" % (1000 * wait_s + jitter.randint(*RETRY_MS))
 
 
 def sse_later(error: Error) -> Response:
-    """A refusal that will pass. An EventSource gives up for good on any status but 200."""
+    """The response to a temporary refusal: a stream that holds the error and a delay, and then ends.
+
+    Its status is 200, since an EventSource never reconnects after any other.
+    """
     body = _sse_retry(min(getattr(error, "retry_after", 1), 60)) + framed("sse", error_event(error))
     return Response(200, [*SSE_HEADERS, (b"content-length", b"%d" % len(body))], body)
 
@@ -74,19 +79,23 @@ def opening(style: Style, position: str | None, policy: str, max_lag: int) -> by
 
 
 def position_of(event: bytes) -> bytes:
-    """The position of one of a feed's items. It is always the last field, so the value need not be parsed."""
+    """The position in an encoded event. It is always the last field, so the value need not be parsed."""
     return event.rpartition(b'"position":"')[2].partition(b'"')[0]
 
 
 def framed(style: Style, event: bytes, position: bytes = b"") -> bytes:
-    """`position` is where an EventSource is to resume from."""
+    """Wraps an event's JSON for the style. In SSE, `position` becomes the id from which an EventSource resumes."""
     if style == "sse":
         return b"id: %b\ndata: %b\n\n" % (position, event) if position else b"data: %b\n\n" % event
     return text_frame(event) if style == "websocket" else event
 
 
 class WebFraming:
-    """Both the framing and the notices."""
+    """The `Framing` and the `Notices` for one browser.
+
+    `_whole` is false between `reset` and `synced`. SSE events then have no id, so that a browser that reconnects cannot
+    resume with half of a snapshot.
+    """
 
     __slots__ = ("_epoch", "_is_map", "_style", "_tells_state", "_whole", "ended_by", "format")
 
@@ -112,7 +121,7 @@ class WebFraming:
         return self._notice(self._position(after), type="loss", count=count, reason=_valid(reason))
 
     def reset(self, after: int, reason: str) -> bytes:
-        """Until `synced` there is no place to resume from."""
+        """Clears the browser's position. It has none to resume from until `synced`."""
         self._set_whole(False)
         return self._notice(NO_POSITION, type="reset", reason=_valid(reason))
 
@@ -154,7 +163,7 @@ class WebFraming:
 
 
 class RelayedFraming(WebFraming):
-    """The same frames, each as a string of a native push, for an application that passes them on to a browser."""
+    """Wraps a browser's frames as the strings of a native push, for an application that forwards them unchanged."""
 
     __slots__ = ("_feed", "_native")
 
@@ -199,6 +208,7 @@ def _event(kind: bytes, key: bytes | None, value: bytes | None, position: bytes)
 
 
 def _other_value(value: bytes) -> bytes:
+    """The JSON field for a value that is not JSON: `text` if it is UTF-8, and otherwise `base64`."""
     try:
         return b'"text":' + _encode(value.decode())
     except UnicodeError:
@@ -208,15 +218,16 @@ def _other_value(value: bytes) -> bytes:
 def _key(key: bytes) -> bytes:
     try:
         return _encode(key.decode())
-    except UnicodeError:  # as lone surrogates, which keep different keys apart
+    except UnicodeError:  # invalid bytes become lone surrogates, so that different keys stay different
         return json.dumps(key.decode(errors="surrogateescape")).encode()
 
 
 def _valid(text: str) -> str:
+    """Escapes lone surrogates, which the JSON encoder would refuse."""
     return text.encode(errors="backslashreplace").decode()
 
 
 @lru_cache(4096)
 def _format(kind: str, style: str, epoch: bytes, with_ids: bool) -> bytes:
-    """Receivers get the one object, which is quicker to compare than a thousand copies."""
+    """A `Framing.format`. It is cached so that receivers share one object, which compares by identity at once."""
     return b"%b %b %b %d" % (kind.encode(), style.encode(), epoch, with_ids)

@@ -1,4 +1,4 @@
-"""What a browser asks for, and from which site: read in the same way on a node and in an application."""
+"""Parses a browser's feed options and messages, and checks its origin. Both a node and `Feeds` use this."""
 
 import re
 from collections.abc import Callable, Collection
@@ -25,6 +25,8 @@ _ORIGIN = re.compile(r"https?://(\[[0-9a-f:.]+]|[a-z0-9._-]+)(:\d{1,5})?")
 
 
 class FeedQuery(Struct, frozen=True):
+    """The options in a feed's URL. `max_age` is in seconds, and it and `max_lag` are 0 if they were not given."""
+
     name: str
     on_slow: Policy | None
     max_lag: int
@@ -35,7 +37,7 @@ class FeedQuery(Struct, frozen=True):
 
 
 class ClientMessage(Struct, forbid_unknown_fields=True):
-    """Over a WebSocket."""
+    """What a browser may send over a WebSocket: credit, by `taken` and `window`, or a position to store, by `ack`."""
 
     taken: int | None = None
     window: int = 0
@@ -51,6 +53,7 @@ def read_query(query: bytes) -> dict[str, str]:
 
 
 def feed_query(query: dict[str, str], last_event_id: bytes, websocket: bool) -> FeedQuery:
+    """Checks a feed's options. `Last-Event-ID`, which an EventSource sends when it reconnects, overrides `since`."""
     name, on_slow, max_lag, max_age, since, durable, credit = map(query.get, _FEED_OPTIONS)
     if on_slow is not None and on_slow not in get_args(Policy):
         raise Invalid(f"on_slow={shown(on_slow)} is not a policy: choose one of {', '.join(get_args(Policy))}")
@@ -72,7 +75,7 @@ def feed_query(query: dict[str, str], last_event_id: bytes, websocket: bool) -> 
 
 
 def acked_number(position: str, last_sent: int) -> int:
-    """The number of the event that a browser acknowledges. One past `last_sent` would skip messages unseen."""
+    """Returns the number of the acknowledged event. Raises if it is past `last_sent`, which would skip messages."""
     number = parse_position(position.encode(errors="replace"))[1]
     if number > last_sent:
         raise Invalid("that position has not been sent yet")
@@ -80,13 +83,14 @@ def acked_number(position: str, last_sent: int) -> int:
 
 
 def own_durable(user: str, id: str) -> str:
-    """A browser's durable id, apart from those of other users and of programs."""
+    """Prefixes a browser's durable id with its user, so that it cannot name another user's, or a program's."""
     if not user:
         raise Denied("a durable browser needs a user: a ticket's subject, or a name that `authorize` gives")
     return f"browser:{user.replace('%', '%25').replace(':', '%3A')}:{id}"
 
 
 def duration(text: str, what: str) -> float:
+    """Parses a duration to seconds. `what` names the option in the error."""
     try:
         if 0.001 <= (seconds := parse_duration(text)) <= 3650 * 86400:
             return seconds
@@ -108,7 +112,7 @@ def client_message(payload: bytes | str) -> ClientMessage:
 
 
 def checked_origin(text: str) -> str:
-    """As a browser writes it."""
+    """Validates an origin, and returns it as a browser would send it: in lower case, and with no default port."""
     origin = text.strip().lower().removesuffix("/")
     if origin != "*" and not _ORIGIN.fullmatch(origin):
         raise Invalid(f"{shown(text)} is not an origin: write it like https://example.com or http://localhost:3000")
@@ -116,10 +120,11 @@ def checked_origin(text: str) -> str:
 
 
 def why_foreign(header: Callable[[bytes], bytes], allowed: Collection[str]) -> str | None:
-    """Why the request counts as made by a page of another site, or `None` if it does not. `header` reads its headers.
+    """Returns why the request is refused as cross-site, or `None` if it is allowed. `header` looks up its headers.
 
-    A page cannot read why its WebSocket was refused, and its own GET has no `Origin`. So seawall.js asks again with
-    `Seawall-Origin`, to be judged as the handshake was. That header can only add a refusal.
+    A page cannot read why its WebSocket was refused. So seawall.js repeats the request as a GET, which has no `Origin`,
+    and names the origin in `Seawall-Origin` to get the same verdict. That header can cause a refusal, but never lift
+    one.
     """
     host = header(b"host").decode(errors="replace").lower()
     cause = _why_foreign(header(b"origin"), host, header(b"sec-fetch-site"), allowed)
@@ -144,6 +149,7 @@ def _why_foreign(origin: bytes, host: str, fetch_site: bytes, allowed: Collectio
 
 
 def host_name(host: bytes) -> str:
+    """The name in a `Host` header, without its port. It is `?` if the header is malformed."""
     try:
         return urlsplit(f"//{host.decode()}").hostname or ""
     except ValueError:

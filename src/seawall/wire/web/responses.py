@@ -19,6 +19,7 @@ SSE_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 CLOSE_FOR_GOOD, CLOSE_FOR_NOW = 1008, 1013
+"""WebSocket close codes: policy violation, after which a client must not reconnect, and try again later."""
 
 _STATUSES: dict[type[errors.Error], int] = {
     errors.Invalid: 400,
@@ -40,6 +41,7 @@ class Response(NamedTuple):
 
 
 def content(kind: bytes, body: bytes, status: int = 200, *headers: tuple[bytes, bytes]) -> Response:
+    """A response with a body of the content type `kind`, which must not be cached."""
     own = (b"content-type", kind), (b"content-length", b"%d" % len(body)), (b"cache-control", b"no-store")
     return Response(status, [*own, *headers], body)
 
@@ -54,9 +56,10 @@ def status_of(error: errors.Error) -> int:
 
 
 def passes(error: errors.Error) -> bool:
-    """Whether to ask again later."""
+    """Whether the error is temporary, so that the client should try again later."""
     return status_of(error) >= 500
 
 
 def static(name: str) -> bytes:
+    """The bytes of a file in the package's `static` folder."""
     return (files("seawall") / "static" / name).read_bytes()

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from jwt.types import Options
 
 LEAST_SECRET_BYTES = 32
-"""Whoever has a ticket can try secrets against it at leisure."""
+"""A shorter secret could be found by brute force, offline, by anyone who holds a ticket."""
 LONGEST_S = 86400
 MAX_TICKET_BYTES = 4096
 CLOCKS_DIFFER_BY_S = 60
@@ -25,6 +25,11 @@ AUDIENCE = "seawall"
 
 
 class Claims(msgspec.Struct, frozen=True):
+    """What a valid ticket grants. `exp` is its Unix time of expiry, and `sub` its user.
+
+    `read` and `write` hold the names of maps and topics, which are globs if `patterns` is set.
+    """
+
     exp: float
     sub: str = ""
     read: tuple[str, ...] = ()
@@ -53,7 +58,7 @@ _LEFT_TO_US: "Options" = {
     "verify_sub": False,
     "verify_jti": False,
 }
-"""PyJWT checks the signature and the audience. It has one leeway for all times, and `exp` must have none."""
+"""The checks that PyJWT must skip. It has one leeway for all times, and `exp` must have none."""
 
 
 def ticket(
@@ -65,7 +70,11 @@ def ticket(
     subject: str = "",
     patterns: bool = False,
 ) -> str:
-    """For a browser. It needs no node. Names are exact, so a user's text is safe in one, unless `patterns` is set."""
+    """Returns a ticket that lets a browser read and write the named maps and topics for `ttl`.
+
+    It is signed with `token`, without contacting a node. Names match exactly, so they may safely hold a user's text. If
+    `patterns` is set they are globs, and a user's text is not safe in them.
+    """
     import jwt
 
     if (
@@ -94,15 +103,17 @@ def ticket(
 
 
 def key_id(secret: bytes) -> str:
+    """The `kid` in a ticket's header, by which a node finds the secret that signed it."""
     return sha256(secret).hexdigest()[:16]
 
 
 def looks_like_one(text: bytes) -> bool:
+    """Whether a credential has the shape of a ticket, rather than of a token's secret."""
     return text.startswith(b"eyJ") and text.count(b".") == 2
 
 
 def read(text: bytes, secrets: dict[str, bytes]) -> tuple[bytes, Claims]:
-    """The secret that signed it, out of these by their ids, and what it says."""
+    """Verifies a ticket against `secrets`, keyed by `key_id`. Returns the secret that signed it, and its claims."""
     import jwt
 
     if len(text) > MAX_TICKET_BYTES:
@@ -133,7 +144,10 @@ def _check_times(written: _Written, now: float) -> None:
 
 
 def _names(claim: tuple[str, ...] | str | None) -> tuple[str, ...]:
-    """Empty text is how some languages write an unset field, so it does not name the default map. `[""]` does."""
+    """A claim's names. An empty string is no names, since that is how some languages write an unset field.
+
+    To name the default map, a ticket must have `[""]`.
+    """
     if not claim:
         return ()
     return (claim,) if isinstance(claim, str) else claim
