@@ -100,9 +100,9 @@ class Exchange:
             message = {**message, "headers": [*message.get("headers", ()), *self.headers]}
         await self._send(message)
 
-    def finish(self, telling: bool = True) -> None:
+    def finish(self, sampled: bool = True) -> None:
         self._answered = True
-        self._release(telling)
+        self._release(sampled)
         self._drop_listener()
 
     def _drop_listener(self) -> None:
@@ -111,10 +111,10 @@ class Exchange:
         if listener and not listener.cancel() and not listener.cancelled() and (error := listener.exception()):
             _failures.warning("a request that waited could not be read: %r", error)
 
-    def _release(self, telling: bool) -> None:
+    def _release(self, sampled: bool) -> None:
         if permit := self.permit:
             self.permit = None
-            self._turnstile.leave(permit, telling)
+            self._turnstile.leave(permit, sampled)
 
     def _step_aside(self) -> None:
         self._set_aside = self.permit.route if self.permit else None

@@ -114,7 +114,7 @@ class Gate:
         try:
             await self._serve(scope, exchange, turnstile, send)
         except asyncio.CancelledError:
-            exchange.finish(telling=False)
+            exchange.finish(sampled=False)
             raise
         finally:
             exchange.finish()
@@ -145,7 +145,7 @@ class Gate:
             if not exchange.permit:
                 await exchange.wait(route, folder.startswith(self._background), monotonic() - now)
                 if exchange.left:
-                    exchange.finish(telling=False)
+                    exchange.finish(sampled=False)
                     return
                 if not exchange.permit:
                     if asks_if_ready:

@@ -1,12 +1,12 @@
-"""Routes, and the latency classes that they share: each latency class is one limit and one queue, for routes of about
-the same speed.
+"""Groups routes of about the same response time into latency classes, each with one limit and one queue.
 
-So routes that compete for one resource are limited together, and a slow route cannot take the places of a quick one.
+Routes that compete for one resource are thus limited together, and a slow route cannot take a quick one's places.
 """
 
 from __future__ import annotations
 
 from collections import OrderedDict, deque
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from seawall.admission.concurrency.limit import Limit, Probe
@@ -14,55 +14,55 @@ from seawall.admission.concurrency.queue import INTERVAL_S, Queue
 from seawall.admission.concurrency.stragglers import Stragglers
 
 MAX_CLASSES = 6
-"""For each rank."""
+"""The most latency classes for each rank."""
 
 APART, ALIKE = 4.0, 2.0
+"""A route leaves a class whose response time differs by the first ratio, and joins one within the second."""
 QUICKEST_S = 0.002
+"""Response times below this count as equal."""
 UNKNOWN_COST_S = 0.005
 STRAGGLES_AT, STRAGGLES_AFTER_S = 20, 1.0
-"""Times the usual response time, and at least these seconds."""
+"""An overtaken request is a straggler once its age is both this many usual response times and these seconds."""
 
 COMMON = 0.2
-"""If this share of a route's requests straggle, that is its usual way."""
+"""If this share of a route's requests straggle, they count towards its usual response time."""
 
-ABANDONED_AFTER_S = 300.0
+LATENCY_SAMPLES, TAIL_SAMPLES, INERTIA = 10, 30, 4
+"""How many requests `Route.latency` and `Route.tail` average over, and how much `LatencyClass.latency` resists one."""
+
+STUCK_RATIO, ABANDONED_AFTER_S = 3, 300.0
+"""A class that starts nothing for this many baselines is stuck. A request this old is no longer counted at all."""
 
 Rank = Literal["check", "critical", "usual"]
+"""A request's priority, highest first. A check is a health check."""
 
 
+@dataclass(slots=True, eq=False)
 class Route:
-    __slots__ = (
-        "began",
-        "cost",
-        "held",
-        "in_flight",
-        "latency",
-        "latency_class",
-        "overtaken",
-        "rank",
-        "samples",
-        "sorted_at",
-        "tail",
-    )
+    """What the gate has learnt about one kind of request, such as `GET /users/*`. Times are in seconds."""
 
-    def __init__(self, rank: Rank = "usual") -> None:
-        self.rank = rank
-        self.latency_class: LatencyClass | None = None
-        self.in_flight = self.samples = 0
-        self.held = False
-        """Whether a request has had to wait since it was last sorted."""
-        self.began = 0.0
-        """The sum of the times at which those in flight began."""
-        self.overtaken = 0.0
-        """When the newest of those that have ended began."""
-        self.tail = 0.0
-        """The share of its requests that lately were stragglers."""
-        self.latency = self.sorted_at = 0.0
-        self.cost = UNKNOWN_COST_S
-        """For how long the start of one of its requests holds the event loop."""
+    rank: Rank = "usual"
+    latency_class: LatencyClass | None = None
+    in_flight: int = 0
+    samples: int = 0
+    held: bool = False
+    """Whether a request has had to wait since the route was last classified."""
+    began: float = 0.0
+    """The sum of the start times of its requests in flight."""
+    overtaken: float = 0.0
+    """The latest start time among its requests that have ended. An older request has been overtaken."""
+    tail: float = 0.0
+    """The share of its recent requests that were stragglers."""
+    latency: float = 0.0
+    """A moving average of its response time."""
+    classified_at: float = 0.0
+    cost: float = UNKNOWN_COST_S
+    """How long starting one of its requests blocks the event loop."""
 
 
 class Permit:
+    """One request's place under a limit, from when it starts until `Gate.leave`."""
+
     __slots__ = ("began", "latency_class", "probe", "route")
 
     def __init__(self, route: Route, latency_class: LatencyClass, began: float, probe: Probe | None) -> None:
@@ -70,25 +70,30 @@ class Permit:
 
 
 class Waiter:
+    """A request in a queue. It is `gone` once it has started, been refused or been withdrawn."""
+
     __slots__ = ("answer", "background", "gone", "route", "since")
 
     answer: Any
-    """The driver's."""
+    """Whatever the driver needs to wake the request. The gate never reads it."""
 
     def __init__(self, route: Route, since: float, background: bool = False) -> None:
         self.route, self.since, self.background, self.gone = route, since, background, False
 
 
 class LatencyClass:
+    """The limit, the queue and the requests in flight of routes that are about equally quick."""
+
     def __init__(self, latency: float) -> None:
         self.limit, self.stragglers = Limit(), Stragglers()
         self.queue: Queue[Waiter] = Queue()
         self.returning: deque[Waiter] = deque()
         """Requests that gave up their places for a while. They go first, and cannot be refused."""
         self.latency = latency
-        """Of the routes that take most of its time."""
+        """The response time of its routes in seconds, weighted towards the slower ones."""
         self.permits: OrderedDict[Permit, None] = OrderedDict()
         self.began = 0.0
+        """The sum of the start times of `permits`."""
         self._straggling: OrderedDict[Permit, None] = OrderedDict()
         self._moved_at = 0.0
 
@@ -106,7 +111,7 @@ class LatencyClass:
         return permit
 
     def postpone(self, permit: Permit, now: float) -> None:
-        """The request starts only now. Its wait behind those admitted with it is not its response time."""
+        """Moves the request's start to `now`, so that waiting for its turn on the loop is not response time."""
         if permit in self.permits:
             delay, permit.began = now - permit.began, now
             permit.route.began += delay
@@ -114,29 +119,29 @@ class LatencyClass:
             if permit.probe:
                 permit.probe.open_began += delay
 
-    def end(self, permit: Permit, now: float, telling: bool) -> bool:
-        """Returns whether it tells how quick its route is."""
+    def end(self, permit: Permit, now: float, sampled: bool) -> bool:
+        """Counts a request out. Returns whether its response time went into its route's `latency`."""
         route, seconds = permit.route, max(now - permit.began, QUICKEST_S)
         if permit not in self.permits:
-            if self._straggling.pop(permit, 0) is None and telling and now > permit.began:
+            if self._straggling.pop(permit, 0) is None and sampled and now > permit.began:
                 self.stragglers.ended(now, now - permit.began, len(self._straggling))
-                route.tail += (1 - route.tail) / 30
+                route.tail += (1 - route.tail) / TAIL_SAMPLES
                 if route.tail > COMMON:
                     route.latency = max(route.latency, route.tail * seconds)
-                    if not self.stragglers.swollen(seconds):
+                    if not self.stragglers.congested(seconds):
                         self.limit.include(route.tail * seconds)
             return False
-        self._count_out(permit, now, telling)
-        if telling:
+        self._count_out(permit, now, sampled)
+        if sampled:
             route.samples += 1
-            route.tail -= route.tail / 30
-            route.latency += (seconds - route.latency) / min(route.samples, 10)
+            route.tail -= route.tail / TAIL_SAMPLES
+            route.latency += (seconds - route.latency) / min(route.samples, LATENCY_SAMPLES)
             route.overtaken = max(route.overtaken, permit.began)
-            self.latency += (route.latency - self.latency) * route.latency / (route.latency + 4 * self.latency)
-        return telling
+            self.latency += (route.latency - self.latency) * route.latency / (route.latency + INERTIA * self.latency)
+        return sampled
 
-    def tidy(self, now: float) -> None:
-        """Sets the stragglers apart, and stops counting what seems never to end."""
+    def set_stragglers_apart(self, now: float) -> None:
+        """Moves stragglers from the main limit to their own, and stops counting abandoned requests."""
         while self.permits:
             permit = next(iter(self.permits))
             route, age = permit.route, now - permit.began
@@ -150,20 +155,21 @@ class LatencyClass:
             self._straggling.popitem(last=False)
 
     def stuck(self, now: float) -> bool:
-        """Whether nothing has gone in for so long that one more should be tried."""
-        return abs(now - self._moved_at) > max(INTERVAL_S, 3 * (self.limit.baseline or INTERVAL_S))
+        """Whether no request has started for so long that one should be tried despite the limit."""
+        return abs(now - self._moved_at) > max(INTERVAL_S, STUCK_RATIO * (self.limit.baseline or INTERVAL_S))
 
     def mean_age(self, now: float) -> float:
         return now - self.began / len(self.permits) if self.permits else 0.0
 
     def pace(self, route: Route, now: float) -> float:
-        """About how long its requests take, counting those of other routes that have yet to end."""
+        """The response time to compare `route` with: at least the mean age of other routes' requests in flight."""
         count, began = len(self.permits), self.began
         if route.latency_class is self:
             count, began = count - route.in_flight, began - route.began
         return max(self.latency, QUICKEST_S, now - began / count if count else 0)
 
     def hand_over(self, route: Route, other: LatencyClass, now: float) -> None:
+        """Moves a route to `other`, with its requests in flight and those that wait."""
         moving = [permit for permit in self.permits if permit.route is route]
         for permit in moving:
             del self.permits[permit]
@@ -177,35 +183,40 @@ class LatencyClass:
         self.returning = deque(waiter for waiter in self.returning if waiter.route is not route)
         route.latency_class = other
 
-    def _count_out(self, permit: Permit, now: float, telling: bool) -> None:
+    def _count_out(self, permit: Permit, now: float, sampled: bool) -> None:
         route = permit.route
         del self.permits[permit]
         route.in_flight -= 1
-        self.limit.ended(now, permit.began, permit.probe, telling)
+        self.limit.ended(now, permit.began, permit.probe, sampled)
         route.began = route.began - permit.began if route.in_flight else 0.0
         self.began = self.began - permit.began if self.permits else 0.0
 
 
-def home(classes: list[LatencyClass], route: Route) -> LatencyClass:
-    """A route that is not yet known starts among the slowest, where it can do least harm."""
+def first_class(classes: list[LatencyClass], route: Route) -> LatencyClass:
+    """Puts a new route in the slowest class, where it can do least harm."""
     if not classes:
         classes.append(LatencyClass(0))
     route.latency_class = max(classes, key=lambda latency_class: latency_class.latency)
     return route.latency_class
 
 
-def sort(classes: list[LatencyClass], route: Route, latency_class: LatencyClass, seconds: float, now: float) -> None:
-    """A route moves only on the word of a request that has just ended, since a shared resource slows all alike."""
+def classify(
+    classes: list[LatencyClass], route: Route, latency_class: LatencyClass, seconds: float, now: float
+) -> None:
+    """Moves a route to another latency class if it no longer fits. `seconds` is its latest response time.
+
+    Both that and the route's average must be far from the class's, since a shared resource slows all routes alike.
+    """
 
     def distance(other: LatencyClass) -> float:
         ratio = route.latency / other.pace(route, now)
         return max(ratio, 1 / ratio)
 
-    route.sorted_at, route.held = now, False
+    route.classified_at, route.held = now, False
     better, pace = next((each for each in classes if distance(each) < ALIKE), None), latency_class.pace(route, now)
     if max(route.latency, seconds) * APART < pace or min(route.latency, seconds) > APART * pace:
         if len(latency_class.permits) == route.in_flight and not latency_class.queue:
-            latency_class.latency = route.latency  # it has nobody to get away from
+            latency_class.latency = route.latency  # it is alone in its class, so the class follows it
             return
         if not better and len(classes) < MAX_CLASSES:
             classes.append(LatencyClass(route.latency))

@@ -1,24 +1,95 @@
-"""Estimates how many requests a service should have in flight, from how long they take. It enforces nothing.
+"""Estimates how many requests a service should have in flight, from their response times. It enforces nothing.
 
-By Little's law the limit is the throughput times the response time that is tolerated: half as much again as the
-baseline, which is the response time with no queue. The baseline never rises on mere observation, which is how other
-limits creep. It is measured by a probe, which lowers the limit until the response time stops falling.
+The *baseline* is the response time with no queue, and the *tolerated* time is `TOLERANCE * baseline + SLACK_S`. By
+Little's law, the limit is the throughput times the tolerated time. Slower responses under load never raise the
+baseline, since that is how other adaptive limits creep upward. A *probe* measures it instead, by lowering the limit
+until the response time stops falling.
+
+    start
+      |
+      v         first requests end               congested, or a probe is due
+    MEASURING ----------------------> STEERING --------------------------------> PROBING ---+
+                                       |  ^  ^                                    |  ^      | not settled:
+                              forget() |  |  +------------------------------------+  +------+ lower again
+                                       v  |     settled, queue gone, or idle
+                                    RELEARNING <----- forget(), from any other state too
+
+    State       `probe`           `baseline`  What happens
+    MEASURING   `reference_s` 0   0           The first requests give the baseline, at the initial limit.
+    STEERING    None              known       Each window of samples raises, keeps or lowers the limit: `_steer`.
+    PROBING     `reference_s` > 0 known       The limit is held low while a few requests are timed: `_end_probe`.
+    RELEARNING  None              0           The next window gives the baseline, and the limit stays as it is.
+
+docs/gate.md has the thresholds as a table.
 """
 
 import math
 from typing import NamedTuple
 
 INITIAL, LOWEST, HIGHEST = 64, 2, 100_000
+"""The limit, in requests. A probe may go down to 1."""
 TOLERANCE, SLACK_S = 1.5, 0.025
-GROWTH = 3
+SHORTEST_S = 1e-6
+"""A mean response time is never below this, so it is safe to divide by."""
+
+# Sampling
+
 LEAST_WINDOW_S = 0.05
+"""A window covers at least this much busy time, and at least its own mean response time."""
 FEWEST_SAMPLES, MOST_SAMPLES, PRECISION = 8, 300, 0.1
+"""Within these bounds, a window takes enough samples for a standard error of `PRECISION` times the mean."""
+SIGMAS = 3
+"""A difference is significant once it is this many standard errors."""
+ERRATIC_SPREAD = 0.3
+"""Response times are erratic above this `Sample.spread`."""
+RECENT_WINDOWS, SPREAD_WINDOWS, SPREAD_PROBES = 10, 4, 2
+"""The moving averages of the response time and of its spread move by one part in this many for each new result."""
+
+# Reading a window
+
+FLAT_RATIO, FLAT_SLACK_S = 1.2, SLACK_S / 5
+"""A window is flat, and shows no queue, if its mean is under `FLAT_RATIO * baseline + FLAT_SLACK_S`."""
+CONGESTED_RATIO, SURGE_RATIO = 1.25, 2
+"""A window is congested if its mean is above the first times the tolerated time. If the limit held nothing back, the
+mean must also be above the second times the recent mean."""
+FEW_IN_FLIGHT, CALM_IN_FLIGHT = INITIAL / 4, INITIAL / 2
+"""While the limit holds nothing back: no more than the first is never congestion, and with fewer than the second the
+first measurement may take more samples."""
+ALONE_IN_FLIGHT = 1.2
+"""With fewer in flight on average, requests hardly overlap, so there was no queue."""
+PILING_UP, STEADY, DRAINING = 0.7, 0.8, 1.5
+"""Thresholds of `Reading.balance`: below the first, above the second and above the third."""
+
+# Steering
+
+GROWTH = 3
+"""While windows are flat, the limit rises to this many times the number in flight."""
+DEEPEST_CUT, SAGGED = 0.5, 0.7
+"""One window keeps at least the first share of the limit. Below the second share of its peak, a probe starts."""
+
+# Probing
+
 PROBE_DEPTH = 0.65
-PROBE_PAUSE = 12
-"""Times as long as a probe takes."""
+"""Each step of a probe keeps this share of the requests in flight."""
+DEEPEST_PROBE_DIVISOR, SHALLOWEST_PROBE = 5, 0.8
+"""The first step after congestion keeps from one part in the first, up to the second share, of those in flight."""
+PROBE_ROUNDS = 8
+"""A step times at most this many requests for each place under its limit."""
+PROBE_QUORUM, PROBE_STRAGGLER_RATIO = 0.85, 4
+"""A step ends early once this share has ended, if the rest are on average this many times older than their mean."""
+RELIEVED_RATIO, RELIEVED_DROP = 1.2, 0.85
+"""A probe found a queue if its mean is within the first times the tolerated time, and the second times that before."""
+STILL_FALLING = 0.82
+"""A probe takes another step while its mean is under this share of the mean before."""
+PROBE_PAUSE, SHORTEST_PROBE_S = 12, 0.4
+"""The next routine probe waits this many times as long as the last step took, counted as at least these seconds."""
+RISEN_RATIO, RISEN_PAUSE = 1.3, 4
+"""If a probe raised the baseline by this ratio, the pause is this instead, so that the rise is checked sooner."""
 
 
 class Sample:
+    """Running sums of response times, in seconds."""
+
     __slots__ = ("count", "squares", "total")
 
     def __init__(self) -> None:
@@ -32,64 +103,72 @@ class Sample:
 
     @property
     def mean(self) -> float:
-        return max(1e-6, self.total / self.count)
+        return max(SHORTEST_S, self.total / self.count)
 
     @property
     def spread(self) -> float:
-        """The variance, over the square of the mean."""
+        """The squared coefficient of variation: the variance over the square of the mean."""
         return max(0.0, self.squares / self.count / self.mean**2 - 1)
 
 
 class Probe:
-    """The next few requests, waited for to the end, since those that finish first are the quick ones."""
+    """One step of a probe: it times the next `size` requests to begin.
 
-    __slots__ = ("above", "done", "open", "open_began", "rate", "size", "suspect", "usual")
+    It waits for those very requests, because the first ones to end would be biased towards the quick.
+    """
 
-    def __init__(self, size: int, above: float, rate: float, usual: float, suspect: bool = False) -> None:
+    __slots__ = ("done", "open", "open_began", "rate", "reference_s", "restore_to", "size", "verifying")
+
+    def __init__(self, size: int, reference_s: float, rate: float, restore_to: float, verifying: bool = False) -> None:
         self.size, self.rate = size, rate
-        self.above = above
-        """The response time with more in flight. The search ends at a result that is not much less."""
-        self.suspect = suspect
-        """It asks only whether the baseline still holds."""
-        self.usual = usual
-        """The limit to go back to, if there turns out to have been no queue."""
+        self.reference_s = reference_s
+        """The response time with more in flight, to compare this step with. It is 0 for the first measurement."""
+        self.verifying = verifying
+        """Whether congestion started the probe, to tell a queue from work that has become slower."""
+        self.restore_to = restore_to
+        """The limit to go back to if there turns out to have been no queue, or 0 for a routine probe."""
         self.done = Sample()
-        self.open, self.open_began = 0, 0.0
+        self.open, self.open_began = 0, 0.0  # the count of those still in flight, and the sum of their start times
 
 
 class Reading(NamedTuple):
-    """What one window showed."""
+    """The statistics of one window."""
 
     mean: float
+    """The response time, in seconds."""
     spread: float
     error: float
-    """Of the mean, as a share of it."""
+    """The standard error of the mean, as a share of it."""
     busy: float
-    """How many were in flight, on average."""
+    """The average number in flight."""
     rate: float
-    pressed: bool
+    """Requests ended for each second in which any was in flight."""
+    saturated: bool
 
     @property
     def balance(self) -> float:
-        """Well below 1 while requests pile up, when the quick ones are all that is seen."""
+        """About 1 in a steady state, by Little's law. It is lower while requests pile up and only quick ones end."""
         return self.rate * self.mean / self.busy
 
 
 class Limit:
+    """An adaptive concurrency limit. Call `began` and `ended` for each request, with the time in seconds."""
+
     def __init__(self) -> None:
         self.value: float = INITIAL
         self.baseline = 0.0
-        """0 until it is known."""
+        """In seconds, or 0 until it is known."""
         self.in_flight = 0
-        self.pressed = False
-        """Set by whoever enforces the limit, when it holds a request back."""
+        self.saturated = False
+        """Whether the limit held a request back in this window or probe. Whoever enforces the limit sets this."""
         self.probe: Probe | None = Probe(FEWEST_SAMPLES, 0, 0, INITIAL)
-        self._probe_at = self._counted_at = self._spread = self._recent = 0.0
-        self._highest, self._flat_windows, self._mean_before = float(INITIAL), 1, math.inf
+        self._probe_at = self._counted_at = self._spread = self._recent_s = 0.0
+        # Growth needs `_flat_windows` above 1. A probe that finds a queue sets it to -1, so that three are needed.
+        self._peak, self._flat_windows, self._mean_before = float(INITIAL), 1, math.inf
         self._new_window()
 
     def began(self, now: float) -> Probe | None:
-        """The result goes to `ended`."""
+        """Returns the probe that times this request, if one does. Pass that on to `ended`."""
         self.count(now, 1)
         probe = self.probe
         if probe and probe.open + probe.done.count < probe.size:
@@ -98,47 +177,48 @@ class Limit:
             return probe
         return None
 
-    def ended(self, now: float, began: float, probe: Probe | None, telling: bool = True) -> None:
-        """One that is not `telling` says nothing of the service, as when it was cancelled."""
+    def ended(self, now: float, began: float, probe: Probe | None, sampled: bool = True) -> None:
+        """Pass `sampled=False` if the response time says nothing about the service, as for a cancelled request."""
         self.count(now, -1)
-        telling = telling and now >= began
+        sampled = sampled and now >= began
         if probe:
             probe.open -= 1
             probe.open_began -= began
-            if telling:
+            if sampled:
                 probe.done.add(now - began)
         if self.probe:
-            self._follow(self.probe, now)
-        elif telling:
+            self._check_probe(self.probe, now)
+        elif sampled:
             window = self._window
             window.add(now - began)
             if (
-                self._time >= LEAST_WINDOW_S
+                self._busy_s >= LEAST_WINDOW_S
                 and window.count >= FEWEST_SAMPLES
-                and (self._time >= window.mean or not self.baseline)
+                and (self._busy_s >= window.mean or not self.baseline)
             ):
-                self._judge(now, window)
+                self._read_window(now, window)
 
     def count(self, now: float, change: int) -> None:
+        """Changes the number in flight, and keeps its integral over time."""
         if self.in_flight and (passed := now - self._counted_at) > 0:
-            self._time += passed
-            self._area += passed * self.in_flight
+            self._busy_s += passed
+            self._request_seconds += passed * self.in_flight
         self._counted_at = now
         self.in_flight += change
 
     def forget(self) -> None:
-        """The work is now of another kind. The next requests to end, which have queued least, give its baseline."""
+        """Drops the baseline, as the work has changed. The next requests to end have queued least, and give another."""
         self.baseline, self._spread, self.probe = 0.0, 0.0, None
         self._new_window()
 
     def include(self, seconds: float) -> None:
-        """Slower requests that were set apart are to be counted from now on, and make this the usual time."""
-        self.baseline, self._recent = max(self.baseline, seconds), max(self._recent, seconds)
+        """Raises the baseline to `seconds`, because requests that were stragglers will now be sampled with the rest."""
+        self.baseline, self._recent_s = max(self.baseline, seconds), max(self._recent_s, seconds)
 
     def _new_window(self) -> None:
         self._window = Sample()
-        self._time = self._area = 0.0
-        self.pressed = False
+        self._busy_s = self._request_seconds = 0.0
+        self.saturated = False
 
     def _tolerated(self) -> float:
         return TOLERANCE * self.baseline + SLACK_S
@@ -149,103 +229,115 @@ class Limit:
     def _set(self, value: float) -> None:
         self.value = min(HIGHEST, max(LOWEST, value))
 
-    def _judge(self, now: float, window: Sample) -> None:
+    def _read_window(self, now: float, window: Sample) -> None:
+        """Ends the window and acts on it, unless it needs more samples. Congestion is acted on at once."""
         if not self.baseline:
             self.baseline, self._spread = window.mean, window.spread
             self._new_window()
             return
         mean, spread = window.mean, max(window.spread, self._spread)
         error = math.sqrt(spread / window.count)
-        swollen = self._swollen(mean, error)
-        if window.count < self._samples_needed(spread) and not swollen:
+        congested = self._congested(mean, error)
+        if window.count < self._samples_needed(spread) and not congested:
             return
-        reading = Reading(mean, spread, error, self._area / self._time, window.count / self._time, self.pressed)
-        if not swollen and mean < 1.2 * self.baseline:
-            self._spread += (window.spread - self._spread) / 4  # a queue would hide the spread
+        busy_s = self._busy_s
+        reading = Reading(mean, spread, error, self._request_seconds / busy_s, window.count / busy_s, self.saturated)
+        if not congested and mean < FLAT_RATIO * self.baseline:
+            self._spread += (window.spread - self._spread) / SPREAD_WINDOWS  # a queue would hide the spread
         self._new_window()
         if baseline := self._baseline_shown(reading):
-            self.baseline, swollen = baseline, False
+            self.baseline, congested = baseline, False
         self._mean_before = mean
-        self._recent += (mean - self._recent) / (10 if self._recent else 1)
-        self._steer(now, reading, swollen)
-        self._highest = max(self._highest, self.value)
+        self._recent_s += (mean - self._recent_s) / (RECENT_WINDOWS if self._recent_s else 1)
+        self._steer(now, reading, congested)
+        self._peak = max(self._peak, self.value)
 
-    def _swollen(self, mean: float, error: float) -> bool:
+    def _congested(self, mean: float, error: float) -> bool:
         """A probe holds requests back, so below the limit it takes a clear change from the recent past to start one."""
-        bar = 1.25 * self._tolerated()
-        if not self.pressed:
-            bar = max(bar, 2 * (self._recent or math.inf))
-        return mean > bar * (1 + 3 * error) and (self.pressed or self.in_flight > INITIAL / 4)
+        threshold_s = CONGESTED_RATIO * self._tolerated()
+        if not self.saturated:
+            threshold_s = max(threshold_s, SURGE_RATIO * (self._recent_s or math.inf))
+        return mean > threshold_s * (1 + SIGMAS * error) and (self.saturated or self.in_flight > FEW_IN_FLIGHT)
 
     def _baseline_shown(self, reading: Reading) -> float | None:
         """A new baseline that needs no probe: there can have been no queue, or the work has become quicker."""
-        if reading.busy < 1.2:
+        if reading.busy < ALONE_IN_FLIGHT:
             return reading.mean * (1 + reading.error)
         # A surge brings its quick requests in first, so one window alone does not show that the work is quicker.
         slower = max(reading.mean, self._mean_before)
-        if reading.balance > 0.8 and slower * (1 + 3 * reading.error) < self.baseline:
+        if reading.balance > STEADY and slower * (1 + SIGMAS * reading.error) < self.baseline:
             return slower * (1 + reading.error)
         return None
 
-    def _steer(self, now: float, reading: Reading, swollen: bool) -> None:
+    def _steer(self, now: float, reading: Reading, congested: bool) -> None:
         """Raises the limit, lowers it, or starts a probe."""
-        mean, spread, error, busy, rate, pressed = reading
+        mean, spread, error, busy, rate, saturated = reading
         balance, tolerated = reading.balance, self._tolerated()
-        flat = mean < 1.2 * self.baseline + SLACK_S / 5
+        flat = mean < FLAT_RATIO * self.baseline + FLAT_SLACK_S
         self._flat_windows = self._flat_windows + 1 if flat else min(0, self._flat_windows)
-        # Requests that end in waves shake the rate that is counted, and a change of the limit the one that is inferred.
-        low, high = sorted((rate, busy / mean if 0.7 < balance < 1.5 else rate))
+        # Two estimates of the throughput. The counted one is noisy when requests end in waves, and the one from
+        # Little's law when the limit has just changed.
+        low, high = sorted((rate, busy / mean if PILING_UP < balance < DRAINING else rate))
 
-        if swollen or (pressed and self.value < 0.7 * self._highest):
+        if congested or (saturated and self.value < SAGGED * self._peak):
             # Either there is a queue, or the work has become slower. Only with less in flight can they be told apart.
-            least = busy / 5 if balance < 0.7 or spread < 0.3 else PROBE_DEPTH * busy  # an erratic mean may mislead
-            self._start_probe(min(max(high * tolerated, least), 0.8 * busy), mean, low, self.value, suspect=True)
-        elif flat and self._flat_windows > 1 and balance > 0.8:
+            # An erratic mean may mislead, so it justifies only a shallow probe.
+            least = (
+                busy / DEEPEST_PROBE_DIVISOR if balance < PILING_UP or spread < ERRATIC_SPREAD else PROBE_DEPTH * busy
+            )
+            level = min(max(high * tolerated, least), SHALLOWEST_PROBE * busy)
+            self._start_probe(level, mean, low, self.value, verifying=True)
+        elif flat and self._flat_windows > 1 and balance > STEADY:
             self._set(max(self.value, low * tolerated, GROWTH * low * mean))
-        elif pressed and not flat and balance > 0.7 and now >= self._probe_at:
+        elif saturated and not flat and balance > PILING_UP and now >= self._probe_at:
             self._start_probe(PROBE_DEPTH * high * self.baseline, self.baseline, low, 0)
         elif mean < tolerated:
             self._set(max(self.value, low * tolerated))
-        elif pressed and mean > tolerated * (1 + error):
-            self._set(min(self.value, max(high * tolerated, self.value / 2)))
+        elif saturated and mean > tolerated * (1 + error):
+            self._set(min(self.value, max(high * tolerated, DEEPEST_CUT * self.value)))
 
-    def _start_probe(self, level: float, above: float, rate: float, usual: float, suspect: bool = False) -> None:
+    def _start_probe(self, level: float, before_s: float, rate: float, restore: float, verifying: bool = False) -> None:
         self.value = max(1, round(level))
-        self.probe, self.pressed = Probe(self._probe_size(self._spread), above, rate, usual, suspect), False
+        self.probe, self.saturated = Probe(self._probe_size(self._spread), before_s, rate, restore, verifying), False
 
     def _probe_size(self, spread: float) -> int:
-        return min(MOST_SAMPLES, max(int(self.value), min(self._samples_needed(spread), 8 * int(self.value))))
+        places = int(self.value)
+        return min(MOST_SAMPLES, max(places, min(self._samples_needed(spread), PROBE_ROUNDS * places)))
 
-    def _follow(self, probe: Probe, now: float) -> None:
-        done, idle = probe.done, bool(probe.above) and not (self.in_flight or self.pressed)
-        calm = not self.pressed and self.in_flight < INITIAL / 2
-        if done.count >= FEWEST_SAMPLES and done.spread > 0.3 and (probe.above or calm):
+    def _check_probe(self, probe: Probe, now: float) -> None:
+        """Ends the step once it has its samples, only stragglers remain, or the load has gone."""
+        done, idle = probe.done, bool(probe.reference_s) and not (self.in_flight or self.saturated)
+        calm = not self.saturated and self.in_flight < CALM_IN_FLIGHT
+        if done.count >= FEWEST_SAMPLES and done.spread > ERRATIC_SPREAD and (probe.reference_s or calm):
             probe.size = max(probe.size, self._probe_size(done.spread))
-        ages = max(0.0, probe.open * now - probe.open_began)
-        stragglers = done.count >= 0.85 * probe.size and ages > 4 * done.mean * probe.open
-        if not done.count or not (idle or stragglers or done.count >= probe.size):
-            return
-        seconds = max(1e-6, (done.total + ages) / (done.count + probe.open))
-        # To take the baseline too low would refuse what there is room for, so doubt counts upward.
-        likely = seconds * (1 + math.sqrt(max(done.spread, self._spread) / done.count))
-        if not probe.above:
-            self.baseline, self._spread, value = seconds, done.spread, probe.usual
+        ages_s = max(0.0, probe.open * now - probe.open_began)
+        stragglers = done.count >= PROBE_QUORUM * probe.size and ages_s > PROBE_STRAGGLER_RATIO * done.mean * probe.open
+        if done.count and (idle or stragglers or done.count >= probe.size):
+            self._end_probe(probe, now, max(SHORTEST_S, (done.total + ages_s) / (done.count + probe.open)), idle)
+
+    def _end_probe(self, probe: Probe, now: float, mean: float, idle: bool) -> None:
+        """Takes another step down, or sets the baseline and the limit from this step's mean response time."""
+        done, rate, tolerated = probe.done, max(probe.rate, self.value / mean), self._tolerated()
+        # Too low a baseline would refuse requests that there is room for, so it is rounded up by one standard error.
+        likely = mean * (1 + math.sqrt(max(done.spread, self._spread) / done.count))
+        if not probe.reference_s:  # the first measurement
+            self.baseline, self._spread, value = mean, done.spread, probe.restore_to
         elif idle:
-            value = probe.usual or probe.rate * self._tolerated()
-        elif probe.suspect and seconds <= min(1.2 * self._tolerated(), 0.85 * probe.above):
-            self.baseline, self._flat_windows = min(self.baseline, likely), -1
-            value = max(probe.rate, self.value / seconds) * self._tolerated()
-        elif self.value > 1 and (probe.suspect or seconds < 0.82 * probe.above):
+            value = probe.restore_to or probe.rate * tolerated
+        elif probe.verifying and mean <= min(RELIEVED_RATIO * tolerated, RELIEVED_DROP * probe.reference_s):
+            self.baseline, self._flat_windows = min(self.baseline, likely), -1  # it was a queue
+            value = rate * self._tolerated()
+        elif self.value > 1 and (probe.verifying or mean < STILL_FALLING * probe.reference_s):
             level = min(self.value - 1, PROBE_DEPTH * self.value)
-            self._start_probe(level, seconds, max(probe.rate, self.value / seconds), probe.usual * probe.suspect)
+            self._start_probe(level, mean, rate, probe.restore_to * probe.verifying)
             return
-        else:
-            slower = bool(probe.usual) and seconds > self._tolerated()
-            pause = PROBE_PAUSE if seconds < 1.3 * self.baseline else PROBE_PAUSE / 3  # a rise is checked sooner
-            self._probe_at = now + pause * max(0.4, seconds * (1 + probe.size / self.value))
+        else:  # the response time has stopped falling, so this is the baseline
+            slower = bool(probe.restore_to) and mean > tolerated
+            pause = PROBE_PAUSE if mean < RISEN_RATIO * self.baseline else RISEN_PAUSE
+            self._probe_at = now + pause * max(SHORTEST_PROBE_S, mean * (1 + probe.size / self.value))
             self.baseline, self._flat_windows = likely, 1 if slower else -1
-            self._spread += (done.spread - self._spread) / 2
-            value = max(max(probe.rate, self.value / seconds) * self._tolerated(), probe.usual * slower)
+            self._spread += (done.spread - self._spread) / SPREAD_PROBES
+            value = max(rate * self._tolerated(), probe.restore_to * slower)
         self._set(value)
-        self.probe, self._highest = None, self.value
+        self.probe, self._peak = None, self.value
         self._new_window()

@@ -1,7 +1,8 @@
-"""The requests that wait, judged by how long they wait (CoDel).
+"""The queue in front of a limit, managed by waiting time (CoDel, with adaptive LIFO).
 
-A burst is served in order. A queue that stands for a whole interval is overload: the newest then go first, since their
-callers are still there, and the rest are refused after a moment.
+A burst is served in order. If the oldest request has waited longer than the target throughout a whole interval, the
+queue is overloaded. The newest requests then go first, since their callers are still there, and the rest are refused
+after `BRIEF_WAIT_S`.
 """
 
 from collections import deque
@@ -13,9 +14,17 @@ from typing import Generic, Protocol, TypeVar
 TARGET_S, INTERVAL_S, LONGEST_INTERVAL_S = 0.1, 1.0, 10.0
 BRIEF_WAIT_S = 0.05
 MAX_WAITING = 10_000
+TARGET_RATIO, INTERVAL_RATIO = 0.5, 3
+"""For a slow service, the target and the interval grow to these multiples of its response time."""
+LONGEST_WAIT_INTERVALS, STALE_INTERVALS = 3, 2
+"""No request waits for longer than the first. An overload that is not reviewed for the second is over."""
+CALM_RATIO, CALM_INTERVALS = 3, 2
+"""An overload ends after `CALM_INTERVALS` in a row in which `CALM_RATIO` requests went straight in for each refusal."""
 
 
 class Waiting(Protocol):
+    """What the queue needs to know of a request. One that is `gone` is skipped."""
+
     since: float
     background: bool
     gone: bool
@@ -25,10 +34,12 @@ W = TypeVar("W", bound=Waiting)
 
 
 class Queue(Generic[W]):
+    """Waiting requests, in two lines. A background request starts only when no usual one waits."""
+
     def __init__(self) -> None:
         self.overloaded = False
         self.unhindered = 0
-        """How many have lately gone in with no wait. Whoever lets them in counts them."""
+        """How many requests started without waiting since the last review. The gate counts them."""
         self._usual: deque[W] = deque()
         self._background: deque[W] = deque()
         self._standing_since: float | None = None
@@ -41,6 +52,7 @@ class Queue(Generic[W]):
         (self._background if waiter.background else self._usual).append(waiter)
 
     def move(self, which: Callable[[W], bool], to: "Queue[W]") -> None:
+        """Moves the chosen waiters to another queue, keeping that in order of arrival."""
         for ours, theirs in ((self._usual, to._usual), (self._background, to._background)):  # noqa: SLF001
             if moving := list(filter(which, ours)):
                 staying, joined = list(filterfalse(which, ours)), sorted([*theirs, *moving], key=attrgetter("since"))
@@ -58,10 +70,10 @@ class Queue(Generic[W]):
         return None
 
     def refuse(self, now: float, service: float) -> Iterator[W]:
-        """Takes out those that are to wait no longer. `service` is about how long a request takes."""
-        interval = min(LONGEST_INTERVAL_S, max(INTERVAL_S, 3 * service))
-        self._judge(now, max(TARGET_S, service / 2), interval)
-        timeout_s = BRIEF_WAIT_S if self.overloaded else 3 * interval
+        """Removes and yields the waiters to refuse. `service` is the usual response time, in seconds."""
+        interval = min(LONGEST_INTERVAL_S, max(INTERVAL_S, INTERVAL_RATIO * service))
+        self._judge(now, max(TARGET_S, TARGET_RATIO * service), interval)
+        timeout_s = BRIEF_WAIT_S if self.overloaded else LONGEST_WAIT_INTERVALS * interval
         for line in (self._background, self._usual):
             while line and (line[0].gone or not 0 <= now - line[0].since < timeout_s or len(self) > MAX_WAITING):
                 if not (waiter := line.popleft()).gone:
@@ -69,11 +81,14 @@ class Queue(Generic[W]):
                     yield waiter
 
     def _judge(self, now: float, target: float, interval: float) -> None:
+        """Enters or leaves the overloaded state."""
         if self.overloaded:
-            # Brief waits refuse a few even below capacity. There is room once many more find the way clear.
+            # So short a timeout refuses a few even below capacity, so an overload can end before refusals do.
             if (passed := abs(now - self._reviewed_at)) >= interval:
-                self._calm = 0 if 3 * self._refused > self.unhindered else self._calm + 1
-                self.overloaded = self._calm < 2 and self._refused > 0 and passed < 2 * interval
+                self._calm = 0 if CALM_RATIO * self._refused > self.unhindered else self._calm + 1
+                self.overloaded = (
+                    self._calm < CALM_INTERVALS and self._refused > 0 and passed < STALE_INTERVALS * interval
+                )
                 self._refused, self.unhindered, self._reviewed_at = 0, 0, now
             return
         oldest = min((line[0].since for line in (self._usual, self._background) if line), default=now)

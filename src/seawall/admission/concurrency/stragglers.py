@@ -1,28 +1,34 @@
-"""The requests that later ones have left far behind: a cache's misses, a slow tail, or calls that hang.
+"""A separate limit for stragglers: requests that later ones have long overtaken, such as cache misses or hung calls.
 
-They would swamp a latency class's estimate and fill its places, so they have a limit of their own. It cannot be probed
-for, as that would stop the whole latency class for as long as they take, and so it only answers to their getting much
-slower.
+They would swamp a latency class's estimate and fill its places. Their limit cannot be probed, since that would stop the
+whole class for as long as they take, so it falls only when they themselves get much slower.
 """
 
 import math
 
-from seawall.admission.concurrency.limit import FEWEST_SAMPLES, Sample
+from seawall.admission.concurrency.limit import CONGESTED_RATIO, FEWEST_SAMPLES, SIGMAS, Sample
 
 LOWEST, HIGHEST = 16, 1000
-TOLERANCE = 2
+TOLERANCE, RECOVERED_RATIO = 2, 1.5
+"""The limit falls while the mean is above the first times the baseline, and rises while it is under the second."""
+GROWTH, HEADROOM = 1.25, 1.5
+"""Each window multiplies the limit by the first. From `HIGHEST` on, it keeps to the second times those in flight."""
 
 
 class Stragglers:
+    """The limit on one latency class's stragglers. `value` is in requests."""
+
     def __init__(self) -> None:
         self.value: float = HIGHEST
         self._baseline = math.inf
         self._window, self._window_began = Sample(), 0.0
 
-    def swollen(self, seconds: float) -> bool:
-        return self.value < HIGHEST or seconds > 1.25 * self._baseline
+    def congested(self, seconds: float) -> bool:
+        """Whether stragglers seem to be queueing, given that one has just taken `seconds`."""
+        return self.value < HIGHEST or seconds > CONGESTED_RATIO * self._baseline
 
     def ended(self, now: float, seconds: float, in_flight: int) -> None:
+        """Takes one straggler's response time, and adjusts the limit at the end of each window."""
         window = self._window
         if not window.count:
             self._window_began = now
@@ -34,8 +40,10 @@ class Stragglers:
         mean, error = window.mean, math.sqrt(window.spread / window.count)
         if self._baseline == math.inf or in_flight < LOWEST / 2 or in_flight <= self.value <= LOWEST:
             self._baseline = mean * (1 + error)
-        self._baseline = min(self._baseline, mean * (1 + 3 * error))
-        if mean > TOLERANCE * self._baseline * (1 + 3 * error):
+        self._baseline = min(self._baseline, mean * (1 + SIGMAS * error))
+        if mean > TOLERANCE * self._baseline * (1 + SIGMAS * error):
             self.value = max(LOWEST, min(self.value, window.count / passed * TOLERANCE * self._baseline))
-        elif mean < 0.75 * TOLERANCE * self._baseline:
-            self.value = max(self.value, min(HIGHEST, 1.25 * self.value), 1.5 * in_flight * (self.value >= HIGHEST))
+        elif mean < RECOVERED_RATIO * self._baseline:
+            self.value = max(
+                self.value, min(HIGHEST, GROWTH * self.value), HEADROOM * in_flight * (self.value >= HIGHEST)
+            )

@@ -1,8 +1,8 @@
-"""Runs a gate on an event loop, and keeps the loop free enough for the gate to see what is coming.
+"""Runs a gate on an event loop, and keeps the loop free enough for waiting requests to reach the gate.
 
-A server takes in about one new connection each turn of its loop. If each turn also runs a slice of the application, the
-queue stands in the kernel, where no gate can judge it. So after a millisecond of work nothing more starts until the
-loop has turned a few times with no new request.
+A server accepts about one new connection in each turn of its loop. If each turn also runs a slice of the application,
+the queue builds in the kernel, where no gate can see it. So after a millisecond of work the turnstile takes a *look*:
+it starts nothing until the loop has turned `QUIET_TURNS` times with no new request.
 """
 
 import asyncio
@@ -12,16 +12,26 @@ from seawall.admission.concurrency.gate import Gate
 from seawall.admission.concurrency.latency_classes import Permit, Route, Waiter
 from seawall.base.futures import resolve
 
-WORK_BETWEEN_LOOKS_S = 0.001
+WORK_BETWEEN_LOOKS_S, TRIVIAL_WORK_S = 0.001, 0.00025
+"""After the first of work, a look is due. After less than the second, with nobody waiting, one turn is enough."""
 QUIET_TURNS = 7
-"""From `accept` to the application, a request takes up to six."""
+"""A request takes up to six turns of the loop to get from `accept` to the application."""
 
 LONGEST_LOOK_S = 0.05
+"""A look ends after this long even if requests keep arriving."""
 SLICE_S = 0.005
-CHECK_EVERY_S = 0.01
+"""The least work that may start after a look. A pause this long also ends a run of work."""
+CHECK_EVERY_S, REFUSE_EVERY_S = 0.01, 0.005
+"""While requests wait: the time between looks, and during a look the time between checks for those to refuse."""
+BUSY_CPU_SHARE = 0.5
+"""If the loop's thread has used more of a processor than this, a new request waits for a look."""
+COST_RISE, COST_FALL = 0.5, 0.25
+"""The weight of a new measurement in `Route.cost`, when it is higher and when it is lower."""
 
 
 class Turnstile:
+    """Drives a `Gate` with the real clock, and wakes its waiters through futures."""
+
     def __init__(self) -> None:
         self.gate = Gate()
         self.loop = asyncio.get_running_loop()
@@ -34,21 +44,21 @@ class Turnstile:
         self._timer: asyncio.TimerHandle | None = None
 
     def enter(self, route: Route) -> Permit | None:
-        """With no permit, the request must `join` the queue."""
+        """Returns a permit if the request may start at once. Otherwise it must `join` the queue."""
         if self._looking:
             return None
         now = monotonic()
-        # A request that comes on the heels of work may be the first of many that stood in the kernel meanwhile.
+        # A request that arrives right after some work may be the first of many that queued in the kernel meanwhile.
         if self._worked > WORK_BETWEEN_LOOKS_S and now - self._left_at < SLICE_S:
             return None
         if (passed := now - self._timed_at) > WORK_BETWEEN_LOOKS_S:
             before, self._cpu, self._timed_at = self._cpu, thread_time(), now
-            if self._cpu - before > passed / 2 and self.gate.in_flight:
+            if self._cpu - before > BUSY_CPU_SHARE * passed and self.gate.in_flight:
                 return None
         return self.gate.enter(route, now)
 
     def join(self, route: Route, background: bool) -> tuple[Waiter, bool]:
-        """The waiter, which is for `wait`, and whether its wait may be long."""
+        """Queues a request. Returns the waiter to pass to `wait`, and whether the wait may be long."""
         waiter = Waiter(route, monotonic(), background)
         waiter.answer = self.loop.create_future()
         latency_class = self.gate.wait(waiter)
@@ -58,13 +68,13 @@ class Turnstile:
         return waiter, not latency_class.queue.overloaded
 
     async def wait(self, waiter: Waiter) -> Permit | None:
-        """`None` if it is refused or withdrawn."""
+        """Returns the request's permit, or `None` if it is refused or withdrawn."""
         try:
             permit: Permit | None = await waiter.answer
         except asyncio.CancelledError:
             waiter.gone = True
             if not waiter.answer.cancelled() and (permit := waiter.answer.result()):
-                self.leave(permit, telling=False)
+                self.leave(permit, sampled=False)
             raise
         if permit:
             now = monotonic()
@@ -74,13 +84,14 @@ class Turnstile:
         return permit
 
     def withdraw(self, waiter: Waiter, refused: bool = False) -> None:
+        """Ends a wait with no permit. `refused` counts it as a refusal."""
         waiter.gone = True
         if not waiter.answer.done():
             self.gate.refused += refused
             waiter.answer.set_result(None)
 
     def rejoin(self, route: Route) -> Waiter:
-        """For a request that gave its permit back while it waited for its caller. It is never refused."""
+        """Queues a request that gave its permit back during a slow upload. It is never refused."""
         waiter = Waiter(route, monotonic())
         waiter.answer = self.loop.create_future()
         self.gate.come_back(waiter)
@@ -88,9 +99,9 @@ class Turnstile:
             self._look(waiter.since)
         return waiter
 
-    def leave(self, permit: Permit, telling: bool = True) -> None:
+    def leave(self, permit: Permit, sampled: bool = True) -> None:
         now = monotonic()
-        self.gate.leave(permit, now, telling)
+        self.gate.leave(permit, now, sampled)
         self._worked = (self._worked if permit.began - self._left_at < SLICE_S else 0) + now - permit.began
         self._left_at = now
         if self._timer and not self._looking:
@@ -101,6 +112,7 @@ class Turnstile:
         self.loop.call_soon(self._turn)
 
     def _turn(self) -> None:
+        """One turn of a look. The last one starts the waiters that there is room for."""
         now = monotonic()
         if self._starting:
             self._note_cost(now)
@@ -108,7 +120,7 @@ class Turnstile:
             self._looked += min(now - self._turned_at, SLICE_S)
         self._turned_at = now
         self._quiet += 1
-        if now - self._checked_at > CHECK_EVERY_S / 2:
+        if now - self._checked_at > REFUSE_EVERY_S:
             self._refuse(now)
         if self._quiet < QUIET_TURNS and self._looked < LONGEST_LOOK_S:
             self.loop.call_soon(self._turn)
@@ -118,12 +130,12 @@ class Turnstile:
         for waiter, permit in self.gate.admit(now, max(SLICE_S, self._looked)):
             admitted, cost = True, cost + waiter.route.cost
             if waiter.answer.done():  # cancelled in this very turn
-                self.gate.leave(permit, now, telling=False)
+                self.gate.leave(permit, now, sampled=False)
             else:
                 waiter.answer.set_result(permit)
         if admitted:
             self._look(now)
-            if cost < WORK_BETWEEN_LOOKS_S / 4 and not self.gate.waiting:
+            if cost < TRIVIAL_WORK_S and not self.gate.waiting:
                 self._quiet = QUIET_TURNS
         elif not self._timer and self.gate.waiting:
             self._timer = self.loop.call_later(CHECK_EVERY_S, self._check)
@@ -139,8 +151,11 @@ class Turnstile:
             resolve(waiter.answer, None)
 
     def _note_cost(self, now: float) -> None:
-        """Those admitted together are woken one after another, and the next turn comes right behind them."""
+        """Measures how long the request that started last blocked the loop.
+
+        Requests admitted together are woken one after another, and `_turn` runs right after the last.
+        """
         if route := self._starting:
             seconds = now - self._started_at
-            route.cost += (seconds - route.cost) * (0.5 if seconds > route.cost else 0.25)
+            route.cost += (seconds - route.cost) * (COST_RISE if seconds > route.cost else COST_FALL)
             self._starting = None
