@@ -134,23 +134,17 @@ class Store:
         except (TypeError, ValueError, LookupError, OverflowError, msgspec.DecodeError) as error:
             raise self.damaged(f"it holds what no node wrote: {error}") from error
 
-    def begin(self) -> None:
-        self.db.execute("BEGIN")
-
     def commit(self) -> None:
         self.db.execute("COMMIT")
 
-    def rollback(self) -> None:
-        self.db.rollback()
-
     @contextlib.contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
-        self.begin()
+        self.db.execute("BEGIN")
         try:
             yield self.db
             self.commit()
         except BaseException:
-            self.rollback()
+            self.db.rollback()
             raise
 
     def reusable_bytes(self) -> int:

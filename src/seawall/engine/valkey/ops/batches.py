@@ -104,7 +104,7 @@ class Batch:
         if isinstance(plan, Error):
             return plan
         is_sound = len(replies) == 1 and not isinstance(replies[0], Error)  # the usual case, found quickly
-        error = None if is_sound else _failure(replies, type(plan) is Changes)
+        error = None if is_sound else _failure(replies, op.traits.writes and type(plan) is not Stages)
         try:
             if not error:
                 return plan.result(replies) if isinstance(plan, Stages) else plan(replies)
@@ -132,16 +132,6 @@ class Batch:
             )
 
 
-class Changes:
-    """The plan of a write that spans partitions, of which some may succeed and some fail."""
-
-    def __init__(self, result: Callable[[list[Any]], Any]) -> None:
-        self._result = result
-
-    def __call__(self, replies: list[Any]) -> Any:
-        return self._result(replies)
-
-
 def check_writable(dispatcher: Dispatcher, op: ops.Op) -> None:
     """Raises unless Valkey is configured to keep data safely, and the operation's keys are short enough to store."""
     if dispatcher.unfit:
@@ -159,6 +149,7 @@ def _prepare_to_store(dispatcher: Dispatcher, job: Job, op: ops.Op) -> None:
 
 
 def _failure(replies: list[Any], changes: bool = False) -> Error | None:
+    """The error of an operation with these replies, if any. With `changes`, each step that succeeded changed data."""
     errors = [reply for reply in replies if isinstance(reply, Error)]
     if unknown := [error for error in errors if isinstance(error, OutcomeUnknown)]:
         return unknown[0]

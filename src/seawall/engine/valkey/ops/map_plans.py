@@ -11,7 +11,7 @@ from seawall.engine import contract as ops
 from seawall.engine.valkey.execute.dispatcher import Dispatcher
 from seawall.engine.valkey.execute.jobs import Job
 from seawall.engine.valkey.net.connection import Argument
-from seawall.engine.valkey.ops.batches import Changes, Plan, Planner, Stages, check_writable
+from seawall.engine.valkey.ops.batches import Plan, Planner, Stages, check_writable
 from seawall.engine.valkey.ops.paging import Pager
 from seawall.engine.valkey.partitions import Partition, partition_of
 from seawall.engine.valkey.room.uses import Uses
@@ -23,8 +23,6 @@ _JOB_PREFIX = SYSTEM_PREFIX + b"every:"
 _COPIES_OF_KEY = 3  # with its entry, in the order of scans, and among the deadlines
 
 only = itemgetter(0)
-
-_LAST_VERSION, _TOTAL, _NOTHING = Changes(max), Changes(sum), Changes(lambda replies: None)
 
 
 class MapPlans:
@@ -98,7 +96,7 @@ class MapPlans:
             job.write(
                 self._partitions[index], b"set", (op.db, ttl, *pairs), sum(map(len, pairs)) + 50 * len(mine), once
             )
-        return _LAST_VERSION
+        return max
 
     def _swap(self, job: Job, op: ops.Swap, once: ops.Once | None) -> Plan:
         arguments = op.db, op.key, op.expect, min(op.ttl, MAX_TTL_MS), op.values[0]
@@ -109,7 +107,7 @@ class MapPlans:
         for index, mine in _places(op.keys).items():
             keys = [op.keys[place] for place in mine]
             job.write(self._partitions[index], b"delete", (op.db, *keys), sum(map(len, keys)) + 50 * len(keys), once)
-        return _TOTAL
+        return sum
 
     def _increment(self, job: Job, op: ops.Increment, once: ops.Once | None) -> Plan:
         job.write(self._home(op.key), b"increment", (op.db, op.key, op.amount), len(op.key), once)
@@ -124,7 +122,7 @@ class MapPlans:
     def _clear(self, job: Job, op: ops.Clear, once: ops.Once | None) -> Plan:
         for partition in self._partitions:
             job.write(partition, b"clear", op.databases, 0, once)
-        return _NOTHING
+        return lambda replies: None
 
     def _acquire(self, job: Job, op: ops.Acquire, once: ops.Once | None) -> Plan:
         arguments = op.db, op.key, op.expect, min(op.ttl, MAX_TTL_MS)
