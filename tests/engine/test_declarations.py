@@ -1,0 +1,80 @@
+"""Walks all the operations, so that a new one cannot lack a declaration or a handler."""
+
+# ruff: noqa: SLF001
+
+import inspect
+import re
+
+import pytest
+
+from seawall.engine import contract as ops
+from seawall.engine.ordering import UNORDERED, order_key
+from seawall.engine.valkey import scripts
+from seawall.errors import Denied
+from seawall.server.access import Rights
+
+OPERATIONS = [kind for kind in ops.Op.__subclasses__() if kind.__module__.startswith("seawall.")]
+ARGUMENTS = {"db": 0, "key": b"m:k", "keys": [b"m:k"], "value": b"v", "values": [b"v"], "suffix": b"v"}
+ARGUMENTS |= {"map": b"m", "topic": b"m", "limiter": b"m", "op": ops.Retire(b"client")}
+
+for_each_operation = pytest.mark.parametrize("kind", OPERATIONS)
+
+
+def example(kind):
+    """An operation on the map, topic or limiter `m`. The arguments that no declaration depends on are 1."""
+    names = inspect.signature(kind).parameters if "__init__" in vars(kind) else ()
+    return kind(*(ARGUMENTS.get(name, 1) for name in names))
+
+
+def test_an_operation_without_traits_cannot_be_defined():
+    with pytest.raises(TypeError, match="Careless must declare its traits"):
+
+        class Careless(ops.Op[int]):
+            pass
+
+
+@for_each_operation
+def test_an_operation_is_final_and_has_a_typed_result(kind):
+    assert kind.__final__
+    assert kind.__orig_bases__[0].__origin__ is ops.Op
+    assert getattr(ops, kind.__name__) is kind
+
+
+@for_each_operation
+def test_an_operation_has_what_its_traits_promise(kind):
+    op = example(kind)
+    traits = op.traits
+    if traits.on == "keys":
+        assert (op.db, list(op.keys)) == (0, [b"m:k"])
+    elif traits.on != "fabric":
+        assert op.subject == b"m"
+    assert len(op.values) == (traits.room not in ("none", "lease"))
+    assert op.events() == ({(0 if traits.on == "keys" else ops.TOPICS, b"m"): 1} if traits.events else {})
+    assert (order_key(op) != UNORDERED) == traits.ordered
+    assert traits.writes or not (traits.events or traits.ordered or traits.room != "none")
+
+
+@for_each_operation
+def test_an_operation_needs_the_right_that_it_declares(kind):
+    op = example(kind)
+    right = op.traits.right
+    Rights("t", {right: ["*" if op.traits.on == "fabric" else "m"]}).check(op)
+    with pytest.raises(Denied):
+        Rights("t", {other: ["*"] for other in ("read", "write") if other != right} | {right: ["n"]}).check(op)
+
+
+async def test_the_embedded_engine_has_a_handler_for_each_operation(open_embedded):
+    engine = open_embedded().engine
+    assert set(engine._handlers) == set(OPERATIONS)
+    assert set(engine._reads) >= {kind for kind in OPERATIONS if not kind.traits.writes}
+
+
+async def test_the_valkey_engine_has_a_planner_for_each_operation(standalone_url, open_valkey):
+    engine = (await open_valkey(standalone_url)).engine
+    assert {*engine._planners, ops.Once} == set(OPERATIONS)  # a batch unwraps `Once`
+
+
+def test_a_full_shard_can_name_the_step_of_each_operation_that_grows():
+    growing = {kind.__name__.lower() for kind in OPERATIONS if kind.traits.room in ("replaces", "adds")}
+    assert set(re.search(r"GROWING_STEPS = '(.*)'", scripts.WRITE_WHEN_FULL.source)[1].split()) == growing
+    assert set(re.findall(r"function steps\.(\w+)", scripts.WRITE_WHEN_FULL.source)) >= growing
