@@ -13,4 +13,6 @@ class LogBounds(Struct, frozen=True, kw_only=True):
 
 
 class Bounds(LogBounds, frozen=True, kw_only=True):
+    """The embedded engine's bounds. The Valkey engine takes its memory limit from Valkey."""
+
     max_memory: int

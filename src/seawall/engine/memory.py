@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 _LIMIT_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")
-"""Version 2's hard limit, the one past which it throttles a process almost to a stop, and version 1's limit."""
+"""cgroup v2's hard limit, its soft limit (past which a process is throttled almost to a stop), and v1's limit."""
 
 
 def available(process: Path = Path("/proc/self")) -> int:
@@ -37,7 +37,7 @@ def _cgroup_folders(process: Path) -> Iterator[Path]:
 
 def _limits(folder: Path) -> list[int]:
     texts = [line for name in _LIMIT_FILES for line in _lines(folder / name)]
-    # Version 1 also tells of the ancestors that a container cannot see.
+    # cgroup v1 also reports the limits of ancestors that a container cannot see.
     texts += [line.removeprefix("hierarchical_memory_limit ") for line in _lines(folder / "memory.stat")]
     return [int(text) for text in texts if text.isdecimal()]
 

@@ -1,12 +1,12 @@
-"""What gives way when an engine runs out of room. Both engines follow this one rule.
+"""What is evicted when an engine runs out of memory or disk. Both engines follow this one rule.
 
 1. Whatever nobody waits for goes first, the least recently used first: evictable entries, idle topics, and history that
    no receiver pins. A topic is idle if it has no receiver, durable or connected.
-2. Only then go spools, which are events that a receiver has yet to get. The receiver gets `Loss`.
+2. Spools go only after that. They are events that a receiver has yet to get. The receiver gets `Loss`.
 3. Entries of ordinary maps never go, so only they can make a write get `Full`.
 
 Leases, acknowledgements, the state of scheduled jobs, shared limits and alerts go on working in a full fabric. They may
-pass its limit by a bounded reserve.
+pass its limit by a bounded reserve. Each operation says what room it needs in `Traits.room`.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from seawall.base.names import CACHED_PREFIX
 from seawall.errors import Invalid
 
 EVICTING_LOG_INTERVAL_S = 600
-"""A cache that is at its limit evicts all the time, so the log says so seldom."""
+"""A cache that is at its limit evicts all the time, so that is logged only this often."""
 
 
 def is_evictable(key: bytes) -> bool:
@@ -32,7 +32,7 @@ def check_key_lengths(keys: Sequence[bytes]) -> None:
 
 
 class Evictions(Struct):
-    """How much has given way, and how many writes were refused. `Engine.describe` reports these under their names."""
+    """How much was evicted, and how many writes were refused. `Engine.describe` reports these under their names."""
 
     evicted_keys: int = 0
     evicted_topics: int = 0

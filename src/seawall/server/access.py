@@ -27,7 +27,7 @@ _ALERTS, _CACHED = ALERTS.encode(), CACHED_PREFIX
 
 @dataclass(frozen=True, kw_only=True)
 class Token:
-    """Each right is on the maps, topics and limiters whose names match its globs. `admin` includes the others."""
+    """A secret, and for each right the globs of the maps, topics and limiters it covers. `admin` implies the others."""
 
     name: str
     secret: str = field(repr=False)
@@ -37,11 +37,13 @@ class Token:
 
 
 class Rights:
+    """What one token or ticket may do. A ticket's rights never exceed those of the token that signed it."""
+
     def __init__(self, token: str, allowed: dict[Right, Sequence[str]], exact: bool = False) -> None:
         self.token = token
-        """The name of the token that they come from, if any."""
+        """The name of the token that these rights come from. Empty if there is none."""
         self.subject: str | None = None
-        """Set for a ticket."""
+        """The user that a ticket was issued to. `None` if these rights are not a ticket's."""
         self.expires = math.inf
         self._texts = {right: set(map(_bytes, allowed.get(right, ()))) for right in ("read", "write", "admin")}
         self._texts["read"] |= self._texts["admin"]
@@ -61,14 +63,15 @@ class Rights:
         return rights
 
     def own(self, client: bytes) -> bytes:
-        """A client's id within its token, so that no other's holder can take its connection or its results."""
+        """Scopes a client's id to its token, so that another token cannot take over its connection or its results."""
         return sha256(b"%b\0%b" % (_bytes(self.token), client)).digest()[:16] if self.token else client
 
     def durable(self, id: bytes) -> bytes:
+        """Scopes a durable receiver's id to the ticket's user. Under a token, the id is unchanged."""
         return id if self.subject is None else _bytes(own_durable(self.subject, id.decode(errors="surrogateescape")))
 
     def requested(self, own: RequestedOptions) -> RequestedOptions:
-        """What a receiver says of itself, but for what a ticket says of it."""
+        """A receiver's options, with the fields that it may not choose: its token, and a ticket's role and name."""
         if self.subject is None:
             return replace(own, token=self.token)
         return replace(own, token=self.token, role=BROWSER, name=self.subject or own.name)
@@ -76,7 +79,7 @@ class Rights:
     def has(self, right: Right, name: bytes) -> bool:
         if self.unlimited or (right, name) in self._known:
             return True
-        # Alerts tell of other callers, so a glob to read does not reach them.
+        # Alerts describe other callers. So they need `admin`, unless the right names their topic exactly.
         needed = "admin" if name == _ALERTS and name not in self._texts[right] else right
         ordinary = not name.startswith(SYSTEM_PREFIX)
         if not any((ordinary or reaches) and matches(name) for reaches, matches in self._matchers[needed]):
@@ -88,8 +91,11 @@ class Rights:
         return True
 
     def covers(self, right: Right, pattern: bytes) -> bool:
-        """Whether it has the right on all that the glob matches. One glob is not searched for in another."""
-        if pattern.startswith(SYSTEM_PREFIX):  # no other pattern is sent alerts
+        """Whether the caller has the right on every name that the glob matches.
+
+        Only `*` and the identical glob count. There is no test of whether one glob contains another.
+        """
+        if pattern.startswith(SYSTEM_PREFIX):  # only such a pattern can match the alerts topic
             right = "admin"
         own = not self._exact and not self._texts[right].isdisjoint((b"*", pattern))
         return own and (not self._within or self._within.covers(right, pattern))
@@ -113,7 +119,10 @@ class Rights:
             self.require(traits.right, op.subject)
 
     def require_on_keys(self, right: Right, keys: Iterable[bytes]) -> None:
-        """Cached functions and jobs share a map, so each also has a name of its own."""
+        """Requires the right on each key's map.
+
+        Cached functions and jobs all share the system map, so a right on the function's or job's own name also serves.
+        """
         for key in keys:
             if not self.has(right, name := map_of(key)):
                 own = key.partition(b"(")[0] if key.startswith(_CACHED) else key
@@ -125,6 +134,8 @@ class Rights:
 
 
 class Access:
+    """A node's tokens. It turns a caller's credential into its `Rights`."""
+
     def __init__(self, token: str | None, tokens: Sequence[Token]) -> None:
         every = [*tokens, Token(name=DEFAULT_TOKEN, secret=token, admin=(EVERYTHING,))] if token else tokens
         self.needs_token = bool(every)
@@ -143,7 +154,7 @@ class Access:
         }
 
     def identify(self, credential: bytes) -> Rights:
-        """From a token's secret, or a ticket. A node with no tokens asks for neither, and takes any."""
+        """Returns the rights of a token's secret or of a ticket. A node with no tokens accepts any credential."""
         if not self.needs_token:
             return self.unauthenticated
         credential = _bytes(variables.cleaned(credential.decode(errors="surrogateescape")))
@@ -163,12 +174,12 @@ class Access:
             raise Denied("the ticket is malformed: one of its names is not valid") from None
 
     def _digest(self, secret: bytes) -> bytes:
-        """Looking one of these up takes a time that says nothing of the secret."""
+        """Tokens are looked up by this salted hash, so that the look-up's timing reveals nothing of a secret."""
         return hmac.digest(self._salt, secret, sha256)
 
 
 def _reaches_system(pattern: bytes) -> bool:
-    """`*.prices` is not meant for the cached function `billing.prices`."""
+    """Whether a glob may match system names. `*.prices` must not grant the cached function `billing.prices`."""
     return pattern == b"*" or pattern.startswith(SYSTEM_PREFIX)
 
 

@@ -16,21 +16,24 @@ TIMEOUT_S: Final = 5.0
 """The timeout of a batch whose caller gives none."""
 
 Done = Callable[[list[Any]], None]
+"""Gets a result for each operation of a batch, in order. That of a failed operation is its `Error`."""
 Early = Callable[[dict[int, Any]], None]
 """Gets some of a batch's results, by index, while the rest are held up. `done` still gets them all."""
 
 
 class Replica(Struct, frozen=True):
-    """A copy of some of the engine's data."""
+    """A replica of one shard, and how far it is behind its primary."""
 
     primary: str
     reason: str
-    """Why it is slow, if it is."""
+    """Why it is slow. Empty if it keeps up."""
     lag_bytes: int
     lag_seconds: float
 
 
 class ShardInfo(Struct):
+    """One primary and its replicas, for reports. `used_memory` is in bytes, and `trouble` is empty if it is well."""
+
     primary: str
     partitions: int
     used_memory: int
@@ -46,13 +49,13 @@ class EngineHealth(NamedTuple):
     """For how many seconds the listener may have been missing events."""
     reason: str = ""
     cut_off: bool = False
-    """No part of the engine answers."""
+    """Whether none of the engine's shards answers."""
     replicas: Mapping[str, Replica] = {}
     """By address."""
 
 
 class Work(NamedTuple):
-    """What a node has asked of one partition for its clients since it started, after merging."""
+    """The load that a node's clients have put on one partition since it started. Merged reads count as one."""
 
     primary: str
     reads: int
@@ -62,25 +65,32 @@ class Work(NamedTuple):
 
 
 class Listener(Protocol):
-    def appended(self, log: LogId, epoch: bytes, record: Record) -> None:
-        """A log has new events, which no single fault can undo. They come in order, with no gap.
+    """What an engine calls with news of its logs. The node is the listener."""
 
-        The epoch changes after a failover. The new one serves for the earlier events too.
+    def appended(self, log: LogId, epoch: bytes, record: Record) -> None:
+        """A log has new events, which no single fault can undo. Records come in order, with no gap.
+
+        The epoch changes after a failover. The new epoch is also valid in the positions of earlier events.
         """
 
     def trimmed(self, log: LogId, start: int, offset: int) -> None:
         """A log that is followed or pinned no longer holds the events up to `start`."""
 
     def broken(self, log: LogId | None, reason: str) -> None:
-        """The log cannot go on from what was heard, and is released. `None` stands for what the patterns match."""
+        """The engine cannot continue the log from the last record heard, and has released it.
+
+        `None` stands for all the topics that the followed patterns match.
+        """
 
     def told(self, message: bytes) -> None:
-        """What a node, maybe this one, gave to `tell`."""
+        """Delivers a message that a node, maybe this one, passed to `Engine.tell`."""
 
 
 class Engine(Protocol):
+    """Owns the data and the order of its changes. Every implementation keeps the guarantees stated here."""
+
     node: str
-    """Names this node among those that share the engine. Empty if none can."""
+    """Names this node among those that share the engine. Empty if the engine cannot be shared."""
 
     def start(self, listener: Listener) -> None: ...
 
@@ -95,35 +105,39 @@ class Engine(Protocol):
     def shards(self) -> Sequence[ShardInfo]: ...
 
     def work(self) -> Sequence[Work]:
-        """By partition, or empty if the engine has none."""
+        """The load on each partition. Empty if the engine has no partitions."""
 
     def heard_until(self, every: float) -> int:
-        """The listener has heard all changes to followed maps, expiries too, that were acknowledged before this stamp.
+        """Returns a watermark: a stamp before which the listener has missed no change to a followed map.
 
-        For a while, the engine moves it on at least `every` seconds, if it can.
+        That covers expiries, and every write acknowledged before the stamp. For a while after this call, the engine
+        tries to advance the watermark at least once in `every` seconds.
         """
 
     def tell(self, message: bytes, node: str = "") -> None:
-        """Sends a message to one node, or to all. It may be lost, or overtaken."""
+        """Sends a message to one node, or to all. It may be lost, or arrive out of order."""
 
     def read(self, ops: Sequence[Op], done: Done, timeout: float = TIMEOUT_S, early: Early | None = None) -> None:
         """Runs reads. They see every acknowledged write, and none that may yet be undone.
 
-        Reads that are alike and wait at the same time are one read, and share their result: do not change it.
+        Identical reads that wait at the same time are merged and share one result, so do not modify a result.
         """
 
     def write(self, ops: Sequence[Op], done: Done, timeout: float = TIMEOUT_S, early: Early | None = None) -> None:
-        """Runs writes, and any reads among them: in each partition, in order and after those submitted earlier.
+        """Runs writes, and any reads among them. Each partition runs its share in order, after earlier batches.
 
         Nothing comes between the operations of a batch that share a partition. `done` is the acknowledgement: it is
         called after `write` has returned, once the writes are durable or `timeout` has passed.
         """
 
     def pin(self, log: LogId, after: int) -> None:
-        """Keeps the log's events after this number beyond its history, within the spool's age and the shared cap."""
+        """Keeps the log's events after this number for a receiver that lags, even once they are past its history.
+
+        They are still bounded by the spool's age, and by the cap that all logs share.
+        """
 
     def release(self, log: LogId) -> None:
         """Stops following a log, and drops its pin."""
 
     async def close(self) -> None:
-        """Finishes what was submitted, and makes it safe."""
+        """Finishes the batches that were submitted, and makes their writes durable."""

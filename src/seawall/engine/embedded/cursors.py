@@ -1,8 +1,8 @@
 """Stored cursors: the positions of durable receivers. They live in SQLite alone, inside the open transaction.
 
-One that has expired is set aside, under its log's id negated, so that trimming a busy log does not have to read it. At
-the limit, expired cursors are forgotten to make room for new ones. Each leaves a short hash of its name, so that if it
-returns it is not taken for a new one: its place is unknown, and its receiver gets `Loss`.
+An expired cursor is set aside, under its log's id negated, so that trimming a busy log does not have to read it. At
+`MAX_CURSORS`, expired cursors are deleted to make room for new ones. Each leaves a short hash of its name, so that it
+is not taken for a new cursor if its receiver returns. Its position is then unknown, and the receiver gets `Loss`.
 """
 
 from zlib import crc32
@@ -35,6 +35,8 @@ _UNKNOWN = -1
 
 
 class Cursors:
+    """Runs the operations on stored cursors, and tells retention which events they keep."""
+
     def __init__(self, store: Store, clock: Clock, logs: Logs) -> None:
         self._db, self._clock, self._logs = store.db, clock, logs
 
@@ -82,7 +84,7 @@ class Cursors:
         return ops.StoredCursor(log.key[1], name, epoch, number, self._logs.head(log), claim, expires)
 
     def lowest(self, log: Log) -> int | None:
-        """The number after which stored cursors keep the log's events, if it has any."""
+        """The lowest number among the log's unexpired cursors, or `None`. The events after it must be kept."""
         query = "SELECT min(number) FROM cursors WHERE log = ? AND expires > ?"
         number: int | None = self._db.execute(query, (log.id, self._clock.now())).fetchone()[0]
         return number
@@ -103,7 +105,7 @@ class Cursors:
         return self._db.execute(query, {"log": log.id, "name": name}).rowcount
 
     def _make_room(self, now: int) -> None:
-        """Finding the oldest reads the whole table, so a hundredth of the room is freed at once."""
+        """At the limit, deletes the oldest expired cursors. Finding them scans the table, so 1% go at once."""
         (count,) = self._db.execute("SELECT count(*) FROM cursors").fetchone()
         if count < MAX_CURSORS:
             return
@@ -117,7 +119,10 @@ class Cursors:
             self._db.execute("INSERT OR IGNORE INTO forgotten_cursors VALUES (?)", (_hash(topic, name),))
 
     def _was_forgotten(self, topic: bytes, name: bytes) -> bool:
-        """It is never wrongly false. It is wrongly true for about one new name in 170, for each 100,000 forgotten."""
+        """Whether a cursor of this name was deleted to make room.
+
+        There are no false negatives. Each 100,000 deleted cursors give false positives for about 1 new name in 170.
+        """
         query = "SELECT 1 FROM forgotten_cursors WHERE hash = ?"
         return bool(self._db.execute(query, (_hash(topic, name),)).fetchone())
 

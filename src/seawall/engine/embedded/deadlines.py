@@ -12,6 +12,8 @@ _SLOT_BITS = 32
 
 
 class Deadlines:
+    """A min-heap of slots by deadline, in milliseconds. Each item packs a deadline and a slot into one integer."""
+
     __slots__ = ("_queued", "heap")
 
     def __init__(self) -> None:
@@ -19,7 +21,7 @@ class Deadlines:
         self._queued: array[int] = array("q")  # by slot, the time for which it is in the heap, or 0
 
     def add(self, slot: int, deadline: int) -> None:
-        """Makes sure that the slot comes up by this time."""
+        """Makes sure that `take_due` returns the slot no later than this deadline."""
         queued = self._queued
         if slot >= len(queued):
             queued.frombytes(bytes(queued.itemsize * (slot + 1024 - len(queued))))
@@ -39,7 +41,7 @@ class Deadlines:
         return bool(self.heap) and self.heap[0] >> _SLOT_BITS <= now
 
     def due(self, now: int) -> Iterator[int]:
-        """Slots that may have expired, left in the heap."""
+        """Yields the slots that may have expired, without removing them."""
         places = [0]
         while places:
             place = places.pop()
@@ -48,7 +50,7 @@ class Deadlines:
                 places += 2 * place + 1, 2 * place + 2
 
     def take_due(self, now: int, limit: int) -> list[int]:
-        """Slots that may have expired. The caller adds again those that have not."""
+        """Removes and returns slots that may have expired. The caller must add back those that have not."""
         slots = []
         while limit and self.any_due(now):
             due, slot = divmod(heapq.heappop(self.heap), 1 << _SLOT_BITS)

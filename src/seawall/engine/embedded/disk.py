@@ -1,7 +1,7 @@
 """The room on the data folder's disk, and a reserve of it for when that runs out.
 
-In SQLite even a delete needs room before it gives any back. So the node holds some in a file with no name, and lets go
-of it when the disk fills. Until it can take it again, nothing that adds data may be written.
+In SQLite even a delete needs room before it gives any back. So the node reserves some in an unlinked file, and
+releases it when the disk fills. Until it can reserve that space again, nothing that adds data may be written.
 """
 
 import os
@@ -17,14 +17,14 @@ _BOUNDLESS = 1 << 62
 
 
 class Disk:
-    """With no folder, there is always room."""
+    """Measures the free space, and holds the reserve. Sizes are in bytes. With no folder, there is always room."""
 
     def __init__(self, folder: Path | None) -> None:
         self.free = _BOUNDLESS
-        """As last measured."""
+        """The free space when it was last measured."""
         self.reserve = 0
         self.full = bool(folder)
-        """Whether the reserve is let go."""
+        """True while the reserve is not held, which means that writes may not add data."""
         self._folder = folder
         self._file = tempfile.TemporaryFile(dir=folder, buffering=0) if folder else None  # noqa: SIM115
         if folder:
@@ -46,11 +46,14 @@ class Disk:
         return self.spare < self.reserve
 
     def share(self, most: int) -> int:
-        """The bound for something that must be copied before it can be freed, as the WAL and the journal must."""
+        """How large the WAL or the journal may grow: a quarter of the spare room, from 512 KiB up to `most`.
+
+        Both must be copied before they can be freed, so they cannot be allowed to fill the disk.
+        """
         return min(max(self.spare // 4, 512 * KIB), most)
 
     def release(self) -> bool:
-        """Returns whether there was a reserve to let go."""
+        """Gives the reserve back to the file system. Returns false if it was not held."""
         if self.full or not self._file:
             return False
         self._file.truncate(0)

@@ -35,7 +35,7 @@ _ALERTS = ops.TOPICS, ALERTS.encode()
 
 
 class Eviction:
-    """Decides what gives way, removes it, and counts it."""
+    """Decides what to evict, removes it, and counts it."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class Eviction:
 
     @property
     def due(self) -> bool:
-        """Whether a limit is passed and something may be able to give way."""
+        """Whether a limit is passed and there may be something to evict."""
         total = self._retention.total
         if total > self.cap and (self._logs.with_history or total > self._spool_cap):
             return True
@@ -73,7 +73,11 @@ class Eviction:
         )
 
     def fit_to_disk(self) -> None:
-        """Logs may grow to a quarter of their room. What they hold beyond that goes only as the disk runs out."""
+        """Sets the logs' cap from the disk's free space.
+
+        Logs may grow to a quarter of the space that is free or already theirs. If they hold more than that, they are
+        trimmed only as the disk runs out.
+        """
         disk, total = self._store.disk, self._retention.total
         room = disk.spare + self._store.reusable_bytes()
         self.disk_shortage = max(0, disk.reserve - room)
@@ -85,8 +89,9 @@ class Eviction:
         self._spool_cap = cap_for(room + total + self._maps.evictable_size)  # those entries go before any spool
 
     def charge_disk_shortage(self) -> None:
-        """Has evictable entries pay for what the disk lacks. Call it seldom: a delete frees room only once
-        checkpointed.
+        """Has `free_memory` evict as many bytes of entries as the disk lacks.
+
+        Call it seldom, because a delete frees disk space only after the next checkpoint.
         """
         self._owed_to_disk = min(self.disk_shortage, self._maps.evictable_size)
 
@@ -128,7 +133,7 @@ class Eviction:
         return bool(count)
 
     def _idle_topics(self) -> Iterator[Log]:
-        """Takes topics off the list, and yields the idle ones. The others return to it when their use ends."""
+        """Takes topics off `maybe_idle`, and yields those that are idle. One in use is listed again when that ends."""
         candidates = self._logs.maybe_idle
         while len(candidates) > SPARED_TOPICS:
             log, _ = candidates.popitem(last=False)
@@ -158,7 +163,10 @@ class Eviction:
         return self._retention.total - cap + min(STEP_BYTES, cap // 64)
 
     def _trim_history(self) -> None:
-        """A log with nothing more to give leaves the list, and returns when it grows or a receiver moves on."""
+        """Trims a step's worth of events that no receiver waits for, from the least recently used logs.
+
+        A log with no more of those leaves `with_history`. It is listed again when it grows or a receiver moves on.
+        """
         candidates, wanted = self._logs.with_history, min(self._wanted(self.cap), STEP_BYTES)
         cuts: dict[Log, Cut] = {}
         spent = []
@@ -167,7 +175,7 @@ class Eviction:
             cut = self._retention.cut_oldest(log, wanted, min(pin for pin in pins if pin is not None))
             cuts[log] = cut
             wanted -= cut.offset - log.start_offset
-            if log.start < cut.start < log.head:  # it may have more to give
+            if log.start < cut.start < log.head:  # it may have more history to trim
                 break
             spent.append(log)
             if wanted <= 0 or len(cuts) >= STEP_LOGS:
@@ -177,7 +185,7 @@ class Eviction:
             candidates.pop(log, None)
 
     def _trim_spool(self) -> None:
-        """The largest goes first, so that one stalled receiver does not cost the others their few unread events."""
+        """Trims the largest log, so that one stalled receiver does not cost the others their few unread events."""
         log = self._retention.largest()
         cut = self._retention.cut_oldest(log, min(self._wanted(self._spool_cap), log.size // 2 + 1), log.head)
         self.counts.evicted_spool_events += self._retention.apply({log: cut})

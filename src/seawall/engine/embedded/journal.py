@@ -44,6 +44,8 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 class Journal:
+    """Writes each transaction's changes to the maps, checkpoints them, and replays them at start."""
+
     def __init__(self, store: Store, clock: Clock, maps: Maps, receipts: Receipts) -> None:
         self._store, self._clock, self._maps, self._receipts = store, clock, maps, receipts
         self._dirty = [bytearray() for _ in maps.spaces]  # by slot, 1 where the table is out of date
@@ -54,7 +56,7 @@ class Journal:
         self._owed_rows = self._owed_bytes = 0  # written since its last step
 
     def write(self) -> int:
-        """Adds the open transaction's changes, if it has any. Returns their size."""
+        """Adds the open transaction's changes, if it has any. Returns their size in bytes."""
         before = self._bytes
         changes = []
         for db in self._maps.changed:
@@ -83,8 +85,9 @@ class Journal:
         return self._store.db.execute("INSERT INTO journal VALUES (NULL, ?, ?)", (crc32(body), body)).lastrowid or 0
 
     def checkpoint_maps(self) -> bool:
-        """Does a step of a map checkpoint, if one is due: enough to outrun the writes. Returns whether there is more to
-        do.
+        """Does a step of a map checkpoint, if one is due. Returns whether there is more to do.
+
+        A step covers twice what was written since the last step, so the checkpoint outruns the writers.
         """
         rows, size = STEP_ROWS + 2 * self._owed_rows, STEP_BYTES + 2 * self._owed_bytes
         self._owed_rows = self._owed_bytes = 0
@@ -103,7 +106,10 @@ class Journal:
         return bool(self._covers)
 
     def _checkpoint_entries(self, max_rows: int, room: int) -> bool:
-        """False if it must wait for room: the last of a full disk's is kept for deletes and expiry."""
+        """Copies some changed entries into the table. Returns false if it must wait for disk space.
+
+        On a full disk, half of the reserve is kept for deletes and expiry.
+        """
         space, dirty, slot = self._maps.spaces[self._db], self._dirty[self._db], self._slot - 1
         slots, stored, deleted = array("i"), [], []
         while len(slots) < max_rows and room > 0 and (slot := dirty.find(1, slot + 1)) >= 0:
@@ -173,5 +179,5 @@ class Journal:
 
 
 def _crc(row_id: int, body: bytes) -> int:
-    """It covers the id too, which is an entry's database and slot."""
+    """The checksum of a row. It covers the id too, which holds an entry's database and slot."""
     return crc32(body, row_id % 0xFFFFFFFF)

@@ -1,4 +1,4 @@
-"""One database's entries in memory, and the way back from changes that could not be stored.
+"""One database's entries in memory, with an undo log for changes that could not be committed.
 
 Each entry has a slot, its index in a few parallel columns. The slot is also its row in SQLite and its place in a scan.
 A deleted entry keeps its slot, with no value, until the transaction is settled, so undoing it moves nothing.
@@ -21,6 +21,8 @@ Row = tuple[bytes, bytes | None, int, int]
 
 
 class Keyspace:
+    """The entries of one database. A transaction's `put` calls end with either `settle` or `undo`."""
+
     def __init__(self) -> None:
         self.slots: dict[bytes, int] = {}
         self.keys: list[bytes] = []
@@ -83,7 +85,7 @@ class Keyspace:
         return self.members.count(name) - sum(map_of(key) == name for key in deleted)
 
     def page(self, name: bytes | None, cursor: int, count: int) -> tuple[Sequence[int], bool]:
-        """The slots at `count` places of a map or of the database, and whether more follow. Some hold nothing."""
+        """The slots at `count` places of a map or of the database, and whether more follow. Some may be empty."""
         if name is None:
             return range(len(self.keys))[cursor : cursor + count], cursor + count < len(self.keys)
         return self.members.page(name, cursor, count)
@@ -126,6 +128,7 @@ class Keyspace:
         self.keys[slot], self.values[slot], self.versions[slot], self.deadlines[slot] = row
 
     def index(self) -> None:
+        """Builds the look-up tables, once `restore` has filled the slots."""
         for slot, value in enumerate(self.values[:-1]):
             if value is None:
                 self.keys[slot] = b""
@@ -135,7 +138,7 @@ class Keyspace:
             self._bytes += len(value)
             if self.deadlines[slot]:
                 self.expiring.add(slot, self.deadlines[slot])
-        for slot in sorted(self.evictable, key=self.versions.__getitem__):  # reads are not stored, but writes are
+        for slot in sorted(self.evictable, key=self.versions.__getitem__):  # only the times of writes survive a restart
             self.touch(slot, self.versions[slot])
             self.evictable_size += self.entry_size(slot)
 

@@ -1,4 +1,4 @@
-"""The debts under each shared limit. They are kept in memory only, and a restart forgives them."""
+"""The state of shared rate limits: each caller's debt. They are kept in memory only, and a restart forgives them."""
 
 from seawall.admission.rate.buckets import MAX_SLOTS, Buckets
 from seawall.base.limits import MIB
@@ -33,6 +33,7 @@ class Limiters:
         return allowed, int(debt * 1e6 + 1e-3)
 
     def tidy(self) -> None:
+        """Now and then, forgets the limiters under which no caller has any debt."""
         if (now := self._now_s()) - self._tidied_at >= TIDY_EVERY_S:
             self._tidied_at = now
             self._by_name = {name: buckets for name, buckets in self._by_name.items() if buckets.clear_at > now}

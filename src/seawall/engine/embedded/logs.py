@@ -34,7 +34,7 @@ _decode = msgspec.msgpack.Decoder(tuple[list[int], list[bytes | None], list[byte
 
 
 class Log:
-    """It holds the events after `start`, up to `head`."""
+    """A log that holds the events numbered after `start`, up to `head`. Offsets are in bytes, and `used` is a stamp."""
 
     __slots__ = (
         "epoch",
@@ -58,7 +58,7 @@ class Log:
         self.followed = False
         self.pin: int | None = None
         self.used = now
-        self.rank = 0  # Retention's: the bit length of the size
+        self.rank = 0  # the bit length of the size, kept by `Retention`
 
     @property
     def size(self) -> int:
@@ -70,25 +70,27 @@ class Log:
 
 
 class Logs:
+    """All the logs, and the events that the open transaction adds to them."""
+
     def __init__(self, store: Store, clock: Clock) -> None:
         self.by_key: dict[ops.LogId, Log] = {}
         self.followed_maps: list[dict[bytes, Log]] = [{} for _ in range(ops.LEASES + DATABASES)]
         self.created: list[Log] = []
-        """By the open transaction."""
+        """The logs that the open transaction has created."""
         self.size = 0
-        """The memory that they take."""
+        """The bytes of memory that the logs take."""
         self.appended = 0
-        """The events that all logs have ever had. Each record carries this, so a missing last one is noticed."""
+        """How many events all logs have ever had. Each record stores this, so the loss of a last record is noticed."""
         self.with_history: OrderedDict[Log, None] = OrderedDict()
         """Every log that may hold events which nobody waits for, the least recently used first."""
         self.maybe_idle: OrderedDict[Log, None] = OrderedDict()
         """Every topic that may have no receiver, in the same order. `Eviction` takes logs off both lists."""
         self._store, self._clock = store, clock
-        self._drafts: dict[Log, Record] = {}  # what the open transaction adds; not yet weighed
+        self._drafts: dict[Log, Record] = {}  # what the open transaction adds; `write` sets the sizes
         self._opened: list[tuple[Log, ops.Extent]] = []
 
     def load(self) -> list[Log]:
-        """Returns every log in the file. Those of maps died with their node, and are only to be deleted."""
+        """Returns every log in the file. A map's log is of no use after a restart, and is only to be deleted."""
         db, now, logs = self._store.db, self._clock.now(), []
         stamps: dict[Log, int] = {}
         columns = f"last, offset + size, stamp, {RECORD_INTACT}"
@@ -103,7 +105,7 @@ class Logs:
             logs.append(log)
             stamps[log] = stamp
             if space == ops.TOPICS:
-                if evicted := self.by_key.get(log.key):  # and made again, before it was deleted from the file
+                if evicted := self.by_key.get(log.key):  # it was evicted and created again before being deleted
                     self.forget(evicted)
                 self._register(log)
         for log in sorted(self.by_key.values(), key=stamps.__getitem__):
@@ -155,7 +157,7 @@ class Logs:
         self.maybe_idle.move_to_end(topic, last=False)
 
     def add(self, log: Log, stamp: int, keys: Sequence[bytes | None], values: Sequence[bytes | None]) -> int:
-        """Returns the number of the last."""
+        """Adds events to the open transaction. Returns the number of the last one."""
         if draft := self._drafts.get(log):
             draft.stamps += [stamp] * len(values)
             draft.keys += keys
@@ -175,7 +177,7 @@ class Logs:
         return format_position(log.epoch, last)
 
     def follow(self, op: ops.Follow) -> ops.Extent:
-        """The extent is filled in when the transaction is settled."""
+        """Returns an extent whose numbers `settle` fills in, once the transaction is committed."""
         log = self.ensure(op.log)
         self._opened.append((log, ops.Extent(log.epoch, 0, 0, 0, 0)))
         return self._opened[-1][1]
@@ -259,10 +261,11 @@ class Logs:
         return Gap(*resume, "the node's data file is damaged")
 
     def locate(self, op: ops.Locate) -> ops.Place | None:
-        """A power cut or a restored backup takes back the last events, and their numbers are then used again.
+        """Finds a position, and checks that it still means the same event.
 
-        So an epoch names the run that gave the position out. That must be one of this file's, and an event written by a
-        later run cannot be the one meant.
+        A power cut or a restored backup takes back the last events, and their numbers are then used again. So an epoch
+        names the run (one opening of the file) that gave the position out. The position is valid only if that is one
+        of this file's runs, and the event was not written by a later run.
         """
         log = self.by_key.get(op.log)
         id, _, name = op.epoch.partition(b".")

@@ -25,7 +25,7 @@ _PLACE_BITS = 32
 
 
 class Evictable(NamedTuple):
-    """An entry that may give way. They sort by the stamp of their last use."""
+    """An entry that may be evicted. These sort by the stamp of their last use."""
 
     used: int
     db: int
@@ -34,14 +34,16 @@ class Evictable(NamedTuple):
 
 
 class Maps:
+    """Every database's entries. It runs the operations on them, and logs the changes of followed maps."""
+
     def __init__(self, clock: Clock, logs: Logs) -> None:
         self.spaces = [Keyspace() for _ in range(ops.LEASES + DATABASES)]
         self.changed: set[int] = set()
         """The databases that this transaction has written to."""
         self.cleared: dict[int, Keyspace] = {}
-        """Those that it has cleared, as they were."""
+        """The databases that this transaction has cleared, as they were before."""
         self.size = 0
-        """The memory taken as of the last transaction."""
+        """The bytes of memory that entries took after the last transaction."""
         self.evictable_size = 0
         """The part of that which evictable entries take."""
         self._clock = clock
@@ -60,7 +62,10 @@ class Maps:
         return sum(self._sizes[: ops.LEASES]) - self.evictable_size
 
     def get(self, op: ops.Get) -> list[bytes | None]:
-        """A lookup is mostly cache misses, which the processor overlaps in a short loop: so each step has its own."""
+        """Finds all the slots in one loop, and then all the values in another.
+
+        A look-up is mostly cache misses, and the processor overlaps those only in a short loop.
+        """
         space = self.spaces[op.db]
         if len(op.keys) == 1:
             slot = space.find(op.keys[0], self._now()) if space.expiring.heap else space.slots.get(op.keys[0])
@@ -97,7 +102,7 @@ class Maps:
         return page if op.with_values else ops.KeyPage(page.cursor, page.keys, list(map(len, page.values)))
 
     def snapshot(self, op: ops.Snapshot) -> Page:
-        """The cursor carries the stamp at which the snapshot was cut, above the place."""
+        """The cursor's low bits are a place in the map. Its high bits are the stamp at which the snapshot was cut."""
         db, name = op.log
         cut, place = divmod(op.cursor, 1 << _PLACE_BITS) if op.cursor else (self._clock.stamp, 0)
         page = self._page(db, name, place, op.count, cut, PAGE_BYTES)
@@ -107,7 +112,7 @@ class Maps:
     def _page(
         self, db: int, name: bytes | None, cursor: int, count: int, newest: int, room: int | None, weigh: bool = True
     ) -> Page:
-        """`room` is in bytes. Values count toward it only with `weigh`."""
+        """Reads entries with versions up to `newest`, until they fill `room` bytes. Values count only with `weigh`."""
         space, now = self.spaces[db], self._now()
         slots, more = space.page(name, cursor, count)
         page, size = Page(cursor + count if more else 0, [], []), 0
@@ -218,7 +223,7 @@ class Maps:
             self._write(db, keys, repeat(None), 0)
 
     def misled(self) -> list[Log]:
-        """The logs of the maps in which an entry has expired, unswept, since they were followed."""
+        """The logs whose watchers still see an entry that has expired, because the sweep has not yet deleted it."""
         now, logs = self._now(), {}
         for space, followed in zip(self.spaces, self._logs.followed_maps, strict=True):
             for slot in space.expiring.due(now) if followed else ():
@@ -263,6 +268,7 @@ class Maps:
         return version
 
     def settle(self) -> None:
+        """Makes the transaction's changes final, and brings the sizes up to date."""
         for db in self.changed:
             space = self.spaces[db]
             space.settle()

@@ -1,7 +1,7 @@
-"""Which slots belong to each map, in an order that a plain number can serve as a cursor into.
+"""Lists the slots of each map in a stable order, so that an index into the list can be a scan's cursor.
 
 A map costs one small array, and nothing once it is empty. A slot never moves within it: a removed one leaves a hole,
-and the holes form a chain for reuse.
+and the holes form a free list.
 """
 
 from array import array
@@ -11,6 +11,8 @@ _COUNT, _FIRST_HOLE, _START = 0, 1, 2  # a hole holds ~(the next hole's place), 
 
 
 class Members:
+    """An array of slots for each map. Its first two items are the number of entries and the first hole's place."""
+
     __slots__ = ("_maps",)
 
     def __init__(self) -> None:

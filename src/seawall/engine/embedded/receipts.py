@@ -22,6 +22,8 @@ NOT_APPLIED = object()
 
 
 class _Client:
+    """One client's receipts. `seen` is the stamp of its last write."""
+
     __slots__ = ("highest", "latest", "lowest_open", "prune_at", "results", "seen", "unbroken")
 
     def __init__(self) -> None:
@@ -35,9 +37,11 @@ class _Client:
 
 
 class Receipts:
+    """Deduplicates clients' writes. A receipt is the stored result of one request."""
+
     def __init__(self) -> None:
         self.new: list[Receipt] = []
-        """Those of this transaction. Request 0 says that the client has retired."""
+        """The receipts of this transaction. Request 0 says that the client has retired."""
         self.new_latest: Latest = {}
         """What this transaction adds to the clients' `latest` if it commits."""
         self._clients: dict[bytes, _Client] = {}
@@ -87,14 +91,17 @@ class Receipts:
         self._count += 1
         self.new.append((name, request, client.lowest_open, result))
         if request == client.unbroken + 1 or request == client.lowest_open:
-            client.unbroken = request  # it has passed no request, so `latest` need not record it
+            client.unbroken = request  # it overtook no earlier request, so `latest` need not record it
         elif (order := order_key(op)) != UNORDERED:
             self.new_latest[name, order] = request
             if request > client.highest:
                 client.highest = request
 
     def retire(self, name: bytes, lowest_open: int | None = None) -> None:
-        """A lowest open request is not stored: after a restart, its client gives it again."""
+        """Drops a client's receipts below `lowest_open`, or for `None` all of them.
+
+        A new `lowest_open` is not stored, because the client gives it again after a restart.
+        """
         client = self._clients.get(name)
         if client and lowest_open is not None:
             client.lowest_open = max(client.lowest_open, lowest_open)
@@ -142,7 +149,7 @@ class Receipts:
         self.settle()
 
     def settle(self) -> None:
-        """The transaction has been committed."""
+        """Makes the transaction's receipts final, once it is committed."""
         for (name, order), request in self.new_latest.items():
             if client := self._clients.get(name):
                 client.latest[order] = request

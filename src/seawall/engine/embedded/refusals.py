@@ -20,7 +20,7 @@ logger = logging.getLogger("seawall.engine")
 LEASE_RESERVE_BYTES = 4 * MIB
 RESERVED_JOBS = 10_000
 JOB_STATE_BYTES = KIB
-"""In a full node, leases may take the first, and each database may hold so many jobs' states of at most this size."""
+"""A full node still takes leases up to `LEASE_RESERVE_BYTES`, and `RESERVED_JOBS` small job states in each database."""
 
 _ALERTS = ALERTS.encode()
 _SYSTEM_MAP = map_of(SYSTEM_PREFIX)
@@ -56,7 +56,7 @@ class Refusals:
             raise self._store.no_room("what is left is kept for deletes")
 
     def check_cached_result(self, op: ops.Renew) -> None:
-        """Refuses one that would be evicted at once. Its caller then keeps it, and does not compute it again."""
+        """Refuses a cached result that would be evicted at once. Its caller then keeps it, and need not recompute."""
         if not op.values or not is_evictable(op.key):
             return
         room = self._max_memory - self._maps.ordinary_size

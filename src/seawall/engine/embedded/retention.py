@@ -23,7 +23,10 @@ _SECOND_US = 1_000_000
 
 
 class Cut(NamedTuple):
-    """A log's new start, and when to look at it again: 0 for at once."""
+    """Where to trim a log: its new start, and the run that wrote the last event removed.
+
+    `again` is the stamp at which to look at the log again, or 0 for at once.
+    """
 
     start: int
     offset: int
@@ -32,6 +35,8 @@ class Cut(NamedTuple):
 
 
 class Retention:
+    """Trims and deletes logs in small steps. A heap says when each log is next to be looked at: its next visit."""
+
     def __init__(
         self,
         store: Store,
@@ -47,11 +52,11 @@ class Retention:
         self._history_bytes = bounds.history_bytes
         self._history_age = int(bounds.history_age * _SECOND_US)
         self._spool_age = int(bounds.spool_age * _SECOND_US)
-        self._by_rank: list[set[Log]] = [set() for _ in range(64)]  # finds a log at least half as large as any
+        self._by_rank: list[set[Log]] = [set() for _ in range(64)]  # logs by the bit length of their size
         self._visits: list[tuple[int, int, Log]] = []  # each log is in this heap once, or in `_dead`
         self._dead: OrderedDict[Log, None] = OrderedDict()
         self._newly_dead = 0
-        self._oversized: dict[Log, int] = {}  # and when to look at each
+        self._oversized: dict[Log, int] = {}  # logs past `history_bytes`, and when to look at each
 
     def load(self, logs: list[Log]) -> None:
         now = self._clock.now()
@@ -89,10 +94,10 @@ class Retention:
         return max(largest, key=lambda log: log.size) if len(largest) < 100 else next(iter(largest))
 
     def bury(self) -> bool:
-        """Deletes some of the forgotten logs: enough to outrun eviction. Returns whether there were any.
+        """Deletes forgotten logs from the file, faster than eviction adds more. Returns whether there were any.
 
-        They go in order. Otherwise a crash could bring back an earlier log of some name without the later one, and a
-        receiver would resume in it and not learn what it had missed.
+        They are deleted in order. Otherwise a crash could bring back an earlier log of some name without the later one,
+        and a receiver would resume in it and not learn what it had missed.
         """
         cuts: dict[Log, Cut] = {}
         room, most, self._newly_dead = STEP_BYTES, STEP_LOGS + self._newly_dead, 0
@@ -105,7 +110,7 @@ class Retention:
         return bool(cuts)
 
     def step(self) -> bool:
-        """Does a little of what is due. Returns whether there is more."""
+        """Does one step of the trimming and deleting that is due. Returns whether there may be more."""
         now = self._clock.now()
         if self.bury():
             return True
@@ -148,7 +153,7 @@ class Retention:
         return not wanted and not self._cursors.remembers(log)
 
     def _oldest_records(self, log: Log) -> Iterator[tuple[int, int, int, int]]:
-        """A step's worth: for each its last event, its end offset, its stamp, and the run that wrote it."""
+        """Yields the last event, end offset, stamp and run of each of the oldest records, up to a step's limits."""
         rows = f"records WHERE log = ? AND {RECORD_INTACT}"
         query = f"SELECT last, offset + size, stamp, run FROM {rows} ORDER BY last LIMIT ?"
         for row in self._store.db.execute(query, (log.id, STEP_ROWS)):
@@ -157,7 +162,7 @@ class Retention:
                 return
 
     def cut_oldest(self, log: Log, size: int, through: int) -> Cut:
-        """Up to a step's worth of the oldest `size` bytes, in whole records, and no event later than `through`."""
+        """Plans to trim the oldest `size` bytes in whole records, within one step and not past event `through`."""
         cut = Cut(log.start, log.start_offset, 0, 0)
         if through <= log.start:
             return cut
@@ -169,7 +174,7 @@ class Retention:
         return cut if cut.start > log.start or through < log.head else Cut(log.head, log.head_offset, 0, 0)
 
     def _cut_by_bounds(self, log: Log) -> Cut:
-        """Up to a step's worth of what is past the log's history and is not pinned."""
+        """Plans to trim, within one step, the records that are past the log's history and are not pinned."""
         now, start, offset, run = self._clock.now(), log.start, log.start_offset, 0
         stored = self._cursors.lowest(log)
         soon = now + max(_SECOND_US, self._history_age // 60)

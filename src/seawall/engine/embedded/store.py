@@ -1,4 +1,4 @@
-"""The data folder and its SQLite file: the lock, the format, transactions, and what a failure is called.
+"""The data folder and its SQLite file: the lock, the format, transactions, and the errors for its failures.
 
 A commit is a write to SQLite's WAL with no fsync, so it survives the process and takes microseconds. `Syncer` takes it
 on to the disk. All but the topics' history is checked when the file is opened, and history as it is read.
@@ -47,7 +47,7 @@ COMMIT;
 
 
 class Store:
-    """With no folder, the database is in memory."""
+    """The open SQLite database, checked for damage. With no folder, it is in memory."""
 
     def __init__(self, folder: Path | None) -> None:
         self.path = folder / "seawall.db" if folder else None
@@ -68,14 +68,17 @@ class Store:
             self.seal: int = self.db.execute("SELECT seal FROM meta").fetchone()[0]
             self._check_sync_file()
             self.runs: dict[bytes, int] = dict(self.db.execute("SELECT name, id FROM runs"))
-            """The number of each time that the data was opened, by its name. Copies of a file share no later names."""
+            """The number of each run, by its random name. A run is one opening of the file.
+
+            Once a file has been copied, the two copies get different names for their later runs.
+            """
             self.run_name = secrets.token_hex(6).encode()
             self.run = self.runs[self.run_name] = max(self.runs.values(), default=0) + 1
             self.disk = cleanup.enter_context(contextlib.closing(Disk(folder)))
             self._cleanup = cleanup.pop_all()
 
     def start_run(self, appended: int) -> None:
-        """The first write. It comes once the data is loaded, so that a damaged file is left as it was found."""
+        """Records this run. It is the first write, and follows loading, so a damaged file is left as it was found."""
         self.db.execute("PRAGMA journal_mode = WAL")
         with self.transaction() as db:
             db.execute("CREATE TABLE IF NOT EXISTS forgotten_cursors (hash INTEGER PRIMARY KEY)")
@@ -87,7 +90,7 @@ class Store:
         self._running = True
 
     def add_seal(self, appended: int) -> None:
-        """A WAL that has this commit has all earlier ones. See `SyncFile`."""
+        """Commits the next seal. A WAL that has it has all earlier commits: see `sync_file.py`."""
         self.db.execute("UPDATE meta SET seal = ?, appended = ?", (self.seal + 1, appended))
         self.seal += 1
 
@@ -99,7 +102,7 @@ class Store:
             raise StorageError(f"{self.path} has format {version}, and this Seawall reads {FORMAT}: upgrade Seawall")
 
     def _check_tables(self) -> None:
-        """Leaves out `records`, which may hold gigabytes. The check of `sqlite_master` covers the free pages."""
+        """Checks every table but `records`, which may hold gigabytes. Checking `sqlite_master` covers free pages."""
         schema = "SELECT * FROM sqlite_master"
         with contextlib.closing(_blank()) as blank:
             if not set(self.db.execute(schema)) >= set(blank.execute(schema)):
@@ -121,7 +124,7 @@ class Store:
 
     @contextlib.contextmanager
     def opening(self) -> Iterator[None]:
-        """Names the cause of whatever goes wrong while the data is opened and loaded."""
+        """Turns any failure to open or load the data into an `Error` that names the cause."""
         try:
             yield
         except sqlite3.Error as error:
@@ -148,7 +151,7 @@ class Store:
             raise
 
     def reusable_bytes(self) -> int:
-        """The room in the file that holds nothing."""
+        """The size of the file's free pages."""
         pages: int = self.db.execute("PRAGMA freelist_count").fetchone()[0]
         return pages * PAGE_BYTES
 
@@ -217,7 +220,7 @@ def _blank() -> sqlite3.Connection:
 
 
 def _close_untouched(db: sqlite3.Connection, path: Path) -> None:
-    """Keeps the WAL as it is, by having a read-only connection be the last."""
+    """Closes the database without a checkpoint, by making a read-only connection the last to close."""
     with contextlib.ExitStack() as readers:
         with contextlib.suppress(OSError, sqlite3.Error):
             if wal_of(path).stat().st_size:

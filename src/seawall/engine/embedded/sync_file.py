@@ -1,7 +1,8 @@
 """A file beside the WAL that says how much of it is on the disk.
 
-SQLite takes a damaged frame for the WAL's end, and drops all later commits without a word. So the engine numbers a
-commit now and then, a seal, and the last seal that was synced is kept here. The file is there only while a WAL is.
+SQLite takes a damaged frame for the WAL's end, and silently drops all later commits. To detect that, the engine now and
+then commits a counter, called a seal, and this file holds the last seal that was synced. If the database opens with a
+lower seal, synced writes were lost. The file exists only while a WAL does.
 """
 
 import os
@@ -17,7 +18,7 @@ class SyncFile:
         self.path = folder / "seawall.synced"
 
     def read(self) -> int:
-        """0 if there is none, or if a power cut tore it."""
+        """Returns the last synced seal, or 0 if the file is missing or a power cut tore it."""
         try:
             seal, crc = msgspec.json.decode(self.path.read_bytes(), type=tuple[int, int])
         except (FileNotFoundError, msgspec.DecodeError):
@@ -25,7 +26,7 @@ class SyncFile:
         return seal if checksum(seal) == crc else 0
 
     def write(self, seal: int) -> None:
-        """In place, which a full disk allows."""
+        """Overwrites the file in place, which works even on a full disk."""
         with open(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_SYNC, 0o600), "wb") as file:
             file.write(b"[%20d,%10d]\n" % (seal, checksum(seal)))
 

@@ -29,12 +29,14 @@ RETRY_AFTER_S = 0.25
 
 
 class Syncer:
+    """Owns two threads: one that syncs the WAL, and one that checkpoints it."""
+
     def __init__(self, path: Path, seal: int, writing: threading.Lock, on_free: Callable[[], object]) -> None:
-        """`writing` is held by whoever writes to the file. `on_free` is called from the thread on giving it up."""
+        """Whoever writes to the file holds `writing`. The checkpoint thread calls `on_free` after releasing it."""
         self.unsynced = False
         """Set by the engine after each commit."""
         self.seal = seal
-        """Set by the engine once it has committed that seal."""
+        """The last seal committed, which the engine sets. `sync_file.py` says what a seal is."""
         self.stuck = False
         """Whether the last checkpoint failed."""
         self.failure: OSError | None = None
@@ -44,7 +46,7 @@ class Syncer:
         self._failures = ThrottledLog(log)
         self._db = connect(path)
         self._wal = os.open(wal_of(path), os.O_RDONLY)
-        os.fsync(self._wal)  # this run's name must be safe before any position carries it
+        os.fsync(self._wal)  # positions carry this run's name, so it must be on the disk before any is given out
         self._sync_file, self._recorded_seal = SyncFile(path.parent), 0
         self._write_sync_file(seal)
         self._wal_bytes = WAL_BYTES

@@ -1,6 +1,6 @@
 """`block` across nodes: a node with such a receiver tells the others how much room its feed has, and they keep to it.
 
-Credit that is not renewed runs out, so a dead node holds nobody.
+Credit that is not renewed expires, so a dead node cannot block writers for long.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ RENEW_EVERY_US = 1_000_000
 HOLDS_FOR_US = 4_000_000
 
 Room = tuple[ops.LogId, int, int | None]
-"""A log, the head of its feed, and how many more events that takes: `None` for any number."""
+"""A log, the head of its feed, and how many more events the feed can take: `None` for any number."""
 
 
 class RemoteCredit:
@@ -30,9 +30,9 @@ class RemoteCredit:
     def __init__(self, log: ops.LogId) -> None:
         self.log = log
         self.head = 0
-        """For a topic, the last event known. A map's numbers are each node's own, so there it counts this node's."""
+        """For a topic, the last event known. For a map, whose numbers differ by node, the events this node wrote."""
         self.blockers: dict[str, tuple[int, int, int]] = {}
-        """For each node: how far the head may go, the serial of the message that said so, and when that runs out."""
+        """For each node: how far the head may go, the serial of the message that said so, and its expiry stamp."""
 
     def room(self) -> int:
         return min((limit for limit, _, _ in self.blockers.values()), default=NEVER) - self.head
@@ -47,6 +47,8 @@ class RemoteCredit:
 
 
 class RemoteCredits:
+    """Both sides of the exchange: it advertises this node's room, and keeps the credit that other nodes give."""
+
     def __init__(self, engine: ops.Engine, hub: Hub, peers: Peers) -> None:
         self.by_log: dict[ops.LogId, RemoteCredit] = {}
         self.on_room_freed: Callable[[ops.LogId], None] = lambda log: None
@@ -59,7 +61,7 @@ class RemoteCredits:
         peers.on_newcomer = lambda: self._say(list(self._said))
 
     async def reserve(self, feed: Followed, room: int) -> None:
-        """Has the other nodes keep to a room before the receiver that has it is told that it is subscribed."""
+        """Tells the other nodes of a new `block` receiver's room. Await it before confirming the subscription."""
         rooms = [(feed.source.log, feed.head.number, min(room, feed.room()))]
         await self._peers.ask_others("room", (next(self._serials), rooms), None)
 

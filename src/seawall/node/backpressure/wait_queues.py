@@ -1,9 +1,9 @@
 """Makes writers wait while a log has no room: a `block` receiver on any node is behind, or this node itself is.
 
-They wait in order, for each log. One whose time runs out gets `Overloaded`, with nothing written.
+Writers wait in order, in a queue for each log. One whose time runs out gets `Overloaded`, with nothing written.
 
-A `block` receiver's handler frees no room while it waits for a write of its own, so that write goes ahead of the queue,
-behind only its connection's earlier writes.
+A `block` receiver's handler frees no room while it waits for a write of its own, which would deadlock. So that write
+goes ahead of the queue, behind only the earlier writes of its own connection.
 """
 
 import asyncio
@@ -22,6 +22,8 @@ from seawall.node.subscriptions.subscription import Caller, Subscription
 
 
 class Waiter:
+    """A batch of writes that may have to wait. `deadline` is on the event loop's clock."""
+
     __slots__ = ("batch", "caller", "deadline", "done", "logs", "queued_on", "timer")
 
     def __init__(
@@ -40,6 +42,8 @@ class Waiter:
 
 
 class WaitQueues:
+    """A first-in, first-out queue of writers for each log that is short of room. Room is counted in events."""
+
     def __init__(
         self,
         engine: ops.Engine,
@@ -49,7 +53,7 @@ class WaitQueues:
     ) -> None:
         self.queues: dict[ops.LogId, dict[Waiter, None]] = {}
         self._engine, self._hub, self._feeds, self._remote_credits = engine, hub, feeds, remote_credits
-        self._incoming: Counter[ops.LogId] = Counter()  # let through, and not yet in the log
+        self._incoming: Counter[ops.LogId] = Counter()  # events sent to the engine and not yet acknowledged
         self._ahead: dict[ops.LogId, dict[Subscription, Waiter]] = {}  # each handler's latest write in that queue
         self._to_release: set[ops.LogId] = set()
         self._loop = asyncio.get_running_loop()
@@ -62,7 +66,10 @@ class WaitQueues:
         caller: Caller | None,
         handlers: Sequence[Subscription],
     ) -> Waiter | None:
-        """Returns a waiter, for `cancel`, if the batch has to wait. `handlers` are the receivers that wait for it."""
+        """Sends the batch to the engine, or queues it and returns a waiter that `cancel` takes.
+
+        `handlers` are the receivers whose handlers are waiting for this write.
+        """
         waiter = Waiter(batch, done, self._loop.time() + timeout, self._tight_logs(batch), caller)
         earned = [each for each in handlers if each.log in waiter.logs and each.answer(waiter.logs[each.log])]
         if self._admit(waiter):
@@ -85,7 +92,7 @@ class WaitQueues:
             self._loop.call_soon(self._release, log)
 
     def close(self) -> None:
-        """Lets through whoever waits only for the node, and refuses whoever waits for a receiver."""
+        """Empties the queues: refuses the writes that a `block` receiver holds up, and lets the others through."""
         for queue in list(self.queues.values()):
             for waiter in list(queue):
                 if any(map(self._is_blocked, waiter.logs)):
@@ -95,6 +102,10 @@ class WaitQueues:
                     self._engine.write(waiter.batch, waiter.done)
 
     def _admit(self, waiter: Waiter, first_at: ops.LogId | None = None) -> bool:
+        """Sends the batch to the engine and returns true, or queues it on the first of its logs that has no room.
+
+        `first_at` is a log in whose queue it has already had its turn.
+        """
         for log in waiter.logs:
             if log != first_at and (log in self.queues or self._room(log) <= 0):
                 waiter.queued_on = log
@@ -139,6 +150,7 @@ class WaitQueues:
             self._let_through(waiter, log)
 
     def _release_handlers(self, log: ops.LogId) -> None:
+        """Lets the writes of `block` receivers' handlers go ahead, each with its connection's earlier writes."""
         waiting = self._ahead[log] = {each: last for each, last in self._ahead[log].items() if last.queued_on == log}
         for last in waiting.values():
             if last.queued_on == log:
@@ -160,6 +172,7 @@ class WaitQueues:
         waiter.done([Overloaded(f"{cause}, and did not make room in time: nothing was written")] * len(waiter.batch))
 
     def _tight_logs(self, batch: Sequence[ops.Op]) -> dict[ops.LogId, int]:
+        """How many events the batch may add to each log that is under backpressure."""
         tight: dict[ops.LogId, int] = {}
         for op in batch:
             for log, count in op.events().items():

@@ -1,7 +1,8 @@
 """Counts a node's requests and their bytes by key, topic and limiter, cheaply enough to be always on.
 
-Keys are sampled, ever more thinly as they come faster, and a sample is only put in a list, to be counted with many
-others. Large values are rare and weigh much, so all are counted once their key has been written or sampled here.
+One key in `stride` is sampled, and the stride grows with the rate of requests. A sample is only appended to a list,
+which is counted in bulk later. Large values are rare but weigh much, so every one is counted once its key has been
+written or sampled on this node.
 """
 
 import heapq
@@ -21,11 +22,11 @@ NAME_BYTES = 256
 LARGE_BYTES = 16 * 1024
 LARGE_KEYS = 1024
 STEADY_SAMPLES, SAMPLES = 4000, 16_000
-"""A second: what the stride is set for, and after how many it is doubled."""
+"""The samples a second that the stride aims for, and the number within a second at which the stride is doubled."""
 WHOLE = 32
-"""Up to so many keys are sampled all together, or not at all."""
+"""An operation or batch with up to this many keys is sampled whole or not at all. A larger one is sampled in part."""
 TOP = 128
-"""Of the samples that are counted together. The rest go only into the total."""
+"""How many keys of each bulk count are added by name. The rest are added only to the total."""
 BIGGEST = 32
 
 Name = tuple[str, int, bytes]
@@ -35,12 +36,14 @@ _size = itemgetter(1)
 
 
 class HotKeys:
+    """The top keys, topics and limiters by requests and by bytes, and the largest values seen."""
+
     def __init__(self, now: float) -> None:
         self.requests: Hot[Name] = Hot(now)
         self.bytes: Hot[Name] = Hot(now)
         self.biggest: dict[tuple[int, bytes], int] = {}
         """The sizes that some keys had when last seen."""
-        self._least = 0  # that a value must pass to be among them
+        self._least = 0  # the size in bytes that a value must pass to enter `biggest`
         self._sampled: dict[int, tuple[list[bytes], list[bytes | None]]] = defaultdict(lambda: ([], []))
         self._large: set[bytes] = set()
         self._use_stride(1)
@@ -60,7 +63,7 @@ class HotKeys:
                 self._count_large(op.db, op.keys, op.values)
 
     def count_reads(self, batch: Sequence[ops.Op], done: ops.Done) -> ops.Done:
-        """What to call in place of `done`. Most batches are not looked at again."""
+        """Returns the callback to use in place of `done`. Most batches are not sampled, and get `done` itself."""
         if random() < self._chance:
             return partial(self._count_results, batch, True, done)
         for op in batch:
@@ -78,7 +81,7 @@ class HotKeys:
             self._seen, self._paced_at = 0, now
 
     def measured(self, sizes: dict[tuple[int, bytes], int | None]) -> None:
-        """Takes the sizes that some of the biggest have now."""
+        """Updates `biggest` with sizes that were just measured. `None` means that the key is gone."""
         known = self.biggest | sizes
         self.biggest, self._least = {key: size for key, size in known.items() if size}, 0
 
@@ -110,7 +113,7 @@ class HotKeys:
             self._count_large(db, keys, values)
 
     def _count_large(self, db: int, keys: Sequence[bytes], values: Sequence[bytes | None]) -> Sequence[bytes | None]:
-        """Gives the values without them."""
+        """Counts each large value exactly. Returns the values with `None` in place of those."""
         if max(map(len, filter(None, values)), default=0) < LARGE_BYTES:
             return values
         for key, value in zip(keys, values, strict=True):
@@ -138,7 +141,7 @@ class HotKeys:
             self._use_stride(2 * self._stride)
 
     def _use_stride(self, stride: int) -> None:
-        self._stride = stride | 1  # an even one falls in step with too many patterns
+        self._stride = stride | 1  # odd, since an even stride aliases with many access patterns
         self._chance, self._room = 1 / self._stride, SAMPLES
 
     def _count_samples(self) -> None:

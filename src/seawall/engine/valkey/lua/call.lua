@@ -13,8 +13,8 @@ local NO_MEMORY = 'FULL of data' -- dispatcher.py words it for the caller
 local run, confirmed, known_era, node_lowest_open, reply_room, fullness, history_bytes, history_age, spool_age, node_at =
   unpack_struct('>ddddddddd', ARGV[1])
 local node = ARGV[1]:sub(node_at)
--- In a full shard a call adds no data, except leases, jobs' states and alerts while they have a reserve, and new callers
--- of shared limits until it is low.
+-- In a FULL shard a call adds no data, with two exceptions. Leases, jobs' states and alerts are stored until the
+-- reserve is spent. New callers of shared limits are stored until the reserve is low.
 local FULL, RESERVE_LOW, RESERVE_SPENT = fullness > 0, fullness > 1, fullness > 2
 
 local time = call('TIME')
@@ -24,17 +24,17 @@ local now_ms = math.floor(now / 1000)
 local stored = call('GET', PREFIX .. 'state') or pack(STATE, 0, 0, 0, 0, 0, 0, NEVER, 0, 0, 0, 0)
 local last, -- the last stamp given out
   born, -- the stamp at which a key was last made
-  gone, -- and at which one was last deleted or given a TTL
+  gone, -- the stamp at which a key was last deleted or given a TTL
   safe, -- a stamp up to which everything is known to be replicated
   era, -- the stamp at which this server's process first wrote here
-  era_run, -- which process that is
-  due, -- when there are next cleanup tasks
+  era_run, -- the id of that process
+  due, -- the stamp at which cleanup is next due
   log_bytes,
   watched, -- how many maps are followed
-  pattern_nodes,
+  pattern_nodes, -- how many nodes follow patterns
   cursor_count = unpack_struct(STATE, stored)
 
--- Whether something that the node saw confirmed is not here, as after a second fault.
+-- Whether a write that the node saw confirmed is missing here, as can happen after two faults.
 local lost = confirmed > last
 if known_era > 0 and known_era ~= era then
   lost = confirmed > tonumber(call('ZSCORE', PREFIX .. 'eras', format('%d', known_era)) or 0)
@@ -46,7 +46,7 @@ end
 if WRITES then
   local first = math.max(now, last + 1)
   if run ~= era_run then
-    call('ZADD', PREFIX .. 'eras', last, format('%d', era)) -- how far each got, as its successor found it
+    call('ZADD', PREFIX .. 'eras', last, format('%d', era)) -- the last stamp of the old era that survived
     call('ZREMRANGEBYRANK', PREFIX .. 'eras', 0, -100)
     era, era_run = first, run
   end
@@ -54,7 +54,7 @@ if WRITES then
 end
 
 local steps = {}
-local seen = 0 -- the newest stamp on which the results depend
+local seen = 0 -- the newest stamp on which the results depend: the node waits until that is replicated
 
 local hollow = false -- whether a key was absent because its whole hash is, as when a slot is moved key by key
 

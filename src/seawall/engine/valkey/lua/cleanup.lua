@@ -3,7 +3,7 @@
 local DATABASES, SECOND = 32, 1000000 -- 16 of data, and their leases
 local SWEEP_BYTES_PER_KEY, KEYS_PER_VISIT = 4096, 10
 
-local MAP_GRACE = 5 * SECOND -- for its followers to read a change, since they pin nothing
+local MAP_GRACE = 5 * SECOND -- how long a map's change is kept at least, since its followers pin nothing
 
 local function trim_through(log, entry)
   touch(log)
@@ -19,7 +19,7 @@ local function trim_through(log, entry)
   list_as_spare(log)
 end
 
--- Drops the followers whose leases have ended, and gives the lowest pin of the rest.
+-- Drops the followers whose leases have ended, and returns the lowest pin of the rest.
 local function lowest_pin(log)
   local pins, lowest, dropped = pins_of(log), NEVER, false
   for follower, pin in pairs(pins) do
@@ -35,8 +35,9 @@ local function lowest_pin(log)
   return is_topic(log.name) and lowest or NEVER
 end
 
+-- Trims a log, and schedules its next visit or deletes it.
 -- A log keeps its history, what a node pins up to the spool's age, and what a stored cursor pins. An expired cursor
--- keeps only the log's extent, by which its number still has a meaning.
+-- keeps no events, but keeps the log itself, so that its number still has a meaning.
 local function visit(log)
   local age, pin, cursor = age_of(log), lowest_pin(log), lowest_cursor(log)
   if log.deleted then
@@ -71,7 +72,7 @@ local function first_score(key)
   return tonumber(call('ZRANGE', key, 0, 0, 'WITHSCORES')[2] or NEVER)
 end
 
--- Deletes expired entries of a database, within a number of keys and of bytes. Gives what is left of each.
+-- Deletes expired entries of a database, within a budget of keys and of bytes. Returns what is left of each budget.
 local function sweep(db, key_room, byte_room)
   local expiry, expired = PREFIX .. 'expiry:' .. db, {}
   for _, key in ipairs(call('ZRANGEBYSCORE', expiry, 0, now_ms, 'LIMIT', 0, key_room)) do
@@ -91,7 +92,7 @@ local function sweep(db, key_room, byte_room)
   return key_room, byte_room
 end
 
--- Does the cleanup tasks that are due, up to the work of deleting so many keys. Gives whether there are more.
+-- Does the cleanup tasks that are due, within a budget counted in deleted keys. Returns 1 if more are due.
 function steps.cleanup(at)
   due = NEVER
   local key_room = tonumber(ARGV[at])

@@ -1,8 +1,8 @@
 -- Stored cursors: a hash for each topic that has durable receivers.
 --
--- One that has expired is set aside in another, so that trimming a busy log does not have to read it. At the limit,
--- the one that expired first is forgotten to make room. It leaves a bit in `forgotten`, so that if it returns it is not
--- taken for a new one: its number is UNKNOWN, and its receiver gets `Loss`.
+-- An expired cursor is moved to a second hash, so that trimming a busy log does not have to read it. At the limit, the
+-- cursor that expired first is deleted to make room. It sets a bit in `forgotten`, so that it is not taken for a new
+-- cursor if its receiver returns. Its number is then UNKNOWN, and the receiver gets `Loss`.
 
 local UNKNOWN = -1
 local CURSOR, MAX_CURSORS = '>dddd', 100000 -- number, claim, TTL, and when it expires
@@ -13,7 +13,7 @@ local function expired_member(log_name, name)
   return pack(EXPIRED, #log_name, log_name, #name, name)
 end
 
--- One of 2^24, so for each 100,000 that were forgotten, about one new name in 170 is taken for one of them.
+-- Hashes a name to one of 2^24 bits. Each 100,000 forgotten cursors give false positives for about 1 new name in 170.
 local function forgotten_bit(member)
   return tonumber(redis.sha1hex(member):sub(1, 6), 16)
 end
@@ -48,7 +48,7 @@ local function store_cursor(log, name, number, claim, ttl)
   end
 end
 
--- Whether there is room for a new cursor, if need be that of the one that expired first.
+-- Returns whether there is room for a new cursor. At the limit, it forgets the cursor that expired first.
 local function make_room()
   if cursor_count + call('ZCARD', PREFIX .. 'expired') < MAX_CURSORS then
     return true
@@ -71,7 +71,7 @@ local function stored_cursor(log, name, number, claim, expires)
   return { log.name, name, epoch, number == UNKNOWN and log.start or number, log.head + log.count, claim, expires }
 end
 
--- The number after which stored cursors keep the log's events. Those that have expired are set aside.
+-- Returns the lowest number among the log's live cursors, or NEVER. It also sets aside those that have expired.
 local function lowest_cursor(log)
   local lowest, cursors = NEVER, cursor_count > 0 and call('HGETALL', PREFIX .. 'cursors:' .. log.name) or {}
   for i = 1, #cursors, 2 do

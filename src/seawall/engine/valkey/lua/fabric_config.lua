@@ -1,6 +1,7 @@
--- What is stored of the fabric as a whole. Only partition 0 has it.
+-- The fabric config: the settings that all nodes share. It is stored in partition 0.
 
--- Gives it, after replacing it with the second argument if it is absent or is still the first.
+-- Returns the config. With two arguments it first does a compare-and-set: it stores the second if the config is absent
+-- or equals the first.
 function steps.fabric_config(at, stop)
   local key = PREFIX .. 'fabric'
   if at < stop and (call('GET', key) or ARGV[at]) == ARGV[at] then

@@ -19,7 +19,7 @@ local function delete_log(log)
   logs[log.name], log.deleted = false, true
 end
 
--- Notes that the log, or some of its history, may now be free to give way. room.lua checks whether it is.
+-- Notes that the log, or some of its history, may now be evictable. room.lua checks whether it is.
 local function list_as_spare(log)
   if log.head > log.start then
     call('ZADD', PREFIX .. 'spare', 'NX', math.max(log.birth, log.start_stamp), log.name)
@@ -28,7 +28,7 @@ local function list_as_spare(log)
   end
 end
 
--- A map's changes are logged only while someone follows it.
+-- Stores each following node's pin. A map's log is deleted when its last follower leaves.
 local function save_pins(log, pins)
   touch(log)
   log.followers = 0
@@ -61,7 +61,7 @@ function steps.follow(at)
   return { report_of(log), era, last }
 end
 
--- Takes logs, each with the number after which the node pins it. With no number, the node stops following.
+-- The arguments are pairs: a log, and the number after which the node pins it. An empty number stops following it.
 function steps.pin(at, stop)
   for i = at, stop, 2 do
     local log = find_log(ARGV[i])
@@ -75,7 +75,7 @@ function steps.pin(at, stop)
 end
 
 -- Renews the node's lease, or with a length of 0 ends it, and drops those that have run out.
--- Gives whether it still had one, the partition's last stamp, and about how many nodes there are.
+-- Returns whether the node still had a lease, the partition's last stamp, and about how many nodes there are.
 function steps.node_lease(at)
   local nodes, length = PREFIX .. 'nodes', tonumber(ARGV[at])
   local had = 1 - call('HSET', nodes, node, pack('>dB', now + length, tonumber(ARGV[at + 1])))
@@ -92,8 +92,8 @@ function steps.node_lease(at)
   return { had, last, #leases / 2 }
 end
 
--- Gives the stamp to ask from next time, and a report of each of the node's logs that changed after the one given.
--- With no lease, it gives nothing: the node may have missed anything.
+-- Returns the stamp to poll from next time, and a report of each of the node's logs that changed after the stamp given.
+-- Returns nothing if the node's lease has ended, because it may then have missed anything.
 function steps.poll(at)
   local lease = call('HGET', PREFIX .. 'nodes', node)
   if not lease then

@@ -1,10 +1,11 @@
 -- Leases. The lease on a key is that key's entry in the database 16 above, so the two share a partition. Its version is
--- its token, and it has a value once somebody has found it taken.
+-- its token, and its value is empty until a second caller tries to take it and so may be waiting.
 
 local function leases_of(db)
   return format('%d', db + 16)
 end
 
+-- Returns the token if somebody may be waiting for the lease, and otherwise 0.
 local function end_lease(leases, key, entry, token)
   remove(leases, key)
   return #entry > 16 and token or 0

@@ -1,5 +1,5 @@
--- Shared limits: for each limiter, a sorted set of its callers by when their debts are paid. A full one forgives the
--- smallest debt.
+-- Shared limits: for each limiter, a sorted set of its callers by when their debts will be paid. A set that is full
+-- forgives the smallest debt.
 --
 -- A score is whole microseconds since 1970, which leaves a double no room for a fraction. So a caller's fraction of a
 -- microsecond, if it has one, is in a hash beside the set. That hash also holds the limiter's clock, which never goes

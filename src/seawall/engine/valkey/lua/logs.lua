@@ -7,6 +7,7 @@ local LOG, ENTRY = '>dddddddddd', '>ddddd'
 local ENTRY_BYTES, ECHO_BYTES, MAP_HISTORY_AGE = 384 * 1024, 1024 * 1024, 60 * 1000000
 local STREAM_COST = 4500
 
+-- The logs that this call has loaded, those that it has changed, and the new entries that it reports to the node.
 local logs, touched, news = {}, {}, {}
 
 local function is_topic(name)
@@ -17,7 +18,7 @@ local function age_of(log)
   return is_topic(log.name) and history_age or MAP_HISTORY_AGE
 end
 
--- Valkey gives a stream 4 KB at its first entry, however small that is.
+-- The bytes of memory that a log takes. Valkey allocates 4 KB for a stream's first entry, however small that is.
 local function cost_of(log)
   return log.head_offset - log.start_offset + (log.head > log.start and STREAM_COST or 0)
 end
@@ -40,12 +41,14 @@ local function find_log(name)
   return log
 end
 
+-- Marks the log to be saved when the call ends.
 local function touch(log)
   if not log.touched then
     log.touched, touched[#touched + 1] = true, log
   end
 end
 
+-- Schedules the log's next visit, at which cleanup.lua trims or deletes it.
 local function visit_at(log, stamp)
   touch(log)
   log.visit = stamp

@@ -18,7 +18,8 @@ local function own_key(map, key)
   return map == '' and key or key:sub(#map + 2)
 end
 
--- The entry as it is stored, its version and its deadline; or nothing if it is absent or has expired.
+-- Returns the stored entry, whose value starts at byte 17, its version and its deadline. Returns nothing if the key is
+-- absent or has expired.
 local function find_entry(db, key)
   local entry = call('HGET', PREFIX .. 'entries:' .. db, key)
   if entry then
@@ -41,6 +42,7 @@ local function log_change(db, key, value)
   end
 end
 
+-- Writes an entry without logging a change. Returns whether the key is new.
 local function store(db, key, value, version, deadline)
   if deadline > 0 then
     call('ZADD', PREFIX .. 'expiry:' .. db, deadline, key)
@@ -49,6 +51,7 @@ local function store(db, key, value, version, deadline)
   return call('HSET', PREFIX .. 'entries:' .. db, key, pack('>dd', version, deadline) .. value) == 1
 end
 
+-- Gives a key a new value, and logs the change for watchers. Returns the new version.
 local function put(db, key, value, deadline)
   local version = next_stamp()
   if store(db, key, value, version, deadline) then
@@ -63,7 +66,7 @@ local function put(db, key, value, deadline)
   return version
 end
 
--- The keys must be stored, and all different.
+-- Deletes keys, and logs that for watchers. They must all be stored, and all be different.
 local function remove_all(db, keys)
   call_with_all('HDEL', PREFIX .. 'entries:' .. db, keys)
   call_with_all('ZREM', PREFIX .. 'order:' .. db, keys)

@@ -10,7 +10,7 @@ local function entry_at(log, number)
   end
 end
 
--- The last entry that passes a test, where all that pass come before all that do not.
+-- Binary search for the last entry that passes a test. All entries that pass must come before all that do not.
 local function last_entry_that(log, passes)
   local found, low, high, middle = nil, log.start + 1, log.head, log.start + 1
   while low <= high do
@@ -25,7 +25,8 @@ local function last_entry_that(log, passes)
   return found
 end
 
--- After a second fault an event's number may have been used again, but only in a later era than the position's.
+-- Whether a position still means the same event of this log. After two faults an event may have been lost and its
+-- number used again, but only in a later era than the position's.
 local function holds(log, birth, position_era, number)
   if not log or log.birth ~= birth or number > log.head then
     return false
@@ -42,7 +43,7 @@ local function report_of(log)
   return { log.name, log.birth, log.start, log.start_offset, log.head, log.head_offset }
 end
 
--- A report of the log, and entries of about `room` that have the events after a position, up to a number.
+-- Returns a report of the log, the era, and about `room` bytes of entries after a position and up to number `up_to`.
 function steps.read(at)
   local log, birth, position_era = find_log(ARGV[at]), tonumber(ARGV[at + 1]), tonumber(ARGV[at + 2])
   local after, up_to, room = tonumber(ARGV[at + 3]), tonumber(ARGV[at + 4]), tonumber(ARGV[at + 5])
@@ -76,7 +77,7 @@ function steps.locate(at)
   return { entry and entry.offset or log.head_offset, entry and entry.stamp or now }
 end
 
--- Where the log stood at a stamp, unless events since then have been trimmed.
+-- Returns the number and offset that the log had reached at a stamp, or nothing if later events have been trimmed.
 function steps.seek(at)
   local log, stamp = find_log(ARGV[at]), tonumber(ARGV[at + 1])
   if not log or log.start_stamp > stamp then

@@ -1,11 +1,13 @@
--- The results of steps that may be sent again, by a client through any node, or by a node after a failover.
+-- Receipts: the results of steps that may be sent again, by a client through any node, or by a node after a failover.
 -- Each sender has a hash of them, which Valkey drops some minutes after its last write here.
 --
 -- A refused step must not be applied when it is sent again, if the steps behind it were. A node's steps all reach this
 -- script, so their refusals are stored as results. A client's may not, so its hash also holds its latest request for
 -- each order key: see engine/ordering.py.
 
-local SUMMARY = '>ddddd' -- lowest open request, highest request, results held, how many there may be before pruning, when renewed
+-- A sender's lowest open request, its highest request, the results held, the count at which to prune, and when the
+-- hash's TTL was renewed.
+local SUMMARY = '>ddddd'
 local KEPT_MS, RENEW_MS, MAX_RESULTS = 660000, 60000, 100000
 local UNORDERED = 0
 -- The field of an order key's latest request. It starts with NEVER, so that no node prunes it as an old result.
@@ -48,6 +50,7 @@ local function latest_request(sender, order)
   return packed and unpack_struct('>d', packed) or 0
 end
 
+-- Runs a step, unless this sender's request has a receipt. Returns the step's result, or the stored one.
 local function once(name, request, lowest_open, order, step, at, stop)
   local sender, field = sender_of(name), pack('>d', request)
   if request <= sender.highest then
@@ -75,7 +78,7 @@ local function once(name, request, lowest_open, order, step, at, stop)
     local packed, fields = cmsgpack.pack(result), sender.fields
     sender.results[field], fields[#fields + 1], fields[#fields + 2] = packed, field, packed
     sender.highest, sender.count = math.max(sender.highest, request), sender.count + 1
-    if order ~= UNORDERED and request > sender.lowest_open then -- the lowest open request has passed none
+    if order ~= UNORDERED and request > sender.lowest_open then -- the lowest open request cannot have overtaken one
       sender.latest[order] = request
     end
     if #packed > 1024 then

@@ -1,6 +1,6 @@
 -- Making room. eviction.py decides how much each partition gives up, so that the order holds across a whole shard.
 --
--- Three kinds of sorted set list what may give way, scored by the stamp of its last use:
+-- Three kinds of sorted set list what may be evicted, scored by the stamp of its last use:
 --   used:DB  evictable entries
 --   spare    logs that may hold history which nothing pins, by their oldest event
 --   idle     empty topics that may have no receiver
@@ -36,7 +36,7 @@ local function entry_candidate(db, key)
   return size > 0 and { db = db, key = key, bytes = size + 3 * #key + ENTRY_COST, transit_bytes = 0 }
 end
 
--- The sizes are estimates, which take the log's events to be alike and evenly spaced.
+-- The sizes are estimates. They assume that the log's events are of equal size and evenly spaced in time.
 local function history_candidate(name, stamp)
   local log = find_log(name)
   local pin = log and awaited_after(log)
@@ -59,8 +59,8 @@ local function topic_candidate(name)
   return { log = log, bytes = in_transit and 0 or bytes, transit_bytes = in_transit and bytes or 0 }
 end
 
--- What may give way, the oldest first, from the first `limit` members of each set up to a stamp. Also gives the stamp
--- up to which that list is complete, leaving aside what is in transit.
+-- Returns what may be evicted, the oldest first. It looks at the first `limit` members of each set, up to the stamp
+-- `cutoff`. Also returns the stamp up to which that list is complete, not counting what is in transit.
 local function candidates(only_history, limit, cutoff)
   local found, complete_to = {}, NEVER
   local function gather(set, check)
@@ -94,7 +94,7 @@ local function candidates(only_history, limit, cutoff)
   return found, complete_to
 end
 
--- Trims about `bytes` of the events up to number `pin` and stamp `newest`, and lists the log by what is left.
+-- Trims about `bytes` of the events up to number `pin` and stamp `newest`, and scores the log in `spare` by what is left.
 local function trim_history(log, pin, newest, bytes)
   local to = log.start_offset + bytes
   local unwanted = last_entry_that(log, function(entry)
@@ -121,7 +121,7 @@ function steps.used(at, stop)
   return 0
 end
 
--- Gives the size of the partition's logs, the stamp up to which the list is complete, and the list of `candidates`.
+-- Returns the size of the partition's logs, the stamp up to which the list is complete, and the list of `candidates`.
 function steps.survey(at)
   local found, complete_to = candidates(ARGV[at] == '1', tonumber(ARGV[at + 1]), NEVER)
   local rows = {}
@@ -132,7 +132,7 @@ function steps.survey(at)
 end
 
 -- Frees about `budget` bytes of what was last used no later than `cutoff`. The cutoff keeps two nodes that evict at
--- the same time from freeing twice as much. Gives the fields of `Freed` in eviction.py.
+-- the same time from freeing twice as much. Returns the fields of `Freed` in eviction.py.
 function steps.evict(at)
   local only_history, limit = ARGV[at] == '1', tonumber(ARGV[at + 1])
   local cutoff, budget, with_transit = tonumber(ARGV[at + 2]), tonumber(ARGV[at + 3]), ARGV[at + 4] == '1'
@@ -160,7 +160,7 @@ function steps.evict(at)
   return { freed, log_bytes_now(), keys, topics, events, 0 }
 end
 
--- Trims the largest logs, whatever pins them, toward a total for the partition. Gives the fields of `Freed`.
+-- Trims the largest logs, whatever pins them, toward a total for the partition. Returns the fields of `Freed`.
 function steps.shrink(at)
   local excess, freed, history_events, spool_events = log_bytes - tonumber(ARGV[at]), 0, 0, 0
   for _, name in ipairs(excess > 0 and call('ZREVRANGE', PREFIX .. 'sizes', 0, 100) or {}) do
@@ -183,9 +183,10 @@ function steps.shrink(at)
   return { freed, log_bytes_now(), 0, 0, history_events, spool_events }
 end
 
--- Lists what the sets lack: what a node that does not keep them has written, and logs whose pins have lapsed. It goes
--- through the keys with a prefix in each database, and then through the logs. Its arguments are the prefix, the stage
--- and the place in that stage. It gives the stage and place to go on from, or nothing at the end.
+-- Adds missing members to the sets of what may be evicted: data written by a node that does not keep those sets, and
+-- logs whose pins have lapsed. Stages 0 to 15 scan each database for keys with a prefix, and the last stage scans the
+-- logs. The arguments are the prefix, the stage, and the place in that stage. Returns the stage and place to go on
+-- from, or nothing at the end.
 function steps.adopt(at)
   local prefix, place = ARGV[at], ARGV[at + 2]
   local map = map_of(prefix)

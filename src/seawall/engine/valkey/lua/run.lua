@@ -1,4 +1,5 @@
--- Runs the steps, stores what they changed, and replies. Each step is its name, a header, and its arguments.
+-- Runs the steps, stores what they changed, and replies. In ARGV, each step is its name, a header, and its
+-- arguments. Its function gets the indexes of its first and last argument. scripts.py defines WRITES and GROWING_STEPS.
 
 local refused = {} -- by name, what to run in place of each step that a full shard has no room for
 if FULL then

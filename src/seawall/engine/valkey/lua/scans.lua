@@ -1,5 +1,6 @@
 -- Steps on a whole map or database, and on sizes.
 
+-- The range of a map's scores in the scan order. With no map, the range of the whole database.
 local function places_of(map)
   if not map then
     return 0, NEVER
@@ -33,8 +34,10 @@ local function size_of_value(db, key)
   return find_entry(db, key) and size - 16
 end
 
--- Gives the place to go on from or -1, the head of the map's log, and then keys and values. A `cut` makes it a
--- snapshot. With `whole`, it gives all that there is or nothing. Without `with_values`, it gives the values' sizes.
+-- Returns the place to go on from (-1 at the end), the head of the map's log, and then keys and values in turn.
+--   cut          a stamp that makes it a snapshot: entries written later are left out
+--   whole        return all of the partition's entries, or nothing if they do not fit
+--   with_values  if false, return each value's size in its place
 function steps.scan(at, stop)
   local db, whole, with_values = ARGV[at], ARGV[at + 5] == '1', ARGV[at + 6] == '1'
   local map = at + 7 == stop and ARGV[stop]

@@ -1,4 +1,4 @@
-"""Runs a batch of the contract's operations as one job, and makes their results from its steps'."""
+"""Runs a batch of the contract's operations as one job, and makes their results from the steps' replies."""
 
 import asyncio
 import logging
@@ -21,7 +21,11 @@ _faults = ThrottledLog(logging.getLogger("seawall.engine"))
 
 
 class Stages(NamedTuple):
-    """For an operation that has more to do once its steps are answered."""
+    """The plan of an operation that has more to do once its steps are answered.
+
+    `wait` may start more work, which the batch awaits. If the steps or that work fail, `failed` is called in place of
+    `result`.
+    """
 
     result: Callable[[list[Any]], Any]
     """Called just before the batch's `done`, with nothing in between."""
@@ -33,7 +37,7 @@ Plan = Callable[[list[Any]], Any] | Stages
 """What makes an operation's result from the replies to its steps."""
 
 Planner = Callable[[Job, Any, ops.Once | None], Plan]
-"""Adds an operation's steps to a job. It raises before it has added any, or not at all."""
+"""Adds an operation's steps to a job. If it raises, it must not have added any."""
 
 _waiting: set[asyncio.Task[None]] = set()
 
@@ -118,7 +122,7 @@ class Batch:
         return error
 
     def _held_up(self) -> None:
-        """One shard's trouble must not hold back what the others have answered."""
+        """Hands over the results that are ready, so that one slow shard does not delay the others' answers."""
         replies = self._job.results
         answered = len(replies) - replies.count(PENDING)
         if self._early and answered > self._told and monotonic() - self._job.began > LATE_AFTER_S:

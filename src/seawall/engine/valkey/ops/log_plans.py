@@ -28,6 +28,8 @@ _ALERTS = ALERTS.encode()
 
 
 class LogPlans:
+    """A `Planner` for each operation on logs and stored cursors."""
+
     def __init__(self, dispatcher: Dispatcher, following: Following, maintenance: Maintenance) -> None:
         self._dispatcher, self._following, self._maintenance = dispatcher, following, maintenance
         self._partitions = dispatcher.partitions
@@ -64,7 +66,7 @@ class LogPlans:
             job.write(tail.partition, b"follow", (followed.name,))
 
         def catch_up(replies: list[Any]) -> Awaitable[object] | None:
-            """A tail that has started, or that a pattern starts, must not skip to the head."""
+            """Waits for tails that are already running, or that a pattern starts, so that they skip no events."""
             heads = [(tail, Report(*reply[0]).head) for tail, reply in zip(tails, replies, strict=True)]
             matched = not followed.ring and following.patterns.match(op.log[1])
             return self._reach([(tail, head) for tail, head in heads if tail.birth or matched])
@@ -127,7 +129,7 @@ class LogPlans:
     def _locate(self, job: Job, op: ops.Locate, once: ops.Once | None) -> Plan:
         followed, epoch = self._following.find(op.log), entries.read_epoch(op.epoch)
         if followed and followed.ring and followed.epoch != op.epoch:
-            # Its watcher may come from a node that had heard more, so its snapshot must not be cut before the present.
+            # The watcher may come from a node that was ahead of this one, so catch up before its snapshot is cut.
             tails = list(followed.tails.values())
             for tail in tails:
                 ask_head(job, tail.partition, *op.log)
@@ -146,7 +148,7 @@ class LogPlans:
         )
 
     def _snapshot(self, job: Job, op: ops.Snapshot, once: ops.Once | None) -> Plan:
-        """The cursor carries the cut, a stamp for each partition, above the place."""
+        """The cursor's low bits are a scan's cursor. Its high bits are the cut: a 64-bit stamp for each partition."""
         followed = self._following.find(op.log)
         if not followed:
             raise _gone(op.log)
@@ -170,6 +172,7 @@ class LogPlans:
         return Stages(page, read)
 
     def _reach(self, goals: Iterable[tuple[Tail, int]]) -> Awaitable[object] | None:
+        """Returns what to await until each tail has heard up to its number, or `None` if all have."""
         behind = [(tail, number) for tail, number in goals if not tail.has(number)]
         for tail, number in behind:
             self._following.want(tail, number)
@@ -198,7 +201,7 @@ class LogPlans:
         ]
 
     def _retire(self, job: Job, op: ops.Retire, once: ops.Once | None) -> Plan:
-        """Receipts stay until they expire: another node may yet pass on a request that the client sent it."""
+        """Does nothing. Receipts stay until they expire, since another node may yet pass on this client's request."""
         return lambda replies: None
 
     def _topic(self, topic: bytes) -> tuple[Partition, bytes]:

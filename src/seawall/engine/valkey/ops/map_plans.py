@@ -17,7 +17,7 @@ from seawall.engine.valkey.partitions import Partition, partition_of
 from seawall.engine.valkey.room.uses import Uses
 
 MAX_TTL_MS = 2**52
-"""Lua's numbers are exact a little beyond this. It is over 100,000 years."""
+"""Longer TTLs are cut to this, over 100,000 years, because Lua's integers are exact only up to 2**53."""
 
 _JOB_PREFIX = SYSTEM_PREFIX + b"every:"
 _COPIES_OF_KEY = 3  # with its entry, in the order of scans, and among the deadlines
@@ -26,6 +26,8 @@ only = itemgetter(0)
 
 
 class MapPlans:
+    """A `Planner` for each operation on maps, leases and limiters. The steps that they name are in `lua/`."""
+
     def __init__(self, dispatcher: Dispatcher, uses: Uses) -> None:
         self._dispatcher, self._partitions, self._uses = dispatcher, dispatcher.partitions, uses
         self.planners: dict[type[ops.Op], Planner] = {
@@ -173,7 +175,7 @@ def _in_order(keys: Sequence[bytes], asked: dict[int, list[bytes]], replies: lis
 
 
 def _places(keys: Sequence[bytes]) -> dict[int, list[int]]:
-    """For each partition, where its keys are among these."""
+    """For each partition, the indexes in `keys` of the keys that it holds."""
     places = defaultdict(list)
     for place, index in enumerate(map(partition_of, keys)):
         places[index].append(place)

@@ -18,7 +18,7 @@ CURSOR_BITS = 64
 
 
 def ask_head(job: Job, partition: Partition, db: int, map: bytes) -> None:
-    """A scan that finds nothing. The second item of its reply is how far the map's log goes in that partition."""
+    """Asks for the head of a map's log in one partition, by an empty scan. The head is the reply's second item."""
     job.read(partition, b"scan", (db, 1 << PLACE_BITS, 1, 0, 0, 0, 1, map))
 
 
@@ -70,7 +70,7 @@ class Pager:
         job.read(self._dispatcher.partitions[index], b"scan", (*arguments, *of_map), min(self._room, 50 * self._count))
 
     def _take(self, replies: list[Any]) -> bool:
-        """Returns whether the page has room for more."""
+        """Adds the partitions' replies to the page. Returns whether it has room for more."""
         for number, reply in enumerate(replies):
             if not reply or (number and len(reply) // 2 - 1 > self._count):
                 return False
