@@ -48,7 +48,7 @@ class ValkeyEngine:
         self._clock = Clock()
         self.now = self._clock.now
         self._dispatcher = dispatcher = Dispatcher(address, self.node.encode(), self.now)
-        self._shards = dispatcher.routes.shards
+        self._deployment, self._shards = dispatcher.deployment, dispatcher.routes.shards
         self._channels = Channels(dispatcher.routes, dispatcher.partitions, address.db, self._may_have_missed)
         self._following = following = Following(dispatcher, self._channels, ring_bytes)
         self._maintenance = Maintenance(dispatcher, following)
@@ -62,7 +62,7 @@ class ValkeyEngine:
         self._ticks = 0
         self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick)
         self._config_keeper: asyncio.Task[None] | None = None
-        dispatcher.on_lost = self._lost
+        dispatcher.backlog.on_lost = self._lost
 
     async def open(self, asked: Mapping[str, Any]) -> None:
         """Joins the fabric, or makes it. `asked` has the fabric config's fields that the node's settings give."""
@@ -74,8 +74,8 @@ class ValkeyEngine:
 
     def start(self, listener: ops.Listener) -> None:
         self._following.start(listener)
-        self._dispatcher.started = True
-        self._dispatcher.on_out_of_memory = self._eviction.check
+        self._deployment.started = True
+        self._dispatcher.backlog.on_out_of_memory = self._eviction.check
         for partition in self._dispatcher.partitions:
             for name in (b"nodes", b"node:" + self.node.encode()):
                 self._channels.subscribe(partition, name, self._following.listener.told)
@@ -88,7 +88,7 @@ class ValkeyEngine:
         return {
             "engine": "valkey",
             "node": self.node,
-            "copies": self._dispatcher.copies,
+            "copies": self._deployment.copies,
             "shards": len(shards),
             "shards_in_trouble": sum(bool(shard.trouble) for shard in shards),
             "used_memory": sum(number(shard.info, "used_memory") for shard in shards),
@@ -123,7 +123,8 @@ class ValkeyEngine:
         ]
 
     def work(self) -> Sequence[ops.Work]:
-        return [each.tally.work(str(each.shard.endpoint) if each.shard else "") for each in self._dispatcher.partitions]
+        queues = self._dispatcher.backlog.queues
+        return [queues[each].tally.work(str(each.shard.endpoint) if each.shard else "") for each in queues]
 
     def tell(self, message: bytes, node: str = "") -> None:
         for partition in self._dispatcher.partitions:
@@ -144,10 +145,10 @@ class ValkeyEngine:
     async def close(self) -> None:
         """Gives up the node's leases, behind whatever is still to be written."""
         leaving = Job(True, monotonic() + CLOSE_SECONDS)
-        for partition in self._dispatcher.partitions if self._dispatcher.started else ():
+        for partition in self._dispatcher.partitions if self._deployment.started else ():
             if not self._dispatcher.trouble(partition):
                 leaving.write(partition, b"node_lease", (0, 0))
-        self._dispatcher.started = False
+        self._deployment.started = False
         try:
             with contextlib.suppress(Error):
                 await self._dispatcher.run(leaving)
@@ -166,8 +167,8 @@ class ValkeyEngine:
         self._ticks += 1
         self._clock.follow_wall_clock()
         self._channels.tick()
-        if self._dispatcher.started:
-            causes = (membership.unfit(shard, self._dispatcher.copies) for shard in self._shards.values())
+        if self._deployment.started:
+            causes = (membership.unfit(shard, self._deployment.copies) for shard in self._shards.values())
             unfit = next(filter(None, causes), "")
             if unfit and not self._dispatcher.unfit:
                 log.error("writes are refused: %s", unfit)
@@ -184,7 +185,7 @@ class ValkeyEngine:
         self._maintenance.poll_soon()
 
     def _lost(self, partition: Partition) -> None:
-        if self._dispatcher.started:
+        if self._deployment.started:
             log.error("%s, in slot %d", TOOK_BACK, partition.slot)
             self._maintenance.keepers[partition.index].lost()
             self._following.break_all(partition, TOOK_BACK)

@@ -98,7 +98,7 @@ def unfit(shard: Shard, copies: int) -> str:
 
 def warn_of_risks(dispatcher: Dispatcher) -> None:
     """Those that an operator may have chosen, or met in a way that a node cannot see."""
-    if dispatcher.copies == 1:
+    if dispatcher.deployment.copies == 1:
         log.warning("this fabric keeps one copy, so %s", ONE_COPY)
 
 

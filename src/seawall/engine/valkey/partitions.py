@@ -1,20 +1,12 @@
 """The fixed partitions that keys and topics hash to, and what a node knows of each."""
 
-from __future__ import annotations
-
 from binascii import crc_hqx
-from collections import deque
 from itertools import count
-from typing import TYPE_CHECKING
 from zlib import crc32
 
 from seawall.engine.contract import TOPICS, LogId
-from seawall.engine.valkey.execute.tally import Tally
 from seawall.engine.valkey.freshness import LeastVersion
-
-if TYPE_CHECKING:
-    from seawall.engine.valkey.execute.jobs import Group
-    from seawall.engine.valkey.shards.shard import Shard
+from seawall.engine.valkey.shards.shard import Shard
 
 PARTITIONS = 64
 SLOTS = 16384
@@ -41,19 +33,6 @@ def _tag(index: int) -> bytes:
     return next(tag for tag in tags if abs(slot_of(tag) - index * width - width // 2) < width // 8)
 
 
-class Queue:
-    """A partition's reads, or its writes. One call of them is out at a time, which keeps them in order."""
-
-    __slots__ = ("groups", "out", "partition", "resting")
-
-    def __init__(self, partition: Partition) -> None:
-        self.partition = partition
-        self.groups: deque[Group] = deque()
-        self.out = False
-        self.resting = False
-        """Valkey refused its last call, so it waits for the next tick."""
-
-
 class Partition:
     def __init__(self, index: int, prefix: str) -> None:
         tag = _tag(index)
@@ -61,13 +40,11 @@ class Partition:
         self.slot = slot_of(tag)
         self.prefix = b"%b:{%b}:" % (prefix.encode(), tag)
         self.shard: Shard | None = None
-        self.queues = self.reads, self.writes, self.urgent = Queue(self), Queue(self), Queue(self)
-        """`urgent` is for the writes that make room, which must not wait behind those that need it."""
         self.requests = 0
         """The last number that this node gave to a step here."""
         self.refusal = ""
         """Why Valkey refused the last call, if it did."""
-        self.least_version, self.tally = LeastVersion(), Tally()
+        self.least_version = LeastVersion()
 
         # As of Valkey's last reply. Stamps are on the clock of the partition's primary.
         self.confirmed = 0

@@ -4,31 +4,27 @@ A round of writes ends with `WAIT` on the same connection, and nothing of it is 
 Whatever is cut short is sent again, to whichever server then has the partition, where its receipts make that safe.
 """
 
-from __future__ import annotations
-
 import asyncio
 import logging
-import math
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hiredis import ReplyError
 
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.valkey import scripts
-from seawall.engine.valkey.execute.jobs import MAX_REPLY_BYTES, Call, Group
-from seawall.engine.valkey.net.connection import Connection
-from seawall.engine.valkey.partitions import PARTITIONS, Queue
+from seawall.engine.valkey.execute.backlog import Backlog
+from seawall.engine.valkey.execute.jobs import MAX_REPLY_BYTES, Call
+from seawall.engine.valkey.execute.queues import Queue
+from seawall.engine.valkey.net.connection import pack
+from seawall.engine.valkey.partitions import PARTITIONS, Partition
+from seawall.engine.valkey.routing.routes import Routes
 from seawall.engine.valkey.shards.headroom import ADMITTED, USUAL, Headroom
+from seawall.engine.valkey.shards.shard import Shard
 from seawall.errors import OutcomeUnknown, Unavailable
-
-if TYPE_CHECKING:
-    from seawall.engine.valkey.execute.dispatcher import Dispatcher
-    from seawall.engine.valkey.shards.shard import Shard
 
 log = logging.getLogger("seawall.engine")
 
-CALL_BYTES = 512 * 1024
 ROUND_BYTES = 8 * 1024 * 1024
 WAIT_MS = 250
 FIRST_NUDGE_S = 0.002
@@ -37,12 +33,10 @@ FIRST_NUDGE_S = 0.002
 class Pipeline:
     """One of a shard's two pipelines: its reads, or its writes."""
 
-    def __init__(self, dispatcher: Dispatcher, shard: Shard, writes: bool) -> None:
-        self.connection: Connection | None = None
-        self.copies_short = ""
-        """Why the round that is out is not confirmed, once that has taken a while."""
-        self.headroom = Headroom()
-        self._dispatcher, self._shard, self._writes = dispatcher, shard, writes
+    def __init__(self, backlog: Backlog, routes: Routes, shard: Shard, writes: bool) -> None:
+        self._backlog, self._routes, self._deployment = backlog, routes, routes.deployment
+        self._shard, self._writes = shard, writes
+        self._headroom = shard.headroom if writes else Headroom()
         self._script = scripts.WRITE if writes else scripts.READ
         self._loop = asyncio.get_running_loop()
         self._ready: dict[Queue, None] = {}
@@ -56,7 +50,7 @@ class Pipeline:
     @property
     def stalled(self) -> bool:
         """Whether a round has been out for longer than work alone explains."""
-        return bool(self._round) and self._dispatcher.now() - self._sent_at > WAIT_MS * 1000
+        return bool(self._round) and self._backlog.now() - self._sent_at > WAIT_MS * 1000
 
     def wake(self, queue: Queue) -> None:
         self._ready[queue] = None
@@ -66,18 +60,19 @@ class Pipeline:
 
     def _send(self) -> None:
         self._due = False
-        connection, shard = self.connection, self._shard
-        if self._round or not connection or self._dispatcher.routes.split:
+        shard = self._shard
+        connection = shard.writer if self._writes else shard.reader
+        if self._round or not connection or self._routes.split:
             return
-        room, headroom, now = ROUND_BYTES, self.headroom, monotonic()
+        room, headroom, now = ROUND_BYTES, self._headroom, monotonic()
         most = headroom.most_call_bytes(now)
         # A read that does not fit is sent again, which one among writes cannot be, so those get all the room there is.
         share = MAX_REPLY_BYTES // (len(self._ready) or 1) if self._writes else MAX_REPLY_BYTES // PARTITIONS
         for queue in list(self._ready):
             del self._ready[queue]
-            if headroom.wait and queue is queue.partition.writes:
+            if headroom.wait and queue.needs_room:
                 continue  # it is woken again when the wait ends
-            if queue.partition.shard is shard and not (queue.out or queue.resting) and (groups := take(queue, most)):
+            if queue.partition.shard is shard and not (queue.out or queue.resting) and (groups := queue.take(most)):
                 call = Call(groups, not self._writes, groups[0].job.reply_room if groups[0].large else share)
                 self._round.append((queue, call))
                 if (room := room - call.size) <= 0 or groups[0].large:
@@ -85,8 +80,8 @@ class Pipeline:
         if not self._round:
             return
         commands = self._commands(now)
-        self._sent_at = self._dispatcher.now()
-        if self._writes and (replicas := self._dispatcher.copies - 1):
+        self._sent_at = self._backlog.now()
+        if self._writes and (replicas := self._deployment.copies - 1):
             self._nudge = self._loop.call_later(FIRST_NUDGE_S, self._hurry, FIRST_NUDGE_S)
             shard.confirming.send(connection, commands, replicas, WAIT_MS, self._answered)
         else:
@@ -95,18 +90,18 @@ class Pipeline:
     def _commands(self, now: float) -> list[bytes]:
         commands = []
         for queue, call in self._round:
-            if queue is queue.partition.writes:
-                admission = self.headroom.admit(call.size, call.reserved, now)
+            if queue.needs_room:
+                admission = self._headroom.admit(call.size, call.reserved, now)
             else:
                 admission = ADMITTED if self._writes else USUAL
             script = scripts.WRITE_WHEN_FULL if admission.past_limit else self._script
-            header = self._dispatcher.header(self._shard.run, call, admission.fullness)
+            header = self._backlog.header(self._shard.run, call, admission.fullness)
             commands.append(call.command(b"EVALSHA", script.sha, header))
         return commands
 
     def _hurry(self, delay: float) -> None:
         """Valkey sometimes sits on a `WAIT` for 40 ms, until its next write."""
-        self._shard.nudge(self._round[0][0].partition)
+        self._shard.tell([pack((b"SET", self._round[0][0].partition.prefix + b"nudge", b"", b"PX", 1000))])
         self._nudge = self._loop.call_later(4 * delay, self._hurry, 4 * delay) if delay < 0.03 else None
 
     def _answered(self, replies: list[Any] | None) -> None:
@@ -117,68 +112,59 @@ class Pipeline:
             self._end(confirmed=False)
             return
         if not self._replies:
-            self._answered_at = self._dispatcher.now()
+            self._answered_at = self._backlog.now()
             self._replies, replies = replies[: len(self._round)], replies[len(self._round) :]
-        replicas = self._dispatcher.copies - 1
+        replicas = self._deployment.copies - 1
         if not replies or (type(replies[0]) is int and replies[0] >= replicas):
             self._end(confirmed=True)
-        elif type(replies[0]) is int and self.connection and list in map(type, self._replies):
-            self.copies_short = (
+        elif type(replies[0]) is int and self._shard.writer and list in map(type, self._replies):
+            self._shard.copies_short = (
                 f"the shard at {self._shard.endpoint} has too few copies: "
                 f"a write needs {replicas + 1}, and only {replies[0] + 1} took it"
             )
-            self._shard.confirming.send(self.connection, [], replicas, WAIT_MS, self._answered)
+            self._shard.confirming.send(self._shard.writer, [], replicas, WAIT_MS, self._answered)
         else:
-            self._shard.refused(self._round[0][0].partition, str(replies[0]))
+            self._refused(self._round[0][0].partition, str(replies[0]))
             self._end(confirmed=False)
 
     def _end(self, confirmed: bool) -> None:
-        calls, self._round, self.copies_short = self._round, [], ""
+        calls, self._round = self._round, []
+        if self._writes:
+            self._shard.copies_short = ""
         replies, self._replies = self._replies or [None] * len(calls), []
-        dispatcher, answered = self._dispatcher, []
+        backlog, answered = self._backlog, []
         for (queue, call), reply in zip(calls, replies, strict=True):
             queue.out, groups = False, call.groups
             if type(reply) is not ReplyError:
                 if confirmed:
                     answered.append((call, reply))
                 else:
-                    _put_back(queue, groups, uncertain=self._writes)
+                    queue.put_back(groups, uncertain=self._writes)
             elif "user_script" in str(reply):
                 self._script_failures.error("a script failed on Valkey at %s: %s", self._shard.endpoint, reply)
                 failure = OutcomeUnknown if self._writes else Unavailable
-                dispatcher.fail(groups, failure(f"Valkey at {self._shard.endpoint} says: {reply}"))
+                backlog.fail(groups, failure(f"Valkey at {self._shard.endpoint} says: {reply}"))
             elif str(reply).startswith("OOM "):
-                self.headroom.refused(call.size, sum(group.evictable for group in groups))
-                self.headroom.sent_argument(call.largest_argument(), monotonic())
-                _put_back(queue, groups, uncertain=False)
+                self._headroom.refused(call.size, sum(group.evictable for group in groups))
+                self._headroom.sent_argument(call.largest_argument(), monotonic())
+                queue.put_back(groups, uncertain=False)
             else:
-                self._shard.refused(queue.partition, str(reply))
+                self._refused(queue.partition, str(reply))
                 queue.resting = True
-                _put_back(queue, groups, uncertain=False)
-        if self.headroom.wait:
-            dispatcher.on_out_of_memory(self._shard)
-        dispatcher.settle(answered, self._writes, self._sent_at, self._answered_at)
+                queue.put_back(groups, uncertain=False)
+        if self._headroom.wait:
+            backlog.on_out_of_memory(self._shard)
+        backlog.settle(answered, self._writes, self._sent_at, self._answered_at)
         for queue in [*self._ready, *(queue for queue, _ in calls)]:
             if queue.groups:
-                dispatcher.wake(queue)
+                queue.wake()
 
-
-def take(queue: Queue, most_bytes: float = math.inf) -> list[Group]:
-    """Enough for one call. It is larger than `most_bytes` only if it has one group."""
-    groups: list[Group] = []
-    waiting, room = queue.groups, CALL_BYTES
-    while waiting and room > 0 and not (groups and (waiting[0].large or waiting[0].size > most_bytes)):
-        group = waiting.popleft()
-        if group.steps:
-            group.sent = queue.out = True
-            groups.append(group)
-            most_bytes -= group.size
-            room -= CALL_BYTES if group.large else group.size + group.reply
-    return groups
-
-
-def _put_back(queue: Queue, groups: list[Group], uncertain: bool) -> None:
-    for group in groups:
-        group.sent = False
-        group.uncertain |= uncertain
-    queue.groups.extendleft(group for group in reversed(groups) if group.steps)
+    def _refused(self, partition: Partition, reply: str) -> None:
+        """Acts on an error that kept a call from running."""
+        shard, code = self._shard, reply.partition(" ")[0]
+        partition.refusal = f"Valkey at {shard.endpoint} says: {reply}"
+        if code == "ASK":
+            partition.refusal = f"slot {partition.slot} is being moved from Valkey at {shard.endpoint}"
+        elif code == "NOSCRIPT":
+            self._loop.call_soon(shard.disconnect, "its scripts were flushed")
+        self._routes.refresh_soon()

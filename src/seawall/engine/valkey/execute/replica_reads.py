@@ -4,28 +4,26 @@ A replica's answer is believed only if its version of the partition is not below
 replica does not answer well and quickly goes to the primary, and that replica is passed over for a while.
 """
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import random
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hiredis import ReplyError
 
 from seawall.base.tasks import spawn
 from seawall.engine.valkey import scripts
+from seawall.engine.valkey.execute.backlog import Backlog
 from seawall.engine.valkey.execute.jobs import MAX_REPLY_BYTES, Call, Group, read_trailer
-from seawall.engine.valkey.execute.pipeline import take
+from seawall.engine.valkey.execute.queues import Queue
 from seawall.engine.valkey.freshness import Version
-from seawall.engine.valkey.net.address import Address, Endpoint
+from seawall.engine.valkey.net.address import Endpoint
 from seawall.engine.valkey.net.connection import Connection, connect
-from seawall.engine.valkey.partitions import PARTITIONS, Partition, Queue
+from seawall.engine.valkey.partitions import PARTITIONS, Partition
+from seawall.engine.valkey.routing.routes import Routes
+from seawall.engine.valkey.shards.deployment import Deployment
 from seawall.errors import Error
-
-if TYPE_CHECKING:
-    from seawall.engine.valkey.execute.dispatcher import Dispatcher
 
 log = logging.getLogger("seawall.engine")
 
@@ -35,8 +33,8 @@ IDLE_SECONDS = 60.0
 
 
 class Spreading:
-    def __init__(self, dispatcher: Dispatcher, address: Address) -> None:
-        self._dispatcher, self._address = dispatcher, address
+    def __init__(self, backlog: Backlog, routes: Routes) -> None:
+        self._backlog, self._routes = backlog, routes
         self._readers: dict[Endpoint, ReplicaReader] = {}
         self._chosen: dict[Partition, ReplicaReader | None] = {}
 
@@ -63,21 +61,21 @@ class Spreading:
         for reader in self._readers.values():
             reader.close()
 
-    def _choose(self, partition: Partition) -> ReplicaReader | None:
+    def _choose(self, partition: Partition) -> "ReplicaReader | None":
         """`None` stands for the primary."""
-        now, replicas = monotonic(), self._dispatcher.routes.replicas(partition.shard) if partition.shard else ()
+        now, replicas = monotonic(), self._routes.replicas(partition.shard) if partition.shard else ()
         for endpoint in replicas:
             if endpoint not in self._readers:
-                self._readers[endpoint] = ReplicaReader(self._dispatcher, self._address, endpoint)
+                self._readers[endpoint] = ReplicaReader(self._backlog, self._routes.deployment, endpoint)
         return random.choice([None, *(reader for each in replicas if (reader := self._readers[each]).ready(now))])
 
 
 class ReplicaReader:
     """A connection to one replica, with one round out at a time."""
 
-    def __init__(self, dispatcher: Dispatcher, address: Address, endpoint: Endpoint) -> None:
+    def __init__(self, backlog: Backlog, deployment: Deployment, endpoint: Endpoint) -> None:
         self.wanted_at = monotonic()
-        self._dispatcher, self._address, self._endpoint = dispatcher, address, endpoint
+        self._backlog, self._deployment, self._endpoint = backlog, deployment, endpoint
         self._connection: Connection | None = None
         self._connecting: asyncio.Task[None] | None = None
         self._waiting: dict[Partition, Queue] = {}
@@ -113,8 +111,8 @@ class ReplicaReader:
 
     async def _connect(self) -> None:
         try:
-            self._connection = connection = await connect(self._address, self._endpoint)
-            if self._dispatcher.routes.clustered:
+            self._connection = connection = await connect(self._deployment.address, self._endpoint)
+            if self._deployment.clustered:
                 await connection.call("READONLY")
             await connection.call("SCRIPT", "LOAD", scripts.READ.source)
         except Error as error:
@@ -130,12 +128,12 @@ class ReplicaReader:
         if self._round or not self._connection:
             return
         for partition, queue in list(self._waiting.items()):
-            if groups := take(queue):
+            if groups := queue.take():
                 self._round.append((Call(groups, True, MAX_REPLY_BYTES // PARTITIONS), partition.least_version.version))
             if not queue.groups:
                 del self._waiting[partition]
         if self._round:
-            header, self._sent_at = self._dispatcher.header, monotonic()
+            header, self._sent_at = self._backlog.header, monotonic()
             commands = [call.command(b"EVALSHA_RO", scripts.READ.sha, header(0, call)) for call, _ in self._round]
             self._connection.send(commands, self._answered)
 
@@ -162,8 +160,8 @@ class ReplicaReader:
             self._ask_primary(call.groups)
         else:
             call.partition.least_version.saw((trailer.era, trailer.last))
-            call.partition.tally.add(call, trailer.reply_room, wrote=False, on_replica=True)
-            self._dispatcher.answer(call.groups, call.results(reply[0]))
+            self._backlog.queues[call.partition].tally.add(call, trailer.reply_room, wrote=False, on_replica=True)
+            self._backlog.answer(call.groups, call.results(reply[0]))
         return True
 
     def _pass_over(self) -> None:
@@ -173,8 +171,4 @@ class ReplicaReader:
             self._ask_primary(list(queue.groups))
 
     def _ask_primary(self, groups: list[Group]) -> None:
-        queue = groups[0].partition.reads
-        for group in groups:
-            group.sent = False
-        queue.groups += groups
-        self._dispatcher.wake(queue)
+        self._backlog.queues[groups[0].partition].reads.send_again(groups)

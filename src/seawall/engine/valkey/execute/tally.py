@@ -1,14 +1,9 @@
 """Counts what a node asks of one partition."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 from seawall.engine.contract import Work
-
-if TYPE_CHECKING:
-    from seawall.engine.valkey.execute.jobs import Call
+from seawall.engine.valkey.execute.jobs import Call
 
 
 class Tally:

@@ -93,7 +93,7 @@ class Evictor:
 
     def __init__(self, dispatcher: Dispatcher, uses: Uses, shard: Shard) -> None:
         self._dispatcher, self._uses, self._shard = dispatcher, uses, shard
-        self._headroom = shard.writes.headroom
+        self._headroom = shard.headroom
         self._task: asyncio.Task[None] | None = None
         self._memory = Memory()
         self._info: object = None  # the shard's INFO when `_memory` was last read
@@ -175,7 +175,7 @@ class Evictor:
     # How short the shard is
 
     def _is_out_of_reach(self) -> bool:
-        connection = self._shard.reads.connection
+        connection = self._shard.reader
         return bool(self._shard.trouble or (connection and connection.cause))
 
     def _is_short_of_memory(self) -> bool:
@@ -219,7 +219,7 @@ class Evictor:
 
     async def _measure(self) -> None:
         """Reads the shard's memory afresh, and lets the waiting writes go if they now fit."""
-        if not (connection := self._shard.reads.connection):
+        if not (connection := self._shard.reader):
             raise Unavailable(self._shard.trouble)
         memory = Memory.from_info(await connection.info("memory", timeout=STEP_TIMEOUT_S))
         memory = memory._replace(buffers=max(memory.buffers, self._headroom.unreported_buffer_bytes(monotonic())))

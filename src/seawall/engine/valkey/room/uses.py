@@ -3,19 +3,14 @@
 A write says so in the same call. A read cannot write, so reads are collected here and sent later, in bulk.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from seawall.base.limits import MIB
 from seawall.engine.room import is_evictable
+from seawall.engine.valkey.execute.dispatcher import Dispatcher
 from seawall.engine.valkey.execute.jobs import Job
 from seawall.engine.valkey.partitions import Partition, partition_of
-
-if TYPE_CHECKING:
-    from seawall.engine.valkey.execute.dispatcher import Dispatcher
 
 SEND_EVERY_S = 2.0
 MAX_HELD_BYTES = MIB

@@ -3,23 +3,20 @@
 A wrong route is slow but safe: a server that has lost a partition redirects, or cannot get its writes confirmed.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging
 import random
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from seawall.base.tasks import spawn_restarting
-from seawall.engine.valkey.net.address import Address, Endpoint
+from seawall.engine.valkey.net.address import Endpoint
 from seawall.engine.valkey.net.connection import Connection, connect
+from seawall.engine.valkey.partitions import Partition
+from seawall.engine.valkey.shards.deployment import Deployment
 from seawall.engine.valkey.shards.shard import Shard
 from seawall.errors import Error, Invalid, Unavailable
-
-if TYPE_CHECKING:
-    from seawall.engine.valkey.execute.dispatcher import Dispatcher
 
 log = logging.getLogger("seawall.engine")
 
@@ -37,17 +34,16 @@ class TwoPrimaries(Invalid):
 class Routes:
     """Keeps a `Shard` for each primary, and points each partition at its own."""
 
-    def __init__(self, dispatcher: Dispatcher, address: Address) -> None:
+    def __init__(self, deployment: Deployment, partitions: list[Partition], on_routed: Callable[[], None]) -> None:
+        """`on_routed` is called after a shard has connected, or partitions have moved."""
+        self.deployment = deployment
         self.shards: dict[Endpoint, Shard] = {}
-        self.clustered = False
         self.split = ""
         """Set while several standalone servers say they are the primary. Any may be stale, so none is used."""
         self.on_change: Callable[[Shard], None] = lambda shard: None
         """Called when a shard has connected, or has gained or lost partitions."""
-        self._dispatcher, self._address, self._partitions = dispatcher, address, dispatcher.partitions
-        self._known = set(address.seeds)
-        self._listed: dict[Endpoint, list[Endpoint]] = {}  # each primary's replicas, as the cluster last gave them
-        self._wanted = asyncio.Event()
+        self._address, self._partitions, self._on_routed = deployment.address, partitions, on_routed
+        self._known = set(self._address.seeds)
         self._keeper: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
@@ -55,14 +51,18 @@ class Routes:
         self._keeper = spawn_restarting(self._keep_fresh, "finding Valkey's primaries")
 
     def replicas(self, shard: Shard) -> list[Endpoint]:
-        return self._listed.get(shard.endpoint, []) if self.clustered else shard.replicas.online
+        return (
+            self.deployment.listed_replicas.get(shard.endpoint, [])
+            if self.deployment.clustered
+            else shard.replicas.online
+        )
 
     def refresh_soon(self) -> None:
-        self._wanted.set()
+        self.deployment.routes_in_doubt.set()
 
-    def connected(self, shard: Shard) -> None:
+    def _connected(self, shard: Shard) -> None:
         self.on_change(shard)
-        self._dispatcher.wake_all()
+        self._on_routed()
 
     def close(self) -> None:
         if self._keeper:
@@ -73,8 +73,8 @@ class Routes:
     async def _keep_fresh(self) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wanted.wait(), CALM_EVERY_S)
-            self._wanted.clear()
+                await asyncio.wait_for(self.deployment.routes_in_doubt.wait(), CALM_EVERY_S)
+            self.deployment.routes_in_doubt.clear()
             try:
                 self._apply(await self._ask())
                 self.split = ""
@@ -84,24 +84,20 @@ class Routes:
                 self.split = str(error)
             except Error:
                 pass  # each shard says what is wrong with it
-            await asyncio.sleep(LEAST_PAUSE_S if self.clustered else 4 * LEAST_PAUSE_S)
+            await asyncio.sleep(LEAST_PAUSE_S if self.deployment.clustered else 4 * LEAST_PAUSE_S)
 
     async def _ask(self) -> Owners:
-        sound = [shard.reads.connection for shard in self.shards.values() if not shard.trouble]
-        if sound and (self.clustered or len(self._known) == 1) and (connection := random.choice(sound)):
+        sound = [shard.reader for shard in self.shards.values() if not shard.trouble]
+        if sound and (self.deployment.clustered or len(self._known) == 1) and (connection := random.choice(sound)):
             return await self._owners(connection)
         return await self._ask_afresh(random.sample(list(self._known), min(len(self._known), 5)), first=False)
 
     async def _ask_afresh(self, endpoints: list[Endpoint], first: bool) -> Owners:
         async def ask(endpoint: Endpoint) -> Owners:
-            connection = await connect(self._address, endpoint)
-            try:
-                self.clustered = (
-                    connection.clustered or (await connection.info("cluster")).get("cluster_enabled") == "1"
-                )
+            with contextlib.closing(await connect(self._address, endpoint)) as connection:
+                clustered = connection.clustered or (await connection.info("cluster")).get("cluster_enabled") == "1"
+                self.deployment.clustered = clustered
                 return await self._owners(connection)
-            finally:
-                connection.close()
 
         asks = [asyncio.create_task(ask(endpoint)) for endpoint in endpoints]
         try:
@@ -111,7 +107,7 @@ class Routes:
                 task.cancel()
             answers = await asyncio.gather(*asks, return_exceptions=True)
         found = [answer for answer in answers if isinstance(answer, list)]
-        if not self.clustered and len({owners[0] for owners in found}) > 1:
+        if not self.deployment.clustered and len({owners[0] for owners in found}) > 1:
             raise TwoPrimaries(f"more than one of {self._address} is a primary: name one Valkey and its replicas")
         if not found:
             errors = [answer for answer in answers if isinstance(answer, Exception)]
@@ -120,7 +116,7 @@ class Routes:
 
     async def _owners(self, connection: Connection) -> Owners:
         here = connection.endpoint
-        if not self.clustered:
+        if not self.deployment.clustered:
             info = await connection.info("replication", timeout=ASK_SECONDS)
             if info["role"] != "master":
                 primary = f"{info.get('master_host', '?')}:{info.get('master_port', '?')}"
@@ -136,7 +132,7 @@ class Routes:
                     owners[partition.index] = endpoints[0]
         if not any(owners):
             raise Unavailable(f"Valkey at {here} is not yet part of a cluster that has slots")
-        self._known, self._listed = known, listed
+        self._known, self.deployment.listed_replicas = known, listed
         return owners
 
     async def _slot_ranges(self, connection: Connection) -> list[tuple[int, int, list[Endpoint]]]:
@@ -161,7 +157,7 @@ class Routes:
         changed = set()
         for partition, owner in zip(self._partitions, owners, strict=True):
             if owner and owner not in self.shards:
-                self.shards[owner] = Shard(self._dispatcher, self, self._address, owner)
+                self.shards[owner] = Shard(self.deployment, owner, self._connected)
             if owner and partition.shard is not self.shards[owner]:
                 changed |= {partition.shard, self.shards[owner]}
                 partition.shard, partition.refusal = self.shards[owner], ""
@@ -172,4 +168,4 @@ class Routes:
                 del self.shards[shard.endpoint]
                 shard.close()
         if changed:
-            self._dispatcher.wake_all()
+            self._on_routed()

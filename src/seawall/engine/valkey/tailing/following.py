@@ -10,7 +10,8 @@ from functools import partial
 import msgspec
 
 from seawall.engine import contract as ops
-from seawall.engine.valkey.execute.dispatcher import Dispatcher, News
+from seawall.engine.valkey.execute.backlog import News
+from seawall.engine.valkey.execute.dispatcher import Dispatcher
 from seawall.engine.valkey.partitions import Partition, log_name, partition_of
 from seawall.engine.valkey.routing.channels import Channels
 from seawall.engine.valkey.tailing.entries import Entry, Report
@@ -49,7 +50,7 @@ class Following:
         self._rings = Rings(ring_bytes)
         self._unnamed: dict[Followed, None] = {}  # heard only for patterns
         self._raised: dict[Followed, None] = {}  # whose pins Valkey has yet to hear of
-        dispatcher.on_news = self._confirmed
+        dispatcher.backlog.on_news = self._confirmed
 
     def start(self, listener: ops.Listener) -> None:
         def break_off(log: ops.LogId, reason: str) -> None:

@@ -1,0 +1,153 @@
+"""Holds the jobs that have not ended, and ends them from Valkey's replies."""
+
+import logging
+from collections.abc import Callable, Iterable
+from itertools import islice
+from struct import Struct
+from time import monotonic
+from typing import Any
+
+from hiredis import ReplyError
+
+from seawall.base.throttled_log import ThrottledLog
+from seawall.engine.valkey.execute.jobs import PENDING, Call, Group, Job, read_trailer
+from seawall.engine.valkey.execute.queues import Queues
+from seawall.engine.valkey.fabric_config import FabricConfig
+from seawall.engine.valkey.partitions import Partition
+from seawall.engine.valkey.shards.deployment import Deployment
+from seawall.engine.valkey.shards.headroom import Memory
+from seawall.engine.valkey.shards.shard import Shard
+from seawall.errors import Error, Full, Overloaded
+from seawall.wire.resp import failures
+
+log = logging.getLogger("seawall.engine")
+
+News = list[tuple[Partition, int, list[Any]]]
+"""For each partition, the era and the log entries of a confirmed call."""
+
+_header = Struct(">dddddd").pack
+_NO_ROOM, _NO_MEMORY = "NOROOM for the reply", "FULL of data"
+
+
+class Backlog:
+    """The unfinished jobs. `Dispatcher` adds to it, and the pipelines take from its queues and hand it the replies."""
+
+    def __init__(self, valkey: Deployment, partitions: list[Partition], node: bytes, now: Callable[[], int]) -> None:
+        self.queues = {partition: Queues(partition) for partition in partitions}
+        self.size = 0
+        """The bytes of all groups that are queued or in flight."""
+        self.jobs: dict[Job, None] = {}
+        self.on_news: Callable[[News], None] = lambda news: None
+        self.on_lost: Callable[[Partition], None] = lambda partition: None
+        self.on_out_of_memory: Callable[[Shard], None] = _refuse_data
+        """Called when a shard's writes start to wait for room. It must see that `Headroom.resume` is called."""
+        self.now, self._deployment, self._node = now, valkey, node
+        self._failures, self._refusals = ThrottledLog(log), ThrottledLog(log)
+
+    def set_bounds(self, config: FabricConfig) -> None:
+        """Every call's header carries the bounds on logs, since any write may trim a log."""
+        ages = round(config.history_age * 1e6), round(config.spool_age * 1e6)
+        self._header_end = Struct(">ddd").pack(config.history_bytes, *ages) + self._node
+
+    def header(self, run: int, call: Call, fullness: int = 0) -> bytes:
+        partition, first = call.partition, call.groups[0].first
+        return _header(run, partition.confirmed, partition.era, first, call.room, fullness) + self._header_end
+
+    def answer(self, groups: list[Group], results: list[Any]) -> None:
+        remaining = iter(results)
+        for group in groups:
+            self._end(group, remaining)
+
+    def fail(self, groups: Iterable[Group], error: Error) -> None:
+        for group in groups:
+            self._end(group, [error] * len(group.places))
+
+    def settle(self, calls: list[tuple[Call, Any]], wrote: bool, sent_at: int, answered_at: int) -> None:
+        """Takes the replies to a round. Followers hear of its events before its writers are answered."""
+        news: News = []
+        good = []
+        for call, (results, entries, trailer) in calls:
+            partition, groups = call.partition, call.groups
+            now, seen, era, last, due, log_bytes, pattern_nodes, reply_room, lost, _ = read_trailer(trailer)
+            partition.skew = max(now - answered_at, min(partition.skew, now - sent_at))
+            partition.due, partition.log_bytes, partition.refusal = due, log_bytes, ""
+            partition.overdue = now - due
+            if lost:
+                partition.confirmed = partition.era = 0
+                partition.least_version.forget()
+                self.on_lost(partition)
+            partition.least_version.checked((era, last), sent_at)
+            self.queues[partition].tally.add(call, reply_room, wrote)
+            if wrote or self._deployment.copies == 1:
+                partition.confirmed, partition.era = max(partition.confirmed, seen), max(partition.era, era)
+                partition.pattern_nodes = pattern_nodes
+            elif seen > partition.confirmed:
+                self._read_again(partition, groups)
+                continue
+            if entries:
+                news.append((partition, era, entries))
+            if groups[0].large:
+                groups[0].job.reply_room = reply_room
+            good.append((groups, call.results(results)))
+        if news:
+            self.on_news(news)
+        for groups, results in good:
+            if ReplyError in map(type, results):
+                groups, results = self._without_crowded_out(groups, results)
+                results = [self._error(groups[0], each) if type(each) is ReplyError else each for each in results]
+            self.answer(groups, results)
+
+    def _read_again(self, partition: Partition, groups: list[Group]) -> None:
+        """They saw a write that may yet be undone. Among the writes, they are answered once it cannot be."""
+        for group in groups:
+            group.first = partition.requests + 1
+        self.queues[partition].writes.send_again(groups)
+
+    def _without_crowded_out(self, groups: list[Group], results: list[Any]) -> tuple[list[Group], list[Any]]:
+        """Reads that found no room in the reply go again, and one that had it all to itself goes with more."""
+        served, their_results, again, remaining = [], [], [], iter(results)
+        for group in groups:
+            mine = list(islice(remaining, len(group.places)))
+            crowded_out = any(type(each) is ReplyError and str(each) == _NO_ROOM for each in mine)
+            if crowded_out and group.steps and not (group.job.writes or group.large):
+                group.sent, group.large = False, group is groups[0]
+                again.append(group)
+            else:
+                served.append(group)
+                their_results += mine
+        if again:
+            queue = self.queues[groups[0].partition].reads
+            queue.groups.extendleft(reversed(again))
+            queue.wake()
+        return served, their_results
+
+    def _end(self, group: Group, results: Iterable[Any]) -> None:
+        job, places = group.job, group.places
+        for place, result in zip(places, results):  # noqa: B905  (`results` may go on to the next group's)
+            if job.results[place] is PENDING:
+                job.results[place] = result
+        if group.steps:
+            group.steps = []
+            self.size -= group.size
+            job.left -= 1
+            if not job.left:
+                del self.jobs[job]
+                try:
+                    job.finish()
+                except Exception:
+                    self._failures.exception("an acknowledgement failed")  # the other jobs still get theirs
+
+    def _error(self, group: Group, reply: ReplyError) -> Error:
+        if (text := str(reply)) == _NO_MEMORY:
+            where = group.partition.shard and group.partition.shard.endpoint
+            cause = f"Valkey at {where} has reached its maxmemory: delete some entries of maps, or raise that"
+            self._refusals.warning("the fabric is full, and refused a write: %s", cause)
+            return Full(cause)
+        if text == _NO_ROOM:
+            return Overloaded("too much is being read at once: ask for fewer values")
+        return failures.from_text(text)
+
+
+def _refuse_data(shard: Shard) -> None:
+    """For a dispatcher that evicts nothing, such as one that only reads or amends the fabric config."""
+    shard.headroom.resume(Memory(), monotonic())

@@ -1,0 +1,69 @@
+"""The queues in which groups of steps wait to be sent to their partition."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Final, final
+
+from seawall.engine.valkey.execute.jobs import Group
+from seawall.engine.valkey.execute.tally import Tally
+from seawall.engine.valkey.partitions import Partition
+
+CALL_BYTES: Final = 512 * 1024
+"""A call takes no more groups once its arguments and its expected reply have reached this size."""
+
+
+@final
+class Queue:
+    """A partition's reads, or its writes. Only one call from a queue is in flight at a time, which keeps the order."""
+
+    __slots__ = ("groups", "needs_room", "on_work", "out", "partition", "resting")
+
+    def __init__(self, partition: Partition, needs_room: bool = False) -> None:
+        self.partition, self.needs_room = partition, needs_room
+        """If it `needs_room`, the queue waits while its shard is out of memory."""
+        self.groups: deque[Group] = deque()
+        self.on_work: Callable[[Queue], None] = lambda queue: None
+        """Wakes the pipeline that serves this queue. The dispatcher sets it whenever the partition moves."""
+        self.out = self.resting = False
+        """`out` while a call is in flight; `resting` from when Valkey refuses a call until the next tick."""
+
+    def wake(self) -> None:
+        self.on_work(self)
+
+    def take(self, most_bytes: float = math.inf) -> list[Group]:
+        """Removes and returns the groups for one call. They exceed `most_bytes` only if there is just one."""
+        groups: list[Group] = []
+        waiting, room = self.groups, CALL_BYTES
+        while waiting and room > 0 and not (groups and (waiting[0].large or waiting[0].size > most_bytes)):
+            group = waiting.popleft()
+            if group.steps:
+                group.sent = self.out = True
+                groups.append(group)
+                most_bytes -= group.size
+                room -= CALL_BYTES if group.large else group.size + group.reply
+        return groups
+
+    def put_back(self, groups: list[Group], uncertain: bool) -> None:
+        """Returns groups to the front, to be sent again. `uncertain` says that Valkey may have run them already."""
+        for group in groups:
+            group.sent = False
+            group.uncertain |= uncertain
+        self.groups.extendleft(group for group in reversed(groups) if group.steps)
+
+    def send_again(self, groups: list[Group]) -> None:
+        """Adds reads at the back, whose answers from elsewhere could not be used."""
+        for group in groups:
+            group.sent = False
+        self.groups += [group for group in groups if group.steps]
+        self.wake()
+
+
+@final
+class Queues:
+    """One partition's queues. `urgent` is for the writes that make room, which must not wait for room themselves."""
+
+    def __init__(self, partition: Partition) -> None:
+        self.reads, self.writes, self.urgent = Queue(partition), Queue(partition, needs_room=True), Queue(partition)
+        self.all = self.reads, self.writes, self.urgent
+        self.tally = Tally()
