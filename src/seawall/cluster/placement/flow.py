@@ -3,6 +3,7 @@
 HiGHS solves it as a linear program. A flow's constraints make every corner whole, so the simplex method's answer is.
 """
 
+from importlib.util import find_spec
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -20,8 +21,15 @@ class Demand(NamedTuple):
     """The cost of each copy in a zone beyond `per_zone`. With 0, zones do not matter."""
 
 
+def require_solver() -> None:
+    """Raises `Invalid`, saying what to install, if HiGHS is missing. Call it before changing anything."""
+    if not find_spec("highspy"):
+        raise Invalid("planning a cluster needs the extra `cluster`: install it with `pip install 'seawall[cluster]'`")
+
+
 def solve(demands: Sequence[Demand], levels: Mapping[str, Sequence[int]], zones: Mapping[str, str]) -> list[list[str]]:
     """`levels` has, for each host, the cost of its first copy of any shard, its second, and so on, never falling."""
+    require_solver()
     told_apart = 2 * sum(demand.copies for demand in demands) // len(levels) + 2
     while True:  # most levels are never reached, and as one they cost nothing
         chosen = _solve(demands, levels, zones, told_apart)
@@ -33,7 +41,7 @@ def solve(demands: Sequence[Demand], levels: Mapping[str, Sequence[int]], zones:
 def _solve(
     demands: Sequence[Demand], levels: Mapping[str, Sequence[int]], zones: Mapping[str, str], told_apart: int
 ) -> list[list[str]]:
-    import highspy  # with numpy, which no other command needs
+    import highspy  # only the extra `cluster` installs it
 
     low: list[float] = [0.0] * len(levels)
     high = list(low)

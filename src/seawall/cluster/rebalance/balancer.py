@@ -1,5 +1,6 @@
 """One run of `status`, `balance`, `add-host` or `drain`: look, plan, and if asked to, act."""
 
+from seawall.cluster.placement.flow import require_solver
 import contextlib
 from collections.abc import Callable, Sequence
 from time import monotonic
@@ -39,6 +40,7 @@ class Balancer:
         unreserve: Sequence[Reservation] = (),
     ) -> None:
         """Load is measured for `seconds`."""
+        require_solver()
         named = {resolve(host.address or host.name): (host.name, host.zone) for host in topology.hosts}
         self._surveyor = Surveyor(address, named)
         self._prefix, self._topology, self._seconds, self._say = address.prefix, topology, seconds, say
