@@ -1,7 +1,7 @@
 import pytest
 
 from seawall import Invalid
-from seawall.base.quantities import parse_duration, parse_size
+from seawall.base.quantities import exact_duration, exact_size, parse_duration, parse_size
 
 
 def test_durations_and_sizes_are_read_as_people_type_them():
@@ -21,3 +21,9 @@ def test_anything_else_is_refused_by_name(text):
     for parse in (parse_duration, parse_size):
         with pytest.raises(Invalid, match="write it like"):
             parse(text)
+
+
+def test_exact_forms_use_the_largest_whole_unit_and_are_read_back():
+    durations, sizes = ["7d", "25h", "90m", "61s", "0.5s"], ["2TB", "1536MB", "1KB", "1025B"]
+    assert [exact_duration(parse_duration(text)) for text in durations] == durations
+    assert [exact_size(parse_size(text)) for text in sizes] == sizes

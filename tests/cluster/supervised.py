@@ -45,7 +45,7 @@ class Supervised:
         return (self.call(endpoint, "INFO") or {}).get("master_link_status") == "up"
 
     def primaries(self):
-        view = members.parse(self.call(self.endpoints[0], "CLUSTER", "NODES"))
+        view = {each.endpoint: each for each in members.parse_all(self.call(self.endpoints[0], "CLUSTER", "NODES"))}
         return {endpoint for endpoint, member in view.items() if member.slots}
 
     def read(self):

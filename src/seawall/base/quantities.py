@@ -45,3 +45,15 @@ def format_size(size: float) -> str:
             return f"{size:.4g} {unit}"
         size /= 1024
     return f"{size:.4g} TiB"
+
+
+def exact_size(size: int) -> str:
+    """Bytes as a setting is written, in the largest unit that divides them: `1536MB`."""
+    unit = next(unit for unit in ("tb", "gb", "mb", "kb", "b") if not size % _BYTES[unit])
+    return f"{size // _BYTES[unit]}{unit.upper()}"
+
+
+def exact_duration(seconds: float) -> str:
+    """Seconds as a setting is written, in the largest unit that divides them: `90m`."""
+    unit = next((unit for unit in "dhm" if not seconds % _SECONDS[unit]), "s")
+    return f"{seconds / _SECONDS[unit]:.15g}{unit}"

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from seawall.cluster.inspect.members import Member, View, parse, parse_all
+from seawall.cluster.inspect.members import Member, View, parse_all
 from seawall.engine.valkey.net.address import Address, Endpoint
 from seawall.engine.valkey.net.connection import CONNECT_SECONDS, Argument, Connection, Refused, connect
 from seawall.engine.valkey.net.info import Info
@@ -45,7 +45,7 @@ class Remote:
             return await connection.info(section)
 
     async def view(self) -> View:
-        return parse(await self.call("CLUSTER", "NODES"))
+        return {member.endpoint: member for member in await self.members()}
 
     async def members(self) -> list[Member]:
         return parse_all(await self.call("CLUSTER", "NODES"))

@@ -8,6 +8,9 @@ from rich.text import Text
 Cell = str | tuple[str, str]
 """Text, or text and its style."""
 
+BARS = "▁▂▃▄▅▆▇█"
+"""The characters of a bar chart, from the lowest."""
+
 _GAP = "  "
 _NARROWEST = 6
 

@@ -6,11 +6,10 @@ from itertools import groupby
 from rich.text import Text
 
 from seawall.base.quantities import format_size
-from seawall.cli.display.columns import Cell, columns
+from seawall.cli.display.columns import BARS, Cell, columns
 from seawall.cli.display.terminal import brief_count, label
 from seawall.events import BigValue, HotSpot, PartitionLoad, Traffic
 
-_BARS = "▁▂▃▄▅▆▇█"
 _LOAD_HEADINGS = "READS/S", "ON REPLICAS", "WRITES/S", "BYTES/S"
 
 
@@ -51,7 +50,7 @@ def _shards(partitions: Sequence[PartitionLoad], width: int) -> list[Text]:
     bars = []
     for primary, group in groupby(sorted(partitions, key=lambda each: each.primary), lambda each: each.primary):
         mine = list(group)
-        bars.append(Text("  " + "".join(_BARS[round(_steps(each) / most * (len(_BARS) - 1))] for each in mine)))
+        bars.append(Text("  " + "".join(BARS[round(_steps(each) / most * (len(BARS) - 1))] for each in mine)))
         cells.append([label(primary), *_load(mine)])
     heading, *rows = columns(("SHARD", *_LOAD_HEADINGS), "<>>>>", cells, width)
     return [heading, *(line for pair in zip(rows, bars, strict=True) for line in pair)]

@@ -4,10 +4,11 @@ import contextlib
 import os
 import stat
 import tempfile
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Self
 
+from seawall.base.files import explaining, replace_durably
 from seawall.errors import Error
 
 
@@ -17,6 +18,7 @@ class Destination:
     def __init__(self, path: Path | None) -> None:
         named = path if path != Path("-") else None
         self.name = str(named or "standard output")
+        self.explained = partial(explaining, Error, f"cannot write {self.name}")
         self._unfinished: str | None = None
         with self.explained():
             if named is None:
@@ -42,21 +44,9 @@ class Destination:
             if self.is_file:
                 os.fsync(self.number)
             if self._unfinished:
-                os.replace(self._unfinished, self._final)
+                replace_durably(self._unfinished, self._final)
                 self._unfinished = None
-                folder = os.open(self._final.parent, os.O_RDONLY)
-                try:
-                    os.fsync(folder)
-                finally:
-                    os.close(folder)
 
     def outcome(self) -> str:
         """What a dump that stops now leaves behind."""
         return f"{self.name} was not touched" if self._unfinished else "the dump is not whole"
-
-    @contextlib.contextmanager
-    def explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise Error(f"cannot write {self.name}: {error.strerror}") from None

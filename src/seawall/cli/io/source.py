@@ -1,14 +1,15 @@
 """Where `publish`, `load` and `restore` read from: a file or a pipe, a bounded piece at a time."""
 
 import asyncio
-import contextlib
 import os
 import stat
 import tempfile
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
+from functools import partial
 from pathlib import Path
 from typing import IO
 
+from seawall.base.files import explaining
 from seawall.base.limits import KIB, MIB
 from seawall.cli.io.descriptors import Descriptor
 from seawall.cli.io.lines import Splitter
@@ -24,6 +25,7 @@ class Source:
     def __init__(self, path: Path | None) -> None:
         named = path if path != Path("-") else None
         self.name = str(named or "standard input")
+        self._explained = partial(explaining, Invalid, f"cannot read {self.name}")
         with self._explained():
             self.number = os.open(named, os.O_RDONLY) if named else 0
             about = os.fstat(self.number)
@@ -78,18 +80,7 @@ class Source:
         self._peeked_bytes += len(chunk)
         if self.size is not None:
             return
-        try:
+        what = f"cannot keep the start of {self.name} in a temporary file while finding its format"
+        with explaining(Invalid, what, "pass --format, or set TMPDIR"):
             self._peeked = self._peeked or tempfile.SpooledTemporaryFile(PEEKED_IN_MEMORY_BYTES)  # noqa: SIM115
             self._peeked.write(chunk)
-        except OSError as error:
-            raise Invalid(
-                f"cannot keep the start of {self.name} in a temporary file while finding its format: "
-                f"{error.strerror}; pass --format, or set TMPDIR"
-            ) from None
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise Invalid(f"cannot read {self.name}: {error.strerror}") from None

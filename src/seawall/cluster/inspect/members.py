@@ -26,6 +26,9 @@ class Member:
     epoch: int = field(default=0, compare=False)
     """Of two primaries that claim a slot, the one with the higher epoch gets it."""
 
+    def owns(self, slot: int) -> bool:
+        return any(slot in span for span in self.slots)
+
 
 class OpenSlot(NamedTuple):
     """One that is being moved key by key, between the members with these ids."""
@@ -36,10 +39,6 @@ class OpenSlot(NamedTuple):
 
 
 View = dict[Endpoint, Member]
-
-
-def parse(text: bytes) -> View:
-    return {member.endpoint: member for member in parse_all(text)}
 
 
 def parse_all(text: bytes) -> list[Member]:

@@ -134,7 +134,7 @@ class Survey:
         return next((server for server in self.live if server.host == host and server.label), None)
 
     def owner(self, slot: int) -> Group | None:
-        return next((shard for shard in self.shards if any(slot in span for span in shard.primary.member.slots)), None)
+        return next((shard for shard in self.shards if shard.primary.member.owns(slot)), None)
 
     def group_of(self, ids: Iterable[str]) -> Group | None:
         wanted = set(ids)

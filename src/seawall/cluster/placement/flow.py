@@ -3,9 +3,9 @@
 HiGHS solves it as a linear program. A flow's constraints make every corner whole, so the simplex method's answer is.
 """
 
-from importlib.util import find_spec
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from itertools import chain
 from typing import NamedTuple
 

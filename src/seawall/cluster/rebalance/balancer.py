@@ -1,6 +1,5 @@
 """One run of `status`, `balance`, `add-host` or `drain`: look, plan, and if asked to, act."""
 
-from seawall.cluster.placement.flow import require_solver
 import contextlib
 from collections.abc import Callable, Sequence
 from time import monotonic
@@ -13,6 +12,7 @@ from seawall.cluster.inspect.findings import findings
 from seawall.cluster.inspect.survey import Seen, Survey
 from seawall.cluster.inspect.surveyor import Surveyor
 from seawall.cluster.inspect.waiting import Changed, Waiting
+from seawall.cluster.placement.flow import require_solver
 from seawall.cluster.placement.rules import Breach
 from seawall.cluster.rebalance import reservations
 from seawall.cluster.rebalance.actions import Actions, is_empty

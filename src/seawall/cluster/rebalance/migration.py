@@ -49,8 +49,7 @@ async def finish(source: Seen, target: Seen, slot: int) -> None:
 async def correct_marks(source: Seen, target: Seen, slot: int) -> None:
     """Makes the target's IMPORTING mark, if it has one, name the true source of a move that is to be finished."""
     if any(each.slot == slot and each.source != source.id for each in target.member.moving):
-        owns = any(slot in span for span in target.member.slots)
-        await mark(target.remote, slot, *(("STABLE",) if owns else ("IMPORTING", source.id)))
+        await mark(target.remote, slot, *(("STABLE",) if target.member.owns(slot) else ("IMPORTING", source.id)))
 
 
 async def mark(server: Connection | Remote, slot: int, *state: Argument) -> None:
@@ -93,9 +92,9 @@ async def _move_atomically(giver: Connection, target: Seen, slots: range, say: C
 
 
 async def _move_by_key(giver: Connection, taker: Connection, source: Seen, target: Seen, slot: int) -> None:
-    if not any(slot in span for span in target.member.slots):
+    if not target.member.owns(slot):
         await mark(taker, slot, "IMPORTING", source.id)
-    if any(slot in span for span in source.member.slots):
+    if source.member.owns(slot):
         await mark(giver, slot, "MIGRATING", target.id)
     login = source.remote.address
     auth = () if login.password is None else ("AUTH2", login.user, login.password)

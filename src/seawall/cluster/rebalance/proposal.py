@@ -142,10 +142,8 @@ def _check_new_copies(situation: Situation, steps: Sequence[Step]) -> None:
     servers = [*situation.survey.live, *situation.newcomers]
     for step in steps:
         if isinstance(step, Rehome) and step.new:
-            size, limits = (
-                situation.survey.shards[step.shard].size,
-                [s.number("maxmemory") for s in servers if s.host == step.new],
-            )
+            size = situation.survey.shards[step.shard].size
+            limits = [server.number("maxmemory") for server in servers if server.host == step.new]
             if all(limits) and size > FULLEST * max(limits):
                 raise Invalid(
                     f"shard {step.shard} holds {format_size(size)}, "

@@ -8,10 +8,12 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
+from seawall.base.files import explaining, replace_durably
 from seawall.engine.valkey.net.address import Endpoint
 from seawall.errors import StorageError
 
@@ -26,6 +28,7 @@ class _Record(msgspec.Struct, forbid_unknown_fields=True):
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._explained = partial(explaining, StorageError, f"cannot use the folder {path}", "give another --data")
         self.port: int | None = None
         """The first port of the cluster that was formed here, if one was."""
         self.host: str | None = None
@@ -91,16 +94,5 @@ class Folder:
             draft.write(msgspec.json.encode(record))
             draft.flush()
             os.fsync(draft.fileno())
-        (self.path / _DRAFT).replace(self.path / _RECORD)
-        directory = os.open(self.path, os.O_RDONLY)
-        try:
-            os.fsync(directory)  # if a power cut undid the change, the next run would clear the servers' data away
-        finally:
-            os.close(directory)
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StorageError(f"cannot use the folder {self}: {error.strerror}; give another --data") from None
+        # If a power cut undid the rename, the next run would clear the servers' data away.
+        replace_durably(self.path / _DRAFT, self.path / _RECORD)

@@ -33,7 +33,7 @@ async def form(shards: Sequence[Shard]) -> None:
         for replica in replicas:
             await replica.call("CLUSTER", "REPLICATE", primary_id, timeout=TIMEOUT_S)
     for (primary, *_), slots in zip(shards, first_ranges(len(shards)), strict=True):
-        if not any(slots[0] in span for member in await primary.members() for span in member.slots):
+        if not any(member.owns(slots[0]) for member in await primary.members()):
             await primary.call("CLUSTER", "ADDSLOTSRANGE", slots[0], slots[-1], timeout=TIMEOUT_S)
     await health.wait_for(health.unhealthy, servers)
 

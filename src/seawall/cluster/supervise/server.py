@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
+from seawall.base.files import explaining
 from seawall.cluster.inspect.members import Member, parse_all
 from seawall.cluster.remote import Remote
 from seawall.cluster.supervise.config import AOF_FOLDER, MEMBERS_FILE, Config
@@ -73,7 +74,7 @@ class Server(Remote):
         """Returns before the server listens. On Linux it does not outlive the calling thread."""
         settings = self.folder / "server.conf"
         command = [*self._prefix, os.path.abspath(self._config.program.path), settings.name]
-        try:
+        with explaining(StorageError, f"cannot start the server {self} in {self.folder}"):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             settings.touch(0o600)
             settings.write_text(self._config.text(self.endpoint, bool(self.remembered())))
@@ -90,8 +91,6 @@ class Server(Remote):
                     process_group=0,
                     umask=0o077,
                 )
-        except OSError as error:
-            raise StorageError(f"cannot start the server {self} in {self.folder}: {error.strerror}") from None
 
     def signal(self, number: int) -> None:
         if self.process:

@@ -49,9 +49,9 @@ class ValkeyEngine:
         self.now = self._clock.now
         self._dispatcher = dispatcher = Dispatcher(address, self.node.encode(), self.now)
         self._deployment, self._shards = dispatcher.deployment, dispatcher.routes.shards
-        self._channels = Channels(dispatcher.routes, dispatcher.partitions, address.db, self._may_have_missed)
+        self._channels = Channels(dispatcher.routes, lambda: self._maintenance.poll_soon())
         self._following = following = Following(dispatcher, self._channels, ring_bytes)
-        self._maintenance = Maintenance(dispatcher, following)
+        self._maintenance: Maintenance = Maintenance(dispatcher, following)
         self._uses = uses = Uses(dispatcher)
         self._eviction = Eviction(dispatcher, uses)
         self._planners = (
@@ -180,9 +180,6 @@ class ValkeyEngine:
             self._following.repair.tick()
             if self._ticks % _TICKS_PER_TIDY == 0:
                 self._following.tidy()
-
-    def _may_have_missed(self) -> None:
-        self._maintenance.poll_soon()
 
     def _lost(self, partition: Partition) -> None:
         if self._deployment.started:

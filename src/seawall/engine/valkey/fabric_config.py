@@ -6,13 +6,11 @@ default.
 
 import msgspec
 
+from seawall.base.quantities import exact_duration, exact_size
 from seawall.engine.bounds import LogBounds
 from seawall.errors import StorageError
 
 FORMAT = 1
-
-_SIZES = {"TB": 1 << 40, "GB": 1 << 30, "MB": 1 << 20, "KB": 1 << 10, "B": 1}
-_AGES = {"d": 86400, "h": 3600, "m": 60}
 
 
 class FabricConfig(LogBounds, frozen=True, kw_only=True):
@@ -38,6 +36,6 @@ def decode(stored: bytes) -> FabricConfig:
 
 def written(name: str, value: float) -> str:
     """A field's value, as its setting would be written."""
-    units = _SIZES if name.endswith("_bytes") else _AGES if name.endswith("_age") else {"": 1}
-    exact = (f"{int(value // size)}{unit}" for unit, size in units.items() if not value % size)
-    return next(exact, f"{value:.15g}s")
+    if name.endswith("_bytes"):
+        return exact_size(int(value))
+    return exact_duration(value) if name.endswith("_age") else str(value)

@@ -1,7 +1,7 @@
 """`seawall cluster balance`, `add-host` and `drain`: print the steps to a better placement, or carry them out."""
 
 import asyncio
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from msgspec.structs import replace
@@ -15,6 +15,7 @@ from seawall.cluster.inspect import measuring
 from seawall.cluster.rebalance.balancer import Balancer
 from seawall.cluster.rebalance.proposal import Proposal
 from seawall.cluster.timeouts import TIMEOUT_S
+from seawall.cluster.topology import Topology
 from seawall.engine.valkey.net import address
 from seawall.errors import Error
 
@@ -32,10 +33,7 @@ def balance(
 ) -> None:
     """Make a running cluster safe and even, or change how many shards or replicas it has."""
     requested = topology.load(file, None, shards, replicas, reserve or (), dev)
-    run(
-        _balance(Balancer(address.parse(url), requested, measure, say, unreserve=_subjects(unreserve)), apply),
-        TIMEOUT_S,
-    )
+    _run(url, requested, measure, unreserve, apply)
 
 
 def add_host(
@@ -58,10 +56,7 @@ def add_host(
     addresses = {host.name: host.address or host.name for host in requested.hosts}
     named = (address.parse_endpoint(each, requested.port) for each in servers)
     add = list(dict.fromkeys(address.Endpoint(addresses.get(host, host), port) for host, port in named))
-    run(
-        _balance(Balancer(address.parse(url), requested, measure, say, add=add, unreserve=_subjects(unreserve)), apply),
-        TIMEOUT_S,
-    )
+    _run(url, requested, measure, unreserve, apply, add=add)
 
 
 def drain(
@@ -77,12 +72,12 @@ def drain(
 ) -> None:
     """Move every copy off a host, and take it out of the cluster."""
     requested = replace(topology.load(file, None, None, replicas, reserve or (), dev), shards=None)
-    balancer = Balancer(address.parse(url), requested, measure, say, drain=hosts, unreserve=_subjects(unreserve))
-    run(_balance(balancer, apply), TIMEOUT_S)
+    _run(url, requested, measure, unreserve, apply, drain=hosts)
 
 
-def _subjects(texts: list[str] | None) -> list[topology.Reservation]:
-    return [topology.subject(text) for text in texts or ()]
+def _run(url: str, wanted: Topology, measure_s: float, ending: list[str] | None, apply: bool, **hosts: Any) -> None:
+    subjects = [topology.subject(text) for text in ending or ()]
+    run(_balance(Balancer(address.parse(url), wanted, measure_s, say, unreserve=subjects, **hosts), apply), TIMEOUT_S)
 
 
 async def _balance(balancer: Balancer, apply: bool) -> None:

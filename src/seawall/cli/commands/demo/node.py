@@ -4,7 +4,6 @@ This module is also that process. It stops when its standard input closes, which
 either of the two removes the folder. So nothing is left behind even if one is killed.
 """
 
-import asyncio
 import contextlib
 import os
 import re
@@ -19,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 
+from seawall.base.polling import Poll
 from seawall.cli import main
 from seawall.client.fabric import Fabric, connect
 from seawall.errors import Unavailable
@@ -49,16 +49,15 @@ async def temporary_node(settings: str) -> AsyncIterator[tuple[Callable[[], Fabr
 
 async def _addresses(node: Popen[bytes], log: Path) -> tuple[str, str]:
     with log.open() as reader:  # a node that fails removes the folder
-        said = ""
-        for _ in range(_START_SECONDS * 50):
+        said, poll = "", Poll(0.02, _START_SECONDS)
+        while True:
             running = node.poll() is None
             said += reader.read()
             url, dashboard = re.search(r"listening on (\S+) ", said), re.search(r"dashboard is at (\S+)\n", said)
             if url and dashboard:
                 return url[1], dashboard[1]
-            if not running:
+            if not (running and await poll.again()):
                 break
-            await asyncio.sleep(0.02)
     cause = said.strip().rpartition("\n")[2].removeprefix("seawall: ")
     raise Unavailable(f"the demo's node did not start: {cause or 'it gave no reason'}")
 

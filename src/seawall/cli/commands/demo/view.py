@@ -6,11 +6,10 @@ from rich.text import Text
 
 from seawall.cli.commands.demo.market import Clock, Publisher
 from seawall.cli.commands.demo.receivers import Receiver
-from seawall.cli.display.columns import Cell, columns
+from seawall.cli.display.columns import BARS, Cell, columns
 from seawall.cli.display.screen import STATE_STYLES
 
 _TITLE = "Seawall: a slow receiver hurts nobody else, and nothing is lost in silence"
-_BARS = "▁▂▃▄▅▆▇█"
 _BESIDE_CHART = 70  # columns
 _WIDEST_CHART = 40
 _LONGEST_STALL = 0.27  # of the demo's length
@@ -99,4 +98,4 @@ def _count(count: int, style: str) -> Cell:
 
 def _bar(share: float) -> str:
     """On a root scale, so that a small lag shows beside a long stall."""
-    return _BARS[min(len(_BARS) - 1, int(len(_BARS) * share**0.5))]
+    return BARS[min(len(BARS) - 1, int(len(BARS) * share**0.5))]

@@ -23,10 +23,10 @@ Handler = Callable[[bytes], None]
 class Channels:
     """A channel belongs to a partition, and so to that partition's shard."""
 
-    def __init__(self, routes: Routes, partitions: list[Partition], db: int, on_gap: Callable[[], None]) -> None:
+    def __init__(self, routes: Routes, on_gap: Callable[[], None]) -> None:
         """`on_gap` is called when messages may have been missed."""
-        self._routes, self._partitions, self._db, self._on_gap = routes, partitions, db, on_gap
-        self._wanted: dict[Partition, dict[bytes, Handler]] = {partition: {} for partition in partitions}
+        self._routes, self._db, self._on_gap = routes, routes.deployment.address.db, on_gap
+        self._wanted: dict[Partition, dict[bytes, Handler]] = {partition: {} for partition in routes.partitions}
         self._handlers: dict[bytes, Handler] = {}
         self._served_by: dict[Partition, Connection] = {}
         self._leaving: Counter[tuple[Connection, bytes]] = Counter()
@@ -58,7 +58,7 @@ class Channels:
     def tick(self) -> None:
         """Subscribes again where a partition has moved, or its server has dropped its channels."""
         room = RESUBSCRIBES_PER_TICK
-        for partition in self._partitions:
+        for partition in self._routes.partitions:
             connection = partition.shard.subscriber if partition.shard else None
             if connection is not self._served_by.get(partition):
                 self._serve(partition, connection if room > 0 else None)

@@ -42,7 +42,7 @@ class Routes:
         """Set while several standalone servers say they are the primary. Any may be stale, so none is used."""
         self.on_change: Callable[[Shard], None] = lambda shard: None
         """Called when a shard has connected, or has gained or lost partitions."""
-        self._address, self._partitions, self._on_routed = deployment.address, partitions, on_routed
+        self._address, self.partitions, self._on_routed = deployment.address, partitions, on_routed
         self._known = set(self._address.seeds)
         self._keeper: asyncio.Task[None] | None = None
 
@@ -121,13 +121,13 @@ class Routes:
             if info["role"] != "master":
                 primary = f"{info.get('master_host', '?')}:{info.get('master_port', '?')}"
                 raise Unavailable(f"Valkey at {here} is a replica of {primary}")
-            return [here] * len(self._partitions)
-        owners: Owners = [None] * len(self._partitions)
+            return [here] * len(self.partitions)
+        owners: Owners = [None] * len(self.partitions)
         known, listed = set(self._address.seeds), {}
         for low, high, endpoints in await self._slot_ranges(connection):
             known.update(endpoints)
             listed[endpoints[0]] = endpoints[1:]
-            for partition in self._partitions:
+            for partition in self.partitions:
                 if low <= partition.slot <= high:
                     owners[partition.index] = endpoints[0]
         if not any(owners):
@@ -155,14 +155,14 @@ class Routes:
 
     def _apply(self, owners: Owners) -> None:
         changed = set()
-        for partition, owner in zip(self._partitions, owners, strict=True):
+        for partition, owner in zip(self.partitions, owners, strict=True):
             if owner and owner not in self.shards:
                 self.shards[owner] = Shard(self.deployment, owner, self._connected)
             if owner and partition.shard is not self.shards[owner]:
                 changed |= {partition.shard, self.shards[owner]}
                 partition.shard, partition.refusal = self.shards[owner], ""
         for shard in filter(None, changed):
-            if any(partition.shard is shard for partition in self._partitions):
+            if any(partition.shard is shard for partition in self.partitions):
                 self.on_change(shard)
             else:
                 del self.shards[shard.endpoint]
