@@ -4,11 +4,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin
 
-.PHONY: demo test lint bench chaos soak valkey node nats-server cc nft ip haproxy curl openssl chromium
+.PHONY: demo quick test lint bench chaos soak valkey node nats-server cc nft ip haproxy curl openssl chromium
 .DELETE_ON_ERROR:
 
 demo: .venv/runtime.stamp
 	$(BIN)/seawall demo
+
+quick: .venv/dev.stamp valkey curl openssl .tools/npm/installed.stamp
+	@$(BIN)/python -m compileall -q src
+	$(BIN)/pytest --quick --numprocesses 4 --dist worksteal $(ARGS)
 
 test: .venv/dev.stamp valkey nft ip haproxy curl openssl chromium .tools/npm/installed.stamp
 	@# Tests start hundreds of processes. Where Python may not keep bytecode, each would compile the source again.

@@ -5,13 +5,25 @@ import pytest
 
 import seawall
 from seawall.client.connection.session import Session
+from tests.support import quick
 from tests.support.cluster import ValkeyCluster
 from tests.support.forking import Template
 from tests.support.processes import NodeProcess, ValkeyProcess
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out clusters, browsers and slow tests; run few seeds")
+
+
+def pytest_configure(config):
+    quick.enabled = config.getoption("quick")
+
+
+def pytest_collection_modifyitems(config, items):
     """The longest tests have timeouts of their own. They go first, so that no worker ends long after the others."""
+    if quick.enabled:
+        config.hook.pytest_deselected(items=list(filter(quick.leaves_out, items)))
+        items[:] = [item for item in items if not quick.leaves_out(item)]
     items.sort(key=lambda item: not item.get_closest_marker("timeout"))
 
 

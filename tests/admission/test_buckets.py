@@ -49,6 +49,7 @@ def test_it_agrees_with_an_exact_table_as_it_grows():
 
 
 @pytest.mark.parametrize("burst", [1, 100])
+@pytest.mark.slow
 def test_a_million_passers_by_take_bounded_memory_and_free_nobody(burst):
     buckets = Buckets(max_slots=4096)
     while buckets.take("greedy", 60, 60 * burst, 0)[0]:

@@ -46,6 +46,7 @@ async def test_a_form_is_never_reloaded_and_the_page_can_be_replaced(app):
     assert form.text == "<style>p {color: red}</style>" + form.headers["retry-after"]
 
 
+@pytest.mark.slow
 async def test_a_standing_queue_is_refused_while_other_routes_and_health_checks_are_served(app):
     gate = await filled(app)
     *_, last = [Call(gate, "/hold") for _ in range(10)]

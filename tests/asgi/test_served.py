@@ -65,6 +65,7 @@ async def test_a_route_that_blocks_the_loop_is_shed_and_a_websocket_is_refused_i
         await websockets.connect(f"ws://127.0.0.1:{port}/echo", proxy=None)
 
 
+@pytest.mark.slow
 def test_behind_haproxy_a_server_drains_before_it_stops_and_its_replacement_is_taken_in(run):
     ports = {name: free_port() for name in ("FRONT", "A", "B", "C", "A_AGENT", "B_AGENT", "C_AGENT")}
     servers = {name: serve(run, name, ports[name], ports[f"{name}_AGENT"]) for name in "ABC"}

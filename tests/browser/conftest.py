@@ -5,6 +5,8 @@ import shutil
 import pytest
 from playwright.async_api import async_playwright
 
+from tests.support import quick
+
 FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -18,6 +20,7 @@ FLAGS = [
 
 @pytest.fixture
 async def browser():
+    quick.forbid("a browser")
     program = shutil.which("chromium")
     assert program, "chromium is not on the PATH: run scripts/install-program chromium"
     async with async_playwright() as playwright:

@@ -1,4 +1,3 @@
-import os
 from collections import Counter
 
 import pytest
@@ -6,8 +5,9 @@ import pytest
 from seawall.client.near_cache.cache import Fill, NearCache
 from seawall.engine.valkey.freshness import Hearing, LeastVersion
 from tests.caches.world import World
+from tests.support import quick
 
-SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 40)))
+SEEDS = range(quick.seeds(40, few=15))
 
 
 def simulate():

@@ -11,6 +11,7 @@ from tests.chaos.faults import FAULTS
 
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("faults", [FAULTS[:3], FAULTS[3:7], FAULTS[7:]], ids=["primaries", "moves", "network"])
+@pytest.mark.slow
 def test_no_fault_loses_repeats_or_undoes_a_write(faults):
     command = [sys.executable, "-m", "tests.chaos", *faults, "--rounds=1", "--seed=1", "--resume-within=inf"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

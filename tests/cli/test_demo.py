@@ -25,6 +25,7 @@ def is_running(pid):
         return False
 
 
+@pytest.mark.slow
 def test_it_shows_each_policy_and_its_counts_add_up(start_command, temporary):
     env = {"TMPDIR": str(temporary), "SEAWALL_TOKEN": "another", "SEAWALL_PORT": "nonsense"}
     report = start_command("demo", "--seconds", 4, env=env).ended().out.decode()
@@ -50,6 +51,7 @@ def test_it_leaves_nothing_behind_however_it_ends(start_command, temporary, term
     assert list(temporary.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_it_loops_until_interrupted_behind_the_dashboard_that_it_names(start_command, temporary, terminal):
     env = {"TMPDIR": str(temporary), "TERM": "xterm"}
     demo = start_command("demo", "--seconds", 3, "--loop", stdout=terminal.device, env=env)

@@ -47,6 +47,7 @@ async def test_a_load_into_a_frozen_node_stops_and_names_the_lines_in_doubt(cli,
         assert load.ended(143).err.startswith("Stopped: lines 2 to 2 may or may not have been loaded; everything up to")
 
 
+@pytest.mark.slow
 async def test_a_publish_whose_standard_error_is_a_full_pipe_stops(cli, fabric):
     reading, writing = os.pipe()
     with open(reading, "rb"), open(writing, "wb", buffering=0) as full:

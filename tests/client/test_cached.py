@@ -55,6 +55,7 @@ async def test_a_result_is_computed_once_for_each_argument_until_it_is_invalidat
     assert [await load.invalidate("k"), await load.invalidate("k"), await load(), await load("other")] == [1, 0, 3, 2]
 
 
+@pytest.mark.slow
 async def test_waiters_send_nothing_however_many_leases_the_one_run_takes(two, sent):
     loader = Loader(held=True)
     loads = [loader.on(fabric, lease=1.5) for fabric in two]
@@ -170,6 +171,7 @@ async def test_ttls_are_spread_below_what_was_asked_and_a_costly_value_is_refres
     assert [await load(), await load()] == [51, 51]
 
 
+@pytest.mark.slow
 async def test_with_the_fabric_down_each_process_computes_once_and_shares_again_after(node, sent):
     loader = Loader(held=True)
     async with Proxy(node.port) as proxy, seawall.connect(proxy.url) as fabric, seawall.connect(node.url) as other:

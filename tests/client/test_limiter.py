@@ -16,9 +16,9 @@ def patient(monkeypatch):
     monkeypatch.setattr(limiter_module, "TIMEOUT_S", 30)
 
 
-@pytest.mark.parametrize("engine", ["embedded", "valkey"])
+@pytest.mark.parametrize("engine", ["embedded", "cluster"])
 async def test_clients_share_each_callers_count(start_node, request, engine, patient):
-    flags = ("--engine", request.getfixturevalue("cluster_url")) if engine == "valkey" else ()
+    flags = ("--engine", request.getfixturevalue("cluster_url")) if engine == "cluster" else ()
     first = start_node(*flags)
     second = start_node(*flags) if flags else first
     async with seawall.connect(first.url) as one, seawall.connect(second.url) as two:

@@ -101,6 +101,7 @@ async def test_a_write_that_is_denied_when_sent_again_may_have_been_applied(star
         assert await fabric.map("m").get("n") == 1
 
 
+@pytest.mark.slow
 async def test_a_watcher_is_reset_after_a_restart_and_a_paused_feed_stays_paused(node):
     async with seawall.connect(node.url) as fabric:
         watch, feed = await fabric.map("m").watch(), await fabric.topic("t").subscribe(name="paused")

@@ -5,6 +5,8 @@ from seawall.engine.valkey.net.address import parse
 from seawall.errors import Unavailable
 from tests.support.cluster import ValkeyCluster
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):

@@ -9,8 +9,9 @@ import pytest
 
 from tests.compat.comparing import Command, Comparison
 from tests.compat.sequences import KEYS, Sequence
+from tests.support import quick
 
-SEEDS = range(*map(int, os.environ.get("COMPAT_SEEDS", "40").split(":")))
+SEEDS = range(*map(int, os.environ.get("COMPAT_SEEDS", "4" if quick.enabled else "40").split(":")))
 
 pytestmark = [
     pytest.mark.timeout(120 + len(SEEDS)),

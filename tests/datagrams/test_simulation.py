@@ -1,14 +1,14 @@
 """SIMULATION_SEEDS sets how many seeds run."""
 
-import os
 from bisect import bisect_left
 
 import pytest
 
 from seawall.wire.udp import asker, recovery
 from tests.datagrams.world import Weather, World
+from tests.support import quick
 
-SEEDS = int(os.environ.get("SIMULATION_SEEDS", 3))
+SEEDS = quick.seeds(3, few=1)
 
 
 def stream(world, seconds, each_10_ms, size=400):

@@ -43,6 +43,7 @@ async def assert_whole_or_reported(engine):
             after = found.after + len(found.values)
 
 
+@pytest.mark.slow
 async def test_no_flipped_bit_goes_unreported(tmp_path, open_embedded, monkeypatch):
     engine = open_embedded()
     await fill(engine)

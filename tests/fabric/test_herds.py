@@ -26,7 +26,7 @@ class Process:
         return self._path.read_text().partition("got ")[2].strip()
 
 
-@pytest.fixture(params=["embedded", "valkey"])
+@pytest.fixture(params=["embedded", "cluster"])
 def start(request, start_node, tmp_path):
     """On Valkey, the processes take turns between two nodes."""
     nodes, started = [start_node()] if request.param == "embedded" else request.getfixturevalue("nodes"), []

@@ -3,14 +3,17 @@
 import os
 from collections import Counter
 
+import pytest
+
 from tests.feeds.simulation.world import HerdWorld, World
+from tests.support import quick
 
 
 def simulate(kind, seeds, cases):
     """Runs worlds of this kind, which check themselves. Each of the `cases` must have come up often."""
     one = os.environ.get("SIMULATION_SEED")
     seen = Counter()
-    for seed in [int(one)] if one else range(int(os.environ.get("SIMULATION_SEEDS", seeds))):
+    for seed in [int(one)] if one else range(seeds):
         try:
             world = kind(seed)
             world.run(steps=200)
@@ -21,9 +24,11 @@ def simulate(kind, seeds, cases):
     assert one or all(seen[case] > seeds / 7.5 for case in cases), seen
 
 
+@pytest.mark.timeout(600)
 def test_every_event_is_accounted_for_under_stalls_pauses_disconnects_restarts_and_budgets():
-    simulate(World, 150, ("slow", "paused", "live", "cut off", "conflated", "lost"))
+    simulate(World, quick.seeds(600, few=20), ("slow", "paused", "live", "cut off", "conflated", "lost"))
 
 
+@pytest.mark.timeout(600)
 def test_watchers_that_share_snapshots_of_a_changing_map_each_end_right_and_never_go_back():
-    simulate(HerdWorld, 40, ("in line", "pages shared", "page read again"))
+    simulate(HerdWorld, quick.seeds(120, few=6), ("in line", "pages shared", "page read again"))

@@ -176,6 +176,7 @@ async def test_a_watcher_that_waits_for_a_page_is_not_called_slow(serve, monkeyp
         assert await copying == ENTRIES | {"new": 1}
 
 
+@pytest.mark.slow
 async def test_a_watcher_with_no_position_is_not_taken_back_by_a_node_that_is_behind(
     tmp_path, standalone_url, monkeypatch
 ):

@@ -120,6 +120,7 @@ async def test_a_redirect_from_the_webhook_is_a_failure_and_the_alerts_are_sent_
     assert requests[0] == requests[1] and "HTTP 301" in node.log
 
 
+@pytest.mark.slow
 async def test_the_reason_stays_current_while_a_receiver_is_slow(fabric):
     async def says(text):
         return text in (await fabric.receivers())[0].reason

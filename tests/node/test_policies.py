@@ -39,6 +39,7 @@ async def test_a_stalled_watcher_delays_nobody_and_all_three_end_right(node):
         assert stats.delivered + stats.conflated == 3001 and stats.delivered < 200 and stats.resets == 1
 
 
+@pytest.mark.slow
 async def test_a_feed_that_is_not_read_holds_little_and_delays_nothing_else_of_its_client(node):
     async with seawall.connect(node.url) as fabric:
         topic = fabric.topic("t", type=bytes)
@@ -164,6 +165,7 @@ async def test_max_age_discards_stale_messages_under_every_policy(fabric, policy
         assert (seen.delivered, seen.lost) == (1, 10)
 
 
+@pytest.mark.slow
 async def test_a_full_spool_becomes_a_loss_and_refuses_no_write(start_node):
     node = start_node("--log-bytes", "1MB", "--feed-memory", "256KB")
     async with seawall.connect(node.url) as fabric:

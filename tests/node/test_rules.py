@@ -76,6 +76,7 @@ async def test_past_the_cap_a_redis_subscriber_is_cut_off_with_an_alert_and_neve
     assert numbers == list(range(len(numbers))) and "'plain'" in node.log and "cut off" in node.log
 
 
+@pytest.mark.slow
 async def test_a_redis_subscriber_that_blocks_by_rule_cannot_hold_publishers_once_it_stops_reading(start_node):
     node = start_node(config='[[rules]]\nrole = "redis"\non_slow = "block"\nmax_lag = 10')
     async with seawall.connect(node.url, timeout=60) as fabric:
@@ -93,6 +94,7 @@ def test_an_explicit_ban_on_block_wins_over_a_rule_that_makes_it_the_default():
     assert rules.options("topic", b"t", RequestedOptions(name="ledger")).policy == "block"
 
 
+@pytest.mark.slow
 async def test_a_pattern_subscriber_keeps_one_row_and_its_counts_when_its_topics_go_quiet(start_node):
     node = start_node(config='[[rules]]\nrole = "redis"\non_slow = "drop"\nmax_lag = 10')
     async with seawall.connect(node.url) as fabric:

@@ -65,6 +65,7 @@ def test_with_few_descriptors_it_says_so_refuses_a_mob_politely_and_keeps_writin
     assert "allows 150 open files, so the node takes at most 100 connections" in log.read_text()
 
 
+@pytest.mark.slow
 def test_handshakes_that_never_finish_are_ended_and_an_idle_client_is_not(start_node):
     node = start_node("--token", "secret")
     with Raw(node.port) as known, connected(node.port) as unauthenticated, connected(node.http_port) as web:
@@ -93,6 +94,7 @@ def test_the_http_port_answers_whatever_it_is_sent(node, request_, status):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_it_ramps_up_and_keeps_serving_while_its_balancer_is_told_to_drain(start_node, request, workers):
     flags = ("--workers", workers, "--engine", request.getfixturevalue("standalone_url")) if workers > 1 else ()
     node = start_node("--agent-port", agent := free_port(), *flags)

@@ -118,6 +118,7 @@ WORDS = b"0 1 2 -1 99999999999999999999 9223372036854775807 m m:k t 0-0 a.1-5 \x
 OPTIONS = b"on_slow drop block since durable max_lag max_age window paused claim name"
 
 
+@pytest.mark.slow
 def test_random_native_requests_are_each_answered_and_never_upset_the_node(node):
     rng, words = random.Random(1), [*WORDS.split(), *OPTIONS.split(), b""]
     with Raw(node.port) as raw:

@@ -25,6 +25,7 @@ def test_a_stalled_redis_py_subscriber_gets_everything_in_order_and_the_spool_is
         wait_until(lambda: info(node.port, "log_bytes") < 2 << 20)
 
 
+@pytest.mark.slow
 def test_a_stalled_connection_still_gets_its_channels_and_patterns_in_the_order_published(start_node):
     node = start_node("--feed-memory", "256KB")
     with Raw(node.port, small_buffer=True) as stalled, Raw(node.port) as publisher:
@@ -39,6 +40,7 @@ def test_a_stalled_connection_still_gets_its_channels_and_patterns_in_the_order_
 
 
 @pytest.mark.parametrize("topics", [1, 1000])
+@pytest.mark.slow
 def test_1000_stalled_receivers_stay_inside_one_memory_budget(start_node, topics):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     node = start_node("--feed-memory", "32MB")

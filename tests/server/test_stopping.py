@@ -117,6 +117,7 @@ def answers(port):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_a_node_whose_text_log_is_full_from_the_start_serves_and_stops(serve, standalone_url, workers):
     reading, writing = os.pipe()
     with open(reading, "rb"), open(writing, "wb", buffering=0) as full:

@@ -16,6 +16,7 @@ from tests.soak.writers import key_of, value_of
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_accounting_is_exact_with_everything_at_once():
     command = [sys.executable, "-m", "tests.soak", "--minutes=0.15", "--seed=1", "--accounting-only"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

@@ -20,6 +20,7 @@ from seawall.cluster.supervise.folder import Folder
 from seawall.cluster.supervise.server import Server
 from seawall.engine.valkey.net.address import Endpoint
 from seawall.errors import Invalid, Unavailable
+from tests.support import quick
 from tests.support.waiting import TIMEOUT_S, wait_until
 
 
@@ -42,6 +43,7 @@ def reserved_ports():
     They lie below those that outgoing connections take, and holding a tenth keeps other test runs off them, so a server
     finds its ports free when it is restarted.
     """
+    quick.forbid("a cluster")
     for port in random.SystemRandom().sample(range(12_000, 12_000 + BUS_OFFSET, 10), 100):
         with socket.socket() as claim:
             try:

@@ -128,6 +128,7 @@ def test_a_process_that_exits_stores_its_counts(run, node, script):
     assert (process.returncode, counted(node)) == (0, 40) and "Traceback" not in errors, errors
 
 
+@pytest.mark.slow
 def test_celery_children_that_are_replaced_store_their_counts(run, node, tmp_path):
     worker = run(CELERY)
     wait_until(lambda: len(list(tmp_path.glob("ran-*"))) == 40, 90)
