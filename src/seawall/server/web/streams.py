@@ -30,6 +30,7 @@ from seawall.wire.web.requests import BROWSER, FeedQuery
 from seawall.wire.web.responses import CLOSE_FOR_GOOD, CLOSE_FOR_NOW, SSE_HEADERS, Response, passes
 
 SILENT_BEATS = 4
+"""A WebSocket is cut off once it has sent nothing, not even a pong, for this many heartbeats."""
 
 _quiet = logging.Logger("seawall.websocket", logging.CRITICAL)  # the library would log URLs, and so tickets
 
@@ -43,6 +44,7 @@ async def watch(call: Call) -> Response | None:
 
 
 async def _open(call: Call, log: ops.LogId) -> Response | None:
+    """Turns the connection into a stream. It returns a response only for HEAD, which opens no feed."""
     request, node = call.request, call.port.node
     if request.method == b"HEAD":
         return Response(200, SSE_HEADERS)
@@ -61,7 +63,7 @@ async def _open(call: Call, log: ops.LogId) -> Response | None:
 
 
 class Browser:
-    """By itself, it speaks SSE."""
+    """The `Stream` that joins one connection to one receiver. It speaks SSE; `WebSocket` extends it."""
 
     __slots__ = ("_connection", "_expiry", "_greeting", "_receiver")
     style: Style = "sse"
@@ -73,6 +75,7 @@ class Browser:
         self._expiry: asyncio.TimerHandle | None = None
 
     def attach(self, node: Node, start: Start, requested: RequestedOptions, asked: FeedQuery, expires: float) -> None:
+        """Sends the greeting and starts the receiver. `expires` is the Unix time at which its ticket ends."""
         feed, connection = start.feed, self._connection
         position = None
         if start.afresh is None:
@@ -92,7 +95,7 @@ class Browser:
             self._expiry = asyncio.get_running_loop().call_later(expires - time.time(), self.end, expired)
 
     def received(self, data: bytes) -> None:
-        """SSE goes one way."""
+        """Ignores input, since SSE carries nothing from the browser."""
 
     def beat(self) -> None:
         self._connection.send([web_events.SSE_HEARTBEAT])
@@ -104,7 +107,7 @@ class Browser:
             self._receiver.close(reason)
 
     def end(self, error: Error, quietly: bool = False) -> None:
-        """`quietly` is for when reconnecting is all there is to do."""
+        """Ends the feed. With `quietly`, no error event is sent, and the browser simply reconnects."""
         if not quietly:
             self._connection.send([web_events.framed(self.style, web_events.error_event(error))])
         self._hang_up(str(error), passes(error))
@@ -113,7 +116,7 @@ class Browser:
         self._connection.finish(reason)
 
     def _gone(self, receiver: Subscription) -> None:
-        """It is told why just after this."""
+        """The receiver has ended. Its last notice, which gives the reason, is sent after this, so the close waits."""
         self._receiver = None
         asyncio.get_running_loop().call_soon(self._told_why, receiver)
 
@@ -123,6 +126,12 @@ class Browser:
 
 
 class WebSocket(Browser):
+    """A feed over a WebSocket, on which the browser can also grant credit and acknowledge positions.
+
+    The `websockets` library handles the handshake, input and control frames. Events bypass it, since `WebFraming`
+    frames them once for all receivers.
+    """
+
     __slots__ = ("_message", "_node", "_protocol", "_quiet_beats")
     style = "websocket"
 
@@ -138,7 +147,7 @@ class WebSocket(Browser):
         if answer.status_code != 101:
             raise Refused(400, "invalid", f"this is no WebSocket handshake: {cause}")
         self._greeting, self._node, self._quiet_beats = answer.serialize(), call.port.node, 0
-        self._message = b""  # its fragments so far, which the protocol holds to the limit
+        self._message = b""  # the fragments of the current message, whose total size the library limits
 
     def attach(self, node: Node, start: Start, requested: RequestedOptions, asked: FeedQuery, expires: float) -> None:
         self._protocol = ServerProtocol(state=State.OPEN, max_size=web_requests.MAX_CLIENT_MESSAGE_BYTES, logger=_quiet)
@@ -165,7 +174,7 @@ class WebSocket(Browser):
         self._flush()
 
     def beat(self) -> None:
-        """A page cannot see a ping frame, so one that grants credit is also sent an event."""
+        """Sends a ping frame. Scripts cannot see those, so a browser that grants credit also gets a ping event."""
         self._quiet_beats += 1
         if self._quiet_beats > SILENT_BEATS:
             self._connection.cut_off(f"it answered no ping for {SILENT_BEATS * HEARTBEAT_EVERY_S} s")
@@ -195,7 +204,7 @@ class WebSocket(Browser):
         self._connection.finish(reason)
 
     def _flush(self) -> None:
-        """A caller that pings and does not read is sent no pile of pongs."""
+        """Sends the library's frames. While the socket is full, pings and pongs are dropped, so none pile up."""
         writes, is_open = self._protocol.data_to_send(), self._protocol.state is State.OPEN
         if writes and not (is_open and self._connection.blocked):
             self._connection.send(writes)
@@ -204,7 +213,7 @@ class WebSocket(Browser):
 
 
 def _dismantle(protocol: ServerProtocol) -> None:
-    """Its parser and its exceptions refer back to it, so it and its input would wait for the cyclic collector."""
+    """Breaks the protocol's reference cycles, through its parser and its exceptions, so that it is freed at once."""
     protocol.parser.close()
     for error in (protocol.parser_exc, protocol.handshake_exc):
         if error:
