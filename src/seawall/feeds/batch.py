@@ -4,6 +4,7 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import Any
 
 from seawall.base.records import Record, weights
 from seawall.feeds.budget import Budget
@@ -68,9 +69,8 @@ class Batch:
             numbers = range(self.after + 1, self.end.number + 1)
             pieces = framing.encode(numbers, self.record.stamps, self.record.keys, self.record.values)
             if not whole:
-                self._cuts[framing.format] = array("q", accumulate(map(len, pieces), initial=0))[
-                    :: len(pieces) // self.count
-                ]
+                starts = array("q", accumulate(map(len, pieces), initial=0))
+                self._cuts[framing.format] = starts[:: len(pieces) // self.count]  # an event may have several pieces
             if frame is None:
                 frame = self._frames[framing.format] = b"".join(pieces)
                 if self._budget:
@@ -129,6 +129,15 @@ class Span:
             frame = b"".join([batch.frame(framing, start, stop) for batch, start, stop in self.parts])
             self._frames[framing.format] = frame
         return frame
+
+    def columns(self) -> tuple[list[int], list[bytes | None], list[Any]]:
+        """The events' stamps, keys and values."""
+        stamps, keys, values = list[int](), list[bytes | None](), list[Any]()
+        for batch, start, stop in self.parts:
+            stamps += batch.record.stamps[start:stop]
+            keys += batch.record.keys[start:stop]
+            values += batch.record.values[start:stop]
+        return stamps, keys, values
 
     def since(self, stamp: int) -> Cursor:
         """The place before the first of these events that is no older than `stamp`, or else their end."""

@@ -49,12 +49,8 @@ class Cache:
             room -= batch.offset(stop) - batch.offset(start)
             count -= stop - start
             index += 1
-            if (
-                stop < batch.count
-                or room <= enough
-                or not count
-                or self._afters[index : index + 1] != [batch.end.number]
-            ):
+            full = stop < batch.count or room <= enough or not count
+            if full or self._afters[index : index + 1] != [batch.end.number]:  # the next events are not cached
                 break
             batch, start = batches[index], 0
         return Span(parts) if parts else batch.cursor_at(start)

@@ -56,11 +56,8 @@ class Round:
 
     @classmethod
     def of_span(cls, span: Span) -> "Round":
-        newest: dict[bytes | None, Event] = {}
-        for batch, start, stop in span.parts:
-            record = batch.record
-            columns = record.stamps[start:stop], record.keys[start:stop], record.values[start:stop]
-            newest.update(zip(columns[1], zip(numbered(batch.after + start + 1), *columns), strict=False))
+        stamps, keys, values = span.columns()
+        newest = dict(zip(keys, zip(numbered(span.numbers), stamps, keys, values), strict=True))
         return cls(sorted(newest.values(), key=_number), span.numbers - 1, span.end, 0)
 
     def evict(self) -> None:

@@ -153,11 +153,8 @@ class Receiver(Reader):
         if self._waited and not self._snapshot and health.state != "gone":
             self._apply_policy()
         credit = window.credit if window else NEVER
-        if (
-            credit <= 0
-            or health.state in ("paused", "gone")
-            or (window and window.size > AMPLE_BYTES and self.is_stuck(now))
-        ):
+        has_ample = window and window.size > AMPLE_BYTES and self.is_stuck(now)
+        if credit <= 0 or has_ample or health.state in ("paused", "gone"):
             self._waited = True
             return 0
         if (self._loss or self._snapshot) and (size := self._take_notice(frames, credit, room, now)) is not None:

@@ -125,9 +125,8 @@ class Backlog:
 
     def _past_bounds(self) -> int:
         """About how many messages must go. The newest stays, however large."""
-        too_many = (self._size - MAX_BYTES) * self._count // max(self._size, EVENT_OVERHEAD_BYTES) + (
-            self._size > MAX_BYTES
-        )
+        over_bytes = self._size - MAX_BYTES
+        too_many = over_bytes * self._count // max(self._size, EVENT_OVERHEAD_BYTES) + (over_bytes > 0)
         return min(max(too_many, len(self._items) > MAX_ITEMS), self._count - 1)
 
     def _shed(self, excess: Callable[[], int], reason: str) -> None:

@@ -19,6 +19,7 @@ from seawall.client.udp.backlog import Backlog, Tally
 from seawall.client.udp.sockets import group_socket, own_socket
 from seawall.client.udp.tuner import Tuner
 from seawall.errors import TooSlow, Unavailable
+from seawall.wire.udp.alarm import Alarm, LoopClock
 from seawall.wire.udp.recovery import Hole
 from seawall.wire.udp.seal import Seal
 
@@ -36,8 +37,7 @@ class DatagramSubscription(Subscription):
         self._sockets: list[socket.socket] = []
         self._tuner: Tuner | None = None
         self._backlog: Backlog | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = self._tally_at = math.inf
+        self._alarm, self._tally_at = Alarm(LoopClock()), math.inf
         self._tally = self._before = Tally()  # the last that was sent, and the backlog's as this subscription began
         self._silent = 0
 
@@ -122,7 +122,7 @@ class DatagramSubscription(Subscription):
             self._tuner.add_key(id, key, now)
         timeout_s = min(reply[b"repair_age"], reply[b"max_age"] or math.inf) / 1000
         self._tuner.start(reply[b"seq"], timeout_s, self._backlog, now)
-        self._arm(now)
+        self._alarm.set(now, self._listen)
 
     def _send_credit(self, taken: int, window: int, stale: int) -> None:
         if self._backlog:
@@ -156,10 +156,8 @@ class DatagramSubscription(Subscription):
         for sock in self._sockets:
             self._session.loop.remove_reader(sock.fileno())
             sock.close()
-        if self._timer:
-            self._timer.cancel()
-        self._sockets, self._tuner = [], None
-        self._timer_at = self._tally_at = math.inf
+        self._alarm.clear()
+        self._sockets, self._tuner, self._tally_at = [], None, math.inf
 
     def _listen(self) -> None:
         """Reads first, so that no repair is asked for, or given up on, while it waits in a socket."""
@@ -183,18 +181,7 @@ class DatagramSubscription(Subscription):
         if self._silent >= SILENT_TALLIES:
             self._start_over()
         else:
-            self._arm(min(tuner.due, self._tally_at))
-
-    def _arm(self, due: float) -> None:
-        if due < self._timer_at:
-            if self._timer:
-                self._timer.cancel()
-            self._timer_at = due
-            self._timer = self._session.loop.call_later(max(due - monotonic(), 0.001), self._ring)
-
-    def _ring(self) -> None:
-        self._timer_at = math.inf
-        self._listen()
+            self._alarm.set(min(tuner.due, self._tally_at), self._listen)
 
     def _send_tally(self) -> None:
         if self._backlog and self._id and (tally := self._backlog.tally.since(self._before)) != self._tally:

@@ -6,6 +6,7 @@ A feed outlives its last receiver for a while, so that a watcher who reconnects 
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any
 
 from seawall.base.limits import MAX_TIMEOUT_S
@@ -172,11 +173,8 @@ class Following:
 
     def tick(self) -> None:
         self._hub.note_source_lag(self._engine.health().lag, (feed for feed in self.feeds.values() if feed.is_map))
-        now, due = self._hub.now(), []
-        for feed, time in self._unused.items():
-            if time > now:
-                break
-            due.append(feed)
+        now = self._hub.now()
+        due = list(takewhile(lambda feed: self._unused[feed] <= now, self._unused))
         for feed in due[: max(RELEASES_PER_TICK, len(due) // 4)]:
             self._stop_lingering(feed)
 

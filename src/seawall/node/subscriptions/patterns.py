@@ -6,6 +6,7 @@ The receiver is made just before the topic's feed takes a record, so a new topic
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from seawall.base import glob
@@ -188,12 +189,8 @@ class Patterns:
             self._maybe_unused.update(patterns)  # the next tick tries again
 
     def _retire_quiet(self) -> None:
-        now, quiet = self._hub.now(), []
-        for feed, (since, _) in self._busy.items():
-            if now - since < QUIET_FOR_US:
-                break
-            quiet.append(feed)
-        for feed in quiet:
+        now = self._hub.now()
+        for feed in list(takewhile(lambda feed: now - self._busy[feed][0] >= QUIET_FOR_US, self._busy)):
             _, attached = self._busy.pop(feed)
             for subscription in [each for each in attached if each.receivers[feed].at_rest()]:
                 del attached[subscription]

@@ -85,19 +85,13 @@ class Rules:
         """What the rules say of a receiver. Raises `Denied` for a browser that asks for more than they bind it to."""
         said: dict[str, Any] = {}
         binding: dict[str, Any] = {}
-        is_browser, names = (
-            requested.role == BROWSER,
-            (feed, *map(_bytes, (requested.name, requested.role, requested.token))),
-        )
+        names = feed, *map(_bytes, (requested.name, requested.role, requested.token))
         for rule, matchers in reversed(self._rules):
             if rule.kind in (None, kind) and all(matches(name) for matches, name in zip(matchers, names, strict=True)):
                 # What a rule grants to all, it does not grant to browsers.
-                unsaid = _GRANTS if is_browser and rule.role != BROWSER else ()
-                said |= {
-                    field: it
-                    for field, it in structs.asdict(rule).items()
-                    if it is not None and (field, it) not in unsaid
-                }
+                unsaid = _GRANTS if requested.role == BROWSER and rule.role != BROWSER else ()
+                fields = structs.asdict(rule).items()
+                said |= {field: it for field, it in fields if it is not None and (field, it) not in unsaid}
                 if rule.role == BROWSER:
                     binding |= {field: it for field in _BINDING if (it := getattr(rule, field)) is not None}
         for field, bound in binding.items():

@@ -1,7 +1,6 @@
 """One stream of a topic's datagrams, and its members: one by unicast, or any number in a multicast group."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple, Protocol, cast
 
 from seawall.errors import Error
@@ -10,6 +9,7 @@ from seawall.feeds.policies import Drop
 from seawall.node.subscriptions.following import Followed
 from seawall.server.udp.member import Member
 from seawall.server.udp.pump import Packer, Pump
+from seawall.wire.udp.alarm import Alarm, Clock
 from seawall.wire.udp.asker import Asker, Path
 from seawall.wire.udp.limits import Limits
 from seawall.wire.udp.packets import epoch_tag
@@ -19,16 +19,6 @@ from seawall.wire.udp.sender import Sender
 REPLAY_SECONDS = 0.25
 REKEY_AFTER_S = 0.5
 """A group's next key is announced so long before it is used."""
-
-
-class Timer(Protocol):
-    def cancel(self) -> None: ...
-
-
-class Clock(Protocol):
-    def time(self) -> float: ...
-
-    def call_later(self, delay: float, callback: Callable[[], None], /) -> Timer: ...
 
 
 class SealedPath(Path, Protocol):
@@ -54,8 +44,8 @@ class Channel:
             path, cursor.number, limits, lambda: (feed.hub.now(), epoch_tag(feed.source.epoch)), is_group
         )
         self._pump = Pump(feed, cursor, self, limits, shared.packer)
-        self._timer: Timer | None = None
-        self._timer_at = self._flush_at = self._rekey_at = math.inf
+        self._alarm = Alarm(shared.clock)
+        self._flush_at = self._rekey_at = math.inf
         self._next_seal: Seal | None = None
         self._next_is_known = False  # to a member that has left
 
@@ -78,8 +68,7 @@ class Channel:
             self._pump.close("")
             self._pump.link.close()
             self.sender.close()
-            if self._timer:
-                self._timer.cancel()
+            self._alarm.clear()
             return
         self._fit_members()
         if self._next_seal:
@@ -130,14 +119,10 @@ class Channel:
             member.rekey(self._next_seal.id, self._next_seal.key)
 
     def _arm(self) -> None:
-        if (due := min(self.sender.due, self._flush_at, self._rekey_at)) < self._timer_at:
-            if self._timer:
-                self._timer.cancel()
-            self._timer_at = due
-            self._timer = self._clock.call_later(max(due - self._clock.time(), 0.001), self._ring)
+        self._alarm.set(min(self.sender.due, self._flush_at, self._rekey_at), self._ring)
 
     def _ring(self) -> None:
-        now, self._timer_at = self._clock.time(), math.inf
+        now = self._clock.time()
         if self._next_seal and now >= self._rekey_at:
             self._path.seal, self._next_seal, self._rekey_at = self._next_seal, None, math.inf
             if self._next_is_known:

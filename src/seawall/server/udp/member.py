@@ -47,10 +47,8 @@ class Member(Subscription):
         """Takes the client's counts since the feed began, and the stamp of the first message that waits there."""
         feed, number = self.feed, self._start + max(0, passed - self.held)
         newly_conflated, newly_lost = conflated - self.conflated, lost - self._lost
-        if not (
-            min(newly_conflated, newly_lost) >= 0
-            and self._passed + newly_conflated + newly_lost <= passed <= self.offered
-        ):
+        least_passed = self._passed + newly_conflated + newly_lost
+        if min(newly_conflated, newly_lost) < 0 or not least_passed <= passed <= self.offered:
             raise Invalid(
                 f"{passed} passed, {conflated} conflated and {lost} lost do not fit the {self.offered} offered"
             )

@@ -3,12 +3,12 @@
 Each receiver and each group has one of its own, so that a host which has vanished fills only its own buffer.
 """
 
-import contextlib
 import socket
 from typing import Any
 
 from seawall.base.limits import MIB
 from seawall.wire.udp.seal import Seal
+from seawall.wire.udp.sockets import new_socket
 
 SEND_BUFFER_BYTES = MIB
 
@@ -31,30 +31,19 @@ class SocketPath:
 
 def to_receiver(port: socket.socket, address: Any) -> socket.socket:
     """It shares the node's port, so that a firewall takes what it sends for replies."""
-    with contextlib.ExitStack() as undo:
-        sock = undo.enter_context(_open(port.family))
+    with new_socket(port.family, socket.SO_SNDBUF, SEND_BUFFER_BYTES) as sock:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         if port.family == socket.AF_INET6:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
         sock.bind(port.getsockname())
         sock.connect(address)
-        undo.pop_all()
     return sock
 
 
 def to_group(group: str, port: int, interface: str, ttl: int) -> socket.socket:
-    with contextlib.ExitStack() as undo:
-        sock = undo.enter_context(_open(socket.AF_INET))
+    with new_socket(socket.AF_INET, socket.SO_SNDBUF, SEND_BUFFER_BYTES) as sock:
         sock.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_IF, socket.inet_aton(interface))
         sock.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_TTL, ttl)
         sock.bind((interface, 0))
         sock.connect((group, port))
-        undo.pop_all()
-    return sock
-
-
-def _open(family: int) -> socket.socket:
-    sock = socket.socket(family, socket.SOCK_DGRAM)
-    sock.setblocking(False)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
     return sock

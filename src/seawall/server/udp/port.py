@@ -6,7 +6,6 @@ import logging
 import socket
 from collections import Counter
 from collections.abc import Callable
-from time import monotonic
 from typing import Any
 
 from seawall.base.throttled_log import ThrottledLog
@@ -21,6 +20,7 @@ from seawall.server.udp.proof import MAX_HELLOS, Proof
 from seawall.server.udp.pump import Packer
 from seawall.wire import resp
 from seawall.wire.udp import packets
+from seawall.wire.udp.alarm import LoopClock
 from seawall.wire.udp.limits import Limits
 from seawall.wire.udp.packets import Hello, Nak
 from seawall.wire.udp.seal import ID, SEAL_SIZE, Seal
@@ -42,22 +42,13 @@ class Guest:
         self.joined: tuple[Channel, Member] | None = None
 
 
-class _Clock:
-    """The loop's own time stands still within a turn, and counts only milliseconds."""
-
-    time = staticmethod(monotonic)
-
-    def call_later(self, delay: float, callback: Callable[[], None]) -> asyncio.TimerHandle:
-        return asyncio.get_running_loop().call_later(delay, callback)
-
-
 class UdpPort:
     def __init__(self, settings: Settings, counts: Counter[str], has_room: Callable[[], bool]) -> None:
         """Each worker has a port of its own, since the system would share one out by address."""
         assert settings.udp_port is not None
         self._loop, self._counts, self._has_room = asyncio.get_running_loop(), counts, has_room
         limits = Limits(settings.udp_rate, settings.repair_rate, settings.repair_age, settings.repair_memory, counts)
-        self._shared = Shared(limits, Packer(settings.udp_mtu - _IP_AND_UDP_BYTES - SEAL_SIZE), _Clock())
+        self._shared = Shared(limits, Packer(settings.udp_mtu - _IP_AND_UDP_BYTES - SEAL_SIZE), LoopClock())
         self._guests: dict[bytes, Guest] = {}
         self._socket_failures = ThrottledLog(logging.getLogger("seawall"))
         self._groups = None

@@ -3,7 +3,7 @@
 It waits only for the stream's rate, and skips what that has left too far behind for every listener.
 """
 
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 from seawall.base.limits import KIB, MIB
 from seawall.errors import Error
@@ -36,12 +36,7 @@ class Packer:
     def pieces(self, feed: Feed, span: Span) -> list[Piece]:
         if self._last and self._last[0] == (feed, span.numbers, span.count):
             return self._last[1]
-        stamps, keys, values = list[int](), list[bytes | None](), list[Any]()
-        for batch, start, stop in span.parts:
-            stamps += batch.record.stamps[start:stop]
-            keys += batch.record.keys[start:stop]
-            values += batch.record.values[start:stop]
-        pieces = pack(span.numbers - 1, (stamps, keys, values), self._packet_size)
+        pieces = pack(span.numbers - 1, span.columns(), self._packet_size)
         self._last = ((feed, span.numbers, span.count), pieces) if span.size < MIB else None
         return pieces
 
@@ -63,9 +58,8 @@ class Pump(Receiver):
     def __init__(self, feed: Feed, cursor: Cursor, stream: Stream, limits: Limits, packer: Packer) -> None:
         self._stream: Stream | None = stream  # until it is closed
         self._limits, self._packer = limits, packer
-        super().__init__(
-            feed, Link(feed.hub, NoOutlet(), ordered=False), EffectiveOptions(policy="drop"), cursor, NativeFraming(0)
-        )
+        link = Link(feed.hub, NoOutlet(), ordered=False)
+        super().__init__(feed, link, EffectiveOptions(policy="drop"), cursor, NativeFraming(0))
 
     def keep_within(self, max_lag: int, max_age: float) -> None:
         self.policy.max_lag, self._max_age = max_lag, int(max_age * 1e6)
