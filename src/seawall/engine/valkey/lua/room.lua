@@ -94,7 +94,7 @@ local function candidates(only_history, limit, cutoff)
   return found, complete_to
 end
 
--- Trims about `bytes` of the events up to number `pin` and stamp `newest`, and scores the log in `spare` by what is left.
+-- Trims about `bytes` of the events up to number `pin` and stamp `newest`, and updates its score in `spare`.
 local function trim_history(log, pin, newest, bytes)
   local to = log.start_offset + bytes
   local unwanted = last_entry_that(log, function(entry)
