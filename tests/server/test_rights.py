@@ -57,6 +57,7 @@ REDIS = {
     "read": "GET shop:k, MGET shop:k shop:j, EXISTS shop:k, TYPE shop:k, TTL shop:k, PTTL shop:k, SUBSCRIBE shop, "
     "PUBSUB NUMSUB shop",
     "write": "SET shop:k 1, SETNX shop:k 1, SETEX shop:k 9 1, PSETEX shop:k 9000 1, MSET shop:k 1, DEL shop:k, "
+    "APPEND shop:k 1, INCRBYFLOAT shop:f 0.5, "
     "UNLINK shop:k, INCR shop:n, DECR shop:n, INCRBY shop:n 2, DECRBY shop:n 2, EXPIRE shop:k 9, PEXPIRE shop:k 9000, "
     "PERSIST shop:k, PUBLISH shop 1",
     "read write": "GETDEL shop:k, SET shop:k 1 GET",

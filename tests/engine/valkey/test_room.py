@@ -306,3 +306,10 @@ async def test_a_durable_id_that_gave_up_its_room_returns_with_an_unknown_place(
     moved = await engine.write(ops.ClaimCursor(b"t", b"old", 60_000))
     assert await engine.read(ops.Locate(TOPIC, moved.epoch, moved.number))
     assert "seawall forget" in str(await engine.write(ops.ClaimCursor(b"t", b"one too many", 60_000)))
+
+
+async def test_a_full_shard_refuses_appends_and_float_increments(small, engine):
+    await engine.write(ops.Set(0, [b"n"], [b"1"]))
+    small.call("CONFIG", "SET", "maxmemory", 1)
+    results = await engine.write(ops.Append(0, b"n", b"0"), ops.IncrementFloat(0, b"n", b"1"), ops.Get(0, [b"n"]))
+    assert [*map(type, results[:2]), results[2]] == [Full, Full, [b"1"]]

@@ -5,7 +5,7 @@ from typing import Final, Literal, NamedTuple, TypeVar, final
 
 from msgspec import Struct
 
-from seawall.base.limits import DATABASES
+from seawall.base.limits import DATABASES, MAX_REQUEST_BYTES
 from seawall.base.records import Gap, Page, Record
 from seawall.engine.contract.declarations import LogId, Op, R, Traits
 
@@ -18,9 +18,13 @@ LEASES: Final = DATABASES
 UNKNOWN_EPOCH: Final = b"0"
 """The epoch of a stored cursor whose position was forgotten. No log has this epoch."""
 
+MAX_LOGGED_APPEND_BYTES: Final = MAX_REQUEST_BYTES
+"""The most that the events of the `Append`s in one commit may hold. Each has a whole value, however little it added."""
+
 _READS_KEYS: Final = Traits("read", "keys", writes=False, events=False, ordered=False, room="none")
 _READS_MAP: Final = Traits("read", "map", writes=False, events=False, ordered=False, room="none")
 _REPLACES_VALUES: Final = Traits("write", "keys", writes=True, events=True, ordered=True, room="replaces")
+_EXTENDS_VALUE: Final = Traits("write", "keys", writes=True, events=True, ordered=True, room="adds")
 _CHANGES_TTL: Final = Traits("write", "keys", writes=True, events=False, ordered=False, room="none")
 _ADMIN_READ: Final = Traits("admin", "fabric", writes=False, events=False, ordered=False, room="none")
 _ADMIN_WRITE: Final = Traits("admin", "fabric", writes=True, events=False, ordered=False, room="none")
@@ -166,6 +170,32 @@ class Increment(Op[int]):
 
     def __init__(self, db: int, key: bytes, amount: int) -> None:
         self.db, self.key, self.keys, self.amount = db, key, (key,), amount
+
+
+@final
+class IncrementFloat(Op[bytes]):
+    """Adds to the key's value as Redis's INCRBYFLOAT does, and returns the new value. The key keeps its TTL.
+
+    `amount` is text, which the engine parses at the precision of a `long double`.
+    """
+
+    traits = _EXTENDS_VALUE  # the sum may have thousands of digits
+
+    def __init__(self, db: int, key: bytes, amount: bytes) -> None:
+        self.db, self.key, self.keys, self.values = db, key, (key,), (amount,)
+
+
+@final
+class Append(Op[int]):
+    """Adds bytes to the end of the key's value, or creates the key. Returns the new length. The key keeps its TTL.
+
+    It fails if the value would pass 64 MiB. In a followed map, it gets `Overloaded` past `MAX_LOGGED_APPEND_BYTES`.
+    """
+
+    traits = _EXTENDS_VALUE
+
+    def __init__(self, db: int, key: bytes, suffix: bytes) -> None:
+        self.db, self.key, self.keys, self.values = db, key, (key,), (suffix,)
 
 
 @final

@@ -103,6 +103,8 @@ class EmbeddedEngine:
             ops.Swap: maps.swap,
             ops.Delete: maps.delete,
             ops.Increment: maps.increment,
+            ops.IncrementFloat: maps.increment_float,
+            ops.Append: maps.append,
             ops.Expire: maps.expire,
             ops.Clear: maps.clear,
             ops.Acquire: leases.acquire,

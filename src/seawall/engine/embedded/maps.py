@@ -7,15 +7,16 @@ from itertools import repeat
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from seawall.base.limits import DATABASES, MAX_KEY_BYTES
+from seawall.base.limits import DATABASES, MAX_KEY_BYTES, MAX_VALUE_BYTES
 from seawall.base.names import map_of, prefix_of
 from seawall.base.records import Page
 from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
+from seawall.engine.embedded import long_double
 from seawall.engine.embedded.keyspace import ENTRY_OVERHEAD_BYTES, Keyspace
 from seawall.engine.embedded.logs import Log, Logs
 from seawall.engine.room import check_key_lengths
-from seawall.errors import Invalid
+from seawall.errors import Invalid, Overloaded
 
 PAGE_BYTES = 128 * 1024
 
@@ -46,6 +47,7 @@ class Maps:
         """The bytes of memory that entries took after the last transaction."""
         self.evictable_size = 0
         """The part of that which evictable entries take."""
+        self._logged_append_bytes = 0  # in the open transaction
         self._clock = clock
         self._logs = logs
         self._sizes = [0] * len(self.spaces)
@@ -156,10 +158,7 @@ class Maps:
         return len(present)
 
     def increment(self, op: ops.Increment) -> int:
-        check_key_lengths(op.keys)
-        space = self.spaces[op.db]
-        slot = space.find(op.key, self._now())
-        value, deadline = (b"0", 0) if slot is None else (space.values[slot] or b"", space.deadlines[slot])
+        value, deadline = self._current(op, b"0")
         if not _INTEGER.fullmatch(value) or int(value) not in _INT64:
             raise Invalid("value is not an integer or out of range")
         total = int(value) + op.amount
@@ -167,6 +166,30 @@ class Maps:
             raise Invalid("increment or decrement would overflow")
         self._write(op.db, op.keys, [b"%d" % total], deadline)
         return total
+
+    def increment_float(self, op: ops.IncrementFloat) -> bytes:
+        value, deadline = self._current(op, b"0")
+        total = long_double.add(value, op.values[0])
+        self._write(op.db, op.keys, [total], deadline)
+        return total
+
+    def append(self, op: ops.Append) -> int:
+        value, deadline = self._current(op, b"")
+        if (size := len(value) + len(op.values[0])) > MAX_VALUE_BYTES:
+            raise Invalid("string exceeds maximum allowed size (proto-max-bulk-len)")
+        if map_of(op.key) in self._logs.followed_maps[op.db]:
+            if self._logged_append_bytes + size > ops.MAX_LOGGED_APPEND_BYTES:
+                raise Overloaded("too many appends to large watched values at once: nothing was done")
+            self._logged_append_bytes += size
+        self._write(op.db, op.keys, [value + op.values[0]], deadline)
+        return size
+
+    def _current(self, op: ops.Op, default: bytes) -> tuple[bytes, int]:
+        """The value and deadline of the one key that an operation is about to rewrite."""
+        check_key_lengths(op.keys)
+        space = self.spaces[op.db]
+        slot = space.find(op.keys[0], self._now())
+        return (default, 0) if slot is None else (space.values[slot] or b"", space.deadlines[slot])
 
     def expire(self, op: ops.Expire) -> bool:
         space, now = self.spaces[op.db], self._now()
@@ -279,6 +302,7 @@ class Maps:
                 self._evictable_sizes[db] = space.evictable_size
         self.changed.clear()
         self.cleared.clear()
+        self._logged_append_bytes = 0
 
     def undo(self) -> None:
         for db in self.changed:

@@ -21,7 +21,9 @@ def _lua(*names: str) -> str:
 
 def _script(flags: str, writes: bool) -> Script:
     # Lua makes each function anew on each run, so the rare steps are defined only when one is asked for.
-    rare = _lua("scans", "reading", "followers", "cursors", "cleanup", "room", "limits", "leases", "fabric_config")
+    rare = _lua(
+        "scans", "reading", "followers", "cursors", "cleanup", "room", "limits", "leases", "fabric_config", "strings"
+    )
     source = (
         f"#!lua {flags}\nlocal WRITES = {str(writes).lower()}\nlocal GROWING_STEPS = '{_GROWING_STEPS}'\n"
         + _lua("call", "logs", "maps", "receipts")

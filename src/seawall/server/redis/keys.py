@@ -133,6 +133,16 @@ def increment(client: RedisClient, command: Command) -> Plan[Reply]:
     return Plan([ops.Increment(client.db, command[1], amount)], resp.integer)
 
 
+@TABLE.command("incrbyfloat", 3)
+def incrbyfloat(client: RedisClient, command: Command) -> Plan[Reply]:
+    return Plan([ops.IncrementFloat(client.db, command[1], command[2])], resp.bulk)
+
+
+@TABLE.command("append", 3)
+def append(client: RedisClient, command: Command) -> Plan[Reply]:
+    return Plan([ops.Append(client.db, command[1], command[2])], resp.integer)
+
+
 @TABLE.command("expire", -3)
 @TABLE.command("pexpire", -3)
 def expire(client: RedisClient, command: Command) -> Plan[Reply]:

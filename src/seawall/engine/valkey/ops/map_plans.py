@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -41,6 +42,8 @@ class MapPlans:
             ops.Swap: self._swap,
             ops.Delete: self._delete,
             ops.Increment: self._increment,
+            ops.IncrementFloat: partial(self._rewrite, b"incrementfloat"),
+            ops.Append: partial(self._rewrite, b"append"),
             ops.Expire: self._expire,
             ops.Clear: self._clear,
             ops.Acquire: self._acquire,
@@ -114,6 +117,12 @@ class MapPlans:
     def _increment(self, job: Job, op: ops.Increment, once: ops.Once | None) -> Plan:
         job.write(self._home(op.key), b"increment", (op.db, op.key, op.amount), len(op.key), once)
         return lambda replies: int(replies[0])
+
+    def _rewrite(self, step: bytes, job: Job, op: ops.Op, once: ops.Once | None) -> Plan:
+        """For a step that takes one key and one value, and whose reply is the result."""
+        (key,), (value,) = op.keys, op.values
+        job.write(self._home(key), step, (op.db, key, value), len(key) + len(value), once)
+        return only
 
     def _expire(self, job: Job, op: ops.Expire, once: ops.Once | None) -> Plan:
         ttl: Argument = b"" if op.ttl is None else max(-1, min(op.ttl, MAX_TTL_MS))
