@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from seawall.base.futures import checked, from_callback
-from seawall.engine.contract import TIMEOUT_S, Done, Op
+from seawall.engine.contract import TIMEOUT_S, Done, Op, R
 
 
 async def call(
-    submit: Callable[[Sequence[Op], Done, float], object], *ops: Op, timeout: float = TIMEOUT_S
-) -> list[Any]:
+    submit: Callable[[Sequence[Op], Done, float], object], *ops: Op[R], timeout: float = TIMEOUT_S
+) -> list[R]:
     """The operations' results. Raises the first error among them."""
     return checked(await from_callback(lambda done: submit(ops, done, timeout)))
 
