@@ -22,9 +22,6 @@ PAGE = """<!doctype html>
 </html>
 """
 
-REQUESTS_FOR_A_PAGE = 50
-"""How many requests a page is taken to need, with its scripts, styles and images."""
-
 # At an address with a fragment, the Refresh header only scrolls. This runs just after that, so that it is not undone.
 _RELOAD = """<script>
 addEventListener("load", () => location.href.includes("#") && setTimeout(() => location.reload(), {milliseconds}));
@@ -55,11 +52,6 @@ def refusal(status: Literal[429, 503], wait: float, page: str | None, reloads: b
             headers.append((b"refresh", b"%d" % seconds))
             body += _RELOAD.format(milliseconds=min(1000 * seconds + 200, _LONGEST_TIMER_MS)).encode()
     return content(kind, body, status, *headers)
-
-
-def wait_for_page(verdict: Verdict, rate: Rate, burst: int) -> float:
-    """The seconds until a refused caller has room for a whole page. After `retry_after`, only its HTML would get in."""
-    return verdict.retry_after + (min(burst, REQUESTS_FOR_A_PAGE) - 1) * rate.interval
 
 
 def policy_header(rate: Rate) -> tuple[bytes, bytes]:

@@ -3,11 +3,11 @@
 import asyncio
 import inspect
 import logging
-import random
 from collections.abc import Awaitable, Callable
 from typing import Literal
 
 from seawall.asgi.types import Scope
+from seawall.base.backoff import jitter
 from seawall.base.names import shown
 from seawall.base.throttled_log import ThrottledLog
 from seawall.errors import Denied, Error, Unavailable
@@ -42,7 +42,7 @@ class Permission:
         """Calls `end` once the answer changes, or cannot be had."""
         try:
             while True:
-                await asyncio.sleep(every * random.uniform(0.5, 1))  # feeds that opened together ask apart
+                await asyncio.sleep(every * jitter.uniform(0.5, 1))  # feeds that opened together ask apart
                 async with asyncio.timeout(TIMEOUT_S):
                     if await self._ask() != self.user:
                         break

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 
 from seawall.admission.rate.rates import Verdict
-from seawall.admission.refusals import REQUESTS_FOR_A_PAGE, policy_header, remaining_header, wait_for_page
+from seawall.admission.refusals import policy_header, remaining_header
 from seawall.asgi.exchange import Exchange, timeout_of
 from seawall.asgi.types import Scope, header
 from seawall.base.tasks import spawn
@@ -20,6 +20,9 @@ log = logging.getLogger("seawall.gate")
 RECONNECT_EVERY_S = 1.0
 FIRST_WAIT_S = 0.25
 MAX_PACED = 10_000
+
+REQUESTS_FOR_A_PAGE = 50
+"""How many requests a page is taken to need, with its scripts, styles and images."""
 
 SCRIPT_PACE_S = 30.0
 """The longest that a page's script or stylesheet waits for its turn. A browser never retries one that is refused."""
@@ -61,7 +64,9 @@ class RateLimiter:
         return verdict
 
     def wait_for_page(self, verdict: Verdict) -> float:
-        return wait_for_page(verdict, self._rate_limit.rate, self._rate_limit.burst)
+        """The seconds until a refused browser has room for a whole page. At `retry_after`, only its HTML fits."""
+        limit = self._rate_limit
+        return verdict.retry_after + (min(limit.burst, REQUESTS_FOR_A_PAGE) - 1) * limit.rate.interval
 
     async def close(self) -> None:
         """Closes the fabric only if it was opened here."""

@@ -23,6 +23,13 @@ def seconds(duration: Duration, what: str) -> float:
     return value
 
 
+def seconds_between(duration: Duration, what: str, least: float, most: float) -> float:
+    """Like `seconds`, and raises `Invalid` outside these bounds."""
+    if not least <= (value := seconds(duration, what)) <= most:
+        raise Invalid(f"{what} must be from {least:g} to {most:g} seconds, not {value:g}")
+    return value
+
+
 def parse_duration(text: str) -> float:
     """Seconds."""
     match = _QUANTITY.fullmatch(text)

@@ -5,6 +5,7 @@ reference to it. Start every task that nobody awaits with `spawn`.
 """
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
@@ -42,6 +43,12 @@ def spawn_restarting(work: Callable[[], Awaitable[None]], what: str) -> asyncio.
             await asyncio.sleep(RESTART_AFTER_S)
 
     return spawn(run(), what)
+
+
+def call_from_thread(loop: asyncio.AbstractEventLoop, *call: Any) -> None:
+    """Like `loop.call_soon_threadsafe`, but does nothing if the loop has closed."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(*call)
 
 
 def _ended(what: str, task: asyncio.Task[Any]) -> None:

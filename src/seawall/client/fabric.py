@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from seawall.base.quantities import Duration, seconds
+from seawall.base.quantities import Duration, seconds_between
 from seawall.client.codec import codec_for, to_bytes
 from seawall.client.connection import address
 from seawall.client.connection.dialer import Dialer
@@ -19,7 +19,7 @@ from seawall.client.maps import Map
 from seawall.client.memoize import cached
 from seawall.client.memoize.cached import TIMEOUT_S, Decorator
 from seawall.client.near_cache.invalidations import NearCaches
-from seawall.client.near_cache.stale_reads import ReadFrom, open_map
+from seawall.client.near_cache.stale_reads import NearMap, ReadFrom, ReplicaMap, checked_staleness
 from seawall.client.primitives.counter import Counter
 from seawall.client.primitives.every import Job, Ticks
 from seawall.client.primitives.leases import LEASE_S
@@ -47,8 +47,7 @@ def connect(
     for each call that is not given its own. A link that is silent for `dead_after` is dropped by both ends, and
     reopened.
     """
-    if not 0.1 <= (silence := seconds(dead_after, "dead_after")) <= 60:
-        raise Invalid(f"dead_after must be from 0.1 to 60 seconds, not {silence:g}")
+    silence = seconds_between(dead_after, "dead_after", 0.1, 60)
     return Fabric(address.parse(url, token, tls), checked_timeout(timeout), silence)
 
 
@@ -115,8 +114,11 @@ class Fabric:
 
         With a `near_cache` of so many entries, or `read_from="replica"`, a read may be up to `max_stale` out of date.
         """
-        codec = codec_for(type)
-        return open_map(self._session, self._feeds, self._caches, name, codec, near_cache, max_stale, read_from)
+        codec, shared = codec_for(type), (self._session, self._feeds, self._caches)
+        stale_s = checked_staleness(near_cache, max_stale, read_from)
+        if near_cache:
+            return NearMap(*shared, name, codec, near_cache, stale_s, read_from)
+        return ReplicaMap(*shared, name, codec, stale_s) if read_from == "replica" else Map(*shared, name, codec)
 
     @overload
     def topic(self, name: str, *, type: builtins.type[T]) -> Topic[T]: ...

@@ -9,11 +9,12 @@ from functools import partial
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from seawall.base.futures import resolve
+from seawall.base.tasks import call_from_thread
 from seawall.client.memoize import cached
 from seawall.client.memoize.computations import Computation
 from seawall.client.memoize.loading import Compute, Loading
 from seawall.errors import Closed
-from seawall.sync.runner import Errand, Runner, Worker, tell
+from seawall.sync.runner import Errand, Runner, Worker
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -82,12 +83,12 @@ class _AsyncCall:
     async def run(self, worker: Worker, get: Callable[[Compute], Awaitable[bytes]]) -> bytes:
         """In the caller's task. `get` runs on the fabric's thread."""
         outcome, own = worker.submit(lambda: get(self._ask_caller)), None
-        outcome.add_done_callback(lambda _: tell(self._loop, self._mail.put_nowait, None))
+        outcome.add_done_callback(lambda _: call_from_thread(self._loop, self._mail.put_nowait, None))
         try:
             if computation := await self._mail.get():
                 own = await _attempt(self._compute, computation)
                 assert self._answer
-                tell(self._answer.get_loop(), resolve, self._answer, own)
+                call_from_thread(self._answer.get_loop(), resolve, self._answer, own)
                 await self._mail.get()
             if not outcome.cancelled():
                 return outcome.result()
@@ -101,7 +102,7 @@ class _AsyncCall:
 
     async def _ask_caller(self, computation: Computation) -> bytes:
         self._answer = answered = asyncio.get_running_loop().create_future()
-        tell(self._loop, self._mail.put_nowait, computation)
+        call_from_thread(self._loop, self._mail.put_nowait, computation)
         try:
             await _while_running(self._loop, answered, self._check_every_s)
             return _raised(answered.result())

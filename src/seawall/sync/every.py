@@ -6,7 +6,8 @@ from functools import partial
 from typing import Self
 
 from seawall.base.quantities import Duration
-from seawall.client.primitives.every import Job, Tick, stop_soon
+from seawall.base.tasks import call_from_thread
+from seawall.client.primitives.every import Job, Tick
 from seawall.errors import Closed
 from seawall.sync.runner import Runner
 
@@ -43,7 +44,7 @@ class Ticks:
 
     def __del__(self) -> None:
         if self._job and not self._worker.inherited:
-            stop_soon(self._job, finished=True)
+            call_from_thread(self._job.session.loop, self._job.stop, True)
 
     def _stop(self, finished: bool) -> None:
         async def stop() -> None:

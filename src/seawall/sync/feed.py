@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from seawall.base.quantities import Duration
 from seawall.client.feeds import feed, mirror
@@ -12,16 +12,37 @@ from seawall.sync.runner import Runner
 
 E = TypeVar("E")
 T = TypeVar("T")
+Inner = TypeVar("Inner", bound=feed.Feed[Any] | mirror.Mirror[Any])
 
 
-class Feed(Generic[E]):
+class _Opened(Generic[Inner]):
+    """Opens an asyncio feed or mirror on the fabric's thread, and closes it when it is closed or dropped."""
+
+    def __init__(self, runner: Runner, inner: Inner) -> None:
+        self._runner = runner  # keeps the connection open for as long as this lives
+        self._worker, self._inner = runner.worker, inner
+        self._worker.call(inner.__aenter__)
+
+    def close(self) -> None:
+        with contextlib.suppress(Closed):
+            self._worker.call(self._inner.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self._worker.soon(self._inner.close)
+
+
+class Feed(_Opened[feed.Feed[E]]):
     """It is open from the start. Read it with `for`, and close it, or use it in `with`."""
 
     def __init__(self, runner: Runner, inner: feed.Feed[E]) -> None:
-        self._runner = runner  # which lives, and keeps the connection open, for as long as its feeds do
-        self._worker, self._inner = runner.worker, inner
         self._taking = threading.Lock()
-        self._worker.call(inner.__aenter__)
+        super().__init__(runner, inner)
 
     @property
     def stats(self) -> feed.FeedStats:
@@ -57,16 +78,6 @@ class Feed(Generic[E]):
     def ack(self) -> None:
         self._worker.call(self._inner.ack)
 
-    def close(self) -> None:
-        with contextlib.suppress(Closed):
-            self._worker.call(self._inner.close)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def __iter__(self) -> Self:
         return self
 
@@ -78,16 +89,9 @@ class Feed(Generic[E]):
                 raise
             raise StopIteration from None
 
-    def __del__(self) -> None:
-        self._worker.soon(self._inner.close)
 
-
-class Mirror(Mapping[str, T]):
+class Mirror(_Opened[mirror.Mirror[T]], Mapping[str, T]):
     """It has the whole map from the start. Reads never wait, on any thread."""
-
-    def __init__(self, runner: Runner, inner: mirror.Mirror[T]) -> None:
-        self._runner, self._worker, self._inner = runner, runner.worker, inner
-        self._worker.call(inner.__aenter__)
 
     @property
     def stale(self) -> bool:
@@ -113,16 +117,3 @@ class Mirror(Mapping[str, T]):
 
     def values(self) -> ValuesView[T]:
         return self._inner.values()
-
-    def close(self) -> None:
-        with contextlib.suppress(Closed):
-            self._worker.call(self._inner.close)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __del__(self) -> None:
-        self._worker.soon(self._inner.close)

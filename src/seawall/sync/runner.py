@@ -16,7 +16,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from seawall.base.futures import resolve
-from seawall.base.tasks import spawn
+from seawall.base.tasks import call_from_thread, spawn
 from seawall.client.fabric import Fabric
 from seawall.errors import Closed, Error
 
@@ -75,7 +75,7 @@ class Worker:
         outcome.add_done_callback(mail.put)
         try:
             while (letter := mail.get()) is not outcome:
-                tell(self._loop, resolve, letter[1], letter[0]())
+                call_from_thread(self._loop, resolve, letter[1], letter[0]())
             if outcome.cancelled():
                 raise Closed("the fabric was closed")
             result: R = outcome.result()
@@ -97,7 +97,7 @@ class Worker:
                 task.add_done_callback(self._finalisers.discard)
 
         if not (self.inherited or self._stopping):
-            tell(self._loop, start)
+            call_from_thread(self._loop, start)
 
     def stop(self) -> None:
         if self.inherited:
@@ -162,12 +162,6 @@ class Runner:
             processes.Finalize(self, worker.stop, exitpriority=0)
         weakref.finalize(self, worker.stop)
         return worker
-
-
-def tell(loop: asyncio.AbstractEventLoop, *call: Any) -> None:
-    """Has another thread's loop make a call, unless that loop is closed."""
-    with contextlib.suppress(RuntimeError):
-        loop.call_soon_threadsafe(*call)
 
 
 def _after_fork() -> None:

@@ -4,25 +4,12 @@ import asyncio
 import contextlib
 import os
 import secrets
-from typing import Any
 
 from seawall.base import backoff
 from seawall.client.connection import memory
 from seawall.client.connection.address import Address
 from seawall.client.connection.stream import Owner, Stream, pack
 from seawall.errors import Denied, Overloaded, Unavailable
-
-
-class _Nobody:
-    """Owns a stream that is opened only for its greeting."""
-
-    def frames_received(self, frames: list[Any]) -> None: ...
-
-    def can_write(self) -> None: ...
-
-    def heartbeat(self) -> None: ...
-
-    def stream_lost(self, stream: Stream, cause: str) -> None: ...
 
 
 class Dialer:
@@ -62,7 +49,7 @@ class Dialer:
         for _ in self.address.nodes:
             with contextlib.suppress(OSError, Unavailable, Overloaded, Denied):
                 async with asyncio.timeout(self._timeout):
-                    stream = await self._open(_Nobody(), self._enquiry)
+                    stream = await self._open(Owner(), self._enquiry)
                 stream.close()
                 if not stream.cut_off:
                     self._next -= 1

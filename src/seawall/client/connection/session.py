@@ -21,7 +21,7 @@ from seawall.base.limits import MAX_ARGUMENTS, MAX_REQUEST_BYTES, MAX_TIMEOUT_S
 from seawall.base.quantities import Duration, format_size, seconds
 from seawall.base.tasks import spawn, spawn_restarting
 from seawall.client.connection.dialer import Dialer
-from seawall.client.connection.stream import Stream, pack
+from seawall.client.connection.stream import Owner, Stream, pack
 from seawall.client.connection.window import Window
 from seawall.errors import Closed, Denied, Error, Invalid, OutcomeUnknown, Overloaded, Unavailable
 from seawall.wire.resp import failures
@@ -71,7 +71,7 @@ class Request:
     """Called with a good reply before any later frame is read."""
 
 
-class Session:
+class Session(Owner):
     def __init__(self, dialer: Dialer, timeout: float) -> None:
         self.loop = asyncio.get_running_loop()
         self.timeout = timeout

@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable
 from time import monotonic
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import hiredis
 
@@ -18,7 +18,9 @@ _BEATS = 4
 _PING = pack((b"SW.PING",))
 
 
-class Owner(Protocol):
+class Owner:
+    """What a stream reports to. This base ignores it all, for a stream that is opened only for its greeting."""
+
     def frames_received(self, frames: list[Any]) -> None: ...
 
     def can_write(self) -> None: ...

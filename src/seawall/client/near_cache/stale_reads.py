@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
 
-from seawall.base.quantities import Duration, seconds
+from seawall.base.quantities import Duration, seconds_between
 from seawall.client.codec import Codec, to_text
 from seawall.client.connection.session import Session
 from seawall.client.feeds.feed import Feed
@@ -31,27 +31,13 @@ INSPECTED_BYTES = 16 * 1024
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes])
 
 
-def open_map(
-    session: Session,
-    feeds: set[Feed[Any]],
-    caches: NearCaches,
-    name: str | None,
-    codec: Codec,
-    near_cache: int,
-    max_stale: Duration,
-    read_from: ReadFrom,
-) -> Map[Any]:
+def checked_staleness(near_cache: int, max_stale: Duration, read_from: ReadFrom) -> float:
+    """Checks a map's options for stale reads, and returns `max_stale` in seconds."""
     if type(near_cache) is not int or not 0 <= near_cache <= MAX_ENTRIES:
         raise Invalid(f"near_cache is a number of entries, up to {MAX_ENTRIES:,}, and not {near_cache!r}")
     if read_from not in get_args(ReadFrom):
         raise Invalid(f"read_from must be 'primary' or 'replica', not {read_from!r}")
-    if not LEAST_STALE_S <= (stale := seconds(max_stale, "max_stale")) <= MOST_STALE_S:
-        raise Invalid(f"max_stale must be from {LEAST_STALE_S:g} to {MOST_STALE_S:g} seconds, not {stale:g}")
-    if near_cache:
-        return NearMap(session, feeds, caches, name, codec, near_cache, stale, read_from)
-    if read_from == "replica":
-        return ReplicaMap(session, feeds, caches, name, codec, stale)
-    return Map(session, feeds, caches, name, codec)
+    return seconds_between(max_stale, "max_stale", LEAST_STALE_S, MOST_STALE_S)
 
 
 class ReplicaMap(Map[T]):

@@ -22,6 +22,7 @@ from seawall.base.futures import optional
 from seawall.base.limits import MAX_LABEL_BYTES
 from seawall.base.names import SYSTEM_PREFIX, shown
 from seawall.base.quantities import Duration, seconds
+from seawall.base.tasks import call_from_thread
 from seawall.base.throttled_log import ThrottledLog
 from seawall.client.codec import to_bytes
 from seawall.client.connection.session import Session
@@ -256,10 +257,4 @@ class Ticks:
         await self.close()
 
     def __del__(self) -> None:
-        stop_soon(self._job, finished=not self._job.cancelled())
-
-
-def stop_soon(job: Job, finished: bool) -> None:
-    """For a finaliser, which may run on any thread."""
-    with contextlib.suppress(RuntimeError):  # its loop is closed
-        job.session.loop.call_soon_threadsafe(job.stop, finished)
+        call_from_thread(self._job.session.loop, self._job.stop, not self._job.cancelled())

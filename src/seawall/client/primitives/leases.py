@@ -8,18 +8,16 @@ from typing import Any
 
 from seawall.base import backoff
 from seawall.base.futures import optional
-from seawall.base.quantities import Duration, seconds
+from seawall.base.quantities import Duration, seconds_between
 from seawall.base.tasks import spawn
 from seawall.client.connection.session import Session
-from seawall.errors import Closed, Error, Invalid, Unavailable
+from seawall.errors import Closed, Error, Unavailable
 
 LEASE_S = 10.0
 
 
 def checked_lease(lease: Duration) -> float:
-    if not 0.1 <= (length := seconds(lease, "lease")) <= 3600:
-        raise Invalid(f"lease must be from 0.1 to 3600 seconds, not {length:g}")
-    return length
+    return seconds_between(lease, "lease", 0.1, 3600)
 
 
 class Lease:
