@@ -1,4 +1,7 @@
-"""Puts the Valkey engine together. docs/architecture.md follows a write through it."""
+"""Assembles the Valkey engine from its parts, and runs their timers.
+
+docs/architecture.md follows a write through it.
+"""
 
 import asyncio
 import contextlib
@@ -36,14 +39,16 @@ log = logging.getLogger("seawall.engine")
 
 CLOSE_SECONDS = 2.0
 SWEEP_LAG_S = 0.25
-"""An expiry that has waited longer than this for the sweep is part of a backlog."""
+"""If an expired entry has waited longer than this to be deleted, the engine reports the wait as lag."""
 
 _TICKS_PER_TIDY = 20
 
 
 class ValkeyEngine:
+    """The engine contract on Valkey. Any number of nodes may run one of these over the same data."""
+
     def __init__(self, address: Address, ring_bytes: int) -> None:
-        """`ring_bytes` bounds the changes held for watchers that lag. `open` must be awaited before `start`."""
+        """`ring_bytes` bounds the map changes that are held for watchers that lag. Await `open` before `start`."""
         self.node = secrets.token_hex(4)
         self._clock = Clock()
         self.now = self._clock.now
@@ -65,7 +70,10 @@ class ValkeyEngine:
         dispatcher.backlog.on_lost = self._lost
 
     async def open(self, asked: Mapping[str, Any]) -> None:
-        """Joins the fabric, or makes it. `asked` has the fabric config's fields that the node's settings give."""
+        """Joins the fabric, or creates it.
+
+        `asked` has the fields of the fabric config that the node's settings give.
+        """
         try:
             await membership.join(self._dispatcher, asked)
         except BaseException:
@@ -100,10 +108,11 @@ class ValkeyEngine:
         }
 
     def health(self) -> ops.EngineHealth:
+        """The lag is the worst of three: repairing missed events, the stalest poll, and deleting expired entries."""
         stalest = min(self._maintenance.keepers, key=lambda keeper: keeper.polled_at)
         lag = max(self._following.repair.lag(), monotonic() - stalest.polled_at - POLL_EVERY_S - TICK_S, 0)
         reason = self._dispatcher.trouble(stalest.partition)
-        if self._following.map_count:  # its watchers do not hear that an entry has expired until it is swept
+        if self._following.map_count:  # a map's watchers hear of an expiry only when the entry is deleted
             overdue_s = max(partition.overdue for partition in self._dispatcher.partitions) / 1e6
             if overdue_s > max(lag, SWEEP_LAG_S):
                 lag, reason = overdue_s, reason or "it is deleting expired entries"
@@ -127,6 +136,7 @@ class ValkeyEngine:
         return [queues[each].tally.work(str(each.shard.endpoint) if each.shard else "") for each in queues]
 
     def tell(self, message: bytes, node: str = "") -> None:
+        """Sends a message to one node, or to all if `node` is empty, through any shard that works. It may be lost."""
         for partition in self._dispatcher.partitions:
             if partition.shard and partition.shard.responsive and not partition.refusal:
                 self._channels.publish([(partition, b"node:" + node.encode() if node else b"nodes", message)])
@@ -143,7 +153,7 @@ class ValkeyEngine:
         Batch(True, done, timeout, early).run(self._dispatcher, self._planners, batch)
 
     async def close(self) -> None:
-        """Gives up the node's leases, behind whatever is still to be written."""
+        """Gives up the node's leases, after any writes that are still queued, and then disconnects."""
         leaving = Job(True, monotonic() + CLOSE_SECONDS)
         for partition in self._dispatcher.partitions if self._deployment.started else ():
             if not self._dispatcher.trouble(partition):
@@ -182,6 +192,7 @@ class ValkeyEngine:
                 self._following.tidy()
 
     def _lost(self, partition: Partition) -> None:
+        """Valkey has lost confirmed writes in this partition, as after a second fault. Its feeds must start again."""
         if self._deployment.started:
             log.error("%s, in slot %d", TOOK_BACK, partition.slot)
             self._maintenance.keepers[partition.index].lost()

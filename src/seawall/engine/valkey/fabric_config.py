@@ -1,7 +1,7 @@
-"""What is stored of a fabric as a whole: its format, how many copies a write needs, and the bounds on its logs.
+"""The settings that are stored in Valkey for a whole fabric: its format, its number of copies, and its log bounds.
 
-Any node may trim any log, so all must keep to the same bounds. A field that a stored fabric config lacks has its
-default.
+Any node may trim any log, so all nodes must use the same bounds. A field that is missing from the stored config takes
+its default.
 """
 
 import msgspec
@@ -14,6 +14,8 @@ FORMAT = 1
 
 
 class FabricConfig(LogBounds, frozen=True, kw_only=True):
+    """The stored settings. `copies` is how many servers must have a write before it is acknowledged."""
+
     format: int = FORMAT
     copies: int = 2
 
@@ -23,6 +25,7 @@ def encode(config: FabricConfig) -> bytes:
 
 
 def decode(stored: bytes) -> FabricConfig:
+    """Raises `StorageError` if the stored config is damaged, or is in a format that this release does not know."""
     try:
         config = msgspec.json.decode(stored, type=FabricConfig)
     except msgspec.DecodeError as error:
@@ -35,7 +38,7 @@ def decode(stored: bytes) -> FabricConfig:
 
 
 def written(name: str, value: float) -> str:
-    """A field's value, as its setting would be written."""
+    """Formats a field's value as an operator would write the setting, such as `64MB` or `2h`."""
     if name.endswith("_bytes"):
         return exact_size(int(value))
     return exact_duration(value) if name.endswith("_age") else str(value)

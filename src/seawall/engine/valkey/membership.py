@@ -1,4 +1,4 @@
-"""Keeps a node to its fabric's config: joins under it, follows its changes, and amends it."""
+"""Joins a node to its fabric: reads or creates the fabric config, follows changes to it, and amends it."""
 
 import asyncio
 import logging
@@ -31,7 +31,10 @@ ONE_COPY = (
 
 
 async def join(dispatcher: Dispatcher, asked: Mapping[str, Any]) -> None:
-    """Connects, and takes up the fabric's config, or stores the first. It must agree with the settings asked for."""
+    """Connects and adopts the stored fabric config, or stores one if the fabric is new.
+
+    Raises `Invalid` if the config disagrees with a setting in `asked`, or if a shard could lose data.
+    """
     if not (stored := await _connect(dispatcher)):
         first = FabricConfig(**asked)
         _check_shards(dispatcher, first.copies, count_replicas=True)
@@ -48,11 +51,11 @@ async def join(dispatcher: Dispatcher, asked: Mapping[str, Any]) -> None:
             )
     dispatcher.adopt(config)
     for partition in dispatcher.partitions:
-        partition.confirmed = partition.era = 0  # so far, nothing has waited for a replica
+        partition.confirmed = partition.era = 0  # no call so far has waited for a replica, so none counts
 
 
 async def follow(dispatcher: Dispatcher) -> None:
-    """Takes up changes to the fabric config for as long as the node runs, and stores it again if Valkey has lost it."""
+    """Adopts changes to the fabric config for as long as the node runs. Stores it again if Valkey has lost it."""
     failures = ThrottledLog(log)
     while True:
         await asyncio.sleep(FOLLOW_EVERY_S)
@@ -70,7 +73,7 @@ async def follow(dispatcher: Dispatcher) -> None:
 
 
 async def amend(address: Address, changes: Mapping[str, Any]) -> FabricConfig:
-    """Returns the fabric config that is stored afterwards."""
+    """Applies `changes` to the stored fabric config by compare-and-swap, and returns the result."""
     dispatcher = Dispatcher(address, secrets.token_hex(4).encode(), Clock().now)
     try:
         if not (stored := await _connect(dispatcher)):
@@ -88,7 +91,7 @@ async def amend(address: Address, changes: Mapping[str, Any]) -> FabricConfig:
 
 
 def unfit(shard: Shard, copies: int) -> str:
-    """Why the shard, as it is set up, could lose data in silence."""
+    """Says how the shard's settings could lose data without anyone noticing. Empty if they could not."""
     if (policy := shard.info.get("maxmemory_policy", "noeviction")) != "noeviction":
         return f"Valkey at {shard.endpoint} may evict data, with its maxmemory-policy of {policy}: set it to noeviction"
     if copies == 1 and shard.info and shard.info.get("aof_enabled") != "1":
@@ -97,12 +100,13 @@ def unfit(shard: Shard, copies: int) -> str:
 
 
 def warn_of_risks(dispatcher: Dispatcher) -> None:
-    """Those that an operator may have chosen, or met in a way that a node cannot see."""
+    """Logs the risks that do not stop a node, because the operator may have chosen to accept them."""
     if dispatcher.deployment.copies == 1:
         log.warning("this fabric keeps one copy, so %s", ONE_COPY)
 
 
 def _check_shards(dispatcher: Dispatcher, copies: int, count_replicas: bool) -> None:
+    """Raises unless every shard is safely set up. With `count_replicas`, each must also have `copies` servers now."""
     for shard in dispatcher.routes.shards.values():
         if count_replicas and not shard.info:
             raise Unavailable(shard.trouble)
@@ -119,6 +123,7 @@ def _check_shards(dispatcher: Dispatcher, copies: int, count_replicas: bool) -> 
 
 
 async def _connect(dispatcher: Dispatcher) -> bytes | None:
+    """Waits until each shard has been tried once. Returns the stored fabric config, or `None` if there is none."""
     await dispatcher.routes.open()
     while untried := [shard for shard in dispatcher.routes.shards.values() if not shard.tried.is_set()]:
         await untried[0].tried.wait()  # a failover may replace any of them meanwhile
@@ -133,7 +138,7 @@ async def _read(dispatcher: Dispatcher, timeout: float) -> bytes | None:
 
 
 async def _swap(dispatcher: Dispatcher, expected: bytes, config: FabricConfig) -> bytes:
-    """Returns what is stored afterwards, which is somebody else's if that came first."""
+    """Stores `config` if `expected` is what is stored. Returns what is stored now, which may be another node's."""
     job = Job(True, monotonic() + START_SECONDS)
     job.write(dispatcher.partitions[0], b"fabric_config", (expected, encode(config)))
     stored: bytes = (await dispatcher.run(job))[0]

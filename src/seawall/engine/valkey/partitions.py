@@ -1,4 +1,7 @@
-"""The fixed partitions that keys and topics hash to, and what a node knows of each."""
+"""The 64 fixed partitions that keys and topics hash to, and what a node knows of each.
+
+All of a partition's keys share one hash tag, so they lie in one slot and one script can change them atomically.
+"""
 
 from binascii import crc_hqx
 from itertools import count
@@ -11,49 +14,65 @@ from seawall.engine.valkey.shards.shard import Shard
 PARTITIONS = 64
 SLOTS = 16384
 NEVER = 2**53
+"""A stamp that is later than any real one, and that Lua's doubles still hold exactly."""
 
 
 def partition_of(name: bytes) -> int:
-    """Of a Redis key, or of a topic's or map's name."""
+    """The index of the partition that has this Redis key, topic or map name."""
     return crc32(name) % PARTITIONS
 
 
 def slot_of(tag: bytes) -> int:
+    """The Valkey Cluster slot of a hash tag."""
     return crc_hqx(tag, 0) % SLOTS
 
 
 def log_name(log: LogId) -> bytes:
+    """A log's name in Valkey: `t:TOPIC`, or `DATABASE:MAP`."""
     return b"t:" + log[1] if log[0] == TOPICS else b"%d:%b" % log
 
 
 def _tag(index: int) -> bytes:
-    """Partition n has a slot near the middle of the nth stretch of slots, so even shards get even shares."""
+    """Finds a hash tag whose slot is near the middle of the `index`th 64th of all slots.
+
+    Shards that have equal ranges of slots then have equal numbers of partitions.
+    """
     width = SLOTS // PARTITIONS
     tags = (b"%d.%d" % (index, n) for n in count())
     return next(tag for tag in tags if abs(slot_of(tag) - index * width - width // 2) < width // 8)
 
 
 class Partition:
+    """One partition: where it is, and its state as of Valkey's last reply.
+
+    A stamp is a time in microseconds on the clock of the partition's primary. Each write gets a higher one than the
+    last.
+    """
+
     def __init__(self, index: int, prefix: str) -> None:
         tag = _tag(index)
         self.index = index
         self.slot = slot_of(tag)
         self.prefix = b"%b:{%b}:" % (prefix.encode(), tag)
         self.shard: Shard | None = None
+        """The shard that has it, or `None` until one is known."""
         self.requests = 0
-        """The last number that this node gave to a step here."""
+        """The last request number that this node gave to a step here. Receipts are stored under these numbers."""
         self.refusal = ""
-        """Why Valkey refused the last call, if it did."""
+        """Why Valkey refused the last call. Empty if it did not."""
         self.least_version = LeastVersion()
 
-        # As of Valkey's last reply. Stamps are on the clock of the partition's primary.
+        # As of Valkey's last reply
         self.confirmed = 0
-        """A stamp up to which nothing can be undone by a single fault."""
+        """Writes up to this stamp are on enough replicas that no single fault can undo them."""
         self.era = 0
+        """The stamp at which the primary's current process first wrote here. A failover or restart begins a new era."""
         self.skew = 0
-        """How far that clock is ahead of the node's."""
+        """How many microseconds the primary's clock is ahead of the node's."""
         self.due = NEVER
+        """The stamp at which its next cleanup task is due."""
         self.overdue = 0
-        """For how many microseconds its oldest cleanup task had been due."""
+        """For how many microseconds its oldest cleanup task had been due. Negative if none was."""
         self.log_bytes = 0
         self.pattern_nodes = 0
+        """How many nodes have pattern subscriptions."""

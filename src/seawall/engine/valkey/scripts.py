@@ -1,4 +1,4 @@
-"""The Lua in `lua/`, put together as the three scripts that a node runs."""
+"""Joins the Lua files in `lua/` into the three scripts that a node runs."""
 
 from hashlib import sha1
 from importlib.resources import files
@@ -11,6 +11,8 @@ _GROWING_STEPS = " ".join(op.__name__.lower() for op in Op.__subclasses__() if o
 
 
 class Script(NamedTuple):
+    """A script's text, and the SHA-1 by which `EVALSHA` runs it."""
+
     source: str
     sha: bytes
 
@@ -20,7 +22,7 @@ def _lua(*names: str) -> str:
 
 
 def _script(flags: str, writes: bool) -> Script:
-    # Lua makes each function anew on each run, so the rare steps are defined only when one is asked for.
+    # Each run of a script defines its functions again. To save that time, the rare steps are defined only on demand.
     rare = _lua(
         "scans", "reading", "followers", "cursors", "cleanup", "room", "limits", "leases", "fabric_config", "strings"
     )
@@ -36,4 +38,4 @@ def _script(flags: str, writes: bool) -> Script:
 READ = _script("flags=no-writes", writes=False)
 WRITE = _script("", writes=True)
 WRITE_WHEN_FULL = _script("flags=allow-oom", writes=True)
-"""For when Valkey has refused `WRITE` for want of memory. The call's header says what it may add."""
+"""Runs even when Valkey is out of memory, after it has refused `WRITE`. The call's header limits what it may add."""

@@ -40,7 +40,7 @@ class Backlog:
         self.on_news: Callable[[News], None] = lambda news: None
         self.on_lost: Callable[[Partition], None] = lambda partition: None
         self.on_out_of_memory: Callable[[Shard], None] = _refuse_data
-        """Called when a shard's writes start to wait for room. It must see that `Headroom.resume` is called."""
+        """Called when a shard's writes start to wait for room. It must ensure that `Headroom.resume` is called."""
         self.now, self._deployment, self._node = now, valkey, node
         self._failures, self._refusals = ThrottledLog(log), ThrottledLog(log)
 
@@ -50,10 +50,12 @@ class Backlog:
         self._header_end = Struct(">ddd").pack(config.history_bytes, *ages) + self._node
 
     def header(self, run: int, call: Call, fullness: int = 0) -> bytes:
+        """Packs a call's header, which lua/call.lua reads. `run` is `Shard.run`, or 0 for a replica."""
         partition, first = call.partition, call.groups[0].first
         return _header(run, partition.confirmed, partition.era, first, call.room, fullness) + self._header_end
 
     def answer(self, groups: list[Group], results: list[Any]) -> None:
+        """Ends the groups. `results` has one for each of their steps, in order."""
         remaining = iter(results)
         for group in groups:
             self._end(group, remaining)
@@ -63,7 +65,7 @@ class Backlog:
             self._end(group, [error] * len(group.places))
 
     def settle(self, calls: list[tuple[Call, Any]], wrote: bool, sent_at: int, answered_at: int) -> None:
-        """Takes the replies to a round. Followers hear of its events before its writers are answered."""
+        """Handles the replies to a confirmed round. Followers hear of its events before its writers are answered."""
         news: News = []
         good = []
         for call, (results, entries, trailer) in calls:
@@ -98,13 +100,19 @@ class Backlog:
             self.answer(groups, results)
 
     def _read_again(self, partition: Partition, groups: list[Group]) -> None:
-        """They saw a write that may yet be undone. Among the writes, they are answered once it cannot be."""
+        """Requeues reads that saw a write which is not yet confirmed, and so could still be undone.
+
+        They go among the writes, whose replies are held until the replicas have everything.
+        """
         for group in groups:
             group.first = partition.requests + 1
         self.queues[partition].writes.send_again(groups)
 
     def _without_crowded_out(self, groups: list[Group], results: list[Any]) -> tuple[list[Group], list[Any]]:
-        """Reads that found no room in the reply go again, and one that had it all to itself goes with more."""
+        """Requeues the reads whose values did not fit in the reply, and returns the other groups with their results.
+
+        If the call's first group did not fit, no other was to blame, so it is marked `large`.
+        """
         served, their_results, again, remaining = [], [], [], iter(results)
         for group in groups:
             mine = list(islice(remaining, len(group.places)))
@@ -149,5 +157,5 @@ class Backlog:
 
 
 def _refuse_data(shard: Shard) -> None:
-    """For a dispatcher that evicts nothing, such as one that only reads or amends the fabric config."""
+    """Treats the shard as full. It is the default, for a dispatcher with no eviction, as when amending the config."""
     shard.headroom.resume(Memory(), monotonic())

@@ -1,4 +1,4 @@
-"""Takes jobs, queues their groups by partition, and ends each with its results or by its deadline."""
+"""Takes jobs, queues their groups by partition, and fails those that pass their deadline or cannot be queued."""
 
 import asyncio
 import logging
@@ -30,16 +30,18 @@ log = logging.getLogger("seawall.engine")
 
 TICK_S = 0.05
 MAX_QUEUED_BYTES = 256 * MIB
-"""For all partitions. One whose shard is in trouble may start no more once a quarter is taken."""
+"""For all partitions together. Past a quarter of it, jobs for a shard that is in trouble are refused."""
 
 WAIT_SHARE = 0.25
-"""A job is refused if others have already waited this share of its timeout for a shard that is working."""
+"""A job is refused at once if the queue of a working shard already has a wait of this share of the job's timeout."""
 
 NOTHING_DONE = ": nothing was done"
 MAYBE_DONE = ": the write may or may not have been applied"
 
 
 class Dispatcher:
+    """The way into Valkey for the rest of the engine. It owns the routes, the backlog, and each shard's pipelines."""
+
     def __init__(self, address: Address, node: bytes, now: Callable[[], int]) -> None:
         self.partitions = [Partition(index, address.prefix) for index in range(PARTITIONS)]
         self.deployment, self.now = Deployment(address), now
@@ -47,11 +49,11 @@ class Dispatcher:
         self.backlog = Backlog(self.deployment, self.partitions, node, now)
         self.spreading = Spreading(self.backlog, self.routes)
         self.unfit = ""
-        """Why no data may be written, if Valkey is set up so as to lose it."""
+        """Why writes are refused, if Valkey is set up so that it could lose them. Otherwise empty."""
         self.evictions = Evictions()
         self._pipelines: dict[Shard, tuple[Pipeline, Pipeline]] = {}  # for its reads, and for its writes
         self._failures = ThrottledLog(log)
-        self._behind: dict[Partition, float] = {}  # for how long the first in its queues has waited
+        self._behind: dict[Partition, float] = {}  # the seconds that its oldest queued group has waited
         self._troubled_at: dict[Partition, float] = {}
         self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick)
         self.adopt(FabricConfig(copies=1))  # until the fabric's own is read, which touches no log
@@ -61,7 +63,7 @@ class Dispatcher:
         self.backlog.set_bounds(config)
 
     def submit(self, job: Job) -> None:
-        """`job.done` is called later, never from here."""
+        """Queues a job. `job.done` is always called later, never from inside this call."""
         if not job.left:
             asyncio.get_running_loop().call_soon(job.finish)
             return
@@ -84,7 +86,7 @@ class Dispatcher:
     def ask(
         self, partition: Partition, step: bytes, arguments: Sequence[Argument], then: Callable[[Any], None]
     ) -> None:
-        """Runs one read of the engine's own, however long that takes."""
+        """Runs one internal read, with no deadline. `then` gets its result, which may be an `Error`."""
         job = Job(False, math.inf)
         job.read(partition, step, arguments)
         job.done = lambda results: then(results[0])
@@ -97,14 +99,14 @@ class Dispatcher:
         arguments: Sequence[Argument],
         then: Callable[[Any], None] | None = None,
     ) -> None:
-        """Runs one write of the engine's own, however long that takes."""
+        """Runs one internal write, with no deadline. `then` gets its result, which may be an `Error`."""
         job = Job(True, math.inf)
         job.write(partition, step, arguments)
         job.done = lambda results: then(results[0]) if then else None
         self.submit(job)
 
     async def run(self, job: Job) -> list[Any]:
-        """The job's results. Raises the first error among them."""
+        """Submits a job and returns its results. Raises the first error among them."""
         answer: asyncio.Future[list[Any]] = asyncio.get_running_loop().create_future()
         job.done = partial(resolve, answer)
         self.submit(job)
@@ -118,6 +120,7 @@ class Dispatcher:
                     queue.wake()
 
     def trouble(self, partition: Partition) -> str:
+        """Why calls to this partition may be delayed. Empty if all is well."""
         if self.routes.split:
             return self.routes.split
         if not partition.shard:
@@ -167,6 +170,7 @@ class Dispatcher:
         self._find_who_is_behind(now)
 
     def _give_up(self, job: Job) -> None:
+        """Fails a job that has passed its deadline. A write that was ever sent gets `OutcomeUnknown`."""
         for group in list(job.groups.values()):
             trouble = self.trouble(group.partition)
             cause = trouble or "Valkey did not answer in time"
@@ -178,6 +182,7 @@ class Dispatcher:
                 self.backlog.fail([group], Unavailable(cause + NOTHING_DONE))
 
     def _no_room(self, job: Job) -> str:
+        """Why the job must be refused rather than queued. Empty if it may be queued."""
         queued = self.backlog.size
         if queued > MAX_QUEUED_BYTES // 4 and (cause := next(filter(None, map(self.trouble, job.groups)), "")):
             return cause
@@ -186,7 +191,10 @@ class Dispatcher:
         return "Valkey is behind" if hopeless or queued > MAX_QUEUED_BYTES else ""
 
     def _find_who_is_behind(self, now: float) -> None:
-        """Waiting out a failover is not overload, so a partition's wait counts only since it was last in trouble."""
+        """Finds the partitions whose queues wait although their shard is working.
+
+        Waiting out a failover is not overload, so a wait counts only from when the partition was last in trouble.
+        """
         self._behind = {}
         for partition, queues in self.backlog.queues.items():
             if self.trouble(partition):

@@ -1,4 +1,9 @@
-"""A job is what one caller asks of Valkey at one time: steps, grouped by partition. A group is never split."""
+"""The units of work that go to Valkey.
+
+A step is one function of the Lua script, with its arguments. A job is the steps that one caller submits together. A
+group is a job's steps in one partition, and is never split. A call is one run of the script, on some groups of one
+partition. A round is the calls that go to a shard in one write.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -12,12 +17,13 @@ from seawall.engine.valkey.net.connection import Argument, pack
 from seawall.engine.valkey.partitions import Partition
 
 PENDING: Any = object()
+"""Stands in `Job.results` for a step that has no result yet."""
 STEP_OVERHEAD_BYTES = 200
 MAX_REPLY_BYTES = 256 * 1024 * 1024
-"""Of values: for a round, and for the large groups of a job."""
+"""The most bytes of values in the reply to one round, and in the replies to all of one job's large groups."""
 
 Step = tuple[Argument, ...]
-"""Its name, its header and its arguments."""
+"""A step's name, its packed header, and its arguments."""
 
 _header = Struct(">Idd").pack
 _client_header = Struct(">IddI").pack
@@ -48,27 +54,34 @@ class Group:
     def __init__(self, job: "Job", partition: Partition) -> None:
         self.job, self.partition = job, partition
         self.steps: list[Step] = []
-        """Empty once it has its results, or has given up."""
+        """Emptied when the group gets its results or times out. An empty group in a queue is skipped."""
         self.places: list[int] = []
-        """Where its steps' results go in the job's."""
+        """For each step, the index of its result in `Job.results`."""
         self.reads = 0
-        """How many steps have come since the last that writes."""
+        """How many reading steps have been added since the last writing step."""
         self.stale_tolerant = 0
         """How many of its steps a replica may answer."""
         self.first = partition.requests + 1
+        """No step of this group has a lower request number. Valkey may drop the node's receipts below it."""
         self.size = self.payload = self.reply = 0
+        """In bytes: `size` as queued, `payload` of the data that it writes, and `reply` as expected."""
         self.evictable = 0
-        """How much of its size is the values of evictable entries."""
+        """How many bytes of `size` are the values of evictable entries."""
         self.reserved = 0
         """About how many bytes it would take from the reserve of a full shard."""
         self.sent = False
         self.large = False
-        """Its values did not fit in a call's usual room, so it has a call to itself, with its job's room."""
+        """Its values overflowed a call's usual share of the reply.
+
+        It is sent again alone, with its job's whole room.
+        """
         self.uncertain = False
-        """It was sent before, and may have been run."""
+        """It was sent in a round that was not confirmed, so Valkey may have run it."""
 
 
 class Job:
+    """One caller's steps. Add them with `read` and `write`, set `done`, and pass it to `Dispatcher.submit`."""
+
     __slots__ = (
         "_once",
         "_order",
@@ -88,7 +101,10 @@ class Job:
     done: Callable[[list[Any]], None]
 
     def __init__(self, writes: bool, deadline: float, urgent: bool = False) -> None:
-        """An `urgent` job overtakes other writes, so its steps can have no receipts: add them with `read`."""
+        """`deadline` is in monotonic seconds.
+
+        An `urgent` job overtakes other writes, so its steps cannot have receipts: add them with `read`.
+        """
         self.writes, self.began, self.deadline, self.urgent = writes, monotonic(), deadline, urgent
         self.used: list[tuple[int, bytes, int]] = []
         """The evictable entries that it writes: each one's database, key, and value's size."""
@@ -96,14 +112,15 @@ class Job:
         self.results: list[Any] = []
         """One for each step: Valkey's reply, an `Error`, or `PENDING`."""
         self.left = 0
+        """How many groups have yet to end."""
         self.reply_room = MAX_REPLY_BYTES
         self.late: Callable[[], None] | None = None
-        """Called now and then while it is held up."""
+        """If set, it is called on each of the dispatcher's ticks until the job ends."""
         self._once: Once | None = None  # the last one written, whose steps in all partitions share one order key
         self._order = 0
 
     def read(self, partition: Partition, step: bytes, arguments: Sequence[Argument], reply: int = 0) -> None:
-        """`reply` is about the most that its result may weigh, if that is much."""
+        """Adds a step that is safe to run twice. If its result may be large, `reply` is about its most bytes."""
         group = self._add(partition, step, _header(len(arguments), 0, 0), arguments, 32 * len(arguments))
         group.reply += reply
         if self.writes:
@@ -112,9 +129,13 @@ class Job:
     def write(
         self, partition: Partition, step: bytes, arguments: Sequence[Argument], size: int = 0, once: Once | None = None
     ) -> None:
-        """The step is applied once however often it is sent: under its client's request, or else under the node's."""
+        """Adds a step that takes effect only once, however often it is sent.
+
+        Its receipt is stored under the client's request if `once` is given, and otherwise under a request number of the
+        node's.
+        """
         group = self.groups.get(partition) or self._group(partition)
-        if group.reads:  # run again, they would see this write
+        if group.reads:  # earlier reads get receipts too: if they ran again, they would see this write
             for at in range(-group.reads, 0):
                 partition.requests += 1
                 name, _, *rest = group.steps[at]
@@ -131,11 +152,11 @@ class Job:
         self._add(partition, step, header, arguments, size)
 
     def may_use_reserve(self, partition: Partition, size: int) -> None:
-        """The step just added stores a lease, a job's state or alerts, of this many bytes."""
+        """Notes that the step just added stores `size` bytes of a lease, a job's state or alerts."""
         self.groups[partition].reserved += size + STEP_OVERHEAD_BYTES
 
     def finish(self) -> None:
-        """Calls `done`. The callbacks are dropped first: they refer back to the job, which holds the values read."""
+        """Calls `done`. It first drops the callbacks, whose references back to the job would keep its results alive."""
         done, self.late = self.done, None
         del self.done
         self.groups.clear()
@@ -156,9 +177,9 @@ class Job:
 
 
 class Call:
-    """Some groups of one partition, as one run of a script. Reads that are alike are run once.
+    """One run of a script, on some groups of one partition. With `merge`, identical reads are run only once.
 
-    That costs no freshness, since the call is sent only after each of them was asked for.
+    Merging makes no read stale, since the call is sent only after all of them were submitted.
     """
 
     __slots__ = ("_asked", "groups", "partition", "reserved", "room", "size", "steps")
@@ -180,14 +201,14 @@ class Call:
         return pack((name, sha, b"1", self.partition.prefix, header, *chain.from_iterable(self.steps)))
 
     def results(self, replies: list[Any]) -> list[Any]:
-        """One for each step of each group."""
+        """Returns one result for each step of each group, repeating the replies to reads that were merged."""
         if len(self.steps) == len(self._asked):
             return replies
         return list(map(dict(zip(self.steps, replies, strict=True)).__getitem__, self._asked))
 
 
 class Trailer(NamedTuple):
-    """How a call left its partition. lua/call.lua says what each is."""
+    """The partition's state at the end of a call. lua/call.lua describes each field."""
 
     now: int
     seen: int

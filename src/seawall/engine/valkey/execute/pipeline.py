@@ -1,7 +1,8 @@
-"""Sends a shard's reads, or its writes, in rounds: one call for each partition that has work, and one round at a time.
+"""Sends a shard's reads, or its writes, in rounds: one call for each partition that has work, one round at a time.
 
-A round of writes ends with `WAIT` on the same connection, and nothing of it is believed until enough replicas have it.
-Whatever is cut short is sent again, to whichever server then has the partition, where its receipts make that safe.
+A round of writes ends with `WAIT` on the same connection, and its replies are not used until enough replicas have it. A
+round that is interrupted is sent again, to whichever server then has each partition. Receipts keep its steps from
+taking effect twice.
 """
 
 import asyncio
@@ -49,10 +50,11 @@ class Pipeline:
 
     @property
     def stalled(self) -> bool:
-        """Whether a round has been out for longer than work alone explains."""
+        """Whether the round in flight has taken longer than `WAIT_MS`, which load alone does not explain."""
         return bool(self._round) and self._backlog.now() - self._sent_at > WAIT_MS * 1000
 
     def wake(self, queue: Queue) -> None:
+        """Notes that the queue has work. It is sent on the loop's next turn, or after the round in flight."""
         self._ready[queue] = None
         if not (self._due or self._round):
             self._due = True
@@ -66,7 +68,7 @@ class Pipeline:
             return
         room, headroom, now = ROUND_BYTES, self._headroom, monotonic()
         most = headroom.most_call_bytes(now)
-        # A read that does not fit is sent again, which one among writes cannot be, so those get all the room there is.
+        # A read that overflows its share of the reply is retried. One among writes cannot be, so its share is larger.
         share = MAX_REPLY_BYTES // (len(self._ready) or 1) if self._writes else MAX_REPLY_BYTES // PARTITIONS
         for queue in list(self._ready):
             del self._ready[queue]
@@ -100,11 +102,12 @@ class Pipeline:
         return commands
 
     def _hurry(self, delay: float) -> None:
-        """Valkey sometimes sits on a `WAIT` for 40 ms, until its next write."""
+        """Sends a small write, since Valkey may delay its answer to `WAIT` for 40 ms or until its next write."""
         self._shard.tell([pack((b"SET", self._round[0][0].partition.prefix + b"nudge", b"", b"PX", 1000))])
         self._nudge = self._loop.call_later(4 * delay, self._hurry, 4 * delay) if delay < 0.03 else None
 
     def _answered(self, replies: list[Any] | None) -> None:
+        """Ends the round, or repeats its `WAIT` while too few replicas have it."""
         if self._nudge:
             self._nudge.cancel()
             self._nudge = None
@@ -128,6 +131,7 @@ class Pipeline:
             self._end(confirmed=False)
 
     def _end(self, confirmed: bool) -> None:
+        """Settles the round's calls that succeeded, fails those whose script failed, and requeues the rest."""
         calls, self._round = self._round, []
         if self._writes:
             self._shard.copies_short = ""

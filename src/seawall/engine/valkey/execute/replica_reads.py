@@ -1,7 +1,7 @@
-"""Spreads the reads that allow it over a shard's copies.
+"""Spreads stale-tolerant reads over a shard's primary and replicas.
 
-A replica's answer is believed only if its version of the partition is not below the node's least version. Whatever a
-replica does not answer well and quickly goes to the primary, and that replica is passed over for a while.
+A replica's answer is used only if its version of the partition is at least the node's least version. A read that a
+replica answers late, stale or with an error goes to the primary, and that replica is skipped for a while.
 """
 
 import asyncio
@@ -33,13 +33,15 @@ IDLE_SECONDS = 60.0
 
 
 class Spreading:
+    """Chooses a server at random for each stale-tolerant group, and keeps a reader for each replica in use."""
+
     def __init__(self, backlog: Backlog, routes: Routes) -> None:
         self._backlog, self._routes = backlog, routes
         self._readers: dict[Endpoint, ReplicaReader] = {}
         self._chosen: dict[Partition, ReplicaReader | None] = {}
 
     def divert(self, group: Group) -> bool:
-        """Whether a replica has taken the group."""
+        """Returns true if a replica has taken the group, and false if it must go to the primary."""
         partition = group.partition
         if group.job.writes or group.stale_tolerant < len(group.steps):
             return False
@@ -62,7 +64,7 @@ class Spreading:
             reader.close()
 
     def _choose(self, partition: Partition) -> "ReplicaReader | None":
-        """`None` stands for the primary."""
+        """Picks a replica that is ready, or returns `None` for the primary."""
         now, replicas = monotonic(), self._routes.replicas(partition.shard) if partition.shard else ()
         for endpoint in replicas:
             if endpoint not in self._readers:
@@ -71,7 +73,7 @@ class Spreading:
 
 
 class ReplicaReader:
-    """A connection to one replica, with one round out at a time."""
+    """A connection to one replica, with one round in flight at a time."""
 
     def __init__(self, backlog: Backlog, deployment: Deployment, endpoint: Endpoint) -> None:
         self.wanted_at = monotonic()
@@ -85,6 +87,7 @@ class ReplicaReader:
         self._warned = False
 
     def ready(self, now: float) -> bool:
+        """Whether it can take reads now. Starts connecting if that is needed."""
         self.wanted_at = now
         if now < self._rests_until or self._connecting:
             return False
@@ -151,7 +154,7 @@ class ReplicaReader:
             self._connection.close("its scripts were flushed")
 
     def _settle(self, call: Call, least_version: Version, reply: Any) -> bool:
-        """Returns whether the replica is fit for more."""
+        """Answers the call's groups, or sends them to the primary. Returns false if the replica failed or is behind."""
         trailer = read_trailer(reply[2]) if type(reply) is list else None
         if not trailer or (trailer.era, trailer.last) < least_version:
             self._ask_primary(call.groups)
@@ -165,6 +168,7 @@ class ReplicaReader:
         return True
 
     def _pass_over(self) -> None:
+        """Skips this replica for a time that doubles with each failure, and sends its waiting reads to the primary."""
         self._rests_until, self._rest = monotonic() + self._rest, min(2 * self._rest, LONGEST_REST_S)
         waiting, self._waiting = self._waiting, {}
         for queue in waiting.values():

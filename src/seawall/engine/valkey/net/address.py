@@ -18,6 +18,8 @@ _FORM = "write it like valkey://HOST:PORT or valkey://:PASSWORD@HOST:PORT, with 
 
 
 class Endpoint(NamedTuple):
+    """One server's host and port."""
+
     host: str
     port: int
 
@@ -27,6 +29,8 @@ class Endpoint(NamedTuple):
 
 @dataclass(frozen=True)
 class Address:
+    """A parsed Valkey URL: the servers to try first, how to log in, and the fabric's options."""
+
     seeds: tuple[Endpoint, ...]
     user: str = "default"
     password: str | None = field(default=None, repr=False)
@@ -35,12 +39,12 @@ class Address:
     prefix: str = "seawall"
     """What all of the fabric's keys and channels start with."""
     restarts_held: bool = False
-    """The operator's word that a failed primary is kept down until a replica has replaced it."""
+    """The operator promises that a failed primary is kept down until a replica has replaced it."""
     always_syncs: bool = False
-    """The operator's word that every server has `appendfsync always`, for a user who may not read that."""
+    """The operator promises that every server has `appendfsync always`. It is used only if CONFIG GET is denied."""
 
     def dialled(self, endpoint: Endpoint, hostname: str) -> Endpoint:
-        """Where to connect to a server of a cluster. Under TLS, its certificate has the hostname it announces."""
+        """Where to connect to a cluster's server. With TLS it is the announced hostname, which the certificate has."""
         return Endpoint(hostname, endpoint.port) if hostname and self.tls else endpoint
 
     def __str__(self) -> str:
@@ -48,7 +52,7 @@ class Address:
 
 
 def parse(url: str) -> Address:
-    """No error quotes the URL, which may hold a password."""
+    """Raises `Invalid` for a bad URL. The error never quotes the URL, which may hold a password."""
     scheme, login, hosts, db, options = urls.split(url, raw_login=True)
     if scheme not in _USES_TLS:
         raise Invalid(f"the URL does not start with one of Valkey's schemes: {_FORM}")

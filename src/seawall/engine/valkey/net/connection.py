@@ -1,6 +1,7 @@
-"""One connection to a Valkey server. It never reconnects, redirects or sends anything twice.
+"""One connection to a Valkey server. It never reconnects, follows a redirect or sends anything twice.
 
-So a `WAIT` is known to have followed its writes on the same socket, which is all that makes its answer mean something.
+`WAIT` covers only the writes that came before it on the same socket, so a hidden reconnection would make its answer
+meaningless.
 """
 
 import asyncio
@@ -24,7 +25,7 @@ _NAME_MISMATCHES = 62, 64  # OpenSSL's X509_V_ERR_HOSTNAME_MISMATCH and X509_V_E
 
 Argument = bytes | str | int | float
 Replies = Callable[[list[Any] | None], None]
-"""Gets the replies to some commands, or `None` if the connection ended first."""
+"""A callback for the replies to a batch of commands. It gets `None` if the connection ended first."""
 
 pack: Callable[[Any], bytes] = hiredis.pack_command
 
@@ -39,7 +40,7 @@ class Refused(Unavailable):
 
 
 class NobodyThere(Unavailable):
-    """The host is up, and nothing listens on the port."""
+    """The connection was refused: the host is up, and nothing listens on the port."""
 
 
 class Connection(asyncio.Protocol):
@@ -50,9 +51,9 @@ class Connection(asyncio.Protocol):
         self.clustered = False
         """Whether the server said, at login, that it is in cluster mode."""
         self.cause = ""
-        """Why it ended."""
+        """Why the connection ended. Empty while it is open."""
         self.on_unasked: Callable[[Any], None] | None = None
-        """If set, gets every frame: the connection is for subscriptions."""
+        """Set on a connection for subscriptions. It then gets every frame that arrives."""
         self.on_lost: Callable[[], None] = lambda: None
         self._reader: Any = hiredis.Reader()
         self._expected: deque[tuple[int, Replies]] = deque()
@@ -62,11 +63,14 @@ class Connection(asyncio.Protocol):
 
     @property
     def silence(self) -> float:
-        """How long it has owed a reply and sent nothing."""
+        """For how many seconds the server has sent nothing while a reply was due. 0 if none is due."""
         return monotonic() - self._heard if self._expected or self.on_unasked else 0.0
 
     def send(self, commands: list[bytes], then: Replies | None = None) -> None:
-        """Sends packed commands. On a connection for subscriptions there is no `then`."""
+        """Sends packed commands, and later calls `then` with their replies.
+
+        A subscriber's connection takes no `then`.
+        """
         if self.cause:
             if then:
                 asyncio.get_running_loop().call_soon(then, None)
@@ -78,6 +82,7 @@ class Connection(asyncio.Protocol):
         self._transport.write(b"".join(commands))
 
     async def call(self, *command: Argument, timeout: float = CONNECT_SECONDS) -> Any:
+        """Runs one command. Raises `Refused` for an error reply, and `Unavailable` if there is no reply in time."""
         answer: asyncio.Future[list[Any] | None] = from_callback(lambda then: self.send([pack(command)], then))
         try:
             async with asyncio.timeout(timeout):
@@ -95,7 +100,10 @@ class Connection(asyncio.Protocol):
         return Info(text if isinstance(text, bytes) else b"", self.endpoint)
 
     async def config(self, *names: str, timeout: float = CONNECT_SECONDS) -> dict[str, str]:
-        """Those of the settings that the server has and will show. One that denies CONFIG is not asked again."""
+        """Reads settings, leaving out any that the server lacks or hides.
+
+        If it denies CONFIG, it is not asked again.
+        """
         if self._denies_config:
             return {}
         try:
@@ -109,7 +117,7 @@ class Connection(asyncio.Protocol):
         return {name.decode(): value.decode(errors="replace") for name, value in pairs if isinstance(value, bytes)}
 
     def close(self, cause: str = "the connection was closed") -> None:
-        """Whoever waits for a reply hears at once that none will come."""
+        """Aborts the connection. Every batch that awaits replies gets `None` at once."""
         if not self.cause:
             self.cause = f"lost Valkey at {self.endpoint}: {cause}"
             self._transport.abort()
@@ -147,7 +155,7 @@ class Connection(asyncio.Protocol):
 
 
 async def connect(address: Address, endpoint: Endpoint) -> Connection:
-    """Logs in, in RESP3. Raises `Denied`, `Unavailable`, or `Invalid` if what answers cannot hold data."""
+    """Connects and logs in, in RESP3. Raises `Denied` or `Unavailable`, or `Invalid` if the server is a Sentinel."""
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
             connection = await _dial(address, endpoint)
@@ -181,7 +189,7 @@ async def connect(address: Address, endpoint: Endpoint) -> Connection:
 
 
 async def _dial(address: Address, endpoint: Endpoint) -> Connection:
-    """Under TLS, a server that Valkey lists by its IP address may show a certificate for one of the URL's hosts."""
+    """Opens the socket. With TLS, a server known by IP address may show a certificate for any of the URL's hosts."""
     names = [endpoint.host]
     if endpoint not in address.seeds and is_ip_address(endpoint.host):
         names += dict.fromkeys(seed.host for seed in address.seeds if not is_ip_address(seed.host))

@@ -26,6 +26,6 @@ class Info(dict[str, str]):
 
 
 def number(fields: Mapping[str, str], name: str) -> int:
-    """A count or a size that Seawall can do without. It is 0 if it is absent or is no number."""
+    """Reads an optional count or size from INFO. Returns 0 if the field is absent or is not a number."""
     text = fields.get(name, "")
     return int(text) if text.isdecimal() else 0

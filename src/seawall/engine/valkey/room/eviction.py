@@ -1,7 +1,7 @@
-"""Makes room on a shard by the rule in `engine.room`, when its logs pass their cap or its memory runs short.
+"""Makes room on a shard when its logs pass their cap or its memory runs short, by the rule in `engine.room`.
 
-A script sees one partition, and the rule holds for the whole shard. So each round surveys all of its partitions,
-chooses among their answers, and then tells some of them to evict. Any node may do this at any time.
+The rule applies to a whole shard, but a script sees only one partition. So each round surveys all of the shard's
+partitions, chooses among their answers, and then tells some of them to evict. Any node may do this at any time.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ log = logging.getLogger("seawall.engine")
 
 STEP_TIMEOUT_S = 5.0
 REST_S = 1.0
-"""After finding nothing to evict, or failing, a node waits this long before it looks again with no write waiting."""
+"""After a failure, or finding nothing to evict, a node waits this long to try again, unless a write is waiting."""
 
 MAX_ROUND_BYTES = 32 * MIB
 
@@ -49,16 +49,19 @@ class Freed(NamedTuple):
 
 
 class Shortage(NamedTuple):
-    """In bytes. Neither is above 0 if there is room."""
+    """How many bytes a shard lacks. Neither figure is above 0 if it has room."""
 
     wanted: int
-    """How much should be freed, if that costs no receiver an event."""
+    """The bytes to free if that can be done without any receiver losing an event."""
     needed: int
-    """How much must be freed, even from spools."""
+    """The bytes that must be freed, even from spools."""
 
 
 def log_cap(shard: Shard, log_bytes: int) -> int:
-    """The cap on a shard's history and spools, given the fabric's `log_bytes`. It is 0 if not known."""
+    """The most bytes of history and spools on a shard: `log_bytes`, lowered to suit its memory.
+
+    0 if that is unknown.
+    """
     if limit := number(shard.info, "maxmemory"):
         return min(log_bytes, limit // 4)
     return min(log_bytes, number(shard.info, "total_system_memory") // 16 or log_bytes) if shard.info else 0
@@ -140,11 +143,16 @@ class Evictor:
             self._failures.warning("could not make room in Valkey at %s: %s", self._shard.endpoint, str(error))
             self._memory_rests_until = self._logs_rest_until = monotonic() + REST_S
         finally:
-            if not self._is_out_of_reach():  # or the writes would get `Full` on its return, with nothing yet evicted
+            if (
+                not self._is_out_of_reach()
+            ):  # or else writes would get `Full` when the shard returns, before any eviction
                 self._resume()
 
     async def _round(self, only_history: bool) -> bool:
-        """Frees some room, by the first step of the rule that has any. Returns whether another round is of use."""
+        """Frees some room, by the first stage of the rule that can. Returns whether another round could help.
+
+        The stages are: the least recently used data; then events in transit; and last, the largest spools.
+        """
         before = self._shortage(only_history, self._known_log_bytes())
         survey = await self._survey(only_history)
         sizes = survey.log_bytes
@@ -153,7 +161,7 @@ class Evictor:
             return True
         choice = survey.oldest(min(wanted, MAX_ROUND_BYTES), with_transit=False)
         freed = await self._evict(choice, only_history, False, sizes)
-        # Acknowledgements free a trickle of history all the time, which must not put off the next step for ever.
+        # Acknowledgements free a trickle of history all the time, which must not delay the next stage for ever.
         if not choice.is_everything or 0 < needed < 4 * freed or self._adopts_more():
             return True
 
@@ -204,7 +212,7 @@ class Evictor:
         if not limit:
             return Shortage(0, 0)
         excess = used + self._waiting(self._headroom.wanted_bytes) - (limit - limit // 16)
-        # Spools give way only for a write that is waiting, and never for a cached result.
+        # Spools are trimmed only for a write that is waiting, and never for a cached result.
         needed = self._lacking_for(self._headroom.ordinary_bytes) if self._headroom.wait else 0
         return Shortage(excess + limit // 32 if excess > 0 else 0, needed)
 
@@ -214,7 +222,7 @@ class Evictor:
         return memory.data + max(0, self._waiting(size) - memory.slack) - memory.limit if memory.limit else 0
 
     def _waiting(self, size: int) -> int:
-        """The size, unless no call is waiting or no eviction could fit it."""
+        """Returns `size`, or 0 if no call is waiting or no amount of eviction could make it fit."""
         return size if self._headroom.wait and size < self._memory.limit else 0
 
     async def _measure(self) -> None:
@@ -223,7 +231,7 @@ class Evictor:
             raise Unavailable(self._shard.trouble)
         memory = Memory.from_info(await connection.info("memory", timeout=STEP_TIMEOUT_S))
         memory = memory._replace(buffers=max(memory.buffers, self._headroom.unreported_buffer_bytes(monotonic())))
-        if not memory.limit and self._headroom.wait:  # it has a limit that it does not report
+        if not memory.limit and self._headroom.wait:  # the server has a limit that INFO does not report
             self._guessed_limit = self._guessed_limit or memory.data - memory.data // 32
             memory = memory._replace(limit=self._guessed_limit)
         self._memory, self._info = memory, self._shard.info
@@ -239,7 +247,7 @@ class Evictor:
         return log_cap(self._shard, self._dispatcher.fabric_config.log_bytes)
 
     def _partitions(self) -> list[Partition]:
-        """One that Valkey refuses calls for, as while its slot is moved, must not hold up the others."""
+        """The shard's partitions, less any whose calls are refused, as during a move. Those must not delay the rest."""
         return [each for each in self._dispatcher.partitions if each.shard is self._shard and not each.refusal]
 
     def _known_log_bytes(self) -> dict[Partition, int]:
@@ -248,6 +256,7 @@ class Evictor:
     # Steps
 
     async def _survey(self, only_history: bool) -> Survey:
+        """Asks each partition what it could free. First it adopts evictable entries whose use was never recorded."""
         partitions = self._partitions()
         if adopting := {each: self._adopting[each] for each in partitions if each in self._adopting}:
             replies = await self._run(b"adopt", {each: (CACHED_PREFIX, *place) for each, place in adopting.items()})
@@ -261,7 +270,7 @@ class Evictor:
         return Survey(await self._run(b"survey", dict.fromkeys(asked, (int(only_history), self._limit))), self._limit)
 
     def _adopts_more(self) -> bool:
-        """Whether more may yet be found to evict. A search that took long is repeated seldom."""
+        """Whether the search for unrecorded evictable entries goes on. The longer it took, the later it is repeated."""
         if not self._adopting and monotonic() >= self._adopt_again_at:
             self._adopting, self._adoption_rounds = dict.fromkeys(self._partitions(), (0, 0)), 0
         return bool(self._adopting)
@@ -275,7 +284,7 @@ class Evictor:
         return await self._free(b"evict", steps, sizes)
 
     async def _free(self, step: bytes, steps: Steps, sizes: dict[Partition, int]) -> int:
-        """Runs the steps, counts what gave way, and updates the logs' `sizes`. Returns about the bytes freed."""
+        """Runs the steps, counts what was evicted, and updates the logs' `sizes`. Returns about the bytes freed."""
         counts, size, lost = self._dispatcher.evictions, 0, 0
         replies = await self._run(step, steps)
         evicted_before = counts.evicted_keys + counts.evicted_topics

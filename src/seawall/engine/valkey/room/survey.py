@@ -1,4 +1,4 @@
-"""Chooses what gives way on a shard, from what its partitions say that they could free. It does no I/O."""
+"""Chooses what to evict from a shard, given what each of its partitions could free. It does no I/O."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -20,12 +20,12 @@ class Candidate(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """Each partition is to free about so many bytes, of what was last used no later than the cutoff."""
+    """What to evict: each partition frees about its budget in bytes, from data last used at or before `cutoff`."""
 
     budgets: Mapping[Partition, int]
     cutoff: int
     is_everything: bool
-    """Whether nothing else on the shard could give way in its place."""
+    """Whether the choice takes all that the shard could evict."""
     next_limit: int
     """How many candidates of each kind the next survey should ask each partition for."""
 
@@ -43,7 +43,7 @@ class Survey:
         self.transit_bytes = sum(candidate.transit_size for candidate in self._candidates)
 
     def oldest(self, wanted_bytes: int, with_transit: bool) -> Choice:
-        """The least recently used, up to about `wanted_bytes`."""
+        """Chooses the least recently used candidates, up to about `wanted_bytes`."""
         budgets: Counter[Partition] = Counter()
         left = wanted_bytes
         for count, (stamp, size, transit_size, partition) in enumerate(self._candidates):
@@ -54,14 +54,14 @@ class Survey:
                 if (left := left - taken) <= 0:
                     limit = min(MOST_LIMIT, LEAST_LIMIT + 2 * count // len(self.log_bytes))
                     return Choice(budgets, stamp, False, limit)
-        # All of them are to go. The sizes are estimates, so no partition is held to its own.
+        # Every candidate is needed. Their sizes are estimates, so each partition gets the whole budget.
         is_everything = self._complete_to == NEVER
         limit = MOST_LIMIT if is_everything else min(MOST_LIMIT, 2 * self._limit)
         return Choice(dict.fromkeys(budgets, wanted_bytes), self._complete_to, is_everything, limit)
 
 
 def levels(sizes: Mapping[Partition, int], excess_bytes: int) -> dict[Partition, int]:
-    """The common size to which the largest partitions must come down, to free that much between them."""
+    """Finds one size, in bytes, to trim the largest partitions to, so that together they free `excess_bytes`."""
     largest = sorted(sizes, key=sizes.__getitem__, reverse=True)
     total = 0
     for count, partition in enumerate(largest, 1):

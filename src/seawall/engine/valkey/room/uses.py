@@ -1,6 +1,6 @@
-"""Tells Valkey when evictable entries are used, so that the least recently used can go first.
+"""Records in Valkey when evictable entries are used, so that the least recently used can be evicted first.
 
-A write says so in the same call. A read cannot write, so reads are collected here and sent later, in bulk.
+A write records its use in the same call. A read cannot write, so reads are collected here and sent later, in bulk.
 """
 
 from collections import defaultdict
@@ -14,7 +14,7 @@ from seawall.engine.valkey.partitions import Partition, partition_of
 
 SEND_EVERY_S = 2.0
 MAX_HELD_BYTES = MIB
-"""Reads past this are not noted until the next send. A key that is read often is noted soon after."""
+"""Past this many bytes of keys, reads go unrecorded until the next send. A hot key is soon read again."""
 
 _KEY_OVERHEAD_BYTES = 100
 
@@ -39,7 +39,7 @@ class Uses:
             self.send(now)
 
     def send(self, now: float) -> None:
-        """The steps go ahead of any later eviction. If they fail, only the order of eviction suffers."""
+        """Sends the collected reads, ahead of any later eviction. If that fails, only the order of eviction suffers."""
         read, self._read, self._held_bytes, self._send_at = self._read, {}, 0, now + SEND_EVERY_S
         job = Job(True, now + SEND_EVERY_S, urgent=True)
         _add_steps(job, self._dispatcher.partitions, read)
@@ -48,7 +48,7 @@ class Uses:
 
 
 def note_writes(job: Job, partitions: Sequence[Partition]) -> None:
-    """Call once the job has all its other steps."""
+    """Adds the steps that record the use of the job's evictable entries. Call it after adding all other steps."""
     _add_steps(job, partitions, ((db, key) for db, key, _ in job.used))
     for _, key, size in job.used:
         job.groups[partitions[partition_of(key)]].evictable += size

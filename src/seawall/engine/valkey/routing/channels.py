@@ -1,4 +1,7 @@
-"""Sharded pub/sub, kept subscribed through failovers and migrations. A message may be lost: nothing relies on one."""
+"""Sharded pub/sub that stays subscribed through failovers and migrations.
+
+A message may be lost, so nothing may rely on one arriving.
+"""
 
 import logging
 from collections import Counter, defaultdict
@@ -15,13 +18,13 @@ from seawall.engine.valkey.routing.routes import Routes
 from seawall.engine.valkey.shards.shard import Shard
 
 RESUBSCRIBES_PER_TICK = 5000
-"""Once so many channels have been subscribed to again, further partitions wait for the next tick."""
+"""After resubscribing to this many channels, the remaining partitions wait for the next tick."""
 
 Handler = Callable[[bytes], None]
 
 
 class Channels:
-    """A channel belongs to a partition, and so to that partition's shard."""
+    """The node's subscriptions. Each channel belongs to a partition, and is served by that partition's shard."""
 
     def __init__(self, routes: Routes, on_gap: Callable[[], None]) -> None:
         """`on_gap` is called when messages may have been missed."""
@@ -88,7 +91,7 @@ class Channels:
             if handler := self._handlers.get(frame[1]):
                 try:
                     handler(frame[2])
-                except Exception:  # a poll finds what it announced, and the messages behind it are still heard
+                except Exception:  # a poll will find what it announced, and later messages must still be handled
                     self._failures.exception("the node failed on a message on the channel %r", frame[1][:200])
         elif frame[0] == b"ssubscribe" and frame[1] in self._last_joined:
             self._last_joined.remove(frame[1])
@@ -102,6 +105,7 @@ class Channels:
                 del self._leaving[key]
 
     def _start_over(self, connection: Connection) -> None:
+        """The server refused or dropped a subscription, so the next tick subscribes to all of its channels again."""
         if connection in self._served_by.values():
             self._served_by = {each: other for each, other in self._served_by.items() if other is not connection}
             self._routes.refresh_soon()

@@ -1,4 +1,4 @@
-"""Which primary has each partition. It is asked often while anything is amiss, and seldom otherwise.
+"""Finds which primary has each partition. Valkey is asked every few seconds, and at once after any trouble.
 
 A wrong route is slow but safe: a server that has lost a partition redirects, or cannot get its writes confirmed.
 """
@@ -25,6 +25,7 @@ LEAST_PAUSE_S = 0.05
 ASK_SECONDS = 0.5
 
 Owners = list[Endpoint | None]
+"""The primary of each partition, by index. `None` where no server has the partition's slot."""
 
 
 class TwoPrimaries(Invalid):
@@ -32,14 +33,17 @@ class TwoPrimaries(Invalid):
 
 
 class Routes:
-    """Keeps a `Shard` for each primary, and points each partition at its own."""
+    """Keeps a `Shard` for each primary, and sets each partition's `shard`."""
 
     def __init__(self, deployment: Deployment, partitions: list[Partition], on_routed: Callable[[], None]) -> None:
         """`on_routed` is called after a shard has connected, or partitions have moved."""
         self.deployment = deployment
         self.shards: dict[Endpoint, Shard] = {}
         self.split = ""
-        """Set while several standalone servers say they are the primary. Any may be stale, so none is used."""
+        """An error's text, set while several standalone servers claim to be the primary.
+
+        Any may be stale, so none is used.
+        """
         self.on_change: Callable[[Shard], None] = lambda shard: None
         """Called when a shard has connected, or has gained or lost partitions."""
         self._address, self.partitions, self._on_routed = deployment.address, partitions, on_routed
@@ -83,7 +87,7 @@ class Routes:
                     log.error("%s", error)
                 self.split = str(error)
             except Error:
-                pass  # each shard says what is wrong with it
+                pass  # each shard reports its own trouble
             await asyncio.sleep(LEAST_PAUSE_S if self.deployment.clustered else 4 * LEAST_PAUSE_S)
 
     async def _ask(self) -> Owners:
@@ -93,6 +97,8 @@ class Routes:
         return await self._ask_afresh(random.sample(list(self._known), min(len(self._known), 5)), first=False)
 
     async def _ask_afresh(self, endpoints: list[Endpoint], first: bool) -> Owners:
+        """Asks these servers over new connections, and returns one of their answers."""
+
         async def ask(endpoint: Endpoint) -> Owners:
             with contextlib.closing(await connect(self._address, endpoint)) as connection:
                 clustered = connection.clustered or (await connection.info("cluster")).get("cluster_enabled") == "1"
@@ -147,7 +153,11 @@ class Routes:
             raise Unavailable(f"the server at {here} answers CLUSTER SLOTS in a form that Valkey does not") from None
 
     def _endpoint(self, asked: Endpoint, host: bytes | None, port: int, *more: Any) -> Endpoint:
-        """An empty host means the server that was asked, and `?` one that should announce a hostname and has none."""
+        """Reads one server of CLUSTER SLOTS.
+
+        An empty host means the server that was asked. `?` means a server that is set to announce a hostname, and has
+        none.
+        """
         names = next((each for each in more if isinstance(each, dict)), {})
         host = names.get(b"ip") if host == b"?" else host
         endpoint = Endpoint(host.decode() if host else asked.host, int(port))

@@ -1,7 +1,8 @@
-"""Waits until a round of writes is on enough replicas that can be promoted.
+"""Waits until a round of writes is on enough replicas that could be promoted.
 
-`WAIT` counts every replica, including one that would never replace its primary. Where a shard may have such a replica,
-INFO follows the `WAIT`. If `WAIT` answers n, the round is on the n replicas that have acknowledged the most.
+`WAIT` counts every replica, even one that would never replace its primary. If a shard may have such a replica, INFO is
+sent after the `WAIT` to tell them apart: when `WAIT` answers n, the round is on the n replicas with the highest
+offsets.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,28 +22,29 @@ WhyNoCopy = Callable[[Endpoint, Sequence[Endpoint]], str]
 
 
 class Confirming:
-    """Counts one shard's copies."""
+    """Tracks which of a shard's replicas count as copies, and confirms writes against only those."""
 
     def __init__(self, why_no_copy: WhyNoCopy) -> None:
         self.copies = 0
         """How many of the connected replicas count."""
         self.uncounted: dict[Endpoint, str] = {}
-        """The connected replicas that do not, each with the reason."""
+        """The connected replicas that do not count, each with the reason."""
         self._why_no_copy = why_no_copy
         self._lately_uncounted: list[Endpoint] = []
 
     def update(self, links: Sequence[Link]) -> None:
+        """Recounts the copies from the primary's list of its replicas."""
         connected = list(dict.fromkeys(link.endpoint for link in links))
         self.uncounted = {each: why for each in connected if (why := self._why_no_copy(each, connected))}
         self.copies = len(connected) - len(self.uncounted)
-        # One that has left can be back, and acknowledge a round, before the next update.
+        # Remember uncounted replicas that left: one can return and acknowledge a round before the next update.
         left = [each for each in self._lately_uncounted if each not in connected]
         self._lately_uncounted = [*left[-_REMEMBERED:], *self.uncounted]
 
     def send(self, connection: Connection, commands: list[bytes], wanted: int, wait_ms: int, then: Replies) -> None:
-        """Sends `commands`, and waits for `wanted` replicas that count. With no commands, it waits once more.
+        """Sends `commands`, and waits for `wanted` replicas that count. With no commands, it just waits again.
 
-        `then` gets the commands' replies, followed by how many of those replicas have the writes, or by an error.
+        `then` gets the commands' replies and one more item: how many such replicas have the writes, or an error.
         """
         if commands and self.copies >= wanted and not self._lately_uncounted:
             connection.send([*commands, pack(("WAIT", wanted, wait_ms))], then)
@@ -60,6 +62,7 @@ class Confirming:
         then: Replies,
         replies: list[Any] | None,
     ) -> None:
+        """If replicas that do not count made up the number, waits again for one more."""
         if replies is None:
             then(None)
             return
@@ -75,6 +78,7 @@ class Confirming:
             connection.send([pack(("WAIT", acknowledged + 1, wait_ms)), _INFO], answered)
 
     def _copies_among(self, links: Sequence[Link], acknowledged: int) -> int:
+        """How many of the `acknowledged` replicas with the highest offsets count as copies."""
         self.update(links)
         counted = [(-link.offset, link.endpoint not in self.uncounted) for link in links if link.online]
-        return sum(counts for _, counts in sorted(counted)[:acknowledged])  # in a tie, one that does not count is first
+        return sum(counts for _, counts in sorted(counted)[:acknowledged])  # a tie goes to the uncounted replica

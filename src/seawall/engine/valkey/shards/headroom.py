@@ -1,7 +1,7 @@
-"""How a node sends writes to a shard that has reached its `maxmemory`. It does no I/O, and is handed the time.
+"""Decides how to send writes to a shard that has reached its `maxmemory`. It does no I/O, and is given the time.
 
 Valkey refuses a whole call when it is out of memory, so nothing of that call has run. The shard's writes then wait, in
-their order, until eviction has made room or has found none to make.
+order, until eviction has made room or has found nothing to evict.
 """
 
 import math
@@ -12,14 +12,15 @@ from seawall.base.limits import MIB
 from seawall.engine.valkey.net.info import number
 
 DECIDED_FOR_S = 0.25
-"""For how long one reading of a shard's memory decides which writes go in. Later writes ask Valkey again."""
+"""For how long one reading of a shard's memory decides which writes are admitted. After that, Valkey decides again."""
 
 BUFFERS_REPORTED_AFTER_S = 1.0
 """Valkey keeps a buffer as large as a connection's last large argument, and takes up to this long to report it."""
 
 LEAST_RESERVE_BYTES = 4 * MIB
+"""A full shard keeps at least this much above its limit for leases, jobs' states, alerts and shared rate limits."""
 LOW_RESERVE_BYTES = 3 * MIB
-"""Shared limits take no new callers once less than this is left, so that a flood of them stops no job and no alert."""
+"""With less reserve than this, shared rate limits take no new callers, so that they cannot crowd out jobs or alerts."""
 
 
 class Memory(NamedTuple):
@@ -37,12 +38,15 @@ class Memory(NamedTuple):
 
     @property
     def data(self) -> int:
-        """What counts toward being full. Buffers come and go, and must cost no write and no spool."""
+        """The bytes that count toward being full.
+
+        Buffers are temporary, so they must not refuse a write or trim a spool.
+        """
         return max(1, self.used - self.buffers) if self.used else 0
 
     @property
     def slack(self) -> int:
-        """By how much writes that begin below the limit may pass it."""
+        """By how many bytes the writes that begin below the limit may overshoot it."""
         return self.limit // 64
 
 
@@ -52,8 +56,11 @@ class Admission(NamedTuple):
     past_limit: bool
     """Whether Valkey is to run it even if it is out of memory."""
     fullness: int
-    """For the script: 0 to add any data; 1 to add only leases, jobs' states, alerts and callers of shared limits; 2 to
-    leave out those callers; and 3 to add nothing."""
+    """What the script may add.
+
+    0: any data. 1: only leases, jobs' states, alerts and callers of shared limits. 2: the same, without those callers.
+    3: nothing.
+    """
 
 
 USUAL, ADMITTED = Admission(past_limit=False, fullness=0), Admission(past_limit=True, fullness=0)
@@ -61,21 +68,21 @@ FULL, RESERVE_LOW, RESERVE_SPENT = (Admission(past_limit=True, fullness=fullness
 
 
 class Headroom:
-    """One shard's state: taking writes as usual, waiting for eviction, or full."""
+    """One shard's memory state: it takes writes as usual, or they wait for eviction, or it is full."""
 
     def __init__(self) -> None:
         self.wait = 0
-        """While writes are waiting, a number that tells this wait from earlier ones. Otherwise 0."""
+        """Nonzero while writes wait for eviction. Each wait has a new number, so that two can be told apart."""
         self._waits = 0
         self.wanted_bytes = self.ordinary_bytes = 0
-        """The size of the largest call that is waiting; and the same, leaving out evictable entries."""
+        """`wanted_bytes` is the largest waiting call. `ordinary_bytes` is the same, not counting evictable entries."""
         self._room_bytes = self._left_bytes = 0  # what the last reading allowed, and what is left of that
         self._decided_until = self._buffer_unreported_until = 0.0
         self._buffer_bytes = 0
         self._limit = self._reserve_bytes = self._reserve_starts_at = 0
 
     def refused(self, size: int, evictable_bytes: int) -> None:
-        """Valkey was out of memory for a call of this size, of which so much is evictable entries."""
+        """Notes that Valkey was out of memory for a call of `size` bytes, and starts a wait if there is none."""
         if not self.wait:
             self.wait = self._waits = self._waits + 1
             self.wanted_bytes = self.ordinary_bytes = 0
@@ -83,7 +90,7 @@ class Headroom:
         self.ordinary_bytes = max(self.ordinary_bytes, size - evictable_bytes)
 
     def sent_argument(self, size: int, now: float) -> None:
-        """A call that was refused had an argument this large."""
+        """Notes the bytes of a refused call's largest argument, for which Valkey keeps a buffer."""
         if size >= self.unreported_buffer_bytes(now):
             self._buffer_bytes, self._buffer_unreported_until = size, now + BUFFERS_REPORTED_AFTER_S
 
@@ -91,7 +98,7 @@ class Headroom:
         return self._buffer_bytes if now < self._buffer_unreported_until else 0
 
     def resume(self, memory: Memory, now: float) -> None:
-        """Ends the wait. Writes get the room that there is, and if there is none the shard is full."""
+        """Ends the wait, and shares out the room that `memory` shows. If there is none, the shard is full."""
         self.wait, self._decided_until = 0, now + DECIDED_FOR_S
         free = min(memory.limit - memory.data, self.wanted_bytes)  # other nodes may be taking the same room
         self._room_bytes = self._left_bytes = free + memory.slack if memory.used and free >= 0 else 0
@@ -104,11 +111,11 @@ class Headroom:
         self._reserve_bytes = max(0, reserve - max(0, data - self._reserve_starts_at))
 
     def most_call_bytes(self, now: float) -> float:
-        """A write that does not fit is sent alone, so that it is refused without its neighbours."""
+        """The size limit for a call. It makes a write that cannot fit go alone, so that no other is refused with it."""
         return self._room_bytes if now < self._decided_until and 0 < self._room_bytes < self.wanted_bytes else math.inf
 
     def admit(self, size: int, reserved_bytes: int, now: float) -> Admission:
-        """How to send a call of this size, whose leases, jobs' states and alerts would take `reserved_bytes`."""
+        """Decides how to send a call of `size` bytes, of which `reserved_bytes` may come from the reserve."""
         if now >= self._decided_until:
             return USUAL
         if size <= self._left_bytes:

@@ -26,15 +26,15 @@ _MEMBER = re.compile(r"^(\w+) (\S*):(\d+)@\d+(?:,([^,\s]*))?\S* (\S+) (\S+)", re
 
 
 class ReplicaProbe:
-    """Asks one replica about its settings, over a connection of its own. Its last answers stand while it is silent."""
+    """Polls one replica's settings over a connection of its own. While it is silent, its last answers are used."""
 
     def __init__(self, address: Address, endpoint: Endpoint, log_risks: bool) -> None:
         self.priority: int | None = None
-        """Sentinel promotes the replica with the lowest, but never one with 0. `None` until it has answered."""
+        """Its `replica-priority`, or `None` until it answers. Sentinel promotes the lowest, but never 0."""
         self.restart_risk = ""
         self.failure = "it has not answered yet"
         self.tried = asyncio.Event()
-        """Set once it has first answered, failed to, or been closed."""
+        """Set once the first attempt has succeeded or failed, or the probe has been closed."""
         self._address, self._endpoint, self._log_risks = address, endpoint, log_risks
         self._task = spawn_restarting(self._keep_asking, f"inspecting the replica at {endpoint}")
 
@@ -85,7 +85,7 @@ class Probes:
             await probe.tried.wait()
 
     def why_no_copy(self, replica: Endpoint) -> str:
-        """For a replica of a standalone primary. Empty if it can be promoted."""
+        """Says why a replica of a standalone primary does not count as a copy. Empty if it can be promoted."""
         probe = self.by_endpoint.get(replica)
         if probe and probe.priority == 0:
             return "it has replica-priority 0, so it is never promoted"
@@ -104,7 +104,7 @@ class Probes:
 
 
 class Candidates:
-    """Which members of a cluster may stand in an election, from one primary's CLUSTER NODES. It does no I/O."""
+    """Which members of a cluster may be elected primary, according to one primary's CLUSTER NODES. It does no I/O."""
 
     def __init__(self, cluster_nodes: bytes = b"") -> None:
         members = _MEMBER.findall(cluster_nodes.decode(errors="replace"))
@@ -119,10 +119,13 @@ class Candidates:
                 self._own_replicas.append((names, may_stand))
 
     def why_no_copy(self, replica: Endpoint, connected: Sequence[Endpoint]) -> str:
-        """Empty if it can be promoted. `connected` has all the primary's replicas, as its INFO names them."""
+        """Says why a replica does not count as a copy. Empty if it can be promoted.
+
+        `connected` has all of the primary's replicas, by the addresses in its INFO.
+        """
         if replica in self._may_stand:
             return "" if self._may_stand[replica] else "it has cluster-replica-no-failover on, so it is never promoted"
-        # Behind NAT, INFO and CLUSTER NODES give different addresses. Then it is enough that all the rest may stand.
+        # Behind NAT, INFO and CLUSTER NODES give different addresses. Then every unmatched replica must be electable.
         rest = [may_stand for names, may_stand in self._own_replicas if names.isdisjoint(connected)]
         if all(rest) and len(rest) >= sum(each not in self._may_stand for each in connected):
             return ""

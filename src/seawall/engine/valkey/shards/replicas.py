@@ -1,4 +1,4 @@
-"""Judges from a primary's INFO which of its replicas are behind. It does no I/O, and is handed the time."""
+"""Works out from a primary's INFO which of its replicas are behind. It does no I/O, and is given the time."""
 
 import re
 from collections import deque
@@ -11,7 +11,7 @@ from seawall.engine.valkey.net.address import Endpoint
 from seawall.engine.valkey.net.info import number
 
 SLOW_AFTER_S = 2.0
-"""A replica reports once a second when nothing asks it to."""
+"""A replica that lags by more than this is slow. Even a healthy one may report its offset only once a second."""
 FORGET_AFTER_S = 60.0
 
 _LINK_FIELD = re.compile(r"(?:slave|replica)\d+")
@@ -22,7 +22,7 @@ class Link(NamedTuple):
 
     endpoint: Endpoint
     online: bool
-    """It has had its first full copy of the data."""
+    """Whether it has finished its first full sync."""
     offset: int
     """How many bytes of the replication stream it has acknowledged."""
 
@@ -44,10 +44,11 @@ class Replicas:
         self.links: list[Link] = []
         self.online: list[Endpoint] = []
         self._primary = primary
-        self._offsets: deque[tuple[float, int]] = deque(maxlen=2400)  # the primary's, and when
+        self._offsets: deque[tuple[float, int]] = deque(maxlen=2400)  # a time, and the primary's offset then
         self._seen: dict[str, tuple[float, int]] = {}  # when each was last connected, and its offset then
 
     def judge(self, info: Mapping[str, str], now: float) -> None:
+        """Updates each replica's lag, which is the age of the oldest write that it has not acknowledged."""
         head = number(info, "master_repl_offset")
         if not self._offsets or self._offsets[-1][1] != head:
             self._offsets.append((now, head))

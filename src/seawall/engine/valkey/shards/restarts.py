@@ -16,7 +16,7 @@ _SYNCED = {"appendfsync": "always", "no-appendfsync-on-rewrite": "no"}
 
 
 async def risk(connection: Connection, address: Address, timeout_s: float) -> str:
-    """Why a quick restart of the server, as a primary, could lose data, and the cure. Empty if it could not."""
+    """Says how a quick restart of this server as a primary could lose data, and what to do. Empty if it could not."""
     if address.restarts_held:
         return ""
     info = await connection.info("server", "persistence", timeout=timeout_s)
@@ -35,9 +35,10 @@ async def risk(connection: Connection, address: Address, timeout_s: float) -> st
 
 
 def is_supervised(info: Mapping[str, str]) -> bool:
-    """Whether `seawall cluster up` runs the server, which it starts from a folder named for its IP address and port.
+    """Whether `seawall cluster up` runs the server.
 
-    INFO gives the path, even to a user who is denied CONFIG.
+    That command puts the config file in a folder named for the server's IP address and port. INFO gives the file's path
+    even to a user who is denied CONFIG.
     """
     path = _SUPERVISED_PATH.fullmatch(info.get("config_file", ""))
     return path is not None and is_ip_address(path["ip"]) and path["port"] == info.get("tcp_port")

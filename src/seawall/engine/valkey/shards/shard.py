@@ -1,6 +1,6 @@
-"""A node's connections to one primary, kept open for as long as it has partitions.
+"""A node's connections to one primary, kept open for as long as the primary has partitions.
 
-`WAIT` holds up whatever is behind it, so writes, reads and subscriptions each have their own.
+`WAIT` blocks the commands behind it, so writes, reads and subscriptions each have their own connection.
 """
 
 import asyncio
@@ -42,18 +42,21 @@ class Shard:
         self.info: dict[str, str] = {}
         """Its latest INFO, or empty while it is not connected."""
         self.run = 0
-        """Names the server's process."""
+        """Part of the server's `run_id`, which changes whenever its process restarts."""
         self.failure: Error | None = None
-        """Why it is not connected."""
+        """Why the last connection failed. `None` while it is connected."""
         self.tried = asyncio.Event()
-        """Set once it has first connected, failed to, or been closed."""
+        """Set once the first attempt to connect has succeeded or failed, or the shard has been closed."""
         self.replicas = Replicas(str(endpoint))
         self.confirming = Confirming(self._why_no_copy)
         self.copies_short = ""
         """Why the round of writes in flight is not confirmed, once that has taken a while."""
         self.headroom = Headroom()
         self.restart_risk = ""
-        """Why a quick restart of the primary could wipe acknowledged writes from its replicas, if it could."""
+        """How a quick restart of the primary could wipe acknowledged writes from its replicas.
+
+        Empty if it could not.
+        """
         self._probes, self._candidates = Probes(deployment.address), Candidates()
         self._inspected_at = -math.inf
         self._surprises = ThrottledLog(log)
@@ -67,7 +70,7 @@ class Shard:
 
     @property
     def trouble(self) -> str:
-        """Why a call to it may be held up, if it may."""
+        """Why calls to this shard may be delayed. Empty if all is well."""
         if not self.reader:
             return str(self.failure or f"the node is connecting to Valkey at {self.endpoint}")
         if any(connection.silence >= QUIET_AFTER_S for connection in self._connections[:2]):
@@ -76,22 +79,25 @@ class Shard:
 
     @property
     def uncounted(self) -> str:
-        """Which of its replicas are no copies and why, as the end of a message. Empty if all count."""
+        """The end of an error message, naming each replica that does not count as a copy and why.
+
+        Empty if all count.
+        """
         return "".join(f"; the replica at {at} is no copy, as {why}" for at, why in self.confirming.uncounted.items())
 
     @property
     def replica_restart_risk(self) -> str:
-        """The `restart_risk` that the shard would have after a failover, if it could have one."""
+        """The `restart_risk` that the shard could have after a failover. Empty if no replica would bring one."""
         probes = self._probes.by_endpoint.items()
         return next((p.restart_risk for at, p in probes if p.restart_risk and at not in self.confirming.uncounted), "")
 
     @property
     def _relies_on_replicas(self) -> bool:
-        """A node that is starting does not know yet how many copies its fabric keeps."""
+        """True also while the node starts, since it does not yet know how many copies the fabric keeps."""
         return self._deployment.copies > 1 or not self._deployment.started
 
     def tell(self, commands: list[bytes]) -> None:
-        """Sends commands that need not arrive."""
+        """Sends commands on a best-effort basis: they are dropped if the shard is not answering."""
         if self.reader and self.responsive:
             self.reader.send(commands, lambda replies: None)
 
@@ -102,6 +108,7 @@ class Shard:
         self.disconnect("it no longer has any of the fabric's partitions")
 
     def disconnect(self, cause: str) -> None:
+        """Closes all three connections. Unless the shard has been closed, it then connects again."""
         connections, self._connections = self._connections, []
         self.reader = self.writer = self.subscriber = None
         self.info = {}
@@ -139,7 +146,7 @@ class Shard:
         for _ in range(3):
             self._connections.append(await connect(self._address, self.endpoint))
         reader, writer, subscriber = self._connections
-        with contextlib.suppress(Refused):  # where it is known, a demoted standalone server then serves no stale reads
+        with contextlib.suppress(Refused):  # if supported, this stops a demoted standalone server serving stale reads
             await reader.call("CLIENT", "CAPA", "redirect")
         for script in (scripts.READ, scripts.WRITE, scripts.WRITE_WHEN_FULL):
             await writer.call("SCRIPT", "LOAD", script.source)
@@ -152,6 +159,7 @@ class Shard:
         self._on_connected(self)
 
     async def _watch(self) -> None:
+        """Refreshes INFO until a connection is lost or falls silent, and then raises `Unavailable`."""
         lost = asyncio.Event()
         reader, _, subscriber = connections = list(self._connections)
         for connection in connections:

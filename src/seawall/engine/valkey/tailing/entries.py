@@ -1,4 +1,4 @@
-"""The entries of a log in Valkey, to and from the records of the contract."""
+"""Converts between the entries of a log in Valkey and the records of the engine contract."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -17,7 +17,7 @@ _decode = msgspec.msgpack.Decoder(list[bytes | None]).decode
 
 
 class Entry(Struct, array_like=True, gc=False):
-    """`count` events after number `after`. With no `body`, it only says that they are there."""
+    """One stream entry: the `count` events after number `after`. With no `body`, it only says that they exist."""
 
     after: int
     count: int
@@ -28,7 +28,7 @@ class Entry(Struct, array_like=True, gc=False):
 
 
 class Report(Struct, gc=False):
-    """A log in one partition. `birth` tells it from earlier logs of its name."""
+    """A log's extent in one partition. `birth` is the stamp that tells it from earlier logs of the same name."""
 
     name: bytes
     birth: int
@@ -51,7 +51,7 @@ def read_epoch(epoch: bytes) -> tuple[int, int] | None:
 
 
 def bodies(keys: Sequence[bytes | None] | None, values: Sequence[bytes]) -> tuple[list[Argument], int]:
-    """The arguments that append some messages (a count, a size and a body for each stretch), and their size."""
+    """Splits messages into entries. Returns each one's count, size and body as flat arguments, and the total size."""
     messages = list(values)
     size = weight(keys or (), messages)
     if size <= ENTRY_BYTES:
@@ -66,7 +66,7 @@ def bodies(keys: Sequence[bytes | None] | None, values: Sequence[bytes]) -> tupl
 
 
 def _body(keys: Sequence[bytes | None] | None, values: list[bytes]) -> bytes:
-    """An array without its header, so that the script can join bodies."""
+    """Encodes keys and values as a MessagePack array without its header, so that the script can join bodies."""
     flat: list[Any] = [None] * (2 * len(values))
     flat[1::2] = values
     if keys:
@@ -75,6 +75,7 @@ def _body(keys: Sequence[bytes | None] | None, values: list[bytes]) -> bytes:
 
 
 def extend(record: Record, entry: Entry, stamp: int) -> None:
+    """Appends an entry's events to the record, each with this stamp."""
     assert entry.body is not None
     flat = _decode(b"\xdd" + (2 * entry.count).to_bytes(4) + entry.body)
     record.size += entry.size

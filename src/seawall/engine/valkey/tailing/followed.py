@@ -1,6 +1,7 @@
-"""A log as this node hears it. It has a tail in each partition that it spans: one for a topic, and all for a map.
+"""A log that this node follows. It has a tail in each partition that it spans: one for a topic, and all for a map.
 
-A tail takes an entry only if it is the very next, of the same log and era. Anything else is a hint to go and read.
+A tail accepts an entry only if it is the very next, from the same log and era. Any other entry is only a hint that the
+stream must be read.
 """
 
 import asyncio
@@ -17,16 +18,18 @@ from seawall.engine.valkey.tailing.ring import Ring, Rings
 
 
 class Tail:
+    """How far this node has read one log in one partition."""
+
     __slots__ = ("birth", "era", "followed", "number", "offset", "partition", "stamp", "waiters", "wanted")
 
     def __init__(self, followed: "Followed", partition: Partition) -> None:
         self.followed, self.partition = followed, partition
         self.birth = self.era = 0
-        """`birth` is 0 until it has started."""
+        """Which log and era it is reading. `birth` is 0 until the tail has started."""
         self.number = self.offset = self.stamp = 0
-        """Of the last event heard."""
+        """The number, byte offset and stamp of the last event that it has taken."""
         self.wanted = 0
-        """The last event known to be there."""
+        """The number of the last event that is known to exist."""
         self.waiters: list[tuple[int, asyncio.Future[None]]] | None = None
 
     def start(self, birth: int, era: int, number: int, offset: int, stamp: int) -> None:
@@ -34,9 +37,11 @@ class Tail:
         self.wake()
 
     def has(self, number: int) -> bool:
+        """Whether there is no more to wait for: the tail has reached event `number`, or its log is closed."""
         return not self.followed.alive or (self.birth != 0 and self.number >= number)
 
     def reaches(self, number: int) -> asyncio.Future[None]:
+        """Returns a future that completes once `has(number)` is true."""
         waiting = [waiter for waiter in self.waiters or () if not waiter[1].done()]  # some have timed out
         self.waiters = [*waiting, (number, asyncio.get_running_loop().create_future())]
         return self.waiters[-1][1]
@@ -49,20 +54,23 @@ class Tail:
 
 
 class Followed:
+    """One followed log. It merges its tails' entries into records for the listener."""
+
     def __init__(self, log: ops.LogId, partitions: list[Partition], rings: Rings, listener: ops.Listener) -> None:
         self.log, self.name = log, log_name(log)
         self.home = partitions[partition_of(log[1])]
-        """Where its channel is."""
+        """The partition that has the log's pub/sub channel."""
         is_topic = log[0] == ops.TOPICS
         self.tails = {each.index: Tail(self, each) for each in ([self.home] if is_topic else partitions)}
         self.ring = None if is_topic else Ring(rings, partial(listener.trimmed, log))
         self.alive = True
         self.by_name = False
-        """Whether the node follows it. Otherwise it is heard while a pattern matches it, or about to be followed."""
+        """Whether the node follows it by name. If not, a pattern matches it, or it is about to be followed."""
         self.openers = 0
         self.subscribed = self.registered = False
-        """Whether the node has its channel, and whether Valkey may count the node among its followers."""
+        """Whether the node is subscribed to its channel, and whether Valkey may list the node as a follower."""
         self.pin: int | None = None
+        """Events after this number must be kept for a receiver. `stored_pin` is the last pin sent to Valkey."""
         self.stored_pin: int | None = None
         self._start = self._start_offset = self._stamp = 0
         self._epoch = b"" if is_topic else secrets.token_hex(8).encode()
@@ -71,7 +79,7 @@ class Followed:
 
     @property
     def tail(self) -> Tail:
-        """A topic's."""
+        """A topic's only tail."""
         return self.tails[self.home.index]
 
     @property
@@ -84,7 +92,7 @@ class Followed:
         return ops.Extent(self.epoch, self._start, self._start_offset, self.tail.number, self.tail.offset)
 
     def take(self, tail: Tail, entry: Entry, now: int) -> None:
-        """The listener hears it at `flush`."""
+        """Adds the tail's next entry to the record that `flush` will give to the listener."""
         self._stamp = max(self._stamp, min(now, entry.stamp - tail.partition.skew))
         self._draft = self._draft or Record(entry.after, entry.offset, 0, [], [], [])
         entries.extend(self._draft, entry, self._stamp)
@@ -101,6 +109,7 @@ class Followed:
             self._listener.appended(self.log, self.epoch, record)
 
     def note_start(self, report: Report) -> None:
+        """Tells the listener if the report shows that a topic's log has been trimmed."""
         if not self.ring and self._start < report.start <= self.tail.number:
             self._start, self._start_offset = report.start, report.start_offset
             self._listener.trimmed(self.log, report.start, report.start_offset)
@@ -109,7 +118,7 @@ class Followed:
         self.alive = False
         if self.ring:
             self.ring.close()
-        closed = copy(self)  # for tails that are still being read: referring to this one would keep a reference cycle
+        closed = copy(self)  # tails still being read refer to this copy, which breaks the reference cycle
         closed.tails = {}
         for tail in self.tails.values():
             tail.followed = closed

@@ -1,7 +1,7 @@
-"""The logs that this node hears, and the announcements by which nodes tell each other of confirmed entries.
+"""The logs that this node follows, and the announcements by which nodes tell each other of confirmed entries.
 
 A writer announces an entry only after its `WAIT`, and only if another node follows the log. An announcement can be lost
-or late, so maintenance also polls for what has changed.
+or late, so maintenance also polls for changes.
 """
 
 from collections import defaultdict
@@ -23,12 +23,12 @@ from seawall.engine.valkey.tailing.repair import Repair
 from seawall.engine.valkey.tailing.ring import HISTORY_BYTES, Rings
 
 ANNOUNCED_BYTES = 64 * 1024
-"""Of the bodies in one announcement. Followers read the rest, at their own pace."""
+"""The most bytes of entries' bodies in one announcement. Followers read the rest from Valkey, at their own pace."""
 
 PATTERNS_CHANNEL = b"patterns"
 
 Announced = tuple[int, int, int, Entry]
-"""Partition, the log's birth, the era, and an entry."""
+"""One entry of an announcement: the partition's index, the log's birth, the era, and the entry."""
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_announcement = msgspec.msgpack.Decoder(list[Announced]).decode
@@ -49,7 +49,7 @@ class Following:
         self.map_count = 0
         self._rings = Rings(ring_bytes)
         self._unnamed: dict[Followed, None] = {}  # heard only for patterns
-        self._raised: dict[Followed, None] = {}  # whose pins Valkey has yet to hear of
+        self._raised: dict[Followed, None] = {}  # logs whose raised pins are not yet stored
         dispatcher.backlog.on_news = self._confirmed
 
     def start(self, listener: ops.Listener) -> None:
@@ -63,7 +63,10 @@ class Following:
         return self.logs.get(log_name(log))
 
     def open(self, log: ops.LogId) -> Followed:
-        """For a `Follow` that is about to be sent. `opened` must be called when it has ended."""
+        """Prepares a log for a `Follow` that is about to be sent.
+
+        Call `opened` when that has ended, however it ends.
+        """
         followed = self.find(log) or self._add(log)
         for tail in followed.tails.values():
             self.pins.rejoin(tail.partition, followed.name, may_have_pin=not followed.ring)
@@ -83,6 +86,7 @@ class Following:
             self.release(followed.log)
 
     def pin(self, log: ops.LogId, after: int) -> None:
+        """Keeps the events after number `after`. A new or lowered pin is stored at once, and a raised one by `tidy`."""
         if not (followed := self.find(log)):
             return
         followed.pin = after
@@ -95,6 +99,7 @@ class Following:
             self.pins.store_now(followed.home, followed.name, after)
 
     def release(self, log: ops.LogId) -> None:
+        """Stops following a log by name. The node still hears it while a pattern matches it."""
         if followed := self.find(log):
             followed.by_name, followed.pin = False, None
             if followed.openers:
@@ -106,6 +111,7 @@ class Following:
                 self._remove(followed)
 
     def break_off(self, followed: Followed, reason: str) -> None:
+        """Stops following a log, and tells the listener that its feed must start again."""
         if followed.alive:
             self._remove(followed)
             self.listener.broken(followed.log, reason)
@@ -124,7 +130,7 @@ class Following:
                 self._channels.unsubscribe(partition, PATTERNS_CHANNEL)
 
     def want(self, tail: Tail, head: int) -> None:
-        """The log is known to go at least this far."""
+        """Notes that the log reaches at least event `head`, and starts a repair if the tail is behind."""
         tail.wanted = max(tail.wanted, head)
         if tail.birth:
             if tail.number < tail.wanted:
@@ -133,7 +139,7 @@ class Following:
             self.repair.catch_up(tail, stamp)
 
     def changed(self, partition: Partition, report: Report) -> None:
-        """What a poll found."""
+        """Handles a poll's report that a log has changed."""
         if followed := self._heard_of(report.name):
             tail = followed.tails[partition.index]
             if tail.birth == report.birth:
@@ -143,7 +149,7 @@ class Following:
             self.want(tail, report.head)
 
     def tidy(self) -> None:
-        """Lets go of what is no longer needed, here and in Valkey."""
+        """Drops the logs that patterns no longer need, and queues the pins that have been raised."""
         for followed in [each for each in self._unnamed if self._is_spent(each)]:
             self._remove(followed)
         raised, self._raised = self._raised, {}
@@ -177,13 +183,14 @@ class Following:
         return not followed.ring and self.patterns.match(followed.log[1])
 
     def _is_spent(self, followed: Followed) -> bool:
-        """Whether a new tail would start, if ever it has to, just where this one is."""
+        """Whether a log that only patterns hear can be dropped: a new tail would start exactly where this one is."""
         tail = followed.tail
         if followed.openers or followed.pin is not None or self.repair.is_busy(tail):
             return False
         return not self._matched(followed) or tail.stamp <= self.patterns.polled[tail.partition.index]
 
     def _heard_of(self, name: bytes) -> Followed | None:
+        """Returns the followed log of this name. A topic that matches a pattern is added if it is new."""
         followed = self.logs.get(name)
         if not followed and self.patterns and name.startswith(b"t:") and self.patterns.match(name[2:]):
             followed = self._add((ops.TOPICS, name[2:]))
@@ -193,7 +200,7 @@ class Following:
     # Announcements
 
     def _confirmed(self, news: News) -> None:
-        """This node's own writes."""
+        """Announces this node's confirmed writes to the other nodes, and hands them to its own followed logs."""
         by_log: dict[bytes, list[Announced]] = defaultdict(list)
         for_others: dict[bytes, None] = {}
         messages = []
@@ -236,6 +243,7 @@ class Following:
 
 
 def _within(announced: list[Announced], room: int) -> list[Announced]:
+    """Strips the bodies of the entries that come after the first `room` bytes."""
     kept = []
     for index, birth, era, entry in announced:
         room -= len(entry.body or b"")

@@ -1,4 +1,4 @@
-"""Keeps a failure in the node's listener from costing other logs their events, or writers their answers."""
+"""Contains failures of the node's listener, so that other logs still get their events and writers their answers."""
 
 import logging
 from collections.abc import Callable
@@ -12,7 +12,7 @@ FEED_FAILED = "the node failed on this feed: see its log"
 
 
 class GuardedListener:
-    """A listener that never raises. A log whose news the real one failed on is broken off, so its feed starts again."""
+    """Wraps a listener so that it never raises. If it fails on a log, that log's feed is made to start again."""
 
     def __init__(self, listener: Listener, break_off: Callable[[LogId, str], None]) -> None:
         self._listener, self._break_off = listener, break_off

@@ -1,7 +1,6 @@
-"""What a node does for each partition unasked: renews its lease, polls for missed changes, and shares in the cleanup
-tasks.
+"""Background work for each partition: renewing the node's lease, polling for missed changes, and running cleanup.
 
-None of it has a deadline, and at most one of each kind is under way, so an outage builds up nothing.
+None of it has a deadline, and at most one step of each kind is in flight, so nothing piles up during an outage.
 """
 
 from collections import Counter
@@ -23,10 +22,13 @@ RENEW_EVERY_S = 10.0
 POLL_EVERY_S = 0.5
 HURRY_SECONDS = 2.0
 CLEANUP_EVERY_S = 0.1
-"""For a partition, by all nodes together."""
+"""How often a partition's cleanup runs, counting all nodes together."""
 
 SWEEP_KEYS_PER_ROUND, SWEEP_KEYS_PER_CALL = 4096, 1000
-"""A shard serves nobody else during a round of calls, so its partitions that have cleanup tasks due share the first."""
+"""Limits on the expired keys that cleanup deletes.
+
+A shard serves nobody else during a round, so its partitions that have cleanup due share the limit for a round.
+"""
 
 LAPSED = "the node was out of touch with Valkey for too long"
 
@@ -37,7 +39,7 @@ class Keeper:
     def __init__(self, dispatcher: Dispatcher, following: Following, partition: Partition) -> None:
         self.partition = partition
         self.polled_at = monotonic()
-        """When the last poll that was answered was sent."""
+        """When the last answered poll was sent, in monotonic seconds."""
         self.asked_at = self._renew_at = self._cleanup_at = 0.0
         self.poll_every = POLL_EVERY_S
         self.hearing = Hearing()
@@ -60,20 +62,28 @@ class Keeper:
             self._start(self._dispatcher.order, b"cleanup", (self.sweep_keys,), self._cleanup_done)
 
     def lease(self) -> tuple[Argument, ...]:
+        """The arguments of the step `node_lease`: the lease's length, and whether the node has patterns."""
         return LEASE_US, int(bool(self._following.patterns.wanted))
 
     def renewed(self, reply: list[int]) -> None:
+        """Handles a renewal's reply.
+
+        If the lease had lapsed, Valkey may have dropped events, so the feeds start again.
+        """
         had_one, _, self._nodes = reply
         if self._leased and not had_one:
             self._following.break_all(self.partition, LAPSED)
         self._leased, self._renew_at = True, monotonic() + RENEW_EVERY_S
 
     def lost(self) -> None:
+        """Takes a new lease after Valkey has lost confirmed writes in this partition."""
         self._following.patterns.polled[self.partition.index] = 0
         self._leased, self._renew_at = False, 0
-        self.tick(monotonic())  # the lease goes ahead of whatever is followed afresh
+        self.tick(monotonic())  # queue the lease before any log is followed again
 
     def _start(self, run: Callable[..., None], step: bytes, arguments: Any, then: Callable[[Any], None]) -> bool:
+        """Submits the step, unless one of its kind is in flight. Returns whether it did. An error is ignored."""
+
         def answered(reply: Any) -> None:
             self._under_way.remove(step)
             if not isinstance(reply, Error):
@@ -86,7 +96,7 @@ class Keeper:
         return True
 
     def _joined(self, reply: list[int]) -> None:
-        """The node followed nothing before its first lease, so its first poll need not list all that ever changed."""
+        """Handles the first lease. The node followed nothing before it, so polls need not report earlier changes."""
         self._following.patterns.polled[self.partition.index] = reply[1]
         self.renewed(reply)
 
@@ -97,12 +107,12 @@ class Keeper:
         for report in reply[1:]:
             self._following.changed(self.partition, Report(*report))
         self._following.patterns.polled[self.partition.index], self.polled_at = reply[0], sent_at
-        # later, a renewal may be about to say that the lease had lapsed
+        # If the renewal is long overdue, the lease may have lapsed, and the poll may have missed changes.
         if monotonic() < self._renew_at + LEASE_US / 2e6:
             self._note_heard(self._dispatcher.now() - int((monotonic() - sent_at) * 1e6))
 
     def _note_heard(self, sent_at: int) -> None:
-        """An entry that has expired is not in the log until the cleanup tasks have been done."""
+        """Advances `hearing`, but not past a due cleanup: an expiry reaches the log only when cleanup has run."""
         goals = self._following.repair.goals(self.partition)
         self.hearing.polled(
             min(sent_at, self.partition.due - self.partition.skew),
@@ -124,6 +134,10 @@ class Maintenance:
         self._heard = 0
 
     def heard_until(self, every: float) -> int:
+        """The time up to which the node has heard every change, in microseconds.
+
+        Calling it also makes the node poll at least once in `every` seconds, for the next `HURRY_SECONDS`.
+        """
         now, every = monotonic(), max(0, every - TICK_S / 2)
         if every <= self.keepers[0].poll_every:
             self._poll_every(every)

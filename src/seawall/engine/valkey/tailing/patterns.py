@@ -1,4 +1,4 @@
-"""The node's patterns, and from which stamp each is owed a partition's messages."""
+"""The node's pattern subscriptions, and the stamp in each partition from which each must get messages."""
 
 from collections.abc import Sequence
 
@@ -7,13 +7,16 @@ from seawall.engine.valkey.partitions import PARTITIONS, Partition
 
 
 class Patterns:
-    """True while any pattern is in force."""
+    """The patterns that are wanted and those that are in force. It is truthy while any is in force."""
 
     def __init__(self) -> None:
         self.wanted: set[bytes] = set()
-        """Asked for and not dropped. Each is in force once every partition knows that this node has patterns."""
+        """The patterns that were asked for.
+
+        Each comes into force once every partition knows that this node has patterns.
+        """
         self.polled = [0] * PARTITIONS
-        """The stamps up to which each partition's changes have been found."""
+        """For each partition, the stamp up to which polls have found its changes."""
         self._in_force: dict[bytes, Sequence[int]] = {}  # and since which stamp, in each partition
         self._index = GlobIndex()
 
@@ -37,6 +40,6 @@ class Patterns:
         return bool(self._index.matching(topic))
 
     def start(self, topic: bytes, partition: Partition) -> int:
-        """The stamp after which the topic's messages are owed and have not been found, or 0 if none are owed."""
+        """The stamp after which a matching topic's messages must still be read. 0 if no pattern matches it."""
         stamps = [self._in_force[pattern][partition.index] for pattern in self._index.matching(topic)]
         return max(min(stamps), self.polled[partition.index]) if stamps else 0

@@ -1,7 +1,7 @@
 """Tells Valkey, a little at a time, that this node has raised its pin on a log or has stopped following it.
 
-Neither is urgent: until Valkey hears, it only keeps more than it must. A map's log is in every partition, so thousands
-that were let go at once would otherwise hold up other writes for seconds.
+Neither is urgent: until Valkey is told, it only keeps more than it must. A map's log is in every partition, so
+releasing thousands at once would otherwise delay other writes for seconds.
 """
 
 from itertools import chain, islice
@@ -17,7 +17,7 @@ _LEAVE = b""
 
 
 class Pins:
-    """The updates that wait. Each partition gets at most one call in a tick, and has at most one under way."""
+    """The updates waiting to be sent. A partition gets at most one call in a tick, and has at most one in flight."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
@@ -38,7 +38,10 @@ class Pins:
             self._send(partition, 1)
 
     def rejoin(self, partition: Partition, name: bytes, may_have_pin: bool) -> None:
-        """Call before following a log, which a late word of leaving would undo. A pin must not outlast its receiver."""
+        """Call before following a log. It cancels a waiting leave, which would otherwise undo the follow.
+
+        If the log may have a pin, the leave is sent now instead, so that the pin does not outlast its receiver.
+        """
         if self._waiting[partition].get(name) == _LEAVE:
             del self._waiting[partition][name]
             if may_have_pin:

@@ -1,4 +1,4 @@
-"""Reads from the streams what announcements did not bring."""
+"""Reads from Valkey's streams the entries that announcements did not deliver."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +12,7 @@ from seawall.errors import Error
 
 READ_BYTES, LEAST_READ_BYTES = 256 * 1024, 16 * 1024
 ALL_READS_BYTES = 4 * 1024 * 1024
-"""When many tails are behind, as after a failover, they share this, so that their replies do not stall the node."""
+"""Shared among all tails that are behind, so that after a failover their replies do not stall the node."""
 READS_PER_PARTITION = 4
 
 TOOK_BACK = "Valkey has lost events that it had confirmed"
@@ -20,6 +20,8 @@ FELL_BEHIND = "the node fell behind what Valkey's log holds"
 
 
 class Repair:
+    """Brings tails that are behind up to date, with a few reads in flight for each partition."""
+
     def __init__(self, dispatcher: Dispatcher, on_broken: Callable[[Followed, str], None]) -> None:
         self._dispatcher, self._on_broken = dispatcher, on_broken
         self._behind: dict[Tail, tuple[int, int]] = {}  # an event that each lacks, and when that became known
@@ -27,6 +29,7 @@ class Repair:
         self._reading: dict[Partition, set[Tail]] = {partition: set() for partition in dispatcher.partitions}
 
     def lag(self) -> float:
+        """For how many seconds the tail that is longest behind has been missing an event."""
         now = self._dispatcher.now()
         return (now - min((since for _, since in self._behind.values()), default=now)) / 1e6
 
@@ -34,12 +37,12 @@ class Repair:
         return tail in self._behind
 
     def goals(self, partition: Partition) -> list[tuple[Tail, int]]:
-        """How far each map's log is known to go there, where that is further than the node has heard."""
+        """The tails of maps that are behind in this partition, each with the event number that it must reach."""
         behind = *self._waiting[partition], *self._reading[partition]
         return [(tail, tail.wanted) for tail in behind if tail.followed.ring]
 
     def catch_up(self, tail: Tail, start_stamp: int = 0) -> None:
-        """A tail that has not started starts with the first event after that stamp."""
+        """Queues a tail for reading. One that has not started begins with the first event after `start_stamp`."""
         if tail not in self._behind:
             self._behind[tail] = tail.wanted, self._dispatcher.now()
             self._waiting[tail.partition][tail] = start_stamp
@@ -84,6 +87,7 @@ class Repair:
         self._pump(partition)
 
     def _start(self, tail: Tail, stamp: int, reply: Any) -> str:
+        """Starts the tail from the reply to `seek`. Returns why its feed must break, or an empty string."""
         if not reply:
             return FELL_BEHIND
         report, (era, number, offset) = Report(*reply[0]), reply[1:]
@@ -94,6 +98,7 @@ class Repair:
         return ""
 
     def _read(self, tail: Tail, reply: Any) -> str:
+        """Advances the tail by the reply to `read`. Returns why its feed must break, or an empty string."""
         if not reply:
             return TOOK_BACK
         report, followed, now = Report(*reply[0]), tail.followed, self._dispatcher.now()

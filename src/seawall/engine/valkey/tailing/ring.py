@@ -1,6 +1,7 @@
-"""A followed map's changes, from all partitions, in the order in which this node heard them.
+"""A followed map's changes from all partitions, in the order in which this node heard them.
 
-That order exists only here, so they are held in memory: a little history, and what lagging watchers pin, under one cap.
+That order exists only on this node, so the changes are held in memory. Each map keeps a little history and what its
+lagging watchers have pinned, and all maps share one cap.
 """
 
 from bisect import bisect_right
@@ -19,13 +20,18 @@ _after = attrgetter("after")
 
 
 class Rings:
+    """All of the node's rings, with their total size and its cap, in bytes."""
+
     def __init__(self, cap: int) -> None:
         self.cap = cap
         self.size = 0
         self.holding: set[Ring] = set()
 
     def enforce_cap(self) -> None:
-        """The largest are trimmed, but never of their newest record, which live watchers may not yet have."""
+        """Trims the largest rings if they are over the cap.
+
+        Each keeps its newest record, which live watchers may need.
+        """
         if self.size > self.cap:
             for ring in sorted(self.holding, key=attrgetter("size"), reverse=True):
                 ring.trim(ring.size // 2, ring.head - 1)
@@ -34,6 +40,8 @@ class Rings:
 
 
 class Ring:
+    """One map's records, numbered by this node. It holds the events after `start`, up to `head`."""
+
     __slots__ = ("_on_trim", "_records", "_rings", "head", "head_offset", "size", "start", "start_offset")
 
     def __init__(self, rings: Rings, on_trim: Callable[[int, int], None]) -> None:
@@ -50,6 +58,7 @@ class Ring:
         self._resize(record.size + RECORD_OVERHEAD_BYTES)
 
     def read(self, after: int, size: int) -> Record | Gap:
+        """Returns about `size` bytes from the record that holds the event after `after`, or a `Gap` if that is gone."""
         if after < self.start:
             return Gap(self.start, self.start_offset, NOT_HELD)
         index = bisect_right(self._records, after, key=_after) - 1
@@ -72,7 +81,7 @@ class Ring:
         return Place(record.offset, record.stamps[0])
 
     def trim(self, size: int, through: int) -> None:
-        """Drops the oldest records, down to `size`, but no event after `through`."""
+        """Drops the oldest records until `size` bytes are left, but keeps every event after number `through`."""
         count = freed = 0
         for record in self._records:
             if self.size - freed <= size or record.after + len(record.values) > through:
