@@ -1,6 +1,6 @@
 """The `seawall` command. Each subcommand has a module, which is imported only to run it or to list them all.
 
-None imports Rich until it has something to draw.
+To start quickly, no module imports Rich until it has something to draw.
 """
 
 import errno
@@ -37,15 +37,15 @@ COMMANDS = (
 _CLIENT_COMMANDS = set(COMMANDS) - {"demo", "serve", "jitter", "cluster"}
 _CONTEXT_SETTINGS = {"jitter": {"allow_interspersed_args": False}}
 
-# Click's, or that of the copy inside newer Typers, which do not export it.
+# Click's UsageError. Newer versions of Typer bundle their own Click, and do not export it.
 _UsageError: Any = typer.BadParameter.__base__
 
 
 def app_for(word: str) -> typer.Typer:
-    """With just the subcommand that the first word names, or with all if it names none."""
+    """Builds the application with only the subcommand that `word` names, or with all of them if it names none."""
     app = typer.Typer(
         help="Shared maps and live feeds that stay fast when a receiver is slow.",
-        callback=_before_command,  # with none, a lone subcommand would take the place of the whole
+        callback=_before_command,  # without one, Typer would make a lone subcommand the whole program
         add_completion=False,
         pretty_exceptions_enable=False,
     )
@@ -59,7 +59,7 @@ def app_for(word: str) -> typer.Typer:
 
 
 def _before_command() -> None:
-    """What has been imported lasts, so no collection need walk it, now or at exit."""
+    """Freezes the objects that imports made, so that the garbage collector never scans them, even at exit."""
     gc.freeze()
     gc.enable()
 

@@ -17,7 +17,7 @@ def check_for_client() -> None:
 
 
 def clean_for_cluster() -> None:
-    """Typer reads these variables itself, so each is replaced by its clean value, or removed if it has none."""
+    """Rewrites the variables that Typer reads itself: each gets its cleaned value, or is removed if that is empty."""
     _name_near_misses(_CLUSTER_SECRETS, _TOPOLOGY)
     values = {name: variables.read_secret(name) for name in _CLUSTER_SECRETS} | {_TOPOLOGY: variables.read(_TOPOLOGY)}
     for name, value in values.items():

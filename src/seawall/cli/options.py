@@ -17,6 +17,8 @@ POLICIES = get_args(Policy)
 
 
 class Format(StrEnum):
+    """How the input of `publish` or `load` is read."""
+
     AUTO = "auto"
     JSON = "json"
     ARRAY = "array"

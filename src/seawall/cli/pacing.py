@@ -7,13 +7,13 @@ TICK_S = 0.02
 
 
 class Pacer:
-    """It makes up for a late timer, but not for a pause: there is no burst after one."""
+    """Paces work at a steady rate. It catches up after a late timer, but does not burst after a real pause."""
 
     def __init__(self) -> None:
         self._due = monotonic()
 
     async def wait(self, seconds: float) -> None:
-        """Waits for the turn of a piece of work that takes up this many seconds."""
+        """Waits until the next piece of work may start, and books `seconds` for it."""
         now = monotonic()
         start = self._due if now - self._due < 2.5 * TICK_S else now
         self._due = start + seconds

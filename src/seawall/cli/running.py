@@ -18,7 +18,7 @@ STOP_WITHIN_S = 4.0
 
 
 def run(work: Coroutine[Any, Any, None], stop_within_s: float = STOP_WITHIN_S) -> None:
-    """After a signal the process ends within `stop_within_s`, even if a frozen node or a full pipe holds it up."""
+    """Runs a command. After a signal the process ends within `stop_within_s`, even if a node or a pipe blocks it."""
     # Only a failed background task is shown. A command that wants more shows it itself, without blocking the loop.
     failures = logging.StreamHandler()
     failures.addFilter(lambda record: record.exc_info is not None and record.levelno >= logging.ERROR)
@@ -28,14 +28,14 @@ def run(work: Coroutine[Any, Any, None], stop_within_s: float = STOP_WITHIN_S) -
 
 
 def on_stop_signal(stop: Callable[[int], None]) -> None:
-    """For a command that runs its own loop, and bounds its own stop. `stop` gets the signal's number."""
+    """Calls `stop` with a stop signal's number. It is for a command that has its own loop and its own time limit."""
     for number in _stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, stop, number)
 
 
 @contextlib.contextmanager
 def saying_how_far(so_far: Callable[[], str]) -> Iterator[None]:
-    """If an error or a signal ends the block, the user is told what had been done."""
+    """If an error or a signal ends the block, tells the user how much was done, in the words of `so_far`."""
     try:
         yield
     except Error as error:

@@ -23,11 +23,13 @@ Dbs = Annotated[
 
 
 class Selection:
+    """The node, databases and maps that the flags name."""
+
     def __init__(self, url: str | None, dbs: list[int] | None, maps: list[str] | None) -> None:
         self.node = address.parse(url, None, None)
         self.dbs = sorted(set(dbs or range(DATABASES)))
         self.maps = {to_bytes(name, "a map's name") for name in maps or ()}
-        """Empty for all."""
+        """The maps' names. Empty means all maps."""
         self._unseen = set(self.maps)
         self._all = not (dbs or maps)
         if (db := self.node.db) and self.dbs != [db]:
@@ -40,6 +42,7 @@ class Selection:
                 raise Invalid(f"a map's name has no colon, unlike {shown(name)}")
 
     def among(self, entries: list[Entry]) -> list[Entry]:
+        """Returns the entries that are selected."""
         if self._all:
             return entries
         chosen = [e for e in entries if e.db in self.dbs and (not self.maps or map_of(e.key) in self.maps)]
@@ -48,5 +51,5 @@ class Selection:
         return chosen
 
     def remarks(self) -> Iterable[str]:
-        """On the maps of which `among` met no entry, since their names may be misspelt."""
+        """A warning for each named map of which `among` saw no entry, since the name may be misspelt."""
         return [f"found no entry of the map {shown(name)}" for name in sorted(self._unseen)]

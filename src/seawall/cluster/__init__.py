@@ -1,1 +1,5 @@
-"""Runs a Valkey Cluster: its servers' settings and processes, forming it, and keeping it up."""
+"""Runs and manages a Valkey Cluster.
+
+`supervise` starts it, `inspect` reads its state, `placement` plans where its copies go, and `rebalance` carries a plan
+out. Only planning needs the extra `cluster`.
+"""

@@ -19,8 +19,10 @@ ACL_ADVICE = f"on every server, give the URL's user the ACL rules `{ACL_RULES}`"
 
 
 class Remote:
+    """A server to send commands to. Each call opens a connection of its own."""
+
     def __init__(self, endpoint: Endpoint, address: Address, hostname: str = "") -> None:
-        """`address` says how to log in. Under TLS, a `hostname` is what the certificate will name."""
+        """`address` says how to log in. With TLS, `hostname` is the name that the certificate should have."""
         self.endpoint, self.address = endpoint, address
         self._dialled = address.dialled(endpoint, hostname)
 
@@ -36,7 +38,7 @@ class Remote:
             yield connection
 
     async def call(self, *command: Argument, timeout: float = CONNECT_SECONDS) -> Any:
-        """One command on a connection of its own. Raises `Unavailable`."""
+        """Runs one command. Raises `Refused` for an error reply, and `Unavailable` if there is no reply."""
         async with self.connected() as connection:
             return await connection.call(*command, timeout=timeout)
 
@@ -45,6 +47,7 @@ class Remote:
             return await connection.info(section)
 
     async def view(self) -> View:
+        """The cluster's members as this server sees them, by endpoint. Members that lost their address share one."""
         return {member.endpoint: member for member in await self.members()}
 
     async def members(self) -> list[Member]:
@@ -53,7 +56,10 @@ class Remote:
 
 @contextlib.contextmanager
 def ignoring_plain_error() -> Iterator[None]:
-    """For a command that has nothing to do, or that the server lacks. Other refusals, such as an ACL's, are raised."""
+    """Ignores an `ERR` reply, which means that the command has nothing to do or that the server lacks it.
+
+    Other refusals, such as an ACL's, are raised.
+    """
     try:
         yield
     except Refused as refusal:
@@ -62,7 +68,7 @@ def ignoring_plain_error() -> Iterator[None]:
 
 
 async def for_each(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
-    """A call to each of many servers. All have ended by the time that it raises the first error."""
+    """Runs `work` on each item, `AT_ONCE` at a time. It lets all of them end before it raises the first error."""
     room = asyncio.Semaphore(AT_ONCE)
 
     async def one(item: T) -> R:

@@ -1,4 +1,4 @@
-"""What an operator says of a cluster, in a TOML file and in flags: its hosts, its size, and its reservations."""
+"""The cluster that an operator asks for, in a TOML file and in flags: its hosts, its size, and its reservations."""
 
 import contextlib
 import re
@@ -21,7 +21,7 @@ from seawall.errors import Invalid
 
 MAX_HOSTS, MAX_SHARDS, MAX_REPLICAS = 500, 4096, 8
 MAX_CHOICES = 500_000
-"""Of hosts times shards."""
+"""The most that hosts times shards may be. The planner's linear program has a variable for each pair."""
 MAX_FILE_BYTES = 1 << 20
 NAME = r"[\w.:-]{1,64}"
 
@@ -30,18 +30,22 @@ _SUBJECT = re.compile(r"(shard|slot|key|valkey_key):(.+)", re.DOTALL)
 
 
 class Machine(Struct, frozen=True, forbid_unknown_fields=True):
+    """A host, as the operator names it."""
+
     name: str
     address: str = ""
-    """Its name, if left out."""
+    """If this is empty, the name is used as the address."""
     zone: str = ""
 
 
 class Reservation(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Pins one shard's primary to `host`. Exactly one of the other fields says which shard."""
+
     host: str
     shard: Annotated[int, Meta(ge=0)] | None = None
     slot: Annotated[int, Meta(ge=0, lt=SLOTS)] | None = None
     key: str | None = None
-    """A fabric's Redis key or topic, which is kept in its partition's slot."""
+    """A fabric's Redis key or topic. It stands for the slot of the partition that holds it."""
     valkey_key: str | None = None
 
     def __str__(self) -> str:
@@ -51,15 +55,16 @@ class Reservation(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults
 
     @property
     def subject(self) -> "Reservation":
-        """What is reserved, with no host."""
+        """This reservation without its host, for comparing what two reservations are about."""
         return replace(self, host="")
 
     @property
     def what(self) -> str:
-        """Its subject, as a flag has it."""
+        """Its subject as `--reserve` takes it, such as `slot:12`."""
         return next(f"{kind}:{value}" for kind, value in asdict(self).items() if kind != "host" and value is not None)
 
     def pinned_slot(self) -> int | None:
+        """The slot that it names, directly or by a key. `None` if it names a shard."""
         if self.key is not None:
             return Partition(partition_of(self.key.encode(errors="surrogateescape")), "").slot
         if self.valkey_key is None:
@@ -70,6 +75,8 @@ class Reservation(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults
 
 
 class Topology(Struct, frozen=True, forbid_unknown_fields=True):
+    """The requested cluster. A size that is `None` is left to its default, or as it is."""
+
     shards: Annotated[int, Meta(ge=1, le=MAX_SHARDS)] | None = None
     replicas: Annotated[int, Meta(ge=0, le=MAX_REPLICAS)] | None = None
     port: Annotated[int, Meta(ge=1, le=layout.HIGHEST_PORT)] = layout.PORT
@@ -78,7 +85,10 @@ class Topology(Struct, frozen=True, forbid_unknown_fields=True):
     reservations: tuple[Reservation, ...] = ()
 
     def pins(self, shards: int, owner: Callable[[int], int], hosts: Sequence[str]) -> dict[int, str]:
-        """The host for which each shard is reserved, if it is."""
+        """The reserved host of each shard that has one.
+
+        `owner` gives a slot's shard. Raises `Invalid` for a conflict.
+        """
         by_shard: dict[int, Reservation] = {}
         for each in self.reservations:
             slot = each.pinned_slot()
@@ -97,7 +107,11 @@ class Topology(Struct, frozen=True, forbid_unknown_fields=True):
         return {number: each.host for number, each in by_shard.items()}
 
     def problem(self) -> Problem:
-        """For a new cluster. By default it has a shard for each host, and two replicas if it has the hosts for them."""
+        """The planner's input for a new cluster.
+
+        By default there is a shard for each host, but at least three, and two replicas if there are three hosts or
+        more.
+        """
         if not self.hosts:
             raise Invalid("name the hosts, with --hosts a,b,c or in a --topology file")
         count = self.shards or max(3, len(self.hosts))
@@ -129,7 +143,7 @@ def load(
     dev: bool = False,
     port: int | None = None,
 ) -> Topology:
-    """A flag wins over the file, but for reservations, which add up."""
+    """Merges the file and the flags. A flag overrides the file, except that reservations from both apply."""
     found = _read(file) if file else Topology()
     found = replace(
         found,

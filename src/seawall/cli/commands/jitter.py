@@ -55,7 +55,7 @@ def jitter(
 
 
 def _environment() -> dict[bytes, bytes]:
-    """As it was given, where that can be known. Under cron's locale, Python adds LC_CTYPE."""
+    """The environment as this process received it, where that is known. Under cron's locale, Python adds LC_CTYPE."""
     if sys.platform != "linux":
         return dict(os.environb)
     pairs = (each.partition(b"=") for each in Path("/proc/self/environ").read_bytes().split(b"\0"))

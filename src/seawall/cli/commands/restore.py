@@ -35,6 +35,8 @@ def restore(
 
 
 class _Restore:
+    """One run of `restore`. A file is checked whole before anything is written, but a pipe can be read only once."""
+
     def __init__(self, source: Source, selection: Selection, keep_existing: bool) -> None:
         self._source, self._selection, self._keep_existing = source, selection, keep_existing
         self._databases = Databases(selection.node)

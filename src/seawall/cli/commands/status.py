@@ -68,7 +68,10 @@ async def _figures(fabric: Fabric) -> tuple[list[ReceiverInfo], list[DurableInfo
 
 
 def _trouble(receiver: ReceiverInfo) -> tuple[int, int, int, str, int]:
-    """A live receiver's lag is left out: it comes and goes, and would shuffle the table."""
+    """A sort key that puts troubled receivers first.
+
+    It ignores a live receiver's lag, which would shuffle the table.
+    """
     live = receiver.state == "live"
     return (
         live + (receiver.state != "slow"),

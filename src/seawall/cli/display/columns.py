@@ -16,7 +16,7 @@ _NARROWEST = 6
 
 
 def columns(headings: Sequence[str], kinds: str, rows: Sequence[Sequence[Cell]], width: int) -> list[Text]:
-    """The heading, then the rows. `kinds` has a character a column: `<` left, `>` right, `~` left and may be cut."""
+    """Returns the heading line and the rows. `kinds` aligns each column: `<` left, `>` right, `~` left and cuttable."""
     styled = [[(heading, "bold") for heading in headings]]
     styled += [[(cell, "") if isinstance(cell, str) else cell for cell in row] for row in rows]
     widths = [min(width, max(cell_len(text) for text, _ in column)) for column in zip(*styled, strict=True)]

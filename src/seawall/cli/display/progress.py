@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 def progress_bar(
     size: int | None, wanted: bool, label: str = "", in_bytes: bool = True
 ) -> Iterator[Callable[[float, int], None]]:
-    """Gives a function to call with the bytes and the lines done. `size` is in bytes, and `None` for a pipe.
+    """Yields a function to call with the bytes and the lines done so far. `size` is `None` for a pipe.
 
-    Without `in_bytes`, the size and what is done are in any unit, and no speed is shown.
+    Without `in_bytes`, the size and the amount done may be in any unit, and no speed is shown.
     """
     if not (wanted and sys.stderr.isatty()):
         yield lambda done, lines: None

@@ -11,7 +11,7 @@ STATE_STYLES = {"live": "green", "slow": "bold yellow", "paused": "cyan", "gone"
 
 
 class Screen:
-    """It never hides the cursor or leaves the main screen, so however it ends there is nothing to put back."""
+    """Draws on standard output. It never hides the cursor or switches screens, so no exit needs to restore anything."""
 
     def __init__(self, out: Output) -> None:
         self._out = out
@@ -25,11 +25,11 @@ class Screen:
 
     @property
     def height(self) -> int:
-        """The lines that can be redrawn."""
+        """How many lines can be redrawn."""
         return self._console.height - 1
 
     async def print(self, lines: Sequence[Text], gap: bool = False) -> None:
-        """They take the place of what was last redrawn."""
+        """Prints lines permanently, replacing whatever was last redrawn."""
         await self._show(self._rendered([*lines, Text()] if gap else lines))
         self._drawn = 0
 

@@ -34,7 +34,7 @@ def tables(
 def fitted(
     receivers: Sequence[ReceiverInfo], durables: Sequence[DurableInfo], traffic: Traffic, width: int, height: int
 ) -> list[Text]:
-    """As many rows as the screen has room for."""
+    """The same tables, with as many rows as fit in `height` lines."""
     below = (
         _durables(durables, width, max(1, height // 8))
         + traffic_tables.tables(traffic, width, height // 8)[: height // 2]

@@ -8,17 +8,17 @@ _UNSAFE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud8
 
 
 def printable(text: str) -> str:
-    """One line that a terminal only shows. The escapes are JSON's, so a line of JSON keeps its meaning."""
+    """Escapes whatever a terminal would act on. The escapes are JSON's, so a line of JSON keeps its meaning."""
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def say(text: str) -> None:
-    """A line on standard error, which may block: a command that prints a feed uses `Output`."""
+    """Prints a line on standard error. This may block, so a command that prints a feed uses `Output` instead."""
     print(printable(text), file=sys.stderr, flush=True)
 
 
 def label(text: str) -> str:
-    """For a cell of a table."""
+    """Makes users' text safe for a table's cell, by escaping tabs as well."""
     return printable(text.replace("\t", "\\t"))
 
 
@@ -27,7 +27,7 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 
 def brief_count(count: int) -> str:
-    """At most six characters: exact below 100,000."""
+    """Formats a count in at most six characters. It is exact below 100,000."""
     if count < 100_000:
         return f"{count:,}"
     rounded = int(float(f"{count:.3g}"))

@@ -14,7 +14,7 @@ _LOAD_HEADINGS = "READS/S", "ON REPLICAS", "WRITES/S", "BYTES/S"
 
 
 def tables(traffic: Traffic, width: int, rows: int | None) -> list[Text]:
-    """With no limit on the rows, each partition has one."""
+    """The tables of hot keys, big values and shards. If `rows` is `None`, every partition is listed too."""
     if not (traffic.rate or traffic.hot or traffic.biggest):
         return []
     title = Text(f"{_count(traffic.rate)} requests and {_size(traffic.byte_rate)} a second")

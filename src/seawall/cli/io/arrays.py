@@ -17,11 +17,11 @@ _QUOTE, _COMMA, _OPEN_ARRAY, _CLOSE_ARRAY, _OPEN_OBJECT = b'",[]{'
 
 
 class ItemSplitter:
-    """Arrays may follow one another, as the pages of an API do. An item comes with the white space around it."""
+    """Splits one JSON array, or several in a row such as an API's pages. Items keep the white space around them."""
 
     def __init__(self, limit: int) -> None:
         self.fault: str | None = None
-        """Once set, what is wrong with the input after the items that were given."""
+        """What is wrong with the input after the items returned so far, or `None`."""
         self._limit = limit
         self._unfinished = bytearray()
         self._depth = 0

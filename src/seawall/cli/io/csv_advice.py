@@ -16,7 +16,7 @@ def looks_like_header(line: bytes) -> bool:
 
 
 def conversion(header: bytes) -> str:
-    """The command needs only Python, which is wherever Seawall is. It keeps each cell as text, so `007` stays `007`."""
+    """Advice with a command that converts the CSV. It needs only Python, and keeps cells as text, so `007` stays."""
     delimiter = _DELIMITERS[max(_DELIMITERS, key=_QUOTED.sub(b"", header).count)]
     rows = f'csv.DictReader(open(0, encoding="utf-8-sig", newline=""), delimiter="{delimiter}")'
     return (

@@ -1,7 +1,7 @@
-"""Reads and writes on files, pipes and terminals, which may wait for ever, kept off the event loop.
+"""Blocking reads and writes on files, pipes and terminals, kept off the event loop.
 
-Other processes share these descriptors, so they cannot be made non-blocking. Each gets a daemon thread instead: an
-executor's thread would keep the process from ending.
+Other processes share these descriptors, so they cannot be made non-blocking. Each gets a daemon thread instead. An
+executor's thread that was blocked for ever would keep the process from ending.
 """
 
 import asyncio
@@ -17,9 +17,10 @@ from typing import Any
 
 
 def fill_standard_descriptors() -> None:
-    """Takes any of 0, 1 and 2 that is closed, which a socket would otherwise get, and libuv abort on closing.
+    """Opens /dev/null on any of descriptors 0, 1 and 2 that is closed.
 
-    Input and output are opened the wrong way round, so that using them still fails and no data is lost in silence.
+    Otherwise a socket would get that number, and libuv would abort on closing it. Input and output are opened in the
+    wrong direction, so that using them still fails and no data is silently lost.
     """
     for number, mode in enumerate((os.O_WRONLY, os.O_RDONLY, os.O_WRONLY)):
         try:
@@ -31,7 +32,7 @@ def fill_standard_descriptors() -> None:
 
 
 class Descriptor:
-    """Its user awaits each call before making the next."""
+    """Awaitable I/O on one file descriptor. Await each call before making the next."""
 
     def __init__(self, number: int) -> None:
         self._number = number
@@ -48,14 +49,17 @@ class Descriptor:
         return self._is_pipe and bool(self._events() & (select.POLLERR | select.POLLHUP))
 
     def read(self, size: int) -> asyncio.Future[bytes]:
-        """Whatever is there, up to `size`, as soon as there is any. Empty at the end."""
+        """Reads up to `size` bytes, as soon as there are any. The result is empty at the end of the input."""
         return self._call(self._read, size)
 
     def write(self, data: bytes) -> asyncio.Future[None]:
         return self._call(self._write, data)
 
     def write_at_once(self, data: bytes) -> bool:
-        """Spares the thread where a short write need not wait: to a file, or to a pipe with room. False if it may."""
+        """Writes a little data without the thread, to a file or a pipe that has room.
+
+        Returns false, having written nothing, if the write might block.
+        """
         if len(data) > select.PIPE_BUF or not (self._is_file or (self._is_pipe and self._events() == select.POLLOUT)):
             return False
         self._write(data)

@@ -13,7 +13,10 @@ from seawall.errors import Error
 
 
 class Destination:
-    """Open it before the loop runs: a named pipe waits here for its reader."""
+    """A dump's output.
+
+    Create it before the event loop runs, since opening a named pipe blocks until it has a reader.
+    """
 
     def __init__(self, path: Path | None) -> None:
         named = path if path != Path("-") else None
@@ -40,6 +43,7 @@ class Destination:
                 os.unlink(self._unfinished)
 
     def finish(self) -> None:
+        """Syncs the file, and gives it its final name."""
         with self.explained():
             if self.is_file:
                 os.fsync(self.number)
@@ -48,5 +52,5 @@ class Destination:
                 self._unfinished = None
 
     def outcome(self) -> str:
-        """What a dump that stops now leaves behind."""
+        """Tells the user what the dump leaves behind if it stops now."""
         return f"{self.name} was not touched" if self._unfinished else "the dump is not whole"

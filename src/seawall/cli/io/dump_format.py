@@ -28,7 +28,7 @@ _FIXED = struct.Struct(">BQI")
 
 
 class _Header(Struct):
-    """What every version starts with."""
+    """The fields that the first line has in every version of the format."""
 
     type: str
     version: Annotated[int, Meta(ge=1)]
@@ -69,7 +69,7 @@ def end(entries: int) -> bytes:
 
 
 class Reader:
-    """Give it all the lines of one dump, in order, and then call `finish`."""
+    """Checks and parses one dump. Give `read` all its lines, in order, and then call `finish`."""
 
     def __init__(self, name: str) -> None:
         self.entries = 0
@@ -151,7 +151,7 @@ class Reader:
 
 
 def _spelt(raw: bytes) -> tuple[str | None, bytes | None]:
-    """As text where that can be, and else for base64."""
+    """Returns the text and base64 fields for some bytes. Text is used if they are UTF-8 and not too long."""
     try:
         return (raw.decode(), None) if len(raw) <= MAX_TEXT_BYTES else (None, raw)
     except UnicodeDecodeError:

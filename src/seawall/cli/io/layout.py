@@ -1,7 +1,7 @@
-"""Tells one JSON array from lines, before anything is sent.
+"""Decides whether the input is one JSON array or a series of lines, before anything is sent.
 
-An input that starts with `[` may be an array, JSON Lines whose lines are arrays, or text such as `[INFO] ready`.
-Its first line, and the first byte after that line, decide. docs/cli.md has the rules as a table.
+An input that starts with `[` may be an array, JSON Lines whose lines are arrays, or text such as `[INFO] ready`. Its
+first line, and the first byte after that line, decide. docs/cli.md has the rules as a table.
 """
 
 import re
@@ -27,7 +27,7 @@ _OPENS_RECORDS = re.compile(rb"\[\s*[{\]]")
 
 
 class _Opening:
-    """What matters of the input's first line that is not blank, however long that line is."""
+    """A summary of the input's first line that is not blank. Its size is bounded, however long the line is."""
 
     def __init__(self) -> None:
         self.head = self.last_byte = self.next_byte = b""

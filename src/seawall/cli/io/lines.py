@@ -7,7 +7,7 @@ class Splitter:
     """A line ends with LF, CRLF or CR, or with the stream. A byte-order mark at the start is not part of a line."""
 
     fault = None
-    """Any bytes can be cut into lines, where an `ItemSplitter` can find a fault."""
+    """Always `None`, since any bytes can be cut into lines. It matches `ItemSplitter.fault`."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit + len(BOM_UTF8)

@@ -1,7 +1,7 @@
-"""Standard output and error for a command that holds a connection: a stalled reader stalls it, and not its heartbeats.
+"""Standard output and error for a command that holds a connection.
 
-Lines wait in a bounded buffer while the last write is under way, so a lone line goes out at once and a flood goes out
-in large writes.
+A stalled reader stalls the command, but not its heartbeats. Lines wait in a bounded buffer while a write is in
+progress, so a lone line goes out at once and a flood goes out in large writes.
 """
 
 import asyncio
@@ -20,6 +20,8 @@ _CHECK_EVERY_S = 0.25
 
 
 class Output:
+    """One output stream, written without blocking the event loop. On a terminal, control characters are escaped."""
+
     def __init__(self, stream: TextIO | None) -> None:
         if stream is None:
             raise Invalid("standard output or standard error is closed: send it to /dev/null instead")
@@ -43,7 +45,7 @@ class Output:
         self._start_writing()
 
     async def write(self, line: bytes) -> None:
-        """Returns once the system has the line."""
+        """Writes a line, and returns once the operating system has it."""
         with _explained():
             if self._writer or not self._descriptor.write_at_once(self._finished(line)):
                 self.add(line)
@@ -93,7 +95,7 @@ class Output:
 
     @contextlib.contextmanager
     def logging(self) -> Iterator[None]:
-        """Shows the client's word of lost and regained connections, but for what comes while the buffer is full."""
+        """Shows the client's log of lost and regained connections. Lines are dropped while the buffer is full."""
         log, handler = logging.getLogger("seawall.client"), _LogLines(self)
         log.setLevel(logging.INFO)
         log.addHandler(handler)

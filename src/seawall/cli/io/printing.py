@@ -1,4 +1,7 @@
-"""Prints a feed, for `tail` and `watch`. It takes an event only when there is room for it, so the policy applies."""
+"""Prints a feed, for `tail` and `watch`.
+
+It takes an event only when the output has room, so a slow reader makes the feed's policy apply.
+"""
 
 import sys
 from collections.abc import Callable
@@ -20,7 +23,7 @@ Event = Message[bytes] | Put[bytes] | Deleted | Reset | Synced | Loss
 async def print_feed(
     feed: Feed[Any], opened: str, line_of: Callable[[Any], bytes | None], count: int | None, durable: bool = False
 ) -> None:
-    """`count` is of messages, puts and deletes. `line_of` gives `None` for an event that is not to be printed."""
+    """Prints events until `count` messages, puts and deletes have come. `line_of` returns `None` to skip one."""
     out, notes = Output(sys.stdout), Output(sys.stderr)
 
     async def note(text: str) -> None:
@@ -74,7 +77,7 @@ def as_object(event: Event) -> bytes:
 
 
 def _add_if_binary(fields: dict[str, Any], name: str, raw: bytes) -> None:
-    """Bytes that are not UTF-8 are shown with escapes, which other text could also spell. This field is exact."""
+    """Adds an exact base64 field for bytes that are not UTF-8, since their escaped text is ambiguous."""
     try:
         raw.decode()
     except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""Makes records of lines, or of an array's items. One input has one format, and what does not fit it is an error."""
+"""Turns lines, or an array's items, into records. An input has one format, and anything else in it is an error."""
 
 import re
 from typing import NamedTuple
@@ -25,8 +25,10 @@ _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Record(NamedTuple):
+    """One message or map entry from the input."""
+
     number: int
-    """Of its line, or of its item in an array, from 1."""
+    """The number of its line, or of its item in an array, counting from 1."""
     key: str
     """Empty if no field was asked for."""
     value: bytes
@@ -36,7 +38,10 @@ class Parser:
     """Checks each line or item, and finds its key. A value is never decoded, so no number or field in it can change."""
 
     def __init__(self, format: Format, name: str = "", field: str | None = None, max_key: int = MAX_KEY_BYTES) -> None:
-        """With `Format.AUTO`, a key's `field` or the file's `name` can say JSON Lines. Else the first line decides."""
+        """With `Format.AUTO`, a key `field` or the file's `name` may imply JSON Lines.
+
+        If not, the first line decides.
+        """
         if field is not None and format is Format.TEXT:
             raise Invalid("--key names a field of each line's JSON object, so it cannot go with --format text")
         self.asked_format, self.keyed = format, field is not None

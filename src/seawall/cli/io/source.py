@@ -20,7 +20,10 @@ PEEKED_IN_MEMORY_BYTES = MIB
 
 
 class Source:
-    """Open it before the loop runs: a named pipe waits here for its writer."""
+    """A command's input.
+
+    Create it before the event loop runs, since opening a named pipe blocks until it has a writer.
+    """
 
     def __init__(self, path: Path | None) -> None:
         named = path if path != Path("-") else None
@@ -50,7 +53,7 @@ class Source:
         return chunk
 
     async def chunks(self) -> AsyncIterator[bytes]:
-        """Each read until the end, which is an empty one."""
+        """Yields the input from its start, including what was peeked at. The last chunk is empty."""
         with self._explained():
             if self._peeked:
                 with self._peeked as peeked:

@@ -14,7 +14,7 @@ FAR_BEHIND_BYTES = 16 * MIB
 
 
 def findings(situation: Situation) -> list[Breach]:
-    """The unsafe ones come first."""
+    """Every way in which the cluster breaks the rules, with the unsafe ones first."""
     survey = situation.survey
     problem = situation.problem(range(len(survey.shards)))
     places = [shard.place for shard in survey.shards]
@@ -33,7 +33,7 @@ def findings(situation: Situation) -> list[Breach]:
 
 
 def _of_elections(survey: Survey) -> Iterator[Breach]:
-    """A replica that may not stand in an election is no copy, since no failover can use it."""
+    """Reports replicas that may not be elected. They do not count as copies, since no failover can use them."""
     for number, shard in enumerate(survey.shards):
         barred = [replica for replica in shard.replicas if replica.works and not replica.may_stand]
         has_heir = any(replica.may_stand and replica.host != shard.primary.host for replica in shard.replicas)

@@ -13,11 +13,14 @@ from seawall.errors import Unavailable
 _ASK_EVERY_S = 0.05
 
 Check = Callable[[Sequence[Remote]], Awaitable[str | None]]
-"""Says what is wrong, if anything is."""
+"""Returns what is wrong with the servers, or `None` if nothing is."""
 
 
 async def wait_for(check: Check, servers: Sequence[Remote], timeout_s: float = TIMEOUT_S) -> None:
-    """Raises `Unavailable` as soon as one of the servers ends, or with the last complaint when time is up."""
+    """Repeats `check` until it finds nothing wrong.
+
+    Raises `Unavailable` as soon as a server's process ends, or with the last complaint when time is up.
+    """
     poll = Poll(_ASK_EVERY_S, timeout_s)
     while True:
         for server in servers:
@@ -34,11 +37,13 @@ async def wait_for(check: Check, servers: Sequence[Remote], timeout_s: float = T
 
 
 async def silent(servers: Sequence[Remote]) -> None:
+    """A check that raises `Unavailable` until every server answers PING."""
     for server in servers:
         await server.call("PING")
 
 
 async def down(servers: Sequence[Remote]) -> str | None:
+    """A check that every server says that the cluster is up."""
     for server in servers:
         if Info(await server.call("CLUSTER", "INFO"), server)["cluster_state"] != "ok":
             return f"{server} says that the cluster is down"
@@ -46,7 +51,7 @@ async def down(servers: Sequence[Remote]) -> str | None:
 
 
 async def unhealthy(servers: Sequence[Remote]) -> str | None:
-    """Healthy servers serve every slot between them, agree on their roles, and have their replicas online."""
+    """A check that the servers cover every slot, agree on their roles, and have all their replicas online."""
     endpoints = {server.endpoint for server in servers}
     agreed: View = {}
     for server in servers:
@@ -77,7 +82,7 @@ async def _not_replicating(server: Remote, view: View) -> str | None:
 
 
 async def _unlisted(server: Remote, view: View) -> str | None:
-    """Clients learn of replicas from CLUSTER SLOTS, which lists them later than CLUSTER NODES does."""
+    """Checks CLUSTER SLOTS, from which clients learn of replicas. It lists them later than CLUSTER NODES does."""
     listed = {copy[2].decode() for span in await server.call("CLUSTER", "SLOTS") for copy in span[2:]}
     empty = {member.id for member in view.values() if not member.slots and not member.primary}
     for member in view.values():

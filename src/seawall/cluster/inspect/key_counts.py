@@ -9,7 +9,7 @@ from seawall.cluster.timeouts import TIMEOUT_S
 from seawall.errors import StorageError
 
 LEAST_TELLING_KEYS = 10
-"""Applications go on writing during a run. Fewer keys than this may all have expired or been deleted meanwhile."""
+"""Losing fewer keys than this proves nothing: they may all have expired or been deleted during the step."""
 
 
 async def count(server: Seen, slots: Sequence[int]) -> Counter[int]:
@@ -25,9 +25,9 @@ async def count(server: Seen, slots: Sequence[int]) -> Counter[int]:
 
 
 async def check_kept(survey: Survey, before: Mapping[int, int]) -> None:
-    """Raises `StorageError` if slots have lost their keys. `before` has how many each had.
+    """Raises `StorageError` if slots have lost their keys. `before` has each slot's earlier count.
 
-    Valkey deletes all of a slot's keys when it loses the slot, so a loss shows as a slot that its owner has none of.
+    Valkey deletes all of a slot's keys when it loses the slot, so a loss shows as a slot that is now empty.
     """
     after = Counter[int]()
     for owner, slots in _by_owner(survey, before).items():

@@ -1,4 +1,4 @@
-"""What a cluster's primaries are doing: their load, by shard and where they count it by slot, and whose data it is."""
+"""Measures the CPU load of a cluster's primaries, by shard and by slot, and finds whether they hold a fabric."""
 
 import asyncio
 import contextlib
@@ -16,19 +16,24 @@ from seawall.errors import Unavailable
 
 SECONDS = 1.0
 LEAST_COUNTED = 0.02
-"""Of a server's time, for its slots' to be a guide to it. A script that may cross slots counts for none."""
+"""Slots' times are used only if they explain this share of a server's CPU time.
+
+A script that may cross slots is not counted for any slot.
+"""
 
 _CPU = "used_cpu_sys", "used_cpu_user"
 
 
 class Load(NamedTuple):
+    """The CPU that one primary used, in cores."""
+
     cores: float = 0.0
     by_slot: dict[int, float] | None = None
-    """The same, shared out by the time that each slot's commands took. `None` if the server does not count that."""
+    """`cores`, divided among slots by the time that their commands took. `None` if the server does not count that."""
 
 
 async def loads(survey: Survey, seconds: float) -> list[Load]:
-    """By shard. The slots' counts are read outside the time that is measured, since reading them is work."""
+    """Measures each shard for `seconds`. Slots' counters are read outside that time, since reading them uses CPU."""
     slots_before = await for_each(_slot_times, survey.shards)
     before = await for_each(_cpu, survey.shards)
     await asyncio.sleep(seconds)
@@ -68,7 +73,7 @@ def _load(
 
 
 async def _cpu(shard: Group) -> tuple[float, float] | None:
-    """When, and the seconds that it had used by then."""
+    """The time now, and the CPU seconds that the primary has used. `None` if it does not answer."""
     with contextlib.suppress(Unavailable):
         if shard.primary.up:
             info = await shard.primary.remote.info("cpu")

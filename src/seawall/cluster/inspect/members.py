@@ -12,17 +12,19 @@ from seawall.errors import Unavailable
 
 @dataclass(frozen=True)
 class Member:
+    """One line of CLUSTER NODES."""
+
     id: str
     endpoint: Endpoint
     primary: str | None
-    """The id of the member that it is a replica of."""
+    """The id of its primary, or `None` if it is a primary itself."""
     slots: tuple[range, ...]
     doubted: bool
-    """It is thought to have failed, or has not been properly met yet."""
+    """It is thought to have failed, has no address, or has not finished its handshake."""
     flags: frozenset[str] = field(default=frozenset(), compare=False)
     hostname: str = field(default="", compare=False)
     moving: tuple["OpenSlot", ...] = field(default=(), compare=False)
-    """Only a server's own line has them."""
+    """Its slots that are marked MIGRATING or IMPORTING. A server shows these only on its own line."""
     epoch: int = field(default=0, compare=False)
     """Of two primaries that claim a slot, the one with the higher epoch gets it."""
 
@@ -31,7 +33,7 @@ class Member:
 
 
 class OpenSlot(NamedTuple):
-    """One that is being moved key by key, between the members with these ids."""
+    """A slot that is being moved key by key. `source` and `target` are members' ids."""
 
     slot: int
     source: str
@@ -42,10 +44,7 @@ View = dict[Endpoint, Member]
 
 
 def parse_all(text: bytes) -> list[Member]:
-    """Also for the file in which a server keeps them. Members that have lost their address share an endpoint.
-
-    Raises `Unavailable` if a line is not in Valkey's form.
-    """
+    """Parses CLUSTER NODES, or the file in which a server keeps it. Raises `Unavailable` for a malformed line."""
     lines = (line.split() for line in text.decode(errors="replace").splitlines())
     try:
         return [_member(*words) for words in lines if len(words) >= 8]

@@ -24,7 +24,7 @@ def keys_by_database(info: Mapping[str, str]) -> dict[int, int]:
 
 @dataclass(eq=False)
 class Seen:
-    """One server. What it says of itself counts, and for one that is down, what another says."""
+    """One server, as it describes itself. If it is down, `member` is as another server describes it."""
 
     member: Member
     remote: Remote
@@ -32,6 +32,7 @@ class Seen:
     info: dict[str, str] = field(default_factory=dict)
     label: Label | None = None
     view: dict[str, Member] = field(default_factory=dict)
+    """The cluster's members as this server sees them, by id."""
     migrating: bool = False
 
     def __str__(self) -> str:
@@ -49,7 +50,7 @@ class Seen:
 
     @property
     def syncing(self) -> bool:
-        """Whether it is up, and has yet to get its data."""
+        """Whether it is up, but is still loading its data or is not linked to its primary."""
         return self.info.get("master_link_status") == "down" or self.info.get("loading") == "1"
 
     @property
@@ -67,7 +68,7 @@ class Seen:
 
 @dataclass(eq=False)
 class Group:
-    """A primary, and those that follow it."""
+    """A primary and its replicas."""
 
     primary: Seen
     replicas: list[Seen]
@@ -82,7 +83,7 @@ class Group:
 
     @property
     def place(self) -> Place:
-        """Of the copies that work."""
+        """The hosts of the primary and of the replicas that work."""
         return Place(self.primary.host, tuple(sorted(s.host for s in self.replicas if s.works)))
 
     @property
@@ -94,21 +95,24 @@ class Group:
         return self.primary.number("used_memory_dataset")
 
     def lag(self, replica: Seen) -> int:
-        """In bytes."""
+        """How many bytes of the replication stream the replica is behind."""
         return max(0, self.primary.number("master_repl_offset") - replica.number("slave_repl_offset"))
 
 
 class Survey:
+    """A snapshot of a running cluster. Its `shards` are the groups that have slots, numbered in the order of those."""
+
     def __init__(self, servers: Sequence[Seen], zones: dict[str, str]) -> None:
         self.servers, self.zones = {server.id: server for server in servers}, zones
         groups = {server.id: Group(server, []) for server in servers if not server.member.primary}
         for server in servers:
             if server.member.primary in groups:
                 groups[server.member.primary].replicas.append(server)
-        # By the middle slot, so that moving a few does not change the numbers.
+        # Sorted by their middle slots, so that moving a few slots does not renumber the shards.
         self.shards = sorted((g for g in groups.values() if g.slots), key=lambda g: g.slots[len(g.slots) // 2])
         self.slotless = [group for group in groups.values() if not group.slots and group.primary.up]
         self.ghosts = [server for server in servers if "noaddr" in server.member.flags and not server.member.slots]
+        """Members that have neither an address nor slots, and so can only be forgotten."""
 
     @property
     def live(self) -> list[Seen]:
@@ -120,6 +124,7 @@ class Survey:
 
     @property
     def uncovered(self) -> int:
+        """How many slots belong to no shard."""
         return SLOTS - len(set[int]().union(*(shard.slots for shard in self.shards)))
 
     @property
@@ -127,10 +132,11 @@ class Survey:
         return sorted({slot for server in self.live if not server.member.primary for slot in server.member.moving})
 
     def idle(self, host: str) -> list[Seen]:
+        """The host's servers that are in the cluster but have no slots, no primary and no replicas."""
         return [group.primary for group in self.slotless if group.primary.host == host and not group.replicas]
 
     def labelled(self, host: str) -> Seen | None:
-        """A server there, if the host starts servers as they are needed."""
+        """A server on the host that `cluster up --host` runs, if there is one. Such a host starts servers on demand."""
         return next((server for server in self.live if server.host == host and server.label), None)
 
     def owner(self, slot: int) -> Group | None:
@@ -141,7 +147,7 @@ class Survey:
         return next((g for g in (*self.shards, *self.slotless) if any(s.id in wanted for s in g.servers)), None)
 
     def epochs_unsettled(self, source_id: str, target_id: str) -> str | None:
-        """Why a slot cannot safely pass between two primaries yet, if it cannot.
+        """Says why a slot cannot yet pass safely between two primaries, or returns `None` if it can.
 
         For a moment both claim the slot, and the one with the lower epoch deletes its keys. The target takes an epoch
         above all that it knows, so it must know the source's. Nor may the source be about to raise its own, as it does
@@ -159,7 +165,10 @@ class Survey:
         return None
 
     def unsettled(self, leaving: Collection[str] = ()) -> str | None:
-        """What is under way, if anything is."""
+        """Describes a failover, sync, move or gossip that is still in progress, or returns `None`.
+
+        Replicas that are syncing on the hosts in `leaving` are ignored.
+        """
         for number, shard in enumerate(self.shards):
             if not shard.primary.up:
                 return f"the primary of shard {number}, {shard.primary}, is down and has not been replaced" + _TAKE_OVER

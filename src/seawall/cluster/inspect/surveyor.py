@@ -17,8 +17,10 @@ _ENDED = (b"success", b"failed", b"cancelled")
 
 
 class Surveyor:
+    """Takes a `Survey` of one cluster on demand, and remembers hosts' names from one to the next."""
+
     def __init__(self, address: Address, named: dict[str, tuple[str, str]]) -> None:
-        """`named` has the name and zone for some IP addresses."""
+        """`named` maps IP addresses to the host names and zones that the operator gave."""
         self._address, self._named = replace(address, db=0), dict(named)
         self._seeds = [Remote(seed, self._address) for seed in address.seeds]
 
@@ -37,6 +39,7 @@ class Surveyor:
         return Survey(servers, dict(sorted(zones.items())))
 
     def name_of(self, server: Seen) -> tuple[str, str]:
+        """The server's host name and zone: as the operator gave them, or from its label, or else its IP address."""
         address = server.remote.endpoint.host
         name, zone = self._named.get(address) or (server.label[:2] if server.label else (address, ""))
         return name, zone or server.info.get("availability_zone", "")
@@ -45,6 +48,7 @@ class Surveyor:
         return Remote(endpoint, self._address, hostname)
 
     async def look_at(self, member: Member) -> Seen:
+        """Asks a member about itself. It counts as down if it is silent, or if another server answers there."""
         server = Seen(member, self.remote(member.endpoint, member.hostname))
         if "noaddr" not in member.flags:
             with contextlib.suppress(Unavailable):
@@ -75,7 +79,7 @@ class Surveyor:
             return server
 
     async def _members(self) -> list[Member]:
-        """A seed may be a host's spare, or may have just joined, so the one that knows the most is believed."""
+        """Returns the largest of the seeds' views, since a seed may be a spare or may have only just joined."""
         answers = await asyncio.gather(*map(self.ask, self._seeds), return_exceptions=True)
         if not (views := [list(answer.view.values()) for answer in answers if isinstance(answer, Seen)]):
             raise next(answer for answer in answers if isinstance(answer, BaseException))

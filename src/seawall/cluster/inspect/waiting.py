@@ -1,4 +1,4 @@
-"""Waits for a cluster to settle, for as long as it is seen to make progress, and says what for."""
+"""Waits for a cluster to settle, for as long as it makes progress, and tells the user what it is waiting for."""
 
 import asyncio
 from collections import Counter
@@ -17,16 +17,20 @@ _PROGRESS = "master_sync_read_bytes", "loading_loaded_bytes", "current_save_keys
 
 
 class Changed(Exception):
-    """The cluster is no longer as the steps supposed."""
+    """The cluster no longer matches what the plan assumed, so the run must plan again."""
 
 
 class Waiting:
+    """The waits of one run. `survey` is always the latest that it has taken."""
+
     def __init__(self, surveyor: Surveyor, first: Survey, leaving: Collection[str], say: Callable[[str], None]) -> None:
         """Replicas on hosts that are `leaving` are not waited for."""
         self.survey = first
         self._surveyor, self._leaving, self._say = surveyor, leaving, say
 
     async def settled(self, wanted: Callable[[Survey], str | None] = lambda survey: None) -> Survey:
+        """Waits until nothing is in progress and `wanted` has no complaint. Returns the survey that showed this."""
+
         async def complaint() -> str | None:
             self.survey = await self._surveyor.survey()
             cause = wanted(self.survey)
@@ -36,7 +40,7 @@ class Waiting:
         return self.survey
 
     async def caught_up(self, group: Group) -> None:
-        """Until each replica that works has all that the primary has now."""
+        """Waits until each working replica has every write that the primary has now."""
         offset = int((await group.primary.remote.info("replication"))["master_repl_offset"])
 
         async def complaint() -> str | None:
@@ -49,6 +53,10 @@ class Waiting:
         await self.until(complaint)
 
     async def until(self, complaint: Callable[[], Awaitable[str | None]]) -> None:
+        """Polls until there is no complaint.
+
+        Raises `Unavailable` after `TIMEOUT_S` in which no sync or move advances.
+        """
         began = busy_at = monotonic()
         say_at, furthest = began + FIRST_SAY_S, Counter[tuple[str, str]]()
         while True:
@@ -58,7 +66,7 @@ class Waiting:
             except Unavailable as error:
                 cause = str(error)
             now, live = monotonic(), self.survey.live
-            # A sync that keeps starting again gets no further than it did before.
+            # Only getting further than ever before is progress, so a sync that keeps restarting times out.
             reached = Counter({(server.id, name): server.number(name) for server in live for name in _PROGRESS})
             if reached - furthest or any(server.migrating for server in live):
                 busy_at, furthest = now, furthest | reached

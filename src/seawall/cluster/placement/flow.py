@@ -1,6 +1,7 @@
-"""Gives each shard some hosts at the least cost: a flow from shards, through zones, to hosts.
+"""Assigns each shard's copies to hosts at the least cost, as a flow from shards, through zones, to hosts.
 
-HiGHS solves it as a linear program. A flow's constraints make every corner whole, so the simplex method's answer is.
+This is min-cost flow, which HiGHS solves as a linear program. Its matrix is totally unimodular, so the simplex method
+returns integers.
 """
 
 from collections import Counter
@@ -13,6 +14,8 @@ from seawall.errors import Invalid
 
 
 class Demand(NamedTuple):
+    """One shard's need: how many copies to place, and what each host would cost."""
+
     copies: int
     options: Mapping[str, Sequence[int]]
     """For each host, the cost of a first copy there, of a second, and so on."""
@@ -28,10 +31,13 @@ def require_solver() -> None:
 
 
 def solve(demands: Sequence[Demand], levels: Mapping[str, Sequence[int]], zones: Mapping[str, str]) -> list[list[str]]:
-    """`levels` has, for each host, the cost of its first copy of any shard, its second, and so on, never falling."""
+    """Returns the hosts that are chosen for each demand. Raises `Invalid` if the hosts have too little room.
+
+    `levels` has, for each host, the cost of its first copy of any shard, of its second, and so on. They must not fall.
+    """
     require_solver()
     told_apart = 2 * sum(demand.copies for demand in demands) // len(levels) + 2
-    while True:  # most levels are never reached, and as one they cost nothing
+    while True:  # most levels are never reached, so merging them keeps the program small
         chosen = _solve(demands, levels, zones, told_apart)
         if (most := max(Counter(chain.from_iterable(chosen)).values())) <= told_apart + 1:
             return chosen
@@ -41,6 +47,7 @@ def solve(demands: Sequence[Demand], levels: Mapping[str, Sequence[int]], zones:
 def _solve(
     demands: Sequence[Demand], levels: Mapping[str, Sequence[int]], zones: Mapping[str, str], told_apart: int
 ) -> list[list[str]]:
+    """Solves with each host's first `told_apart` levels priced separately, and all later ones at a single price."""
     import highspy  # only the extra `cluster` installs it
 
     low: list[float] = [0.0] * len(levels)

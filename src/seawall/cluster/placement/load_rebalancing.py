@@ -1,6 +1,6 @@
-"""Keeps hot and large shards apart, by changes that leave every earlier rule just as well kept.
+"""Keeps hot and large shards apart, using only changes that keep every earlier rule as well as before.
 
-A measurement is noisy, so a change must gain much: an even cluster is then left alone.
+Measurements are noisy, so a change is made only if it gains much. An even cluster is then left alone.
 """
 
 from collections import defaultdict, deque
@@ -11,17 +11,20 @@ from seawall.base.limits import MIB
 from seawall.cluster.placement.model import Place, Problem, Shard, count_primaries
 
 OVER_MEAN = 1.25
+"""A host is overloaded if it has more than this multiple of the mean."""
 GAIN = 0.1
-"""A host is unloaded if it has this much more than the mean,
-and can lose this share without another taking its place.
-"""
+"""A change must take this share off an overloaded host, without raising another host above the result."""
 TRIED = 4
+"""How many of an overloaded host's heaviest shards are considered for a change."""
 MAX_CHANGES = 200
 
 Change = dict[int, Place]
+"""New places for some shards, by their numbers."""
 
 
 class Measure(NamedTuple):
+    """A quantity to spread: how much a shard has, which hosts bear it, and the least gain that is worth a change."""
+
     of: Callable[[Shard], float]
     on: Callable[[Place], Sequence[str]]
     least_gain: float
@@ -32,6 +35,7 @@ SIZE = Measure(lambda shard: shard.size, lambda place: place.hosts, 256 * MIB)
 
 
 def totals(problem: Problem, places: Sequence[Place], measure: Measure) -> dict[str, float]:
+    """The measure's total for each host."""
     found: dict[str, float] = defaultdict(float, dict.fromkeys(problem.zones, 0.0))
     for shard, place in zip(problem.shards, places, strict=True):
         for host in measure.on(place):
@@ -40,7 +44,7 @@ def totals(problem: Problem, places: Sequence[Place], measure: Measure) -> dict[
 
 
 def overfull(by_host: Mapping[str, float], measure: Measure) -> Iterator[tuple[str, float]]:
-    """The hosts to unload, the worst first, each with the most that it or any other may have after a change."""
+    """Yields the overloaded hosts, worst first, each with the most that a change may leave on any host it affects."""
     mean = sum(by_host.values()) / len(by_host)
     for host in sorted(by_host, key=lambda host: -by_host[host]):
         if (amount := by_host[host]) > max(OVER_MEAN * mean, measure.least_gain):
@@ -48,10 +52,11 @@ def overfull(by_host: Mapping[str, float], measure: Measure) -> Iterator[tuple[s
 
 
 def rebalance_load(problem: Problem, places: Sequence[Place], may_trade: bool) -> list[Place]:
+    """Improves `places` greedily. It swaps roles, and with `may_trade` also lets two shards exchange their hosts."""
     places, beyond_help = list(places), set[tuple[Measure, str]]()
     for _ in range(MAX_CHANGES):
         search = _Search(problem, places, may_trade)
-        # Those that could not be unloaded are passed over until the end, when the other changes may have made a way.
+        # Hosts that could not be unloaded are skipped until the end, when other changes may have made it possible.
         if not (change := search.find(beyond_help) or search.find(beyond_help := set())):
             break
         for number, place in change.items():
@@ -60,6 +65,8 @@ def rebalance_load(problem: Problem, places: Sequence[Place], may_trade: bool) -
 
 
 class _Search:
+    """Looks for one change that unloads an overloaded host."""
+
     def __init__(self, problem: Problem, places: Sequence[Place], may_trade: bool) -> None:
         self._shards, self._places, self._may_trade = problem.shards, places, may_trade
         self._hosts, self._counts = problem.zones, count_primaries(places)
@@ -91,7 +98,7 @@ class _Search:
         return None
 
     def _swaps(self, number: int) -> Iterator[Change]:
-        """Chains of role swaps that end where they began, or on a host that has one primary fewer."""
+        """Yields chains of role swaps that end at the first host, or at one that has one primary fewer."""
         start = self._places[number].primary
         for first in self._places[number].replicas:
             chains, seen = deque([(first, {number: self._places[number].led_by(first)})]), {first}
@@ -106,7 +113,7 @@ class _Search:
                             chains.append((onward, chain | {other: self._places[other].led_by(onward)}))
 
     def _trades(self, number: int) -> Iterator[Change]:
-        """Two shards take each other's hosts."""
+        """Yields the changes in which this shard and another exchange all their hosts."""
         for other in self._free:
             if self._shards[other].copies == self._shards[number].copies:
                 yield {number: self._places[other], other: self._places[number]}
@@ -120,13 +127,17 @@ class _Search:
         return after
 
     def _peak(self, change: Change, measure: Measure, unloaded: str) -> float:
+        """The highest total, after the change, among the unloaded host and the hosts that gain."""
         before = self._totals[measure]
         return max(
             n for host, n in self._after(change, measure).items() if host == unloaded or n > before[host] * 1.001
         )
 
     def _overloads_nothing(self, change: Change, measure: Measure) -> bool:
-        """Or else spreading the bytes and spreading the load could undo each other for ever."""
+        """Whether a change for size leaves the CPU load acceptable.
+
+        Otherwise the two measures could undo each other.
+        """
         before = self._totals[LOAD]
         calm = max(OVER_MEAN * sum(before.values()) / len(before), LOAD.least_gain)
         return measure is LOAD or all(n <= max(before[host], calm) for host, n in self._after(change, LOAD).items())

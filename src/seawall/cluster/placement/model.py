@@ -1,4 +1,4 @@
-"""What the planner is given, and what it gives."""
+"""The planner's input and output, and how a placement is scored."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -20,6 +20,7 @@ class Place(NamedTuple):
         return self.primary, *self.replicas
 
     def led_by(self, host: str) -> "Place":
+        """The same hosts, with the primary on `host`."""
         rest = list(self.hosts)
         rest.remove(host)
         return Place(host, tuple(sorted(rest)))
@@ -27,6 +28,8 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Host:
+    """A host that may be given copies."""
+
     name: str
     zone: str = ""
     servers: int | None = None
@@ -35,24 +38,29 @@ class Host:
 
 @dataclass(frozen=True)
 class Shard:
+    """A shard to be placed."""
+
     copies: int
-    """How many it should have."""
+    """How many copies it should have, counting the primary."""
     place: Place | None = None
-    """Where it is. That may name hosts that the plan must not use."""
+    """Where it is now, or `None` if it is new. This may name hosts that the plan must not use."""
     pinned: str | None = None
+    """The host for which its primary is reserved, if any."""
     load: float = 0.0
-    """Of its primary, in cores."""
+    """The CPU that its primary uses, in cores."""
     size: int = 0
 
 
 @dataclass(frozen=True)
 class Problem:
+    """The hosts and the shards to place on them. A shard's number is its index."""
+
     hosts: Sequence[Host]
     shards: Sequence[Shard]
 
     @cached_property
     def zones(self) -> dict[str, str]:
-        """By host. One with none is a zone by itself."""
+        """Each host's zone. A host that has none counts as a zone by itself."""
         return {host.name: host.zone or f"of {host.name}" for host in self.hosts}
 
     @cached_property
@@ -61,11 +69,11 @@ class Problem:
 
     @property
     def most_primaries(self) -> int:
-        """That a host can have, for the rest to be a majority when it is lost."""
+        """The most primaries that one host may have. With more, its loss would leave no majority to elect others."""
         return (len(self.shards) - 1) // 2
 
     def shared_zones(self, hosts: Iterable[str], copies: int) -> int:
-        """How many of these hosts are in the zone of another, if there are enough zones for none to be."""
+        """How many of these hosts repeat another's zone. It is 0 if there are too few zones to avoid that."""
         distinct = set(hosts)
         return len(distinct) - len({self.zones.get(h, h) for h in distinct}) if self.zone_count >= copies else 0
 

@@ -1,7 +1,8 @@
-"""Places each shard's copies, and chooses its primary. docs/placement.md gives the rules, in their order.
+"""Places each shard's copies, and chooses its primary. docs/placement.md gives the rules, in order of priority.
 
-Copies are one flow, and primaries among those copies another. Each rule's cost outweighs all that the later ones could
-gain by breaking it. Where reservations or zones leave no good choice of primaries, those are chosen first instead.
+One min-cost flow places the copies, and a second chooses primaries among them. Breaking a rule costs more than all the
+later rules could gain. If reservations or zones leave no good choice of primaries, the primaries are placed first
+instead.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ _KEEP_PRIMARY, _KEEP_REPLICA, _SCATTERED, _MOVE = 0, 1, 9, 10
 
 
 def plan(problem: Problem, move_copies: bool = True) -> list[Place]:
-    """Without `move_copies`, only the roles change."""
+    """Returns a place for each shard. Without `move_copies`, the copies stay where they are and only roles change."""
     if not move_copies:
         held = [shard.place.hosts if shard.place else () for shard in problem.shards]
         return rebalance_load(problem, _Flows(problem).led(held), may_trade=False)
@@ -28,7 +29,7 @@ def plan(problem: Problem, move_copies: bool = True) -> list[Place]:
 
 
 def moves(problem: Problem, places: Sequence[Place]) -> tuple[int, int]:
-    """How many copies are new, and how many primaries."""
+    """What reaching `places` would cost: how many copies must be made, and how many primaries change hosts."""
     pairs = [(shard.place, place) for shard, place in zip(problem.shards, places, strict=True) if shard.place]
     return (
         sum(len(set(new.hosts) - set(old.hosts)) for old, new in pairs),
@@ -47,9 +48,11 @@ def _led_as_well_as_can_be(problem: Problem, places: Sequence[Place]) -> bool:
 
 
 class _Flows:
+    """Builds and solves the flows for one problem, with costs that rank the rules."""
+
     def __init__(self, problem: Problem) -> None:
         self._problem, self._names = problem, [host.name for host in problem.hosts]
-        # A change that gains is a cycle, which passes each host once and alters the counts of at most two.
+        # Any improvement is a cycle in the flow, which visits each host once and changes the counts of at most two.
         longest = len(problem.hosts) + 1
         self._even = (_MOVE + 2) * longest
         self._reserved = self._even * (sum(shard.copies for shard in problem.shards) + 2)
@@ -58,7 +61,7 @@ class _Flows:
         self._zone = self._reserved * (longest + 1)
 
     def copies(self, wanted: Sequence[str | None]) -> list[list[str]]:
-        """Each shard has one on its wanted host, if it can."""
+        """Chooses each shard's hosts. Where it can, it includes the shard's host in `wanted`."""
         problem, demands = self._problem, []
         limited = any(host.servers is not None for host in problem.hosts)
         zoned = 1 < problem.zone_count < len(problem.hosts)
@@ -83,9 +86,11 @@ class _Flows:
         return flow.solve(demands, levels, problem.zones)
 
     def any_primaries(self) -> list[str]:
+        """Chooses each shard's primary from all hosts, before any copies are placed."""
         return self._primaries([self._prices(number, shard, 1) for number, shard in enumerate(self._problem.shards)])
 
     def led(self, copies: Sequence[Sequence[str]]) -> list[Place]:
+        """Chooses each shard's primary from the hosts of its copies."""
         prices = []
         for number, (shard, hosts) in enumerate(zip(self._problem.shards, copies, strict=True)):
             now = shard.place.primary if shard.place else self._names[number % len(self._names)]
@@ -111,7 +116,10 @@ class _Flows:
         return [host for (host,) in flow.solve(demands, levels, problem.zones)]
 
     def _prices(self, number: int, shard: Shard, copies: int) -> dict[str, int]:
-        """New copies are scattered, so that a lost host's primaries go to many others and not all to one."""
+        """The cost of a copy on each host. Staying put is cheapest.
+
+        New copies are scattered, so that a lost host's primaries fail over to many hosts and not all to one.
+        """
         names, prices = self._names, dict.fromkeys(self._names, _MOVE)
         for copy in range(copies):
             ahead = copy and 1 + (number // len(names) + copy - 1) % max(1, len(names) - 1)

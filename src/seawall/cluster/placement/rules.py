@@ -11,14 +11,16 @@ from seawall.cluster.placement.model import Place, Problem, count_copies, count_
 
 
 class Breach(Struct, frozen=True):
+    """One way in which a cluster breaks a rule, with a sentence for the operator."""
+
     rule: str
     unsafe: bool
-    """Whether one fault could lose data or stop the cluster, or one already has."""
+    """Whether a single fault could lose data or stop the cluster, or has already."""
     text: str
 
 
 def breaches(problem: Problem, places: Sequence[Place], best: Sequence[Place], dev: bool) -> list[Breach]:
-    """Evenness counts as broken only where the `best` placement is more even."""
+    """Lists how `places` breaks the rules. Unevenness is listed only if the `best` placement is more even."""
     return [*_of_shards(problem, places, dev), *_of_majority(problem, places), *_of_spread(problem, places, best)]
 
 

@@ -1,7 +1,7 @@
-"""Finds steps from one placement to another, none of which leaves a shard on fewer hosts than it had or should have.
+"""Orders the steps from one placement to another, so that no shard is ever on fewer hosts than it had or needs.
 
-A copy is made before the one that it replaces is removed, and that takes a free server. With none idle, one is taken
-from a shard that has a surplus, or failing that from one that has two on that host.
+A new copy is made before the old one is removed, which needs a free server. If the host has none idle, one is taken
+from a shard that has a surplus copy, or failing that from a shard that has two copies on that host.
 """
 
 import math
@@ -13,6 +13,8 @@ from seawall.cluster.placement.steps import Create, Rehome, Step, Swap
 
 
 class Sequencer:
+    """Simulates a cluster's changes. `steps` has the steps so far, and `places` the placement after them."""
+
     def __init__(self, places: Mapping[int, Place], idle: Mapping[str, int | None]) -> None:
         """`idle` has the free servers of each host that may be given copies, or `None` for any number."""
         self.places = dict(places)
@@ -21,7 +23,10 @@ class Sequencer:
         self._goal: Mapping[int, Place] = {}
 
     def reach(self, goal: Mapping[int, Place], may_stay: Callable[[int, str], bool]) -> list[tuple[int, str]]:
-        """Returns the copies for which no server could be had. `may_stay` says which surplus copies are harmless."""
+        """Adds the steps toward `goal`. Returns each shard and host for which no free server could be found.
+
+        `may_stay` says whether a surplus copy of a shard on a host may be kept.
+        """
         self._goal, parked = goal, set[int]()
         self.swap_roles(goal)
         while (missing := self._missing()) and (self._rehome_some(missing) or self._park(missing, parked)):
@@ -35,7 +40,10 @@ class Sequencer:
         return missing + self._create({number: place for number, place in goal.items() if number not in self.places})
 
     def swap_roles(self, goal: Mapping[int, Place]) -> None:
-        """Hosts with the fewest primaries gain theirs first, so that none gathers a majority on the way."""
+        """Adds the swaps that are possible now.
+
+        Hosts with the fewest primaries gain theirs first, so that no host holds a majority along the way.
+        """
         due = [n for n, place in self.places.items() if goal[n].primary in set(place.replicas) - {place.primary}]
         counts = count_primaries(self.places.values())
         while due:
@@ -46,12 +54,12 @@ class Sequencer:
             self.steps.append(Swap(number, old, new))
 
     def _missing(self) -> list[tuple[int, str]]:
-        """Those of the shards that have the fewest hosts come first."""
+        """The copies still to be made, as shard and host. Shards that are on the fewest hosts come first."""
         numbers = sorted(self.places, key=lambda number: len(set(self.places[number].hosts)))
         return [(n, host) for n in numbers for host in _less(self._goal[n].hosts, self.places[n].hosts)]
 
     def _extra(self, number: int) -> list[str]:
-        """A second copy on a host comes first, as it is worth the least, and the primary last."""
+        """The hosts of a shard's unwanted copies, in order of removal: duplicates first, and the primary last."""
         place = self.places[number]
         extra = _less(place.hosts, self._goal[number].hosts)
         return sorted(extra, key=lambda host: (place.hosts.count(host) == 1, host == place.primary))
@@ -79,7 +87,7 @@ class Sequencer:
         return len(hosts) > wanted and (self._has_two(number, host) or len(set(hosts)) > wanted)
 
     def _park(self, missing: Sequence[tuple[int, str]], parked: set[int]) -> bool:
-        """Frees a server where one is needed, by moving its copy to an idle server elsewhere for the time being."""
+        """Frees a server where one is needed, by moving its copy to an idle server elsewhere for a while."""
         needed = {host for _, host in missing}
         for number, place in self.places.items():
             for old in self._extra(number) if number not in parked else ():
@@ -114,7 +122,7 @@ class Sequencer:
         self.steps.append(Rehome(number, old, new, heir, donor, short))
 
     def _create(self, new: Mapping[int, Place]) -> list[tuple[int, str]]:
-        """All or none, since slots are shared out only once all are there."""
+        """Creates all the new shards or none, since slots are shared among all of them. Returns the copies lacking."""
         needed = count_copies(new.values())
         lacking = [(n, host) for n, place in new.items() for host in place.hosts if self._idle[host] < needed[host]]
         if not lacking:

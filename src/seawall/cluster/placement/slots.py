@@ -1,4 +1,4 @@
-"""Which slots move: to share them evenly among a new number of shards, or to part those that are hot."""
+"""Chooses which slots to move: to share them evenly among a new number of shards, or to separate hot ones."""
 
 from collections.abc import Collection, Iterable, Mapping
 from itertools import groupby
@@ -9,11 +9,12 @@ from seawall.cluster.placement.steps import MoveSlots
 
 AT_ONCE = 1024
 SLACK = 32
-"""Shards that are all this close to their share, as moving hot slots leaves them, count as even."""
+"""Shards within this many slots of an equal share count as even, so that moves of hot slots are not undone."""
 MAX_HOT_MOVES = 16
 
 
 def first_ranges(shards: int) -> list[range]:
+    """The slots of each shard of a new cluster."""
     return [range(SLOTS * number // shards, SLOTS * (number + 1) // shards) for number in range(shards)]
 
 
@@ -23,7 +24,7 @@ def as_ranges(slots: Iterable[int]) -> list[range]:
 
 
 def even_out(owned: Mapping[int, Collection[int]], kept: Collection[int], fixed: Collection[int]) -> list[MoveSlots]:
-    """Shares all slots among the shards that are `kept`. Each gives its highest first, and none that is `fixed`."""
+    """The moves that share all slots among the `kept` shards. A shard gives its highest first, but no `fixed` slot."""
     by_size = sorted(kept, key=lambda number: -len(owned[number]))
     shares = {number: SLOTS // len(kept) + (rank < SLOTS % len(kept)) for rank, number in enumerate(by_size)}
     slack = min(SLACK, SLOTS // len(kept) // 2)
@@ -49,7 +50,10 @@ def part_hot(
     primaries: Mapping[int, str],
     hosts: Collection[str],
 ) -> list[MoveSlots]:
-    """`loads` has each shard's slots that may move, with the load of each."""
+    """The moves of hot slots from overloaded hosts to the least loaded one.
+
+    `loads` has, for each shard, the slots that may move and the cores that each uses.
+    """
     left, shard_loads = {number: dict(slots) for number, slots in loads.items()}, dict(shard_loads)
     steps: list[MoveSlots] = []
     while len(steps) < MAX_HOT_MOVES:

@@ -1,4 +1,4 @@
-"""The steps that a plan is carried out by. Each says in words what it does."""
+"""The steps that carry out a plan. Each one's `str` describes it for the operator."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from seawall.cluster.placement.model import Place
 
 @dataclass(frozen=True)
 class Swap:
+    """A planned failover: the shard's replica on the host `new` replaces its primary on `old`."""
+
     shard: int
     old: str
     new: str
@@ -18,15 +20,15 @@ class Swap:
 
 @dataclass(frozen=True)
 class Rehome:
-    """Adds a copy on `new`, and once that has caught up removes the one on `old`. Either may be left out."""
+    """Adds a copy on `new` and, once that has caught up, removes the one on `old`. Either host may be `None`."""
 
     shard: int
     old: str | None
     new: str | None
     heir: str | None = None
-    """Where the primary goes first, if it is the one on `old`."""
+    """If the copy on `old` is the primary, the host that takes over before it is removed."""
     donor: int | None = None
-    """The shard whose server on `new` is taken, for want of an idle one."""
+    """The shard whose server on `new` is taken, if that host has no idle one."""
     donor_goes_short: bool = False
 
     def __str__(self) -> str:
@@ -45,6 +47,8 @@ class Rehome:
 
 @dataclass(frozen=True)
 class Create:
+    """Starts a new shard, which has no slots yet."""
+
     shard: int
     place: Place
 
@@ -55,6 +59,8 @@ class Create:
 
 @dataclass(frozen=True)
 class Disband:
+    """Frees the servers of a shard that has given all its slots away."""
+
     shard: int
 
     def __str__(self) -> str:
@@ -63,6 +69,8 @@ class Disband:
 
 @dataclass(frozen=True)
 class MoveSlots:
+    """Moves a range of slots from shard `old` to shard `new`."""
+
     slots: range
     old: int
     new: int
@@ -75,6 +83,8 @@ class MoveSlots:
 
 @dataclass(frozen=True)
 class Join:
+    """Brings an empty server into the cluster."""
+
     server: str
 
     def __str__(self) -> str:
@@ -83,6 +93,8 @@ class Join:
 
 @dataclass(frozen=True)
 class Dismiss:
+    """Removes a server from the cluster, and makes the others forget it."""
+
     id: str
     server: str
 

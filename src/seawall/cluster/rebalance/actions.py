@@ -18,11 +18,14 @@ from seawall.engine.valkey.net.address import Endpoint
 from seawall.errors import Unavailable
 
 FAILOVER_SECONDS, FAILOVER_TRIES = 6.0, 8
-"""A replica gives up after five seconds, and for two node timeouts after one election, a shard may get no votes."""
+"""A replica abandons a failover after five seconds.
+
+After an election, its shard may get no votes for two node timeouts.
+"""
 
 
 class Actions:
-    """Does one plan's steps, and remembers which servers each of its shards has."""
+    """Carries out one plan's steps. It tracks shards by their servers' ids, since a survey's numbering can shift."""
 
     def __init__(self, surveyor: Surveyor, waiting: Waiting, say: Callable[[str], None]) -> None:
         self._surveyor, self._wait, self._say = surveyor, waiting, say
@@ -38,10 +41,11 @@ class Actions:
         self._newcomers = newcomers
 
     async def do(self, step: steps.Step) -> None:
+        """Carries out one step. Raises `Changed` if the cluster is no longer as the plan assumed."""
         before = _roles(self._survey)
         if _roles(await self._wait.settled()) != before:
             raise Changed("a server has come, gone or failed over meanwhile")
-        if marks := self._survey.open_slots:  # no step is safe beside a stale one
+        if marks := self._survey.open_slots:  # no step is safe while a mark may be stale
             raise Changed(f"slot {marks[0].slot} has been marked for a move meanwhile")
         match step:
             case steps.Swap(shard, _, new):
@@ -87,7 +91,7 @@ class Actions:
         await key_counts.check_kept(self._survey, keys)
 
     async def _clear_marks_of_replicas(self) -> None:
-        """A replica that missed the end of a move keeps its mark, and would act on it once it was promoted."""
+        """Clears marks that only replicas have. One that missed the end of a move would act on its mark if promoted."""
         for group in (*self._survey.shards, *self._survey.slotless):
             marked = {mark.slot for replica in group.replicas for mark in replica.member.moving}
             for slot in sorted(marked - {mark.slot for mark in group.primary.member.moving}):
@@ -121,7 +125,7 @@ class Actions:
         raise Changed(f"shard {shard} has no replica on {host}")
 
     async def _swap(self, shard: int, host: str) -> None:
-        """The primary pauses its writes until the replica has them all, so none is lost."""
+        """Fails over to the replica on `host`. The primary pauses writes until the replica has all, so none is lost."""
         heir = self._replica(shard, host)
         await self._wait.caught_up(self._group(shard))
         for _ in range(FAILOVER_TRIES):
@@ -152,7 +156,7 @@ class Actions:
             await self._release(leaving)
 
     async def _add(self, shard: int, host: str, donor: int | None) -> str:
-        """Gives the id of the new copy, once that has the data."""
+        """Makes a server on `host` a replica of the shard. Returns its id once it has the data."""
         server = await self._free_server(host) if donor is None else self._replica(donor, host)
         primary = self._group(shard).primary
         await server.remote.call("CLUSTER", "REPLICATE", primary.id, timeout=TIMEOUT_S)
@@ -172,9 +176,10 @@ class Actions:
         return server.id
 
     async def _free_server(self, host: str) -> Seen:
+        """Returns an idle member on the host. If there is none, it brings in the host's spare server."""
         taken = set().union(*self._ids.values())
         for server in self._survey.idle(host):
-            if server.id not in taken:  # one whose release was cut short knows no other
+            if server.id not in taken:  # if its release was interrupted, it must join again
                 return server if all(each.id in server.view for each in self._survey.live) else await self._join(server)
         there = self._survey.labelled(host) or next((s for s in self._newcomers if s.host == host and s.label), None)
         if not (there and there.label):
@@ -207,7 +212,10 @@ class Actions:
         return (await self._wait.settled(unknown)).servers[server.id]
 
     async def _release(self, server: Seen) -> None:
-        """A host that starts its own servers gets it back. Any other server stays in the cluster, idle."""
+        """Frees a server.
+
+        One that `cluster up --host` runs leaves the cluster, and any other stays as an idle member.
+        """
         if server.label:
             await self._dismiss(server)
             return
@@ -224,7 +232,7 @@ class Actions:
             raise Changed(f"{server} is a primary")
 
         async def forget(other: Seen) -> None:
-            with ignoring_plain_error():  # it has heard from another
+            with ignoring_plain_error():  # gossip may have told it already
                 await other.remote.call("CLUSTER", "FORGET", server.id)
 
         async def dismiss() -> None:
@@ -238,7 +246,10 @@ class Actions:
         )
 
     async def _disband(self, shard: int) -> None:
-        """With Valkey's own migration on, its servers have become replicas of the shard that took its last slot."""
+        """Frees an emptied shard's servers.
+
+        If Valkey's replica migration is on, they have become replicas of the shard that took the last slot.
+        """
         ids = self._ids.pop(shard)
         if any(server.member.slots for server in self._survey.live if server.id in ids):
             raise Changed(f"shard {shard} still has slots")
@@ -261,12 +272,12 @@ class Actions:
 
 
 def is_empty(server: Seen) -> bool:
-    """Whether it knows no other, and holds nothing."""
+    """Whether the server knows no other, and has neither slots nor keys."""
     return len(server.view) == 1 and not server.member.slots and not Group(server, []).keys
 
 
 async def _reset(server: Seen, how: str) -> None:
-    """A server that holds keys as a primary refuses. One that does not has none left, but for those in its files."""
+    """Resets a server, and flushes it to clear its files. A primary that still has keys refuses the reset."""
     await server.remote.call("CLUSTER", "RESET", how, timeout=TIMEOUT_S)
     with ignoring_plain_error():  # the command may have been renamed
         await server.remote.call("FLUSHALL", timeout=TIMEOUT_S)

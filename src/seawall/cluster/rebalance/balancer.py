@@ -25,10 +25,12 @@ from seawall.engine.valkey.net.address import Address, Endpoint
 from seawall.errors import Error, Invalid, Unavailable
 
 PLANS = 3
-"""How often a run starts afresh, when the cluster changes under it."""
+"""How many times a run may plan. It plans again whenever the cluster changes unexpectedly."""
 
 
 class Balancer:
+    """Surveys one cluster, proposes the steps to the requested topology, and can carry them out."""
+
     def __init__(
         self,
         address: Address,
@@ -39,7 +41,7 @@ class Balancer:
         drain: Sequence[str] = (),
         unreserve: Sequence[Reservation] = (),
     ) -> None:
-        """Load is measured for `seconds`."""
+        """`seconds` is how long to measure load. Raises `Invalid` if the planner's solver is not installed."""
         require_solver()
         named = {resolve(host.address or host.name): (host.name, host.zone) for host in topology.hosts}
         self._surveyor = Surveyor(address, named)
@@ -48,14 +50,16 @@ class Balancer:
         self._unreserve, self._draining = unreserve, frozenset[str]()
 
     async def look(self) -> Situation:
-        """As it is, settled or not."""
+        """Returns the cluster's state now, without waiting for it to settle."""
         return await self._situation_as_far_as_readable(await self._surveyor.survey())
 
     async def propose(self) -> Proposal:
+        """Waits for the cluster to settle, and returns a plan. It changes nothing."""
         survey = await (await self._begin()).settled()
         return propose(await self._situation_as_far_as_readable(survey))
 
     async def apply(self, show: Callable[[Proposal], None]) -> Proposal:
+        """Takes the lock, plans, and carries the plan out. `show` gets each plan before its first step."""
         waiting, plans = await self._begin(), 0
         with contextlib.closing(Lock()) as lock:
             await lock.hold([server.remote for server in waiting.survey.live])
@@ -99,7 +103,7 @@ class Balancer:
         return proposal
 
     def _unsafe(self, survey: Survey) -> list[Breach]:
-        """What `status` would call unsafe. A server may have failed during the run, which no plan foresees."""
+        """The breaches that `status` would call unsafe now. A server may have failed during the run."""
         layout = Situation(survey, [measuring.Load()] * len(survey.shards), replace(self._topology, reservations=()))
         return [breach for breach in findings(layout) if breach.unsafe]
 
@@ -111,7 +115,7 @@ class Balancer:
             self._say(f"Stored the cluster's reservations: it has {len(new):,}")
 
     async def _situation_as_far_as_readable(self, survey: Survey) -> Situation:
-        """For a run that changes nothing, which is of most use when the cluster is in trouble."""
+        """Goes on without whatever cannot be read, since a read-only run is most useful on a cluster in trouble."""
         stored = copies = None
         try:
             stored = await reservations.read(survey)

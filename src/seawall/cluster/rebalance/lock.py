@@ -1,7 +1,8 @@
 """Keeps two runs from changing one cluster at once.
 
-A run holds a connection with a telling name to every server, and looks for another's. That stores nothing, outlives
-failovers, and ends with the process. A run that has been frozen loses its claim, and checks before each step.
+A run holds a named connection to every server, and looks in CLIENT LIST for another run's name. This stores nothing,
+survives failovers, and ends with the process. A run that is frozen for `DEAD_AFTER_S` loses its claim, so each run
+checks again before every step.
 """
 
 import asyncio
@@ -25,6 +26,8 @@ _CLAIM = re.compile(rb" name=(seawall-placement/\S+) .*?\bidle=(\d+)")
 
 
 class Lock:
+    """One run's claim on a cluster. Its name starts with the time, so that names sort by when their runs began."""
+
     def __init__(self) -> None:
         here = re.sub(r"[^\w.-]", "_", socket.gethostname(), flags=re.ASCII)
         self._name = f"seawall-placement/{time.time_ns():020}/{secrets.token_hex(4)}/{here}"
@@ -32,7 +35,10 @@ class Lock:
         self._timer = asyncio.get_running_loop().call_later(BEAT_EVERY_S, self._beat)
 
     async def hold(self, servers: Sequence[Remote]) -> None:
-        """Of two that start together, the later gives up, and the earlier waits for that."""
+        """Claims the servers, or raises `Overloaded` if another run has them.
+
+        Of two runs that start together, the later gives up, and the earlier waits for it to do so.
+        """
         await for_each(self._claim, servers)
         poll = Poll(0.1, GIVE_WAY_SECONDS)
         while rivals := set().union(*await for_each(self._rivals, self._connections.values())):
@@ -47,7 +53,7 @@ class Lock:
 
     async def _claim(self, server: Remote) -> None:
         if str(server) not in self._connections or self._connections[str(server)].cause:
-            with contextlib.suppress(Unavailable):  # one that is down is missed by the other run too
+            with contextlib.suppress(Unavailable):  # a server that is down is no use to another run either
                 self._connections[str(server)] = connection = await server.connect()
                 await _call(connection, "CLIENT", "SETNAME", self._name)
 
@@ -67,7 +73,7 @@ class Lock:
 
 
 async def _call(connection: Connection, *command: str) -> Any:
-    """A server that refuses is not one that is down: another run could be using it unseen."""
+    """Raises `Denied` if the server refuses. Unlike a server that is down, it could hide another run's claim."""
     try:
         return await connection.call(*command)
     except Refused as refusal:

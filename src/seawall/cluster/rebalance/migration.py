@@ -1,4 +1,4 @@
-"""Moves slots from one primary to another: all at once where the servers can, and else key by key."""
+"""Moves slots from one primary to another: atomically if both servers support that, and otherwise key by key."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from seawall.errors import Unavailable
 
 KEYS_AT_ONCE = 100
 SLOTS_AT_ONCE = 16
-"""Each change of a slot's state waits for a disk and for replicas, and those that come together share the wait."""
+"""Each change of a slot's state waits for the disk and the replicas. Slots that move together share those waits."""
 LOOK_EVERY_S, SAY_EVERY_S = 0.05, 5.0
 
 
@@ -41,7 +41,7 @@ async def move(source: Seen, target: Seen, slots: range, say: Callable[[str], No
 
 
 async def finish(source: Seen, target: Seen, slot: int) -> None:
-    """For a slot that was left half moved, at whatever stage. One of the two must own it."""
+    """Finishes a move that was interrupted at any stage. Either the source or the target must own the slot."""
     async with source.remote.connected() as giver, target.remote.connected() as taker:
         await uninterrupted(_move_by_key(giver, taker, source, target, slot))
 
@@ -53,7 +53,7 @@ async def correct_marks(source: Seen, target: Seen, slot: int) -> None:
 
 
 async def mark(server: Connection | Remote, slot: int, *state: Argument) -> None:
-    """Valkey waits for the server's replicas to have the mark, but for only two seconds."""
+    """Runs CLUSTER SETSLOT. Valkey waits only two seconds for the replicas to get the mark, so this retries."""
     poll = Poll(LOOK_EVERY_S, TIMEOUT_S)
     while True:
         try:
@@ -72,7 +72,7 @@ async def _has_atomic(connection: Connection) -> bool:
 
 
 async def _move_atomically(giver: Connection, target: Seen, slots: range, say: Callable[[str], None]) -> None:
-    """The servers see it through, or undo it when it stalls, whatever becomes of this process."""
+    """Runs CLUSTER MIGRATESLOTS. The servers finish it, or undo it if it stalls, even if this process ends."""
     earlier = {job.get(b"name") for job in await giver.call("CLUSTER", "GETSLOTMIGRATIONS")}
     await giver.call("CLUSTER", "MIGRATESLOTS", "SLOTSRANGE", slots[0], slots[-1], "NODE", target.id, timeout=TIMEOUT_S)
     say_at = monotonic() + SAY_EVERY_S
@@ -110,5 +110,5 @@ async def _move_by_key(giver: Connection, taker: Connection, source: Seen, targe
     try:
         await mark(giver, slot, "NODE", target.id)
     except Refused:
-        if (await giver.info("replication"))["role"] == "master":  # else, left with no slots, it follows the target
+        if (await giver.info("replication"))["role"] == "master":  # otherwise it gave its last slot, and is a replica
             raise

@@ -1,4 +1,4 @@
-"""Decides what to do about the marks that a move key by key leaves when it is interrupted. No I/O.
+"""Decides what to do about the marks that an interrupted key-by-key move leaves on slots. It does no I/O.
 
 The order matters. When a Valkey primary is IMPORTING a slot, and hears news from a source that does not claim that
 slot, it concludes that it missed the end of the move. It takes the slot under a new epoch, and the true owner deletes
@@ -18,7 +18,7 @@ class Closing(NamedTuple):
 
     slot: int
     stale: list[Seen]
-    """The primaries whose marks lead nowhere, and are to be cleared."""
+    """The primaries whose marks belong to no real move, and must be cleared."""
     move: tuple[Seen, Seen] | None
     """The source and the target, if there is a move to finish."""
 
@@ -31,7 +31,10 @@ def involved(survey: Survey, slot: int) -> list[Seen]:
 
 
 def closing(survey: Survey, slot: int, have_keys: Collection[Seen]) -> Closing:
-    """`have_keys` are those of `involved` that have keys of the slot. Raises `Invalid` if no way is safe."""
+    """Decides how to close a slot. Raises `Invalid` if no way is safe.
+
+    `have_keys` has the servers from `involved` that hold keys of the slot.
+    """
 
     def primary(id: str) -> Seen | None:
         return group.primary if (group := survey.group_of([id])) else None

@@ -16,24 +16,30 @@ from seawall.cluster.topology import listed
 from seawall.errors import Invalid
 
 FULLEST = 0.9
-"""Of its `maxmemory`, that slots may make a shard."""
+"""A plan may fill a server to at most this share of its `maxmemory`."""
 
 
 @dataclass
 class Proposal:
+    """A plan for a running cluster: its steps, what cannot be done, and what will still be wrong."""
+
     groups: dict[int, Group]
-    """By the numbers that the steps use."""
+    """The existing shards, by the numbers that the steps use."""
     copies: int
     open_slots: list[int]
     steps: list[Step] = field(default_factory=list)
     blocked: list[str] = field(default_factory=list)
-    """What is wanted and cannot be done."""
+    """A sentence for each thing that is wanted and cannot be done."""
     left: list[Breach] = field(default_factory=list)
-    """After the steps: as foreseen, or once they have been carried out, as found."""
+    """The breaches after the steps.
+
+    They are predicted at first, and replaced by those found once the steps are done.
+    """
     changes_reservations: bool = False
 
 
 def propose(situation: Situation) -> Proposal:
+    """Plans the steps. Raises `Invalid` if the requested topology is impossible."""
     survey, wanted = situation.survey, situation.topology.shards or len(situation.survey.shards)
     _check(situation, wanted)
     new = max(0, wanted - len(survey.shards))
@@ -63,7 +69,7 @@ def propose(situation: Situation) -> Proposal:
 
 
 def _needless(situation: Situation, proposal: Proposal, places: Mapping[int, Place]) -> Iterator[Seen]:
-    """Those of drained hosts, those that are gone for good, and any that an interrupted run took and did not use."""
+    """The servers to dismiss: on drained hosts, gone for good, or brought in by an interrupted run and never used."""
     survey = situation.survey
     emptied = situation.draining - {host for place in places.values() for host in place.hosts}
     holding = {server for group in proposal.groups.values() for server in group.servers}
@@ -72,7 +78,7 @@ def _needless(situation: Situation, proposal: Proposal, places: Mapping[int, Pla
     for server in survey.servers.values():
         if not server.label:
             needless = server.host in emptied or server in survey.ghosts
-        elif server in holding:  # one that works goes when its copy does
+        elif server in holding:  # a working server is released by the step that moves its copy
             needless = server.host in emptied and not server.works
         else:
             needless = server.host not in gaining and server in survey.idle(server.host)
@@ -81,6 +87,7 @@ def _needless(situation: Situation, proposal: Proposal, places: Mapping[int, Pla
 
 
 def hot_slots(situation: Situation, places: Mapping[int, Place]) -> list[MoveSlots]:
+    """The moves that would separate hot slots, if the shards were at `places`."""
     fixed, shards = situation.pinned_slots(), situation.survey.shards
     loads = {
         number: {slot: cores for slot, cores in (load.by_slot or {}).items() if slot not in fixed}
@@ -117,7 +124,7 @@ def _check(situation: Situation, shards: int) -> None:
 
 
 def _kept(situation: Situation, wanted: int) -> list[int]:
-    """The shards with the fewest slots go, so a run that was interrupted chooses the same again."""
+    """The numbers of the shards to keep. Those with the fewest slots go, so a rerun makes the same choice."""
     shards, pins = situation.survey.shards, situation.pins(max(0, wanted - len(situation.survey.shards)))
     if len(pins) > wanted:
         raise Invalid(f"{len(pins)} shards have reservations, so there cannot be just {wanted}")
@@ -152,7 +159,11 @@ def _check_new_copies(situation: Situation, steps: Sequence[Step]) -> None:
 
 
 def _disband(situation: Situation, proposal: Proposal, kept: Sequence[int], next_number: int) -> Counter[str]:
-    """Gives the servers freed. A shard with no slots may be somebody's work in hand, unless shards were asked about."""
+    """Adds the steps that disband shards, and returns how many servers they free on each host.
+
+    A shard with no slots may be an operator's unfinished work. It is kept unless a number of shards was asked for, or
+    it has a server that is supervised or being drained.
+    """
     going = {number: group for number, group in proposal.groups.items() if number not in kept}
     for number, group in enumerate((g for g in situation.survey.slotless if g.replicas), next_number):
         if situation.topology.shards or any(s.label or s.host in situation.draining for s in group.servers):
@@ -164,7 +175,7 @@ def _disband(situation: Situation, proposal: Proposal, kept: Sequence[int], next
 def _place(
     situation: Situation, proposal: Proposal, problem: Problem, numbers: Sequence[int], freed: Counter[str]
 ) -> dict[int, Place]:
-    """Adds the steps, and gives where they leave each shard."""
+    """Adds the steps that move copies and primaries, and returns where they leave each shard."""
     freed.update(server.host for server in situation.newcomers)
     idle = {
         h.name: None if h.servers is None else len(situation.survey.idle(h.name)) + freed[h.name] for h in problem.hosts

@@ -1,7 +1,7 @@
-"""Keeps reservations in the cluster, so that a run which is not given them still honours them.
+"""Stores reservations in the cluster, so that a run which is not given them still honours them.
 
-They are one key, which is written only once there is a reservation. Shards' numbers shift, and hosts' names depend on
-what a run is told, so a stored reservation has a key or a slot, and its host's address.
+They are in one key, which is not written until there is a reservation. Shards' numbers shift, and hosts' names depend
+on a run's flags, so a stored reservation names a key or a slot, and its host's address.
 """
 
 import contextlib
@@ -25,21 +25,25 @@ MAX_STORED = 10_000
 
 
 class Stored(NamedTuple):
-    """What a run makes of the stored reservations."""
+    """The stored reservations, sorted by what this run does with them."""
 
     kept: Sequence[Reservation] = ()
-    """Those that it neither ends nor replaces, as they are stored."""
+    """Those that the run neither ends nor replaces, in their stored form."""
     in_force: Sequence[Reservation] = ()
-    """Those of them that can be honoured, with their hosts' names."""
+    """Those of `kept` that can be honoured, with host names in place of addresses."""
     remarks: Sequence[str] = ()
     found: Sequence[Reservation] | None = None
-    """All that were there, or `None` if the key was not."""
+    """All that were stored, or `None` if the key did not exist."""
 
 
 def as_stored(
     given: Iterable[Reservation], first_slots: Mapping[int, int], addresses: Mapping[str, str]
 ) -> list[Reservation]:
-    """`first_slots` has the lowest of each shard, which it is the last to give away. One with none yet is left out."""
+    """Converts reservations to their stored form. `addresses` maps hosts' names to their addresses.
+
+    A shard is stored as its lowest slot, from `first_slots`, since that is the last that it gives away. A shard that
+    has no slots yet is left out.
+    """
     stored = []
     for each in given:
         each = replace(each, host=addresses.get(each.host, each.host))
@@ -57,7 +61,10 @@ def sift(
     shard_of: Callable[[Reservation], int | None],
     names: Mapping[str, str],
 ) -> Stored:
-    """`given` are as they would be stored. `names` has the hosts that may have primaries, by address and by name."""
+    """Sorts the `found` reservations, given new ones in their stored form and the subjects that are `ending`.
+
+    `names` maps the address and the name of each host that may have primaries to its name.
+    """
     replaced = {each.subject for each in given}
     kept = [each for each in found or () if each.subject not in replaced]
     remarks = []
@@ -82,7 +89,7 @@ def sift(
 
 
 async def read(survey: Survey) -> list[Reservation] | None:
-    """`None` if none was ever stored."""
+    """Returns the stored reservations, or `None` if none was ever stored."""
     if not (shard := survey.owner(SLOT)) or (stored := await _call(shard.primary.remote, "read", "GET", KEY)) is None:
         return None
     with contextlib.suppress(ValueError, RecursionError, msgspec.ValidationError):
@@ -93,7 +100,10 @@ async def read(survey: Survey) -> list[Reservation] | None:
 
 
 async def write(primary: Remote, reservations: Sequence[Reservation], only_if_absent: bool = False) -> None:
-    """`primary` is that of `SLOT`. The standard library's JSON can spell a key that is not UTF-8."""
+    """Stores the reservations on `primary`, which must own `SLOT`.
+
+    It uses the standard library's JSON, which unlike msgspec can encode a key that is not UTF-8.
+    """
     if len(reservations) > MAX_STORED:
         raise Invalid(f"a cluster may have {MAX_STORED:,} reservations, and this would have {len(reservations):,}")
     text = json.dumps(msgspec.to_builtins(reservations))

@@ -1,4 +1,4 @@
-"""A running cluster and the topology that an operator asked for, as the planner's problem."""
+"""Turns a running cluster, and the topology that an operator asked for, into the planner's input."""
 
 import math
 from collections import Counter
@@ -18,6 +18,8 @@ from seawall.errors import Invalid
 
 @dataclass(frozen=True)
 class Situation:
+    """Everything that a plan is made from: the cluster's state and load, and what the operator asked for."""
+
     survey: Survey
     loads: Sequence[Load]
     topology: Topology
@@ -44,11 +46,11 @@ class Situation:
         return replace(self, stored=sift(found, self._given(), ending, shard_of, names))
 
     def to_store(self, done: Sequence[Step] = ()) -> list[Reservation]:
-        """A reservation of a new shard is among them once steps that gave it slots are `done`."""
+        """The reservations to store. One for a new shard is included only once `done` has given that shard slots."""
         return list(dict.fromkeys([*self.stored.kept, *self._given(done)]))
 
     def hosts(self) -> list[Host]:
-        """Those that can be given copies."""
+        """The hosts that may be given copies: those that are up or being added, and are not being drained."""
         servers = [server for server in (*self.survey.live, *self.newcomers) if server.host not in self.draining]
         counts, elastic = Counter(server.host for server in servers), {s.host for s in servers if s.label}
         zones = {s.host: s.label.zone if s.label else s.info.get("availability_zone", "") for s in self.newcomers}
@@ -56,7 +58,10 @@ class Situation:
         return [Host(name, zones[name], None if name in elastic else counts[name]) for name in sorted(counts)]
 
     def copies(self) -> int:
-        """As asked for; or else the mean, counting those that are down. Between two, it is what the hosts were told."""
+        """How many copies each shard should have: as asked for, or else the mean, counting servers that are down.
+
+        The mean is rounded down, unless the hosts were started with the higher number.
+        """
         if self.topology.replicas is not None:
             return self.topology.replicas + 1
         sizes = [len(shard.servers) for shard in self.survey.shards]
@@ -66,7 +71,7 @@ class Situation:
         return max(math.ceil(mean) if told else math.floor(mean), min(2, max(sizes)))
 
     def problem(self, kept: Sequence[int], new: int = 0, weigh: bool = True) -> Problem:
-        """For the shards with these numbers, and so many more."""
+        """The planner's input, for the `kept` shards and `new` more. Without `weigh`, load and size are ignored."""
         hosts, shards, pins = self.hosts(), self.survey.shards, self.pins(new)
         places = [shards[number].place for number in kept]
         counts = self._affordable([len(place.hosts) for place in places] + [1] * new, hosts)
@@ -78,9 +83,10 @@ class Situation:
         return Problem(hosts, problem)
 
     def pins(self, new: int = 0) -> dict[int, str]:
+        """The reserved host of each shard that has one, counting `new` shards that do not exist yet."""
         survey, given = self.survey, self.topology.reservations
         names = {*survey.zones, *(server.host for server in self.newcomers)}
-        if survey.down_hosts:  # which cannot say what they are called
+        if survey.down_hosts:  # a host that is down cannot report its name
             names.update(each.host for each in given)
         holds_other_data = self.fabric_copies is None and all(s.primary.up for s in survey.shards)
         keys = sum(shard.keys for shard in survey.shards) - (self.stored.found is not None)
@@ -104,7 +110,7 @@ class Situation:
         return {slot for each in (*self._given(), *self.stored.in_force) if (slot := each.pinned_slot()) is not None}
 
     def _given(self, done: Sequence[Step] = ()) -> list[Reservation]:
-        """As they are stored."""
+        """The reservations that this run was given, in their stored form."""
         moves = sorted((step for step in done if isinstance(step, MoveSlots)), key=lambda move: -move.slots[0])
         first_slots = {move.new: move.slots[0] for move in moves}
         first_slots |= {number: shard.slots[0] for number, shard in enumerate(self.survey.shards)}
@@ -115,7 +121,7 @@ class Situation:
         return {server.host: server.remote.endpoint.host for server in (*servers, *self.newcomers)}
 
     def _affordable(self, now: Sequence[int], hosts: Sequence[Host]) -> list[int]:
-        """Each shard's copies. While hosts or servers are down, those that have the fewest get what there is."""
+        """How many copies each shard can have. If servers are short, they go to the shards that have the fewest."""
         wanted = self.copies()
         most = wanted if self.topology.dev else min(wanted, max(len(hosts), *now))
         if any(host.servers is None for host in hosts):

@@ -9,7 +9,7 @@ from seawall.errors import Invalid
 
 
 def resolve(name: str) -> str:
-    """Servers know each other by IP address."""
+    """The IP address of a host, preferring IPv4. A cluster's servers know each other only by IP address."""
     try:
         found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:

@@ -12,7 +12,7 @@ from seawall.engine.valkey.net.address import Endpoint
 
 NODE_TIMEOUT_S = 2.0
 BUS_OFFSET = 10_000
-"""Servers talk to each other this far above the port on which they serve."""
+"""A server's cluster bus listens this far above the port on which it serves clients."""
 
 VALIDITY_FACTOR = 10
 """A replica that has been without its primary for this many node timeouts may no longer replace it."""
@@ -23,9 +23,11 @@ AOF_FOLDER = "appendonlydir"
 
 @dataclass(frozen=True)
 class Config:
+    """The settings that all of a supervisor's servers share."""
+
     program: Program
     max_memory: int
-    """Bytes, for each server."""
+    """Each server's `maxmemory`, in bytes."""
     node_timeout: float = NODE_TIMEOUT_S
     password: str | None = field(default=None, repr=False)
     label: Label | None = None
@@ -33,13 +35,14 @@ class Config:
     """Directives to add or replace, in the file's own syntax."""
 
     def text(self, endpoint: Endpoint, is_member: bool = True) -> str:
+        """The text of the config file. A supervised server that is not yet a member refuses to serve replicas."""
         directives: dict[str, object] = {
             "bind": endpoint.host,
             "port": endpoint.port,
             "bind-source-addr": endpoint.host,
             "cluster-announce-ip": endpoint.host,
             "replica-announce-ip": endpoint.host,
-            # It would turn away the other servers, whose source is not 127.0.0.1.
+            # Protected mode would refuse the other servers, whose source is not 127.0.0.1.
             "protected-mode": "no",
             "appendonly": "yes",
             "appendfsync": "everysec",
@@ -79,7 +82,10 @@ class Config:
 
 
 def memory_share(servers: int) -> int:
-    """A `maxmemory` for each of so many servers here. Half of the memory is left for buffers, forks and the rest."""
+    """The `maxmemory`, in bytes, for each of `servers` on this machine.
+
+    Half of the memory is left for buffers and forks.
+    """
     return memory.available() // (2 * servers) // MIB * MIB
 
 

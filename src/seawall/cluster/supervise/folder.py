@@ -1,6 +1,7 @@
-"""The data folder of a local cluster or of one host: private, used by one supervisor, with a folder for each server.
+"""The data folder of a local cluster or of one host. It is private, and has a subfolder for each server.
 
-Its record says whether a local cluster was ever formed. Until then, no client was told of it and it holds no data.
+Its record says whether a local cluster was ever formed. Until then, no client was told of the cluster, so it holds no
+data and may be cleared.
 """
 
 import contextlib
@@ -26,19 +27,25 @@ class _Record(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Folder:
+    """A data folder. Only the supervisor that has entered `held` may use it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._explained = partial(explaining, StorageError, f"cannot use the folder {path}", "give another --data")
         self.port: int | None = None
         """The first port of the cluster that was formed here, if one was."""
         self.host: str | None = None
-        """The address of the one host whose servers these are, unless they are a whole local cluster's."""
+        """The address of the host whose servers these are. `None` for a whole local cluster."""
 
     def __str__(self) -> str:
         return str(self.path)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
+        """Creates and locks the folder, and reads its record.
+
+        Raises `StorageError` if it is in use or holds other files.
+        """
         with contextlib.ExitStack() as stack:
             with self._explained():
                 with contextlib.suppress(FileExistsError):  # if it is a file, listing it says so
@@ -60,14 +67,14 @@ class Folder:
         return self.path / _SERVERS / f"{endpoint.host}-{endpoint.port}"
 
     def begin_forming(self) -> None:
-        """Clears away what an attempt that was interrupted has left."""
+        """Deletes whatever an interrupted attempt to form the cluster left behind."""
         with self._explained():
             self._write(_Record(None))
             with contextlib.suppress(FileNotFoundError):
                 shutil.rmtree(self.path / _SERVERS)
 
     def ports(self) -> list[int]:
-        """Of the servers that have a folder."""
+        """The ports of the servers that have a subfolder."""
         return sorted(int(path.name.rpartition("-")[2]) for path in (self.path / _SERVERS).glob("*-*[0-9]"))
 
     def clear(self, endpoint: Endpoint) -> None:

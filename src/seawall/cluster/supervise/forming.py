@@ -1,6 +1,6 @@
-"""Makes one cluster of new, empty servers. Slots come last, so it takes no data until it has all its copies.
+"""Forms one cluster from new, empty servers. Slots are assigned last, so no data arrives before all the copies.
 
-Run again after an interruption, it does what is left.
+If it is interrupted, running it again does what is left.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from seawall.cluster.supervise import label
 from seawall.cluster.timeouts import TIMEOUT_S
 
 INTRODUCTIONS = 32
-"""Left to gossip, servers take seconds to hear of each other."""
+"""How many servers a new one is introduced to directly. Gossip alone would take seconds."""
 
 Shard = Sequence[Remote]
 """The servers that hold copies of the same slots, the primary first."""
@@ -23,7 +23,7 @@ async def form(shards: Sequence[Shard]) -> None:
     servers = [server for shard in shards for server in shard]
     await health.wait_for(health.silent, servers)
     for epoch, server in enumerate(servers, 1):  # equal epochs, too, take seconds to settle
-        with ignoring_plain_error():  # it has one
+        with ignoring_plain_error():  # it has an epoch already
             await server.call("CLUSTER", "SET-CONFIG-EPOCH", epoch, timeout=TIMEOUT_S)
     for index, server in enumerate(servers):
         await introduce(server, servers[:index])
@@ -39,6 +39,7 @@ async def form(shards: Sequence[Shard]) -> None:
 
 
 async def introduce(server: Remote, others: Sequence[Remote]) -> None:
+    """Makes `server` meet the others, and so join their cluster."""
     async with server.connected() as connection:
         if await label.read(connection):
             await connection.call("ACL", "SETUSER", "default", "+psync", "+sync")  # config.py says why it lacks them

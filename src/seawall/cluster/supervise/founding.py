@@ -1,4 +1,4 @@
-"""A new cluster on several hosts: which servers each starts, and the wait until all of them are there."""
+"""Starts a new cluster on several hosts: plans which servers each runs, and waits until all of them are up."""
 
 import asyncio
 import logging
@@ -26,7 +26,10 @@ LOOK_EVERY_S, SAY_EVERY_S = 0.25, 30.0
 
 
 class Founding:
-    """Each host works this out for itself. The first one named forms the cluster."""
+    """The plan for a new cluster.
+
+    Each host computes the same one, and the first host that is named forms the cluster.
+    """
 
     def __init__(self, topology: Topology, password: str | None) -> None:
         self.addresses = {host.name: resolve(host.address or host.name) for host in topology.hosts}
@@ -36,19 +39,23 @@ class Founding:
         self._login, self._port = Address((), password=password), topology.port
         self.copies = self._problem.shards[0].copies
         self.servers = Counter[str]()
-        """How many each host starts."""
+        """How many servers each host starts."""
         self._shards = [[self._next_server(host) for host in place.hosts] for place in self._places]
         first_slots = [slots[0] for slots in first_ranges(len(self._places))]
         self._reservations = reservations.as_stored(topology.reservations, dict(enumerate(first_slots)), self.addresses)
         self._keepers = self._shards[bisect(first_slots, reservations.SLOT) - 1]
         self.digest = sha256(repr([list(map(str, shard)) for shard in self._shards]).encode()).hexdigest()[:12]
+        """A hash of the plan, by which hosts check that they were started with the same topology."""
 
     @property
     def seeds(self) -> list[Endpoint]:
         return [Endpoint(address, self._port) for address in self.addresses.values()][:3]
 
     async def exists(self) -> bool:
-        """Whether some host has a cluster with all its slots. One of a host's first two servers may be its spare."""
+        """Whether any host is in a cluster that covers all slots.
+
+        It asks two servers on each, as one may be the spare.
+        """
         servers = [self._remote(host, number) for host in self.addresses for number in (0, 1)]
         views = await asyncio.gather(*(server.members() for server in servers), return_exceptions=True)
         return any(isinstance(view, list) and members.covers_all_slots(view) for view in views)
@@ -70,7 +77,7 @@ class Founding:
             await self._store_reservations()
 
     async def _store_reservations(self) -> None:
-        """Each host that saw the cluster form does this, so it is done whichever of them stops."""
+        """Stores the reservations if no host has yet. Every host tries, in case another stops first."""
 
         async def store(servers: Sequence[Remote]) -> None:
             refusals = []

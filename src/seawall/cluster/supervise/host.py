@@ -1,7 +1,7 @@
-"""One host's servers: the members of the cluster that are here, and a spare outside it.
+"""Runs one host's servers: its members of the cluster, and one spare that is outside the cluster.
 
-Whoever needs a server here takes the spare, and another is started. A member that is dismissed becomes the spare. So
-changing a cluster needs no word to its hosts.
+A run that needs a server here takes the spare, and the host starts another. A member that is dismissed becomes the
+spare. So changing a cluster needs no message to its hosts.
 """
 
 import asyncio
@@ -26,10 +26,12 @@ log = logging.getLogger("seawall.cluster")
 MAX_SERVERS = 256
 LOOK_EVERY_S = 0.2
 LINGER_S = 10.0
-"""A second spare is not stopped at once, since it may be about to be taken."""
+"""How long a second spare is kept before it is stopped, since a run may be about to take it."""
 
 
 class LocalHost:
+    """The supervisor of `seawall cluster up --host`."""
+
     def __init__(self, folder: Folder, first: Endpoint, config: Config) -> None:
         self._folder, self._first, self._config = folder, first, config
         self._servers: dict[int, Server] = {}
@@ -40,7 +42,7 @@ class LocalHost:
         self._complaint = ""
 
     async def run(self, name: str, founding: Founding | None, on_ready: Callable[[bool], None]) -> None:
-        """Until it is cancelled, and then stops its servers. `on_ready` is told whether the host is a member."""
+        """Runs the servers until it is cancelled, and then stops them. `on_ready` is told whether any is a member."""
         with self._folder.held():
             self._claim_folder()
             try:
@@ -78,6 +80,7 @@ class LocalHost:
         return self._servers[port]
 
     def _wanted(self) -> set[int]:
+        """The ports that should have a server: the members', and either the founding servers' or one for a spare."""
         first = self._first.port
         joined = {port for port, server in self._servers.items() if server.remembered()}
         if self._least:
@@ -110,7 +113,7 @@ class LocalHost:
             await asyncio.sleep(LOOK_EVERY_S)
 
     def _prepare(self, server: Server) -> bool:
-        """One that is no member starts empty. Returns whether it can start."""
+        """Empties the folder of a server that is not a member. Returns whether the server can start."""
         try:
             if not server.remembered():
                 if not server.holds_nothing():

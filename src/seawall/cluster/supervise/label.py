@@ -1,6 +1,6 @@
-"""How a server that `seawall cluster up --host` runs says so, to whoever asks it.
+"""The label by which a server shows that `seawall cluster up --host` runs it.
 
-The label is in the server's process title, which every version can be asked for, and which changes nothing else.
+It is kept in the template of the server's process title, which every version can report and which has no other effect.
 """
 
 import contextlib
@@ -15,14 +15,16 @@ _LABEL = re.compile(r"seawall host=(\S+) zone=(\S*) first-port=(\d{1,5}) plan=(\
 
 
 class Label(NamedTuple):
+    """What a supervised server reports about its host."""
+
     host: str
     zone: str
     first_port: int
     """The host keeps a spare server, outside the cluster, on the lowest port from this one that no member has."""
     plan: str
-    """A digest of the new cluster that the host was told of, if it was."""
+    """The `Founding.digest` that the host was started with. Empty if it was given no list of hosts."""
     copies: int
-    """Of each of that cluster's shards, or 0."""
+    """How many copies of each shard that plan has, or 0."""
 
     def title(self) -> str:
         return "{title} {listen-addr} " + "seawall host={} zone={} first-port={} plan={} copies={}".format(*self)

@@ -25,7 +25,7 @@ def shards(port: int, hosts: Sequence[str] = HOSTS) -> list[list[Endpoint]]:
 
 
 def url(port: int, hosts: Sequence[str] = HOSTS, password: str | None = None) -> str:
-    """Names one server on each host."""
+    """The local cluster's URL, which names one server on each host."""
     return url_of([shard[0] for shard in shards(port, hosts)], password)
 
 

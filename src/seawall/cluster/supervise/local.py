@@ -16,6 +16,8 @@ _LOADING_TIMEOUT_S = 600.0
 
 
 class LocalCluster(NamedTuple):
+    """A running local cluster: its first port, and its servers."""
+
     port: int
     servers: list[Server]
 

@@ -16,6 +16,8 @@ _HOW_TO_GET = (
 
 
 class Program(NamedTuple):
+    """A server program that was found, with its name, Valkey or Redis, and its major and minor version."""
+
     path: str
     name: str
     version: tuple[int, int]
@@ -29,7 +31,7 @@ class Program(NamedTuple):
 
 
 def find(wanted: str | None = None) -> Program:
-    """`wanted` is a path, or a name on PATH."""
+    """Finds `wanted`, a path or a name on PATH, or else the default. Raises `Invalid` if it is missing or too old."""
     path = next(filter(None, map(shutil.which, [wanted] if wanted else _NAMES)), None)
     if path is None:
         missing = f"{wanted} is not a program" if wanted else f"neither {' nor '.join(_NAMES)} is on PATH"

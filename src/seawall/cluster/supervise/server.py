@@ -23,6 +23,8 @@ _parsed = lru_cache(256)(parse_all)
 
 
 class Server(Remote):
+    """A server that this process starts and stops."""
+
     def __init__(self, endpoint: Endpoint, folder: Path, config: Config, prefix: Sequence[str] = ()) -> None:
         """`prefix` is a command to run the program under, which must `exec` it."""
         super().__init__(endpoint, Address((endpoint,), password=config.password))
@@ -41,19 +43,19 @@ class Server(Remote):
         return (self.folder / AOF_FOLDER).exists()
 
     def since_last_write_s(self) -> float:
-        """How long ago its AOF last changed. Infinite if it has none."""
+        """The seconds since its AOF last changed. Infinite if it has none."""
         try:
             return time.time() - max(path.stat().st_mtime for path in (self.folder / AOF_FOLDER).iterdir())
         except (OSError, ValueError):
             return math.inf
 
     def remembered(self) -> list[Member]:
-        """The cluster, as it last knew it. Empty if it has never been part of one."""
+        """The cluster's members, from this server's own file. Empty if it has never been part of a cluster."""
         known = self._members()
         return known if len(known) > 1 or any(member.slots for member in known) else []
 
     def holds_nothing(self) -> bool:
-        """For one that is no member. Data with no record of whose it is may be a shard's last copy."""
+        """Whether a non-member's folder is safe to clear. Data with no members file may be a shard's last copy."""
         return not self.has_data or len(self._members()) == 1
 
     def _members(self) -> list[Member]:
@@ -63,7 +65,7 @@ class Server(Remote):
             return []
 
     def require_data(self) -> None:
-        """For a server that has run before."""
+        """Raises `StorageError` if a server that has run before has lost its files."""
         for path in (self.folder / MEMBERS_FILE, self.folder / AOF_FOLDER):
             if not os.path.exists(path):
                 raise StorageError(
@@ -71,7 +73,7 @@ class Server(Remote):
                 )
 
     def start(self) -> None:
-        """Returns before the server listens. On Linux it does not outlive the calling thread."""
+        """Starts the process, without waiting for it to listen. On Linux it does not outlive the calling thread."""
         settings = self.folder / "server.conf"
         command = [*self._prefix, os.path.abspath(self._config.program.path), settings.name]
         with explaining(StorageError, f"cannot start the server {self} in {self.folder}"):
@@ -97,7 +99,7 @@ class Server(Remote):
             self.process.send_signal(number)
 
     def kill(self) -> None:
-        """Also ends a child that is writing a snapshot, which would go on holding the server's files."""
+        """Kills its process group, since a child that is writing a snapshot would go on holding its files."""
         if self.process and self.running:
             os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()

@@ -53,7 +53,7 @@ async def _terminate(server: Server) -> None:
 
 
 async def _shut_down(server: Server) -> None:
-    """Unlike the signal, the command is refused while the AOF is incomplete, as it is just after a full sync."""
+    """Sends SHUTDOWN. Unlike the signal, it is refused while the AOF is incomplete, as just after a full sync."""
     try:
         await server.call("SHUTDOWN", "NOW")
     except Refused:

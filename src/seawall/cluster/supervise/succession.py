@@ -19,7 +19,7 @@ class Witness(NamedTuple):
 
     @property
     def has_synced(self) -> bool:
-        """A replica that has not reached its primary since it started stands in no election."""
+        """Whether a replica has reached its primary since it started. If not, it stands in no election."""
         return self.info.get("master_link_down_since_seconds") != "-1"
 
     @property
@@ -29,11 +29,11 @@ class Witness(NamedTuple):
 
 
 Running = Mapping[Endpoint, Witness | None]
-"""The other servers that are or may be running. One that gave no answer has `None`."""
+"""The other servers that are, or may be, running. One that did not answer maps to `None`."""
 
 
 def awaits_successor(dead: Endpoint, running: Running) -> bool:
-    """Whether it is still a primary, and an election can replace it."""
+    """Whether the dead server is still a primary, and an election could replace it."""
     witnesses = [witness for witness in running.values() if witness]
     if not witnesses:
         return bool(running)
@@ -41,7 +41,7 @@ def awaits_successor(dead: Endpoint, running: Running) -> bool:
 
 
 def is_still_primary(dead: Endpoint, running: Running) -> bool:
-    """Whether any server that answers has yet to hear of a successor."""
+    """Whether any server that answered still lists the dead server as having slots."""
     return any(witness and dead in witness.view and witness.view[dead].slots for witness in running.values())
 
 

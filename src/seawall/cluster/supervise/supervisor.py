@@ -25,13 +25,15 @@ log = logging.getLogger("seawall.cluster")
 
 
 class Supervisor:
+    """Keeps servers running."""
+
     def __init__(self, node_timeout: float) -> None:
-        # By then its replicas have been without it for too long to stand.
+        # After this long, a dead primary's replicas have been out of touch too long to be elected.
         self._longest_election = (VALIDITY_FACTOR + 2) * node_timeout + 2
         self._ask_every = max(_LOOK_EVERY_S, node_timeout / 8)
 
     async def run(self, servers: Sequence[Server]) -> None:
-        """For servers that are running, until it is cancelled. It leaves them running."""
+        """Keeps these running servers up until it is cancelled. It does not stop them."""
         async with asyncio.TaskGroup() as group:
             for server in servers:
                 group.create_task(self.keep_up(server))
@@ -58,6 +60,7 @@ class Supervisor:
             log.info("%s the server %s", "restarted" if again else "started", server)
 
     async def _wait_for_successor(self, dead: Server) -> None:
+        """Returns once it is safe to restart the server. If no election is possible, it promotes a replica itself."""
         running = await _ask_others(dead)
         if awaits_successor(dead.endpoint, running):
             log.info("keeping the primary %s down until a replica has replaced it", dead)
@@ -81,7 +84,7 @@ class Supervisor:
 
 
 async def _ask_others(dead: Server) -> Running:
-    """Nobody is asked about a server that was not a primary."""
+    """Asks the members that the dead server knew. If it was not a primary, nobody needs to be asked."""
     known = dead.remembered()
     running: dict[Endpoint, Witness | None] = {}
     if any(member.slots for member in known if "myself" in member.flags):
@@ -91,7 +94,10 @@ async def _ask_others(dead: Server) -> Running:
 
 
 async def _ask(server: Remote, running: dict[Endpoint, Witness | None]) -> None:
-    """One that is silent may be running, beyond a cut link."""
+    """Adds the server's answer to `running`.
+
+    A silent server is added as `None`: it may be running behind a cut link.
+    """
     try:
         info = await server.info("replication")
         running[server.endpoint] = Witness(await server.view(), info)

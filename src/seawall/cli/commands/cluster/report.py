@@ -13,6 +13,8 @@ from seawall.cluster.rebalance.situation import Situation
 
 
 class CopyReport(Struct):
+    """One server of a shard."""
+
     host: str
     server: str
     role: Literal["primary", "replica"]
@@ -21,11 +23,13 @@ class CopyReport(Struct):
 
 
 class ShardReport(Struct):
+    """One shard. `load` is its primary's CPU, in cores."""
+
     shard: int
     slots: str
     primary: str
     replicas: list[str]
-    """The hosts of those that work."""
+    """The hosts of the replicas that work."""
     keys: int
     bytes: int
     load: float
@@ -33,6 +37,8 @@ class ShardReport(Struct):
 
 
 class HostReport(Struct):
+    """One host. `keys` and `bytes` count all its copies, and `load` counts only its primaries."""
+
     host: str
     zone: str
     up: bool
@@ -51,6 +57,8 @@ class ReservationReport(Struct):
 
 
 class Report(Struct):
+    """The whole output of `status --json`."""
+
     safe: bool
     hosts: list[HostReport]
     shards: list[ShardReport]

@@ -15,7 +15,7 @@ from seawall.cluster.placement.slots import first_ranges
 from seawall.cluster.placement.steps import spans
 
 HOST_COLUMNS = 6
-"""With more hosts, a shard's copies are listed."""
+"""Up to this many hosts get a column each. With more, each shard's copies are listed in one column."""
 SLOTS_WIDTH = 18
 _UNBOUNDED = 10_000
 
@@ -83,7 +83,7 @@ def _cell(copies: Sequence[CopyReport], with_host: bool) -> Cell:
 
 
 def _table(headings: Sequence[str], kinds: str, rows: Sequence[Sequence[Cell]]) -> list[Text]:
-    """It leaves out the columns that are empty."""
+    """Lays out a table, leaving out the columns that are empty."""
     used = [at for at in range(len(headings)) if any(row[at] not in ("", ("", "")) for row in rows)]
     kept = [[row[at] for at in used] for row in rows]
     return columns([headings[at] for at in used], "".join(kinds[at] for at in used), kept, _UNBOUNDED)

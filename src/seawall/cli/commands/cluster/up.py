@@ -34,7 +34,7 @@ from seawall.errors import Invalid
 log = logging.getLogger("seawall.cluster")
 
 LEAST_SERVERS = 4
-"""By default memory is shared among half as many servers again as a host starts with, and no fewer than this."""
+"""By default, memory is divided by 1.5 times the servers that a host starts with, or by this if that is more."""
 
 Work = Callable[[], Coroutine[Any, Any, None]]
 
@@ -150,7 +150,7 @@ def _as_host(me: Machine, requested: Topology, data: Path, config: Config, sized
 
 
 def _login(config: Config) -> str | None:
-    """What a printed URL has for the password. A service's output goes to logs that others read."""
+    """The placeholder for the password in a printed URL, since a service's output goes to logs that others read."""
     return "PASSWORD" if config.password else None
 
 

@@ -21,6 +21,8 @@ class Quote(Struct):
 
 
 class Clock:
+    """The time within one run of the demo."""
+
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self._start = monotonic()
@@ -39,6 +41,8 @@ class Clock:
 
 
 class Publisher:
+    """Publishes random quotes to a topic, at `rate` a second."""
+
     def __init__(self, topic: str, rate: int) -> None:
         self.topic, self.rate = topic, rate
         self.offered = 0

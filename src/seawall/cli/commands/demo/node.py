@@ -29,7 +29,7 @@ _STOP_SECONDS = 5
 
 @contextlib.asynccontextmanager
 async def temporary_node(settings: str) -> AsyncIterator[tuple[Callable[[], Fabric], str]]:
-    """Gives a function that connects to it, and its dashboard's address. `settings` is TOML."""
+    """Runs a node with these TOML `settings`. Yields a function that connects to it, and its dashboard's address."""
     token = secrets.token_hex(16)  # short enough for the address to fit a line
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SEAWALL_")}
     with contextlib.ExitStack() as stack:

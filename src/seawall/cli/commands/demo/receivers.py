@@ -17,6 +17,8 @@ Pace = Callable[[float], float]
 
 
 class Receiver:
+    """A subscriber that works at a scripted pace, and counts what it gets."""
+
     def __init__(
         self, name: str, story: str, source: Publisher, policy: Policy, pace: Pace, max_lag: int | None = None
     ) -> None:
@@ -37,7 +39,7 @@ class Receiver:
 
     @property
     def state(self) -> tuple[str, str]:
-        """As the node has told it, with the reason."""
+        """Its state and the reason, as the node last reported them."""
         stats = self._feed.stats
         return stats.state, stats.reason
 
@@ -71,7 +73,7 @@ class Receiver:
         self.longest_delay = max(self.longest_delay, monotonic() - event.value.sent)
 
     async def _handle(self, clock: Clock) -> None:
-        """Takes as long as the work on one message."""
+        """Sleeps for as long as its work on one message would take."""
         while not (speed := self._pace(clock.progress) if clock.progress < 1 else math.inf):
             await asyncio.sleep(0.02)
         if speed < math.inf:
@@ -79,7 +81,10 @@ class Receiver:
 
 
 class Worker(Receiver):
-    """It reads at once into a queue of its own, so only it can know that it is slow. It pauses while that is full."""
+    """A receiver that reads at once into its own queue, where the node cannot see its lag.
+
+    It pauses when that is full.
+    """
 
     _queued = 0
 
@@ -94,7 +99,7 @@ class Worker(Receiver):
 
 
 def cast(prices: Publisher, orders: Publisher, seconds: int) -> list[Receiver]:
-    """Limits scale with the demo's length, so that a short one tells the same story."""
+    """The demo's receivers. Their limits scale with the demo's length, so that a short run shows the same things."""
     lag = prices.rate * seconds // 20
     return [
         Receiver("quick-1", "keeps up", prices, "spool", _steady(math.inf)),

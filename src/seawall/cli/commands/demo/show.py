@@ -49,7 +49,7 @@ async def show(seconds: int, loop: bool) -> None:
 async def _play(
     screen: Screen, connect: Callable[[], Fabric], seconds: int
 ) -> tuple[View, list[Receiver], dict[str, int]]:
-    """Tells the story once. The last result is what the node still has pending, by receiver."""
+    """Runs the demo once. The last result is how many events the node still has pending for each receiver."""
     clock = Clock(seconds)
     publishers = Publisher("prices", 2000), Publisher("orders", 200)
     receivers = cast(*publishers, seconds)
@@ -73,7 +73,7 @@ async def _play(
 
 
 def check(receivers: Sequence[Receiver], pending: Mapping[str, int]) -> None:
-    """Three parties count: the publisher what it offered, the receiver what it got, and the node what is pending."""
+    """Raises `Error` unless what was published equals what each receiver counted, plus what the node has pending."""
     for receiver in receivers:
         if missing := receiver.unaccounted - pending.get(receiver.name, 0):
             raise Error(f"the counts of {receiver.name} do not add up: they are out by {missing:,}")

@@ -16,13 +16,15 @@ _LONGEST_STALL = 0.27  # of the demo's length
 
 
 class View:
+    """Builds the demo's lines of text: the live table, and the accounts at the end."""
+
     def __init__(self, clock: Clock, publishers: Sequence[Publisher], receivers: Sequence[Receiver]) -> None:
         self._clock, self._publishers, self._receivers = clock, publishers, receivers
         self._told = {receiver: ["live"] for receiver in receivers}
         self._lags = {receiver: [0.0] * _WIDEST_CHART for receiver in receivers}
 
     def opening(self, width: int) -> list[Text]:
-        """For output that cannot be redrawn."""
+        """The introduction, for output that cannot be redrawn."""
         rows = [[receiver.name, receiver.policy, receiver.story] for receiver in self._receivers]
         return [Text(_TITLE, "bold"), Text(), *columns(("RECEIVER", "POLICY", "STORY"), "<<<", rows, width), Text()]
 
@@ -46,7 +48,7 @@ class View:
         return lines if len(lines) <= height else [*table, self._publishing()]
 
     def accounts(self, pending: Mapping[str, int], width: int, alone: bool) -> list[Text]:
-        """`alone` is for when it takes the place of the live view."""
+        """The final table. With `alone` it replaces the live view, so it repeats the title and the stories."""
         headings = "RECEIVER", "POLICY", "OFFERED", "= DELIVERED", "+ CONFLATED", "+ LOST", "+ PENDING"
         rows: list[list[Cell]] = [
             [(r.name, "bold"), r.policy, f"{r.source.offered:,}", *_counts(r), _count(pending.get(r.name, 0), "")]
