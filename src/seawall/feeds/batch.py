@@ -16,9 +16,10 @@ NEVER = 1 << 62
 
 
 class Cursor:
-    """The place after event `number`, with the weight of the events up to it and the time of the next.
+    """The position after event `number`.
 
-    Receivers at the same place share one. The head's `stamp` is set when the next event comes, for all of them at once.
+    `offset` is the weight of all the events up to it, and `stamp` is the time of the next. Receivers at the same
+    position share one cursor. So setting the head's `stamp`, when the next event comes, sets it for all of them.
     """
 
     __slots__ = ("number", "offset", "stamp")
@@ -30,8 +31,9 @@ class Cursor:
 
 
 def between(start: Cursor, end: Cursor, number: int) -> Cursor:
-    """A cursor for an event that is not at hand.
-    Its offset is an estimate, and its stamp no later than the true one.
+    """A cursor after event `number`, which lies between `start` and `end` and need not be cached.
+
+    Its offset is interpolated, and its stamp is no later than the true one.
     """
     if number >= end.number:
         return end
@@ -81,6 +83,7 @@ class Batch:
         return frame[cuts[start] : cuts[stop]]
 
     def offset(self, index: int) -> int:
+        """The weight of all the log's events before the one at `index`."""
         if index == 0:
             return self.record.offset
         return self.end.offset if index == self.count else self._all_offsets()[index]
@@ -92,7 +95,10 @@ class Batch:
         return Cursor(self.after + index, self.offset(index), self.record.stamps[index])
 
     def stop_for(self, start: int, room: int, count: int, until: int) -> int:
-        """Where to stop so as to take at most `count` events, none later than `until`, of about `room` in weight."""
+        """The index at which a span from `start` ends: at most `count` events, of about `room` in weight.
+
+        None of them is later than the stamp `until`.
+        """
         stop = min(self.count, start + count)
         if self.record.stamps[stop - 1] > until:
             stop = bisect_right(self.record.stamps, until, start, stop)
@@ -109,7 +115,10 @@ class Batch:
 
 
 class Span:
-    """Consecutive events from one or more batches. `numbers` is the first one's."""
+    """Consecutive events from one or more batches, for one write.
+
+    `numbers` and `stamp` are those of the first event.
+    """
 
     __slots__ = ("_frames", "count", "end", "numbers", "parts", "size", "stamp")
 

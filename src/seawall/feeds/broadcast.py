@@ -1,7 +1,7 @@
-"""The short way to receivers that keep up: one shared frame, and one write for each.
+"""Broadcast: the fast path to many receivers that keep up. One frame is encoded, and written to each one's socket.
 
-It serves a receiver that is alone on its connection, is where the others are, and has room. Any other is handed to its
-link, which is the general way and several times as costly.
+It serves a receiver that is plain, alone on its connection, at the broadcast's cursor, and has credit. Any other is
+woken, and goes by the general path through its link, which costs several times as much.
 """
 
 from collections.abc import Callable
@@ -15,11 +15,14 @@ from seawall.feeds.reader import Reader, advance
 from seawall.feeds.totals import bucket
 
 BROADCAST_RECEIVERS = 32
+"""The most receivers in one broadcast. The hub looks at the clock between broadcasts."""
 _COPIED_BELOW_BYTES = 64 * 1024
 """Adding a header copies the frame, so receivers with a window get any larger span through their links."""
 
 
 class Broadcast(Task):
+    """A task that sends the events after `cursor` to some receivers, and passes those that reach the head to `rest`."""
+
     __slots__ = ("_cursor", "_feed", "_receivers", "_rest")
 
     def __init__(
@@ -33,7 +36,7 @@ class Broadcast(Task):
         except Exception:
             log_fault("sending to a group of receivers")
             for receiver in self._receivers:
-                receiver.wake()  # by its own link, a fault ends only the receiver that it belongs to
+                receiver.wake()  # on the general path, a fault ends only the receiver that caused it
 
     def _step(self, now: int) -> None:
         feed, served = self._feed, self._receivers
@@ -53,6 +56,7 @@ class Broadcast(Task):
                 receiver.wake()
 
     def _send(self, span: Span, served: list[Reader], now: int) -> None:
+        """Writes `span` to each receiver that can take it, and appends that one to `served`. Wakes the others."""
         cursor, size, count = self._cursor, span.size, span.count
         large = size > SMALL_WRITE_BYTES
         wary = large and self._feed.hub.budget.tight

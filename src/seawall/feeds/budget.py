@@ -1,7 +1,10 @@
 """The one memory budget that all of a node's feeds share.
 
-Three things draw on it: cached batches, which can be read again and so give way first; conflation's indexes, which may
-take half; and frames that a full socket has not yet taken, which can only be kept small.
+| Use       | What it counts                           | When memory is short                          |
+|-----------|------------------------------------------|-----------------------------------------------|
+| `cached`  | Batches, snapshot pages and rounds       | Evicted first, since they can be made again   |
+| `indexed` | Conflation's indexes                     | Shrunk to half of the budget                  |
+| `unsent`  | Frames that a full socket has not taken  | Cannot be freed, so new writes are kept small |
 """
 
 from collections import OrderedDict
@@ -15,17 +18,23 @@ SMALL_WRITE_BYTES = 8 * 1024
 
 
 class Cached(Protocol):
+    """An entry that the budget can evict."""
+
     def evict(self) -> None: ...
 
 
 class Index(Protocol):
+    """A conflation index, with its size in bytes."""
+
     size: int
 
     def shrink(self) -> None:
-        """Takes less room, if need be by forgetting everything."""
+        """Uses less memory, if need be by forgetting everything."""
 
 
 class Budget:
+    """Counts the bytes that feeds hold, and evicts the least recently used entries to stay within `limit`."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.cached = self.indexed = self.unsent = 0
@@ -41,6 +50,7 @@ class Budget:
         return self.cached + self.indexed + self.unsent
 
     def charge(self, entry: Cached, size: int) -> None:
+        """Adds `size` bytes to an entry, new or not. This may evict others."""
         self._entries[entry] = self._entries.get(entry, 0) + size
         self.cached += size
         self.touch(entry)
@@ -70,7 +80,7 @@ class Budget:
         self._make_room()
 
     def hold(self, frames: Iterable[bytes]) -> None:
-        """Counts frames that a socket is stuck on: once each, however many sockets share them."""
+        """Counts frames that a full socket has not taken. A frame that many sockets share is counted once."""
         for frame in frames:
             holders = self._frames.get(id(frame), 0)
             self._frames[id(frame)] = holders + 1
@@ -87,7 +97,7 @@ class Budget:
         self.tight = self.unsent > self.limit // 4
 
     def _make_room(self) -> None:
-        """The cache keeps a quarter of the budget whatever is stuck, and always its newest entry."""
+        """Evicts down to the limit. The cache may always have a quarter of the budget, and its newest entry."""
         room = max(self.limit - self.indexed - self.unsent, self.limit // 4)
         while self.cached > room and len(self._entries) > 1:
             entry = next(iter(self._entries))

@@ -8,6 +8,8 @@ from seawall.feeds.budget import Budget
 
 
 class Cache:
+    """A feed's batches, sorted by event number so that the one after any cursor is found by bisection."""
+
     __slots__ = ("_afters", "_batches", "_budget")
 
     def __init__(self, budget: Budget) -> None:
@@ -19,7 +21,7 @@ class Cache:
         self._insert(len(self._batches), record, end)
 
     def fill(self, record: Record, after: int, head: Cursor) -> None:
-        """Adds the part of a record read from the source that fits the hole at event `after + 1`, if there is one."""
+        """Caches the part of a record from the source that fits the hole at event `after + 1`, if there is one."""
         index = bisect_right(self._afters, after)
         low = max(record.after, self._batches[index - 1].end.number if index else 0)
         high = min(record.after + len(record.values), self._afters[index] if index < len(self._afters) else head.number)
@@ -34,9 +36,9 @@ class Cache:
         self._insert(index, record, head if high == head.number else Cursor(high, record.offset + record.size, stamp))
 
     def span(self, after: int, room: int, count: int, until: int) -> Span | Cursor | None:
-        """Events from `after + 1` on, within the limits of `Batch.stop_for`.
+        """The events from `after + 1` on, within the limits of `Batch.stop_for`.
 
-        Gives the exact cursor instead if the first is later than `until`, and `None` if it is not cached.
+        Returns `None` if the first is not cached. If it is later than `until`, returns a cursor with its exact stamp.
         """
         batches, index = self._batches, bisect_right(self._afters, after) - 1
         if index < 0 or after >= batches[index].end.number:

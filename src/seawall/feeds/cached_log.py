@@ -22,7 +22,8 @@ class Source(Protocol):
 
     def snapshot(self, cursor: int, count: int, done: Callable[[Page | Error], None]) -> None: ...
 
-    def pin(self, after: int) -> None: ...
+    def pin(self, after: int) -> None:
+        """Asks the source to keep the events after this number."""
 
 
 class CachedLog(Task):
@@ -40,13 +41,20 @@ class CachedLog(Task):
         self._pin(head.number)
 
     def trimmed(self, start: int, offset: int) -> None:
+        """Notes that the source has dropped the events up to number `start`."""
         self.start = Cursor(start, offset, self.start.stamp)
         self.hub.active[self] = None
 
     def span(self, receiver: Producer, room: int, count: int, until: int) -> Span | Cursor | Gap | Error | None:
-        """What comes after the receiver's cursor, as `Cache.span` gives it, or why it cannot be had.
+        """The events after the receiver's cursor, within the limits of `Batch.stop_for`.
 
-        `None` means that it is being read, and the receiver will be woken.
+        | Result   | Meaning                                                                  |
+        |----------|--------------------------------------------------------------------------|
+        | `Span`   | The events                                                               |
+        | `Cursor` | The next event is later than `until`. This cursor has its exact stamp    |
+        | `Gap`    | The source no longer has the next events                                 |
+        | `Error`  | The read failed                                                          |
+        | `None`   | The source is being read, and the receiver will be woken                 |
         """
         after = receiver.cursor.number
         if room == QUANTUM_BYTES and until == NEVER and (count >= _QUANTUM_EVENTS or count >= self.head.number - after):
@@ -63,14 +71,14 @@ class CachedLog(Task):
         return span
 
     def shared_span(self, after: int) -> Span | None:
-        """A quantum of the cached events after this one: the same object for all who ask during a slice."""
+        """A quantum of the cached events after number `after`, if any. All callers in a slice get the same object."""
         span = self.hub.spans.get((self, after))
         if span is None and isinstance(found := self._cache.span(after, QUANTUM_BYTES, NEVER, NEVER), Span):
             span = self.hub.spans[self, after] = found
         return span
 
     def _read(self, after: int, receiver: Producer) -> bool:
-        """Returns whether the source answered at once."""
+        """Starts or joins a read. Returns whether the source answered at once; if not, `receiver` is woken later."""
         if after not in self._reading:
             self._reading[after] = []
             self.source.read(after, QUANTUM_BYTES, lambda result: self._was_read(after, result))

@@ -1,6 +1,7 @@
-"""What becomes of an exception in a feed's own code.
+"""Reports unexpected exceptions in the feeds' own code.
 
-Whoever may have missed events by it is ended with `Unavailable`, and resumes from its position. Nobody else is touched.
+A receiver that may have missed events because of one is ended with `Unavailable`, and its client resumes from its
+position. Other receivers are not affected.
 """
 
 import logging

@@ -1,6 +1,12 @@
-"""A feed: a cache of encoded batches over a source, and the receivers that read from it.
+"""A feed: a cached log and its receivers. It chooses how each new record reaches those that wait at the head.
 
-An append costs nothing for a receiver that is behind. Only those waiting at the head are woken.
+| Receivers at the head                   | Schedule                                                 |
+|-----------------------------------------|----------------------------------------------------------|
+| All of a few, and the record is small   | Inline delivery: encoded at once, and never cached       |
+| Each that is alone on its connection    | A broadcast: one shared frame, written to each socket    |
+| Any other                               | The general path: its link calls `Receiver.take`         |
+
+An append costs nothing for a receiver that is behind.
 """
 
 from collections.abc import Container, Iterator
@@ -31,11 +37,13 @@ class Feed(CachedLog):
         super().__init__(hub, source, is_map, start, head)
         self.receivers: dict[Reader, None] = {}
         self.idle: dict[Reader, None] = {}
-        """Those that have had everything."""
+        """The receivers that have been sent everything, and wait at the head."""
         self.blockers: dict[Reader, None] = {}
+        """The receivers whose policy is `block`."""
         self.latest: Latest | None = None
+        """The newest event of each key, kept only while some receiver's policy is `conflate`."""
         self.debt = 0
-        """The weight that the scheduler has yet to offer to the receivers that keep up."""
+        """The weight in bytes that was appended, and that the hub has not yet offered to the receivers that keep up."""
         self._conflating = self._stuck = 0
         self._turns: Turns | None = None  # only while snapshots are under way
 
@@ -65,6 +73,7 @@ class Feed(CachedLog):
         self.hub.active[self] = None
 
     def append(self, record: Record) -> None:
+        """Takes the log's next record, and delivers it to the idle receivers or schedules them."""
         start = self.head
         start.stamp = record.stamps[0]
         self.head = Cursor(record.after + len(record.values), record.offset + record.size, record.stamps[-1])
@@ -90,13 +99,19 @@ class Feed(CachedLog):
             self.hub.live.append(Broadcast(self, start, alone[first : first + BROADCAST_RECEIVERS], self.rest))
 
     def rest(self, receivers: list[Reader]) -> None:
-        """These have had everything. Once all but the stuck have, the cache's memory is best reused while warm."""
+        """Marks `receivers` as idle.
+
+        Once all but the stuck ones are, the cache is emptied, so that its memory is reused while the CPU has it cached.
+        """
         self.idle |= dict.fromkeys(receivers)
         if len(self.idle) + self._stuck >= len(self.receivers):
             self._cache.drop_through(self.head.number)
 
     def room(self, stretched: Container[Reader] = ()) -> int:
-        """How many more events publishers may add now. The node's own backlog holds them, and so does `block`."""
+        """How many more events publishers may add now, given the feed's debt and its `block` receivers.
+
+        The receivers in `stretched` are themselves waiting for this write, and get a higher limit: see `Spool.room`.
+        """
         if self.debt >= MAX_DEBT_BYTES:
             return 0
         return min((each.room(each in stretched) for each in self.blockers), default=NEVER)
@@ -146,7 +161,7 @@ class Feed(CachedLog):
         yield
 
     def _tidy(self, now: int) -> None:
-        """Lets go of what no receiver needs, in memory and at the source.
+        """Releases the events that no receiver needs, in memory and at the source.
 
         A conflating receiver pins the log like any other, since the budget may clear the index at any time.
         """

@@ -1,4 +1,4 @@
-"""A receiver's state: `live`, `slow`, `paused` or `gone`. Each change is told to the receiver and to the node."""
+"""A receiver's state machine. Each change of state is reported to the receiver's client and to the node."""
 
 from typing import Final, Literal
 
@@ -21,7 +21,7 @@ _REPORT_EVERY_US = 1_000_000
 
 
 class Health:
-    """Judges one receiver, and reports what it finds."""
+    """One receiver's state and the reason for it. Only `fire` changes the state."""
 
     __slots__ = ("_checked", "_fell_at", "_receiver", "_reported", "late", "reason", "slowness", "state")
 
@@ -29,7 +29,7 @@ class Health:
         self.state: State = "live"
         self.reason = ""
         self.late = False
-        """Whether it is a watcher that was last told that it is `LATE_AFTER_S` or more behind."""
+        """Whether this is a watcher whose last report said that it is `LATE_AFTER_S` or more behind."""
         self.slowness = Slowness(receiver.options.thresholds)
         self._receiver = receiver
         self._checked = self._fell_at = self._reported = 0
@@ -44,13 +44,13 @@ class Health:
         hub = receiver.feed.hub
         hub.active[receiver.feed] = None
         if state == "gone":
-            del self._receiver  # which refers back to this, and holds its connection
+            del self._receiver  # breaks a reference cycle that would keep its connection in memory
         else:
             self._report(hub.now())
         hub.observer.state_changed(receiver, previous)
 
     def fell_behind(self, reason: str) -> None:
-        """It has had to skip events, which needs no second opinion."""
+        """Marks the receiver as slow at once, without waiting for samples, as when it has lost events."""
         if self.state == "gone":
             return
         self.slowness.disturb()
@@ -60,7 +60,11 @@ class Health:
             self.reason = reason
 
     def check(self, now: int, waited: bool) -> None:
-        """`waited` is whether it has made the node wait. Lag that it did nothing to cause is the node's."""
+        """Takes a sample, changes the state if that is due, and repeats the report to a client that is not live.
+
+        `waited` is whether the receiver has made the node wait. If it has not, unsent events are the node's fault, and
+        do not count against it.
+        """
         if self.state == "gone":
             return
         if self.state == "slow" and now - self._checked < _REPORT_EVERY_US and self._receiver.is_stuck(now):
@@ -72,7 +76,7 @@ class Health:
             self.fire("fall behind", verdict)
         elif verdict == "" and self.state == "slow":
             self.fire("catch up", "it caught up")
-        elif self.state == "slow" and now - self._fell_at >= CALM_FOR_US:  # a recent loss says more than any threshold
+        elif self.state == "slow" and now - self._fell_at >= CALM_FOR_US:  # a recent loss stays the reason
             self.reason = verdict or _recovering(sample)
         if self.state == "live":
             if self._receiver.feed.is_map and self.late != (self._lag_s(now) >= LATE_AFTER_S):
@@ -81,9 +85,9 @@ class Health:
             self._report(now)
 
     def _lag_s(self, now: int) -> float:
-        """How far behind it is, whoever's fault that is. For a watcher, that includes what the engine has yet to log.
+        """The lag to report, whatever its cause. For a watcher, it includes changes that the engine has yet to log.
 
-        What is in the socket or the client's buffer counts too, since only credit shows an event to be delivered.
+        Events in the socket or the client's buffer count too, since only credit shows that an event was delivered.
         """
         receiver, hub = self._receiver, self._receiver.feed.hub
         lag_s = receiver.lag_seconds(now)
@@ -106,6 +110,7 @@ class Health:
         return Sample(*lag, max(for_socket, for_credit), for_credit > for_socket, blocks_writers, entries)
 
     def _longest_wait(self, since: int, last: int, last_ended: int, now: int) -> float:
+        """In seconds, the longer of the wait that began at `since` and one that ended after the last check."""
         return max(now - since if since else 0, last if last_ended > self._checked else 0) / 1e6
 
     def _report(self, now: int) -> None:

@@ -1,8 +1,10 @@
-"""What a node's feeds share: the budget, and the order in which their work is done.
+"""The scheduler that all of a node's feeds share, with their memory budget, totals and clock.
 
-Work is done in short slices, with a turn of the loop between them. Connections that keep up go first, so catching up
-never starves them. Whatever is appended while they are being served goes out together on the next pass: batches grow by
-themselves under load, with no timer.
+Work is done in slices of a few milliseconds, with a turn of the event loop between them. A slice serves the live queue
+first, which holds the connections that keep up, so receivers that are catching up never starve them.
+
+A pass serves each task that was in the live queue when the pass began, and may take several slices. Events appended
+during one pass go out together in the next, so batches grow under load with no timer.
 """
 
 from collections import deque
@@ -62,11 +64,16 @@ class Task:
 
 
 class Hub:
-    """Schedules the sending and checking for all of a node's feeds."""
+    """Runs the tasks of a node's feeds in time slices. There is one for each node.
+
+    `Task` lists the queues. Whoever adds to `live`, `owed` or `background` must then call `start`. The node must call
+    `tick` every `TICK_S` seconds.
+    """
 
     def __init__(
         self, limit: int, now: Callable[[], int], call_soon: Callable[[Callable[[], None]], object], observer: Observer
     ) -> None:
+        """`limit` is the memory budget in bytes, `now` gives a stamp, and `call_soon` is the event loop's."""
         self.budget = Budget(limit)
         self.totals = Totals()
         self.now = now
@@ -77,14 +84,15 @@ class Hub:
         self.active: dict[Task, None] = {}
         self.ticking: dict[Task, None] = {}
         self.running = False
+        """Whether a slice is scheduled or under way."""
         self.spans: dict[tuple[Task, int], Span] = {}
         """The spans made during this slice, by feed and event number, for other receivers at the same cursor."""
         self.gated: set[Task] = set()
         """The feeds whose publishers must ask for room before they write."""
         self.source_lag_s = 0.0
-        """How far the engine is behind with the maps' changes, expiries among them, if that makes watchers late."""
+        """How far the engine is behind with maps' changes, such as expiries. It is 0 below `LATE_AFTER_S`."""
         self.caught_up_at = 0
-        """When it last stopped being so. The events up to then were overdue when they came."""
+        """The stamp at which `source_lag_s` last fell to 0. Events up to then were already late when they came."""
         self._call_soon = call_soon
         self._deferred: dict[Callable[[], None], None] = {}
         self._left_in_pass = 0
@@ -92,12 +100,13 @@ class Hub:
         self._ticks = 0
 
     def start(self) -> None:
+        """Schedules a slice, unless one is already scheduled."""
         if not self.running:
             self.running = True
             self._call_soon(self._run)
 
     def note_source_lag(self, lag_s: float, maps: Iterable[Task]) -> None:
-        """Takes the engine's lag. When that starts to matter, the watchers of these feeds are told by the next tick."""
+        """Records the engine's lag. When that first makes watchers late, the next tick checks `maps` and tells them."""
         was_late, self.source_lag_s = self.source_lag_s, lag_s if lag_s >= LATE_AFTER_S else 0.0
         if self.source_lag_s and not was_late:
             self.active.update(dict.fromkeys(maps))
@@ -110,6 +119,11 @@ class Hub:
         self.start()
 
     def tick(self) -> None:
+        """Evicts unused cache entries, ticks the tasks in `ticking`, and starts checking the active feeds.
+
+        A batch is evicted if it was not used for `_TICKS_CACHED` ticks. Snapshot pages and conflation rounds are
+        evicted only at every twentieth of those sweeps.
+        """
         self._ticks += 1
         if self._ticks % _TICKS_CACHED == 0:
             for entry in self.budget.unused():
@@ -123,6 +137,7 @@ class Hub:
             self.start()
 
     def _run(self) -> None:
+        """Runs one slice, and schedules another if work is left."""
         try:
             self._serve_live()
             while self._deferred:
@@ -152,6 +167,7 @@ class Hub:
                 task.end_pass()
 
     def _serve_background(self) -> None:
+        """Steps the links that are catching up, or only one if live work is waiting. Then checks some receivers."""
         now = self.now()
         deadline = now if self.live else now + BACKGROUND_SLICE_US
         for _ in range(len(self.background)):

@@ -1,7 +1,8 @@
-"""The short way to a feed's few receivers: a small record is encoded as it comes, and left with their links.
+"""Inline delivery: the fast path to a feed's few receivers.
 
-With many topics and few receivers on each, there is nothing to share or to batch, and caching a record and scheduling
-its receivers would cost several times as much as sending it.
+A small record is encoded at once, and left with their links. With many topics and few receivers on each, there is
+nothing to share or to batch. Caching a record and scheduling its receivers would then cost several times as much as
+sending it.
 """
 
 from collections.abc import Collection

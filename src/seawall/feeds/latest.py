@@ -1,8 +1,8 @@
-"""Conflation: the newest event of each key, kept once for all of a feed's conflating receivers.
+"""Conflation: an index of the newest event of each key, shared by all of a feed's conflating receivers.
 
-A receiver that is behind goes through a round: a frozen copy of the index. Going by the index itself would starve a hot
-key, which is always at its far end. Leaving a round midway is safe, since whatever was passed over has a newer event
-ahead.
+A receiver that is behind reads a round, which is a frozen copy of the index. Reading the index itself would starve a
+hot key, since each update moves that key to the end. A receiver may leave a round midway, because every event that it
+has passed over has a newer one ahead of its cursor.
 """
 
 from bisect import bisect_left, bisect_right
@@ -27,7 +27,10 @@ _number = itemgetter(0)
 
 
 class Digest:
-    """Some of a stretch of events: each one left out has a newer one with its key, by event `whole_at`."""
+    """The events of a round for one write.
+
+    Each event left out has a newer one with its key, no later than `whole_at`.
+    """
 
     __slots__ = ("_keys", "_stamps", "_values", "count", "end", "numbers", "size", "stamp", "whole_at")
 
@@ -47,7 +50,7 @@ class Digest:
 
 
 class Round:
-    """Each key's newest event after `after` and up to `end`. Empty once the budget has taken it back."""
+    """Each key's newest event after number `after` and up to `end`. It is empty once the budget has evicted it."""
 
     __slots__ = ("after", "end", "events", "made")
 
@@ -56,6 +59,7 @@ class Round:
 
     @classmethod
     def of_span(cls, span: Span) -> "Round":
+        """A round of one span's events, for a receiver that is further behind than the index reaches."""
         stamps, keys, values = span.columns()
         newest = dict(zip(keys, zip(numbered(span.numbers), stamps, keys, values), strict=True))
         return cls(sorted(newest.values(), key=_number), span.numbers - 1, span.end, 0)
@@ -67,7 +71,10 @@ class Round:
         return bool(self.events) and self.after <= number < self.end.number
 
     def digest(self, cursor: Cursor, room: int, count: int, oldest: int) -> Digest:
-        """The next events after `cursor`. If the first is older than `oldest`, just those that are."""
+        """The next events after `cursor`: at most `count`, of about `room` in weight.
+
+        If the first is older than the stamp `oldest`, it gives only those that are, for the caller to discard.
+        """
         events = self.events
         start = stop = bisect_right(events, cursor.number, key=_number)
         if events[start][1] < oldest:
@@ -83,7 +90,10 @@ class Round:
 
 
 class Latest:
-    """Covers the events after `after`. When the budget clears it, receivers behind that point go by the log."""
+    """The index, which covers the events after number `after`.
+
+    If the budget clears it, receivers that are further behind read the log, and conflate one span at a time.
+    """
 
     __slots__ = ("_budget", "_events", "_last", "_pending", "_pending_size", "_round", "after", "size")
 
@@ -128,6 +138,7 @@ class Latest:
         self._resize(change)
 
     def round(self, number: int, head: Cursor, now: int) -> Round:
+        """A round for a receiver at event `number`. A recent one that covers it is shared."""
         shared = self._round
         if not (shared and shared.covers(number) and (shared.end is head or now - shared.made < ROUND_SHARED_FOR_US)):
             self._index()
@@ -136,7 +147,7 @@ class Latest:
         return shared
 
     def drop_through(self, number: int) -> None:
-        """No receiver needs the events up to this one. They go once they are half of the index."""
+        """Notes that no receiver needs the events up to `number`. They are removed once they are half of the index."""
         if number >= self._last:
             self.clear()
         elif number > self.after and (self._pending or next(iter(self._events.values()))[0] <= number):

@@ -1,6 +1,7 @@
-"""A connection as the feeds see it: the receivers on it that have something to send, and whether it can take more.
+"""A link: one connection as the feeds see it, with a queue of the receivers on it that have something to send.
 
-Nothing is written to a link whose socket is full, so a stalled connection holds one write, and its receivers a cursor.
+No events are written to a link whose socket is full. So a stalled connection costs one write's bytes, and each of its
+receivers only a cursor.
 """
 
 from abc import ABC, abstractmethod
@@ -17,15 +18,20 @@ from seawall.feeds.totals import bucket
 TRUSTED_AFTER_BYTES = 8 * 1024 * 1024
 MIN_STUCK_CAP_BYTES = 256 * 1024 * 1024
 _GATHERED_BYTES = 4 * SMALL_WRITE_BYTES
-_LEAST_COST_BYTES = 512  # of taking from a receiver, so that a step ends even if nothing is sent
+_LEAST_COST_BYTES = 512  # charged for each `take`, so that a step ends even if nothing is sent
 
 
 class Outlet(Protocol):
+    """Where a link writes: a connection of any protocol."""
+
     def send(self, frames: Sequence[bytes | memoryview]) -> bool:
-        """Returns whether the socket took it all. If not, `Link.unblock` must be called when it has."""
+        """Writes or buffers all of `frames`. Returns whether the socket took them all.
+
+        If it did not, the outlet must call `Link.unblock` once it has.
+        """
 
     def direct(self) -> Callable[[bytes], int] | None:
-        """The socket's own `send`, if nothing waits for the socket and nothing has to be done to the bytes."""
+        """The socket's own `send`. `None` if bytes are buffered, or if they must be transformed, as for TLS."""
 
     def cut_off(self, reason: str) -> None:
         """Ends the connection."""
@@ -75,7 +81,7 @@ class Producer(ABC):
 
 
 class Link(Task):
-    """Sends the frames of one connection's receivers."""
+    """Collects frames from one connection's receivers, and writes about a quantum of them in each step."""
 
     __slots__ = (
         "_closed",
@@ -100,23 +106,24 @@ class Link(Task):
     )
 
     def __init__(self, hub: Hub, outlet: Outlet, ordered: bool) -> None:
-        """An ordered link merges its receivers' events by time. Otherwise they take turns."""
+        """An `ordered` link merges its receivers' events by stamp. On any other, the receivers take turns."""
         self._hub, self._outlet, self._ordered = hub, outlet, ordered
         self.blocked_since = self.unblocked_at = self.last_wait = 0
+        """When the socket filled (0 while it has room), when it last drained, and how many microseconds that took."""
         self._due: list[tuple[int, int, Producer]] = []
         self._frames: list[bytes] = []
-        self._gathered = self._gathered_size = self._gathered_since = 0  # of the events that `gather` left there
-        self._held: list[bytes] = []
-        self._in_live = self._in_background = False  # which of the hub's queues have it
+        self._gathered = self._gathered_size = self._gathered_since = 0  # of the inline events in `_frames`
+        self._held: list[bytes] = []  # the frames that the full socket has not taken
+        self._in_live = self._in_background = False  # whether it is in each of the hub's queues
         self._receivers: dict[Producer, None] = {}
         self.raw_send: Callable[[bytes], int] | None = None
-        """The outlet's direct way, while the link has one receiver. What that does not take is for `send_rest`."""
+        """`Outlet.direct`, while the link has one receiver and room. Pass what it does not take to `send_rest`."""
         self._turns = 0
         self._closed = False
-        self.sent = 0  # since it last stalled; the short ways leave out small writes
+        self.sent = 0  # bytes since its last long stall, not counting the fast paths' small writes
 
     def add(self, receiver: Producer) -> None:
-        self._leave_broadcast()  # where its events would not be merged with the newcomer's
+        self._leave_broadcast()  # which would not merge the first receiver's events with the new one's
         self._receivers[receiver] = None
         self._open_raw_send()
 
@@ -128,15 +135,15 @@ class Link(Task):
 
     @property
     def unsent(self) -> int:
-        """The events that have passed their receivers' cursors, and wait for its next step."""
+        """How many events inline delivery has left here to be written in the next step."""
         return self._gathered
 
     def can_gather(self) -> bool:
-        """Whether events can go ahead of nothing that is due, in a write that is not yet large."""
+        """Whether `gather` may be called: no receiver is queued, the socket has room, and little is gathered."""
         return not (self._due or self.blocked_since) and self._gathered_size < _GATHERED_BYTES
 
     def gather(self, frame: bytes, count: int, size: int, stamp: int) -> None:
-        """Sends these events first in its next step."""
+        """Keeps a frame of `count` events from inline delivery, to be written first in the next step."""
         self._frames.append(frame)
         if not self._gathered:
             self._gathered_since = stamp
@@ -148,6 +155,7 @@ class Link(Task):
             self._hub.start()
 
     def wake(self, receiver: Producer, live: bool) -> None:
+        """Queues `receiver` on this link, and the link in the hub's live or background queue."""
         if not (receiver.due or self._closed):
             receiver.due = True
             self._turns = turn = self._turns + 1
@@ -173,7 +181,7 @@ class Link(Task):
         self.step(now)
 
     def step(self, now: int) -> None:
-        """Sends about a quantum, of whatever its receivers have."""
+        """Takes about a quantum from the queued receivers, and writes it."""
         due, frames = self._due, self._frames
         in_live, self._in_live = self._in_live, True  # a receiver with more to send must not queue the link just yet
         left = QUANTUM_BYTES
@@ -206,12 +214,12 @@ class Link(Task):
             self._requeue()
 
     def send_now(self) -> None:
-        """Takes a step out of turn."""
+        """Takes a step at once, without waiting for the hub."""
         self._leave_broadcast()
         self.step(self._hub.now())
 
     def take_frames(self) -> list[bytes]:
-        """Hands over the frames that its next step would write even to a full socket. The caller must send them."""
+        """Removes and returns the frames that are ready to be written. The caller must send them."""
         frames = self._frames.copy()
         self._frames.clear()
         if self._gathered:
@@ -220,11 +228,15 @@ class Link(Task):
         return frames
 
     def say(self, frame: bytes) -> None:
-        """Sends a notice that needs no credit, after whatever this step has gathered."""
+        """Writes a notice at once, after any frames that are ready.
+
+        It needs no credit, and goes even to a full socket.
+        """
         self._frames.append(frame)
         self._flush()
 
     def send_rest(self, frame: bytes, taken: int) -> None:
+        """Buffers the end of `frame`, after `raw_send` took only its first `taken` bytes."""
         if not self._outlet.send([memoryview(frame)[taken:]]):
             self._hold([frame])
 
@@ -233,7 +245,7 @@ class Link(Task):
         self._outlet.cut_off(reason)
 
     def block(self) -> None:
-        """The socket is full."""
+        """Notes that the socket is full. No events are written until `unblock`."""
         if not self.blocked_since:
             self.blocked_since, self.raw_send = self._hub.now(), None
 
@@ -250,7 +262,7 @@ class Link(Task):
                 self._requeue()
 
     def close(self) -> None:
-        """Nothing more is sent. It lets go of its outlet, which refers back to it."""
+        """Stops all sending. It drops the outlet, which would otherwise keep it in a reference cycle."""
         self.block()
         self._let_go()
         self._due.clear()
@@ -258,7 +270,10 @@ class Link(Task):
         self._outlet, self._closed = NoOutlet(), True
 
     def tick(self) -> None:
-        """A write is at least one event, so huge events can pass the budget. Past a cap, their holders are cut off."""
+        """Cuts off a link that has stalled on a large write, if the node holds far too much for full sockets.
+
+        A write is at least one event, so huge events can take the unsent bytes past the budget.
+        """
         budget, now = self._hub.budget, self._hub.now()
         stalled_on_much = now - self.blocked_since > 1_000_000 and sum(map(len, self._held)) > 2 * SMALL_WRITE_BYTES
         if budget.unsent > max(2 * budget.limit, MIN_STUCK_CAP_BYTES) and stalled_on_much:
@@ -266,11 +281,12 @@ class Link(Task):
             self.cut_off("it stalled on a large write, and the node had no room left for those")
 
     def trusted(self) -> bool:
-        """While the budget is tight, only a link that has long kept up is trusted with a large write."""
+        """Whether it may have a large write while the budget is tight. It must have kept up for a long time."""
         budget = self._hub.budget
         return self.sent > TRUSTED_AFTER_BYTES and budget.unsent < budget.limit * 3 // 4
 
     def _leave_broadcast(self) -> None:
+        """Queues a lone receiver here if it has events to send, so that any broadcast that holds it passes it over."""
         if len(self._receivers) == 1 and (only := next(iter(self._receivers))).unsent:
             only.wake()
 
@@ -287,7 +303,7 @@ class Link(Task):
             self._hold(frames)
 
     def _hold(self, frames: list[bytes]) -> None:
-        """The socket is stuck on these."""
+        """Blocks the link, and charges the budget for the frames that the socket did not take."""
         self.block()
         self._held += frames
         self._hub.budget.hold(frames)

@@ -1,4 +1,4 @@
-"""What a receiver asked for, once the operator's rules have had their say."""
+"""A receiver's effective options: what it requested, after the operator's rules have been applied."""
 
 from msgspec import Struct
 
@@ -6,7 +6,7 @@ from seawall.events import Policy
 
 
 class Thresholds(Struct, frozen=True, kw_only=True):
-    """Past any of these a receiver is slow."""
+    """A receiver is slow past any of these: its lag in seconds, events or bytes (`size`), or the time a send takes."""
 
     seconds: float = 1.0
     send_seconds: float = 0.5
@@ -15,7 +15,7 @@ class Thresholds(Struct, frozen=True, kw_only=True):
 
 
 class EffectiveOptions(Struct, frozen=True, kw_only=True):
-    """`max_lag` is in events and `max_age` in seconds; 0 is none."""
+    """`max_lag` is in events and `max_age` in seconds. For both, 0 means no limit."""
 
     policy: Policy
     max_lag: int = 0

@@ -69,7 +69,7 @@ class SharedPage:
         return data if stop - start == self.count else data[starts[start] : starts[stop]]
 
     def extent(self, start: int, count: int, room: int) -> tuple[int, int]:
-        """Where to stop so as to take at most `count` entries of about `room` in weight, and what those weigh."""
+        """The end index and the weight of at most `count` entries from `start`, of about `room` in weight."""
         if not start and count >= self.count and self.size <= 2 * room:
             return self.count, self.size
         if self._offsets is None:
@@ -80,7 +80,10 @@ class SharedPage:
 
 
 class Cut:
-    """A map as it was after the event `number`. Its pages leave out the entries that changed before they were read."""
+    """A map as it was after event `number`, read page by page.
+
+    A page leaves out the entries that changed between the cut and its reading, since watchers get those as changes.
+    """
 
     __slots__ = ("_budget", "_pages", "_reading", "_source", "number", "readers")
 
@@ -93,10 +96,10 @@ class Cut:
         self._reading: dict[int, list[Callable[[SharedPage | Error], None]]] = {}
 
     def is_current(self, head: int) -> bool:
-        """Whether another watcher may start on it.
+        """Whether another watcher may start on this cut: the map is unchanged, and the first page is still here.
 
-        Once the map has changed, the watcher may already have seen newer values than these. And the first page cannot
-        be read again, since asking for it is what makes a cut.
+        After a change, the watcher may already have seen newer values than these. And the first page cannot be read
+        again, since asking the source for it starts a new cut.
         """
         return head == self.number and (FIRST_CURSOR in self._pages or FIRST_CURSOR in self._reading)
 

@@ -1,4 +1,7 @@
-"""The five answers to a receiver that falls behind. Each receiver has a policy object of its own."""
+"""The five policies for a receiver that falls behind. Each receiver has a policy object of its own.
+
+A policy only decides. `Receiver` acts on the decision in the node, and `Backlog` in a client that receives by UDP.
+"""
 
 from typing import ClassVar
 
@@ -6,7 +9,7 @@ MAX_BLOCKED_BYTES = 64 * 1024 * 1024
 
 
 class Spool:
-    """It is fed from the log, in order, for as long as the log holds its place. The other policies start from this."""
+    """The receiver is sent every event, in order, for as long as the log holds its place. The base of all policies."""
 
     __slots__ = ("max_lag",)
     default_max_lag: ClassVar[int] = 0
@@ -16,7 +19,7 @@ class Spool:
     """Whether a receiver that cannot be told of a loss may be skipped, rather than cut off."""
     disconnects: ClassVar[bool] = False
     limits_lag: ClassVar[bool] = False
-    """Whether passing `max_lag` costs the receiver its place."""
+    """Whether a receiver that passes `max_lag` loses events or is disconnected."""
 
     def __init__(self, max_lag: int) -> None:
         self.max_lag = max_lag
@@ -35,9 +38,10 @@ class Spool:
         return f"it was more than max_lag, {self.max_lag:,} events, behind"
 
     def room(self, lag_events: int, lag_bytes: int, stretched: bool) -> int:
-        """How many more events publishers may add. Asked only of a policy that blocks.
+        """How many more events publishers may add, given the receiver's lag. It is asked only of a policy that blocks.
 
-        The limits are stretched for a write that the receiver itself is waiting for.
+        `stretched` doubles the limits. It is for a write that the receiver's own handler is waiting for, which would
+        otherwise deadlock.
         """
         if stretched:
             return 2 * self.max_lag + 1 - lag_events if lag_bytes < 2 * MAX_BLOCKED_BYTES else 0
@@ -45,7 +49,7 @@ class Spool:
 
 
 class Conflate(Spool):
-    """While it is behind, it gets only the newest event of each key."""
+    """While the receiver is behind, it gets only the newest event of each key."""
 
     __slots__ = ()
     conflates = True
@@ -55,7 +59,7 @@ class Conflate(Spool):
 
 
 class Drop(Spool):
-    """It skips what is more than `max_lag` events behind the head."""
+    """The receiver skips the events that are more than `max_lag` behind the head."""
 
     __slots__ = ()
     default_max_lag = 10_000
@@ -66,7 +70,7 @@ class Drop(Spool):
 
 
 class Block(Spool):
-    """Publishers wait while it is `max_lag` events behind."""
+    """Publishers wait while the receiver is `max_lag` events behind."""
 
     __slots__ = ()
     default_max_lag = 1000
@@ -74,7 +78,10 @@ class Block(Spool):
 
 
 class Disconnect(Spool):
-    """It is closed on falling `max_lag` events behind. One that resumes from further back may first make that up."""
+    """The receiver is closed on falling `max_lag` events behind.
+
+    One that resumes from further back may catch up first.
+    """
 
     __slots__ = ()
     default_max_lag = 10_000

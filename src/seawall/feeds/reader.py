@@ -1,4 +1,4 @@
-"""A receiver's figures: always, offered = delivered + conflated + lost + lag."""
+"""A receiver's cursor and counts, and `advance`, the one step that moves them when events are sent."""
 
 from abc import abstractmethod
 from collections.abc import Collection
@@ -16,7 +16,10 @@ from seawall.wire.resp.framing import Framing, Notices
 
 
 class Reader(Producer):
-    """A cursor in a feed, and what became of each event that it has passed."""
+    """The base of `Receiver`: what its feed, its health, its snapshot and the fast paths need of it.
+
+    Its counts are of events, and always offered = delivered + conflated + lost + lag_events.
+    """
 
     __slots__ = (
         "_lost",
@@ -64,6 +67,7 @@ class Reader(Producer):
 
     @property
     def lag_events(self) -> int:
+        """The events not yet sent, and those sent that its application has not yet taken."""
         return self.unsent + (self.window.events if self.window else 0)
 
     @property
@@ -72,12 +76,14 @@ class Reader(Producer):
         return max(0, size - EVENT_OVERHEAD_BYTES * self.lag_events)
 
     def lag_seconds(self, now: int) -> float:
+        """The age of the oldest event that its application has not yet taken, or 0 if there is none."""
         oldest = self.window and self.window.oldest
         if not oldest and self.cursor is not self.feed.head:
             oldest = self.cursor.stamp
         return max(0, now - oldest) / 1e6 if oldest else 0.0
 
     def may_be_plain(self) -> bool:
+        """False under `max_age` or `block`, since the fast paths neither check ages nor release publishers."""
         return not (self.options.max_age or self.policy.blocks)
 
     def room(self, stretched: bool = False) -> int:

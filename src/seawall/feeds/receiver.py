@@ -1,7 +1,6 @@
-"""One subscription or watch: what it is sent, and what it loses.
+"""The receiver: one subscription or watch, and the decision on what to send it next.
 
-Its cursor only moves forward, and never past an event without sending it, counting it as conflated, or telling of its
-loss.
+Its cursor only moves forward. Every event that the cursor passes is sent, counted as conflated, or reported as lost.
 """
 
 from seawall.base.records import Gap
@@ -23,14 +22,27 @@ from seawall.wire.resp.framing import Framing, Notices
 
 NOT_HELD = "the log no longer holds them"
 DEAD_AFTER_US = 10_000_000
+"""A `block` receiver with no window is disconnected once its socket has been full for this long."""
 AMPLE_BYTES = 32 * 1024
-"""A receiver that is stuck on this much is sent no more, whatever its credit."""
+"""A stuck receiver whose client has this much untaken is sent no more, even if it has credit."""
 STUCK_AFTER_US = 250_000
-"""A client reports any progress within 100 ms."""
+"""A receiver that takes nothing for this long is stuck. A working client reports progress within 100 ms."""
 
 
 class Receiver(Reader):
-    """A cursor in a feed, with the policy, credit and snapshot that decide what it is sent next."""
+    """A cursor in a feed, with the policy, credit and snapshot that decide what it is sent next.
+
+    Inline delivery and broadcasts serve a receiver while it is live and keeps up. Otherwise its link calls `take`,
+    which is the general path: it handles losses, snapshots, conflation and reads from the log. Between calls of `take`,
+    a receiver is in one of these places, and `wake` moves it to the first. Its state is in `health.py`.
+
+    | Place                                       | It leaves when                                     |
+    |---------------------------------------------|----------------------------------------------------|
+    | In its link's queue (`due`)                 | The link's turn comes, and its socket has room     |
+    | At the head (`feed.idle`, or a `Broadcast`) | An event is appended, or the broadcast runs        |
+    | Out of credit, or paused                    | Its client sends credit (`grant`), or resumes      |
+    | Waiting for the source, or for a snapshot   | The read is answered, or its snapshot's turn comes |
+    """
 
     __slots__ = ("_age_check", "_behind", "_loss", "_max_age", "_round", "_snapshot", "_waited", "backlog", "health")
     feed: Feed
@@ -45,16 +57,20 @@ class Receiver(Reader):
         notices: Notices | None = None,
         window: Window | None = None,
     ) -> None:
-        """Without `notices` it cannot be told of a loss. Without a `window`, what its socket has taken is delivered."""
+        """Joins `feed` and `link`, and starts sending from `cursor`.
+
+        A receiver without `notices` cannot be told of a loss. For one without a `window`, an event counts as delivered
+        once the socket has taken it.
+        """
         super().__init__(feed, link, options, cursor, window)
         self.health = Health(self)
         self.backlog = feed.head.number - cursor.number
-        """How far behind it began."""
+        """How many events behind it began. This shrinks as it catches up, and `disconnect` does not count it."""
         self.framing, self.notices = framing, notices
         self._max_age = int(options.max_age * 1e6)
-        self._waited = bool(self.backlog)  # it has made the node wait since it was last at the head
-        self._behind = False  # and it was slow or paused meanwhile, so it may be conflated
-        self._loss: tuple[int | None, str] | None = None  # not yet told
+        self._waited = bool(self.backlog)  # whether it has made the node wait since it was last at the head
+        self._behind = False  # whether it has also been slow or paused, which allows conflation
+        self._loss: tuple[int | None, str] | None = None  # the count and reason of a loss not yet reported
         self._snapshot: Snapshot | None = None
         self._round: Round | None = None
         self._age_check: tuple[Cursor, int] | None = None
@@ -71,16 +87,17 @@ class Receiver(Reader):
         """Whether it is a watcher that waits for its turn to take a snapshot."""
         return self._snapshot is not None and self._snapshot.in_line
 
-    # What its client and its node tell it
+    # Requests from its client and its node
 
     def start_afresh(self, reason: str) -> None:
-        """It has no position in this feed: a watcher gets a snapshot, and a subscriber a loss of unknown size."""
+        """Starts with no known position: a watcher gets a snapshot, and a subscriber a loss of unknown size."""
         if self.feed.is_map:
             self._replace_snapshot(Snapshot(self, reason, opens_feed=True))
         else:
             self._loss = None, reason
 
     def grant(self, taken: int, window: int, stale: int) -> None:
+        """Takes credit from the client. `Window.grant` describes the arguments."""
         assert self.window
         discarded = stale - self.window.stale
         self.window.grant(taken, window, stale, self.feed.hub.now())
@@ -93,7 +110,7 @@ class Receiver(Reader):
             self.wake()
 
     def resync(self) -> None:
-        """A watcher's client has discarded changes for their age. It needs a snapshot, unless one is on its way."""
+        """Gives a new snapshot to a watcher whose client discarded changes as too old, unless one is on its way."""
         if self.feed.is_map and not self._snapshot and not (self.window and self.window.holds_notices):
             self.skip(self.feed.head, self._too_old())
             self.wake()
@@ -112,6 +129,7 @@ class Receiver(Reader):
             self.wake()
 
     def close(self, reason: str) -> None:
+        """Removes it from its feed and its link. Its client is not told: `end` does that."""
         if self.state != "gone":
             self.feed.remove(self)
             self.link.remove(self)
@@ -145,9 +163,9 @@ class Receiver(Reader):
         return feed.head.offset - self.cursor.offset <= feed.debt + 2 * QUANTUM_BYTES and not self._snapshot
 
     def take(self, frames: list[bytes], room: int, until: int, now: int) -> int:
-        """Adds its next frames, of about `room` in weight and no later than `until`. Returns their weight.
+        """Appends its next frames, and returns their weight. See `Producer.take`.
 
-        It then waits at the head, or for credit, a read or `resume`; or else it is back in its link's line.
+        Afterwards it is back in its link's queue, or else waits at the head, for credit, for a read or for `resume`.
         """
         feed, window, health = self.feed, self.window, self.health
         if self._waited and not self._snapshot and health.state != "gone":
@@ -161,7 +179,7 @@ class Receiver(Reader):
             return size
         if self.cursor is feed.head:
             if self._snapshot:
-                self._waited = True  # for the credit that shows it has caught up
+                self._waited = True  # `Synced` waits for the credit that shows it has caught up
             else:
                 self._rest()
             return 0
@@ -191,18 +209,22 @@ class Receiver(Reader):
         return events.size
 
     def _emit(self, frames: list[bytes], events: Span | Digest, now: int) -> None:
-        frame = events.frame(self.framing)  # first, so that a failure leaves no header without its events
+        frame = events.frame(self.framing)  # encode first, so that a failure leaves no header without events
         if self.notices:
             frames.append(self.notices.header(now, events.numbers, events.count))
         frames.append(frame)
 
     def _rest(self) -> None:
+        """Waits at the head, having been sent everything."""
         self._waited = self._behind = False
         self._round = None
         self.feed.rest([self])
 
     def _take_notice(self, frames: list[bytes], credit: int, room: int, now: int) -> int | None:
-        """Adds the notice or entries that are due before any more events. Returns their cost, or `None` if none are."""
+        """Appends the notice or snapshot entries that must come before any more events.
+
+        Returns how much of the link's quantum that used, or `None` if nothing was due.
+        """
         notices, snapshot, count, size, cost = self.notices, self._snapshot, 1, 0, 0
         assert notices
         if self._loss:
@@ -230,6 +252,7 @@ class Receiver(Reader):
         return cost
 
     def _miss(self, cause: Cursor | Gap | Error | None) -> int:
+        """Handles a request for events that gave none, and returns 0, the weight sent. See `CachedLog.span`."""
         if isinstance(cause, Error):
             self.end(cause)
         elif isinstance(cause, Gap):
@@ -241,6 +264,7 @@ class Receiver(Reader):
         return 0
 
     def _conflate(self, room: int, credit: int, now: int) -> Digest | Cursor | Gap | Error | None:
+        """Gives the next events of its round, starting a new round if need be. Other results are for `_miss`."""
         feed, number = self.feed, self.cursor.number
         if self._round and self._round.covers(number):
             feed.hub.budget.touch(self._round)
@@ -282,7 +306,10 @@ class Receiver(Reader):
             self.skip(between(self.cursor, self.feed.head, self.cursor.number + excess), policy.reason)
 
     def skip(self, cursor: Cursor, reason: str) -> None:
-        """Moves the cursor forward, and owes the receiver word of it."""
+        """Moves the cursor forward to `cursor`, and queues a notice of the loss.
+
+        A watcher has no use for only some of the changes, so it moves to the head and gets a new snapshot instead.
+        """
         if self.feed.is_map:
             self._replace_snapshot(Snapshot(self, reason, opens_feed=False))
             self._pass_over(self.feed.head)
@@ -303,6 +330,7 @@ class Receiver(Reader):
         self._snapshot = snapshot
 
     def _pass_over(self, cursor: Cursor) -> None:
+        """Moves the cursor forward, and counts the events in between as lost."""
         if self._snapshot and self._snapshot.opens_feed:
             # changes before a watcher's first snapshot are not offered
             self._start += cursor.number - self.cursor.number
@@ -314,7 +342,11 @@ class Receiver(Reader):
             self.feed.release_writers()
 
     def _lose_to(self, cursor: Cursor, reason: str) -> None:
-        """The source cannot give the events up to `cursor`."""
+        """Handles the source no longer having the events up to `cursor`.
+
+        A conflating receiver loses only those that the feed's index does not cover. A receiver that cannot be told of a
+        loss is disconnected, unless its policy is to skip.
+        """
         latest = self.feed.latest
         if self.policy.conflates and latest and latest.after < cursor.number:
             self._behind = True
@@ -334,7 +366,7 @@ class Receiver(Reader):
     def _too_old(self) -> str:
         return f"they were older than max_age, {self.options.max_age:g} s"
 
-    # Being watched over
+    # Periodic checks
 
     def is_stuck(self, now: int) -> bool:
         since = self.link.blocked_since or (self.window and self.window.size and self.window.moved)
@@ -373,6 +405,10 @@ class Receiver(Reader):
         self._behind |= self._waited and self.state != "live"
 
     def _shed(self, now: int) -> None:
+        """Applies the policy, `max_age` and the log's retention to a receiver that is taking nothing.
+
+        The events' stamps may not be cached. So for `max_age` it notes the head, and skips to there that much later.
+        """
         feed, snapshot = self.feed, self._snapshot
         if snapshot and not snapshot.begun:
             self.pass_over_all()

@@ -1,7 +1,7 @@
 """Judges from periodic samples whether a receiver is slow.
 
-It takes two bad samples in a row to be marked, and a second under half of every threshold to be cleared. So a burst
-that is absorbed marks nobody, and a receiver on the edge does not flap.
+It takes two bad samples in a row to become slow, and one second below half of every threshold to recover. So a burst
+that is absorbed marks nobody as slow, and a receiver near a threshold does not flap.
 """
 
 from typing import NamedTuple
@@ -14,11 +14,13 @@ _BAD_SAMPLES = 2
 
 
 class Sample(NamedTuple):
+    """A receiver's figures at one check."""
+
     lag_events: int
     lag_bytes: int
     lag_seconds: float
     wait: float
-    """The longest that a send has waited for room since the last sample, finished or not."""
+    """The longest that a send has waited for room since the last sample, in seconds, even if it still waits."""
     buffer_full: bool
     """Whether the client's buffer, rather than the socket, made it wait."""
     blocks_writers: bool
@@ -28,6 +30,8 @@ class Sample(NamedTuple):
 
 
 class Slowness:
+    """One receiver's recent samples, reduced to what the next verdict needs."""
+
     __slots__ = ("_bad", "_calm_since", "_held", "_thresholds", "trend")
 
     def __init__(self, thresholds: Thresholds) -> None:
@@ -37,7 +41,7 @@ class Slowness:
         self._bad = self._calm_since = self._held = 0
 
     def judge(self, sample: Sample, now: int) -> str | None:
-        """The reason why it is slow, the empty string if it has been calm for long enough, and `None` in between."""
+        """Returns why the receiver is slow, the empty string if it has recovered, or `None` for no change."""
         self.trend = (self.trend + sample.wait) / 2 if self.trend + sample.wait > 0.001 else 0.0
         self._held = (self._held or now) if sample.blocks_writers else 0
         reason = self._threshold_passed(sample, now, 1.0)
@@ -49,7 +53,7 @@ class Slowness:
         return "" if now - self._calm_since >= CALM_FOR_US else None
 
     def disturb(self) -> None:
-        """Something shows that it has not recovered, such as events that it had to skip."""
+        """Restarts the calm period that recovery needs, as when the receiver had to skip events."""
         self._calm_since = 0
 
     def _threshold_passed(self, sample: Sample, now: int, share: float) -> str | None:

@@ -18,11 +18,11 @@ from seawall.feeds.reader import Reader
 from seawall.feeds.turns import Turns
 
 ENCODING_COST = 4
-"""How many times its weight a page counts for in a link's step when it had to be encoded, which keeps steps short."""
+"""A page that had to be encoded uses this many times its weight of a link's quantum, to keep steps short."""
 
 
 class Snapshot:
-    """One watcher's way through a snapshot: it waits for its turn, gets the pages, and then catches up."""
+    """One watcher's progress through a snapshot: it waits for its turn, gets the pages, and then catches up."""
 
     __slots__ = (
         "_asking",
@@ -48,11 +48,11 @@ class Snapshot:
         self.opens_feed = opens_feed
         """Whether the receiver starts with it. If so, the changes before its cut are not offered, and so not lost."""
         self.begun = False
-        """Whether it has been cut."""
+        """Whether its turn has come, and it has a cut."""
         self.announced = False
         """Whether `Reset` has been sent."""
         self.whole_at: int | None = None
-        """Once every page is out, the event by which the watcher has the whole map."""
+        """Once every page is sent, the event number at which the watcher will have the whole map."""
         self._receiver = receiver
         self._lap_end, self._lap_lag = 0, NEVER
         self._turns: Turns | None = None  # from joining the line until the last page
@@ -69,12 +69,12 @@ class Snapshot:
 
     @property
     def held_up_by_node(self) -> bool:
-        """Whether it shares the node with its group, or waits for a page. What queues then is not of its making."""
+        """Whether its group has the turn, or it is waiting for the node. Lag is then not the watcher's fault."""
         return self._turns is not None and (self._turns.has_turn(self) or (self.waits_for_node and self.credit > 0))
 
     @property
     def waits_for_node(self) -> bool:
-        """Whether its client could take more now."""
+        """Whether it is waiting for a page or for its link's next step, and not for its client."""
         return self._asking or (self._receiver.due and not self._receiver.link.blocked_since)
 
     @property
@@ -83,7 +83,10 @@ class Snapshot:
         return window.credit if window else NEVER
 
     def ask_for_turn(self, turns: Turns) -> None:
-        """A `block` watcher does not wait, since publishers would wait with it."""
+        """Joins the queue, unless it has already.
+
+        A `block` watcher starts at once, or publishers would wait with it.
+        """
         if not self._turns:
             self._turns = turns
             turns.join(self, urgent=self._receiver.policy.blocks)
@@ -96,16 +99,17 @@ class Snapshot:
         self._receiver.wake()
 
     def leave(self) -> None:
-        """Gives up its pages and its place."""
+        """Releases its cut, and its place in the queue or its turn."""
         turns, cut = self._turns, self._cut
         self._turns = self._cut = self._page = None
         if turns:
             turns.leave(self, cut)
 
     def take(self, frames: list[bytes], credit: int, room: int) -> tuple[int, int, int] | Error | None:
-        """Adds the next entries to `frames`. Returns their count, their weight, and the weight of the work done.
+        """Appends the next entries to `frames`.
 
-        `None` means that the source is reading them, and the receiver will be woken.
+        Returns their count, their weight, and how much of the link's quantum they used. `None` means that the source is
+        reading them, and the receiver will be woken.
         """
         page = self._page or self._next_page()
         if not isinstance(page, SharedPage):
@@ -128,9 +132,9 @@ class Snapshot:
         return count, size, cost
 
     def drop_evicted_page(self) -> None:
-        """A watcher that cannot go on must not keep a page in memory. It reads the page again when it can.
+        """Releases a page that the budget has evicted, if the watcher is stalled. It is read again when needed.
 
-        To find its place there, it keeps only the 64-bit hashes of the keys that it has had: at most 8 KB.
+        To find its place there, the watcher keeps only 64-bit hashes of the keys that it was sent: at most 8 KB.
         """
         page = self._page
         if isinstance(page, SharedPage) and not (page.cached or self._cursor == FIRST_CURSOR or self.waits_for_node):
@@ -152,13 +156,16 @@ class Snapshot:
         return not ((too_far or too_old) and self._gaining())
 
     def stalled(self, now: int) -> bool:
-        """Whether the watcher is paused, or has left what it was sent untaken for as long as makes it slow."""
+        """Whether the watcher has taken nothing for longer than its threshold for being slow."""
         receiver, window = self._receiver, self._receiver.window
         since = window.moved if window and not window.empty else receiver.link.blocked_since
         return since > 0 and now - since > receiver.options.thresholds.seconds * 1e6
 
     def _gaining(self) -> bool:
-        """A lap ends when it has taken all that there was at its start. Each must be shorter than the last."""
+        """Whether the watcher is catching up: each lap must start with less lag than the one before.
+
+        A lap ends when the watcher has taken all the events that existed at its start.
+        """
         head, lag = self._receiver.feed.head.number, self._receiver.lag_events
         if head - lag >= self._lap_end:
             if lag >= self._lap_lag:
@@ -183,7 +190,10 @@ class Snapshot:
             self._receiver.wake()
 
     def _open(self, page: SharedPage | Error) -> None:
-        """A page that is read again has its entries in the same order, less those that have changed meanwhile."""
+        """Makes `page` the current one, and skips the entries that were sent before it was evicted.
+
+        A page that is read again has its entries in the same order, less those that have changed meanwhile.
+        """
         self._page = page
         if self._sent_hashes and isinstance(page, SharedPage):
             sent = set(self._sent_hashes)

@@ -1,16 +1,20 @@
-"""What has become of events, over all of a node's receivers, past and present."""
+"""Counts of events over all of a node's receivers, including those that have gone."""
 
 BUCKETS = 32
 
 
 class Totals:
+    """How many events were sent, conflated and lost, and how long they waited in the node."""
+
     __slots__ = ("conflated", "delays", "lost", "sent")
 
     def __init__(self) -> None:
         self.sent = self.conflated = self.lost = 0
         self.delays = [0] * BUCKETS
-        """Of events sent to live receivers, by the bits in the microseconds that their write's oldest had waited."""
+        """A histogram of the events sent to receivers that keep up, by `bucket` of the oldest one's age in each write.
+        """
 
 
 def bucket(microseconds: int) -> int:
+    """The index in a histogram whose bucket n holds the durations from 2**(n-1) to below 2**n microseconds."""
     return min(microseconds.bit_length(), BUCKETS - 1) if microseconds > 0 else 0

@@ -50,7 +50,7 @@ class Watcher(Protocol):
 
 
 class Turns:
-    """The watchers of one map that wait for a snapshot, and those that they wait for."""
+    """One map's queue of watchers that wait for a snapshot, and the group whose turn it is."""
 
     __slots__ = (
         "_best_bytes",
@@ -71,10 +71,10 @@ class Turns:
         self._turn: dict[Watcher, None] = {}
         self._cut: Cut | None = None  # the newest
         self._group_size = GROUP_WATCHERS
-        self._ticks = 0  # since somebody has had the turn
-        self._sent_bytes = self._turn_bytes = 0  # since the last tick: to all, and to those that have the turn
-        self._slow_ticks: list[int] = []  # what was sent in each tick at which most of those kept the node waiting
-        self._best_bytes = 0.0  # the highest mean of those at which a turn was ended
+        self._ticks = 0  # since a turn began with no other under way
+        self._sent_bytes = self._turn_bytes = 0  # since the last tick: to all watchers, and to those in `_turn`
+        self._slow_ticks: list[int] = []  # bytes sent in each tick in which most of `_turn` kept the node waiting
+        self._best_bytes = 0.0  # the highest mean of `_slow_ticks` that has ended a turn
 
     @property
     def idle(self) -> bool:
@@ -84,7 +84,7 @@ class Turns:
         return watcher in self._turn
 
     def join(self, watcher: Watcher, urgent: bool) -> None:
-        """Calls `watcher.begin` when its turn comes, which for an `urgent` one is now."""
+        """Queues `watcher`, and calls its `begin` when its turn comes. For an `urgent` one, that is now."""
         if urgent:
             self._start([watcher])
         else:
@@ -92,7 +92,7 @@ class Turns:
             self.admit()
 
     def leave(self, watcher: Watcher, cut: Cut | None) -> None:
-        """The watcher has had every page of `cut`, or needs no more."""
+        """Removes a watcher that has had every page of `cut`, or that needs no more."""
         self._line.pop(watcher, None)
         self._turn.pop(watcher, None)
         if cut:
@@ -134,6 +134,7 @@ class Turns:
             self._drop_unused_cut()
 
     def _judge_turn(self) -> None:
+        """Ends the turn if the table in this module's docstring says so."""
         self._ticks += 1
         slow_ticks = self._slow_ticks
         keep_node_waiting = 2 * sum(each.waits_for_node for each in self._turn) < len(self._turn)

@@ -1,4 +1,4 @@
-"""A receiver's credit, and what it has been sent but has not yet handed to its application."""
+"""Credit-based flow control for one receiver."""
 
 from collections import deque
 
@@ -11,7 +11,10 @@ _FEW_FLIGHTS = 32
 
 
 class _Flight:
-    """Items sent together: events if `stamp` is the first one's time, and entries or notices if it is 0."""
+    """Items that were sent together and are not yet taken.
+
+    For events, `stamp` is the first one's. For snapshot entries and notices it is 0.
+    """
 
     __slots__ = ("count", "size", "stamp")
 
@@ -20,6 +23,12 @@ class _Flight:
 
 
 class Window:
+    """A receiver's credit, and the items that it has been sent but has not yet handed to its application.
+
+    An item is an event, a snapshot entry or a notice. Sends that are small and close in time are recorded as one
+    flight, which bounds the memory and makes `oldest` approximate.
+    """
+
     __slots__ = (
         "_flights",
         "_limit",
@@ -39,12 +48,13 @@ class Window:
         self.credit = self._limit = min(credit, MAX_WINDOW)
         """How many items may be sent now."""
         self.events = self.size = 0
-        """The events not yet taken, and the weight of all items not yet taken."""
+        """How many events are not yet taken, and the weight in bytes of all the items that are not."""
         self.stale = 0
         """The events that the client discarded for their age."""
         self.full_since = self.last_wait = self.wait_ended = 0
+        """When it began to wait for credit (0 if it has some), how long its last wait took, and when that ended."""
         self.moved = 0
-        """When it last took something, or was last sent something with nothing before it."""
+        """The stamp of the last progress: when the client took an item, or was sent one with none outstanding."""
         self._sent = self._taken = 0
         self._flights: deque[_Flight] = deque()
 
@@ -67,6 +77,7 @@ class Window:
         return not self._flights
 
     def spend(self, count: int, size: int, stamp: int, now: int) -> None:
+        """Records that `count` items of weight `size` were sent. `stamp` is the first event's, or 0 for other items."""
         self._sent += count
         self.size += size
         if stamp:
@@ -88,6 +99,11 @@ class Window:
             self.full_since = now
 
     def grant(self, taken: int, window: int, stale: int, now: int) -> None:
+        """Takes a report from the client. Raises `Invalid` if it does not fit what was sent.
+
+        Since the subscription began, the client has taken `taken` items, and discarded `stale` of those as too old. It
+        has room for `window` more.
+        """
         if not self._taken <= taken <= self._sent or not 0 <= stale - self.stale <= taken - self._taken:
             raise Invalid(f"credit for {taken} items, {stale} of them stale, does not fit the {self._sent} sent")
         newly = taken - self._taken

@@ -8,13 +8,15 @@ from seawall.client.connection.session import Session
 
 
 class Acks:
+    """Sends one durable receiver's acknowledgements, and skips a position that is stored or on its way."""
+
     def __init__(self, session: Session, topic: bytes, durable: bytes) -> None:
         self._session, self._topic, self._durable = session, topic, durable
         self._sent: tuple[str, asyncio.Future[Any]] | None = None
         self._next: tuple[int, str] | None = None
 
     def store(self, claim: int, position: str | None) -> asyncio.Future[Any]:
-        """Done once the node has the position."""
+        """Sends the position. The future is done once the node has stored it."""
         if position is not None and not self._covers(position):
             arguments = self._topic, self._durable, claim, position
             self._sent = position, optional(self._session.call(b"SW.ACK", arguments, True, None))
@@ -30,7 +32,10 @@ class Acks:
         return True
 
     def store_in_turn(self, claim: int, position: str) -> None:
-        """One request at a time, for a caller with no timer. The last position is stored even if it has gone."""
+        """Stores the position after the request under way, if any. It is for a caller with no timer for `keep_up`.
+
+        Only the newest waiting position is sent, and it is sent even if the caller has gone by then.
+        """
         waiting, self._next = self._next, (claim, position)
         if waiting:
             return
@@ -45,6 +50,7 @@ class Acks:
             self.store(*due)
 
     def _covers(self, position: str) -> bool:
+        """Whether this position was the last one sent, and that request has not failed."""
         if not self._sent:
             return False
         sent, answer = self._sent

@@ -42,7 +42,7 @@ class FeedStats(Struct, frozen=True, kw_only=True):
 
 
 class Feed(Generic[E]):
-    """Open it with `async with`, and read it with `async for`."""
+    """A stream of a topic's messages or a map's changes. Open it with `async with`, and read it with `async for`."""
 
     def __init__(self, session: Session, feeds: set["Feed[Any]"], codec: Codec, options: FeedOptions) -> None:
         self._session, self._open_feeds, self._timeout = session, feeds, options.timeout
@@ -52,7 +52,7 @@ class Feed(Generic[E]):
         self._acks = None if options.durable is None else Acks(session, options.feed, options.durable)
         self._started = self._closed = False
         self._handed: Any = None  # the last event handed to the application
-        self._finished: Any = None  # the last after which it asked for more
+        self._finished: Any = None  # the last event that the application has finished with
         self._waiters: list[asyncio.Future[None]] = []
         self._timer: asyncio.TimerHandle | None = None
         self._yield_at = 0.0
@@ -117,7 +117,7 @@ class Feed(Generic[E]):
             raise Closed("the feed is closed") from None
 
     def note_handler(self) -> None:
-        """For a thread that reads by `poll`, and has another call `wait`."""
+        """Marks the calling thread as the feed's handler. It is for a thread that calls `poll` while another waits."""
         self._subscription.note_handler()
 
     def pause(self) -> asyncio.Future[None]:
@@ -220,6 +220,7 @@ class Feed(Generic[E]):
                 waiter.set_result(None)
 
     def _report(self) -> None:
+        """Sends credit and any acknowledgement, and sets the timer again while there is more to send."""
         self._timer = None
         self._yield_at = 0.0  # so that the next event taken sets this timer again
         subscription, again = self._subscription, self._inbox.unreported

@@ -20,12 +20,12 @@ MAX_WINDOW = 16_384
 BUFFER_SECONDS = 0.2
 REPORT_BYTES = 256 * 1024
 AGE_CHECKED_EVERY_S = 0.005
-"""At most: else an application right at `max_age` could be handed nothing but losses."""
+"""The least time between checks of `max_age`. Without it, an application at the limit might get only losses."""
 _DECODED_AT_ONCE = 256  # few enough that they are freed before they set off the garbage collector
 
 
 class _Run:
-    """Events or entries as they came, flat, of which those from `start` on are still to be decoded."""
+    """The events or snapshot entries of one push, as a flat list. Those from index `start` on are not yet decoded."""
 
     __slots__ = ("born", "count", "decoded", "flat", "numbers", "prefix", "start")
 
@@ -38,13 +38,17 @@ class _Run:
 
     @property
     def time(self) -> float:
-        """Of the event at `start`, on the client's clock."""
+        """The time of the event at `start`, in seconds on the client's clock."""
         stamp: int = self.flat[3 * self.start]
         return stamp / 1e6 + self.born
 
 
 class Inbox:
-    """What a feed has received and its application has not yet taken, across reconnections."""
+    """What a feed has received and its application has not yet taken, across reconnections.
+
+    Pushes wait undecoded in `_runs`. `refill` decodes a few into `ready`, and `report` returns credit for those taken
+    from there. Credit counts items: events, snapshot entries and notices.
+    """
 
     def __init__(
         self, codec: Codec, is_map: bool, send_credit: Callable[[int, int, int], None], resync: Callable[[], None]
@@ -64,17 +68,17 @@ class Inbox:
         self._whole = not is_map  # false while a snapshot is arriving
         self._starts_with_reset = False
         self._in_snapshot = False  # the application has had `Reset`, and not yet `Synced`
-        self._lapsed = False  # changes were discarded, and so is all up to the next `Reset`
+        self._lapsed = False  # changes were discarded, so everything is until the next `Reset`
         self._discarded_at = -math.inf
         self._ready_run: _Run | None = None  # where `ready` came from, if it can expire
-        self._stand_in = False  # `ready` is a loss that stands for the last of `_stale`
+        self._stand_in = False  # `ready` holds a `Loss`, which is counted as the last stale item
         self._received = self._earlier = 0  # items: in all, and before this subscription
         self._released = self._stale = 0  # items moved to `ready` or discarded; those discarded on this subscription
         self._events, self._ready_are_events = 0, False
         self._reported, self._reported_at, self._unreported_bytes = 0, 0.0, 0
         self._starved = False
         self._head = 0  # the node's last event when the subscription was made
-        self._backlog_end: int | None = None  # how many items it took to get there
+        self._backlog_end: int | None = None  # the value of `_received` when `_head` was reached
 
     @property
     def taken(self) -> int:
@@ -118,7 +122,10 @@ class Inbox:
             self._ask_for_reset()
 
     def use_effective_options(self, reply: dict[bytes, Any]) -> None:
-        """All that a reply changes where the pushes and the credit run on from the last subscription."""
+        """Takes the epoch and limits from a reply.
+
+        A UDP subscription that resumes calls only this, since its pushes and credit continue from the last one.
+        """
         self.use_epoch(reply[b"epoch"])
         self._max_window = min(MAX_WINDOW, reply[b"max_lag"] or MAX_WINDOW)
         self._max_age = reply[b"max_age"] / 1000
@@ -127,7 +134,7 @@ class Inbox:
         self._backlog_end = None if reply[b"afresh"] or self._number < self._head else self._received
 
     def detach(self) -> None:
-        """Nobody is to hear of credit any more."""
+        """Drops the callbacks, so that no more credit or resync requests are sent."""
         self._send_credit, self._resync = lambda taken, window, stale: None, lambda: None
 
     def use_epoch(self, epoch: bytes) -> None:
@@ -220,7 +227,10 @@ class Inbox:
         self._grant()
 
     def _grant(self) -> None:
-        """What is left from an earlier connection goes first, so reconnecting never enlarges the buffer."""
+        """Sends credit, but not until the items from an earlier connection are taken.
+
+        So reconnecting adds no buffer.
+        """
         waiting = len(self.ready)
         if (taken := self._released - waiting - self._earlier) >= 0:
             self._send_credit(taken, self.window, self._stale - waiting * self._stand_in)
@@ -242,12 +252,12 @@ class Inbox:
                 run.decoded.popleft()
             self._discard(run, run.start + 1)
         if count:
-            # It stands for the last of them as an item, and the application takes it at once.
+            # For credit, the `Loss` counts as the last discarded item, which is taken when the `Loss` is.
             self._release_notice(Loss(count, f"they were older than max_age, {self._max_age:g} s", position))
             self._stand_in, self._discarded_at = self._released > self._earlier, now
 
     def _discard_changes(self, now: float) -> None:
-        """A watcher that misses one change has no use for the rest."""
+        """Once one change is older than `max_age`, discards all up to the next snapshot, and asks for one."""
         runs, lapsed = self._runs, self._lapsed
         if not (lapsed or (runs and isinstance(runs[0], _Run) and now - runs[0].time > self._max_age)):
             return

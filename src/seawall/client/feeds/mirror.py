@@ -19,13 +19,16 @@ STALLED_AFTER_S = 1.0
 
 
 class Mirror(Mapping[str, T]):
-    """Open it with `async with`. The values are shared with every reader of the mirror: do not change them."""
+    """A read-only mapping that follows a map. Open it with `async with`.
+
+    The values are shared with every reader of the mirror: do not change them.
+    """
 
     def __init__(self, watch: Callable[[], Feed[Any]], timeout: float) -> None:
         self._watch, self._timeout = watch, timeout
         self._feed = watch()
         self._entries: dict[str, T | Undecodable] = {}
-        self._draft: dict[str, T | Undecodable] | None = {}  # a snapshot on its way, unseen until it is whole
+        self._draft: dict[str, T | Undecodable] | None = {}  # a snapshot that is arriving, hidden until complete
         self._task: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._pulsed_at = self._attended_until = 0.0
@@ -95,9 +98,10 @@ class Mirror(Mapping[str, T]):
         await self.close()
 
     def _pulse(self, following: asyncio.Task[None]) -> None:
-        """Notes that the event loop runs. While it is blocked, changes wait unread in the socket.
+        """Notes that the event loop is running.
 
-        The first pulse after a stall does not count, since the loop has not yet had time to read them.
+        While the loop is blocked, changes wait unread in the socket, and the mirror is stale. The first pulse after a
+        stall does not count, since the loop has not yet had time to read them.
         """
         before, self._pulsed_at = self._pulsed_at, monotonic()
         if self._pulsed_at - before < STALLED_AFTER_S:

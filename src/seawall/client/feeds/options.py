@@ -15,6 +15,8 @@ MAX_MILLISECONDS = 2**53
 
 
 class FeedOptions:
+    """The arguments of `subscribe` or `watch`. Raises `Invalid` for a bad one."""
+
     def __init__(
         self,
         feed: bytes,
@@ -58,7 +60,7 @@ class FeedOptions:
 
 
 def milliseconds(duration: Duration | None, what: str) -> int:
-    """0 for `None`, and at least 1 for any other."""
+    """The duration in milliseconds, rounded up. `None` gives 0, which means no limit."""
     if duration is None:
         return 0
     if (count := seconds(duration, what) * 1000) > MAX_MILLISECONDS:

@@ -23,11 +23,13 @@ PROMPT_S = 0.05
 
 
 class Relay:
+    """One browser's feed on its way through an application: `take` gives frames, and `passed` returns their credit."""
+
     def __init__(self, session: Session, options: FeedOptions, style: Style, credit: int | None) -> None:
-        """With `credit`, the browser says what it has taken, and how much more it wants."""
+        """With `credit`, the browser grants its own, starting at that. Otherwise the window follows the send rate."""
         self.error: Error | None = None
         self.state: list[Any] | None = None
-        """The node's latest word on the receiver, for whoever passes that on."""
+        """The node's latest report of the receiver's state, for the caller to pass on to the browser."""
         self.on_end: Callable[[], None] | None = None
         """Called once, when the feed ends."""
         self._session, self._options, self._style = session, options, style
@@ -56,7 +58,7 @@ class Relay:
         return reply
 
     async def take(self, timeout: float) -> list[bytes]:
-        """The frames that have come, or none if there is other news or the time has passed. `passed` must follow."""
+        """Waits for frames. Returns none after a timeout, an error or a new state. Call `passed` once they are sent."""
         if not (self._frames or self.error or self.state):
             self._news.clear()
             timer = self._session.loop.call_later(timeout, self._news.set)
@@ -70,6 +72,7 @@ class Relay:
         return frames
 
     def passed(self, count: int) -> None:
+        """Returns credit for `count` frames, and adapts the window to how long they took to send."""
         if self._taken is None and monotonic() - self._handed_at > 4 * PROMPT_S:
             self._window = max(FIRST_WINDOW, self._window // 4)
         elif self._taken is None and 2 * count >= self._window and monotonic() - self._handed_at < PROMPT_S:
@@ -118,14 +121,14 @@ class Relay:
         self._news.set()
 
     def disconnected(self) -> None:
-        """The browser knows where it was, and resumes by itself."""
+        """Ends the feed. The browser knows its position, and resumes by itself."""
         self.end(Unavailable("the connection to the fabric was lost"))
 
     async def close(self) -> None:
         self.end(Closed("the fabric was closed"))
 
     def _grant(self) -> None:
-        """A browser is not believed to have taken what it has not been sent."""
+        """Sends credit, for no more frames than were passed on, whatever the browser claims."""
         if self._id:
             taken = self._passed if self._taken is None else min(self._taken, self._passed)
             self._session.signal(b"SW.CREDIT", self._id, taken, min(self._window, self._max_lag or MAX_WINDOW), 0)

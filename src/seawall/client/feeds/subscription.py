@@ -1,4 +1,4 @@
-"""A feed's place on the node: made on one connection, and made again from the same position on the next."""
+"""A feed's subscription on the node. After a reconnection it is made again, from the same position."""
 
 import asyncio
 import contextlib
@@ -23,11 +23,14 @@ _handling: ContextVar[tuple["Subscription", ...]] = ContextVar("handling", defau
 """The `block` feeds that this task or thread reads."""
 
 _new_readers: dict["Subscription", asyncio.Task[Any]] = {}
-"""Those last read by a task new to them. If it has ended, as `asyncio.wait_for`'s do, any writer may be the handler."""
+"""The `block` feeds whose last read was a task's first, with that task.
+
+If the task has ended, as those of `asyncio.wait_for` do, any writer may be the feed's handler.
+"""
 
 
 class ReceiverHealth(NamedTuple):
-    """What the node last said of the receiver."""
+    """The receiver's state and lag, as the node last reported them."""
 
     state: State = "live"
     reason: str = ""
@@ -57,7 +60,7 @@ class Subscription:
 
     @property
     def late(self) -> bool:
-        """Whether it is a watch whose changes, by the node's last word, are overdue."""
+        """Whether this is a watch that the node last reported as `LATE_AFTER_S` or more behind."""
         return self._options.is_map and self.health.lag_seconds >= LATE_AFTER_S
 
     def open(self, deadline: float) -> asyncio.Future[Any]:
@@ -84,7 +87,10 @@ class Subscription:
         return optional(self._session.call(b"SW.PAUSE" if paused else b"SW.RESUME", [self._id], False, None))
 
     def note_handler(self) -> None:
-        """The caller reads this feed, so the feed stands still while the caller waits for a write."""
+        """Marks the current task or thread as this `block` feed's handler.
+
+        The feed makes no progress while its handler waits for a write, so `write` must know of it.
+        """
         if self.policy != "block" or self.ended:
             return
         _new_readers.pop(self, None)
@@ -95,7 +101,10 @@ class Subscription:
                     _new_readers[self] = task
 
     def awaits(self, session: Session, is_map: bool, feed: bytes, request: Request) -> None:
-        """Its handler has made a write. If this feed could hold that up, the node must first hear what was taken."""
+        """Tells the node that this feed's handler is waiting for `request`, if that writes to the same feed.
+
+        Credit is reported first. The node can then let the write go ahead, and not hold it for this receiver.
+        """
         if self._id and (session, is_map, feed) == (self._session, self._options.is_map, self._options.feed):
             self.inbox.report(monotonic())
             session.signal(b"SW.AHEAD", self._id, request.id)
@@ -139,7 +148,7 @@ class Subscription:
         self.open(math.inf).add_done_callback(answered)
 
     def _ended_with(self, error: Error, attempt: int) -> None:
-        """Trouble on the node's side passes, so the feed is asked for again."""
+        """Subscribes again after a backoff if the error is temporary, and otherwise ends the feed."""
         if isinstance(error, Overloaded | Full | Unavailable | OutcomeUnknown):
             self._id = 0
             self._session.loop.call_later(backoff.delay(attempt), self.disconnected, attempt)

@@ -1,7 +1,7 @@
-"""Messages that have come by datagram and that the inbox has no room for yet.
+"""Messages that have come by datagram, and that the inbox has no room for yet.
 
-The node never waits for such a receiver, so the policy is applied here. The inbox is given the same pushes, under the
-same credit, as a node would send it over TCP.
+The node never waits for a UDP receiver, so the receiver's policy is applied here. The inbox gets the same pushes, under
+the same credit, as a node would send it over TCP.
 """
 
 from collections import deque
@@ -24,7 +24,10 @@ CONFLATE_AFTER_S = 0.5
 
 
 class Tally(NamedTuple):
-    """`passed` messages were delivered, conflated or lost. `oldest` is the stamp of the first that waits, or 0."""
+    """The counts that a client reports to its node.
+
+    `passed` messages were delivered, conflated or lost. `oldest` is the stamp of the first one waiting, or 0.
+    """
 
     passed: int = 0
     conflated: int = 0
@@ -38,24 +41,29 @@ class Tally(NamedTuple):
 
 
 class Backlog:
+    """A bounded queue of runs and holes between `Recovery` and the inbox. It outlives a connection."""
+
     def __init__(self, policy: Policy, max_lag: int, head: int, after: int, push: Callable[[list[Any]], None]) -> None:
         self.paused = False
         self.after = after
-        """The last message that it has had, or had word of."""
+        """The number of the last message that it has received, or been told is lost."""
         self.skew = 0.0
-        """What the node's clock is ahead of the client's, as far as datagrams have shown."""
+        """How many seconds the node's clock is ahead of the client's, going by the datagrams' stamps."""
         self._push = push
         self._window = Window(0)
         self._items: deque[Run | Hole] = deque()
         self._count = self._size = 0
         self._offered = self._conflated = self._lost = 0
         self._since = 0.0  # when it was last empty
-        self._round = 0  # so many items are being handed over, and are not conflated again, or a hot key would starve
+        self._round = 0  # items at the front that are not conflated again, or a hot key would starve
         self._conflate_at = 0
         self.use_effective_options(policy, max_lag, head)
 
     def use_effective_options(self, policy: Policy, max_lag: int, head: int) -> None:
-        """Of a subscription made when the feed ended at `head`. Under `disconnect`, it may first catch up with that."""
+        """Takes the options of a subscription that was made when the feed ended at `head`.
+
+        Under `disconnect`, the messages up to `head` are its grace: they do not count as lag until it has caught up.
+        """
         self._policy, self._head = POLICIES[policy](max_lag), head
         self._grace = self._count + head - self.after
 
@@ -67,11 +75,14 @@ class Backlog:
 
     @property
     def waiting(self) -> int:
-        """Here or in the inbox."""
+        """How many messages are here or in the inbox."""
         return self._count + self._window.events
 
     def add(self, items: list[Run | Hole], now: float) -> None:
-        """Raises `TooSlow` if the policy ends the feed."""
+        """Queues what has arrived, hands over what it can, and applies the policy.
+
+        Raises `TooSlow` under `disconnect`.
+        """
         if not self._items:
             self._since = now
             if self.after >= self._head:
@@ -96,6 +107,7 @@ class Backlog:
         self.hand_over(now)
 
     def hand_over(self, now: float) -> None:
+        """Pushes items to the inbox while there is credit."""
         items, window, stamp = self._items, self._window, int((now + self.skew) * 1e6)
         while items and window.credit > 0 and not self.paused:
             if not self._round and self._conflating(now):
@@ -124,13 +136,13 @@ class Backlog:
         return self._policy.excess(self._count, self._count, self._grace)
 
     def _past_bounds(self) -> int:
-        """About how many messages must go. The newest stays, however large."""
+        """About how many messages must be dropped to meet `MAX_BYTES` and `MAX_ITEMS`. The newest always stays."""
         over_bytes = self._size - MAX_BYTES
         too_many = over_bytes * self._count // max(self._size, EVENT_OVERHEAD_BYTES) + (over_bytes > 0)
         return min(max(too_many, len(self._items) > MAX_ITEMS), self._count - 1)
 
     def _shed(self, excess: Callable[[], int], reason: str) -> None:
-        """The oldest go, and one hole stands for them and for the holes among them."""
+        """Drops the oldest messages until `excess` is 0. One hole replaces them and the holes among them."""
         hole = Hole(0, 0, reason)
         while (count := excess()) > 0:
             if self._policy.disconnects:
@@ -152,7 +164,10 @@ class Backlog:
         )
 
     def _conflate(self) -> None:
-        """Keeps the newest message of each key. It is due again when they have doubled."""
+        """Keeps only the newest message of each key.
+
+        It runs again when they have doubled, or sooner if they are large.
+        """
         items = [self._items.pop() for _ in range(len(self._items) - self._round)][::-1]
         newest: dict[bytes | None, int] = {}
         for run in items:
@@ -173,7 +188,7 @@ class Backlog:
         self._conflate_at = 2 * self._count if self._size < MAX_BYTES // 2 else self._count * 9 // 8
 
     def _append(self, item: Run | Hole) -> None:
-        """Holes that meet are joined, and so are short runs."""
+        """Appends an item, merging it with the last if both are holes or the last is a short run."""
         last = self._items[-1] if len(self._items) > self._round else None
         if isinstance(last, Hole) and isinstance(item, Hole):
             self._items[-1] = _joined(last, item)
@@ -186,7 +201,7 @@ class Backlog:
             self._items.append(item)
 
     def _cut(self, count: int, size: int) -> tuple[Run, int]:
-        """Takes up to `count` messages, of about `size`, from the run in front. Gives their weight too."""
+        """Removes up to `count` messages, of about `size` bytes, from the first run. Returns them and their weight."""
         run = self._items[0]
         assert isinstance(run, Run)
         count = min(count, len(run.values))

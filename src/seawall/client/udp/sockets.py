@@ -12,7 +12,7 @@ RECEIVE_BUFFER_BYTES = 8 * MIB
 
 
 def own_socket(node: Any) -> socket.socket:
-    """It is not connected, since a node with several addresses may answer from another."""
+    """The subscription's unicast socket. It is not connected, since a node may answer from another of its addresses."""
     family = socket.AF_INET6 if ":" in node[0] else socket.AF_INET
     with new_socket(family, socket.SO_RCVBUF, RECEIVE_BUFFER_BYTES) as sock:
         return sock

@@ -27,18 +27,21 @@ log = logging.getLogger("seawall.client")
 
 TALLY_EVERY_S = 0.1
 SILENT_TALLIES = 50
+"""After this many periods of `TALLY_EVERY_S` with no datagram, it subscribes again."""
 _READ_AT_ONCE = 1024
 _LARGEST_BYTES = 9216
 
 
 class DatagramSubscription(Subscription):
+    """Owns the sockets and the timer. Datagrams go through a `Tuner` and a `Backlog` to the usual inbox."""
+
     def __init__(self, session: Session, options: FeedOptions, codec: Codec, on_news: Callable[[], None]) -> None:
         super().__init__(session, options, codec, on_news)
         self._sockets: list[socket.socket] = []
         self._tuner: Tuner | None = None
         self._backlog: Backlog | None = None
         self._alarm, self._tally_at = Alarm(LoopClock()), math.inf
-        self._tally = self._before = Tally()  # the last that was sent, and the backlog's as this subscription began
+        self._tally = self._before = Tally()  # the last one sent, and the backlog's when this subscription began
         self._silent = 0
 
     def open(self, deadline: float) -> asyncio.Future[Any]:
@@ -96,7 +99,7 @@ class DatagramSubscription(Subscription):
             super().disconnected(attempt)
 
     def _command(self, since: str | None) -> tuple[bytes, Arguments]:
-        """The backlog outlives a connection, since a group cannot send it all again."""
+        """Resumes after the end of the backlog, which is kept because a group cannot send it all again."""
         if not self._backlog:
             return super()._command(since)
         self._before = self._backlog.tally
@@ -129,6 +132,7 @@ class DatagramSubscription(Subscription):
             self._backlog.grant(taken, window, stale, monotonic())
 
     def _tune_in(self, path: dict[bytes, Any]) -> None:
+        """Opens the sockets for the path that the node has offered, and starts saying hello."""
         assert self._request
         local, peer = self._session.ends
         node, group = (peer[0], path[b"port"], *peer[2:]), path.get(b"group", b"").decode()
@@ -144,7 +148,7 @@ class DatagramSubscription(Subscription):
             return
 
         def send(datagram: bytes) -> None:
-            with contextlib.suppress(OSError):  # as good as lost, and sent again in the same way
+            with contextlib.suppress(OSError):  # treated as a loss in the network, and sent again in the same way
                 own.sendto(datagram, node)
 
         self._tuner = Tuner(Seal(path[b"id"], path[b"key"]), send, Random())
@@ -160,7 +164,10 @@ class DatagramSubscription(Subscription):
         self._sockets, self._tuner, self._tally_at = [], None, math.inf
 
     def _listen(self) -> None:
-        """Reads first, so that no repair is asked for, or given up on, while it waits in a socket."""
+        """Reads the sockets, and then does what is due.
+
+        Reading comes first, so that no piece is asked for, or given up on, while it waits in a socket.
+        """
         tuner, now = self._tuner, monotonic()
         assert tuner
         for sock in self._sockets:
@@ -189,7 +196,7 @@ class DatagramSubscription(Subscription):
             self._session.signal(b"SW.TALLY", self._id, *tally)
 
     def _start_over(self) -> None:
-        """The connection is sound, but not even heartbeats come by datagram."""
+        """Subscribes again, because the connection works but no datagrams arrive, not even heartbeats."""
         cause = f"no datagram has come for {SILENT_TALLIES * TALLY_EVERY_S:g} s"
         log.warning("%s on the topic %s; subscribing again until they do", cause, shown(self._options.feed))
         self.health, self._silent = ReceiverHealth("slow", cause), 0

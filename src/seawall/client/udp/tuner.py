@@ -16,15 +16,17 @@ _EARLY = 1024
 
 
 class Tuner:
+    """Answers the node's challenges, decrypts datagrams, and passes them through `Recovery` to the backlog."""
+
     def __init__(self, seal: Seal, send: Callable[[bytes], object], rng: Random) -> None:
         self.fresh = False
-        """Set whenever a datagram comes that is no replay."""
+        """Set whenever a datagram arrives that is not a replay. The subscription clears it, to detect silence."""
         self._own, self._send, self._rng = seal, send, rng
         self._seals = {seal.id: seal}
         self._cookies = [NO_COOKIE, NO_COOKIE]
         self._hello_at = 0.0
-        self._epochs: deque[int] = deque(maxlen=2)  # the last one's datagrams may still be on their way
-        self._early: deque[bytes] = deque(maxlen=_EARLY)  # those that overtook the node's reply, their key or epoch
+        self._epochs: deque[int] = deque(maxlen=2)  # the previous epoch's datagrams may still arrive
+        self._early: deque[bytes] = deque(maxlen=_EARLY)  # came before the node's reply, their key or epoch
         self._started: tuple[Recovery, Backlog] | None = None
 
     @property
@@ -51,7 +53,7 @@ class Tuner:
             self._started[0].mute(seconds, now)
 
     def heard(self, datagram: bytes, now: float) -> None:
-        """Call `attend` after the last of those that are at hand."""
+        """Takes one datagram. Call `attend` once all those that are waiting have been read."""
         seal = self._seals.get(datagram[ID])
         packet = packets.parse(opened) if seal and (opened := seal.open(datagram)) else None
         if isinstance(packet, Challenge):
@@ -65,7 +67,10 @@ class Tuner:
             self._early.append(datagram)
 
     def attend(self, now: float) -> None:
-        """Raises `TooSlow` if the policy ends the feed."""
+        """Sends the hello or NAKs that are due, and passes messages on.
+
+        Raises `TooSlow` if the policy ends the feed.
+        """
         if self._started:
             recovery, backlog = self._started
             recovery.attend(now)

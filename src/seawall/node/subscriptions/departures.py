@@ -1,6 +1,7 @@
 """Closes the receivers of connections that have ended, a few in each turn of the loop.
 
-Closing one raises an alert, and may write to the engine. A client can have hundreds of thousands.
+Closing one raises an alert and may write to the engine, and a client can have hundreds of thousands. Closing them all
+at once would stall the node.
 """
 
 import asyncio
@@ -21,7 +22,7 @@ class Departures:
         self._next_turn: asyncio.Handle | None = None
 
     def add(self, receivers: Iterable[Receiver], reason: str) -> None:
-        """The first few are closed at once, whatever other connections have left waiting."""
+        """Closes the first few at once, even if other connections' receivers are waiting, and queues the rest."""
         for count, receiver in enumerate(receivers):
             if count < RECEIVERS_PER_TURN:
                 _close(receiver, reason)
@@ -30,6 +31,7 @@ class Departures:
         self._schedule()
 
     def finish(self) -> None:
+        """Closes all that are waiting, at once."""
         while self._waiting:
             _close(*self._waiting.popleft())
 

@@ -19,7 +19,7 @@ from seawall.node.subscriptions.subscription import Subscription
 RENEW_EVERY_S = 10.0
 MIN_SAVES_PER_TICK = 1000
 REMOVED = 1 << 62
-"""Stands for a claim that beats any other."""
+"""A claim higher than any real one. Announcing it ends whoever holds a removed id."""
 
 Key = tuple[bytes, bytes]
 """A topic, and a durable id."""
@@ -33,9 +33,9 @@ class Durables:
         self._ttl = round(expiry * 1000)
         self._renew_every_s = min(RENEW_EVERY_S, expiry / 4)
         self._holders: dict[Key, Subscription] = {}
-        self._renew_at: dict[Key, float] = {}  # a stamp for each holder, the soonest first
+        self._renew_at: dict[Key, float] = {}  # when to renew each holder's cursor, the soonest first
         self._unsaved: dict[Key, ops.SaveCursor] = {}  # the newest acknowledgement of each, until it is stored
-        self._due: dict[Key, None] = {}  # those of them that are not being written
+        self._due: dict[Key, None] = {}  # the keys in `_unsaved` with no write under way
         self._failures = ThrottledLog(logging.getLogger("seawall"))
         peers.handle("claimed", tuple[bytes, bytes, int], self._claimed_elsewhere)
         peers.handle("holders", None, lambda sender, body: list(self._holders))
@@ -46,6 +46,10 @@ class Durables:
         return cursor
 
     def hold(self, subscription: Subscription, name: bytes) -> None:
+        """Makes `subscription` the holder of its id, and tells the other nodes.
+
+        Of two holders, the older claim is ended.
+        """
         key = subscription.log[1], name
         self._peers.tell("claimed", (*key, subscription.claim))
         older = self._holders.get(key)
@@ -57,7 +61,7 @@ class Durables:
             older.end(_taken_over(name, subscription.claim))
 
     def let_go(self, subscription: Subscription, name: bytes) -> None:
-        """Saves at once, so that the position is there by the time the receiver comes back."""
+        """Releases the id, and saves its position at once, so that it is there when the receiver comes back."""
         key = subscription.log[1], name
         saves = [self._unsaved[key]] if key in self._due else []
         self._due.pop(key, None)
@@ -67,7 +71,10 @@ class Durables:
         self._write(saves)
 
     def save_soon(self, subscription: Subscription, name: bytes, number: int) -> None:
-        """For a receiver that does not wait to hear. That is at most one write a tick, tried until it is stored."""
+        """Saves an acknowledgement whose sender does not wait for it.
+
+        Each id is written at most once a tick, with retries.
+        """
         key = subscription.log[1], name
         self._unsaved[key], self._due[key] = ops.SaveCursor(*key, subscription.claim, number), None
 
@@ -105,9 +112,9 @@ class Durables:
         self._renew()
 
     def _renew(self) -> None:
-        """A durable receiver that is connected does not expire, however quiet its topic.
+        """Extends the expiry of connected receivers' cursors, so that they do not expire on a quiet topic.
 
-        Those that came together are renewed over half of the period, and not all in one write.
+        Receivers that connected together are renewed over half of the period, and not all in one write.
         """
         now, share = self._engine.now(), math.ceil(2 * len(self._renew_at) * TICK_S / self._renew_every_s)
         keys = [key for key, due in islice(self._renew_at.items(), share) if due <= now]
@@ -128,7 +135,7 @@ class Durables:
                     self._due[key] = None
                 else:
                     del self._unsaved[key]
-            if isinstance(result, TakenOver):  # and word of it was lost
+            if isinstance(result, TakenOver):  # the other node's announcement was lost
                 self._end(*key, save.claim + 1)
             elif isinstance(result, Error):
                 self._failures.warning("the durable receiver %s could not be saved: %s", shown(save.name), result)
@@ -138,7 +145,7 @@ class Durables:
             self._end(*claimed)
 
     def _end(self, topic: bytes, name: bytes, claim: int) -> None:
-        """Ends the holder here, if its claim is older."""
+        """Ends this node's holder of the id, if its claim is lower than `claim`."""
         holder = self._holders.get((topic, name))
         if holder and holder.claim < claim:
             del self._holders[topic, name], self._renew_at[topic, name]

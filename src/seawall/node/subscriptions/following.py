@@ -23,7 +23,7 @@ READ_AGAIN_AFTER_S = 0.2
 MAX_LEFT_TOPICS = 1000
 """How many topics linger after their last receiver has left. The engine cannot evict a topic that is followed."""
 RELEASES_PER_TICK = 500
-"""Or a quarter of the feeds that are due, if that is more, so that a backlog always clears."""
+"""How many unused feeds a tick releases. It takes a quarter of those due if that is more, so it always catches up."""
 
 
 class Source:
@@ -34,12 +34,12 @@ class Source:
     def __init__(self, engine: ops.Engine, log: ops.LogId, epoch: bytes) -> None:
         self._engine, self.log, self.epoch = engine, log, epoch
         self._released = self.followed = False
-        """By name. Otherwise it is heard only while a pattern matches it."""
+        """`followed` is whether the engine follows the log by name, and not only while a pattern matches it."""
         self.direct = 0
         """How many of its receivers asked for it by name."""
 
     def read(self, after: int, size: int, done: Callable[[Record | Gap | Error], None]) -> None:
-        """Outlasts an outage of the engine: the events are still there, and the receiver is only late."""
+        """Reads the log, and retries while the engine is unavailable: the events are still there, only late."""
 
         def answered(results: list[Any]) -> None:
             if isinstance(results[0], Unavailable | Overloaded) and not self._released:
@@ -69,6 +69,7 @@ class Followed(Feed):
     source: Source
 
     def use_epoch(self, epoch: bytes) -> None:
+        """Tells the receivers that the positions of later events have a new epoch."""
         self.source.epoch = epoch
         for receiver in self.receivers:
             if receiver.notices:
@@ -81,12 +82,14 @@ class Following:
     def __init__(self, engine: ops.Engine, hub: Hub) -> None:
         self.feeds: dict[ops.LogId, Followed] = {}
         self._engine, self._hub = engine, hub
-        self._unused: dict[Followed, int] = {}  # and when to let each go, the soonest first
+        self._unused: dict[Followed, int] = {}  # the stamp at which to release each, the soonest first
         self._opening: Counter[ops.LogId] = Counter()  # the `Follow`s under way
         self._catching_up: dict[ops.LogId, list[ops.Done]] = {}  # who waits for the check after the one under way
-        self._left: dict[Followed, None] = {}  # the topics among those whose receivers have left
+        self._left: dict[Followed, None] = {}  # the topics in `_unused` that a receiver has left
 
     async def open(self, logs: Sequence[ops.LogId], timeout: float = ops.TIMEOUT_S) -> list[Followed]:
+        """The feeds of these logs. The engine is asked to follow those that it does not yet follow by name."""
+
         def follow(batch: Sequence[ops.Op], done: ops.Done, timeout: float) -> None:
             # The feeds are made in the callback: a record may come before this coroutine runs again.
             self._opening.update(missing)
@@ -99,9 +102,9 @@ class Following:
         return [self.feeds[log] for log in logs]
 
     async def catch_up(self, log: ops.LogId, timeout: float) -> None:
-        """Returns once the node has heard every change to a followed map that any node had heard before the call.
+        """Returns once this node has every change to a followed map that any node had before the call.
 
-        Callers that come while the engine is being asked share the next question, so a herd asks only a few.
+        Callers that arrive during one request to the engine share the next, so many watchers make only a few requests.
         """
 
         def join(batch: Sequence[ops.Op], done: ops.Done, timeout: float) -> None:
@@ -138,28 +141,35 @@ class Following:
         return extent
 
     def heard_of(self, log: ops.LogId, epoch: bytes, head: int, offset: int) -> Followed:
-        """The feed of a log that is known to end at `head`."""
+        """The feed of a log that is known to end at event `head`.
+
+        A feed that ends elsewhere is replaced. That happens when only a pattern kept it, and records came after the
+        pattern was removed.
+        """
         feed = self.feeds.get(log)
-        if feed is None or feed.head.number != head:  # one that only a pattern kept has missed records since that ended
+        if feed is None or feed.head.number != head:
             self.break_off(log, "the node missed some of this feed's events")
             cursor, source = Cursor(head, offset, self._hub.now()), Source(self._engine, log, epoch)
             feed = self.feeds[log] = Followed(self._hub, source, log[0] != ops.TOPICS, Cursor(0, 0, 0), cursor)
         return feed
 
     def break_off(self, log: ops.LogId, reason: str) -> None:
-        """The engine has let go of the log. Receivers that can resume do so, and learn then what they have lost."""
+        """Drops the feed of a log that the engine no longer follows, and ends its receivers.
+
+        Those that can resume do so, and learn then what they have lost.
+        """
         if feed := self.feeds.pop(log, None):
             feed.source.release(tell_engine=False)
             for receiver in list(feed.receivers):
                 receiver.end(Unavailable(reason))
 
     def release_in_engine(self, log: ops.LogId) -> None:
-        """For a feed that is about to be broken off. If another is being opened, that one takes the log over."""
+        """Has the engine stop following a log, before `break_off`. If a new feed is being opened on it, it goes on."""
         if log not in self._opening:
             self._engine.release(log)
 
     def mark_unused(self, feed: Followed, opening: bool = False) -> None:
-        """Lets the feed go, sooner or later, unless it has receivers by then."""
+        """Schedules the feed's release, which does not happen if it has receivers by then."""
         self._unused.pop(feed, None)
         self._left.pop(feed, None)
         if feed.source.followed:

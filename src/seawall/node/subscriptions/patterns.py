@@ -55,7 +55,7 @@ class PatternSubscription:
         self.pattern, self.caller, self.attach = pattern, caller, attach
         self.receivers: dict[Followed, Subscription] = {}
         self._requested, self._policy = requested, policy
-        self._delivered = self._conflated = self._lost = 0  # on topics that have gone quiet
+        self._delivered = self._conflated = self._lost = 0  # the counts of its retired receivers
 
     def retire(self, feed: Followed) -> None:
         """Closes its receiver on a quiet topic, and keeps the counts."""
@@ -67,7 +67,7 @@ class PatternSubscription:
         receiver.close("")
 
     def info(self, node: str, now: int) -> ReceiverInfo:
-        """The sum over all its topics, with the state and policy of the one on which it fares worst."""
+        """Its row in the list of receivers: counts summed over its topics, and the state and policy of the worst."""
         busy = self.receivers.values()
         worst = max(busy, key=lambda each: (each.state == "slow", each.lag_events), default=None)
         slow = worst if worst and worst.state == "slow" else None
@@ -105,8 +105,8 @@ class Patterns:
         self.by_pattern: dict[bytes, dict[PatternSubscription, None]] = {}
         self._index = GlobIndex()
         self._engine, self._hub = engine, hub
-        self._busy: dict[Followed, tuple[int, dict[PatternSubscription, None]]] = {}  # the longest quiet first
-        self._coming: Counter[bytes] = Counter()  # those that `prepare` is waiting for
+        self._busy: dict[Followed, tuple[int, dict[PatternSubscription, None]]] = {}  # longest quiet first
+        self._coming: Counter[bytes] = Counter()  # the patterns that `prepare` is waiting for
         self._maybe_unused: set[bytes] = set()  # the engine follows these, though nobody may have them any more
 
     def check(self, patterns: list[bytes]) -> None:
@@ -118,7 +118,7 @@ class Patterns:
             glob.check(pattern)
 
     async def prepare(self, patterns: list[bytes]) -> None:
-        """Has the engine follow these too. `add` must come at once."""
+        """Has the engine follow these patterns too. Call `add` before the next `await`, or a tick may drop them."""
         self.check(patterns)
         self._coming.update(patterns)
         try:
@@ -132,7 +132,7 @@ class Patterns:
         self.by_pattern.setdefault(subscription.pattern, {})[subscription] = None
 
     def remove(self, subscription: PatternSubscription) -> None:
-        """It gets no new receivers. `close_receivers` must follow, until it has none."""
+        """Stops attaching receivers to it. Then call `close_receivers` until it has none."""
         subscriptions = self.by_pattern[subscription.pattern]
         del subscriptions[subscription]
         if not subscriptions:
@@ -141,7 +141,7 @@ class Patterns:
             self._maybe_unused.add(subscription.pattern)
 
     def close_receivers(self, subscription: PatternSubscription, reason: str, limit: int) -> int:
-        """Closes up to `limit` of them, and returns how many."""
+        """Closes up to `limit` of the subscription's receivers, and returns how many it closed."""
         count = min(limit, len(subscription.receivers))
         for _ in range(count):
             feed, receiver = subscription.receivers.popitem()
@@ -150,19 +150,20 @@ class Patterns:
         return count
 
     def matching(self, topic: bytes) -> list[PatternSubscription]:
-        """The node's own topics match only a pattern that spells out their prefix."""
+        """The subscriptions that match `topic`. A system topic matches only a pattern that starts with its prefix."""
         patterns = self._index.matching(topic)
         if patterns and topic.startswith(SYSTEM_PREFIX):
             patterns = [pattern for pattern in patterns if pattern.startswith(SYSTEM_PREFIX)]
         return [subscription for pattern in patterns for subscription in self.by_pattern[pattern]]
 
     def cut_off(self, topic: bytes | None, reason: str) -> None:
-        """Ends those that may have missed messages: of this topic, or of any."""
+        """Disconnects the subscriptions that may have missed messages of `topic`. With `None`, that is all of them."""
         everyone = (each for subscriptions in self.by_pattern.values() for each in subscriptions)
         for subscription in list(everyone) if topic is None else self.matching(topic):
             subscription.caller.link.cut_off(reason)
 
     def attach(self, feed: Followed, subscriptions: list[PatternSubscription]) -> None:
+        """Marks the topic as busy, and gives each subscription a receiver on it unless it has one."""
         _, attached = self._busy.pop(feed, (0, {}))
         self._busy[feed] = self._hub.now(), attached
         for subscription in subscriptions:
@@ -189,6 +190,7 @@ class Patterns:
             self._maybe_unused.update(patterns)  # the next tick tries again
 
     def _retire_quiet(self) -> None:
+        """Closes the receivers that are at rest on topics with no message for `QUIET_FOR_US`."""
         now = self._hub.now()
         for feed in list(takewhile(lambda feed: now - self._busy[feed][0] >= QUIET_FOR_US, self._busy)):
             _, attached = self._busy.pop(feed)

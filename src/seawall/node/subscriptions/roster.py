@@ -13,13 +13,15 @@ PAGE = 1000
 
 
 class Listed(Protocol):
+    """Anything that has a row in the list of receivers."""
+
     id: int
 
     def info(self, node: str, now: int) -> ReceiverInfo: ...
 
 
 class LaggingPeer(Struct):
-    """A node or a replica in trouble, as a row of the list."""
+    """A node or a replica that is behind or not answering, as a row in the list of receivers."""
 
     kind: Literal["node", "replica"]
     name: str
@@ -56,7 +58,7 @@ class LaggingPeer(Struct):
 
 
 class Roster:
-    """This node's receivers, and pages of every node's."""
+    """Lists this node's receivers, and fetches the other nodes' lists a page at a time."""
 
     def __init__(self, engine: ops.Engine, peers: Peers) -> None:
         self.ids = count(1)
@@ -72,7 +74,7 @@ class Roster:
         del self._listed[receiver.id]
 
     async def page(self, node: str, after: int) -> list[ReceiverInfo]:
-        """Some of those that come after this one, by node and id.
+        """The next page of receivers after id `after` on `node`, ordered by node and id. It is empty at the end.
 
         A node that does not answer is itself listed, as slow. That row has the id 0, and is the node's last.
         """

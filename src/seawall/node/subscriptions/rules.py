@@ -1,4 +1,4 @@
-"""The operator's rules, and how they and a receiver's requested options make its effective options."""
+"""The operator's rules, which turn a receiver's requested options into its effective options."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -22,12 +22,13 @@ _BINDING = "on_slow", "max_lag", "max_age"
 
 
 class Rule(Struct, frozen=True, kw_only=True):
-    """Says, for the receivers that match its globs, whatever it does not leave as `None`."""
+    """Settings for the receivers that match its globs and `kind`. A setting that is `None` is left to later rules."""
 
     feed: str = "*"
     name: str = "*"
     role: str = "*"
     token: str = "*"
+    """The name of the caller's token. The server sets this; the client cannot."""
     kind: Kind | None = None
 
     on_slow: Policy | None = None
@@ -43,7 +44,7 @@ class Rule(Struct, frozen=True, kw_only=True):
 
 
 class RequestedOptions(Struct, frozen=True, kw_only=True):
-    """What a receiver says of itself and asks for."""
+    """How a receiver identifies itself, and the options that it asks for."""
 
     name: str = ""
     role: str = "client"
@@ -54,11 +55,11 @@ class RequestedOptions(Struct, frozen=True, kw_only=True):
     max_age: float = 0
     transport: Transport = "tcp"
     may_write: bool = False
-    """To the feed. Like `token`, it is not its own word."""
+    """Whether the caller may write to this feed. The server sets this from the token; the client cannot."""
 
 
 class Rules:
-    """For each thing that a rule can say, the first matching rule that says it decides."""
+    """A node's rules, in order. For each setting, the first matching rule that has it decides."""
 
     def __init__(self, rules: Sequence[Rule], thresholds: Thresholds) -> None:
         self._rules = [
@@ -68,6 +69,10 @@ class Rules:
         self._thresholds = thresholds
 
     def options(self, kind: Kind, feed: bytes, requested: RequestedOptions, durable: bool = False) -> EffectiveOptions:
+        """A receiver's effective options.
+
+        Raises `Denied` or `Invalid` if it asks for something that it may not have.
+        """
         said = self._said(kind, feed, requested)
         policy = _policy(said, kind, feed, requested, durable)
         max_lag = requested.max_lag or said.get("max_lag") or POLICIES[policy].default_max_lag
@@ -82,13 +87,17 @@ class Rules:
         return EffectiveOptions(policy=policy, max_lag=max_lag, max_age=max_age, thresholds=thresholds)
 
     def _said(self, kind: Kind, feed: bytes, requested: RequestedOptions) -> dict[str, Any]:
-        """What the rules say of a receiver. Raises `Denied` for a browser that asks for more than they bind it to."""
+        """The settings of the rules that match a receiver.
+
+        For a browser, `on_slow`, `max_lag` and `max_age` in a rule for browsers are limits and not just defaults.
+        Raises `Denied` if it asks for more.
+        """
         said: dict[str, Any] = {}
         binding: dict[str, Any] = {}
         names = feed, *map(_bytes, (requested.name, requested.role, requested.token))
         for rule, matchers in reversed(self._rules):
             if rule.kind in (None, kind) and all(matches(name) for matches, name in zip(matchers, names, strict=True)):
-                # What a rule grants to all, it does not grant to browsers.
+                # Only a rule for browsers can give a browser these permissions.
                 unsaid = _GRANTS if requested.role == BROWSER and rule.role != BROWSER else ()
                 fields = structs.asdict(rule).items()
                 said |= {field: it for field, it in fields if it is not None and (field, it) not in unsaid}
@@ -104,7 +113,7 @@ class Rules:
 
 
 def _policy(said: dict[str, Any], kind: Kind, feed: bytes, requested: RequestedOptions, durable: bool) -> Policy:
-    """Raises if the receiver asks for what it may not have."""
+    """Chooses the receiver's policy. Raises `Denied` or `Invalid` if it asks for something that it may not have."""
     is_browser = requested.role == BROWSER
     rule_for = 'a rule with role = "browser" and' if is_browser else "a rule with"
     if durable and not said.get("allow_durable", not is_browser):

@@ -23,6 +23,8 @@ class Caller(Struct):
 
 
 class Subscription(Receiver):
+    """A receiver with what the node needs to list it, resume it and route to it. The node sets these attributes."""
+
     __slots__ = ("answered", "caller", "claim", "durable", "id", "log", "pattern", "requested")
 
     caller: Caller
@@ -31,13 +33,18 @@ class Subscription(Receiver):
     requested: RequestedOptions
     durable: bytes | None
     claim: int
+    """For a durable receiver, the number of its claim on the durable id. A higher claim takes the id over."""
     pattern: bytes | None
-    """Set if it stands for a pattern subscription on one topic, for as long as that topic is busy."""
+    """The pattern, if this receiver serves a pattern subscription on one topic while that topic is busy."""
     answered: int
-    """How many of its delivered events no longer earn its handler a write ahead of the line."""
+    """How many of its delivered events have been used up by `answer`."""
 
     def answer(self, count: int) -> bool:
-        """Counts the events of a write by its handler. Returns whether it had earned that write."""
+        """Counts a write of `count` events by this receiver's handler. Returns whether it may skip the wait queue.
+
+        A handler that publishes to its own `block` feed would otherwise wait for itself. Each delivered event earns it
+        one event ahead of the queue, and it can save up at most `max_lag` of those.
+        """
         delivered = self.delivered
         answered = max(self.answered, delivered - self.options.max_lag)
         self.answered = min(delivered, answered + count)

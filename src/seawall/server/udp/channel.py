@@ -17,16 +17,19 @@ from seawall.wire.udp.seal import Seal
 from seawall.wire.udp.sender import Sender
 
 REPLAY_SECONDS = 0.25
+"""A new group starts at most this much sending time behind the head, since later members must wait for it."""
 REKEY_AFTER_S = 0.5
-"""A group's next key is announced so long before it is used."""
+"""How long before its use a group's next key is announced."""
 
 
 class SealedPath(Path, Protocol):
+    """A path that encrypts with `seal`, which can be replaced."""
+
     seal: Seal
 
 
 class Shared(NamedTuple):
-    """By all of a node's channels."""
+    """What all of a node's channels share."""
 
     limits: Limits
     packer: Packer
@@ -34,8 +37,10 @@ class Shared(NamedTuple):
 
 
 class Channel:
+    """Joins a `Pump`, which reads the feed, to a `Sender`, and manages the stream's members, timer and group key."""
+
     def __init__(self, first: Member, path: SealedPath, is_group: bool, shared: Shared) -> None:
-        """It starts where its first member does, who must then join. A group's replay is kept short, for the rest."""
+        """Starts at the cursor of `first`, which must then `join`. For a group, see `REPLAY_SECONDS`."""
         self.members: dict[Member, Asker] = {}
         self._path, self._is_group, self._clock = path, is_group, shared.clock
         feed, limits = cast(Followed, first.feed), shared.limits
@@ -47,15 +52,18 @@ class Channel:
         self._alarm = Alarm(shared.clock)
         self._flush_at = self._rekey_at = math.inf
         self._next_seal: Seal | None = None
-        self._next_is_known = False  # to a member that has left
+        self._next_is_known = False  # whether a member that has left was told the next key
 
     @property
     def keys(self) -> list[Seal]:
-        """What a new member needs beside its own."""
+        """The group keys that a new member needs: the current one, and the next if that has been announced."""
         return list(filter(None, (self._path.seal, self._next_seal))) if self._is_group else []
 
     def join(self, member: Member, path: Path) -> int:
-        """`path` leads to the member alone. Returns the piece from which it is to listen."""
+        """Adds a member, which `path` reaches by unicast.
+
+        Returns the number of the first piece that it should expect.
+        """
         first = self.sender.welcome(member.cursor.number)
         self.members[member] = Asker(path, member, self._clock.time(), first, self.sender.sent)
         self._fit_members()
@@ -78,10 +86,11 @@ class Channel:
             self._arm()
 
     def asked(self, member: Member, ranges: list[range]) -> None:
+        """Handles a member's NAK for these ranges of pieces."""
         self.sender.asked(self.members[member], ranges, self._clock.time())
         self._arm()
 
-    # As the pump's stream
+    # The `Stream` protocol, which the pump calls
 
     def flush(self) -> bool:
         now = self._clock.time()
@@ -100,7 +109,10 @@ class Channel:
             member.end(error)
 
     def _max_lag(self, member: Member) -> int:
-        """Only `drop` has a receiver skip what it asked to resume from."""
+        """How far the pump may fall behind before skipping, for this member's sake.
+
+        A unicast member may also be replayed all that it resumed from, unless its policy is `drop`.
+        """
         options = member.options
         replayed = 0 if options.policy == "drop" or self._is_group else member.backlog
         return replayed + max(options.max_lag, Drop.default_max_lag if options.policy == "conflate" else 0)
@@ -112,7 +124,7 @@ class Channel:
         )
 
     def _announce_key(self) -> None:
-        """Whoever has left may have lost the right to listen."""
+        """Sends the members a new key, because one that has left may have lost the right to listen."""
         self._next_seal, self._next_is_known = Seal.new(), False
         self._rekey_at = self._clock.time() + REKEY_AFTER_S
         for member in self.members:
@@ -127,7 +139,7 @@ class Channel:
             self._path.seal, self._next_seal, self._rekey_at = self._next_seal, None, math.inf
             if self._next_is_known:
                 self._announce_key()
-        if now >= self._flush_at:  # by way of the hub, which gives all receivers their turns
+        if now >= self._flush_at:  # the pump flushes in its turn, so that other receivers get theirs
             self._flush_at = math.inf
             self._pump.link.unblock()
             self._pump.wake()
@@ -136,6 +148,7 @@ class Channel:
 
 
 def _longest(ages: list[float]) -> float:
+    """The most lenient `max_age`, where 0 means no limit."""
     return max(ages) if all(ages) else 0
 
 

@@ -10,15 +10,19 @@ from seawall.wire.udp.seal import Seal
 
 
 class Group:
+    """One topic's multicast address, and the socket that sends to it."""
+
     def __init__(self, topic: bytes, address: str, path: SocketPath) -> None:
         self.topic, self.address, self.path = topic, address, path
         self.channel: Channel | None = None
-        """While it has members."""
+        """Its stream, which exists only while it has members."""
         self.users = 0
-        """Members, and those who are still proving that they hear it."""
+        """How many members it has, plus the receivers that are still proving that they hear it."""
 
 
 class Groups:
+    """Gives each topic an address from `addresses`, for as long as it has multicast receivers."""
+
     def __init__(self, addresses: IPv4Network, port: int, interface: str, ttl: int) -> None:
         self.port, self.interface = port, interface
         self.by_topic: dict[bytes, Group] = {}
@@ -32,6 +36,7 @@ class Groups:
             ) from None
 
     def hold(self, topic: bytes) -> Group:
+        """The topic's group, made if need be. Each call needs one of `let_go`."""
         if topic not in self.by_topic:
             address = self._free_address()
             sock = to_group(address, self.port, self.interface, self._ttl)
@@ -46,7 +51,7 @@ class Groups:
             group.path.socket.close()
 
     def _free_address(self) -> str:
-        """From a random place, so that nodes with the same settings seldom choose the same."""
+        """Searches from a random address, so that nodes with the same settings seldom choose the same one."""
         count, taken = self._addresses.num_addresses, {group.address for group in self.by_topic.values()}
         if len(taken) >= count:
             raise Overloaded(f"each of the {count:,} addresses in multicast_groups has a topic", retry_after=5)

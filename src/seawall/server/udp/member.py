@@ -1,4 +1,4 @@
-"""A datagram receiver as its node lists it. Its client applies the policy, and tells the node what came of it."""
+"""The node's record of a UDP receiver. The client applies the policy, and reports its counts to the node."""
 
 from typing import Any
 
@@ -14,17 +14,20 @@ from seawall.wire.resp.framing import NativeFraming
 
 
 class Member(Subscription):
-    """Its cursor is at the last message that its client has accounted for. Its link carries only notices."""
+    """A receiver that is sent no events itself: its channel sends them, and its link carries only notices.
+
+    Its cursor is after the last message that its client has reported as delivered, conflated or lost.
+    """
 
     __slots__ = ("_complaint", "_complaint_ends", "_oldest", "_passed", "held")
     notices: NativeFraming
 
     def __init__(self, feed: Feed, link: Link, options: EffectiveOptions, *rest: Any) -> None:
         self.held = self._passed = 0
-        """How many messages from an earlier subscription waited in its client as this one began."""
+        """`held` is how many messages of an earlier subscription waited in the client when this one began."""
         self._oldest = 0  # the stamp of the first message that waits in its client
         self._complaint, self._complaint_ends = "", 0
-        super().__init__(feed, link, structs.replace(options, policy="drop"), *rest)  # so that no index is kept for it
+        super().__init__(feed, link, structs.replace(options, policy="drop"), *rest)  # `drop` needs no conflation index
         self.options = options
 
     @property
@@ -36,7 +39,7 @@ class Member(Subscription):
         return self.offered - self._passed
 
     def lag_seconds(self, now: int) -> float:
-        if self._passed < self.held and self._oldest:  # those are from before its cursor
+        if self._passed < self.held and self._oldest:  # the held messages are from before its cursor
             return max(0, now - self._oldest) / 1e6
         return super().lag_seconds(now)
 
@@ -75,7 +78,7 @@ class Member(Subscription):
         self.link.say(self.notices.key(id, key))
 
     def wake(self) -> None:
-        """Its channel does the sending."""
+        """Does nothing, since its channel does the sending."""
 
     def check(self, now: int) -> None:
         if complaint := self._current_complaint:
@@ -87,5 +90,6 @@ class Member(Subscription):
         return self._complaint if self.feed.hub.now() < self._complaint_ends else ""
 
     def _complain(self, reason: str, seconds: float) -> None:
+        """Keeps the receiver marked as slow, for this reason, for `seconds`."""
         self._complaint, self._complaint_ends = reason, self.feed.hub.now() + int(seconds * 1e6)
         self.health.fell_behind(reason)

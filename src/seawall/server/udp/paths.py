@@ -14,6 +14,8 @@ SEND_BUFFER_BYTES = MIB
 
 
 class SocketPath:
+    """Seals packets, and sends them on a connected socket."""
+
     __slots__ = ("seal", "socket")
 
     def __init__(self, sock: socket.socket, seal: Seal) -> None:
@@ -24,13 +26,16 @@ class SocketPath:
             self.socket.send(self.seal.close(packet))
         except BlockingIOError:
             return False
-        except OSError:  # as good as lost on the way
+        except OSError:  # treated as a loss in the network, and repaired in the same way
             pass
         return True
 
 
 def to_receiver(port: socket.socket, address: Any) -> socket.socket:
-    """It shares the node's port, so that a firewall takes what it sends for replies."""
+    """A socket connected to one receiver.
+
+    It shares the node's port, so that firewalls treat its datagrams as replies.
+    """
     with new_socket(port.family, socket.SO_SNDBUF, SEND_BUFFER_BYTES) as sock:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         if port.family == socket.AF_INET6:

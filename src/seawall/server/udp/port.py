@@ -1,4 +1,4 @@
-"""The UDP port. It hears hellos and NAKs, each sealed with a key that a subscription was given over TCP."""
+"""The node's UDP port. It receives hellos and NAKs, each sealed with a key that its subscription was given over TCP."""
 
 import asyncio
 import contextlib
@@ -33,7 +33,7 @@ _LARGEST_BYTES = 1024
 
 
 class Guest:
-    """A receiver, from when it is given its key."""
+    """A UDP receiver's key, proof and socket. It exists from `UdpPort.invite` to `UdpPort.dismiss`."""
 
     def __init__(self, group: Group | None) -> None:
         self.seal, self.group, self.proof = Seal.new(), group, Proof(needs_group=group is not None)
@@ -43,8 +43,13 @@ class Guest:
 
 
 class UdpPort:
+    """Sets up UDP receivers, and routes the datagrams that they send.
+
+    Each receiver goes through `invite`, `wait_for_proof`, `admit` and `dismiss`, in that order.
+    """
+
     def __init__(self, settings: Settings, counts: Counter[str], has_room: Callable[[], bool]) -> None:
-        """Each worker has a port of its own, since the system would share one out by address."""
+        """Each worker binds a port of its own, since a shared port could give a datagram to the wrong worker."""
         assert settings.udp_port is not None
         self._loop, self._counts, self._has_room = asyncio.get_running_loop(), counts, has_room
         limits = Limits(settings.udp_rate, settings.repair_rate, settings.repair_age, settings.repair_memory, counts)
@@ -69,7 +74,10 @@ class UdpPort:
         return len(self._guests) + (len(self._groups.by_topic) if self._groups else 0)
 
     def invite(self, topic: bytes, multicast: bool) -> tuple[Guest, resp.Value]:
-        """Gives what the receiver needs to say hello. `dismiss` must follow in the end."""
+        """Makes a guest, and the details that its client needs to say hello.
+
+        The caller must `dismiss` it in the end.
+        """
         if multicast and not self._groups:
             raise Denied("this node sends no multicast: its settings need multicast_groups and multicast_interface")
         if len(self._guests) >= MAX_RECEIVERS or not self._has_room():
@@ -85,6 +93,10 @@ class UdpPort:
         return guest, path
 
     async def wait_for_proof(self, guest: Guest, timeout: float) -> None:
+        """Waits for the guest to show that datagrams reach it.
+
+        Raises `Unavailable`, with the likely cause, if none do.
+        """
         timeout = min(timeout, PROOF_SECONDS)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(guest.proved.wait(), timeout)
@@ -99,7 +111,7 @@ class UdpPort:
         raise Unavailable(f"in {timeout:.2g} s, {cause}: {advice}")
 
     def admit(self, guest: Guest, member: Member) -> dict[str, resp.Value]:
-        """Starts the feed. Gives what the receiver needs to follow it."""
+        """Starts sending to a guest that has been proved. Returns the fields that the subscription's reply needs."""
         assert guest.path
         if group := guest.group:
             channel = group.channel = group.channel or Channel(member, group.path, True, self._shared)

@@ -1,4 +1,7 @@
-"""A receiver proves that it wants a feed at an address by repeating a secret that was sent there, and nowhere else."""
+"""Address validation, so that a node cannot be made to flood a third party.
+
+A receiver proves that it listens at an address by echoing a cookie that was sent only there.
+"""
 
 import hmac
 import secrets
@@ -11,6 +14,8 @@ MAX_HELLOS = 100
 
 
 class Proof:
+    """One receiver's progress in proving its own address and, for multicast, that it hears the group."""
+
     def __init__(self, needs_group: bool) -> None:
         self.hellos = 0
         self.has_address = False
@@ -19,7 +24,7 @@ class Proof:
         self._group_cookie = secrets.token_bytes(COOKIE_BYTES) if needs_group else packets.NO_COOKIE
 
     def challenges(self, hello: Hello, address: Any) -> tuple[bytes | None, bytes | None]:
-        """What to send to the address, and to the group. With neither, the receiver has proved both."""
+        """The challenges to send to the address and to the group. Both are `None` once the proof is complete."""
         self.hellos += 1
         cookie = hmac.digest(self._secret, repr(address).encode(), "sha256")[:COOKIE_BYTES]
         self.has_address = hmac.compare_digest(hello.cookie, cookie)

@@ -1,6 +1,6 @@
-"""Reads a feed for a stream of datagrams, as one receiver however many listen.
+"""Reads a feed for one stream of datagrams, as a single receiver however many members listen.
 
-It waits only for the stream's rate, and skips what that has left too far behind for every listener.
+It waits only for the stream's rate limit. If that leaves it further behind than any member allows, it skips events.
 """
 
 from typing import Protocol, cast
@@ -21,13 +21,13 @@ from seawall.wire.udp.packing import pack
 from seawall.wire.udp.sender import Sender
 
 QUEUED_SECONDS = 0.02
-"""What is queued is beyond any policy."""
+"""How much sending time is queued at once. It is short, since no policy can skip what is already queued."""
 LARGE_BYTES = 64 * KIB
-"""Once all streams' queues fill their memory, messages above this wait for one another, and the rest go on."""
+"""While the streams' queues fill their memory limit, a message above this size waits. Smaller ones go on."""
 
 
 class Packer:
-    """Keeps its last result, which the unicast receivers that keep up with a feed all want next."""
+    """Packs spans into pieces. It caches the last result, which a feed's other unicast streams usually want next."""
 
     def __init__(self, packet_size: int) -> None:
         self._packet_size = packet_size
@@ -42,17 +42,22 @@ class Packer:
 
 
 class Stream(Protocol):
+    """What a pump needs of its `Channel`."""
+
     sender: Sender
 
     def flush(self) -> bool:
         """Sends some of what is queued. Returns whether that was all; if not, the pump is woken later."""
 
-    def wait(self, seconds: float) -> None: ...
+    def wait(self, seconds: float) -> None:
+        """Has the pump woken after this long."""
 
     def fail(self, error: Error) -> None: ...
 
 
 class Pump(Receiver):
+    """A receiver that gives its events to a `Sender` as pieces, and writes nothing to its link."""
+
     __slots__ = ("_limits", "_packer", "_stream")
 
     def __init__(self, feed: Feed, cursor: Cursor, stream: Stream, limits: Limits, packer: Packer) -> None:
@@ -87,7 +92,7 @@ class Pump(Receiver):
             self._stream.fail(error)
 
     def close(self, reason: str) -> None:
-        self._stream = None  # which refers to this
+        self._stream = None  # breaks a reference cycle
         super().close(reason)
 
     def _next_is_large(self, bite: int) -> bool:
@@ -99,5 +104,5 @@ class Pump(Receiver):
             self._stream.sender.add(self._packer.pieces(self.feed, cast(Span, events)))
 
     def _pass_over(self, cursor: Cursor) -> None:
-        """The listeners count the loss, each for itself."""
+        """Counts no loss, since each member's client counts its own."""
         self.cursor = self.feed.head if cursor.number == self.feed.head.number else cursor

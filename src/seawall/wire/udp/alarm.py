@@ -14,6 +14,8 @@ class Timer(Protocol):
 
 
 class Clock(Protocol):
+    """The time in seconds, and timers. A simulation supplies its own."""
+
     def time(self) -> float: ...
 
     def call_later(self, delay: float, callback: Callable[[], None], /) -> Timer: ...

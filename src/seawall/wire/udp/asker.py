@@ -1,33 +1,42 @@
-"""What one receiver may cost in repairs, and when it asks for too many."""
+"""Limits the repairs that one receiver may ask for, and detects a receiver that asks for too many."""
 
 from typing import Protocol
 
 SHARE = 0.25
-"""Each piece sent earns a receiver this much of a repair."""
+"""How many repairs a receiver earns for each piece that the stream sends."""
 FREE_RATE = 50
-"""And each second earns these, so that a quiet feed is repaired however bad the network."""
+"""How many repairs it also earns each second, so that a quiet feed is repaired however bad the network."""
 SAVED = 2048
+"""The most repairs that it can save up, and the number that it starts with."""
 
 SLOW_SHARE, SLOW_RATE = 0.15, 20
+"""A period is bad if the receiver asks for more than this share of the pieces, and this many a second."""
 PERIOD_S = 0.25
 SLOW_PERIODS, CRYING_PERIODS = 2, 8
+"""How many bad periods in a row make it slow, and how many with refused requests get it muted."""
 MUTED_FOR_S = 10.0
 
 
 class Path(Protocol):
+    """A way to send packets to one receiver or to a group."""
+
     def send(self, packet: bytes) -> bool:
         """Returns false if there was no room for it just now."""
 
 
 class Listener(Protocol):
+    """Is told when its receiver asks for too many repairs."""
+
     def asks_too_much(self, reason: str) -> None: ...
 
     def muted(self, seconds: float, reason: str) -> None: ...
 
 
 class Asker:
+    """One receiver's token bucket for repairs, and its recent rate of requests."""
+
     def __init__(self, path: Path, listener: Listener, now: float, first: int, sent: int) -> None:
-        """It listens from piece `first`. `sent`, here and below, is how many pieces the stream has sent."""
+        """`first` is the first piece that it expects. `sent`, here and below, is how many the stream has sent."""
         self.path, self._listener = path, listener
         self._credit, self._earned = float(SAVED), (now, sent)
         self._period, self._asked, self._refused = (now, sent), 0, False
@@ -40,7 +49,7 @@ class Asker:
         return self._slow_periods >= SLOW_PERIODS
 
     def heard(self, now: float, sent: int) -> bool:
-        """It has sent a NAK. Returns whether to heed that."""
+        """Notes a NAK from the receiver. Returns false if the receiver is muted, and the NAK is to be ignored."""
         then, before = self._earned
         self._credit = min(SAVED, self._credit + SHARE * (sent - before) + FREE_RATE * (now - then))
         self._earned = now, sent
@@ -49,7 +58,10 @@ class Asker:
         return now >= self._muted_until
 
     def ask(self, seq: int) -> bool:
-        """Counts a request for one piece, unless it is catching up from before it joined. Returns whether it may."""
+        """Charges for a request for one piece, and returns whether it is allowed.
+
+        The pieces that a new receiver needs from before it joined are free.
+        """
         if seq < self._joined_at and self._catching_up:
             self._catching_up -= 1
             return True

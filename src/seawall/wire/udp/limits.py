@@ -1,4 +1,4 @@
-"""What a node's streams may take: each by itself, and all together."""
+"""Limits on the bandwidth and memory of a node's UDP streams."""
 
 from collections import Counter
 
@@ -7,12 +7,16 @@ BURST_SECONDS = 0.004
 
 
 class Pace:
-    """Bytes a second. Sending is allowed while there is any room, and may overdraw it by one datagram."""
+    """A token bucket in bytes a second.
+
+    A sender may go on while there is any room, and so overdraw it by one datagram.
+    """
 
     __slots__ = ("_at", "_room", "burst", "rate")
 
     def __init__(self, rate: float, burst_seconds: float = BURST_SECONDS) -> None:
         self.rate, self.burst = rate, rate * burst_seconds
+        """The most bytes a second that each stream may send."""
         self._room, self._at = self.burst, 0.0
 
     def room(self, now: float) -> float:
@@ -29,13 +33,16 @@ class Pace:
 
 
 class Limits:
+    """The limits that all of a node's streams share, and their current use of memory."""
+
     def __init__(self, rate: int, repair_rate: int, repair_age: float, memory: int, counts: Counter[str]) -> None:
         self.rate = rate
         """Of each stream."""
         self.repairs = Pace(repair_rate, 5 * BURST_SECONDS)
         self.repair_age = repair_age
         self.memory = memory
-        """For the pieces kept for repairs, and again for those that wait their turn."""
+        """The most bytes of pieces kept for repairs (`kept`), and separately of pieces waiting to be sent (`queued`).
+        """
         self.kept = self.queued = self.streams = 0
         self.counts = counts
-        """Of datagrams, by what became of them."""
+        """How many datagrams of each kind were sent, refused or rejected."""

@@ -1,4 +1,4 @@
-"""What is inside a datagram's seal."""
+"""The packets that datagrams carry, before they are sealed: their layouts, encoders and parser."""
 
 from collections.abc import Iterable
 from struct import Struct as Layout
@@ -23,7 +23,7 @@ DATA_HEADER = _DATA.size
 
 
 class Piece(Struct, gc=False):
-    """Whole messages, or a fragment of one. The first is numbered `after + 1`."""
+    """One datagram's payload: whole messages, or a fragment of one. The first message has the number `after + 1`."""
 
     part: int
     after: int
@@ -31,7 +31,10 @@ class Piece(Struct, gc=False):
 
 
 class Data(Struct, gc=False):
-    """A stream's pieces are numbered by `seq`. `stamp` is the node's clock, in microseconds, and `epoch` a tag."""
+    """A piece with its sequence number `seq`.
+
+    `stamp` is the node's clock in microseconds, and `epoch` an `epoch_tag`.
+    """
 
     stamp: int
     epoch: int
@@ -40,7 +43,10 @@ class Data(Struct, gc=False):
 
 
 class Beat(Struct):
-    """The pieces below `seq` were sent, and account for the messages up to `after`. Those below `oldest` are gone."""
+    """A heartbeat. The pieces below `seq` were sent, and cover the messages up to `after`.
+
+    Those below `oldest` can no longer be repaired.
+    """
 
     stamp: int
     epoch: int
@@ -50,18 +56,25 @@ class Beat(Struct):
 
 
 class Challenge(Struct):
+    """A cookie for the receiver to echo. `by_group` is whether it was sent to the multicast group."""
+
     by_group: bool
     cookie: bytes
 
 
 class Hello(Struct):
-    """The cookies heard so far. It is larger than a challenge, so that nobody can use a node to amplify."""
+    """The cookies that a receiver has heard.
+
+    It is larger than a challenge, so a node cannot be used to amplify traffic.
+    """
 
     cookie: bytes
     group_cookie: bytes
 
 
 class Nak(Struct):
+    """A request to send these pieces again."""
+
     ranges: list[range]
 
 
@@ -69,7 +82,7 @@ Packet = Data | Beat | Challenge | Hello | Nak
 
 
 def epoch_tag(epoch: bytes) -> int:
-    """Datagrams can overtake the connection's word of a new epoch, so each says which one it needs."""
+    """The 32-bit tag by which a datagram names its epoch, since it may arrive before the connection announces that."""
     return crc32(epoch)
 
 

@@ -1,4 +1,4 @@
-"""Messages into pieces that fit a datagram, and back. A body is MessagePack: `[stamps, keys, values]`."""
+"""Packs messages into pieces that fit a datagram, and unpacks them. A body is MessagePack: `[stamps, keys, values]`."""
 
 from bisect import bisect_right
 from itertools import accumulate
@@ -18,7 +18,10 @@ _decode = msgspec.msgpack.Decoder(Columns).decode
 
 
 def pack(after: int, columns: Columns, packet_size: int) -> list[Piece]:
-    """A message that fits in a packet is never split, so a lost piece costs only its own."""
+    """Packs the messages that follow number `after`.
+
+    A message that fits in a packet is never split, so losing a piece loses only the messages in it.
+    """
     (stamps, keys, values), room = columns, packet_size - DATA_HEADER
     sizes = [
         len(value) + _PER_MESSAGE + (0 if key is None else len(key) + _PER_KEY)

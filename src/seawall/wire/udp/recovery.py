@@ -19,10 +19,10 @@ from seawall.wire.udp.packing import MAX_BODY_BYTES, unpack
 
 MAX_HELD_BYTES = 32 * MIB
 MAX_HELD = 65_536
-"""From the first piece that is missing to the last that is known of."""
+"""The most pieces from the first that is missing to the last that is known to have been sent."""
 
 DELAY_S = 0.0005, 0.003
-"""Before the first NAK: a piece may only be late, or another receiver may ask for it."""
+"""The range of the random wait before a first NAK. The piece may only be late, or another receiver may ask for it."""
 FIRST_RETRY_S, LAST_RETRY_S = 0.012, 0.1
 _RANGE, _RANGE_EVERY_S = 64, 0.005
 _NAKS_AT_ONCE = 8
@@ -42,7 +42,7 @@ class Run(Struct):
 
 
 class Hole(Struct):
-    """So many messages are lost, and the feed goes on after number `after`."""
+    """`count` messages are lost, or an unknown number if it is `None`. The feed goes on after message `after`."""
 
     count: int | None
     after: int
@@ -50,12 +50,14 @@ class Hole(Struct):
 
 
 class Recovery:
+    """A reorder buffer that sends NAKs. Pass packets to `heard`, call `attend` when `due`, and take from `out`."""
+
     def __init__(self, seq: int, after: int, timeout_s: float, send: Callable[[bytes], object], rng: Random) -> None:
         """It starts at piece `seq`, passes over the messages up to `after`, and waits `timeout_s` for a repair."""
         self.out: list[Run | Hole] = []
-        """For the caller to take."""
+        """The messages and holes that are ready, in order. The caller removes them."""
         self._timeout_s, self._send, self._rng = timeout_s, send, rng
-        self._next = self._known = seq  # the first piece that is not yet out, and the first not known to have been sent
+        self._next = self._known = seq  # the next piece to release, and the first not known to have been sent
         self._after = after
         self._held: dict[int, Piece] = {}
         self._held_bytes = 0
@@ -74,7 +76,7 @@ class Recovery:
         return min(self._asks[0][0] if self._asks else math.inf, self._deadlines[0][0])
 
     def mute(self, seconds: float, now: float) -> None:
-        """There will be no repairs for so long, so waiting for one would only make the feed stale."""
+        """Stops waiting for repairs for `seconds`, during which the node will send none."""
         self._muted_until = now + seconds
         self._give_up(self._known, now)
 
@@ -109,7 +111,7 @@ class Recovery:
                 break
 
     def _miss(self, seq: int, now: float) -> None:
-        """The pieces below `seq` were sent, and the last few have not come."""
+        """Schedules NAKs and a deadline for the missing pieces, from `_known` to before `seq`."""
         start, self._known = max(self._known, seq - MAX_HELD), seq
         muted = now < self._muted_until
         self._deadlines.append((now + (DELAY_S[1] if muted else self._timeout_s), seq))
@@ -135,6 +137,7 @@ class Recovery:
         return ranges
 
     def _give_up(self, below: int, now: float) -> None:
+        """Stops waiting for the pieces below this number, and releases those that follow them."""
         while self._next < below:
             self._fragments, self._cause = None, MUTED if now < self._muted_until else NOT_REPAIRED
             self._next = self._next + 1 if self._held else below

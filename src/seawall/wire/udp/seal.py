@@ -1,7 +1,7 @@
 """Encrypts and authenticates datagrams with ChaCha20-Poly1305.
 
-A key is made for one subscription or one group, and is never stored. Each end counts what it seals, and that count is
-the nonce.
+A key is made for one subscription or one group, and is never stored. The nonce is the direction and the sender's count
+of the datagrams that it has sealed.
 """
 
 import secrets
@@ -20,6 +20,8 @@ SEAL_SIZE = _HEADER.size + 16
 
 
 class Seal:
+    """One end's use of a key: `close` encrypts a packet, and `open` decrypts a datagram."""
+
     __slots__ = ("_cipher", "_mine", "_newest", "_sealed", "_theirs", "fresh", "id", "key")
 
     def __init__(self, id: bytes, key: bytes, at_node: bool = False) -> None:
@@ -40,7 +42,7 @@ class Seal:
         return header + self._cipher.encrypt(self._mine + header[ID.stop :], packet, header)
 
     def open(self, datagram: bytes) -> bytes | None:
-        """The packet, unless the other end did not seal exactly these bytes with this key."""
+        """The packet in a datagram, or `None` if the other end did not seal exactly these bytes with this key."""
         if len(datagram) < SEAL_SIZE:
             return None
         header, count = datagram[: _HEADER.size], datagram[ID.stop : _HEADER.size]

@@ -1,7 +1,7 @@
 """The node's end of a stream: it paces pieces out, keeps them for a while, and repeats those that are asked for.
 
-No receiver can hold it back. Repairs for one receiver go to that one alone, and take nothing from the stream's rate.
-Only what several ask for goes to the group, or one receiver's bad cable would cost every other its bandwidth and CPU.
+No receiver can hold it back. A repair for one receiver goes by unicast, and takes nothing from the stream's rate. Only
+a piece that several ask for goes to the group, or one receiver's bad cable would cost all the others bandwidth and CPU.
 """
 
 import math
@@ -20,30 +20,35 @@ FIRST_BEAT_S, IDLE_BEAT_S = 0.005, 0.5
 GATHER_S = 0.003
 """How long a group's repair waits for others to ask. It spans the receivers' random delay."""
 IN_FLIGHT_S = 0.008
-"""A request that comes this soon after its repair crossed with it."""
+"""A request that comes this soon after a repair is ignored, since the two crossed in the network."""
 RETRY_S = 0.001
 WIRE_OVERHEAD_BYTES = 28 + SEAL_SIZE + DATA_HEADER
-"""With IPv4's and UDP's headers."""
+"""What a datagram adds to a piece's body, including the IPv4 and UDP headers."""
 _MEMORY_OVERHEAD_BYTES = 300
 
 
 class _Kept:
+    """A piece that was sent and is kept for repairs, with when and for whom it was last repaired."""
+
     __slots__ = ("piece", "repaired_at", "repaired_for", "sent_at")
 
     def __init__(self, piece: Piece, now: float) -> None:
         self.piece, self.sent_at, self.repaired_at = piece, now, -math.inf
-        self.repaired_for: list[Asker] | None = None  # or else for the whole group
+        self.repaired_for: list[Asker] | None = None  # `None` means the whole group
 
     def on_its_way(self, asker: Asker, now: float) -> bool:
         return now - self.repaired_at < IN_FLIGHT_S and (self.repaired_for is None or asker in self.repaired_for)
 
 
 class Sender:
+    """One stream's queue of pieces, its repair buffer and its heartbeats. Call `attend` when `due`."""
+
     def __init__(
         self, path: Path, after: int, limits: Limits, heading: Callable[[], tuple[int, int]], is_group: bool
     ) -> None:
         """`heading` gives the stamp and the epoch's tag for a packet that is sent now."""
         self.audience = 0
+        """How many receivers listen."""
         self.sent = 0
         """The number of the next piece."""
         self.queue: deque[Piece] = deque()
@@ -52,7 +57,7 @@ class Sender:
         self._added = after  # the last message that was queued or skipped
         self._kept: dict[int, _Kept] = {}
         self._size = 0
-        self._wanted: OrderedDict[int, tuple[float, list[Asker]]] = OrderedDict()  # and when each is to go
+        self._wanted: OrderedDict[int, tuple[float, list[Asker]]] = OrderedDict()  # repairs: when, and for whom
         self._beat_at, self._beat_after = 0.0, FIRST_BEAT_S
         self._repair_at = math.inf
         limits.streams += 1
@@ -67,7 +72,7 @@ class Sender:
         self._limits.queued += sum([len(piece.body) for piece in pieces])
 
     def reached(self, number: int) -> None:
-        """Each message up to this one has been added, or never will be."""
+        """Notes that each message up to `number` has been queued or skipped, which heartbeats then report."""
         self._added = number
 
     def flush(self, now: float) -> float | None:
@@ -91,7 +96,7 @@ class Sender:
         return max(self._pace.due, now + RETRY_S) if queue else None
 
     def welcome(self, after: int) -> int:
-        """The piece from which a new receiver, that has the messages up to `after`, is to listen."""
+        """The first piece that a new receiver needs, if it has the messages up to `after`."""
         self._beat_at, self._beat_after = 0.0, FIRST_BEAT_S  # so that it learns what it has missed while that is kept
         oldest = self._oldest
         seq = oldest + bisect_left(range(oldest, self.sent), after, key=lambda seq: self._kept[seq].piece.after)
@@ -99,6 +104,7 @@ class Sender:
         return seq if at <= after else max(oldest, seq - 1)
 
     def asked(self, asker: Asker, ranges: list[range], now: float) -> None:
+        """Schedules the repairs that a NAK asks for. If some pieces are gone, a heartbeat tells the receiver so."""
         if not asker.heard(now, self.sent):
             return
         when, too_late = now + (GATHER_S if self.audience > 1 else 0), False
@@ -154,7 +160,10 @@ class Sender:
                 self._repeat(seq, kept, askers, now)
 
     def _repeat(self, seq: int, kept: _Kept, askers: list[Asker], now: float) -> None:
-        """Slow receivers make the group hear it only if they are most of it, and leave half the budget to others."""
+        """Sends a repair: to the group if two healthy receivers or most of the audience want it, and else by unicast.
+
+        A slow receiver gets a unicast repair only while half of the repair budget is left for the others.
+        """
         budget, counts, size = self._limits.repairs, self._limits.counts, len(kept.piece.body) + WIRE_OVERHEAD_BYTES
         everyone = {*askers, *(kept.repaired_for or ())}
         sound = sum(not asker.slow for asker in everyone)
@@ -172,7 +181,10 @@ class Sender:
         counts["repair"] += len(paths)
 
     def _expire(self, now: float) -> None:
-        """When memory is short, the streams that have more than an equal share give way."""
+        """Drops the pieces older than `repair_age`.
+
+        While memory is short, a stream that has more than an equal share drops newer ones too.
+        """
         kept, limits = self._kept, self._limits
         since, share = now - limits.repair_age, limits.memory // limits.streams
         while kept and (kept[self._oldest].sent_at < since or (limits.kept > limits.memory and self._size > share)):
