@@ -59,7 +59,7 @@ class OutcomeUnknown(Error):
 
 
 class TooSlow(Error):
-    """The node ended a feed whose receiver fell behind. Pass `position` as `since=` to go on."""
+    """The node ended a feed because its receiver fell behind. To resume, subscribe again with `since=position`."""
 
     code = "TOOSLOW"
 

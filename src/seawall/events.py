@@ -50,7 +50,7 @@ class Synced(Struct, frozen=True):
 
 
 class Loss(Struct, frozen=True):
-    """Messages were skipped here. `count` is `None` only where it cannot be known."""
+    """Messages were skipped at this point in the feed. `count` is how many, or `None` if that cannot be known."""
 
     count: int | None
     reason: str
@@ -58,7 +58,7 @@ class Loss(Struct, frozen=True):
 
 
 class Undecodable(Struct, frozen=True):
-    """Stands for a `Message` or `Put` whose value is not JSON, or not of the type asked for."""
+    """Takes the place of a `Message` or `Put` whose value is not JSON, or not of the type asked for."""
 
     raw: bytes
     position: str
@@ -70,15 +70,15 @@ class ReceiverInfo(Struct, frozen=True, kw_only=True):
 
     id: int
     node: str = ""
-    """Where a fabric has several nodes, the one that lists it. An id is unique within its node."""
+    """The id of the node that reports it, if the fabric has several. A receiver's id is unique within its node."""
     name: str
     role: str
     token: str = ""
-    """The name of the token that it came with, or that signed its ticket."""
+    """The name of the token that it connected with, or that signed its ticket."""
     address: str
     transport: Transport = "tcp"
     kind: Literal["topic", "map", "node", "replica"]
-    """What it receives; or it is a node or a Valkey replica that lags, with `feed` as its source."""
+    """The kind of feed that it receives. For a node or a Valkey replica that lags, `feed` names what it lags behind."""
     feed: str
     durable: str | None
     policy: Policy
@@ -92,7 +92,7 @@ class ReceiverInfo(Struct, frozen=True, kw_only=True):
     lag_bytes: int
     lag_seconds: float
     send_seconds: float
-    """The trend of how long the receiver takes to make room for more."""
+    """A moving average of how long the receiver takes to make room for more events."""
 
 
 class DurableInfo(Struct, frozen=True, kw_only=True):
@@ -117,7 +117,7 @@ class Alert(Struct, frozen=True, kw_only=True):
 class HotSpot(Struct, frozen=True, kw_only=True):
     """A Redis key, a topic or a limiter that takes much of the fabric's requests or bytes.
 
-    Counts and shares are of the last minute, and rates are for each second of the last five to ten.
+    Counts and shares cover the last minute. Rates are per second, over the last five to ten seconds.
     """
 
     kind: str
@@ -133,7 +133,7 @@ class HotSpot(Struct, frozen=True, kw_only=True):
 
 
 class BigValue(Struct, frozen=True):
-    """A Redis key, and the bytes that its value has now."""
+    """A Redis key, and the current size of its value in bytes."""
 
     name: str
     database: int
@@ -141,7 +141,7 @@ class BigValue(Struct, frozen=True):
 
 
 class PartitionLoad(Struct, frozen=True):
-    """What the nodes ask of one partition on Valkey each second, after merging."""
+    """The load on one Valkey partition, per second, counted after the nodes have merged requests."""
 
     partition: int
     primary: str
@@ -152,11 +152,11 @@ class PartitionLoad(Struct, frozen=True):
 
 
 class Traffic(Struct, frozen=True, kw_only=True):
-    """Where a fabric's load is."""
+    """A report on a fabric's load. `rate` is requests per second, and `byte_rate` is bytes per second."""
 
     rate: float
     byte_rate: float
     hot: list[HotSpot]
     biggest: list[BigValue]
     partitions: list[PartitionLoad]
-    """Empty on the embedded engine, which is all one."""
+    """Empty on the embedded engine, which has no partitions."""

@@ -1,1 +1,1 @@
-"""What is let in, and when: limits for each caller, and a gate that adapts. It does no I/O."""
+"""Admission control: rate limits for each caller, an adaptive concurrency limit, and readiness for load balancers."""

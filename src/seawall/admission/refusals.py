@@ -1,4 +1,4 @@
-"""A polite no in HTTP: JSON for a program, and for a browser a page that tries again by itself."""
+"""HTTP responses for refused requests: JSON for a program, and for a browser a page that tries again by itself."""
 
 import math
 from typing import Literal
@@ -33,9 +33,11 @@ _CAUSES = {429: "You are sending requests too quickly.", 503: "The service is ve
 
 
 def refusal(status: Literal[429, 503], wait: float, page: str | None, reloads: bool) -> Response:
-    """`page` is for a browser, which `reloads` only a GET: a reload would turn a form into one, and lose its data.
+    """The response for a request that is rate limited (429) or shed (503).
 
-    The caller is told to wait at least `wait`, and a random while more, so that those refused together return apart.
+    `Retry-After` is `wait` seconds plus jitter, so that callers who were refused together do not return together.
+    `page` is the HTML for a browser, or `None` for JSON. Set `reloads` only for a GET: reloading would turn a form's
+    POST into a GET, and lose its data.
     """
     seconds = math.ceil(wait + jitter.uniform(0, max(2, min(wait, 30) if status == 503 else wait / 10)))
     headers = [(b"retry-after", b"%d" % seconds)]
@@ -55,11 +57,12 @@ def refusal(status: Literal[429, 503], wait: float, page: str | None, reloads: b
 
 
 def policy_header(rate: Rate) -> tuple[bytes, bytes]:
-    """Its window is whole seconds."""
+    """The `RateLimit-Policy` header. Its window must be whole seconds, so the quota is scaled to match."""
     window = math.ceil(rate.period)
     return b"ratelimit-policy", b'"default";q=%d;w=%d' % (rate.calls * window / rate.period + 1e-6, window)
 
 
 def remaining_header(verdict: Verdict) -> tuple[bytes, bytes]:
+    """The `RateLimit` header: the calls that remain, and the seconds until a full reset or a retry."""
     seconds = verdict.reset_after if verdict.allowed else verdict.retry_after
     return b"ratelimit", b'"default";r=%d;t=%d' % (verdict.remaining, math.ceil(seconds - 1e-6))

@@ -1,6 +1,6 @@
-"""Finds the names with the most weight in the last minute, in fixed memory (Misra and Gries). It is handed the time.
+"""Finds the heaviest names of the last minute in fixed memory, by the Misra-Gries algorithm. It reads no clock.
 
-A count is never too high, and is too low by at most 2 / COUNTERS of all the weight.
+A count is never too high, and is too low by at most 2 / COUNTERS of the total weight.
 """
 
 import heapq
@@ -13,17 +13,21 @@ K = TypeVar("K", bound=Hashable)
 
 COUNTERS = 2048
 KEPT = 512
-"""Of each period that has ended. A name that is left out had under 1 / KEPT of that period's weight."""
+"""How many names are kept from each period that has ended. One that is left out had under 1 / KEPT of its weight."""
 PERIOD_S, PERIODS = 5.0, 12
 
 
 class Weight(NamedTuple):
+    """The weight of one name, or of all: its sum over the last minute, and its rate."""
+
     minute: int
     rate: float
-    """A second, over the last five to ten."""
+    """Per second, over the last five to ten seconds."""
 
 
 class Hot(Generic[K]):
+    """A top-k summary over a sliding minute. Call `tick` regularly, with the time in seconds."""
+
     def __init__(self, now: float) -> None:
         self._counts: dict[K, int] = {}
         self._total = self._earlier = 0
@@ -32,7 +36,7 @@ class Hot(Generic[K]):
 
     @property
     def ever(self) -> int:
-        """All the weight that there has been."""
+        """The total weight since it was made."""
         return self._earlier + self._total
 
     def add(self, name: K, weight: int) -> None:
@@ -44,6 +48,7 @@ class Hot(Generic[K]):
             self._counts = {name: count - median for name, count in counts.items() if count > median}
 
     def add_nameless(self, weight: int) -> None:
+        """Adds weight to the total, but to no name."""
         self._total += weight
 
     def tick(self, now: float) -> None:
@@ -54,7 +59,7 @@ class Hot(Generic[K]):
             self._counts, self._total, self._began = {}, 0, now
 
     def report(self, now: float) -> tuple[Weight, dict[K, Weight]]:
-        """Of all names together, and of each."""
+        """Returns the weight of all names together, and that of each name that is tracked."""
         began, earlier_total, earlier = self._ended[-1] if self._ended else (self._began, 0, {})
         seconds, minute = max(now - began, 1.0), Counter(self._counts)
         for _, _, counts in self._ended:

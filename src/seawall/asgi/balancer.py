@@ -13,6 +13,8 @@ from seawall.admission.balancer.readiness import Readiness, Report
 
 
 class Balancer:
+    """Answers a load balancer's HTTP and agent checks for one gate."""
+
     def __init__(self, overloaded: Callable[[], bool], agent: tuple[str, int] | None) -> None:
         self._readiness = Readiness()
         self._overloaded, self._agent = overloaded, agent
@@ -25,6 +27,7 @@ class Balancer:
         return self._readiness.report(checker, monotonic(), self._overloaded())
 
     async def start(self) -> None:
+        """Opens the agent's port, if there is one. Raises `OSError`."""
         if self._agent and not self._started:
             (host, port), self._started = self._agent, True
             self._listener = await asyncio.get_running_loop().create_server(
@@ -32,6 +35,7 @@ class Balancer:
             )
 
     def drain(self) -> float:
+        """Starts draining, and returns the seconds that the balancer needs to notice."""
         return self._readiness.drain(monotonic())
 
     def close(self) -> None:
@@ -40,7 +44,7 @@ class Balancer:
             self._listener.close()
 
     def _hook(self) -> None:
-        """A server stops listening at SIGTERM, before its application hears of it, so the signal is passed on late."""
+        """Delays SIGTERM until the drain is over, as a server stops listening before it tells its application."""
         self._hooked = True
         loop, theirs = asyncio.get_running_loop(), signal.getsignal(signal.SIGTERM)
         if not callable(theirs) or threading.current_thread() is not threading.main_thread():

@@ -1,4 +1,4 @@
-"""Passes a relayed feed on to one browser, through ASGI. Each has a task of its own, so one that stalls waits alone."""
+"""Sends a relayed feed to one browser, by SSE or WebSocket. Each has its own tasks, so none can delay another."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -29,6 +29,8 @@ _YIELD_EVERY = 256
 
 
 class Browser(ABC):
+    """One browser's request for a feed. A subclass supplies the transport."""
+
     style: Style
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -36,10 +38,11 @@ class Browser(ABC):
         self._headers: Headers = []
 
     def allow(self, origin: bytes) -> None:
+        """Lets pages of this origin read the response, with credentials (CORS)."""
         self._headers = [(b"access-control-allow-origin", origin), (b"access-control-allow-credentials", b"true")]
 
     def allow_any(self) -> None:
-        """For a refusal that holds no data, so that a page of any origin can read why, and stop trying."""
+        """Lets any origin read the response. Use it for a refusal that holds no data, so the page can stop trying."""
         self._headers = [ANY_ORIGIN]
 
     async def refuse(self, status: int, code: str, message: str) -> None:
@@ -49,7 +52,7 @@ class Browser(ABC):
         await self.refuse(status_of(error), error.code.lower(), str(error))
 
     async def carry(self, relay: Relay, reply: dict[bytes, Any]) -> None:
-        """Until either end has had enough."""
+        """Sends the feed until it ends or the browser leaves. `reply` is the node's answer to the subscription."""
         position = None if reply[b"afresh"] else format_position(reply[b"epoch"], reply[b"after"]).decode()
         opening = web_events.opening(self.style, position, reply[b"on_slow"].decode(), reply[b"max_lag"])
         tasks = [asyncio.create_task(work) for work in (self._pump(relay, opening), self._listen(relay))]
@@ -66,16 +69,21 @@ class Browser(ABC):
                 raise outcome
 
     @abstractmethod
-    async def _pump(self, relay: Relay, opening: bytes) -> None: ...
+    async def _pump(self, relay: Relay, opening: bytes) -> None:
+        """Writes the opening event, and then the relay's frames until it ends."""
 
     @abstractmethod
-    async def _listen(self, relay: Relay) -> None: ...
+    async def _listen(self, relay: Relay) -> None:
+        """Reads from the browser until it disconnects."""
 
 
 class Sse(Browser):
+    """A feed as server-sent events."""
+
     style = "sse"
 
     async def fail(self, error: Error) -> None:
+        """Reports a passing error as an event stream, since `EventSource` does not reconnect after an error status."""
         if passes(error) and b"text/event-stream" in header(self._scope, b"accept"):
             await respond(self._scope, self._send, web_events.sse_later(error), self._headers)
         else:
@@ -102,6 +110,8 @@ class Sse(Browser):
 
 
 class WebSocket(Browser):
+    """A feed over a WebSocket, on which the browser can also grant credit and acknowledge events."""
+
     style = "json"
 
     async def carry(self, relay: Relay, reply: dict[bytes, Any]) -> None:
@@ -114,7 +124,7 @@ class WebSocket(Browser):
         while (frames := await relay.take(HEARTBEAT_EVERY_S)) or not relay.error:
             for number, frame in enumerate(frames, 1):
                 await self._write(frame)
-                if number % _YIELD_EVERY == 0:  # a server's `send` need not
+                if number % _YIELD_EVERY == 0:  # a server's `send` may never yield to the loop
                     await asyncio.sleep(0)
             relay.passed(len(frames))
             if relay.state:

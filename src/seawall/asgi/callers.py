@@ -12,6 +12,8 @@ MAX_HOPS = 16
 
 
 class Callers:
+    """The gate's default `key`: it names a request's caller by IP address."""
+
     def __init__(self, trusted_proxies: str | Iterable[str]) -> None:
         names = trusted_proxies.split(",") if isinstance(trusted_proxies, str) else trusted_proxies
         entries = [str(name).strip() for name in names]
@@ -41,7 +43,7 @@ class Callers:
 
 
 def _address(text: str) -> IPv4Address | IPv6Address | None:
-    """Some proxies add the port."""
+    """Parses an IP address, without the port that some proxies add. Returns `None` if it is not one."""
     if text.startswith("["):
         text = text[1:].partition("]")[0]
     elif text.count(":") == 1:

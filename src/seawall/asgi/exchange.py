@@ -1,4 +1,4 @@
-"""One request's way through the gate. It holds a permit only while the application, and not its caller, is at work."""
+"""One request's passage through the gate. It holds a permit only while the application is working on it."""
 
 import asyncio
 import contextlib
@@ -14,8 +14,10 @@ from seawall.base.throttled_log import ThrottledLog
 from seawall.wire.web.responses import Headers
 
 LISTEN_AFTER_S = 0.02
+"""A request that has waited for this long is read ahead, to notice if its caller disconnects."""
 MAX_READ_AHEAD_BYTES = 64 * 1024
 SLOW_UPLOAD_S = 0.05
+"""A request gives up its permit once the application has waited this long in all for its body."""
 
 _failures = ThrottledLog(logging.getLogger("seawall.gate"))
 
@@ -23,9 +25,11 @@ _STARTS = "http.response.start", "websocket.accept", "websocket.http.response.st
 
 
 class Exchange:
+    """Wraps one request's `receive` and `send`, to release its permit when the response begins or an upload stalls."""
+
     permit: Permit | None = None
     left = False
-    """The caller went away while the request waited."""
+    """Whether the caller disconnected while the request waited."""
     _ahead: deque[Message] | None = None
     _listener: asyncio.Task[None] | None = None
     _on_leaving: Callable[[], None] | None = None  # set while it waits
@@ -35,11 +39,11 @@ class Exchange:
 
     def __init__(self, turnstile: Turnstile, scope: Scope, receive: Receive, send: Send) -> None:
         self.headers: Headers = []
-        """To add to the response."""
+        """Headers to add to the response."""
         self._turnstile, self._scope, self._receive, self._send = turnstile, scope, receive, send
 
     async def delay(self, seconds: float) -> None:
-        """Ends early if the caller leaves."""
+        """Sleeps, to pace the request. It returns early if the caller disconnects."""
         gone = asyncio.Event()
         self._on_leaving = gone.set
         self._start_listening()
@@ -48,7 +52,10 @@ class Exchange:
         self._on_leaving = None
 
     async def wait(self, route: Route, background: bool, waited: float) -> None:
-        """Until it has a permit, is refused, or its caller has no more use for an answer."""
+        """Waits in the gate's queue, and sets `permit` if the request is admitted.
+
+        It also ends if the caller disconnects, or the caller's own timeout passes, of which `waited` seconds are gone.
+        """
         turnstile, timers = self._turnstile, []
         waiter, long = turnstile.join(route, background)
         self._on_leaving = lambda: turnstile.withdraw(waiter)
@@ -83,6 +90,7 @@ class Exchange:
         return message
 
     async def _come_back(self, route: Route, last: Message) -> None:
+        """Takes a permit again once a slow upload is complete. `last` is the body's final message."""
         self._set_aside = None
         try:
             self.permit = await self._turnstile.wait(self._turnstile.rejoin(route))
@@ -101,12 +109,13 @@ class Exchange:
         await self._send(message)
 
     def finish(self, sampled: bool = True) -> None:
+        """Releases the permit, if it is still held. With `sampled` false, the response time is not used."""
         self._answered = True
         self._release(sampled)
         self._drop_listener()
 
     def _drop_listener(self) -> None:
-        """Its traceback would refer back to this exchange, and so keep what was read ahead."""
+        """Ends the reading ahead. A failed task's traceback would keep this exchange and its data alive."""
         listener, self._listener = self._listener, None
         if listener and not listener.cancel() and not listener.cancelled() and (error := listener.exception()):
             _failures.warning("a request that waited could not be read: %r", error)
@@ -117,11 +126,12 @@ class Exchange:
             self._turnstile.leave(permit, sampled)
 
     def _step_aside(self) -> None:
+        """Gives up the permit while the upload is slow."""
         self._set_aside = self.permit.route if self.permit else None
         self._release(False)
 
     def _start_listening(self) -> None:
-        """Not if the caller waits for leave to send its body, since reading would give it that."""
+        """Starts reading ahead, unless the request has `Expect`: reading would tell the caller to send its body."""
         if (listener := self._listener) and (not listener.done() or listener.exception()):
             return  # `receive` raises that exception to the application
         if not header(self._scope, b"expect"):
@@ -146,7 +156,7 @@ class Exchange:
 
 
 def timeout_of(scope: Scope) -> float | None:
-    """The seconds that the caller says it will wait."""
+    """The seconds that the caller's headers say it will wait, or `None`."""
     for name, unit in ((b"request-timeout", 1), (b"x-envoy-expected-rq-timeout-ms", 0.001)):
         if text := header(scope, name):
             with contextlib.suppress(ValueError):

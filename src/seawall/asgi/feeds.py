@@ -24,6 +24,11 @@ _KINDS: dict[str, Kind] = {"subscribe": "topic", "watch": "map"}
 
 
 class Feeds:
+    """An ASGI application that serves a fabric's topics and maps to browsers, by SSE and WebSocket.
+
+    Its routes are `subscribe/TOPIC`, `watch/MAP` and `seawall.js`.
+    """
+
     def __init__(
         self,
         fabric: Fabric,
@@ -34,11 +39,13 @@ class Feeds:
         app: App | None = None,
         path: str = "",
     ) -> None:
-        """`authorize(scope, kind, name)` says whether a request may read a feed; text says yes, and names the receiver.
+        """`authorize(scope, kind, name)` decides whether a request may read a feed.
 
-        It is asked again at least every `recheck`, and the feed ends if the answer has changed.
+        It returns true, or the user's name, to allow that. It is asked again at least every `recheck`, and the feed
+        ends if the answer has changed. Pages of other origins are refused, unless they are in `allowed_origins`.
 
-        Where there is nothing to mount it with, as in Django, it serves `path` and passes the rest on to `app`.
+        Where the framework cannot mount an application, as in Django, give `app` and `path`. It then serves `path`, and
+        passes every other request to `app`.
         """
         if not isinstance(fabric, Fabric):
             raise Invalid("fabric must be what seawall.connect() returns")
@@ -95,6 +102,7 @@ class Feeds:
                 await relay.close()
 
     async def _relay(self, scope: Scope, browser: Browser, permission: Permission) -> Relay:
+        """Checks the request's origin, options and permission, and returns a relay that is not yet open."""
         is_map, name = permission.kind == "map", permission.name
         origin, query = header(scope, b"origin"), web_requests.read_query(scope.get("query_string", b""))
         if cause := web_requests.why_foreign(partial(header, scope), self._origins):

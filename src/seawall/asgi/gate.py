@@ -31,17 +31,23 @@ HEALTH_CHECKS = frozenset(["/health", "/healthz", "/livez", "/ping", "/ready", "
 
 
 class GateStats(msgspec.Struct, frozen=True):
+    """A gate's counts. `admitted`, `refused` and `rate_limited` are totals, and the rest are current."""
+
     in_flight: int
     waiting: int
     admitted: int
     refused: int
-    """With 503."""
+    """Requests refused with 503. Those refused with 429 are in `rate_limited`."""
     rate_limited: int
     overloaded: bool
 
 
 class Gate:
-    """With no arguments but the application, it adapts to what that can take. docs/gate.md explains the rest."""
+    """ASGI middleware that limits the requests in flight to what the application can serve, and refuses the excess.
+
+    It needs no argument but the application. `rate` adds a limit for each caller, and `critical`, `background` and
+    `streams` name paths to treat differently. docs/gate.md explains every argument.
+    """
 
     def __init__(
         self,
@@ -88,6 +94,7 @@ class Gate:
 
     @property
     def stats(self) -> GateStats:
+        """This process's counts, as they are now."""
         if not self._turnstile:
             return GateStats(0, 0, 0, 0, 0, False)
         gate = self._turnstile.gate
@@ -163,9 +170,9 @@ class Gate:
         await respond(scope, send, response, more, CLOSE_FOR_NOW)
 
     async def _answer_check(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """If the application has a check of its own at this path, that stands, until it is time to drain.
+        """Answers a readiness check. The application's own answer at this path is used until it is time to drain.
 
-        A 3xx or 4xx is no such check, but the application's way with an unknown path, host or caller.
+        A 3xx or 4xx is how an application treats an unknown path, host or caller, so the gate answers in its place.
         """
         report, theirs = self._balancer.report("http"), False
 
@@ -181,6 +188,7 @@ class Gate:
             await respond(scope, send, report.for_http())
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Opens the agent's port at startup, and closes that and the gate's own fabric at shutdown."""
         try:
             await self._balancer.start()
         except OSError as error:
@@ -203,7 +211,7 @@ def _wants_html(scope: Scope) -> bool:
 
 
 def _prefixes(paths: str | Iterable[str], what: str) -> tuple[str, ...]:
-    """Each ends in a slash, so that `/pay` covers `/pay/now` and not `/payroll`."""
+    """Checks path prefixes, and ends each with a slash, so that `/pay` covers `/pay/now` and not `/payroll`."""
     paths = [paths] if isinstance(paths, str) else list(paths)
     for path in paths:
         if not isinstance(path, str) or not path.startswith("/") or "*" in path or "{" in path:

@@ -1,4 +1,4 @@
-"""An application's word on whether one request may read one feed, asked as it opens and for as long as it lasts."""
+"""Asks the application's `authorize` whether a request may read a feed: as it opens, and again while it lasts."""
 
 import asyncio
 import inspect
@@ -21,13 +21,16 @@ Authorize = Callable[[Scope, Kind, str], bool | str | Awaitable[bool | str | Non
 
 
 class Permission:
+    """One request's permission to read one feed."""
+
     def __init__(self, authorize: Authorize, scope: Scope, kind: Kind, name: str) -> None:
         self.user = ""
-        """Empty if `authorize` gave no name."""
+        """The name that `authorize` returned, or empty if it gave none."""
         self.kind, self.name = kind, name
         self._authorize, self._scope = authorize, scope
 
     async def obtain(self) -> None:
+        """Asks for the first time. Raises `Denied`, or `Unavailable` if there is no answer in time."""
         try:
             async with asyncio.timeout(TIMEOUT_S):
                 user = await self._ask()
@@ -39,10 +42,10 @@ class Permission:
         self.user = user
 
     async def keep(self, every: float, end: Callable[[Error], None]) -> None:
-        """Calls `end` once the answer changes, or cannot be had."""
+        """Asks again at most `every` seconds apart. Calls `end` with an error if the answer changes or asking fails."""
         try:
             while True:
-                await asyncio.sleep(every * jitter.uniform(0.5, 1))  # feeds that opened together ask apart
+                await asyncio.sleep(every * jitter.uniform(0.5, 1))  # so that feeds do not all ask at once
                 async with asyncio.timeout(TIMEOUT_S):
                     if await self._ask() != self.user:
                         break
@@ -53,7 +56,7 @@ class Permission:
             end(Denied(f"you may no longer read this {self.kind}"))
 
     async def _ask(self) -> str | None:
-        """`None` for no. A plain function runs on a thread, where it may use a database."""
+        """The user's name, empty for a plain yes, or `None` for no. A plain function runs on a thread."""
         authorize, question = self._authorize, (self._scope, self.kind, self.name)
         is_async = inspect.iscoroutinefunction(authorize)
         answer = authorize(*question) if is_async else await asyncio.to_thread(authorize, *question)

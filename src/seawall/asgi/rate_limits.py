@@ -20,6 +20,7 @@ log = logging.getLogger("seawall.gate")
 RECONNECT_EVERY_S = 1.0
 FIRST_WAIT_S = 0.25
 MAX_PACED = 10_000
+"""The most requests that may be waiting for their turn. Past that, a request over its rate is refused."""
 
 REQUESTS_FOR_A_PAGE = 50
 """How many requests a page is taken to need, with its scripts, styles and images."""
@@ -31,6 +32,8 @@ Key = Callable[[Scope], str | bytes | int | None]
 
 
 class RateLimiter:
+    """Applies a rate limit to ASGI requests. `pace` is the seconds that a request may wait for its turn."""
+
     def __init__(self, name: str, rate: str, burst: int | None, pace: float, key: Key, fabric: Fabric | str | None):
         self._url = fabric if isinstance(fabric, str) else None
         self._fabric = connect(fabric) if isinstance(fabric, str) else fabric
@@ -43,7 +46,7 @@ class RateLimiter:
         self._opening: asyncio.Task[None] | None = None
 
     async def judge(self, scope: Scope, exchange: Exchange) -> Verdict | None:
-        """Takes as long as the request is paced for. There is no verdict on a caller that has no key."""
+        """Charges the request, and waits for its turn if it is paced. Returns `None` if `key` names no caller."""
         if (caller := self._key(scope)) is None:
             return None
         if self._url and self._opening and self._opening.get_loop() is not asyncio.get_running_loop():

@@ -30,10 +30,10 @@ _AS_IT_IS = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
 
 
 class ServerSocket(NamedTuple):
-    """A socket that the server owns.
+    """Identifies a socket that the server owns.
 
-    Its inode and addresses tell it from a later socket that gets the same descriptor. The inode alone would not do:
-    on macOS and the BSDs, every TCP socket's is 0.
+    The inode and addresses distinguish it from a later socket with the same descriptor. The inode alone would not: on
+    macOS and the BSDs, it is 0 for every TCP socket.
     """
 
     descriptor: int
@@ -44,7 +44,7 @@ class ServerSocket(NamedTuple):
 
     @classmethod
     def of(cls, sock: socket.SocketType) -> "ServerSocket | None":
-        """`None` if it is closed, or has no address."""
+        """Describes `sock`, or returns `None` if it is closed or has no address."""
         try:
             found = cls(sock.fileno(), os.fstat(sock.fileno()).st_ino, sock.getsockname(), _peer_of(sock))
         except (OSError, ValueError):
@@ -76,13 +76,14 @@ class ServerSocket(NamedTuple):
 
 
 def place_of(address: Any) -> Place | None:
-    """Takes a socket's address, or the `server` of a scope."""
+    """The port or Unix path in a socket's address, or in the `server` of a scope."""
     if isinstance(address, tuple | list):
         address = _port(address[1]) or address[0]
     return address or None
 
 
 def ends_of(scope: Scope) -> Ends | None:
+    """A request's TCP connection as its scope describes it, or `None` if the scope does not."""
     place, client = place_of(scope.get("server")), scope.get("client")
     return (place, (client[0], _port(client[1]))) if place and client else None
 
@@ -123,7 +124,7 @@ def connection_of(scope: Scope, receive: Receive, send: Send) -> ServerSocket | 
 
 
 def cut_by_address(connections: Collection[Ends]) -> None:
-    """For connections that `connection_of` did not find. It looks at every socket of the process."""
+    """Shuts down connections that `connection_of` did not find. It scans every socket of the process."""
     for sock in _own_sockets():
         with contextlib.suppress(OSError):
             if (place_of(sock.getsockname()), sock.getpeername()[:2]) in connections:
@@ -140,6 +141,7 @@ def _socket_held_by(owner: object) -> ServerSocket | None:
 
 
 def _held_by(function: object) -> Iterable[object]:
+    """The objects that a method's owner, a partial or a closure refers to."""
     if isinstance(function, MethodType):
         return list(getattr(function.__self__, "__dict__", {}).values())
     if isinstance(function, partial):
@@ -153,7 +155,7 @@ def _held_by(function: object) -> Iterable[object]:
 
 
 def _own_sockets() -> Iterator[socket.SocketType]:
-    """Each is usable only until the next is asked for."""
+    """Yields every socket of this process. Each is usable only until the next is asked for."""
     try:
         descriptors = [int(name) for name in os.listdir("/dev/fd")]
     except OSError:
@@ -167,6 +169,7 @@ def _own_sockets() -> Iterator[socket.SocketType]:
 
 @contextlib.contextmanager
 def _borrowed(descriptor: int) -> Iterator[socket.SocketType]:
+    """Wraps a descriptor as a socket, without closing it afterwards."""
     sock = socket.SocketType(type=_AS_IT_IS, fileno=descriptor)
     try:
         yield sock
@@ -175,7 +178,7 @@ def _borrowed(descriptor: int) -> Iterator[socket.SocketType]:
 
 
 def _port(port: Any) -> int:
-    """Granian gives ports as text."""
+    """A port as a number, or 0 if it is none. Granian gives ports as text."""
     return int(port) if str(port).isdecimal() else 0
 
 

@@ -1,7 +1,7 @@
-"""Ends the feeds when their server stops, and drops browsers that do not take the end of their feed.
+"""Ends the feeds when their ASGI server stops, and drops browsers that do not read the end of their feed.
 
-A stopping server waits for its responses to end, and a feed's never would. It tells the application only after that
-wait. So the stop is recognised by its first steps: the server closes a listening socket, or gets a signal.
+A stopping server waits for its responses to end, and tells the application only after that. A feed never ends by
+itself, so the stop must be recognised by its first steps: the server closes a listening socket, or gets a signal.
 """
 
 import asyncio
@@ -47,6 +47,7 @@ class Stopping:
         self._signalled_at = -math.inf
 
     def visit(self, scope: Scope, receive: Receive, send: Send) -> "Visit":
+        """Finds the server and the socket that a request came by."""
         self._hook_signals()
         sock = server_sockets.connection_of(scope, receive, send)
         place, host = (sock.place, sock.host) if sock else (server_sockets.place_of(scope.get("server")), None)
@@ -76,7 +77,7 @@ class Stopping:
 
 
 class Server:
-    """Watches one ASGI server for as long as it has feeds, or connections that had one."""
+    """Watches one ASGI server for a stop, while it has open feeds or connections whose feed has ended."""
 
     def __init__(self, listeners: list[ServerSocket] | None, signalled: Callable[[], bool]) -> None:
         """`listeners` is `None` if they cannot be known."""
@@ -132,7 +133,10 @@ class Visit:
 
     @contextlib.asynccontextmanager
     async def carrying(self, relay: Relay) -> AsyncIterator[None]:
-        """Ends `relay` if the server stops. Once it has ended, for any reason, the browser's time to read is short."""
+        """Ends `relay` if the server stops.
+
+        Once the relay ends, for any reason, the browser has a grace period to read.
+        """
         self.server.opened(self, relay)
         relay.on_end = partial(self.server.ended, self)
         if relay.error:
@@ -150,7 +154,10 @@ class Visit:
             self.server.ended(self)
 
     def see_off(self, now: float, stopping: bool, by_address: set[Ends]) -> bool:
-        """Drops the connection if its time has come, or adds it to `by_address`. Returns whether to call again."""
+        """Drops the connection once its grace period is over. Returns whether to call again later.
+
+        If its socket is unknown, it adds the connection to `by_address`, for the caller to drop.
+        """
         if not (self._request or self._may_hold_the_server(stopping)):
             return False
         if stopping:
@@ -166,7 +173,7 @@ class Visit:
         return False
 
     def _may_hold_the_server(self, stopping: bool) -> bool:
-        """After its request has returned, the server may still be trying to send the last bytes."""
+        """Whether the server may still be sending the last bytes, although the request has returned."""
         if self._shared:
             return False
         if self._sock:

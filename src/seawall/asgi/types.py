@@ -1,4 +1,4 @@
-"""ASGI's shapes, spelt as Starlette spells them."""
+"""ASGI's types, under the names that Starlette uses, and two helpers for reading a scope."""
 
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
@@ -11,7 +11,7 @@ App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 
 def header(scope: Scope, name: bytes) -> bytes:
-    """All of its values, joined."""
+    """All values of a request header, joined by commas. `name` must be in lower case."""
     return b",".join([value for key, value in scope.get("headers", ()) if key == name])
 
 

@@ -20,9 +20,10 @@ def delay(attempt: int, first: float = FIRST_S, cap: float = CAP_S, rng: random.
 
 
 class RetryBudget:
-    """How often a client may send its unanswered requests again. Answers earn that back, and so, slowly, does time.
+    """Limits how often a client sends its unanswered requests again after losing a connection.
 
-    So one node's death costs no call, while requests that bring down each node they reach are not passed round.
+    Each time costs one token. Answers earn tokens back, and so, slowly, does time. One node's death thus fails no call,
+    while a request that crashes each node it reaches is not passed round them all.
     """
 
     FULL = 10.0
@@ -31,10 +32,11 @@ class RetryBudget:
 
     def __init__(self, now: float) -> None:
         self.answers = 0
-        """Since it was last spent."""
+        """The answers received since `spend` was last called. The session counts them."""
         self._left, self._spent_at = self.FULL, now
 
     def spend(self, now: float) -> bool:
+        """Takes one token, and returns whether there was one."""
         earned = self.answers * self.PER_ANSWER + (now - self._spent_at) * self.PER_SECOND
         self._left, self._spent_at, self.answers = min(self.FULL, self._left + earned), now, 0
         allowed = self._left >= 1

@@ -24,6 +24,7 @@ def check(pattern: bytes) -> None:
 
 
 def matcher(pattern: bytes) -> Matcher:
+    """Compiles a pattern to a function whose result is true for a name that matches in full."""
     check(pattern)
     between_stars = [b""]
     for text, wildcard in _pieces(pattern):
@@ -49,7 +50,7 @@ def literal_runs(pattern: bytes) -> list[bytes]:
 
 
 def _pieces(pattern: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Each piece is literal text, or a wildcard as a regular expression. The other of the pair is empty."""
+    """Yields `(text, b"")` for each literal piece, and `(b"", regular expression)` for each wildcard."""
     at = 0
     while at < len(pattern):
         if ordinary := _ORDINARY.match(pattern, at):
@@ -70,7 +71,10 @@ def _pieces(pattern: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _one_of(pattern: bytes, at: int) -> tuple[bytes, int]:
-    """Reads a `[...]` whose bracket is just before `at`. As in Redis, the pattern's end also closes it."""
+    """Parses a `[...]` whose bracket is just before `at`. Returns its regular expression, and the index after it.
+
+    As in Redis, the end of the pattern also closes it.
+    """
     negated = pattern[at : at + 1] == b"^"
     at += negated
     ranges = []

@@ -1,4 +1,4 @@
-"""How names and positions are spelt: Redis keys as maps and keys, positions as epochs and numbers."""
+"""The formats of names: how a Redis key splits into a map and a key, and a position into an epoch and a number."""
 
 import re
 
@@ -20,7 +20,7 @@ def map_of(key: bytes) -> bytes:
 
 
 def prefix_of(map_name: bytes) -> bytes:
-    """What the Redis keys of a map's entries have before the entry's own key."""
+    """The prefix that turns a key of this map into a Redis key."""
     return map_name + b":" if map_name else b""
 
 

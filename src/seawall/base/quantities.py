@@ -31,7 +31,7 @@ def seconds_between(duration: Duration, what: str, least: float, most: float) ->
 
 
 def parse_duration(text: str) -> float:
-    """Seconds."""
+    """Returns the seconds in text such as `500ms` or `2h`. A bare number is seconds."""
     match = _QUANTITY.fullmatch(text)
     if not match or match[2].lower() not in _SECONDS:
         raise Invalid(f"{text!r} is not a duration: write it like 500ms, 30s, 10m, 2h or 7d")
@@ -39,7 +39,7 @@ def parse_duration(text: str) -> float:
 
 
 def parse_size(text: str) -> int:
-    """Bytes. A kilobyte is 1,024 of them, however it is spelt."""
+    """Returns the bytes in text such as `64MB`. A kilobyte is 1,024 bytes, however it is spelt."""
     match = _QUANTITY.fullmatch(text)
     if not match or match[2].lower() not in _BYTES:
         raise Invalid(f"{text!r} is not a size: write it like 512KB, 64MB or 2GB")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 EVENT_OVERHEAD_BYTES = 64
-"""What an event weighs beyond its key and value, so that each bound in bytes also bounds a count."""
+"""Added to the bytes of an event's key and value to give its *weight*, so a bound in bytes also bounds a count."""
 
 
 class Record(Struct, gc=False):
@@ -24,7 +24,7 @@ class Record(Struct, gc=False):
 
 
 class Gap(Struct, frozen=True):
-    """The log cannot give the events asked for. It goes on after event `after`, at `offset`."""
+    """The events asked for are gone. The log resumes after event number `after`, at `offset`."""
 
     after: int
     offset: int
@@ -40,8 +40,10 @@ class Page(Struct):
 
 
 def weight(keys: Iterable[bytes | None], values: list[bytes | None] | list[bytes]) -> int:
+    """The total weight of these events, in bytes."""
     return sum(map(len, filter(None, keys))) + sum(map(len, filter(None, values))) + EVENT_OVERHEAD_BYTES * len(values)
 
 
 def weights(keys: Iterable[bytes | None], values: Iterable[bytes | None]) -> list[int]:
+    """The weight of each event, in bytes."""
     return [len(key or b"") + len(value or b"") + EVENT_OVERHEAD_BYTES for key, value in zip(keys, values, strict=True)]

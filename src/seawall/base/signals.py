@@ -78,7 +78,10 @@ class Deadline:
         return self._timer is not None
 
     def set(self, after_s: float, status: int, last_words: Callable[[], None]) -> None:
-        """Replaces any earlier deadline. `last_words` may block, as on a full pipe: the exit does not wait long."""
+        """Exits with `status` after `after_s`, replacing any earlier deadline.
+
+        `last_words` is called first. It may block, as on a full pipe, so the exit waits only `LAST_WORDS_S` for it.
+        """
 
         def expire() -> None:
             speaker = threading.Thread(target=last_words, daemon=True)

@@ -17,7 +17,10 @@ class Url(NamedTuple):
 
 
 def split(url: str, raw_login: bool = False) -> Url:
-    """With `raw_login`, the login may hold an unescaped `?`. Without it, the options may hold an unescaped `@`."""
+    """Splits a URL into its parts.
+
+    With `raw_login`, the login may hold an unescaped `?`. Without it, the options may hold an unescaped `@`.
+    """
     scheme, _, rest = url.strip().partition("://")
     login, _, _ = (rest if raw_login else rest.partition("?")[0]).rpartition("@")
     rest, _, query = rest.removeprefix(f"{login}@").partition("?")

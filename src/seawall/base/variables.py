@@ -24,7 +24,7 @@ _NEAR_RATIO = 0.9  # about one wrong, missing or swapped letter in a short name
 
 
 def cleaned(text: str) -> str:
-    """Without the white space around it, or the pair of quotes that `docker run --env-file` leaves on.
+    """Strips white space, and the pair of quotes that `docker run --env-file` leaves on a value.
 
     Every token goes through here too, since an application may hand on a variable just as it read it.
     """
@@ -55,7 +55,7 @@ def is_set(name: str, environment: Mapping[str, str] = os.environ) -> bool:
 
 
 def describes_a_service(name: str, value: str) -> bool:
-    """Whether Kubernetes or a Docker link set this variable, to tell of a service whose name starts like ours."""
+    """Whether Kubernetes or a Docker link set this variable, for a service whose name starts like ours."""
     return bool(_SERVICE_NAME.fullmatch(name) or (name.endswith("_PORT") and _SERVICE_ADDRESS.fullmatch(value)))
 
 
@@ -77,7 +77,7 @@ def near_misses(known: Collection[str], environment: Mapping[str, str] = os.envi
 
 
 def ignored(name: str, meant: str | None = None) -> str:
-    """What to tell the user about a variable that Seawall does not read."""
+    """The warning for a variable that Seawall does not read, with the one that was probably `meant`."""
     return f"the variable {shown(name)} is not one that Seawall reads" + (f": did you mean {meant}?" if meant else "")
 
 

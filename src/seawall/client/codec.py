@@ -1,4 +1,4 @@
-"""Values as JSON, and names and keys as bytes. A value is stored only if it would come back equal."""
+"""Encodes values as JSON, and names and keys as bytes. A value is stored only if it would decode to an equal one."""
 
 import contextlib
 import datetime
@@ -28,10 +28,10 @@ class Codec:
     __slots__ = ("_has_full_equality", "_named_where", "_type", "parse")
 
     def __init__(self, type: Any, named_where: str = "with type=") -> None:
-        """`named_where` tells the reader of an error where the type is given."""
+        """`named_where` ends the advice in an error, by saying where the user gives the type."""
         self._type, self._named_where = type, named_where
         self.parse: Callable[[bytes], Any]
-        """Raises one of `UNDECODABLE`."""
+        """Decodes with no wrapping of errors: it raises one of `UNDECODABLE`."""
         try:
             self.parse = bytes if type is bytes else msgspec.json.Decoder(type).decode
             self._has_full_equality = type is Any or has_full_equality(type)
@@ -39,12 +39,14 @@ class Codec:
             raise Invalid(f"type={type!r} cannot be read from JSON: {error}") from None
 
     def encode(self, value: Any) -> bytes:
+        """Raises `Invalid` if the value is too large, or would not decode to an equal one."""
         raw = self._passed_through(value) if self._type is bytes else self._as_json(value)
         if len(raw) > MAX_VALUE_BYTES:
             raise Invalid(f"a value may have {format_size(MAX_VALUE_BYTES)}, and this one has {len(raw):,} bytes")
         return raw
 
     def decode(self, raw: bytes, key: str) -> Any:
+        """Raises `DecodeError`, which names `key`, if the bytes are not a value of this type."""
         try:
             return self.parse(raw)
         except UNDECODABLE as error:
@@ -84,7 +86,10 @@ codec_for = lru_cache(maxsize=1024)(Codec)
 
 
 def to_bytes(text: str, what: str, limit: int = MAX_KEY_BYTES) -> bytes:
-    """Bytes that are not UTF-8, as a Redis client may write, are read as surrogates and written back the same."""
+    """Encodes a name or key, or raises `Invalid`. `what` names it in the error, and `limit` is in bytes.
+
+    A Redis client may write keys that are not UTF-8. `to_text` reads those as surrogates, and this restores the bytes.
+    """
     if not isinstance(text, str):
         raise Invalid(f"{what} must be a str, not {type(text).__name__}")
     try:
@@ -97,7 +102,7 @@ def to_bytes(text: str, what: str, limit: int = MAX_KEY_BYTES) -> bytes:
 
 
 def _escaped(text: str, what: str) -> bytes:
-    """Surrogates that stand for valid UTF-8 are refused, since they would name another key."""
+    """Encodes surrogates as raw bytes. Those that spell valid UTF-8 are refused, since they would name another key."""
     with contextlib.suppress(UnicodeError):
         if to_text(raw := text.encode(errors="surrogateescape")) == text:
             return raw

@@ -1,6 +1,7 @@
-"""A node's entries as they are stored, in every database, for backups: Redis keys, raw values and expiry times.
+"""Reads and writes a node's raw entries in every database, for backups: Redis keys, values and expiry times.
 
-The node deals in TTLs. They become times, and TTLs again, by this machine's clock, so nodes' clocks need not agree.
+The node gives and takes TTLs. They are converted to and from times by this machine's clock, so the clocks of the source
+and the target need not agree.
 """
 
 import asyncio
@@ -27,16 +28,18 @@ _SILENCE_S = 10.0
 
 
 class Entry(Struct, gc=False):
+    """One Redis key with its stored bytes."""
+
     db: int
     key: bytes
     value: bytes
     expires: int | None
-    """In milliseconds since 1970."""
+    """In milliseconds since 1970, or `None` if it never does."""
 
 
 @dataclass
 class Tally:
-    """What became of the entries given to `write`."""
+    """Counts of the entries given to `write`. An entry is `kept` if its key existed and was left alone."""
 
     written: int = 0
     expired: int = 0
@@ -44,7 +47,7 @@ class Tally:
 
 
 class Databases:
-    """Opens a connection for each database that is used. Its user awaits each call before making the next."""
+    """A client for all of a node's databases, with one connection for each. Await each call before the next."""
 
     def __init__(self, where: Address) -> None:
         self.tally = Tally()
@@ -64,12 +67,12 @@ class Databases:
         await self._closing.aclose()
 
     async def count(self, db: int, map: bytes | None) -> int:
-        """The entries of a map, or of the whole database."""
+        """The number of entries in a map, or with `None` in the whole database."""
         entries: int = await self._call(db, b"SW.COUNT", () if map is None else (map,))
         return entries
 
     async def read(self, db: int, map: bytes | None) -> AsyncIterator[list[Entry]]:
-        """Batches of about `BATCH_BYTES`, or one large entry. Each value comes with the expiry time that it had."""
+        """Yields batches of about `BATCH_BYTES`, or one large entry. A value and its expiry are read together."""
         cursor = 0
         while True:
             cursor, sized = await self._call(db, b"SW.KEYS", (cursor,) if map is None else (cursor, map))
@@ -83,7 +86,7 @@ class Databases:
                 return
 
     async def write(self, entries: Iterable[Entry], keep_existing: bool) -> None:
-        """Stores those that have not expired. Of two with the same key, the later counts."""
+        """Stores the entries that have not expired. Of two with the same key, the later wins."""
         by_db: dict[int, dict[bytes, Entry]] = defaultdict(dict)
         for entry in entries:
             by_db[entry.db][entry.key] = entry
@@ -120,7 +123,7 @@ class Databases:
     async def _call_each(
         self, db: int, name: bytes, calls: Sequence[Arguments], writes: bool
     ) -> AsyncIterator[tuple[Any, Any]]:
-        """Sends the calls together, and gives each with its result. A busy node is asked again, until the timeout."""
+        """Pipelines the calls, and yields each one's arguments and result. Retries `Overloaded` until the timeout."""
         session = await self._session(db)
         deadline = session.deadline(None)
         while calls:

@@ -18,7 +18,7 @@ _SCALARS = frozenset([type(None), bool, int, float, str])
 
 
 class Change(NamedTuple):
-    """The first part of a value that did not come back."""
+    """The first part of a value that differs after encoding and decoding."""
 
     path: str
     """Such as `['rows'][0].id`. It is empty for the value as a whole."""
@@ -46,7 +46,7 @@ def has_full_equality(annotation: Any) -> bool:
 
 
 def first_change(before: Any, after: Any) -> Change | None:
-    """`None` if they are equal, with record classes compared by their fields, and times by their clock and offset."""
+    """The first difference, or `None`. Record classes are compared by field, and times by clock and UTC offset."""
     if not (split := _split(before, after)):
         kind: Any = type(before)
         is_same = _field_names(kind) is None and (before == after or _are_same_time(before, after))
@@ -61,7 +61,10 @@ def first_change(before: Any, after: Any) -> Change | None:
 
 
 def _split(before: Any, after: Any) -> tuple[str, Iterable[tuple[Any, Any, Any]]] | None:
-    """How a path spells one step, and each part's name with its two values. `None` if their shapes differ."""
+    """Splits two containers for comparison, or returns `None` if their shapes differ or they are not containers.
+
+    It returns the format of one step of a path, and each part's name with its two values.
+    """
     kind: Any = type(before)
     if type(before) is type(after) and (names := _field_names(kind)) is not None:
         if _has_handwritten_equality(kind) and before != after:  # attributes that are not fields may be why

@@ -1,4 +1,4 @@
-"""`connect`, and the fabric that it gives."""
+"""`connect`, and the `Fabric` that it returns: the entry point of the asyncio client."""
 
 import asyncio
 import builtins
@@ -41,18 +41,21 @@ def connect(
     timeout: Duration = 10,
     dead_after: Duration = 10,
 ) -> "Fabric":
-    """Use the result in `async with`, or await it.
+    """Returns a fabric that connects when it is awaited, or used in `async with`.
 
-    With no URL it reads `SEAWALL_URL`, and else uses the local default; with no token, `SEAWALL_TOKEN`. `timeout` is
-    for each call that is not given its own. A link that is silent for `dead_after` is dropped by both ends, and
-    reopened.
+    `url` defaults to `SEAWALL_URL` and then to the local node, and `token` to `SEAWALL_TOKEN`. `timeout` applies to
+    each call that is not given its own. A connection that is silent for `dead_after` is dropped by both ends, and
+    reopened. Durations are seconds or `timedelta`s.
     """
     silence = seconds_between(dead_after, "dead_after", 0.1, 60)
     return Fabric(address.parse(url, token, tls), checked_timeout(timeout), silence)
 
 
 class Fabric:
-    """One connection, for any number of tasks, maps, topics and feeds on one event loop."""
+    """A connection to a fabric, which any number of tasks, maps, topics and feeds on one event loop can share.
+
+    It reconnects by itself, and sends unanswered calls again. A write is applied at most once.
+    """
 
     def __init__(self, where: address.Address, timeout: float, silence: float) -> None:
         self._where, self._timeout, self._silence = where, timeout, silence
@@ -64,6 +67,7 @@ class Fabric:
 
     @property
     def connected(self) -> bool:
+        """Whether there is a connection to a node right now."""
         return bool(self._opened and self._opened.connected)
 
     @property
@@ -76,7 +80,7 @@ class Fabric:
         return self._opened
 
     def disown(self) -> None:
-        """In a forked child: gives up the parent's connection without a word to the node."""
+        """Lets go of the parent's connection in a forked child, without sending anything on it."""
         if self._opened:
             self._opened.disown()
 
@@ -110,9 +114,10 @@ class Fabric:
         max_stale: Duration = 1.0,
         read_from: ReadFrom = "primary",
     ) -> Map[Any]:
-        """With no name, the default map: the Redis keys that have no colon.
+        """Returns the map of this name, whose values are of `type`.
 
-        With a `near_cache` of so many entries, or `read_from="replica"`, a read may be up to `max_stale` out of date.
+        With no name, it is the default map: the Redis keys that have no colon. `near_cache` is how many entries to
+        cache in this process. With that, or with `read_from="replica"`, a read may be up to `max_stale` out of date.
         """
         codec, shared = codec_for(type), (self._session, self._feeds, self._caches)
         stale_s = checked_staleness(near_cache, max_stale, read_from)
@@ -126,10 +131,14 @@ class Fabric:
     def topic(self, name: str, *, type: Any = Any) -> Topic[Any]: ...
 
     def topic(self, name: str, *, type: Any = Any) -> Topic[Any]:
+        """Returns the topic of this name, whose messages are of `type`."""
         return Topic(self._session, self._feeds, name, codec_for(type))
 
     def limiter(self, name: str, rate: str, *, burst: int | None = None) -> Limiter:
-        """A limit for each caller, such as `100/min`, that all processes share. `burst` defaults to its count."""
+        """Returns a rate limit for each caller, such as `100/min`, that all processes share.
+
+        `burst` is how many calls may come at once. It defaults to the rate's count.
+        """
         if (key := (name, rate, burst)) not in self._limiters:
             if len(self._limiters) >= MAX_LIMITERS:
                 del self._limiters[next(iter(self._limiters))]
@@ -148,29 +157,32 @@ class Fabric:
         lease: Duration = LEASE_S,
         timeout: Duration = TIMEOUT_S,
     ) -> Decorator:
-        """A decorator: each result is computed once across all processes, and kept for `ttl`. See docs/caching.md.
+        """Returns a decorator: each result is computed once across all processes, and kept for `ttl`.
 
-        The function runs only inside a call to it. For `stale` more, one caller computes the result again while the
-        others get the old one; with `background`, a detached task or thread does, and no caller waits. The fabric need
-        not be open until the first call.
+        For `stale` after that, one caller computes the result again while the others get the old one. The function runs
+        only inside a call to it, unless `background` is set: a detached task or thread then refreshes, and no caller
+        waits. The fabric need not be open until the first call. See docs/caching.md.
         """
         define = self._functions.define(ttl, stale, background, name, ignore, type, lease, timeout)
         return lambda function: cached.wrap(define(function), lambda: self._session)
 
     def counter(self, name: str) -> Counter:
-        """Counts that are added here, and written to the map of this name each second."""
+        """Returns a counter that adds up in this process, and writes to the map of this name each second."""
         return self._counters.get(name) or self._counters.setdefault(name, Counter(self._session, self._caches, name))
 
     def every(self, name: str, period: Duration, *, lease: Duration = LEASE_S) -> Ticks:
-        """A job's ticks, for `async for`. Each goes to one of the processes that ask. See docs/scheduling.md."""
+        """Returns a periodic job's ticks, to loop over. Each tick goes to one of the processes that ask.
+
+        If that process dies, another gets the tick once its `lease` has run out. See docs/scheduling.md.
+        """
         return Ticks(Job(self._session, name, period, lease))
 
     async def traffic(self, *, timeout: Duration | None = None) -> Traffic:
-        """Where the load is: the hot keys, topics and limiters, the biggest values, and each partition's share."""
+        """Reports the hot keys, topics and limiters, the biggest values, and the load on each partition."""
         return msgspec.json.decode(await self._session.call(b"SW.TRAFFIC", (), False, timeout), type=Traffic)
 
     async def receivers(self, *, timeout: Duration | None = None) -> list[ReceiverInfo]:
-        """Every receiver of every node, with its state, lag and counts."""
+        """Lists every receiver of every node, with its state, lag and counts."""
         found: list[ReceiverInfo] = []
         while True:
             page = await self._session.call(
@@ -181,16 +193,16 @@ class Fabric:
             found += more
 
     async def durables(self, *, timeout: Duration | None = None) -> list[DurableInfo]:
-        """Every durable receiver, connected or not."""
+        """Lists every durable receiver, connected or not."""
         return msgspec.json.decode(await self._session.call(b"SW.DURABLES", (), False, timeout), type=list[DurableInfo])
 
     async def remove_durable(self, topic: str, id: str, *, timeout: Duration | None = None) -> bool:
-        """Forgets a durable receiver's position, and ends its feed. Returns whether it was there."""
+        """Forgets a durable receiver's position, and ends its feed. Returns whether it existed."""
         arguments = to_bytes(topic, "a topic's name"), to_bytes(id, "id")
         return bool(await self._session.call(b"SW.FORGET", arguments, True, timeout))
 
     async def close(self) -> None:
-        """Ends the feeds, flushes the counters, and lets the calls under way finish."""
+        """Ends the feeds, flushes the counters, waits for the calls under way, and disconnects."""
         if (session := self._opened) and not session.closed:
             session.closer = session.closer or asyncio.current_task()
             try:
@@ -210,7 +222,7 @@ class Fabric:
         return await self.open(persist=False)
 
     async def open(self, persist: bool) -> Self:
-        """To `persist` is to start with no connection if none can be had, as a forked child of an open fabric does."""
+        """Connects. With `persist`, an unreachable node is no error, and it keeps trying: a forked child needs that."""
         if self._opened is None:
             session = Session(Dialer(self._where, self._silence, self._timeout), self._timeout)
             try:

@@ -34,6 +34,11 @@ _updating: WeakValueDictionary[tuple[Session, bytes], asyncio.Lock] = WeakValueD
 
 
 class Map(Generic[T]):
+    """A shared dictionary with text keys, from `Fabric.map`.
+
+    `timeout` defaults to the fabric's. A write that raises `OutcomeUnknown` may have been applied.
+    """
+
     __slots__ = ("_caches", "_codec", "_feeds", "_name", "_prefix", "_session", "name")
 
     def __init__(
@@ -50,15 +55,17 @@ class Map(Generic[T]):
     async def get(self, key: str, default: D, *, timeout: Duration | None = None) -> T | D: ...
 
     async def get(self, key: str, default: Any = None, *, timeout: Duration | None = None) -> Any:
+        """Returns the key's value, or `default` if it is absent."""
         (raw,) = await self._session.call(b"SW.GET", (self._key(key),), False, timeout)
         return default if raw is None else self._codec.decode(raw, key)
 
     async def get_many(self, keys: Iterable[str], *, timeout: Duration | None = None) -> dict[str, T]:
-        """The values of those keys that are there."""
+        """Returns the values of these keys. Absent keys are left out."""
         listed = listed_keys(keys)
         return self._decoded(listed, await self._session.call(b"SW.GET", list(map(self._key, listed)), False, timeout))
 
     async def set(self, key: str, value: T, *, ttl: Duration | None = None, timeout: Duration | None = None) -> None:
+        """Sets the key's value. It expires after `ttl`, or never if none is given."""
         arguments = milliseconds(ttl, "ttl"), self._key(key), self._codec.encode(value)
         await self._write(b"SW.SET", arguments, arguments[1:2], self._session.deadline(timeout))
 
@@ -77,12 +84,12 @@ class Map(Generic[T]):
             await self._write(b"SW.SET", arguments, arguments[1::2], self._session.deadline(timeout))
 
     async def delete(self, key: str, *, timeout: Duration | None = None) -> bool:
-        """Whether the key was there."""
+        """Deletes the key, and returns whether it existed."""
         keys = (self._key(key),)
         return bool(await self._write(b"SW.DEL", keys, keys, self._session.deadline(timeout)))
 
     async def incr(self, key: str, amount: int = 1, *, timeout: Duration | None = None) -> int:
-        """Adds to a 64-bit integer, which starts at 0 and keeps its TTL. Returns the sum."""
+        """Adds to a 64-bit integer, and returns the sum. An absent key counts as 0, and a present one keeps its TTL."""
         if type(amount) is not int or not -(2**63) <= amount < 2**63:
             raise Invalid(f"amount must be a 64-bit integer, not {amount!r}")
         raw_key = self._key(key)
@@ -128,11 +135,15 @@ class Map(Generic[T]):
         raise _not_updated(key, "it kept changing")
 
     async def count(self, *, timeout: Duration | None = None) -> int:
+        """Returns the number of entries."""
         entries: int = await self._session.call(b"SW.COUNT", (self._name,), False, timeout)
         return entries
 
     def items(self, *, timeout: Duration | None = None) -> "Items[T]":
-        """Every `(key, value)`, a page at a time, in no set order. An entry that is there throughout comes once."""
+        """Gives every `(key, value)`, fetched a page at a time, in no set order.
+
+        An entry that exists throughout the scan comes exactly once.
+        """
         return Items(self._scan(timeout))
 
     async def _scan(self, timeout: Duration | None) -> AsyncIterator[tuple[str, T]]:
@@ -155,17 +166,20 @@ class Map(Generic[T]):
         since: str | None = None,
         timeout: Duration | None = None,
     ) -> Feed[Reset | Put[T] | Deleted | Synced | Undecodable]:
-        """`Reset`, a `Put` for each entry, `Synced`, and then each change. docs/receivers.md explains the options."""
+        """Returns a feed of the map: `Reset`, a `Put` for each entry, `Synced`, and then each change.
+
+        docs/receivers.md explains the options.
+        """
         options = FeedOptions(self._name, True, name, role, on_slow, max_lag, max_age, since, timeout)
         return Feed(self._session, self._feeds, self._codec, options)
 
     def mirror(self, *, name: str | None = None, role: str | None = None, timeout: Duration | None = None) -> Mirror[T]:
-        """A read-only local copy that follows the map."""
+        """Returns a read-only local copy of the map that keeps itself up to date."""
         watch = partial(self.watch, name=name, role=role, on_slow="conflate", timeout=timeout)
         return Mirror(watch, self._session.deadline(timeout) - monotonic())
 
     async def _write(self, name: bytes, arguments: Arguments, keys: Sequence[bytes], deadline: float) -> Any:
-        """Near caches forget the keys before and after, since a read in between may have got the old value."""
+        """Sends a write. Near caches drop the keys before and after it, as a read between may get the old value."""
         caches = self._caches
         if caches.active:
             caches.wrote(self._name, keys)
@@ -199,7 +213,7 @@ def listed_keys(keys: Iterable[str]) -> list[str]:
 
 
 async def _in_time(result: T | Awaitable[T], key: str, deadline: float) -> T:
-    """What an update's function returned, awaited if need be."""
+    """Awaits the result of an update's function, if it is awaitable. Raises `Overloaded` past the deadline."""
     limit = asyncio.timeout(deadline - monotonic())
     try:
         async with limit:
@@ -217,7 +231,7 @@ def _not_updated(key: str, cause: str) -> Overloaded:
 
 
 class Items(Generic[T]):
-    """Iterate over it with `async for`, or await it for a list."""
+    """A map's entries. Iterate over them with `async for`, or await this for a list."""
 
     def __init__(self, pairs: AsyncIterator[tuple[str, T]]) -> None:
         self._pairs = pairs

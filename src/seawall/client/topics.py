@@ -16,6 +16,11 @@ T = TypeVar("T")
 
 
 class Topic(Generic[T]):
+    """An ordered stream of messages, from `Fabric.topic`.
+
+    `timeout` defaults to the fabric's. A publish that raises `OutcomeUnknown` may have been stored.
+    """
+
     __slots__ = ("_codec", "_feeds", "_name", "_session", "name")
 
     def __init__(self, session: Session, feeds: set[Feed[Any]], name: str, codec: Codec) -> None:
@@ -24,7 +29,10 @@ class Topic(Generic[T]):
         self._session, self._feeds, self._codec = session, feeds, codec
 
     async def publish(self, value: T, *, key: str | None = None, timeout: Duration | None = None) -> str:
-        """Returns the message's position, once it is stored. Conflation keeps the newest message of each key."""
+        """Publishes a message, and returns its position once it is stored.
+
+        A receiver that conflates gets only the newest message of each `key`.
+        """
         arguments = self._name, _key(key), self._codec.encode(value)
         session = self._session
         position: bytes = await write(session, False, self._name, b"SW.PUBLISH", arguments, session.deadline(timeout))
@@ -37,7 +45,7 @@ class Topic(Generic[T]):
         key: str | Callable[[T], str | None] | None = None,
         timeout: Duration | None = None,
     ) -> str | None:
-        """Publishes all of the values, in order, or none. Returns the last one's position.
+        """Publishes all of the values, in order, or none. Returns the last one's position, or `None` for no values.
 
         `key` is one key for all, or a function that gives each value's.
         """
@@ -66,9 +74,9 @@ class Topic(Generic[T]):
         transport: Transport = "tcp",
         timeout: Duration | None = None,
     ) -> Feed[Message[T] | Loss | Undecodable]:
-        """The messages published from now on, or after the position `since`. docs/receivers.md explains the rest.
+        """Returns a feed of the messages published from now on, or after the position `since`.
 
-        docs/datagrams.md is about the transports `udp` and `multicast`.
+        docs/receivers.md explains the options, and docs/datagrams.md the transports `udp` and `multicast`.
         """
         options = FeedOptions(
             self._name, False, name, role, on_slow, max_lag, max_age, since, timeout, durable, transport

@@ -1,4 +1,4 @@
-"""Awaits what an engine does by callback."""
+"""Lets a coroutine await an engine's operations, whose results come by callback."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from seawall.engine.contract import TIMEOUT_S, Done, Op, R
 async def call(
     submit: Callable[[Sequence[Op], Done, float], object], *ops: Op[R], timeout: float = TIMEOUT_S
 ) -> list[R]:
-    """The operations' results. Raises the first error among them."""
+    """Submits the operations as one batch, and returns their results. Raises the first error among them."""
     return checked(await from_callback(lambda done: submit(ops, done, timeout)))
 
 

@@ -1,6 +1,6 @@
-"""The other nodes of a fabric: who is there, and the messages and questions that pass between them.
+"""Tracks the other nodes of a fabric by their heartbeats, and passes messages and questions between them.
 
-A message may be lost, so whatever matters is either said again or is stored in the engine as well.
+A message may be lost, so anything that matters is either repeated or also stored in the engine.
 """
 
 import asyncio
@@ -25,18 +25,23 @@ JOIN_SECONDS = 2.0
 
 
 class _Message(Struct, array_like=True):
+    """The envelope of every message between nodes."""
+
     sender: str
     subject: str
     question: int
-    """Above 0 if it wants an answer, or is one."""
+    """The id that matches a question to its answer, or 0 for a message that needs none."""
     body: Raw
 
 
 class Peer(Struct):
+    """A node's heartbeat: its address, how many seconds it is behind the engine, and why."""
+
     address: str
     lag: float = 0.0
     reason: str = ""
     heard: int = 0
+    """When the heartbeat arrived, in microseconds on the engine's clock. The receiving node sets this."""
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -44,9 +49,11 @@ _decode = msgspec.msgpack.Decoder(_Message).decode
 
 
 class Peers:
+    """This node's view of the other nodes. On the embedded engine there are none, and nothing is sent."""
+
     def __init__(self, engine: ops.Engine) -> None:
         self.known: dict[str, Peer] = {}
-        """With this node itself, once it has heard its own heartbeat."""
+        """The latest heartbeat of each node, by id. It includes this node, once its own has come back."""
         self.address = ""
         self.engine_health = ops.EngineHealth()
         self.on_newcomer: Callable[[], None] = lambda: None
@@ -59,25 +66,29 @@ class Peers:
         self.handle("beat", Peer | None, self._heard_beat)
 
     def handle(self, subject: str, kind: Any, handler: Callable[[str, Any], object]) -> None:
-        """The handler gets the sender and the body. To a question, what it returns is the answer."""
+        """Sets a subject's handler. It gets the sender and the body as `kind`, and its result answers a question."""
         self._handlers[subject] = msgspec.msgpack.Decoder(kind).decode, handler
 
     def silence(self, node: str) -> float:
-        """Measured against this node's own heartbeats, so that its own trouble does not look like another's."""
+        """The seconds for which a node has been silent, or 0 if that is under `SILENT_AFTER_US`.
+
+        It is measured against this node's own heartbeats, so that trouble here is not blamed on another node.
+        """
         me = self.known.get(self._me)
         gap = me.heard - self.known[node].heard if me else 0
         return gap / 1e6 if gap > SILENT_AFTER_US else 0.0
 
     def live(self) -> list[str]:
-        """In order, this node among them."""
+        """The sorted ids of the nodes that are not silent, including this one."""
         return sorted({self._me, *(node for node in self.known if not self.silence(node))})
 
     def tell(self, subject: str, body: object, node: str = "", question: int = 0) -> None:
+        """Sends a message to one node, or by default to all."""
         if self._me:
             self._engine.tell(_encode(_Message(self._me, subject, question, Raw(_encode(body)))), node)
 
     async def ask(self, node: str, subject: str, body: object, kind: Any) -> Any:
-        """The answer, or `None` if none comes in time."""
+        """Asks one node. Returns its answer as `kind`, or `None` if none comes within `ANSWER_SECONDS`."""
         question = next(self._ids)
         answer = self._questions[question] = asyncio.get_running_loop().create_future()
         self.tell(subject, body, node, question)
@@ -89,21 +100,26 @@ class Peers:
             del self._questions[question]
 
     async def ask_others(self, subject: str, body: object, kind: Any) -> list[Any]:
+        """Asks every other live node, and returns the answers that come in time."""
         answers = await asyncio.gather(*[self.ask(n, subject, body, kind) for n in self.live() if n != self._me])
         return [answer for answer in answers if answer is not None]
 
     async def join(self) -> None:
-        """Returns once the others have had time to say that they are there."""
+        """Sends heartbeats until its own comes back, by when the others have had time to introduce themselves."""
         deadline = self._engine.now() + JOIN_SECONDS * 1e6
         while self._me and self._me not in self.known and self._engine.now() < deadline:
             self._beat()
             await asyncio.sleep(0.05)
 
     def leave(self) -> None:
+        """Tells the other nodes to forget this one at once."""
         self.tell("beat", None)
 
     def told(self, data: bytes) -> None:
-        """Never raises, since the engine calls it while it reads a connection that also carries feeds."""
+        """Handles a message.
+
+        It never raises, since the engine calls it while reading a connection that carries feeds too.
+        """
         try:
             self._dispatch(_decode(data))
         except Exception:
@@ -141,7 +157,7 @@ class Peers:
             return
         peer.heard, is_new = self._engine.now(), node not in self.known
         if node == self._me and not is_new and (deaf := peer.heard - self.known[node].heard) > 2 * BEAT_EVERY_US:
-            for other in self.known.values():
+            for other in self.known.values():  # this node could not hear, so that time is not their silence
                 other.heard = min(peer.heard, other.heard + deaf)
         self.known[node] = peer
         if is_new and node != self._me:

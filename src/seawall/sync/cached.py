@@ -22,12 +22,17 @@ R_co = TypeVar("R_co", covariant=True)
 
 
 class Cached(Protocol[P, R_co]):
+    """A cached plain function."""
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
 
-    def invalidate(self, *args: P.args, **kwargs: P.kwargs) -> bool: ...
+    def invalidate(self, *args: P.args, **kwargs: P.kwargs) -> bool:
+        """Forgets the result for these arguments, and any load under way. Returns whether there was a result."""
 
 
 class Decorator(Protocol):
+    """What `Fabric.cached` returns. A plain function stays plain, and an async one stays async."""
+
     @overload
     def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> cached.Cached[P, R]: ...  # type: ignore[overload-overlap]
     @overload
@@ -35,7 +40,7 @@ class Decorator(Protocol):
 
 
 async def _while_running(loop: asyncio.AbstractEventLoop, outcome: asyncio.Future[R], check_every_s: float) -> None:
-    """Waits for work on another loop. It cancels `outcome` if that stops, or the lease would be renewed for ever."""
+    """Waits for work on another loop. Cancels `outcome` if that loop stops, or the lease would be renewed for ever."""
     try:
         while loop.is_running() and not outcome.done():
             await asyncio.wait([outcome], timeout=check_every_s)
@@ -44,7 +49,7 @@ async def _while_running(loop: asyncio.AbstractEventLoop, outcome: asyncio.Futur
 
 
 def _raised(outcome: bytes | Exception) -> bytes:
-    """The function's error crosses threads as a value, and is raised on the fabric's, for all who wait for it."""
+    """Returns the result, or raises the error that crossed threads as a value, so that every waiter gets it."""
     try:
         if isinstance(outcome, Exception):
             raise outcome
@@ -81,7 +86,7 @@ class _AsyncCall:
         self._answer: asyncio.Future[bytes | Exception] | None = None
 
     async def run(self, worker: Worker, get: Callable[[Compute], Awaitable[bytes]]) -> bytes:
-        """In the caller's task. `get` runs on the fabric's thread."""
+        """Runs `get` on the fabric's thread, and the function in the caller's task if `get` asks for that."""
         outcome, own = worker.submit(lambda: get(self._ask_caller)), None
         outcome.add_done_callback(lambda _: call_from_thread(self._loop, self._mail.put_nowait, None))
         try:
@@ -101,6 +106,7 @@ class _AsyncCall:
             own = self._answer = None  # these may hold an error whose traceback holds this frame
 
     async def _ask_caller(self, computation: Computation) -> bytes:
+        """On the fabric's thread: has the caller's task run the function, and waits for its result."""
         self._answer = answered = asyncio.get_running_loop().create_future()
         call_from_thread(self._loop, self._mail.put_nowait, computation)
         try:
@@ -111,6 +117,8 @@ class _AsyncCall:
 
 
 def wrap(function: cached.Function, runner: Runner) -> Any:
+    """The cached function that the synchronous client's user calls."""
+
     def loading(worker: Worker) -> Loading:
         session = worker.fabric.session()
         assert session

@@ -13,6 +13,8 @@ from seawall.sync.runner import Runner
 
 
 class Ticks:
+    """The ticks that this process is to run. A run ends when the next tick is asked for, or the loop is left."""
+
     def __init__(self, runner: Runner, name: str, period: Duration, lease: Duration) -> None:
         self._job: Job | None = None
         self._runner, self._worker = runner, runner.worker
@@ -21,6 +23,7 @@ class Ticks:
         self._job = Job(session, name, period, lease)
 
     def close(self) -> None:
+        """Ends the run, and takes no more ticks."""
         self._stop(finished=True)
 
     def __iter__(self) -> Self:

@@ -24,6 +24,7 @@ class _Opened(Generic[Inner]):
         self._worker.call(inner.__aenter__)
 
     def close(self) -> None:
+        """Stops receiving from the node. Closing twice does no harm."""
         with contextlib.suppress(Closed):
             self._worker.call(self._inner.close)
 
@@ -38,7 +39,7 @@ class _Opened(Generic[Inner]):
 
 
 class Feed(_Opened[feed.Feed[E]]):
-    """It is open from the start. Read it with `for`, and close it, or use it in `with`."""
+    """The events of a topic or map. It is already open: read it with `for`, and close it or use it in `with`."""
 
     def __init__(self, runner: Runner, inner: feed.Feed[E]) -> None:
         self._taking = threading.Lock()
@@ -46,6 +47,8 @@ class Feed(_Opened[feed.Feed[E]]):
 
     @property
     def stats(self) -> feed.FeedStats:
+        """The feed's counts and state, as this client sees them."""
+
         async def read() -> feed.FeedStats:
             return self._inner.stats
 
@@ -56,9 +59,11 @@ class Feed(_Opened[feed.Feed[E]]):
 
     @property
     def current(self) -> bool:
+        """Whether it is connected and live, and has handed over what it missed while it was not."""
         return not self._worker.inherited and self._inner.current
 
     def next(self, timeout: Duration | None = None) -> E:
+        """Returns the next event. Raises `TimeoutError` if none comes in time, and `Closed` if the feed is closed."""
         while True:
             if not self._worker.inherited:
                 with self._taking:
@@ -70,12 +75,15 @@ class Feed(_Opened[feed.Feed[E]]):
             self._worker.call(lambda: self._inner.wait(timeout))
 
     def pause(self) -> None:
+        """Asks the node to send nothing until `resume`. The feed's policy decides what becomes of events meanwhile."""
         self._worker.call(self._inner.pause)
 
     def resume(self) -> None:
+        """Asks the node to send events again after `pause`."""
         self._worker.call(self._inner.resume)
 
     def ack(self) -> None:
+        """Moves a durable receiver's position past the last event handed over, and waits until that is stored."""
         self._worker.call(self._inner.ack)
 
     def __iter__(self) -> Self:
@@ -91,10 +99,11 @@ class Feed(_Opened[feed.Feed[E]]):
 
 
 class Mirror(_Opened[mirror.Mirror[T]], Mapping[str, T]):
-    """It has the whole map from the start. Reads never wait, on any thread."""
+    """A read-only local copy of a map, complete from the start and kept up to date. Reads never wait, on any thread."""
 
     @property
     def stale(self) -> bool:
+        """Whether it is cut off, behind, being rebuilt or closed. It then holds the map as it last knew it."""
         return self._worker.inherited or self._inner.stale
 
     def __getitem__(self, key: str) -> T:
@@ -110,6 +119,7 @@ class Mirror(_Opened[mirror.Mirror[T]], Mapping[str, T]):
         return iter(self._inner)
 
     def copy(self) -> dict[str, T]:
+        """The map at one moment. `items()` and `values()` are views of such a copy."""
         return self._inner.copy()
 
     def items(self) -> ItemsView[str, T]:

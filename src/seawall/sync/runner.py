@@ -23,18 +23,19 @@ from seawall.errors import Closed, Error
 R = TypeVar("R")
 
 Errand = Callable[[Callable[[], Any]], Awaitable[Any]]
-"""Has the waiting thread call a function, and gives its result."""
+"""Runs a function on the application's thread, which is waiting for the call, and gives its result to the loop."""
 
 
 class Worker:
-    """One process's thread, loop and connection."""
+    """One process's thread, event loop and connection."""
 
     def __init__(self, fabric: Fabric, persist: bool) -> None:
         self.fabric = fabric
         self.inherited = False
+        """Whether this is a forked child's copy of its parent's worker, and so cannot be used."""
         self._loop = asyncio.SelectorEventLoop()  # whatever the application's policy: uvloop's cannot be inherited
         self._stopping = False
-        self._failure: Error | None = None  # of closing, for whoever stops it
+        self._failure: Error | None = None  # from closing the fabric, for `stop` to raise
         self._finalisers: set[asyncio.Task[None]] = set()
         self._lock = threading.RLock()
         self._thread = threading.Thread(target=self._run, name="seawall", daemon=True)
@@ -46,9 +47,12 @@ class Worker:
             raise
 
     def call(self, work: Callable[[], Awaitable[R]]) -> R:
+        """Runs `work` on the loop, and blocks until it has a result."""
         return self.call_with_errands(lambda _: work())
 
     def submit(self, work: Callable[[], Awaitable[R]]) -> Future[R]:
+        """Starts `work` on the loop, and returns a future that any thread can wait for."""
+
         async def run() -> R:
             return await work()
 
@@ -60,7 +64,7 @@ class Worker:
             return asyncio.run_coroutine_threadsafe(run(), self._loop)
 
     def call_with_errands(self, work: Callable[[Errand], Awaitable[R]]) -> R:
-        """Calls `work` on the loop, and awaits its result there. An interrupt cancels it."""
+        """Like `call`, but `work` can have this thread run functions meanwhile. An interrupt cancels `work`."""
         mail: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
         async def errand(function: Callable[[], Any]) -> Any:
@@ -89,7 +93,7 @@ class Worker:
             letter = None
 
     def soon(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """For a finaliser, which may run on any thread and must not wait."""
+        """Starts `work` on the loop without waiting. It is for `__del__`, which may run on any thread."""
 
         def start() -> None:
             if not self._stopping:
@@ -100,6 +104,7 @@ class Worker:
             call_from_thread(self._loop, start)
 
     def stop(self) -> None:
+        """Closes the fabric and ends the thread. Raises any error from closing, unless called on that thread."""
         if self.inherited:
             return
         with self._lock:

@@ -5,6 +5,8 @@ from typing import cast
 
 
 class OneLine(asyncio.Protocol):
+    """Writes one line to whoever connects, and closes the connection."""
+
     def __init__(self, line: bytes) -> None:
         self._line = line
 

@@ -14,18 +14,22 @@ RAMP_SECONDS, RECOVERY_SECONDS = 10.0, 2.0
 FIRST_WEIGHT, OVERLOADED_WEIGHT = 0.1, 0.75
 LONGEST_DRAIN_S = 10.0
 CHECKS_TO_NOTICE = 3
+"""How many HTTP checks must fail before a balancer is taken to have stopped sending."""
 LONGEST_GAP_S = 31.0
+"""Checks that are further apart than this are not from a balancer that checks regularly."""
 SHARED_TIMES = 5
 
-_FIRST, _PLACES = 0, {"http": (1, 2), "agent": (3, 4)}  # where each kind's last check and gap are kept
+_FIRST, _PLACES = 0, {"http": (1, 2), "agent": (3, 4)}  # indexes into `times`: the first check; the last, and the gap
 
 State = Literal["starting", "ready", "overloaded", "draining", "cut-off"]
 
 
 class Report(NamedTuple):
+    """The answer to one of a load balancer's checks."""
+
     state: State
     weight: int
-    """In percent."""
+    """The share of its usual load that the server wants, in percent."""
 
     @property
     def ready(self) -> bool:
@@ -37,8 +41,9 @@ class Report(NamedTuple):
     def for_agent(self) -> bytes:
         """The line for HAProxy's agent check.
 
-        Draining is a weight of 0%, which the next answer from any other worker replaces. HAProxy's own `drain` would
-        last until somebody said `ready`, and `ready` also undoes an operator's drain, so it is said only at the start.
+        Draining is sent as a weight of 0%, which the next answer from any other worker replaces. HAProxy's own `drain`
+        would last until somebody sent `ready`. That word also undoes an operator's drain, so it is sent only while
+        starting.
         """
         if self.state == "draining":
             return b"0%\n"
@@ -48,14 +53,16 @@ class Report(NamedTuple):
 
 
 class Readiness:
+    """Works out a server's weight, and from the rhythm of the checks how long it must drain before it stops."""
+
     def __init__(self, times: MutableSequence[float] | None = None) -> None:
-        """Workers behind one port each see only some of the checks, so they share `times`: `SHARED_TIMES` zeros."""
+        """Workers behind one port each see only some checks, so they share `times`: at first, `SHARED_TIMES` zeros."""
         self.draining = False
         self._times = [0.0] * SHARED_TIMES if times is None else times
         self._overload_share = self._reported_at = 0.0
 
     def report(self, checker: Literal["http", "agent"], now: float, overloaded: bool, cut_off: bool = False) -> Report:
-        """The ramp begins at the first check, which is when the balancer first sends anything."""
+        """Answers a check. The weight ramps up from the first check, since no traffic comes before that."""
         times, (last, gap) = self._times, _PLACES[checker]
         if not 0 < times[_FIRST] <= now:
             times[_FIRST] = now
@@ -64,7 +71,7 @@ class Readiness:
         times[gap] = max(since, 0.9 * times[gap]) if times[last] and 0 <= since < LONGEST_GAP_S else 0.0
         times[last] = now
         passed, self._reported_at = max(0.0, now - self._reported_at), now
-        # It falls slowly and not far, or servers would pass their overload back and forth.
+        # The weight falls slowly and not far, or servers would pass their overload back and forth.
         self._overload_share += (overloaded - self._overload_share) * min(
             1.0, passed / (RAMP_SECONDS if overloaded else RECOVERY_SECONDS)
         )
@@ -75,7 +82,10 @@ class Readiness:
         return Report("starting" if ramp < 1 else "overloaded" if overloaded else "ready", round(100 * weight))
 
     def drain(self, now: float) -> float:
-        """Returns how long to go on serving for the balancer to notice: 0 if none checks regularly."""
+        """Starts draining.
+
+        Returns the seconds to keep serving until the balancer notices, or 0 if none checks regularly.
+        """
         self.draining = True
         times = self._times
         gaps = {

@@ -17,7 +17,7 @@ MAX_CLASSES = 6
 """The most latency classes for each rank."""
 
 APART, ALIKE = 4.0, 2.0
-"""A route leaves a class whose response time differs by the first ratio, and joins one within the second."""
+"""A route leaves a class that is `APART` times quicker or slower, and joins one that is within `ALIKE` times."""
 QUICKEST_S = 0.002
 """Response times below this count as equal."""
 UNKNOWN_COST_S = 0.005
@@ -31,7 +31,7 @@ LATENCY_SAMPLES, TAIL_SAMPLES, INERTIA = 10, 30, 4
 """How many requests `Route.latency` and `Route.tail` average over, and how much `LatencyClass.latency` resists one."""
 
 STUCK_RATIO, ABANDONED_AFTER_S = 3, 300.0
-"""A class that starts nothing for this many baselines is stuck. A request this old is no longer counted at all."""
+"""A class is stuck once it starts nothing for `STUCK_RATIO` baselines. An abandoned request no longer counts."""
 
 Rank = Literal["check", "critical", "usual"]
 """A request's priority, highest first. A check is a health check."""

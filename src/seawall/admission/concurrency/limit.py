@@ -43,48 +43,61 @@ SIGMAS = 3
 ERRATIC_SPREAD = 0.3
 """Response times are erratic above this `Sample.spread`."""
 RECENT_WINDOWS, SPREAD_WINDOWS, SPREAD_PROBES = 10, 4, 2
-"""The moving averages of the response time and of its spread move by one part in this many for each new result."""
+"""Moving averages give a new result a weight of 1 / N: the response time, and its spread by window and by probe."""
 
 # Reading a window
 
 FLAT_RATIO, FLAT_SLACK_S = 1.2, SLACK_S / 5
 """A window is flat, and shows no queue, if its mean is under `FLAT_RATIO * baseline + FLAT_SLACK_S`."""
 CONGESTED_RATIO, SURGE_RATIO = 1.25, 2
-"""A window is congested if its mean is above the first times the tolerated time. If the limit held nothing back, the
-mean must also be above the second times the recent mean."""
+"""A window is congested if its mean is above `CONGESTED_RATIO` times the tolerated time.
+
+If the limit held nothing back, the mean must also be above `SURGE_RATIO` times the recent mean.
+"""
 FEW_IN_FLIGHT, CALM_IN_FLIGHT = INITIAL / 4, INITIAL / 2
-"""While the limit holds nothing back: no more than the first is never congestion, and with fewer than the second the
-first measurement may take more samples."""
+"""These apply while the limit holds nothing back.
+
+Congestion needs more than `FEW_IN_FLIGHT`. Below `CALM_IN_FLIGHT`, the first measurement may take more samples.
+"""
 ALONE_IN_FLIGHT = 1.2
 """With fewer in flight on average, requests hardly overlap, so there was no queue."""
 PILING_UP, STEADY, DRAINING = 0.7, 0.8, 1.5
-"""Thresholds of `Reading.balance`: below the first, above the second and above the third."""
+"""`Reading.balance` is under `PILING_UP` as a queue grows, and over `DRAINING` as it empties.
+
+It must be over `STEADY` for the limit to grow quickly, or for the baseline to fall with no probe.
+"""
 
 # Steering
 
 GROWTH = 3
 """While windows are flat, the limit rises to this many times the number in flight."""
 DEEPEST_CUT, SAGGED = 0.5, 0.7
-"""One window keeps at least the first share of the limit. Below the second share of its peak, a probe starts."""
+"""One window keeps at least `DEEPEST_CUT` of the limit. Once that is under `SAGGED` of its peak, a probe starts."""
 
 # Probing
 
 PROBE_DEPTH = 0.65
 """Each step of a probe keeps this share of the requests in flight."""
 DEEPEST_PROBE_DIVISOR, SHALLOWEST_PROBE = 5, 0.8
-"""The first step after congestion keeps from one part in the first, up to the second share, of those in flight."""
+"""After congestion, a probe's first step keeps from a fifth up to `SHALLOWEST_PROBE` of the requests in flight."""
 PROBE_ROUNDS = 8
 """A step times at most this many requests for each place under its limit."""
 PROBE_QUORUM, PROBE_STRAGGLER_RATIO = 0.85, 4
-"""A step ends early once this share has ended, if the rest are on average this many times older than their mean."""
+"""A step ends early once `PROBE_QUORUM` of its requests have ended, if the rest are stragglers.
+
+They are if their mean age is over `PROBE_STRAGGLER_RATIO` times the others' mean response time.
+"""
 RELIEVED_RATIO, RELIEVED_DROP = 1.2, 0.85
-"""A probe found a queue if its mean is within the first times the tolerated time, and the second times that before."""
+"""A probe has removed a queue if its mean is at most `RELIEVED_RATIO` times the tolerated time.
+
+The mean must also have fallen to `RELIEVED_DROP` times what it was before this step.
+"""
 STILL_FALLING = 0.82
 """A probe takes another step while its mean is under this share of the mean before."""
 PROBE_PAUSE, SHORTEST_PROBE_S = 12, 0.4
-"""The next routine probe waits this many times as long as the last step took, counted as at least these seconds."""
+"""A routine probe waits `PROBE_PAUSE` times the length of the last step, taken as at least `SHORTEST_PROBE_S`."""
 RISEN_RATIO, RISEN_PAUSE = 1.3, 4
-"""If a probe raised the baseline by this ratio, the pause is this instead, so that the rise is checked sooner."""
+"""If a probe raised the baseline by `RISEN_RATIO`, `RISEN_PAUSE` applies instead, so the rise is checked sooner."""
 
 
 class Sample:

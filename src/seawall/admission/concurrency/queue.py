@@ -17,7 +17,7 @@ MAX_WAITING = 10_000
 TARGET_RATIO, INTERVAL_RATIO = 0.5, 3
 """For a slow service, the target and the interval grow to these multiples of its response time."""
 LONGEST_WAIT_INTERVALS, STALE_INTERVALS = 3, 2
-"""No request waits for longer than the first. An overload that is not reviewed for the second is over."""
+"""No request waits past `LONGEST_WAIT_INTERVALS`. An overload ends if it goes unreviewed for `STALE_INTERVALS`."""
 CALM_RATIO, CALM_INTERVALS = 3, 2
 """An overload ends after `CALM_INTERVALS` in a row in which `CALM_RATIO` requests went straight in for each refusal."""
 

@@ -10,9 +10,9 @@ from seawall.admission.concurrency.limit import CONGESTED_RATIO, FEWEST_SAMPLES,
 
 LOWEST, HIGHEST = 16, 1000
 TOLERANCE, RECOVERED_RATIO = 2, 1.5
-"""The limit falls while the mean is above the first times the baseline, and rises while it is under the second."""
+"""The limit falls while the mean is over `TOLERANCE` baselines, and rises while it is under `RECOVERED_RATIO`."""
 GROWTH, HEADROOM = 1.25, 1.5
-"""Each window multiplies the limit by the first. From `HIGHEST` on, it keeps to the second times those in flight."""
+"""A window multiplies the limit by `GROWTH`. From `HIGHEST` on, it stays `HEADROOM` times the number in flight."""
 
 
 class Stragglers:

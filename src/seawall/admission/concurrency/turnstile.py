@@ -13,7 +13,7 @@ from seawall.admission.concurrency.latency_classes import Permit, Route, Waiter
 from seawall.base.futures import resolve
 
 WORK_BETWEEN_LOOKS_S, TRIVIAL_WORK_S = 0.001, 0.00025
-"""After the first of work, a look is due. After less than the second, with nobody waiting, one turn is enough."""
+"""The work after which a look is due. After only `TRIVIAL_WORK_S`, with nobody waiting, a look takes one turn."""
 QUIET_TURNS = 7
 """A request takes up to six turns of the loop to get from `accept` to the application."""
 

@@ -1,10 +1,10 @@
-"""An address as the name of a caller."""
+"""Turns an IP address into the key by which its caller is rate limited."""
 
 from ipaddress import IPv6Address
 
 
 def caller_at(host: str) -> str:
-    """One subscriber has a whole /64 of IPv6, so that counts as one caller."""
+    """The key for a host. An IPv6 address counts by its /64, since one subscriber has all of that."""
     if ":" not in host:
         return host
     try:

@@ -1,16 +1,17 @@
-"""Every caller's debt under one limit (GCRA), in a table of bounded size.
+"""The state of one rate limit for all callers (GCRA), in a set-associative table of bounded size.
 
-A call adds seconds to its caller's debt, time pays it off, and a call that would take it past a ceiling is refused.
-A caller is a 64-bit hash, so nobody pays for another's calls. A full table forgives: first those who were never
-refused, and of them the smallest debt.
+Each call adds seconds to its caller's *debt*, and time pays the debt off. A call that would take it past a ceiling is
+refused. Callers are told apart by a 64-bit hash, so nobody pays for another's calls. A full table evicts, and so
+forgives, the smallest debt among callers who were never refused, or failing that among all.
 
-A charge may be a microsecond, and the moment to which it is added may be years from the table's start. A double would
-round each such sum the same way, so what it drops is kept beside it and added to the next (compensated summation).
+A charge may be a microsecond, and the time to which it is added may be years from the table's start. A double would
+round each such sum the same way, so the part that is lost is stored, and added to the next (compensated summation).
 """
 
 from array import array
 
 WAYS = 16
+"""The slots in each row. A caller can be in any slot of the row that its hash picks."""
 SLOT_BYTES = 21
 MAX_SLOTS = 2**21
 
@@ -19,12 +20,12 @@ ROUNDING_S = 2e-7
 
 
 class Buckets:
-    """Charges, ceilings, debts and `now` are all in seconds."""
+    """Every caller's debt under one limit. Charges, ceilings, debts and `now` are all in seconds."""
 
     def __init__(self, max_slots: int = MAX_SLOTS) -> None:
         self.max_slots = max_slots
         self.clear_at = 0.0
-        """When nobody owes anything, on the caller's clock."""
+        """The time, on the same clock as `now`, by which every debt is paid."""
         self._callers = array("q", bytes(8 * WAYS))
         self._paid_at = array("d", bytes(8 * WAYS))
         self._remainders = array("f", bytes(4 * WAYS))
@@ -34,10 +35,11 @@ class Buckets:
 
     @property
     def size(self) -> int:
+        """The table's memory, in bytes."""
         return len(self._callers) * SLOT_BYTES
 
     def take(self, caller: str | bytes, charge: float, ceiling: float, now: float) -> tuple[bool, float]:
-        """Whether the charge was made, and the debt that the caller then has."""
+        """Charges the caller, unless that would pass the ceiling. Returns whether it did, and the resulting debt."""
         time, name = self._advance(now), hash(caller)
         slot = self._find(name)
         debt = max(0.0, self._paid_at[slot] - time + self._remainders[slot]) if slot >= 0 else 0.0
@@ -63,11 +65,12 @@ class Buckets:
         return max(0.0, self._paid_at[slot] - time + self._remainders[slot]) if slot >= 0 else 0.0
 
     def raise_to(self, caller: str | bytes, debt: float, now: float) -> None:
+        """Raises the caller's debt to `debt`, if it is lower."""
         if (more := debt - self.debt(caller, now)) > 0:
             self.take(caller, more, debt + 1, now)
 
     def _advance(self, now: float) -> float:
-        """The table's own time, which a clock that jumps back does not move."""
+        """Returns the table's own time, which stands still when `now` jumps back."""
         if now < self._last:
             self._origin = now - self._time
         else:
@@ -83,6 +86,7 @@ class Buckets:
             return -1
 
     def _vacancy(self, name: int, time: float) -> int:
+        """A slot for a new caller. If the row is full, it doubles the table, or at `max_slots` evicts."""
         while True:
             row = name & self._mask
             first = row * WAYS
@@ -95,7 +99,7 @@ class Buckets:
                     return slot
             if 2 * len(self._callers) > self.max_slots:
                 return min(zip(self._refused[first : first + WAYS], paid_at, slots, strict=True))[2]
-            # A copy needs no rehashing, and so no pause. Each entry is then right in one half, and vacant in the other.
+            # Copying avoids a pause to rehash. An entry is then valid in one half, and its slot is free in the other.
             self._callers *= 2
             self._paid_at *= 2
             self._remainders *= 2

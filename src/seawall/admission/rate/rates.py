@@ -1,4 +1,4 @@
-"""Rates as people write them, and what a limit answers."""
+"""Parses rates such as `100/min`, and works out the verdict on a call."""
 
 import math
 import re
@@ -31,11 +31,14 @@ _UNITS = {
 
 
 class Rate(NamedTuple):
+    """So many calls in each `period` of seconds."""
+
     calls: int
     period: float
 
     @property
     def interval(self) -> float:
+        """The seconds that one call costs."""
         return self.period / self.calls
 
     def __str__(self) -> str:
@@ -43,7 +46,7 @@ class Rate(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """True if the call is allowed."""
+    """A rate limit's answer to one call. It is true if the call is allowed."""
 
     allowed: bool
     remaining: int
@@ -53,7 +56,7 @@ class Verdict(NamedTuple):
     reset_after: float
     """Seconds until the caller has its whole burst again."""
     local: bool = False
-    """A shared limit could not be reached, so this process judged alone."""
+    """Whether this process judged alone, because the shared limit could not be reached."""
 
     def __bool__(self) -> bool:
         return self.allowed
@@ -81,7 +84,7 @@ def checked_burst(rate: Rate, burst: int | None) -> int:
 
 
 def verdict(allowed: bool, debt: float, rate: Rate, burst: int, cost: int, local: bool = False) -> Verdict:
-    """From the caller's debt after the call was charged, or refused."""
+    """Builds the verdict from the caller's debt in seconds, as it stands after the call was charged or refused."""
     room = burst * rate.interval - debt
     remaining = max(0, math.floor((room + ROUNDING_S) / rate.interval))
     return Verdict(allowed, remaining, 0.0 if allowed else max(0.0, cost * rate.interval - room), debt, local)

@@ -1,5 +1,6 @@
-"""Where a client connects: `seawall://[:TOKEN@]HOST[:PORT][,HOST[:PORT]...][/DATABASE]`,
-`seawalls://` or `memory://`.
+"""Parses the URL that a client connects to.
+
+It is `seawall://[:TOKEN@]HOST[:PORT][,HOST[:PORT]...][/DATABASE]`, the same with `seawalls://`, or `memory://`.
 """
 
 import logging
@@ -20,8 +21,10 @@ _FORM = "write it like seawall://HOST:PORT, with seawalls:// for TLS, or as memo
 
 @dataclass(frozen=True)
 class Address:
+    """A parsed URL. Its `str` and `repr` never show the token."""
+
     nodes: tuple[tuple[str, int], ...]
-    """Empty for a private node in memory."""
+    """Hosts and ports. It is empty for `memory://`."""
     db: int = 0
     token: str | None = field(default=None, repr=False)
     tls: ssl.SSLContext | None = None
@@ -31,7 +34,10 @@ class Address:
 
 
 def parse(url: str | None, token: str | None, tls: ssl.SSLContext | None) -> Address:
-    """No error quotes the URL, which may hold a token."""
+    """Fills in what is missing from the environment, or raises `Invalid`.
+
+    No error quotes the URL, as it may hold a token.
+    """
     url = (_from_variable("SEAWALL_URL") or DEFAULT_URL if url is None else url).strip()
     if url == "memory://":
         return Address(())
@@ -52,6 +58,7 @@ def parse(url: str | None, token: str | None, tls: ssl.SSLContext | None) -> Add
 
 
 def _from_variable(name: str) -> str | None:
+    """Reads a variable. If it is unset, warns of any other that looks like a misspelling of it."""
     if (value := variables.read_secret(name)) is None:
         for misspelt, meant in variables.near_misses([name, name + variables.FILE_SUFFIX]).items():
             logging.getLogger("seawall.client").warning("%s", variables.ignored(misspelt, meant))

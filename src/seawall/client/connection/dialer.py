@@ -13,6 +13,11 @@ from seawall.errors import Denied, Overloaded, Unavailable
 
 
 class Dialer:
+    """Dials a fabric's nodes in rotation, from a random start. `silence` and `timeout` are in seconds.
+
+    Every connection that it dials gives the same client id, so the node recognises a write that is sent again.
+    """
+
     def __init__(self, address: Address, silence: float, timeout: float) -> None:
         self.address = address
         self._silence = silence
@@ -26,7 +31,7 @@ class Dialer:
         )
 
     async def dial(self, owner: Owner) -> Stream:
-        """Tries each node once."""
+        """Tries each node once, and returns the first stream that completes its handshake."""
         full = None
         for _ in self.address.nodes or [None]:
             try:
@@ -45,7 +50,7 @@ class Dialer:
         raise full or Unavailable(f"cannot connect to {self.address}: {cause}")
 
     async def find_sound_node(self) -> bool:
-        """Whether some node can reach its engine. If so, it is the next to be dialled."""
+        """Returns whether some node can reach its engine. If so, that node is the next to be dialled."""
         for _ in self.address.nodes:
             with contextlib.suppress(OSError, Unavailable, Overloaded, Denied):
                 async with asyncio.timeout(self._timeout):

@@ -29,7 +29,9 @@ from seawall.wire.resp import failures
 log = logging.getLogger("seawall.client")
 
 MAX_WAITING = 1_000_000
+"""The most requests that may be open, whether sent or not."""
 MAX_SENT = 40_000
+"""The most requests that may be sent and unanswered. Reads may go a little past this and `MAX_SENT_BYTES`."""
 MAX_SENT_BYTES = MAX_REQUEST_BYTES
 _WRITE_BYTES = 256 * 1024
 _TIMER_SLACK_S = 0.01
@@ -39,7 +41,7 @@ Arguments = Sequence[bytes | str | int]
 
 
 class Receiver(Protocol):
-    """An open feed."""
+    """An open feed, to which the session passes the frames that the node pushes."""
 
     def pushed(self, frame: list[Any]) -> None: ...
 
@@ -55,6 +57,8 @@ class Dependent(Protocol):
 
 
 class Request:
+    """One call, from when it is made until it is answered or given up. Times are by `time.monotonic`."""
+
     __slots__ = ("answer", "arguments", "deadline", "id", "name", "on_reply", "sends", "since", "size", "writes")
 
     id: int
@@ -65,27 +69,34 @@ class Request:
     deadline: float
     answer: asyncio.Future[Any]
     sends: int
+    """How many times it has been sent. A write that was ever sent may have been applied."""
     size: int
-    """Its bytes, while it is out on the current connection, else 0."""
+    """Its size in bytes while it is out on the current connection, and otherwise 0."""
     on_reply: Callable[[Any], None] | None
-    """Called with a good reply before any later frame is read."""
+    """Called with a successful reply, before any later frame is read."""
 
 
 class Session(Owner):
+    """Sends a client's requests and matches the replies, and reconnects whenever the connection is lost.
+
+    A request is in `_open` from start to end. It waits in `_unsent`, or as a write in `_parked`, until the node's
+    window and the limits on unanswered requests let it go.
+    """
+
     def __init__(self, dialer: Dialer, timeout: float) -> None:
         self.loop = asyncio.get_running_loop()
         self.timeout = timeout
         self.feeds: dict[int, Receiver] = {}
         self.dependents: set[Dependent] = set()
         self.closer: object = None
-        """The task or thread that is closing the fabric."""
+        """The task or thread that is closing the fabric, or `None`."""
         self.closed = False
         self._dialer = dialer
         self._stream: Stream | None = None
         self._cause = ""  # why there is no stream
-        self._denied = False  # whether that is a refusal of its token
+        self._denied = False  # whether the cause is that the node refused the token
         self._last_id = 0
-        # no write sent is above the first; the node has the second as the lowest open request
+        # No write that was sent has an id above `_written`. `_confirmed` is the lowest open id that the node was told.
         self._written = self._confirmed = 0
         self._open: dict[int, Request] = {}  # by id, rising
         self._unsent: deque[Request] = deque()
@@ -152,16 +163,21 @@ class Session(Owner):
             await self._dialer.close()
 
     def check_usable(self) -> None:
-        """For what does without the fabric in an outage. These two are not outages, and will not pass."""
+        """Raises if the fabric is closed or its token is refused.
+
+        Code that carries on through an outage calls this first, since these two conditions will not pass.
+        """
         if self.closed:
             raise Closed("the fabric is closed")
         if self._denied:
             raise Denied(self._cause)
 
     def deadline(self, timeout: Duration | None) -> float:
+        """When a call with this timeout, or the default one, must end, by `time.monotonic`."""
         return monotonic() + (self.timeout if timeout is None else checked_timeout(timeout))
 
     def call(self, name: bytes, arguments: Arguments, writes: bool, timeout: Duration | None) -> asyncio.Future[Any]:
+        """Queues a command, and returns a future for its reply."""
         limit = self.timeout if timeout is None else checked_timeout(timeout)
         now = monotonic()
         return self.request(name, arguments, writes, now + limit, now).answer
@@ -169,7 +185,11 @@ class Session(Owner):
     def request(
         self, name: bytes, arguments: Arguments, writes: bool, deadline: float, now: float = 0, urgent: bool = False
     ) -> Request:
-        """An `urgent` one goes ahead of those that wait. It is for what would make an overload worse by being late."""
+        """Queues a command, to be sent at the end of this turn of the loop.
+
+        An `urgent` one goes ahead of those that wait. Use that where lateness would make an overload worse, as for the
+        renewal of a lease.
+        """
         if self.closed:
             raise Closed("the fabric is closed")
         if len(self._open) >= MAX_WAITING:
@@ -196,7 +216,11 @@ class Session(Owner):
         return request
 
     def _hopeless(self, request: Request) -> bool:
-        """Whether those ahead of it have waited for half as long as it may, and at the node's pace will again."""
+        """Whether to refuse a new request at once.
+
+        That is so if the queue's oldest has waited for over half of the new one's timeout, and at the node's pace the
+        queue will take as long again.
+        """
         waited = request.since - self._unsent[0].since if self._unsent else 0
         return (
             2 * min(waited, self._window.time_for(len(self._unsent))) > request.deadline - request.since
@@ -204,13 +228,14 @@ class Session(Owner):
         )
 
     def signal(self, *command: bytes | int) -> None:
-        """Sends a command that has no reply, ahead of the requests that wait, on this connection or not at all."""
+        """Sends a command that has no reply, ahead of the requests that wait. With no connection, it is dropped."""
         if self._stream:
             self._stream.write(pack(command))
 
     # As the stream's owner
 
     def can_write(self) -> None:
+        """Sends as many of the waiting requests as the window and the socket allow."""
         self._flush_due = False
         stream, window = self._stream, self._window
         while stream and not stream.blocked and (self._unsent or self._parked):
@@ -233,7 +258,10 @@ class Session(Owner):
         self._held = bool(stream and (self._unsent or self._parked))
 
     def _next_to_send(self) -> Request | None:
-        """Writes can be held at the node for long, so they never take all the room, and other calls pass them."""
+        """The next request, if the limits allow one.
+
+        The node can hold writes for a long time under backpressure, so some room is kept for other calls to pass them.
+        """
         unsent, parked = self._unsent, self._parked
         if self._sent < MAX_SENT and self._sent_bytes < MAX_SENT_BYTES:
             return parked.popleft() if parked else unsent.popleft() if unsent else None
@@ -243,17 +271,21 @@ class Session(Owner):
         return unsent.popleft() if unsent and room else None
 
     def heartbeat(self) -> None:
-        """Lets the node drop the results of the last writes, which it would otherwise keep until the next."""
+        """Confirms the answered writes, so that the node need not keep their results until the next write."""
         lowest_open = self._lowest_open()
         if self._written and self._confirmed <= self._written and self._confirmed < lowest_open:
             self._confirmed = lowest_open
             self.signal(b"SW.DONE", lowest_open)
 
     def _lowest_open(self) -> int:
-        """No write below this will be sent again. A request with no deadline is not one, and may wait for long."""
+        """The id below which no write will be sent again.
+
+        It passes over requests with no deadline, which are never writes and may wait for a long time.
+        """
         return next((id for id, request in self._open.items() if request.deadline < math.inf), self._last_id + 1)
 
     def _frame(self, request: Request, now: float) -> bytes | None:
+        """Encodes a request and counts it as sent. Returns `None` if it is cancelled, too late or too large."""
         if request.answer.done():
             self._open.pop(request.id, None)
             return None
@@ -303,13 +335,17 @@ class Session(Owner):
             self.can_write()
 
     def _node_says(self, word: bytes) -> None:
+        """Takes the node's heartbeat. Any word but `ping` means that it is behind its engine, or cut off from it."""
         if stream := self._stream:
             stream.behind = word != b"ping"
             if word == b"cut-off" and len(self._dialer.address.nodes) > 1 and not self._scout:
                 self._scout = spawn(self._leave_if_better(stream), "the search for a better node", self.loop)
 
     async def _leave_if_better(self, stream: Stream) -> None:
-        """Moving costs each watcher a snapshot, and gains nothing while the engine is down for all."""
+        """Drops the connection if another node can reach the engine.
+
+        It checks first because moving costs each watcher a snapshot, and gains nothing if the engine is down for all.
+        """
         try:
             if await self._dialer.find_sound_node() and stream.behind:
                 stream.abort("the node cannot reach its engine")
@@ -368,6 +404,7 @@ class Session(Owner):
         self._timer = self.loop.call_later(max(deadline - monotonic(), _TIMER_SLACK_S), self._expire)
 
     def _expire(self) -> None:
+        """Fails the requests that are past their deadlines, and sets the timer for the next."""
         now, self._timer_at = monotonic(), math.inf
         cause = "the node did not answer in time" if self._stream else f"there is no connection ({self._cause})"
         for request in [request for request in self._open.values() if request.deadline <= now]:
@@ -381,6 +418,7 @@ class Session(Owner):
         self.can_write()
 
     def _give_up(self, request: Request, error: Error) -> None:
+        """Fails a request. For a write that has been sent, the error becomes `OutcomeUnknown`."""
         del self._open[request.id]
         self._sent -= bool(request.size)
         self._sent_bytes -= request.size
@@ -397,6 +435,7 @@ def checked_timeout(timeout: Duration) -> float:
 
 
 def _failure(request: Request, text: str) -> Error:
+    """The error for a reply. A refusal of a write that was sent twice says nothing about the first attempt."""
     error = failures.from_text(text)
     if isinstance(error, Overloaded | Unavailable | Denied) and request.writes and request.sends > 1:
         return OutcomeUnknown(

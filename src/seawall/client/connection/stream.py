@@ -31,10 +31,13 @@ class Owner:
 
 
 class Stream(asyncio.Protocol):
-    def __init__(self, owner: Owner, greeting: bytes, silence: float, alone: bool) -> None:
-        """`greeting` is two commands, and `ready` is done when both are answered.
+    """One connection to a node. It parses frames for its owner, and aborts if the node is silent for too long."""
 
-        Unless the node is `alone`, it is given up in half the time, so that calls can still be answered by another.
+    def __init__(self, owner: Owner, greeting: bytes, silence: float, alone: bool) -> None:
+        """`greeting` is two commands. `ready` completes when both are answered, with `None` or the error.
+
+        `silence` is how many seconds the node may send nothing. Unless it is `alone` in the URL, it gets half of that,
+        so that another node can still answer the calls in time.
         """
         self._loop = asyncio.get_running_loop()
         self.ready: asyncio.Future[Error | None] = self._loop.create_future()
@@ -88,6 +91,7 @@ class Stream(asyncio.Protocol):
 
     @property
     def quiet(self) -> bool:
+        """Whether the node has missed a heartbeat, or says that it is behind its engine."""
         return self.behind or monotonic() - self._heard > 1.5 * self._silence / _BEATS
 
     def disown(self) -> None:
@@ -124,7 +128,10 @@ class Stream(asyncio.Protocol):
         self.abort(str(error))
 
     def _beat(self) -> None:
-        """Counts beats rather than time, so that a pause of this process does not look like the node's silence."""
+        """Sends a heartbeat.
+
+        Silence is counted in beats, not time, so a pause of this process is not blamed on the node.
+        """
         self._quiet_beats += 1
         if self._quiet_beats > self._max_quiet_beats:
             self.abort(f"the node was silent for {self._silence * self._max_quiet_beats / _BEATS:g} s")

@@ -34,6 +34,8 @@ _ANY = Codec(Any)
 
 
 class Cached(Protocol[P, R_co]):
+    """A cached function. Calling it gives a coroutine, even if the original was a plain function."""
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R_co]: ...
 
     def invalidate(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, bool]:
@@ -41,6 +43,8 @@ class Cached(Protocol[P, R_co]):
 
 
 class Decorator(Protocol):
+    """What `Fabric.cached` returns."""
+
     @overload
     def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Cached[P, R]: ...
     @overload
@@ -48,7 +52,7 @@ class Decorator(Protocol):
 
 
 class Functions:
-    """A fabric's cached functions."""
+    """Defines one fabric's cached functions, and keeps their names from clashing."""
 
     def __init__(self) -> None:
         self._names = FunctionNames()
@@ -64,6 +68,7 @@ class Functions:
         lease: Duration,
         timeout: Duration,
     ) -> Callable[[Callable[..., Any]], "Function"]:
+        """Checks the options of `Fabric.cached`, and returns what makes a `Function` with them."""
         fresh, grace = seconds(ttl, "ttl"), seconds(stale, "stale") if stale else 0
         if fresh + grace > LONGEST_S:
             raise Invalid("ttl and stale may add up to ten years")
@@ -97,11 +102,13 @@ class Function:
         self._typed = False
 
     def loading(self, session: Session) -> Loading:
+        """This function's loader for the session."""
         if not self._loading or self._loading.session is not session:  # as after a fork
             self._loading = Loading(session, self._options, self._fits)
         return self._loading
 
     def key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+        """The Redis key for a call with these arguments."""
         if not self._typed:  # by the first call, the names in the annotation are defined
             self._codec, self._typed = self._find_codec(), True
         return self.keys.of(args, kwargs)
@@ -110,6 +117,7 @@ class Function:
         return self._codec.parse(raw)
 
     def compute(self, args: tuple[Any, ...], kwargs: dict[str, Any], computation: Computation) -> bytes:
+        """Runs a plain function, and returns its encoded result."""
         with computation:
             try:
                 return self._encode(self._function(*args, **kwargs))
@@ -121,13 +129,14 @@ class Function:
             return self._encode(await self._function(*args, **kwargs))
 
     def detach(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Compute:
-        """For a background refresh. It has its own copy of the arguments, since the caller may go on to change them."""
+        """Prepares a background refresh. It copies the arguments, since the caller may go on to change them."""
         args, kwargs = self.keys.copied(args, kwargs)
         if self.is_async:
             return functools.partial(self.compute_async, args, kwargs)
         return lambda computation: asyncio.to_thread(self.compute, args, kwargs, computation)
 
     def dress(self, wrapper: Any, invalidate: Callable[..., Any]) -> Any:
+        """Gives `wrapper` the function's name and docstring, and an `invalidate` attribute."""
         functools.update_wrapper(wrapper, self._function).invalidate = invalidate  # type: ignore[attr-defined]
         first = next(iter(signature_of(self._function).parameters), None)
         return Method(wrapper) if first in ("self", "cls") else wrapper
@@ -157,6 +166,7 @@ class Function:
             raise Invalid(f"{what}: {error}") from None
 
     def _fits(self, raw: bytes) -> bool:
+        """Whether stored bytes decode to the function's return type."""
         try:
             self._codec.parse(raw)
         except UNDECODABLE:
@@ -165,14 +175,14 @@ class Function:
 
 
 def _allow_only_object(kind: type) -> dict[str, Any]:
-    """msgspec asks this for the schema of each class that it does not know."""
+    """The schema hook that msgspec calls for each class that it does not know. Only `object` is accepted."""
     if kind is not object:
         raise TypeError(kind)
     return {"description": "any value"}
 
 
 class Method:
-    """Binds `invalidate` along with the call. A plain function's would take the first argument for `self`."""
+    """A descriptor for a cached method. It binds `self` for `invalidate` too, which a plain function would not."""
 
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = wrapper
@@ -222,7 +232,10 @@ class _ThreadedCall:
             del running  # it may hold an error whose traceback holds this frame
 
     def _hold_back(self, error: asyncio.CancelledError) -> None:
-        """anyio, which Starlette uses, repeats a cancellation in each turn of the loop unless the task is shielded."""
+        """Notes a cancellation, to be raised later.
+
+        anyio, which Starlette uses, would repeat it in each turn of the loop, so the task is also shielded from that.
+        """
         self._cancellation = error.args
         if not self._shield and (anyio := sys.modules.get("anyio")):
             self._shield = contextlib.ExitStack()
@@ -236,6 +249,8 @@ class _ThreadedCall:
 
 
 def wrap(function: Function, session: Callable[[], Session]) -> Any:
+    """The cached function that the asyncio client's user calls."""
+
     async def call(*args: Any, **kwargs: Any) -> Any:
         key, detach = function.key(args, kwargs), functools.partial(function.detach, args, kwargs)
         loading = function.loading(session())

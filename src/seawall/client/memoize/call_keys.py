@@ -29,7 +29,7 @@ _BY_TEXT = frozenset([Decimal, UUID, PosixPath, PurePosixPath, datetime.date, da
 
 
 class _Unfit(Exception):
-    pass
+    """Carries a value that cannot be part of a key."""
 
 
 class CallKeys:
@@ -45,7 +45,7 @@ class CallKeys:
             raise Invalid(f"{name} has no argument {min(unknown, key=repr)!r} to ignore")
 
     def of(self, args: tuple[Any, ...], kwargs: dict[str, Any], partly: bool = False) -> bytes:
-        """`partly` lets the arguments that are ignored be left out."""
+        """The key for a call. With `partly`, the ignored arguments may be left out, as for `invalidate`."""
         bound = (self._signature.bind_partial if partly else self._signature.bind)(*args, **kwargs)
         bound.apply_defaults()
         if partly and (missing := self._signature.parameters.keys() - bound.arguments.keys() - self._ignored):
@@ -77,7 +77,7 @@ class CallKeys:
 
 
 def full_name(thing: Any) -> str:
-    """A script is named as it would be if it were imported, and not `__main__`, which every script is."""
+    """The module and qualified name. A script's module is named as if it were imported, since all are `__main__`."""
     module = thing.__module__
     if module in ("__main__", "__mp_main__") and (main := sys.modules.get(module)):
         spec, file = getattr(main, "__spec__", None), getattr(main, "__file__", "__main__")
@@ -86,7 +86,7 @@ def full_name(thing: Any) -> str:
 
 
 def _spelt(value: Any) -> str:
-    """Types are matched exactly: a subclass may hold more than its base shows."""
+    """A value as canonical text. Types are matched exactly, since a subclass may hold more than its base shows."""
     kind = type(value)
     if kind in _PLAIN:
         return ascii(value)
@@ -111,6 +111,7 @@ def _spelt(value: Any) -> str:
 
 
 def _fields(value: Any) -> Iterable[str]:
+    """The field names of a record. Raises `_Unfit` for anything else, or a record with extra attributes."""
     names: Iterable[str]
     if isinstance(value, msgspec.Struct):
         names = value.__struct_fields__

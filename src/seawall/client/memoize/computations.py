@@ -1,4 +1,4 @@
-"""Which cached functions a call is inside. A context variable holds them, so new tasks inherit them."""
+"""Tracks which cached functions are running around a call. A context variable holds them, so new tasks inherit them."""
 
 import contextlib
 from contextvars import ContextVar
@@ -11,12 +11,12 @@ _inside: ContextVar[tuple["Computation", ...]] = ContextVar("seawall.computation
 
 
 class Computation:
-    """One run of a cached function. Run the function in `with`, on its own thread or task."""
+    """One run of a cached function. Enter it with `with`, on the thread or task that runs the function."""
 
     __slots__ = ("_outer", "_restore", "key", "running", "session", "token")
 
     def __init__(self, session: Session, key: bytes, token: int | None, outer: tuple["Computation", ...]) -> None:
-        """`token` is its lease's. It has no lease while the fabric is down."""
+        """`token` is the lease's fencing token, or `None` while the fabric is down."""
         self.session, self.key, self.token = session, key, token
         self.running = False
         self._outer = outer
@@ -26,14 +26,14 @@ class Computation:
         self._restore = _inside.set((*self._outer, self))
 
     def __exit__(self, *exception: object) -> None:
-        self.running = False  # for the tasks that it started, which may outlive it
+        self.running = False  # tasks that it started may outlive it, and still have it in their context
         with contextlib.suppress(ValueError):  # the collector closes an abandoned coroutine in any context
             _inside.reset(self._restore)
         del self._restore
 
 
 def around(session: Session, key: bytes) -> tuple[Computation, ...]:
-    """The computations that this call for `key` is inside, outermost first. Raises if one of them is of that key."""
+    """The running computations that enclose this call, outermost first. Raises `Invalid` if one is for `key` itself."""
     if not (inherited := _inside.get()):
         return ()
     outer = tuple(each for each in inherited if each.running)

@@ -40,18 +40,21 @@ class _Wait:
         self.deadlocked: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def blocked_keys(self) -> set[bytes]:
-        """An outer computation of the same key is on another fabric, as in a cache of two levels."""
+        """The keys whose computations this wait holds up.
+
+        Its own key is left out: an outer computation of that is on another fabric, as in a cache with two levels.
+        """
         return {each.key for each in self.outer if each.running} - {self.key}
 
     def is_for_own_lease(self) -> bool:
-        """As when a function reaches its own key through a second connection."""
+        """Whether it waits for a lease that its own caller holds, as through a second connection."""
         return any(each.running and (each.key, each.token) == (self.key, self.holder()) for each in self.outer)
 
 
 async def wait(
     session: Session, ready: asyncio.Future[Any], key: bytes, holder: Callable[[], int], outer: tuple[Computation, ...]
 ) -> None:
-    """Waits for `ready`, or raises `Invalid` if it never can be. `holder` gives the token of the lease on `key`."""
+    """Waits for `ready`, or raises `Invalid` on a deadlock. `holder` gives the token of the lease on `key`."""
     detector = _detectors.get(session) or _detectors.setdefault(session, _Detector(session))
     detector.waits.add(waiting := _Wait(key, holder, outer))
     try:
@@ -77,7 +80,7 @@ class _Detector:
         session.dependents.add(self)
 
     def disconnected(self) -> None:
-        """Cycles within this process are still found."""
+        """Does nothing: cycles within this process can still be found."""
 
     async def close(self) -> None:
         self._task.cancel()
@@ -113,6 +116,7 @@ class _Detector:
             each.suspected = in_cycle
 
     async def _write(self, graph: Graph, ended: set[bytes]) -> None:
+        """Stores this process's part of the graph, and deletes the records of waits that have ended."""
         if ended:
             await self._session.call(b"SW.DEL", [key + RECORD_SUFFIX for key in ended], True, None)
         if records := [part for key, needs in graph.items() for part in (key + RECORD_SUFFIX, b"\n".join(needs))]:

@@ -1,4 +1,4 @@
-"""What one cached function computed while the fabric was down or full. The oldest gives way."""
+"""Keeps results in the process while the fabric is down or full."""
 
 from collections import OrderedDict
 
@@ -9,6 +9,8 @@ ENTRY_OVERHEAD_BYTES = 500
 
 
 class Fallback:
+    """One function's encoded results, each with an expiry time. Past `MAX_BYTES`, the oldest are evicted."""
+
     def __init__(self) -> None:
         self._entries: OrderedDict[bytes, tuple[bytes, float]] = OrderedDict()
         self._size = 0

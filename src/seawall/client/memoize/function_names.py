@@ -1,4 +1,7 @@
-"""Which cached functions share their results: those of one name and, unless they were given it, the same code."""
+"""Decides which cached functions share results.
+
+They must have the same name and, unless that was given with `name=`, the same code.
+"""
 
 import inspect
 import linecache
@@ -14,7 +17,7 @@ from seawall.errors import Invalid
 
 
 class FunctionNames:
-    """One fabric's. Two functions that would share a name without meaning to are refused."""
+    """Names one fabric's cached functions, and refuses two different ones that would get the same name."""
 
     def __init__(self) -> None:
         self._first: dict[str, Callable[..., Any]] = {}
@@ -33,9 +36,10 @@ class FunctionNames:
 
 
 def tag_of(function: Callable[..., Any]) -> bytes:
-    """A hash of its whole file: the same few lines do different things among different imports and helpers.
+    """A tag for the function's code, with which its entries begin.
 
-    Its line and its decorators count too, since one file may give two functions the same name.
+    It hashes the whole file, since the same lines do different things among different imports and helpers. The line
+    number and decorators count too, since one file may give two functions the same name.
     """
     *wrappers, function = _layers(function)
     if not (code := getattr(function, "__code__", None)):
@@ -49,21 +53,21 @@ def tag_of(function: Callable[..., Any]) -> bytes:
 
 
 def _spelt(part: object) -> str:
-    """Code that has no file, in words that are the same in every process."""
+    """Describes code that has no source file, in text that is the same in every process."""
     if isinstance(part, CodeType):
         return ascii([part.co_code, part.co_names, *map(_spelt, part.co_consts)])
     return ascii(sorted(map(ascii, part)) if isinstance(part, frozenset) else part)
 
 
 def _layers(function: Any) -> list[Any]:
-    """Its decorators' wrappers, from the outermost, and then the function itself."""
+    """The wrappers that a function's decorators made, from the outermost, and then the function itself."""
     layers: list[Any] = []
     innermost = inspect.unwrap(function, stop=layers.append)
     return [*layers, innermost]
 
 
 def _wrapped_differently(one: Any, other: Any) -> bool:
-    """Whether they are one function, under decorators that were given different text, numbers or the like."""
+    """Whether both wrap the same function, by decorators that were given different simple arguments."""
 
     def captured(function: Any) -> list[Any]:
         wrappers = filter(inspect.isfunction, _layers(function)[:-1])
@@ -79,6 +83,7 @@ def _identity(function: Any) -> list[int]:
 
 
 def _captured(function: Any) -> list[Any]:
+    """The values in a function's closure."""
     values = []
     for cell in function.__closure__ or ():
         try:

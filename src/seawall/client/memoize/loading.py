@@ -1,16 +1,17 @@
 """Gets a cached function's result: from the fabric, or by one computation across all processes.
 
-A process has one flight for each key at a time. Its search reads the key, and on a miss either takes the lease or waits
-for whoever has it. With the lease, one of the flight's callers computes, inside its own call, and the others wait for
-that. If it is cancelled, they start a new flight. A refresh is no part of a flight, so nobody waits for it but the
-caller that makes it.
+Concurrent calls for one key in a process share a *flight* (single-flight). The flight's *search* reads the key, and on
+a miss takes the lease or waits for its holder. With the lease, one caller computes inside its own call, and the others
+wait. If that caller is cancelled, they start a new flight. A refresh of an ageing entry is outside any flight, so only
+the caller that makes it waits.
 
-An entry is `STALE COST VALUE`: it is fresh while its TTL is above STALE, and took COST to compute, both in
+A stored entry is `STALE COST VALUE`. It is fresh while its TTL is above STALE, and it took COST to compute. Both are in
 milliseconds.
 
 Two applications may each have a `main.get_user`. So unless a function was given its name, its entries begin with a tag
-for its code. One that finds another's entry keeps its own aside, tagged with that entry's version. Both thus keep their
-hits, as do old and new code during a deployment, and an invalidation by either reaches both.
+for its code. A function that finds an entry with another tag stores its own under a *side key*, tagged with the main
+entry's version. Both thus get hits, as do old and new code during a deployment, and an invalidation by either reaches
+both.
 """
 
 import asyncio
@@ -36,18 +37,20 @@ from seawall.errors import Closed, Denied, Error, Full, Unavailable
 log = logging.getLogger("seawall.client")
 
 JITTER = 0.1
+"""Each entry's TTL is shortened by a random share up to this, so that entries do not expire together."""
 EARLIEST = 0.2
-"""Shares of the TTL: by which it may be shortened, and by which a refresh may come early."""
+"""A refresh may begin at most this share of the TTL before the entry goes stale."""
 MAX_REFRESHES = 1000
 REFRESH_PAUSE_S = 1.0
 SHORT_TIMEOUT_S = 0.25
+"""The timeout for a look-up while there is a fallback result to serve instead."""
 WELL_AFTER_S = 1.0
 """An answer this long after the last failure ends an outage. Sooner, it may be from another shard."""
 UNSTORED_KEPT_S = 10.0
 """A result that a full fabric refused is kept here for at most this long, since others cannot invalidate it."""
 
 Compute = Callable[[Computation], Awaitable[bytes]]
-"""Runs the function inside that computation, and gives its encoded result."""
+"""Runs the function inside the given computation, and returns its encoded result."""
 Outer = tuple[Computation, ...]
 
 _ABSENT = b"", 0, 0
@@ -58,7 +61,7 @@ class CacheOptions(NamedTuple):
 
     name: str
     tag: bytes
-    """What its entries begin with."""
+    """The prefix of its entries, which stands for its code. It is empty if the function was given a name."""
     ttl: float
     stale: float
     lease: float
@@ -68,7 +71,7 @@ class CacheOptions(NamedTuple):
 
 
 class _Place(NamedTuple):
-    """Where a function's entry for a call is, and what the entry begins with."""
+    """The key that holds a call's entry, which is the main or a side key, and the tag that the entry begins with."""
 
     key: bytes
     tag: bytes
@@ -86,18 +89,20 @@ class Result(NamedTuple):
 
     raw: bytes
     as_of: float
-    """It will do for the calls that began before this. A later one may have followed an invalidation."""
+    """It is valid for calls that began by this time. A later call may have followed an invalidation."""
     ageing: _Ageing | None = None
 
 
 class _Miss(NamedTuple):
-    """A caller must compute. There is no lease if the fabric is down."""
+    """No usable entry was found, so a caller must compute. There is no lease if the fabric is down."""
 
     place: _Place
     lease: Lease | None
 
 
 class _Stored(NamedTuple):
+    """A parsed entry. Times are in seconds, and `fresh_for` is negative once it is stale."""
+
     raw: bytes
     fresh_for: float
     cost: float
@@ -114,7 +119,7 @@ class _Flight:
         self.key = key
         self.callers = 0
         self.holder = 0
-        """The token of another's lease, if the search waits for one."""
+        """The token of the lease that the search waits for, or 0."""
         self.computed: asyncio.Future[Result] | None = None
         """Set once a caller is computing."""
         self.void = False
@@ -140,7 +145,10 @@ class Loading:
         self._outages, self._failed_refreshes = ThrottledLog(log), ThrottledLog(log)
 
     async def get(self, key: bytes, compute: Compute, detach: Callable[[], Compute]) -> bytes:
-        """Awaits `compute` once at most. For a background refresh, `detach` gives one that may outlive this call."""
+        """Returns the encoded result for `key`, and awaits `compute` at most once.
+
+        For a background refresh it calls `detach`, which gives a computation that may outlive this call.
+        """
         began, outer = monotonic(), computations.around(self.session, key)
         while True:
             flight = self._flights.get(key) or self._take_off(key)
@@ -166,6 +174,7 @@ class Loading:
         return found.raw
 
     async def invalidate(self, key: bytes) -> bool:
+        """Deletes the entry and revokes any lease on it. Returns whether there was an entry."""
         self._fallback.drop(key)
         self._unstored.drop(key)
         if flight := self._flights.pop(key, None):
@@ -173,10 +182,10 @@ class Loading:
         return bool(await self.session.call(b"SW.REVOKE", (key,), True, None))
 
     def disconnected(self) -> None:
-        """A computation goes on, and may yet be stored."""
+        """Does nothing: a computation goes on, and may yet be stored."""
 
     async def close(self) -> None:
-        """Others need not wait for a result that could not be stored."""
+        """Gives up the leases, so that other processes do not wait for results that can no longer be stored."""
         for lease in list(self._leases):
             lease.abandon()
         for task in self._detached:
@@ -189,12 +198,13 @@ class Loading:
         return flight
 
     def _wait(self, ready: asyncio.Future[Any], flight: _Flight, outer: Outer) -> Awaitable[object]:
-        """Cancelling this does not cancel `ready`, which other callers share."""
+        """Waits for `ready`, and checks a nested call for deadlock. A cancel does not reach the shared `ready`."""
         if outer:
             return deadlocks.wait(self.session, ready, flight.key, lambda: flight.holder, outer)
         return asyncio.wait([ready])
 
     def _leave(self, flight: _Flight) -> None:
+        """Counts a caller out. The last one ends the flight, and gives up any lease that nobody used."""
         flight.callers -= 1
         if flight.callers:
             return
@@ -208,11 +218,12 @@ class Loading:
         del flight.search, flight.computed
 
     def _land(self, flight: _Flight) -> None:
-        """Later calls start a new flight."""
+        """Closes the flight to new callers, so that later calls start another."""
         if self._flights.get(flight.key) is flight:
             del self._flights[flight.key]
 
     async def _search(self, flight: _Flight) -> Result | _Miss:
+        """Like `_find`, but in an outage it gives a fallback result, or a miss with no lease."""
         key, found = flight.key, None
         try:
             found = await self._find(flight)
@@ -232,6 +243,7 @@ class Loading:
         return found
 
     async def _find(self, flight: _Flight) -> Result | _Miss:
+        """Reads the entry. On a miss it takes the lease, or waits for the holder and reads again."""
         session, options, key = self.session, self._options, flight.key
         if not session.connected:
             session.check_usable()
@@ -257,7 +269,7 @@ class Loading:
             await leases.wait(session, place.key, flight.holder, options.timeout_s)
 
     def _read(self, entry: bytes, ttl: int) -> _Stored | None:
-        """What other code stored, under other options or with another type, is a miss if it will not do."""
+        """Parses an entry. Returns `None` if it is malformed, too stale or of another type, as other code's may be."""
         with contextlib.suppress(ValueError):
             stale, cost, raw = entry.split(b" ", 2)
             fresh_for = (ttl - int(stale)) / 1000
@@ -266,7 +278,7 @@ class Loading:
         return None
 
     async def _lead(self, flight: _Flight, miss: _Miss, compute: Compute, outer: Outer) -> bytes:
-        """Computes for all of the flight's callers."""
+        """Computes and stores the result, for all of the flight's callers."""
         flight.computed = optional(self.session.loop.create_future())
         began, (place, lease) = monotonic(), miss
         try:
@@ -278,7 +290,7 @@ class Loading:
                 self._unstored.put(flight.key, raw, monotonic() + min(self._jittered(), UNSTORED_KEPT_S))
             elif not isinstance(stored, bool) and not flight.void:
                 self._fallback.put(flight.key, raw, monotonic() + self._jittered())
-            # An invalidation revokes the lease on the key itself, and not one that is aside.
+            # An invalidation revokes the lease on the main key only, so storing under a side key does not rule one out.
             is_current = not lease or (stored is True and flight.key == place.key)
             flight.computed.set_result(Result(raw, ended if is_current else began))
             return raw
@@ -290,9 +302,9 @@ class Loading:
             self._land(flight)
 
     async def _refresh(self, key: bytes, ageing: _Ageing, compute: Compute, outer: Outer) -> Result | None:
-        """`None` if another process is refreshing the entry, or the function raises.
+        """Computes an ageing entry again. Returns `None` if another process is doing so, or the function raises.
 
-        Unless it replaces the entry, that stays in `_refreshing` for a moment, so that not every call tries.
+        If the entry is not replaced, it stays in `_refreshing` for `REFRESH_PAUSE_S`, so that not every call tries.
         """
         options, (place, version), stored = self._options, ageing, None
         try:
@@ -326,7 +338,7 @@ class Loading:
 
     @contextlib.contextmanager
     def _holding(self, lease: Lease | None) -> Iterator[None]:
-        """Gives the lease up at the end, unless `_store` has."""
+        """Tracks the lease, and gives it up at the end unless `_store` has ended it."""
         if lease:
             self._leases.add(lease)
             self.session.dependents.add(self)
@@ -339,7 +351,7 @@ class Loading:
             self._leave_if_idle()
 
     async def _store(self, place: _Place, lease: Lease, raw: bytes, cost: float) -> bool | Error:
-        """Ends the lease. Returns whether that still held, so that the result is stored, or why the write failed."""
+        """Stores the result and ends the lease. Returns true, false if the lease was lost, or the write's error."""
         options = self._options
         entry = b"%b%d %d %b" % (place.tag, 1000 * options.stale, 1000 * cost, raw)
         try:

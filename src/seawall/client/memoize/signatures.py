@@ -11,7 +11,7 @@ from typing import Any
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    """It does not need the names in the annotations to be defined."""
+    """Like `inspect.signature`, but on every Python it works while names in the annotations are undefined."""
     if sys.version_info >= (3, 14):
         import annotationlib
 
@@ -20,10 +20,10 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
 
 
 def return_type_of(function: Callable[..., Any]) -> Any:
-    """Makes the imports under `if TYPE_CHECKING:` that the return annotation needs, and no others.
+    """Evaluates the return annotation, making only those imports under `if TYPE_CHECKING:` that it needs.
 
-    The type is `Any` if such an import fails, or if the name is defined there in some other way. It raises `NameError`
-    if the name is not there either.
+    Returns `Any` if such an import fails, or the block defines the name in another way. Raises `NameError` if the name
+    is not in that block either.
     """
     if (annotation := signature_of(function).return_annotation) is inspect.Signature.empty:
         return Any

@@ -1,10 +1,10 @@
-"""A map's entries, kept in the client for as long as it knows that they are fresh. No I/O: it is handed the time.
+"""Caches a map's entries in the client for as long as they are known to be fresh. It does no I/O and reads no clock.
 
-The node says which keys have changed, and up to when that is all. Nothing is served once that moment is `max_stale`
-old. A map's version is the number of its last change, and each entry has the version at which it was read, so an
-invalidation and a read may pass each other on the way.
+The node reports which keys have changed, and the time up to which that list is complete. Nothing is served once that
+time is `max_stale` old. A map's version is the number of its last change, and each entry keeps the version at which it
+was read, so an invalidation and a read may arrive in either order.
 
-`hit` may be called from any thread, and all else from one.
+`hit` may be called from any thread. Everything else must be called from one.
 """
 
 import math
@@ -20,6 +20,8 @@ ENTRY_OVERHEAD_BYTES = 400
 
 
 class Entry:
+    """A cached value, or a cached absence. `size` is in bytes, and `expires` is by `time.monotonic`."""
+
     __slots__ = ("expires", "make", "size", "used", "version")
 
     def __init__(self, make: Callable[[], Any] | None, size: int, version: int, expires: float) -> None:
@@ -30,7 +32,7 @@ class Entry:
 
 
 class Fill:
-    """A read that is under way."""
+    """A read from the node that is under way, and whose result may be cached."""
 
     __slots__ = ("answer", "began", "changed")
 
@@ -39,10 +41,12 @@ class Fill:
     def __init__(self, began: float) -> None:
         self.began = began
         self.changed = 0
-        """The last change of its key that has been heard of meanwhile."""
+        """The version of the latest change to its key that was reported during the read, or 0."""
 
 
 class NearCache:
+    """Holds up to `room` entries and `MAX_BYTES`, and evicts by second chance. `max_stale` is in seconds."""
+
     __slots__ = (
         "_entries",
         "_fills",
@@ -69,23 +73,26 @@ class NearCache:
         return len(self._entries)
 
     def hit(self, key: str, now: float) -> Entry | None:
-        # In this order: `heard` drops entries before it moves the time on.
+        """The key's entry, if it may be served now."""
+        # Another thread must check the time first, because `heard` drops entries before it extends the time.
         if now < self._until and (entry := self._entries.get(key)) and now < entry.expires:
             entry.used = self.used = True
             return entry
         return None
 
     def begin_fill(self, key: str, now: float) -> Fill:
-        """`end_fill` must follow. It replaces any earlier one, which then stores nothing."""
+        """Notes that a read has begun. Call `end_fill` after it. An earlier fill of the key will store nothing."""
         self.used = True
         fill = self._fills[key] = Fill(now)
         return fill
 
     def joinable(self, key: str, since: float) -> Fill | None:
+        """A read under way that another caller may share: begun no earlier than `since`, with no change reported."""
         fill = self._fills.get(key)
         return fill if fill and fill.began >= since and not fill.changed else None
 
     def end_fill(self, key: str, fill: Fill, epoch: bytes = b"", entry: Entry | None = None) -> None:
+        """Ends a read, and caches its entry unless a change or a later fill has made that out of date."""
         if self._fills.get(key) is not fill:
             return
         del self._fills[key]
@@ -99,7 +106,10 @@ class NearCache:
             self._size += entry.size
 
     def heard(self, epoch: bytes, version: int, changes: Iterable[tuple[str, int]] | None, until: float) -> None:
-        """Takes the changes since its own version, which are all that were made before `until`."""
+        """Applies the node's list of changes, which is complete up to the time `until`.
+
+        `None` means that the node could not list them, so every entry is dropped.
+        """
         if changes is None:
             self._entries.clear()
             self._size, self._least_version = 0, version
@@ -112,11 +122,12 @@ class NearCache:
         self.epoch, self.version, self._until = epoch, version, max(self._until, until + self.max_stale)
 
     def wrote(self, key: str) -> None:
+        """Drops a key that this client writes, and voids any read of it that is under way."""
         self._drop(key)
         self._fills.pop(key, None)
 
     def suspend(self) -> None:
-        """Nothing is served until more is heard."""
+        """Serves nothing until the next `heard`."""
         self._until = -math.inf
 
     def clear(self) -> None:
@@ -130,7 +141,7 @@ class NearCache:
             self._size -= entry.size
 
     def _evict(self) -> None:
-        """The oldest that has not been read since it last came up."""
+        """Evicts the oldest entry, or moves it to the back if it has been read since it was last at the front."""
         key, entry = next(iter(self._entries.items()))
         if entry.used:
             entry.used = False

@@ -1,4 +1,4 @@
-"""Keeps a fabric's near caches fresh: by asking the node what has changed, and by its own writes."""
+"""Keeps a fabric's near caches fresh, by long-polling the node for changes and by noting this client's own writes."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ LONGEST_WAIT_S = 5.0
 
 
 class Follower:
-    """Asks for one cache, from its first miss until it has been idle for a while."""
+    """Polls for one near cache's changes, from its first miss until it has been unused for `IDLE_SECONDS`."""
 
     def __init__(self, caches: "NearCaches", name: bytes, cache: NearCache) -> None:
         self.cache = cache
@@ -32,7 +32,7 @@ class Follower:
         self._tried: asyncio.Future[None] | None = None
 
     async def start(self, session: Session, timeout_s: float) -> None:
-        """Gives the node a moment to follow the map, so that even the first read can be kept."""
+        """Starts polling if need be. Waits up to `timeout_s` for the first answer, so the first read can be cached."""
         if not (self._task or session.closed):
             self._tried = session.loop.create_future()
             self._task = spawn(self._follow(session, self._tried), f"the near cache of {shown(self._name)}")
@@ -88,17 +88,20 @@ class Follower:
 
 
 class NearCaches:
+    """All of one fabric's near caches."""
+
     def __init__(self) -> None:
         self.active: dict[bytes, set[Follower]] = {}
-        """By map. No other cache holds anything."""
+        """The followers that are polling, by map name. Every other cache is empty."""
         self._known: WeakValueDictionary[object, Follower] = WeakValueDictionary()
 
     def follower(self, name: bytes, room: int, max_stale: float, *rest: object) -> Follower:
-        """The same one for the same arguments."""
+        """The follower for these arguments. Maps that are opened with equal ones share it, and so its cache."""
         key = name, room, max_stale, rest
         return self._known.get(key) or self._known.setdefault(key, Follower(self, name, NearCache(room, max_stale)))
 
     def wrote(self, name: bytes, keys: Iterable[bytes]) -> None:
+        """Drops these Redis keys from every near cache of the map."""
         if followers := self.active.get(name):
             skip = len(prefix_of(name))
             for key in keys:

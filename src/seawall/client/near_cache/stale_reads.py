@@ -41,6 +41,8 @@ def checked_staleness(near_cache: int, max_stale: Duration, read_from: ReadFrom)
 
 
 class ReplicaMap(Map[T]):
+    """A map that may be read from a replica that is at most `lag` seconds behind."""
+
     __slots__ = ("_lag",)
 
     def __init__(
@@ -65,7 +67,10 @@ class ReplicaMap(Map[T]):
 
 
 class NearMap(ReplicaMap[T]):
-    """Half of `max_stale` is for a replica's lag, and half for sharing a read that is already under way."""
+    """A map with a near cache.
+
+    Half of `max_stale` is allowed for a replica's lag, and half for sharing a read that is already under way.
+    """
 
     __slots__ = ("_cache", "_follower", "hit")
 
@@ -88,7 +93,7 @@ class NearMap(ReplicaMap[T]):
     async def get(self, key: str, default: Any = None, *, timeout: Duration | None = None) -> Any:
         try:
             entry = self.hit(key, monotonic())
-        except TypeError:  # not even hashable, which the miss explains
+        except TypeError:  # an unhashable key, for which `_miss` raises a clearer error
             entry = None
         if entry:
             return entry.make() if entry.make else default
@@ -104,6 +109,7 @@ class NearMap(ReplicaMap[T]):
         return {key: found[key] for key in listed if key in found}
 
     async def _miss(self, keys: list[str], timeout: Duration | None) -> list[bytes | None]:
+        """Reads keys from the node, and caches them. Calls for one key with the default timeout share a read."""
         raw_keys, cache = list(map(self._own_key, keys)), self._cache
         await self._follower.start(
             self._session, min(FIRST_WAIT_S, (self._session.deadline(timeout) - monotonic()) / 4)
@@ -132,7 +138,7 @@ class NearMap(ReplicaMap[T]):
 
 
 def _maker(codec: Codec, raw: bytes, key: str) -> Callable[[], Any]:
-    """The quickest way to a value that shares nothing changeable with any other."""
+    """The fastest function that gives the value, such that no two callers share a mutable object."""
     decode = partial(codec.decode, raw, key)
     if len(raw) > INSPECTED_BYTES:
         return decode

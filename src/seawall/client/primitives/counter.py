@@ -25,14 +25,15 @@ log = logging.getLogger("seawall.client")
 FLUSH_EVERY_S = 1.0
 MAX_KEYS = 1_000_000
 AT_ONCE, MAX_UNANSWERED = 2000, 20_000
+"""How many increments are sent in one batch, and how many may be unanswered."""
 PAUSE_S = 0.25
-"""The longest that some increments hold up the next, as when their shard is down."""
+"""The longest that one batch holds up the next, as when its shard is down."""
 
 Answer = asyncio.Future[Any]
 
 
 class Counter:
-    """Made by `fabric.counter`. The counts are the integers of the map that has its name."""
+    """Counts that add up in this process, and are written each second to the map of the same name."""
 
     def __init__(self, session: Session, caches: NearCaches, name: str) -> None:
         self.name = name
@@ -48,7 +49,7 @@ class Counter:
         self._failures = ThrottledLog(log, 60)
 
     def add(self, key: str | int, amount: int = 1) -> None:
-        """It does not wait, and may be called from any thread."""
+        """Adds to the key's count. It never waits, and may be called from any thread."""
         text = key if type(key) is str else self._text(key)
         if type(amount) is not int:
             raise Invalid(f"amount must be a whole number, not {amount!r}")
@@ -60,9 +61,9 @@ class Counter:
             self._pending[text] = total
 
     async def get(self, key: str | int, *, timeout: Duration | None = None) -> int:
-        """What is stored, and what this process has yet to write. It lacks what others have yet to write."""
+        """Returns the stored count plus what this process has yet to write. It lacks what others have yet to write."""
         text, deadline = self._text(key), self._session.deadline(timeout)
-        for _ in range(2):  # a read that overlaps a write may count it twice. The next comes a second later
+        for _ in range(2):  # a read that overlaps a batch may count it twice; batches are a second apart
             if sent := self._latest.get(text):
                 await asyncio.wait([sent], timeout=deadline - monotonic())
             own, batches = self._pending.get(text, 0), self._batches
@@ -73,9 +74,9 @@ class Counter:
         return stored + own
 
     async def flush(self, *, timeout: Duration | None = None) -> None:
-        """Returns once all that was added before it is stored, or raises when nothing has been for `timeout`.
+        """Returns once everything added before the call is stored. Raises if no write is answered for `timeout`.
 
-        What it could not write stays, to be tried again.
+        Counts that could not be written are kept, and tried again.
         """
         wait_s = self._session.deadline(timeout) - monotonic()
         with self._lock:
@@ -91,9 +92,10 @@ class Counter:
             raise failure
 
     def disconnected(self) -> None:
-        """Its increments are sent again."""
+        """Does nothing: the session sends unanswered increments again."""
 
     async def close(self) -> None:
+        """Flushes, and stops writing. The fabric calls this as it closes."""
         if self._writer:
             self._writer.cancel()
         try:
@@ -108,7 +110,7 @@ class Counter:
                 answer.cancel()
 
     def _flush_at_exit(self, timeout_s: float) -> None:
-        """On any thread, whatever the state of the fabric's loop. It logs what it cannot write."""
+        """Flushes from any thread, whether or not the fabric's loop is running. Logs what it cannot write."""
         loop = self._session.loop
         if not (self._pending or self._sent):
             return
@@ -136,7 +138,7 @@ class Counter:
         return self._prefix + to_bytes(text, "a key", MAX_KEY_BYTES - len(self._prefix))
 
     def _admit(self, text: str) -> int:
-        """Under the lock, for a key that has nothing pending."""
+        """Checks a key that has no pending count, starts the writer if it is idle, and returns 0. Hold the lock."""
         self._key(text)
         if self._session.closer:
             raise Closed("the fabric is closed")
@@ -168,7 +170,11 @@ class Counter:
                     await self._send(keys[first : first + AT_ONCE], FLUSH_EVERY_S, set())
 
     async def _send(self, keys: list[str], wait_s: float, sent: set[Answer]) -> None:
-        """An increment is sent again for as long as the node remembers whether it was applied."""
+        """Sends these keys' pending counts, and adds the answers to wait for to `sent`.
+
+        The deadline is `MAX_TIMEOUT_S`, so an increment is sent again for as long as the node remembers having applied
+        it.
+        """
         while len(self._sent) >= MAX_UNANSWERED:
             await self._wait(set(self._sent), wait_s, asyncio.FIRST_COMPLETED)
         sent.update(filter(None, map(self._latest.get, keys)))
@@ -193,6 +199,7 @@ class Counter:
                 return
 
     def _settle(self, answer: Answer) -> None:
+        """Takes the answer to an increment. A refused one goes back to pending, and one of unknown outcome does not."""
         key, amount = self._sent.pop(answer)
         if self._latest.get(key) is answer:
             del self._latest[key]

@@ -1,11 +1,11 @@
-"""`fabric.every`: a job's ticks, each given to one process, under the lease on the job's key.
+"""`fabric.every`: gives each tick of a periodic job to one process, under the lease on the job's key.
 
-The key holds when the last tick was due, and whether it has ended. One that has not, and whose lease has lapsed, has
-lost its process, and is given out again.
+The key records when the last tick was due, and whether its run ended. If it did not and the lease has lapsed, the
+process has died, and the tick is given out again.
 
-Each process moves its clock for the job up to that tick, so those whose wall clocks are behind count the same ticks as
-the others. A tick that is hours ahead is not followed. The process stands by while such ticks keep coming, and goes by
-its own clock once they stop.
+Each process advances its clock for the job to that last tick, so processes whose wall clocks are behind count the same
+ticks as the others. A tick that is hours ahead is not followed. The process stands by while such ticks keep coming, and
+goes by its own clock once they stop.
 """
 
 import asyncio
@@ -37,7 +37,7 @@ log = logging.getLogger("seawall.client")
 SHORTEST_S, LONGEST_S = 0.01, 366 * 86400
 LOOK_AT_CLOCK_EVERY_S = 10.0
 LEAST_GRACE_S = 1.0
-"""A process whose clock is hours ahead is taken to be gone once its tick is this late, or a tenth of a period."""
+"""A process whose clock is hours ahead counts as gone once its tick is late by both this and a tenth of a period."""
 
 
 class _Record(msgspec.Struct):
@@ -55,18 +55,21 @@ class Tick:
 
     def __init__(self, lease: Lease, due: float, missed: int, again: bool) -> None:
         self.token = lease.token
-        """Above that of every earlier run. Hand it to what the job writes to, which can then refuse a lower one."""
+        """A fencing token, higher than any earlier run's.
+
+        Pass it to what the job writes to, which can refuse a lower one.
+        """
         self.due = due
-        """As `time.time()` gives it, by the clock that is furthest ahead."""
+        """When it was due, in seconds since 1970, by the clock that is furthest ahead among the job's processes."""
         self.missed = missed
-        """How many ticks nobody ran since the last that somebody did."""
+        """How many ticks were skipped since the last one that ran."""
         self.again = again
-        """Whether it was begun by a process that did not end it."""
+        """Whether another run began this same tick, and did not end it."""
         self._lease = lease
 
     @property
     def held(self) -> bool:
-        """Whether no other run can have begun since."""
+        """Whether the lease still holds, so that no other run can have begun."""
         return self._lease.held
 
     def __repr__(self) -> str:
@@ -74,7 +77,7 @@ class Tick:
 
 
 class Job:
-    """One process's part in a job."""
+    """One process's attempts to get a job's ticks. Ticks and `_period` are in milliseconds."""
 
     def __init__(self, session: Session, name: str, period: Duration, lease: Duration) -> None:
         if not (raw := to_bytes(name, "a job's name", MAX_LABEL_BYTES)):
@@ -95,7 +98,10 @@ class Job:
         self._stopped = asyncio.Event()
 
     async def next(self, runner: asyncio.Task[object] | Thread | None) -> Tick | None:
-        """Ends the run before, and begins one for the runner. `None` once it is stopped."""
+        """Ends the previous run, waits for a tick, and begins its run. Returns `None` once the job is stopped.
+
+        `runner` is the task or thread that will run the tick.
+        """
         self.end_run(finished=True)
         if self._ending:
             await asyncio.wait([self._ending])
@@ -120,9 +126,11 @@ class Job:
             stopping.cancel()
 
     def cancelled(self) -> bool:
+        """Whether the task that runs the tick is being cancelled."""
         return isinstance(self._runner, asyncio.Task) and bool(self._runner.cancelling())
 
     def end_run(self, finished: bool) -> None:
+        """Releases the lease. Unless the run `finished`, the tick is given out again."""
         run, self._run = self._run, None
         if run and not finished:
             run[0].abandon()
@@ -138,10 +146,10 @@ class Job:
         self.session.dependents.discard(self)
 
     def disconnected(self) -> None:
-        """A run goes on for as long as its lease does."""
+        """Does nothing: a run goes on for as long as its lease does."""
 
     async def close(self) -> None:
-        """A run in another task or thread may still be going, so nobody gets its tick until the lease has lapsed."""
+        """Stops the job. If another task or thread may still be running a tick, its lease is left to lapse."""
         runner = self._runner
         alive = runner.is_alive() if isinstance(runner, Thread) else bool(runner and not runner.done())
         if self._run and alive and runner is not self.session.closer:
@@ -165,6 +173,7 @@ class Job:
                 await asyncio.sleep(backoff.delay(failures))
 
     async def _try(self) -> Tick | None:
+        """Makes one attempt to get a tick. Returns `None`, usually after a wait, if the caller should try again."""
         session = self.session
         raw, version, ttl_ms = await session.call(b"SW.ENTRY", (self._key,), False, None) or (b"", 0, 0)
         last, stands_by = _decoded(raw), False
@@ -195,14 +204,14 @@ class Job:
         return None
 
     def _wanted(self, last: _Record | None, latest: int) -> int | None:
-        """The tick that needs a runner, if one does."""
+        """The due time of the tick that needs running, or `None`."""
         is_new = latest > max(self._passed, last.due if last else 0)
         if last and not last.ended:
             return last.due if last.due == self._finished else max(latest, last.due)
         return latest if is_new else None
 
     def _is_kept_up(self, version: int, ttl_ms: int) -> bool:
-        """Whether a record that is hours ahead was written so lately that its writer may still be running the job."""
+        """Whether a record that is hours ahead is so recent that its writer may still be running the job."""
         self._wrong_clocks.warning(
             "the last tick of the job %s is hours ahead of this machine's clock: check the clocks", shown(self._name)
         )
@@ -212,11 +221,15 @@ class Job:
         return age_s < period_s + max(LEAST_GRACE_S, period_s / 10)
 
     def _latest(self) -> int:
+        """The due time of the most recent tick."""
         now = self._clock.now_ms()
         return now - (now - self._offset) % self._period
 
     async def _sleep_through(self, tick: int) -> None:
-        """Until another tick is the latest. It wakes often, since the clock may be set or the machine suspended."""
+        """Sleeps until `tick` is no longer the latest.
+
+        It wakes often, as the clock may be set or the machine suspended.
+        """
         while 0 < (left_ms := tick + self._period - self._clock.now_ms()) <= self._period:
             await asyncio.sleep(min((left_ms + 1) / 1000, LOOK_AT_CLOCK_EVERY_S))
 
@@ -233,7 +246,7 @@ def _decoded(raw: bytes) -> _Record | None:
 
 
 class Ticks:
-    """Made by `fabric.every`. A run ends when the next tick is asked for, or the loop is left."""
+    """The ticks that this process is to run. A run ends when the next tick is asked for, or the loop is left."""
 
     def __init__(self, job: Job) -> None:
         self._job = job

@@ -15,12 +15,13 @@ from types import ModuleType
 EXIT_TIMEOUT_S = 2.0
 
 Flush = Callable[[float], None]
-"""Blocks for up to that many seconds, on the thread that is exiting."""
+"""Writes pending counts on the exiting thread, and blocks for at most the given seconds."""
 
 _flushes: set[Flush] = set()
 
 
 def register(flush: Flush) -> None:
+    """Has `flush` called when the process exits, unless it is unregistered first."""
     _hook_interpreter()
     if util := sys.modules.get("multiprocessing.util"):
         _hook_multiprocessing(util)
@@ -34,7 +35,7 @@ def unregister(flush: Flush) -> None:
 
 
 def _flush_all(**signal_arguments: object) -> None:
-    """Several hooks may call this in one exit. Only the first waits for the fabric."""
+    """Runs each flush once. Several hooks may call this in one exit, and only the first has work to do."""
     deadline = monotonic() + EXIT_TIMEOUT_S
     for flush in _flushes.copy():
         unregister(flush)

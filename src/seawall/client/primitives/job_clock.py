@@ -1,4 +1,4 @@
-"""The time by which one process runs a job: its wall clock, made steady."""
+"""The clock by which one process runs a job: its wall clock, kept from going backward."""
 
 import math
 import time
@@ -6,11 +6,11 @@ import time
 MAX_LEAD_MS = 3 * 3600 * 1000
 """A clock that is set back by more than this was wrong before, and is followed at once."""
 PACE = 0.99
-"""How fast it runs while it is ahead of the wall clock, so that the two meet again."""
+"""The job clock's rate while it is ahead of the wall clock, which lets that catch up."""
 
 
 class JobClock:
-    """Follows the wall clock forward. If that is set back, or another process's is ahead, it runs on from there.
+    """Follows the wall clock forward. If that is set back, or another process is ahead, it runs on from the later time.
 
     It is never ahead of the fastest clock among the job's processes, so they all count the same ticks.
     """

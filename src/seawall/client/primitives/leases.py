@@ -21,7 +21,7 @@ def checked_lease(lease: Duration) -> float:
 
 
 class Lease:
-    """A lease that this process has taken. It is renewed until it is ended."""
+    """A lease that this process holds. A task renews it after each third of its `length`, which is in seconds."""
 
     def __init__(self, session: Session, key: bytes, token: int, length: float, asked_at: float) -> None:
         self.token = token
@@ -31,25 +31,29 @@ class Lease:
 
     @property
     def held(self) -> bool:
-        """If so, nobody else has it. It counts from when a renewal was asked for, so it errs on the safe side."""
+        """Whether it surely still holds. Time is counted from when a renewal was sent, so this errs towards false."""
         return monotonic() < self._until
 
     async def store(self, value: bytes, ttl: float, timeout_s: float) -> bool:
-        """Sets the key, if the lease still holds."""
+        """Renews the lease and sets the key, if the lease still holds. Returns whether it did. `ttl` is in seconds."""
         return await self._renew(timeout_s, math.ceil(1000 * ttl), value)
 
     def end(self, timeout_s: float, value: bytes | None = None, ttl: float = 0) -> asyncio.Future[Any]:
-        """Gives it up, and if it still held, sets the key to any value. The result says whether it did."""
+        """Releases the lease, and sets the key if `value` is given and the lease still held.
+
+        The result is whether it held.
+        """
         self.let_lapse()
         entry = () if value is None else (math.ceil(1000 * ttl), value)
         return self._session.call(b"SW.RENEW", (self._key, self.token, 0, *entry), True, timeout_s)
 
     def abandon(self) -> None:
-        """Gives it up without waiting."""
+        """Releases the lease without waiting for the answer."""
         with contextlib.suppress(Error):
             optional(self.end(1))
 
     def let_lapse(self) -> None:
+        """Stops renewing without telling the node, so others must wait for the lease to expire."""
         self._until = -math.inf
         if self._renewer:
             self._renewer.cancel()
@@ -76,7 +80,10 @@ class Lease:
 async def acquire(
     session: Session, key: bytes, version: int, length: float, timeout_s: float
 ) -> tuple[Lease | None, int]:
-    """The lease, or else its holder's token. With neither, the key no longer has that version."""
+    """Tries to take the lease on a key that still has `version`.
+
+    Returns `(lease, 0)`, or `(None, the holder's token)`, or `(None, 0)` if the key has changed.
+    """
     asked_at = monotonic()
     answer = session.call(b"SW.ACQUIRE", (key, version, math.ceil(1000 * length)), True, timeout_s)
 
@@ -93,7 +100,10 @@ async def acquire(
 
 
 async def wait(session: Session, key: bytes, token: int, timeout_s: float) -> None:
-    """Returns once the lease has ended, or some minutes have passed. Raises if the fabric is gone for `timeout_s`."""
+    """Waits for the lease with this token to end, or for some minutes.
+
+    Raises if there is no connection for `timeout_s`.
+    """
     if not token:
         return
     request = session.request(b"SW.AWAIT", (key, token), False, math.inf)

@@ -1,7 +1,8 @@
-"""Limits for each caller, shared through the fabric.
+"""Rate limits for each caller, shared through the fabric.
 
-Each process remembers the debts that it has heard of. A shared debt only grows faster than that, so a caller who is
-over the limit here is refused with no trip; and when the fabric does not answer, that memory is the limit.
+A caller's *debt* is the seconds until it has its whole burst again. Each process remembers the debts that the node has
+reported. The shared debt is never less, so a caller who is over the limit locally is refused with no round trip. While
+the fabric does not answer, the local debts alone enforce the limit.
 """
 
 import asyncio
@@ -25,12 +26,15 @@ log = logging.getLogger("seawall.client")
 
 TIMEOUT_S = 0.25
 REST_S = 1.0
+"""After a failure, calls are judged locally for this long before the node is tried again."""
 _SHORT_KEY = 64
 
 Key = str | bytes | int
 
 
 class RateLimit:
+    """The mechanism behind both `Limiter` and the ASGI gate's `rate=`."""
+
     def __init__(
         self,
         name: str,
@@ -40,7 +44,7 @@ class RateLimit:
         *,
         never_raises: bool = False,
     ) -> None:
-        """With no `session`, the limit is this process's alone. If it `never_raises`, `Denied` is an outage."""
+        """With no `session`, the limit is local. With `never_raises`, `Denied` is treated as an outage."""
         self.rate = parse_rate(rate)
         self.burst = checked_burst(self.rate, burst)
         self._name = to_bytes(name, "a limiter's name")
@@ -52,7 +56,7 @@ class RateLimit:
         self._old_nodes = ThrottledLog(log, 3600)
 
     async def take(self, key: Key, cost: int, longest: float, burst: int) -> tuple[Verdict, float]:
-        """The verdict, and how long an allowed call must first wait, which is up to `longest`."""
+        """Charges a call. Returns the verdict, and the seconds that an allowed call must wait, at most `longest`."""
         caller, charge, room = _caller(key), cost * self.rate.interval, burst * self.rate.interval
         answer = await self._ask(caller, charge, room + longest) if self._session else None
         allowed, debt = answer or self._known.take(caller, charge, room + longest, monotonic())
@@ -60,6 +64,7 @@ class RateLimit:
         return found, debt - room if allowed and longest and debt - room > 1e-6 else 0.0
 
     async def _ask(self, caller: bytes, charge: float, ceiling: float) -> tuple[bool, float] | None:
+        """Returns whether the shared limit allows the call and the caller's debt, or `None` if it cannot be reached."""
         session, asked_at = self._session and self._session(), monotonic()
         if not session or not session.connected or asked_at < self._resting_until:
             return None
@@ -82,9 +87,9 @@ class RateLimit:
         return bool(allowed), owed / 1e6
 
     async def _send(self, session: Session, caller: bytes, charge_us: float, ceiling_us: float) -> Any:
-        """Keeps fractions: at 600,000 calls a second, each is charged 1.67 microseconds.
+        """Sends the charge with its fraction, which matters: at 600,000 calls a second, each costs 1.67 microseconds.
 
-        A node of version 0.1.0 refuses them. It is asked again in whole numbers, so the limit stays shared.
+        A node of version 0.1.0 refuses fractions. It is asked again in whole numbers, so the limit stays shared.
         """
         deadline = monotonic() + TIMEOUT_S
         exact = self._name, caller, b"%.15g" % charge_us, b"%.15g" % ceiling_us
@@ -98,7 +103,7 @@ class RateLimit:
 
 
 class Limiter:
-    """Made by `fabric.limiter`. All that have one name share their callers' counts."""
+    """A rate limit for each caller, from `Fabric.limiter`. Limiters of one name share their counts across processes."""
 
     def __init__(self, session: Session, name: str, rate: str, burst: int | None) -> None:
         self.name = name
@@ -106,12 +111,15 @@ class Limiter:
         self._rate_limit = RateLimit(name, rate, burst, lambda: session)
 
     async def check(self, key: Key = "", *, cost: int = 1) -> Verdict:
-        """Counts a call if the caller has room for it. It answers within a quarter of a second, fabric or no fabric."""
+        """Counts a call by the caller `key` if it is within the limit, and returns a verdict that is true if so.
+
+        It answers within a quarter of a second. If the fabric does not, this process judges alone.
+        """
         self._check(cost)
         return (await self._rate_limit.take(key, cost, 0, self._rate_limit.burst))[0]
 
     async def wait(self, key: Key = "", *, cost: int = 1, timeout: Duration | None = None) -> None:
-        """Returns when it is this call's turn. Calls are spaced evenly, unless the limiter was given a burst.
+        """Waits for this call's turn. Calls are spaced evenly, unless the limiter was given a burst.
 
         If the turn is more than `timeout` away, it raises `Overloaded` at once and counts nothing.
         """
