@@ -7,7 +7,7 @@ import pytest
 import seawall
 from seawall.admission.top_k import Hot
 from seawall.node.monitoring import hot_keys, meter
-from seawall.node.monitoring.overview import Overview
+from seawall.node.overview import Overview
 from seawall.node.subscriptions.subscription import Subscription
 from tests.support.raw import Raw
 from tests.support.waiting import take

@@ -20,14 +20,20 @@ TRANSITIONS: Final[dict[State, dict[Trigger, State]]] = {
 _REPORT_EVERY_US = 1_000_000
 
 
+class CutOff(str):
+    """The reason for closing a receiver or its connection, when the node chose to end it. Alerts count these."""
+
+
 class Health:
     """One receiver's state and the reason for it. Only `fire` changes the state."""
 
-    __slots__ = ("_checked", "_fell_at", "_receiver", "_reported", "late", "reason", "slowness", "state")
+    __slots__ = ("_checked", "_fell_at", "_receiver", "_reported", "cut_off", "late", "reason", "slowness", "state")
 
     def __init__(self, receiver: Reader) -> None:
         self.state: State = "live"
         self.reason = ""
+        self.cut_off = False
+        """Whether it is gone because the node ended it."""
         self.late = False
         """Whether this is a watcher whose last report said that it is `LATE_AFTER_S` or more behind."""
         self.slowness = Slowness(receiver.options.thresholds)
@@ -39,7 +45,7 @@ class Health:
         if not (state := TRANSITIONS[self.state].get(trigger)):
             return
         receiver, previous = self._receiver, self.state
-        self.state, self.reason = state, reason
+        self.state, self.reason, self.cut_off = state, str(reason), isinstance(reason, CutOff)
         receiver.plain = state == "live" and receiver.may_be_plain()
         hub = receiver.feed.hub
         hub.active[receiver.feed] = None

@@ -10,7 +10,7 @@ from seawall.feeds.batch import NEVER, Cursor, Span, between
 from seawall.feeds.budget import QUANTUM_BYTES
 from seawall.feeds.faults import FAILED, log_fault
 from seawall.feeds.feed import Feed
-from seawall.feeds.health import Health
+from seawall.feeds.health import CutOff, Health
 from seawall.feeds.latest import Digest, Round
 from seawall.feeds.link import Link
 from seawall.feeds.options import EffectiveOptions
@@ -139,7 +139,7 @@ class Receiver(Reader):
 
     def end(self, error: Error) -> None:
         if self.state != "gone":
-            self.close(f"cut off: {error}")
+            self.close(CutOff(f"cut off: {error}"))
             if self.notices:
                 self.link.say(self.notices.end(error))
             else:

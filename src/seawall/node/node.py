@@ -3,43 +3,30 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from time import monotonic
 
 from msgspec import Struct
 
-from seawall.admission.concurrency.loop_lag import LoopLag
 from seawall.base.names import UNKNOWN_POSITION, parse_position, shown
 from seawall.base.polling import Poll
 from seawall.base.records import Record
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
 from seawall.errors import Invalid, Overloaded
-from seawall.events import Alert, State
+from seawall.events import State
 from seawall.feeds.batch import Cursor
 from seawall.feeds.faults import FAILED, log_fault
 from seawall.feeds.feed import Feed
-from seawall.feeds.hub import TICK_S, Hub
+from seawall.feeds.hub import TICK_S
 from seawall.feeds.options import EffectiveOptions
 from seawall.feeds.receiver import Receiver
 from seawall.feeds.window import Window
-from seawall.node.backpressure.remote_credit import RemoteCredits
-from seawall.node.backpressure.wait_queues import Waiter, WaitQueues
-from seawall.node.caching.invalidations import Invalidations
-from seawall.node.caching.leases import Leases
+from seawall.node.backpressure.wait_queues import Waiter
 from seawall.node.calls import call
 from seawall.node.monitoring import bookkeeping
-from seawall.node.monitoring.alerts import Alerts
-from seawall.node.monitoring.hot_keys import HotKeys
-from seawall.node.monitoring.meter import Meter
-from seawall.node.monitoring.overview import Overview
-from seawall.node.monitoring.peer_lag import PeerLag
-from seawall.node.monitoring.traffic import Reporter
-from seawall.node.peers import Peers
-from seawall.node.subscriptions.departures import Departures
-from seawall.node.subscriptions.durables import Durables
-from seawall.node.subscriptions.following import Followed, Following
-from seawall.node.subscriptions.patterns import Patterns, PatternSubscription
-from seawall.node.subscriptions.roster import Roster
+from seawall.node.overview import Overview
+from seawall.node.parts import Parts
+from seawall.node.subscriptions.following import Followed
+from seawall.node.subscriptions.patterns import PatternSubscription
 from seawall.node.subscriptions.rules import RequestedOptions, Rules
 from seawall.node.subscriptions.subscription import Caller, Subscription, kind_of
 from seawall.wire.resp.framing import Framing, Notices
@@ -60,34 +47,16 @@ class Start(Struct, frozen=True):
     claim: int = 0
 
 
-class Node:
+class Node(Parts):
     """What every protocol talks to: reads, writes and subscriptions, over one engine."""
 
     def __init__(self, engine: ops.Engine, rules: Rules, feed_memory: int, durable_expiry: float) -> None:
         self._loop = asyncio.get_running_loop()
-        self.engine = engine
-        self.rules = rules
-        self.hub = hub = Hub(feed_memory, engine.now, self._loop.call_soon, self)
-        self.following = Following(engine, hub)
-        self.patterns = Patterns(engine, hub)
-        self.peers = peers = Peers(engine)
-        self.remote_credits = remote_credits = RemoteCredits(engine, hub, peers)
-        self.wait_queues = WaitQueues(engine, hub, self.following.feeds, remote_credits.by_log)
-        self.durables = Durables(engine, peers, durable_expiry)
-        self.alerts = Alerts(engine)
-        self.invalidations, self.leases = Invalidations(engine, self.following), Leases(engine, peers)
-        self.hot_keys, self.loop_lag = HotKeys(monotonic()), LoopLag()
-        self.traffic = Reporter(engine, peers, self.hot_keys)
-        self.roster = Roster(engine, peers)
-        self.peer_lag = peer_lag = PeerLag(engine, peers, self.roster, self.alerts)
-        remote_credits.on_room_freed = self.wait_queues.release_writers
-        self.subscriptions: dict[int, Subscription] = {}
-        self.departures = Departures()
-        self.meter = Meter()
+        super().__init__(engine, rules, feed_memory, durable_expiry, self)
         self.overview = Overview(self)
         self._ticking = (
-            *(peers, self.following, hub, self.patterns, remote_credits, self.durables, peer_lag, self.alerts),
-            *(self.invalidations, self.traffic, self.meter, self.overview),
+            *(self.peers, self.following, self.hub, self.patterns, self.remote_credits, self.durables),
+            *(self.peer_lag, self.alerts, self.invalidations, self.traffic, self.meter, self.overview),
         )
         self._tick_faults, self._gaps = ThrottledLog(_log), ThrottledLog(_log)
         engine.start(self)
@@ -333,12 +302,9 @@ class Node:
             receiver.caller.on_gone(receiver)
 
     def _report_change(self, receiver: Subscription, previous: State) -> None:
-        now = self.hub.now()
         self.overview.state_changed(receiver)
         if receiver.health.reason:  # a pattern's receiver on a topic that has gone quiet leaves without one
-            self.alerts.raise_alert(
-                Alert(time=now / 1e6, previous=previous, receiver=receiver.info(self.engine.node, now))
-            )
+            self.alerts.raise_alert(receiver.info(self.engine.node, self.hub.now()), previous, receiver.health.cut_off)
 
     def room_freed(self, feed: Feed) -> None:
         assert isinstance(feed, Followed)

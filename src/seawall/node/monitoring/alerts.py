@@ -18,8 +18,9 @@ from seawall.base.names import shown
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
 from seawall.errors import Error
-from seawall.events import ALERTS, Alert, ReceiverInfo
+from seawall.events import ALERTS, Alert, ReceiverInfo, State
 from seawall.node.monitoring.bookkeeping import record
+from seawall.node.subscriptions.roster import LaggingPeer
 
 log = logging.getLogger("seawall.receivers")
 
@@ -27,6 +28,7 @@ LINES = 10
 LINES_EVERY_US = 10_000_000
 MAX_WAITING_BYTES = 32 * MIB
 """Of alerts that the engine has yet to take. One has about 450 bytes."""
+NOTABLE_KEPT = 12
 _BATCH = 500
 
 
@@ -36,6 +38,8 @@ class Alerts:
     def __init__(self, engine: ops.Engine) -> None:
         self.listeners: list[Callable[[list[Alert]], None]] = []
         self.cut_offs = 0
+        self.notable: deque[Alert] = deque(maxlen=NOTABLE_KEPT)
+        """The latest alerts about slowness or a cut-off. Receivers that simply came and went would crowd them out."""
         self._engine = engine
         self._pending: list[Alert] = []
         self._waiting: deque[tuple[bytes, bytes]] = deque()  # keys and values, until the engine has been given them
@@ -46,11 +50,14 @@ class Alerts:
         self._failures, self._drops = ThrottledLog(log), ThrottledLog(log)
         self._lines = self._unlogged = self._period_began = 0
 
-    def raise_alert(self, alert: Alert) -> None:
-        self.cut_offs += _is_cut_off(alert)
+    def raise_alert(self, receiver: ReceiverInfo, previous: State, cut_off: bool = False) -> None:
+        """Reports that a receiver has left the state `previous`. `cut_off` means that the node ended it."""
+        alert = Alert(time=self._engine.now() / 1e6, previous=previous, receiver=receiver)
+        self.cut_offs += cut_off
         self._pending.append(alert)
-        if is_notable(alert):
-            self._log(alert)
+        if cut_off or "slow" in (previous, receiver.state):
+            self.notable.append(alert)
+            self._log(receiver, cut_off)
         if len(self._pending) >= _BATCH:
             self._publish()
 
@@ -69,15 +76,14 @@ class Alerts:
         while self._waiting:
             self._write_some()
 
-    def _log(self, alert: Alert) -> None:
+    def _log(self, r: ReceiverInfo, cut_off: bool) -> None:
         if self._lines >= LINES:
             self._unlogged += 1
             return
         if not self._lines:
             self._period_began = self._engine.now()
         self._lines += 1
-        r = alert.receiver
-        level = logging.WARNING if r.state == "slow" or _is_cut_off(alert) else logging.INFO
+        level = logging.WARNING if r.state == "slow" or cut_off else logging.INFO
         if r.kind in ("node", "replica"):
             log.log(level, "the %s at %s is %s: %s", r.kind, r.address, r.state, r.reason)
             return
@@ -133,34 +139,7 @@ class Alerts:
 
 def _dropped_alert(node: str, now: int, count: int) -> Alert:
     """Stands on the topic where `count` alerts would have been."""
-    receiver = ReceiverInfo(
-        id=0,
-        node=node,
-        name=node,
-        role="node",
-        address="",
-        kind="node",
-        feed=ALERTS,
-        durable=None,
-        policy="drop",
-        state="live",
-        reason=f"it dropped {count:,} alerts, since too many waited for the engine",
-        offered=count,
-        delivered=0,
-        conflated=0,
-        lost=count,
-        lag_events=0,
-        lag_bytes=0,
-        lag_seconds=0.0,
-        send_seconds=0.0,
-    )
+    reason = f"it dropped {count:,} alerts, since too many waited for the engine"
+    row = LaggingPeer("node", node, "", ALERTS, reason, 0, 0.0, "live").info(node, now)
+    receiver = msgspec.structs.replace(row, policy="drop", offered=count, lost=count)
     return Alert(time=now / 1e6, previous="live", receiver=receiver)
-
-
-def is_notable(alert: Alert) -> bool:
-    """Receivers that simply came and went would crowd out the rest."""
-    return _is_cut_off(alert) or "slow" in (alert.previous, alert.receiver.state)
-
-
-def _is_cut_off(alert: Alert) -> bool:
-    return alert.receiver.reason.startswith("cut off")

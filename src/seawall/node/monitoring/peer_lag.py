@@ -1,7 +1,7 @@
 """A node or a replica that lags is a slow receiver too. The first live node lists them and raises the alerts."""
 
 from seawall.engine import contract as ops
-from seawall.events import Alert, State
+from seawall.events import State
 from seawall.node.monitoring.alerts import Alerts
 from seawall.node.peers import Peers
 from seawall.node.subscriptions.roster import LaggingPeer, Roster
@@ -54,7 +54,4 @@ class PeerLag:
         return found
 
     def _alert(self, lagging: LaggingPeer, previous: State) -> None:
-        now = self._engine.now()
-        self._alerts.raise_alert(
-            Alert(time=now / 1e6, previous=previous, receiver=lagging.info(self._engine.node, now))
-        )
+        self._alerts.raise_alert(lagging.info(self._engine.node, self._engine.now()), previous)

@@ -12,6 +12,7 @@ from seawall.base.names import readable, shown
 from seawall.engine.contract import TIMEOUT_S, TOPICS
 from seawall.errors import Closed, Denied, Invalid
 from seawall.events import Policy, Transport
+from seawall.feeds.health import CutOff
 from seawall.feeds.policies import POLICIES
 from seawall.feeds.window import Window
 from seawall.node.node import Start
@@ -86,7 +87,7 @@ class NativeFeeds:
 
     def too_slow(self, id: int) -> None:
         if isinstance(member := self._by_id.get(id), Member):
-            member.close("cut off: its client found it too far behind, under on_slow='disconnect'")
+            member.close(CutOff("cut off: its client found it too far behind, under on_slow='disconnect'"))
 
     def answered(self, id: int) -> None:
         """Does for a new feed what may send it a push, now that the reply has gone ahead."""

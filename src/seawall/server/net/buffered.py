@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Final, cast
 
 from seawall.base.limits import KIB, MIB
+from seawall.feeds.health import CutOff
 from seawall.feeds.hub import Hub
 from seawall.feeds.link import Link
 from seawall.server.net.outbox import JOIN_BELOW_BYTES, MAX_PIECE_BYTES, Outbox
@@ -210,7 +211,7 @@ class BufferedSocket(asyncio.Protocol):
 
     def cut_off(self, reason: str) -> None:
         """Closes at once, and discards whatever is unsent."""
-        self._end(f"cut off: {reason}")
+        self._end(CutOff(f"cut off: {reason}"))
         self._transport.abort()
 
     def _end(self, reason: str) -> None:

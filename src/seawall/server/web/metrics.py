@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from seawall.engine.contract import ShardInfo
-from seawall.node.monitoring.overview import Gauges
 from seawall.node.monitoring.timeline import upper_bound
+from seawall.node.overview import Gauges
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
@@ -94,6 +94,4 @@ class _Figures(Collector):
 
 
 def exposition(workers: Sequence[Gauges], engine: Mapping[str, int | str], shards: Sequence[ShardInfo]) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Figures(workers, engine, shards))
-    return generate_latest(registry)
+    return generate_latest(_Figures(workers, engine, shards))

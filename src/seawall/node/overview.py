@@ -3,9 +3,9 @@
 import asyncio
 import heapq
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from msgspec import Struct, convert, field
 
@@ -14,16 +14,14 @@ from seawall.base.tasks import spawn
 from seawall.engine.contract import ShardInfo
 from seawall.engine.room import Evictions
 from seawall.events import Alert, ReceiverInfo, Traffic
-from seawall.node.monitoring.alerts import is_notable
+from seawall.node.monitoring.alerts import NOTABLE_KEPT
 from seawall.node.monitoring.timeline import Counts, Point, Timeline, merged
+from seawall.node.parts import Parts
 from seawall.node.subscriptions.subscription import Subscription, kind_of
-
-if TYPE_CHECKING:
-    from seawall.node.node import Node
 
 K = TypeVar("K")
 
-LISTED, CHANGES, FEEDS = 50, 12, 8
+LISTED, FEEDS = 50, 8
 REUSED_FOR_S = 0.5
 
 
@@ -74,16 +72,14 @@ class Status(Struct):
 
 
 class Overview:
-    def __init__(self, node: "Node") -> None:
+    def __init__(self, node: Parts) -> None:
         self.connections: Callable[[], dict[str, int]] = dict
         self.worker = 0
         self._node = node
         self._troubled: dict[Subscription, None] = {}
-        self._changes: deque[Alert] = deque(maxlen=CHANGES)
         self._timeline = Timeline(self._counts, time.time())
         self._status: asyncio.Task[Status] | None = None
         self._status_at = 0.0
-        node.alerts.listeners.append(self._alerted)
         node.peers.handle("overview", None, lambda sender, body: self._here())
         node.peers.handle("gauges", None, lambda sender, body: self._gauges())
 
@@ -120,7 +116,7 @@ class Overview:
             nodes=sorted((part.gauges for part in parts), key=lambda each: (each.address, each.worker)),
             receivers=_summed(part.gauges.receivers for part in parts),
             troubled=heapq.nlargest(LISTED, (each for part in parts for each in part.troubled), _trouble),
-            changes=heapq.nlargest(CHANGES, (each for part in parts for each in part.changes), lambda each: each.time),
+            changes=heapq.nlargest(NOTABLE_KEPT, (each for part in parts for each in part.changes), lambda a: a.time),
             feeds=[FeedInfo(*feed, count) for feed, count in Counter(feeds).most_common(FEEDS)],
             refused=_summed(part.gauges.counts.refused for part in parts),
             history=merged([part.history for part in parts]),
@@ -137,7 +133,7 @@ class Overview:
             list(self._timeline.points),
             [each.info(node.engine.node, now) for each in node.peer_lag.slow.values()]
             + [each.info(node.engine.node, now) for each in worst],
-            list(self._changes),
+            list(node.alerts.notable),
             [
                 FeedInfo(kind_of(log), readable(log[1][:256]), _listed(feed.receivers))
                 for log, feed in busiest
@@ -177,9 +173,6 @@ class Overview:
             list(totals.delays),
         )
 
-    def _alerted(self, alerts: list[Alert]) -> None:
-        self._changes += filter(is_notable, alerts)
-
 
 def _listed(receivers: Iterable[object]) -> int:
     return sum(isinstance(each, Subscription) for each in receivers)
@@ -190,8 +183,7 @@ def _trouble(receiver: ReceiverInfo) -> tuple[bool, bool, int]:
 
 
 def _summed(parts: Iterable[dict[K, int]]) -> dict[K, int]:
-    totals: dict[K, int] = {}
+    totals: Counter[K] = Counter()
     for part in parts:
-        for name, count in part.items():
-            totals[name] = totals.get(name, 0) + count
-    return totals
+        totals.update(part)
+    return dict(totals)
