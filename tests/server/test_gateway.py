@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock, call
 
 import pytest
 
@@ -18,8 +19,8 @@ from seawall.server.rate_limits import RateLimits
 READ, WRITE = ops.Get(0, [b"m:k"]), ops.Delete(0, [b"m:k"])
 
 
-def batch_for(rate_limits=None, **allowed):
-    return Batch(Gateway(None, rate_limits, SimpleNamespace(address="127.0.0.1:1"), Rights("token", allowed)))
+def batch_for(rate_limits=None, node=None, **allowed):
+    return Batch(Gateway(node, rate_limits, SimpleNamespace(address="127.0.0.1:1"), Rights("token", allowed)))
 
 
 def test_no_other_module_of_the_server_submits_to_the_node_or_counts_against_a_rate():
@@ -35,11 +36,12 @@ def test_a_plan_with_one_forbidden_operation_adds_nothing():
 
 
 def test_a_batch_goes_as_a_write_once_any_operation_writes():
-    batch = batch_for(read=["m"], write=["m"])
-    batch.add(Plan([READ], print))
-    assert not batch.writes
-    batch.add(Plan([WRITE, READ], print))
-    assert batch.writes
+    node = Mock()
+    batch = batch_for(node=node, read=["m"], write=["m"])
+    for plan in Plan([READ], print), Plan([READ, WRITE], print):
+        batch.add(plan)
+        batch.submit("read", "written", 1)
+    assert node.mock_calls == [call.read([READ], "read", 1), call.write([READ, WRITE], "written", 1)]
 
 
 def test_a_protocol_that_skips_the_rate_limits_fails():

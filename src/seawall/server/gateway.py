@@ -3,15 +3,16 @@
 | Step | Where | What it does |
 |---|---|---|
 | Rates | `Gateway.charge` or `Gateway.pace` | Counts the request against its address and its token |
-| Rights | `Batch.add` | Checks each operation of a `Plan` against the caller's rights |
-| Statistics, backpressure | `Batch.submit` | Calls `Node.read` or `Node.write`, which do both |
+| Rights | `Batch.add` or `Gateway.run` | Checks each operation of a `Plan` against the caller's rights |
+| Statistics, backpressure | Sending the batch | Calls `Node.read` or `Node.write`, which do both |
 
 Rates are a step of their own because they come before parsing, and also cover requests that have no operations. A
-protocol that skips that step fails in `Batch.add`.
+protocol that skips that step fails in `Gateway.check`.
 """
 
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeVar, final
+from operator import attrgetter
+from typing import Any, Final, Protocol, TypeVar, final
 
 from seawall.engine.contract import Done, Early, Op
 from seawall.node.backpressure.wait_queues import Waiter
@@ -24,6 +25,8 @@ from seawall.server.rate_limits import RateLimits
 
 R = TypeVar("R")
 
+_writes: Final = attrgetter("traits.writes")
+
 
 class Peer(Protocol):
     """A connection or an HTTP request."""
@@ -35,28 +38,40 @@ class Peer(Protocol):
 class Gateway:
     """One caller's way into the node. A RESP connection has one for its lifetime, and an HTTP request has its own."""
 
-    __slots__ = ("_peer", "node", "rate_limits", "rights", "uncounted")
+    __slots__ = ("_counted", "_peer", "_rate_limits", "checks", "node", "rights")
 
     def __init__(self, node: Node, rate_limits: RateLimits | None, peer: Peer, rights: Rights) -> None:
-        self.node, self.rate_limits, self._peer, self.rights = node, rate_limits, peer, rights
-        self.uncounted = rate_limits is not None
-        """True if the node has rate limits and neither `charge` nor `pace` has yet been called."""
+        self.node, self._rate_limits, self._peer = node, rate_limits, peer
+        self._counted = rate_limits is None
+        self.log_in(rights)
+
+    def log_in(self, rights: Rights) -> None:
+        self.rights = rights
+        self.checks = not rights.unlimited or self._rate_limits is not None
+        """False if `check` could refuse nothing, so that hot paths can skip the call."""
 
     def charge(self, exempt: bool = False) -> None:
         """Counts one request against the rate limits, unless it is exempt. Raises `RateLimited` if it is over one."""
-        self.uncounted = False
-        if self.rate_limits is not None and not exempt:
-            self.rate_limits.take(self._peer.address, self.rights.token)
+        self._counted = True
+        if self._rate_limits is not None and not exempt:
+            self._rate_limits.take(self._peer.address, self.rights.token)
 
     def pace(self, requests: int, authenticated: bool) -> tuple[int, float]:
         """Like `charge`, but delays requests instead of refusing them.
 
         Returns how many of them were counted, and the seconds that those must wait before they run.
         """
-        self.uncounted = False
-        if self.rate_limits is None:
+        self._counted = True
+        if self._rate_limits is None:
             return requests, 0.0
-        return self.rate_limits.reserve(self._peer.address, requests, self.rights.token if authenticated else None)
+        return self._rate_limits.reserve(self._peer.address, requests, self.rights.token if authenticated else None)
+
+    def check(self, plan: Plan[Any]) -> None:
+        """Raises `Denied` if the caller lacks the right to any of the plan's operations."""
+        assert self._counted, "a protocol must call Gateway.charge or Gateway.pace first"
+        if not self.rights.unlimited:
+            for op in plan.ops:
+                self.rights.check(op)
 
     def shortcut(self) -> Node | None:
         """The node itself, if the caller has every right, so that a single hot operation can do without a `Batch`."""
@@ -64,45 +79,41 @@ class Gateway:
 
     async def run(self, plan: Plan[R]) -> R:
         """Runs one plan and returns its reply. Raises the first error among its results."""
-        batch = Batch(self)
-        batch.add(plan)
-        return plan.encode(*await call(self.node.write if batch.writes else self.node.read, *batch.ops))
+        self.check(plan)
+        return plan.encode(*await call(self.node.write if any(map(_writes, plan.ops)) else self.node.read, *plan.ops))
 
 
 class Batch:
-    """Operations that the caller is allowed, gathered to go to the node in one call. It is reused after `submit`."""
+    """Operations that the caller is allowed, gathered to go to the node in one call. Sending empties it."""
 
-    __slots__ = ("gateway", "ops", "writes")
+    __slots__ = ("gateway", "ops")
 
     def __init__(self, gateway: Gateway) -> None:
         self.gateway = gateway
-        self.ops: list[Op] = []
-        self.writes = False
-        """Whether the batch goes as a write. Any reads in it then see the writes before them."""
+        self.ops: list[Op[Any]] = []
 
     def add(self, plan: Plan[Any]) -> None:
         """Raises `Denied`, and adds nothing, if the caller lacks the right to any of the plan's operations."""
-        assert not self.gateway.uncounted, "a protocol must call Gateway.charge or Gateway.pace first"
-        rights = self.gateway.rights
-        for op in plan.ops:
-            if not rights.unlimited:
-                rights.check(op)
-            if op.traits.writes:
-                self.writes = True
+        if self.gateway.checks:
+            self.gateway.check(plan)
         self.ops += plan.ops
 
-    def submit(
-        self,
-        done: Done,
-        timeout_s: float,
-        early: Early | None = None,
-        caller: Caller | None = None,
-        handlers: Sequence[Subscription] = (),
-    ) -> Waiter | None:
-        """Hands the operations to the node, and empties the batch. See `Node.write` for the arguments and result."""
+    def submit(self, read: Done, written: Done, timeout_s: float) -> None:
+        """Sends the batch as a write if any of its operations writes, and otherwise as a read."""
         ops, self.ops = self.ops, []
-        if not self.writes:
-            self.gateway.node.read(ops, done, timeout_s, early)
-            return None
-        self.writes = False
+        if any(map(_writes, ops)):
+            self.gateway.node.write(ops, written, timeout_s)
+        else:
+            self.gateway.node.read(ops, read, timeout_s)
+
+    def read(self, done: Done, timeout_s: float, early: Early) -> None:
+        """For a batch that is known to have only reads."""
+        ops, self.ops = self.ops, []
+        self.gateway.node.read(ops, done, timeout_s, early)
+
+    def write(
+        self, done: Done, timeout_s: float, caller: Caller, handlers: Sequence[Subscription], early: Early
+    ) -> Waiter | None:
+        """Sends the batch behind earlier writes, whatever is in it. `Node.write` explains the arguments and result."""
+        ops, self.ops = self.ops, []
         return self.gateway.node.write(ops, done, timeout_s, caller, handlers, early)

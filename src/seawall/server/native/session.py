@@ -41,6 +41,7 @@ from seawall.wire.resp.parser import Command
 MAX_OPEN_REQUESTS = 50_000
 MAX_OPEN_BYTES = 2 * MAX_REQUEST_BYTES
 _BEATS = 4
+_NONE: frozenset[int] = frozenset()
 _EXEMPT_FROM_RATES = frozenset([b"SW.ACK", b"SW.PAUSE", b"SW.RESUME", b"SW.TAKE", b"SW.CHANGES"])
 _BEHIND_AFTER_S = 1.0
 _PING, _BEHIND, _CUT_OFF = map(resp.push, ("ping", "behind", "cut-off"))
@@ -127,7 +128,7 @@ class NativeSession:
                     self._answer(int(command[1]), error)
             if not self._connection.open:
                 break
-        self._submit_both()
+        self._submit()
         self._has_written = False
         self._port.turns.requests += len(commands)
         if self._probes:
@@ -190,7 +191,23 @@ class NativeSession:
         if self._port.rate_limits:
             self._gateway.charge(_is_exempt_from_rates(command))
         if parse := PARSERS.get(name):
-            self._gather(id, parse(self._scope, command[3:]), command)
+            plan = parse(self._scope, command[3:])
+            op = plan.ops[0]
+            if not op.traits.writes:
+                # A read that follows a write of the same turn joins that write's batch, and so sees it.
+                batch = self._writes if self._has_written and not self._node.may_queue_writes else self._reads
+                batch.add(plan)
+                batch.plans.append((id, plan))
+                return
+            batch = self._writes
+            batch.add(plan)
+            batch.plans.append((id, plan))
+            if type(op) is not ops.Take:  # a limiter's charge gets no receipt
+                batch.ops[-1] = ops.Once(self._client, id, self._lowest_open, op)
+                batch.size_bytes += sum(map(len, command))
+                self._has_written = True
+                if self._node.may_queue_writes:
+                    self._submit_writes()
         elif name in WAITS:
             self._waits.start(name, id, command[3:], self._timeout)
         elif request := self._feeds.requests.get(name):
@@ -202,68 +219,55 @@ class NativeSession:
         else:
             raise Invalid(f"unknown command {shown(name)}")
 
-    def _gather(self, id: int, plan: Plan[Reply], command: Command) -> None:
-        """Adds a request to the batch of reads or of writes. A read that follows a write joins it, and so sees it."""
-        op, batch = plan.ops[0], self._writes
-        if not (writes := op.traits.writes) and (not self._has_written or self._node.may_queue_writes):
-            batch = self._reads
-        batch.add(plan)
-        batch.ids.append(id)
-        batch.plans.append(plan)
-        if writes and type(op) is not ops.Take:  # a limiter's charge is not worth a stored receipt
-            batch.ops[-1] = ops.Once(self._client, id, self._lowest_open, op)
-            batch.size_bytes += sum(map(len, command))
-            self._has_written = True
-            if self._node.may_queue_writes:
-                self._submit(batch)
-
     def _set_timeout(self, text: bytes) -> None:
         """A batch has one timeout, so it takes only requests whose own are about the same."""
         timeout = min(number(text) / 1000, MAX_TIMEOUT_S)
         if abs(timeout - self._timeout) > min(timeout / 20, 0.1):
-            self._submit_both()
+            self._submit()
             self._timeout = timeout
         self._timeout_text = text
 
-    def _submit_both(self) -> None:
-        if self._reads.ops:
-            self._submit(self._reads)
-        if self._writes.ops:
-            self._submit(self._writes)
+    def _submit(self) -> None:
+        if (batch := self._reads).plans:
+            sent = _Submitted(batch)
+            self._open += len(sent.plans)
+            batch.read(partial(self._finish, sent), self._timeout, partial(self._answer_early, sent))
+        if self._writes.plans:
+            self._submit_writes()
 
-    def _submit(self, batch: _Gathering) -> None:
-        sent = _Submitted(batch)
-        self._open += len(sent.ids)
+    def _submit_writes(self) -> None:
+        sent = _Submitted(self._writes)
+        self._open += len(sent.plans)
         self._open_bytes += sent.size_bytes
-        batch.writes = batch is self._writes  # even if only reads are left in it, they follow the earlier writes
-        handlers = self._feeds.handlers(sent.ids[-1]) if batch.writes and self._node.may_queue_writes else ()
+        handlers = self._feeds.handlers(sent.plans[-1][0]) if self._node.may_queue_writes else ()
         done, early = partial(self._finish, sent), partial(self._answer_early, sent)
-        if waiter := batch.submit(done, self._timeout, early, self._feeds.caller, handlers):
-            self._waiters[sent.ids[0]] = waiter
+        if waiter := self._writes.write(done, self._timeout, self._feeds.caller, handlers, early):
+            self._waiters[sent.plans[0][0]] = waiter
 
     def _finish(self, batch: _Submitted, results: list[Any]) -> None:
         self._open -= len(results)
         self._open_bytes -= batch.size_bytes
-        self._waiters.pop(batch.ids[0], None)
+        if self._waiters:
+            self._waiters.pop(batch.plans[0][0], None)
         if batch.answered:
             self._answer_early(batch, dict(enumerate(results)))
         else:
-            self._reply(zip(batch.ids, batch.ops, batch.plans, results, strict=True))
+            self._reply(zip(batch.plans, results, strict=True))
 
     def _answer_early(self, batch: _Submitted, results: dict[int, Any]) -> None:
         news = results.keys() - batch.answered
         batch.answered = batch.answered | news
-        self._reply((batch.ids[at], batch.ops[at], batch.plans[at], results[at]) for at in sorted(news))
+        self._reply((batch.plans[at], results[at]) for at in sorted(news))
 
     def _reply(self, answers: Iterable[Answer]) -> None:
         """While the connection is backed up, replies to reads are not made. Those to writes are small, and are."""
         connection, size = self._connection, 0
         backed_up = connection.outbox_size and connection.backed_up
         frames: list[bytes] = []
-        for id, op, plan, result in answers:
-            if backed_up and type(op) is not ops.Once:
+        for (id, plan), result in answers:
+            if backed_up and not plan.ops[0].traits.writes:
                 if connection.open:
-                    self._unmade.add(id, op, plan, result)
+                    self._unmade.add(id, plan, result)
                     self._open += 1
                 continue
             reply = self._failure(result) if isinstance(result, Error) else plan.encode(result)
@@ -339,24 +343,23 @@ class NativeSession:
 
 
 class _Gathering(Batch):
-    """A batch that is being filled, with each operation's request id and plan."""
+    """A batch that is being filled, with the request id and the plan of each operation."""
 
-    __slots__ = ("ids", "plans", "size_bytes")
+    __slots__ = ("plans", "size_bytes")
 
     def __init__(self, gateway: Gateway) -> None:
         super().__init__(gateway)
-        self.ids: list[int] = []
-        self.plans: list[Plan[Reply]] = []
+        self.plans: list[tuple[int, Plan[Reply]]] = []
         self.size_bytes = 0
 
 
 class _Submitted:
     """The requests of a batch that the node is working on. Making one takes them out of the `_Gathering`."""
 
-    __slots__ = ("answered", "ids", "ops", "plans", "size_bytes")
+    __slots__ = ("answered", "plans", "size_bytes")
 
     def __init__(self, batch: _Gathering) -> None:
-        self.ids, self.ops, self.plans, self.size_bytes = batch.ids, batch.ops, batch.plans, batch.size_bytes
-        batch.ids, batch.plans, batch.size_bytes = [], [], 0
-        self.answered: frozenset[int] = frozenset()
+        self.plans, batch.plans = batch.plans, []
+        self.size_bytes, batch.size_bytes = batch.size_bytes, 0
+        self.answered = _NONE
         """The indexes of the requests that were answered ahead of the rest."""

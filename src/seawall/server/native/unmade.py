@@ -4,15 +4,14 @@ from typing import Any
 
 from seawall.base.limits import MIB
 from seawall.base.records import Page
-from seawall.engine import contract as ops
 from seawall.errors import Overloaded
 from seawall.server.plan import Plan
 from seawall.server.resp.replies import Reply
 
 MAX_HELD_BYTES = 256 * MIB
 
-Answer = tuple[int, ops.Op, Plan[Reply], Any]
-"""A request's id, its operation, its plan, and the operation's result."""
+Answer = tuple[tuple[int, Plan[Reply]], Any]
+"""A request's id and plan, and the result of its operation."""
 
 
 class Unmade:
@@ -27,7 +26,7 @@ class Unmade:
         self._held_bytes = 0
         self._counted: set[int] = set()  # the identities of results, since reads that are alike share one
 
-    def add(self, request: int, op: ops.Op, plan: Plan[Reply], result: Any) -> None:
+    def add(self, request: int, plan: Plan[Reply], result: Any) -> None:
         """Past the bound, a read's values are dropped, and it is answered with `Overloaded`."""
         if self._copies and id(result) not in self._counted and (size := _value_bytes(result)):
             if self._held_bytes > MAX_HELD_BYTES:
@@ -35,7 +34,7 @@ class Unmade:
             else:
                 self._held_bytes += size
                 self._counted.add(id(result))
-        self.answers.append((request, op, plan, result))
+        self.answers.append(((request, plan), result))
 
     def take(self) -> list[Answer]:
         answers, self.answers, self._held_bytes = self.answers, [], 0

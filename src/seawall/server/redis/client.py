@@ -77,7 +77,7 @@ class RedisClient(Pipeline):
     def log_in(self, rights: Rights) -> None:
         if self._subscriber and rights is not self.rights:
             raise Refusal("ERR unsubscribe before you give another token")
-        self.gateway.rights = rights
+        self.gateway.log_in(rights)
         access = self.port.access
         self.authenticated = authenticated = rights is not access.unauthenticated or not access.needs_token
         if authenticated:

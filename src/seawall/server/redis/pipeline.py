@@ -16,8 +16,6 @@ from seawall.server.resp.connection import REPLY_CHUNK_BYTES, Connection
 from seawall.server.resp.replies import Reply
 from seawall.wire import resp
 
-HOLD_SECONDS: Final = 5.0
-"""How long a write waits for room in a feed. The Redis protocol carries no timeout of its own."""
 COPIED_BYTES: Final = 64 * 1024
 """Replies to reads that are smaller than this may be held, and sent with others at the end of the loop's turn."""
 
@@ -102,11 +100,11 @@ class Pipeline:
 
     def _finish(self, results: list[Any]) -> None:
         pending, self.pending = self.pending, []
-        self._reply(iter(pending), results, 0, urgent=False)
+        self._reply(iter(pending), results, 0, False)
 
     def _finish_writes(self, results: list[Any]) -> None:
         pending, self.pending = self.pending, []
-        self._reply(iter(pending), results, 0, urgent=True)
+        self._reply(iter(pending), results, 0, True)
 
     def _reply(self, pending: Iterator[bytes | Plan[Reply]], results: list[Any], at: int, urgent: bool) -> None:
         """Makes and sends the replies, from result `at` on. It stops while the connection is backed up.
@@ -120,8 +118,18 @@ class Pipeline:
             if isinstance(item, bytes):
                 reply: Reply = item
             else:
-                end = at + len(item.ops)
-                reply, at = self._make_reply(item, results[at:end]), end
+                own = results[at : (at := at + len(item.ops))]
+                for result in own:
+                    if isinstance(result, Error):
+                        self.node.meter.failed(result)
+                        reply = replies.failure(result) * item.requests
+                        break
+                else:
+                    try:
+                        reply = item.encode(*own)
+                    except Exception:
+                        connection.cut_off(_FAULT)  # otherwise its client would wait for ever
+                        raise
             if isinstance(reply, bytes):
                 frames.append(reply)
                 size += len(reply)
@@ -142,17 +150,6 @@ class Pipeline:
             self.answer(frames)
         else:
             self._answer_read(frames)
-
-    def _make_reply(self, plan: Plan[Reply], results: list[Any]) -> Reply:
-        for result in results:
-            if isinstance(result, Error):
-                self.node.meter.failed(result)
-                return replies.failure(result) * plan.requests
-        try:
-            return plan.encode(*results)
-        except Exception:
-            self.connection.cut_off(_FAULT)  # or its client would wait for ever
-            raise
 
     def _answer_read(self, frames: list[bytes]) -> None:
         """Not put off if a message could overtake it, or under TLS, which sends nothing once the client has ended."""

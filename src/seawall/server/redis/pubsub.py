@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from itertools import compress, pairwise
+from itertools import compress
 from operator import ne
 
 from seawall.base import glob
@@ -26,8 +26,11 @@ _SUBSCRIBING = Trait.ALONE | Trait.WHILE_SUBSCRIBED | Trait.NOT_IN_MULTI
 
 def _publish_run(client: RedisClient, topics: Sequence[bytes], messages: Sequence[bytes]) -> list[Plan[Reply]]:
     """One plan for each stretch of messages to the same topic."""
-    ends = [*compress(range(1, len(topics)), map(ne, topics, topics[1:])), len(topics)]
-    return [_publish(client, topics[start], messages[start:end]) for start, end in pairwise([0, *ends])]
+    plans, start = [], 0
+    for end in compress(range(1, len(topics)), map(ne, topics, topics[1:])):
+        plans.append(_publish(client, topics[start], messages[start:end]))
+        start = end
+    return [*plans, _publish(client, topics[start], messages[start:])]
 
 
 def _publish(client: RedisClient, topic: bytes, messages: Sequence[bytes]) -> Plan[Reply]:

@@ -14,7 +14,7 @@ from seawall.errors import Overloaded
 from seawall.server.plan import Plan
 from seawall.server.redis import transactions
 from seawall.server.redis.client import RedisClient
-from seawall.server.redis.pipeline import COPIED_BYTES, HOLD_SECONDS
+from seawall.server.redis.pipeline import COPIED_BYTES
 from seawall.server.redis.spec import Spec, Trait
 from seawall.server.redis.subscriber import NAMES_PER_TURN
 from seawall.server.redis.table import RUNS, look_up
@@ -47,7 +47,8 @@ class RedisSession(RedisClient):
         if self.port.stopping:
             self.pending.append(replies.failure(Overloaded("the node is stopping", retry_after=1)) * len(commands))
         elif len(commands) > 1:
-            self._plan_all(commands)
+            if command[0] != commands[-1][0] or not self._plan_run(commands):
+                self._plan_all(commands)
         # Most clients send one command and wait. For a lone GET or SET, making a plan costs more than the work.
         elif self._shortcut and command[0] in (b"GET", b"get") and len(command) == 2:
             self.busy = self.connection.holding = True
@@ -55,16 +56,14 @@ class RedisSession(RedisClient):
             return
         elif self._shortcut and command[0] in (b"SET", b"set") and len(command) == 3:
             self.busy = self.connection.holding = True
-            self._shortcut.write((Set(self.db, (command[1],), (command[2],)),), self._stored, HOLD_SECONDS)
+            self._shortcut.write((Set(self.db, (command[1],), (command[2],)),), self._stored, TIMEOUT_S)
             return
         else:
             self._plan(command)
 
         self.busy = self.connection.holding = True
-        if self.batch.writes:
-            self.batch.submit(self._finish_writes, HOLD_SECONDS)
-        elif not self._task:
-            self.batch.submit(self._finish, TIMEOUT_S)
+        if not self._task:
+            self.batch.submit(self._finish, self._finish_writes, TIMEOUT_S)
 
     def _apply_rate_limits(self, commands: list[Command]) -> list[Command]:
         """Those that may run now. A refusal in the middle of a pipeline would leave it half done, so the rest wait."""
@@ -86,8 +85,6 @@ class RedisSession(RedisClient):
         self.connection.put_back(commands)
 
     def _plan_all(self, commands: list[Command]) -> None:
-        if commands[0][0] == commands[-1][0] and self._plan_run(commands):
-            return
         planned = 0
         for name, group in groupby(commands, _name):
             if self._plan_run(same := list(group)):
@@ -112,11 +109,12 @@ class RedisSession(RedisClient):
         if not (run and self._shortcut and set(map(len, commands)) == {run[0]}):
             return False
         names, *columns = zip(*commands)  # noqa: B905  (a keyword makes zip slower)
-        plans = run[1](self, *columns) if names.count(names[0]) == len(names) else []
+        if names.count(names[0]) != len(names) or not (plans := run[1](self, *columns)):
+            return False
         for plan in plans:
             self.batch.add(plan)
         self.pending += plans
-        return bool(plans)
+        return True
 
     def _subscribing_as_one(self, subscribes: list[Command]) -> list[Command]:
         """The first few, whose channels can be opened together. Each would otherwise wait for the engine in turn."""
