@@ -37,7 +37,12 @@ _log = logging.getLogger("seawall")
 
 
 class Start(Struct, frozen=True):
-    """Where a new receiver is to begin: at a cursor, or else afresh, and why."""
+    """Where a new receiver begins, as `Node.prepare` found it.
+
+    With no `cursor`, it begins at the feed's head. `afresh` is set if it cannot resume from a position: it is the
+    reason to tell the receiver, or empty for a watcher that gave no position. `claim` fences a durable receiver's
+    cursor.
+    """
 
     feed: Followed
     options: EffectiveOptions
@@ -48,7 +53,11 @@ class Start(Struct, frozen=True):
 
 
 class Node(Parts):
-    """What every protocol talks to: reads, writes and subscriptions, over one engine."""
+    """Reads, writes and subscriptions over one engine. It knows no protocol.
+
+    It is the engine's listener, and passes each new record to its feed. It is also the feeds' observer, and turns
+    receivers' changes of state into alerts. A timer gives each part its periodic `tick`.
+    """
 
     def __init__(self, engine: ops.Engine, rules: Rules, feed_memory: int, durable_expiry: float) -> None:
         self._loop = asyncio.get_running_loop()
@@ -65,12 +74,13 @@ class Node(Parts):
 
     @property
     def may_queue_writes(self) -> bool:
-        """Whether some writes may have to wait."""
+        """Whether backpressure may now hold a write: some `block` receiver exists, here or on another node."""
         return bool(self.hub.gated or self.wait_queues.queues or self.remote_credits.by_log)
 
     def read(
         self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = ops.TIMEOUT_S, early: ops.Early | None = None
     ) -> None:
+        """Counts the reads for the statistics, and passes them to `Engine.read`. `timeout` is in seconds."""
         try:
             if self.meter.to_time:
                 done = self.meter.timed(done)
@@ -88,6 +98,11 @@ class Node(Parts):
         handlers: Sequence[Subscription] = (),
         early: ops.Early | None = None,
     ) -> Waiter | None:
+        """Counts the writes for the statistics, and passes them to `Engine.write` once their feeds have room.
+
+        If they have to wait, returns a `Waiter` with which to cancel them. `caller` is the connection that writes.
+        `handlers` are its `block` receivers that take nothing until this write is answered.
+        """
         try:
             self.hot_keys.count_writes(batch)
             if self.meter.to_time:
@@ -107,16 +122,17 @@ class Node(Parts):
         )
 
     def add_pattern(self, subscription: PatternSubscription) -> None:
-        """`patterns.prepare` comes first."""
+        """Starts a pattern subscription. The caller must first await `patterns.prepare`."""
         self.roster.add(subscription)
         self.patterns.add(subscription)
 
     def remove_pattern(self, subscription: PatternSubscription) -> None:
-        """`patterns.close_receivers` must follow."""
+        """Stops a pattern from matching more topics. The caller must then call `patterns.close_receivers`."""
         self.roster.remove(subscription)
         self.patterns.remove(subscription)
 
     def check_room(self, more: int) -> None:
+        """Raises `Overloaded` if this many more receivers would pass the node's limit."""
         if len(self.subscriptions) + more > MAX_RECEIVERS:
             raise Overloaded(f"the node has its limit of {MAX_RECEIVERS:,} receivers", retry_after=5)
 
@@ -129,7 +145,10 @@ class Node(Parts):
         claim: int,
         timeout: float,
     ) -> Start:
-        """Does all that a subscription has to wait for. `attach` must follow at once."""
+        """Does every step of subscribing that has to wait: opens the feed, claims a cursor, and finds the position.
+
+        The caller must pass the result to `attach` with no `await` in between, or the feed may have moved on or closed.
+        """
         position = None if since is None else parse_position(since)
         options = self.rules.options(kind_of(log), log[1], requested, durable is not None)
         if durable is not None and log[0] != ops.TOPICS:
@@ -178,7 +197,7 @@ class Node(Parts):
         pattern: bytes | None = None,
         kind: type[Subscription] = Subscription,
     ) -> Subscription:
-        """Nothing is sent to it before the next turn of the loop."""
+        """Creates a receiver. Nothing is sent to it before the loop's next turn, so a reply can go first."""
         feed = start.feed
         receiver = kind(feed, caller.link, start.options, start.cursor or feed.head, framing, notices, window)
         receiver.log, receiver.caller, receiver.requested = feed.source.log, caller, requested
@@ -196,7 +215,10 @@ class Node(Parts):
         return receiver
 
     async def drain(self, drained: Callable[[], bool], timeout_s: float) -> None:
-        """Answers the writes that wait, and gives the receivers that keep up time to get what was acknowledged."""
+        """Before a stop, answers the writes that backpressure holds, and lets live receivers get what was stored.
+
+        It returns once they have and `drained()` is true, or after `timeout_s`.
+        """
         poll = Poll(0.01, timeout_s)
         while await poll.again():
             self.wait_queues.close()
@@ -225,7 +247,7 @@ class Node(Parts):
     # As the engine's listener
 
     def appended(self, log: ops.LogId, epoch: bytes, record: Record) -> None:
-        """A feed that cannot take a record is ended, so that no receiver goes on with a gap that it was not told of."""
+        """Passes a new record to its feed. If that fails the feed is ended, so that no receiver has a silent gap."""
         feed = self.following.feeds.get(log)
         try:
             if feed and feed.head.number != record.after:
@@ -249,7 +271,7 @@ class Node(Parts):
         try:
             if matching := self.patterns.matching(log[1]):
                 feed = self.following.heard_of(log, epoch, record.after, record.offset)
-                feed.head.stamp = record.stamps[0]  # a new receiver takes its place in its link's line by this
+                feed.head.stamp = record.stamps[0]  # an ordered link sorts its receivers by this stamp
                 self.patterns.attach(feed, matching)
         except Exception:  # the topic's other receivers still get the record
             log_fault(f"matching patterns to {shown(log[1])}")
@@ -259,7 +281,8 @@ class Node(Parts):
         return feed
 
     def _not_next(self, feed: Followed, record: Record) -> None:
-        if record.after + len(record.values) > feed.head.number:  # otherwise it has had them all
+        """Handles a record that does not follow the feed's head. A repeat is ignored, and a gap ends the feed."""
+        if record.after + len(record.values) > feed.head.number:  # otherwise the feed already has all its events
             log, message = feed.source.log, "the feed of %s was at event %d and heard what follows %d; it starts again"
             self._gaps.error(message, shown(log[1]), feed.head.number, record.after)
             self._end_feed(log, "the node missed some of this feed's events")
@@ -289,7 +312,7 @@ class Node(Parts):
         assert isinstance(receiver.feed, Followed)
         if not receiver.feed.receivers:
             self.following.mark_unused(receiver.feed)
-        if not isinstance(receiver, Subscription):  # it reads on behalf of others, who are listed
+        if not isinstance(receiver, Subscription):  # such as a UDP group's pump, whose members are listed instead
             return
         bookkeeping.record(self._report_change, receiver, previous)
         if receiver.state == "gone":
@@ -303,10 +326,11 @@ class Node(Parts):
 
     def _report_change(self, receiver: Subscription, previous: State) -> None:
         self.overview.state_changed(receiver)
-        if receiver.health.reason:  # a pattern's receiver on a topic that has gone quiet leaves without one
+        if receiver.health.reason:  # empty when a pattern's receiver leaves an idle topic, which needs no alert
             self.alerts.raise_alert(receiver.info(self.engine.node, self.hub.now()), previous, receiver.health.cut_off)
 
     def room_freed(self, feed: Feed) -> None:
+        """A feed's `block` receivers have advanced, so writers that wait for it may go on."""
         assert isinstance(feed, Followed)
         self.wait_queues.release_writers(feed.source.log)
         self.remote_credits.room_freed(feed)

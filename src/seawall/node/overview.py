@@ -1,4 +1,4 @@
-"""The whole fabric at a glance, in a size that does not grow with its receivers: for the dashboard, and for metrics."""
+"""Summarises the whole fabric for the dashboard and for metrics. The size does not grow with the receivers."""
 
 import asyncio
 import heapq
@@ -23,16 +23,17 @@ K = TypeVar("K")
 
 LISTED, FEEDS = 50, 8
 REUSED_FOR_S = 0.5
+"""How long one status is given to all who ask, before another is gathered."""
 
 
 class Gauges(Struct):
-    """One node's, now."""
+    """One node's current figures."""
 
     node: str
     address: str
     worker: int
     receivers: dict[str, int]
-    """By state."""
+    """How many are in each state."""
     connections: dict[str, int]
     tasks: int
     feed_memory: int
@@ -44,12 +45,16 @@ class Gauges(Struct):
 
 
 class FeedInfo(Struct, frozen=True):
+    """One of the feeds with the most receivers."""
+
     kind: str
     name: str
     receivers: int
 
 
 class _Part(Struct):
+    """One node's share of a `Status`, as it sends it to the node that asked."""
+
     gauges: Gauges
     history: list[Point]
     troubled: list[ReceiverInfo]
@@ -58,6 +63,8 @@ class _Part(Struct):
 
 
 class Status(Struct):
+    """The body of `/status`. `troubled` lists the worst slow or paused receivers, and `changes` the latest alerts."""
+
     time: float
     engine: dict[str, int | str]
     nodes: list[Gauges]
@@ -72,6 +79,8 @@ class Status(Struct):
 
 
 class Overview:
+    """Keeps this node's share of the status, and gathers those of the other nodes on request."""
+
     def __init__(self, node: Parts) -> None:
         self.connections: Callable[[], dict[str, int]] = dict
         self.worker = 0
@@ -93,13 +102,13 @@ class Overview:
         self._timeline.tick(time.time())
 
     async def status(self) -> Status:
-        """However many ask, it is worked out about once a second."""
+        """The status of the whole fabric. Callers within `REUSED_FOR_S` of each other share one."""
         if not self._status or (self._status.done() and time.monotonic() - self._status_at > REUSED_FOR_S):
             self._status, self._status_at = spawn(self._gather(), "gathering the status"), time.monotonic()
         return await asyncio.shield(self._status)
 
     async def workers(self) -> list[Gauges]:
-        """Of the nodes that share this one's ports."""
+        """The gauges of each worker process that shares this node's ports, this one included."""
         peers, me = self._node.peers, self._node.engine.node
         same = [node for node in peers.live() if node != me and peers.known[node].address == peers.address]
         answers = await asyncio.gather(*(peers.ask(node, "gauges", None, Gauges) for node in same))
@@ -179,6 +188,7 @@ def _listed(receivers: Iterable[object]) -> int:
 
 
 def _trouble(receiver: ReceiverInfo) -> tuple[bool, bool, int]:
+    """A sort key: lagging nodes and replicas rank highest, then slow receivers, then those furthest behind."""
     return receiver.kind in ("node", "replica"), receiver.state == "slow", receiver.lag_events
 
 

@@ -26,7 +26,10 @@ from seawall.node.subscriptions.subscription import Subscription
 
 
 class Parts:
-    """Everything that a `Node` is made of. It is a class of its own so that `Overview` can read it from below."""
+    """Everything that a `Node` is made of.
+
+    It is apart from `Node` so that `Overview`, which the node owns, can read these parts without importing the node.
+    """
 
     def __init__(
         self, engine: ops.Engine, rules: Rules, feed_memory: int, durable_expiry: float, observer: Observer

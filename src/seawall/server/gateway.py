@@ -29,7 +29,7 @@ _writes: Final = attrgetter("traits.writes")
 
 
 class Peer(Protocol):
-    """A connection or an HTTP request."""
+    """A connection or an HTTP request. Its `address` is `host:port`."""
 
     address: str
 
@@ -46,6 +46,7 @@ class Gateway:
         self.log_in(rights)
 
     def log_in(self, rights: Rights) -> None:
+        """Gives the caller other rights, for the operations that are added from now on."""
         self.rights = rights
         self.checks = not rights.unlimited or self._rate_limits is not None
         """False if `check` could refuse nothing, so that hot paths can skip the call."""
@@ -99,7 +100,10 @@ class Batch:
         self.ops += plan.ops
 
     def submit(self, read: Done, written: Done, timeout_s: float) -> None:
-        """Sends the batch as a write if any of its operations writes, and otherwise as a read."""
+        """Sends the batch as a write if any of its operations writes, and otherwise as a read.
+
+        The results go to `written` in the first case, and to `read` in the second.
+        """
         ops, self.ops = self.ops, []
         if any(map(_writes, ops)):
             self.gateway.node.write(ops, written, timeout_s)

@@ -13,16 +13,24 @@ KEY_OVERHEAD_BYTES = 200
 
 
 class Changed(Struct):
-    """What a near cache must hear to move on to `head`. All who ask from the same place share one."""
+    """The keys that a near cache must invalidate to be current up to `head`.
+
+    Caches that ask from the same position share one, and so share its `encoded` reply.
+    """
 
     epoch: bytes
     head: int
     keys: list[tuple[bytes, int]] | None
-    """`None` if any key may have changed."""
+    """Each key with the number of its last change, or `None` if any key may have changed."""
     encoded: bytes | None = None
 
 
 class ChangedKeys:
+    """Knows every key that changed after event `start`, up to `head`. `size` is its memory, in bytes.
+
+    Each instance has a new `epoch`, so that a position given out by another is never mistaken for one of its own.
+    """
+
     def __init__(self, head: int) -> None:
         self.epoch = secrets.token_hex(8).encode()
         self.start = self.head = head
@@ -41,6 +49,7 @@ class ChangedKeys:
             self._drop_oldest()
 
     def since(self, epoch: bytes, number: int) -> Changed:
+        """The changes after a position. If that is unknown or too old, the result says that any key may differ."""
         after = number if epoch == self.epoch and self.start <= number <= self.head else None
         if not self._last or self._last[0] != after:
             newer = takewhile(lambda change: change[1] > number, reversed(self._numbers.items()))
@@ -48,6 +57,7 @@ class ChangedKeys:
         return self._last[1]
 
     def drop_through(self, number: int) -> None:
+        """Forgets the keys whose last change is at or before event `number`."""
         while self._numbers and next(iter(self._numbers.values())) <= number:
             self._drop_oldest()
 

@@ -1,7 +1,7 @@
-"""Tells near caches which keys have changed, and up to when that is all.
+"""Tells near caches which keys have changed, and the time up to which that list is complete.
 
-A cache asks from where it left off, so no invalidation can be lost without its knowing, and a slow one costs nothing.
-Those that wait are answered together, in rounds that are further apart the more there are.
+Each cache long-polls from its last position, so it cannot miss an invalidation unawares, and a slow cache costs the
+node nothing. Waiting caches are answered together in rounds. The more caches wait, the further apart the rounds are.
 """
 
 import asyncio
@@ -18,10 +18,14 @@ MAX_MAPS = 10_000
 MAX_BYTES = 32 * MIB
 LONGEST_WAIT_S = 10.0
 KEPT_SECONDS = 10.0
+"""A changed key is remembered for between one and two of these periods, if there is room."""
 LEAST_GAP_S, GAP_FOR_EACH_S = 0.005, 0.0001
+"""The pause after a round: the least, and how much each waiting cache counts for."""
 
 
 class _Map:
+    """A map that near caches follow: its changed keys, the long polls that wait, and the timer of the next round."""
+
     __slots__ = ("feed", "keys", "old", "round", "told", "waiters")
 
     def __init__(self, feed: Followed) -> None:
@@ -32,6 +36,8 @@ class _Map:
 
 
 class Invalidations:
+    """The changed keys of every map that has near caches on this node, within `MAX_BYTES` in all."""
+
     def __init__(self, engine: ops.Engine, following: Following) -> None:
         self.by_log: dict[ops.LogId, _Map] = {}
         self._engine, self._following = engine, following
@@ -40,14 +46,20 @@ class Invalidations:
         self._tidied_at = monotonic()
 
     def version(self, log: ops.LogId) -> tuple[bytes, int]:
-        """A read that starts now sees every change up to this. The epoch is empty if no cache follows the map."""
+        """The map's position: a read that starts now sees every change up to it.
+
+        The epoch is empty if no cache follows the map.
+        """
         known = self._find(log)
         return (known.keys.epoch, known.keys.head) if known else (b"", 0)
 
     async def after(
         self, log: ops.LogId, epoch: bytes, number: int, wait: float, timeout: float
     ) -> tuple[Changed, int]:
-        """The changes, once there are any or `wait` has passed, and the stamp before which none is left out."""
+        """Waits up to `wait` seconds for changes after a position.
+
+        Returns them, and a stamp: every change that was acknowledged before that stamp is included.
+        """
         known = await self._open(log, timeout)
         if epoch == known.keys.epoch and number >= known.told:
             known.waiters[woken := self._loop.create_future()] = None
@@ -71,6 +83,7 @@ class Invalidations:
                 self._size += largest.size
 
     def broken(self, log: ops.LogId) -> None:
+        """Forgets a map whose feed has ended, and wakes the caches that wait on it."""
         self._find(log)
 
     def tick(self) -> None:
@@ -82,14 +95,14 @@ class Invalidations:
             self._size = sum(known.keys.size for known in self.by_log.values())
 
     async def _open(self, log: ops.LogId, timeout: float) -> _Map:
-        """Each call keeps the map followed for a while longer."""
+        """Starts to follow the map if need be. Each call keeps it followed for a while longer."""
         if log not in self.by_log and len(self.by_log) >= MAX_MAPS:
             raise Overloaded(f"the node serves near caches of {MAX_MAPS:,} maps, which is its limit", retry_after=5)
         (feed,) = await self._following.open([log], timeout)
         return self._find(log) or self.by_log.setdefault(log, _Map(feed))
 
     def _find(self, log: ops.LogId) -> _Map | None:
-        """What was known of a map is void once the node has stopped following it, however briefly."""
+        """Returns the map's state. It is discarded if the node has stopped following the map, however briefly."""
         known = self.by_log.get(log)
         if known and self._following.feeds.get(log) is not known.feed:
             self._size -= self.by_log.pop(log).keys.size
@@ -98,6 +111,7 @@ class Invalidations:
         return known
 
     def _tell(self, known: _Map) -> None:
+        """Runs a round: if keys have changed since the last, wakes the waiting caches and schedules the next."""
         known.round = None
         if known.told < known.keys.head:
             known.told = known.keys.head

@@ -1,7 +1,7 @@
-"""Wakes those who wait for a lease to end.
+"""Wakes the clients that wait for a lease to end.
 
-Whichever node ends a lease says so. However many wait, a node looks at the lease itself only when it is due to run
-out, which finds a holder that has died and a message that was lost.
+The node that ends a lease tells all the others. In case the holder has died or that message is lost, a node also reads
+the lease whenever it is due to expire. It does so once, however many of its clients wait.
 """
 
 import asyncio
@@ -16,6 +16,8 @@ Lease = tuple[int, bytes, int]
 
 
 class Leases:
+    """The leases that this node's clients wait for, with one task that watches each."""
+
     def __init__(self, engine: ops.Engine, peers: Peers) -> None:
         self._engine, self._peers = engine, peers
         self._watches: dict[Lease, asyncio.Task[None]] = {}
@@ -23,7 +25,7 @@ class Leases:
         peers.handle("lease", Lease, lambda sender, lease: self._wake(lease))
 
     async def wait(self, lease: Lease, timeout: float) -> bool:
-        """Whether it has ended."""
+        """Waits up to `timeout` seconds for the lease to end. Returns whether it has."""
         if lease not in self._watches:
             self._watches[lease] = asyncio.create_task(self._watch(*lease))
         watch = self._watches[lease]
@@ -38,6 +40,7 @@ class Leases:
                 watch.cancel()
 
     def ended(self, lease: Lease) -> None:
+        """Wakes those who wait for the lease, on every node."""
         self._wake(lease)
         self._peers.tell("lease", lease)
 

@@ -1,8 +1,8 @@
-"""Tells of each change of a receiver's state: on the alerts topic, in the log, and to whoever else listens.
+"""Reports each change of a receiver's state: on the alerts topic, in the log, and to listeners such as the webhook.
 
-The topic gets every alert, in order. While the engine is full or away they wait here, and are sent again. If too many
-wait, the newest are dropped, and an alert of the node's own then says how many. The log gets a few lines, and then a
-count of the rest.
+The topic gets every alert, in order. While the engine is full or unreachable, alerts wait here and are sent again. If
+too many wait, the newest are dropped, and one more alert says how many. The log gets `LINES` lines in each period, and
+then a count of the rest.
 """
 
 import logging
@@ -27,13 +27,13 @@ log = logging.getLogger("seawall.receivers")
 LINES = 10
 LINES_EVERY_US = 10_000_000
 MAX_WAITING_BYTES = 32 * MIB
-"""Of alerts that the engine has yet to take. One has about 450 bytes."""
+"""The bound on alerts that the engine has not yet stored. One alert takes about 450 bytes."""
 NOTABLE_KEPT = 12
 _BATCH = 500
 
 
 class Alerts:
-    """A node's alerts. `listeners` get each lot as it is raised, whether or not the engine can take it."""
+    """A node's alerts. `listeners` get them in batches, whether or not the engine can store them."""
 
     def __init__(self, engine: ops.Engine) -> None:
         self.listeners: list[Callable[[list[Alert]], None]] = []
@@ -44,8 +44,8 @@ class Alerts:
         self._pending: list[Alert] = []
         self._waiting: deque[tuple[bytes, bytes]] = deque()  # keys and values, until the engine has been given them
         self._waiting_bytes = 0
-        self._writes = 0  # under way
-        self._dropped = 0  # and not yet reported on the topic
+        self._writes = 0  # writes to the engine that are under way
+        self._dropped = 0  # alerts dropped and not yet reported on the topic
         self._closing = False
         self._failures, self._drops = ThrottledLog(log), ThrottledLog(log)
         self._lines = self._unlogged = self._period_began = 0
@@ -69,7 +69,7 @@ class Alerts:
             self._lines = self._unlogged = 0
 
     def close(self) -> None:
-        """Gives the engine all that still waits. It must be closed next, which finishes those writes."""
+        """Submits every alert that still waits. The caller must close the engine next, which finishes those writes."""
         self._closing = True
         self.tick()
         self._report_dropped()
@@ -138,7 +138,7 @@ class Alerts:
 
 
 def _dropped_alert(node: str, now: int, count: int) -> Alert:
-    """Stands on the topic where `count` alerts would have been."""
+    """The alert that takes the place of `count` dropped ones on the topic."""
     reason = f"it dropped {count:,} alerts, since too many waited for the engine"
     row = LaggingPeer("node", node, "", ALERTS, reason, 0, 0.0, "live").info(node, now)
     receiver = msgspec.structs.replace(row, policy="drop", offered=count, lost=count)

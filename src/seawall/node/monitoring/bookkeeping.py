@@ -16,12 +16,12 @@ _faults = ThrottledLog(logging.getLogger("seawall"))
 
 
 def log_fault() -> None:
-    """Logs the exception being handled. The hottest paths call this from a `try` of their own, which costs nothing."""
+    """Logs the exception being handled. Hot paths call this from their own `try`, which is cheaper than `record`."""
     _faults.exception("the node's bookkeeping failed, so some of its figures may be off; no request was affected")
 
 
 def record(note: Callable[[*Arguments], object], *arguments: *Arguments) -> None:
-    """Calls `note`, and never raises."""
+    """Calls `note`, and logs any exception instead of raising it."""
     try:
         note(*arguments)
     except Exception:

@@ -16,7 +16,7 @@ TIMED_EACH_TICK = 8
 
 
 class RateLimited(Overloaded):
-    """By the operator's limit on an address or a token."""
+    """A refusal by the operator's rate limit on an address or a token."""
 
 
 _CAUSES: dict[type[Error], Cause] = {
@@ -29,18 +29,22 @@ _CAUSES: dict[type[Error], Cause] = {
 
 
 class Meter:
+    """Counts refusals by cause and datagrams by kind, and keeps a histogram of sampled batches' latencies."""
+
     def __init__(self) -> None:
         self.refused: dict[Cause, int] = dict.fromkeys(get_args(Cause), 0)
         self.datagrams = Counter(dict.fromkeys(("data", "heartbeat", "repair", "refused", "rejected"), 0))
         self.times = [0] * BUCKETS
         self.to_time = TIMED_EACH_TICK
-        """How many more batches are to be timed for now."""
+        """How many more batches to time before the next tick."""
 
     def failed(self, error: Error) -> None:
+        """Counts an error that a caller was sent, if it is a refusal."""
         if cause := _CAUSES.get(type(error)):
             self.refused[cause] += 1
 
     def timed(self, done: ops.Done) -> ops.Done:
+        """Wraps a batch's callback, to record the time from now until it is called."""
         self.to_time -= 1
         return partial(self._ended, monotonic(), done)
 

@@ -1,4 +1,4 @@
-"""A node or a replica that lags is a slow receiver too. The first live node lists them and raises the alerts."""
+"""Reports nodes and Valkey replicas that lag, in the same way as slow receivers."""
 
 from seawall.engine import contract as ops
 from seawall.events import State
@@ -7,9 +7,12 @@ from seawall.node.peers import Peers
 from seawall.node.subscriptions.roster import LaggingPeer, Roster
 
 SLOW_AFTER_S = 2.0
+"""A node is slow once it lags by this much, and recovers below half of it."""
 
 
 class PeerLag:
+    """Lists lagging peers in the roster and raises their alerts. Only the first live node does, to avoid repeats."""
+
     def __init__(self, engine: ops.Engine, peers: Peers, roster: Roster, alerts: Alerts) -> None:
         self._engine, self._peers, self._roster, self._alerts = engine, peers, roster, alerts
         self.slow: dict[str, LaggingPeer] = {}

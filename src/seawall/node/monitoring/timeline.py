@@ -1,4 +1,4 @@
-"""A node's last few minutes, second by second, worked out from its running counts. It is handed the time."""
+"""A node's rates and latencies over the last few minutes, worked out from its counters. It reads no clock itself."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ SECONDS = 300
 
 
 class Counts(Struct):
-    """One node's, since it started."""
+    """One node's counters since it started. `request_times` and `delays` are histograms: see `upper_bound`."""
 
     requests: int
     sent: int
@@ -24,7 +24,7 @@ class Counts(Struct):
 
 
 class Point(Struct):
-    """One second. Times are 99th percentiles, in seconds, good to a factor of two."""
+    """The rates per second at one time. Latencies are 99th percentiles in seconds, accurate to a factor of two."""
 
     time: int
     requests: float
@@ -37,12 +37,15 @@ class Point(Struct):
 
 
 class Timeline:
+    """A `Point` for each of the last `SECONDS` seconds."""
+
     def __init__(self, counts: Callable[[], Counts], now: float) -> None:
         self.points: deque[Point] = deque(maxlen=SECONDS)
         self._counts = counts
         self._last = now, counts()
 
     def tick(self, now: float) -> None:
+        """Adds a point if a new second has begun, and at least half a second has passed since the last point."""
         then, before = self._last
         if int(now) == int(then) or 0 <= now - then < 0.5:
             return
@@ -66,7 +69,7 @@ class Timeline:
 
 
 def merged(timelines: Sequence[list[Point]]) -> list[Point]:
-    """All nodes' as one. The newest second is left out unless every node has it."""
+    """Combines the nodes' timelines into one. It ends at the latest second that every node has reached."""
     newest = min((points[-1].time for points in timelines if points), default=0)
     by_time = defaultdict(list)
     for points in timelines:
@@ -77,11 +80,12 @@ def merged(timelines: Sequence[list[Point]]) -> list[Point]:
 
 
 def upper_bound(bucket: int) -> float:
-    """In seconds."""
+    """The upper bound of a histogram's bucket, in seconds. Bucket `n` ends at `2**n` microseconds."""
     return (1 << bucket) / 1e6
 
 
 def _p99(before: list[int], after: list[int]) -> float | None:
+    """The 99th percentile, in seconds, of the samples added between two histograms. None if there were none."""
     reached = list(accumulate(new - old for old, new in zip(before, after, strict=True)))
     return next((upper_bound(at) for at, count in enumerate(reached) if count and count >= 0.99 * reached[-1]), None)
 

@@ -20,18 +20,20 @@ from seawall.node.monitoring.hot_keys import NAME_BYTES, HotKeys, Name
 from seawall.node.peers import Peers
 
 LISTED = 10
-"""By requests, by bytes, and of the biggest."""
+"""How many entries a report has in each ranking: by requests, by bytes, and by the size of the value."""
 SHARED = 50
-"""Of a node's own, for the sum."""
+"""How many of its hottest names, in each ranking, a node contributes to a report."""
 LEAST_SHARE, LEAST_REQUESTS, LEAST_BYTES = 0.005, 50, MIB
+"""A name is hot only with this share of the last minute's traffic, and this many requests or bytes."""
 MEASURE_EVERY_S = 60.0
 MEASURE_SECONDS = 0.5
+"""The timeout for reading the sizes of the biggest values."""
 
 _NOTHING = Weight(0, 0.0)
 
 
 class _Part(Struct):
-    """One node's."""
+    """One node's share of a report. `work` has each partition's `Work`, as rates per second."""
 
     requests: Weight
     bytes_: Weight
@@ -41,6 +43,8 @@ class _Part(Struct):
 
 
 class Reporter:
+    """Gathers the traffic of all nodes into one report, and answers their requests for this node's share."""
+
     def __init__(self, engine: ops.Engine, peers: Peers, hot_keys: HotKeys) -> None:
         self._engine, self._peers, self._hot_keys = engine, peers, hot_keys
         self._earlier = deque([(monotonic(), engine.work())], maxlen=2)
@@ -51,7 +55,7 @@ class Reporter:
         self._hot_keys.tick(now := monotonic())
         if now - self._earlier[-1][0] >= PERIOD_S:
             self._earlier.append((now, self._engine.work()))
-        if now - self._measured_at >= MEASURE_EVERY_S:  # so that values which have gone make room for others
+        if now - self._measured_at >= MEASURE_EVERY_S:  # so that deleted values leave the list of the biggest
             self._measured_at = now
             self._measure(list(self._hot_keys.biggest), lambda sizes: None)
 
@@ -96,7 +100,7 @@ class Reporter:
     def _measure(
         self, keys: list[tuple[int, bytes]], then: Callable[[dict[tuple[int, bytes], int | None]], None]
     ) -> None:
-        """Leaves out those of a shard that does not answer."""
+        """Reads the current size of each key's value. Keys on a shard that does not answer are left out."""
 
         def answered(results: list[Any]) -> None:
             sizes = {key: size for key, size in zip(keys, results, strict=True) if not isinstance(size, Exception)}

@@ -31,6 +31,7 @@ _OPTIONS = (*_LABELS, *_DELIVERY_OPTIONS, b"since", b"claim", b"paused", b"windo
 
 Answer = Coroutine[Any, Any, resp.Value]
 Prepare = Callable[[], Awaitable[Start]]
+"""Waits for all that a new feed needs, and returns where it starts."""
 
 
 class NativeFeeds:
@@ -41,12 +42,12 @@ class NativeFeeds:
         self.caller = Caller(connection.open_link(ordered=False), connection.address, self._gone)
         self._by_id: dict[int, Subscription] = {}
         self._ids: dict[Subscription, int] = {}
-        self._opening: dict[int, bool] = {}  # and whether each starts paused
-        self._awaited: dict[Subscription, int] = {}  # the latest write of each one's handler
-        self._proving: dict[int, asyncio.Event] = {}  # what ends each wait for a receiver's first datagrams
-        self._dismissals: dict[Subscription, Callable[[], None]] = {}  # of those that come by datagram
+        self._opening: dict[int, bool] = {}  # feeds not yet answered, and whether each is to start paused
+        self._awaited: dict[Subscription, int] = {}  # the id of the write that each receiver's handler waits for
+        self._proving: dict[int, asyncio.Event] = {}  # set to stop waiting for a UDP feed's proof of its path
+        self._dismissals: dict[Subscription, Callable[[], None]] = {}  # each removes a receiver from the UDP port
         self.timeout = TIMEOUT_S
-        """Of the request that is being taken."""
+        """In seconds. The session sets it before it calls one of `requests`."""
         self.requests: dict[bytes, Callable[[int, list[bytes]], Answer]] = {
             b"SW.SUBSCRIBE": lambda id, arguments: self._open(id, TOPICS, arguments),
             b"SW.WATCH": lambda id, arguments: self._open(id, scope.db, arguments),
@@ -67,11 +68,12 @@ class NativeFeeds:
             member.tally(passed, conflated, lost, oldest)
 
     def ahead(self, id: int, request: int) -> None:
+        """Notes that the handler of a `block` feed will take no more events until this write is answered."""
         if (subscription := self._by_id.get(id)) and subscription.policy.blocks:
             self._awaited[subscription] = request
 
     def handlers(self, request: int) -> list[Subscription]:
-        """The `block` receivers whose handlers wait for this write."""
+        """The `block` receivers whose handlers are waiting for this write. Holding it for them would deadlock."""
         return [subscription for subscription, awaited in self._awaited.items() if awaited == request]
 
     def resync(self, id: int) -> None:
@@ -90,7 +92,7 @@ class NativeFeeds:
             member.close(CutOff("cut off: its client found it too far behind, under on_slow='disconnect'"))
 
     def answered(self, id: int) -> None:
-        """Does for a new feed what may send it a push, now that the reply has gone ahead."""
+        """Finishes opening a feed, once its reply has been sent. These steps can send pushes, which must follow it."""
         subscription = self._by_id.get(id)
         if subscription and id in self._opening:
             if self._opening.pop(id):
@@ -105,12 +107,13 @@ class NativeFeeds:
         leaving, dismissals = list(self._ids), list(self._dismissals.values())
         for table in (self._by_id, self._ids, self._awaited, self._dismissals, self.requests):
             table.clear()
-        self.caller.on_gone = lambda subscription: None  # like `requests`, it referred back to this
+        self.caller.on_gone = lambda subscription: None  # breaks a reference cycle, as clearing `requests` does
         self._node.departures.add(leaving, reason)
         for dismiss in dismissals:
             dismiss()
 
     def _open(self, id: int, space: int, arguments: list[bytes]) -> Answer:
+        """Checks a request to subscribe or watch, and returns the coroutine that opens the feed."""
         if len(arguments) % 2 == 0:
             raise Invalid("the request takes a name, and then a value for each option")
         if id in self._opening or id in self._by_id or id in self._proving:
@@ -129,7 +132,7 @@ class NativeFeeds:
         durable = durable and self._rights.durable(durable)
         if requested.transport != "tcp":
             requested = msgspec.structs.replace(requested, may_write=self._rights.has("write", log[1]))
-            # so that a refusal comes at once
+            # Raises now if the rules forbid it, rather than after the wait for the proof.
             self._node.rules.options(kind_of(log), log[1], requested, durable is not None)
         prepare = partial(self._prepare, id, log, requested, since, durable, claim, self.timeout)
         self._opening[id] = options.get(b"paused") == b"1"
@@ -161,6 +164,7 @@ class NativeFeeds:
     async def _by_datagram(
         self, id: int, requested: RequestedOptions, topic: bytes, held: int, timeout: float, prepare: Prepare
     ) -> resp.Value:
+        """Opens a feed over UDP. The client must first prove that datagrams reach it."""
         udp, notices = self._connection.port.udp, NativeFraming(id)
         if not udp:
             raise Denied(f"transport={requested.transport!r} is off: the node's settings have no udp_port")
@@ -182,6 +186,7 @@ class NativeFeeds:
         return self._keep(id, member, start) | udp.admit(guest, member)
 
     def _keep(self, id: int, subscription: Subscription, start: Start) -> dict[str, resp.Value]:
+        """Records an open feed, and returns the reply to the request that opened it."""
         self._by_id[id], self._ids[subscription] = subscription, id
         return {
             "epoch": start.feed.source.epoch,

@@ -1,4 +1,4 @@
-"""The native requests that are one operation of the engine each: the operation, and the reply to its result."""
+"""Parses the native requests that are one operation of the engine each. docs/protocol.md lists their arguments."""
 
 from collections.abc import Callable
 from itertools import chain
@@ -18,6 +18,7 @@ from seawall.server.resp.replies import Reply
 from seawall.wire import resp
 
 SCAN_PLACES = 1000
+"""The `count` of each `Scan`: about how many entries one page looks at."""
 MAX_TTL_MS = 2**53
 MAX_DEBT_US = 2**50
 
@@ -25,7 +26,7 @@ _NULL = resp.NULL[3]
 
 
 class Scope(NamedTuple):
-    """What a connection's requests have in common."""
+    """What all the requests of one connection share. `opened_at` is on the monotonic clock."""
 
     node: Node
     db: int
@@ -81,7 +82,7 @@ def _fetch(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
         before = b"*4\r\n%b:%d\r\n%b" % (resp.bulk(epoch), version, ttls)
         return replies.array([entry.value if entry else None for entry in entries], _NULL, before)
 
-    # What the client wrote or read before this connection may have gone through another node.
+    # Before this connection, the client may have used another node. A replica must have all that it saw there.
     allowed = min(number(stale) / 1000, monotonic() - scope.opened_at)
     return Plan([ops.Fetch(scope.db, [prefix + key for key in keys], allowed)], reply)
 
@@ -146,6 +147,8 @@ def _revoke(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
 
 
 def _waking(scope: Scope, key: bytes) -> Callable[[ops.Outcome], Reply]:
+    """Returns an encoder that also wakes those who wait for the lease on `key`, if the operation ended it."""
+
     def reply(outcome: ops.Outcome) -> Reply:
         done, awaited = outcome  # a result that was stored comes back as a list
         if awaited:
@@ -208,3 +211,4 @@ PARSERS: dict[bytes, Callable[[Scope, list[bytes]], Plan[Reply]]] = {
     b"SW.ACK": _ack,
     b"SW.TAKE": _take,
 }
+"""Each takes the arguments after the request's id and timeout, and returns a plan with exactly one operation."""

@@ -1,6 +1,7 @@
-"""A connection that speaks Seawall's own commands: requests with ids, answered in any order. See docs/protocol.md.
+"""The loop of a connection that speaks Seawall's own protocol. See docs/protocol.md.
 
-It is always read, so that credit and heartbeats get through whatever its requests are waiting for.
+Requests have ids and are answered in any order. The connection is never paused, so that credit and heartbeats get
+through even while its requests wait.
 """
 
 from __future__ import annotations
@@ -41,6 +42,7 @@ from seawall.wire.resp.parser import Command
 MAX_OPEN_REQUESTS = 50_000
 MAX_OPEN_BYTES = 2 * MAX_REQUEST_BYTES
 _BEATS = 4
+"""The heartbeats in one period of allowed silence."""
 _NONE: frozenset[int] = frozenset()
 _EXEMPT_FROM_RATES = frozenset([b"SW.ACK", b"SW.PAUSE", b"SW.RESUME", b"SW.TAKE", b"SW.CHANGES"])
 _BEHIND_AFTER_S = 1.0
@@ -48,6 +50,7 @@ _PING, _BEHIND, _CUT_OFF = map(resp.push, ("ping", "behind", "cut-off"))
 
 
 def _held_size(command: Command) -> int:
+    """Roughly the bytes of memory that a parsed command takes."""
     return sum(map(len, command)) + ARGUMENT_OVERHEAD_BYTES * len(command)
 
 
@@ -74,6 +77,12 @@ def take_over(connection: Connection, gateway: Gateway, client: bytes, db: bytes
 
 
 class NativeSession:
+    """Takes one native connection's commands, gathers its requests into batches, and sends their replies.
+
+    A command is either a signal, which has no id and no reply, or a request. A request is one operation of the engine
+    (`requests`), a long poll (`waits`), or about feeds and receivers (`feeds`).
+    """
+
     def __init__(self, connection: Connection, gateway: Gateway, client: bytes, db: int, silence: float) -> None:
         scope = Scope(gateway.node, db, gateway.rights, monotonic())
         self._gateway, self._reads, self._writes = gateway, _Gathering(gateway), _Gathering(gateway)
@@ -81,13 +90,13 @@ class NativeSession:
         self._client, self._scope, self._silence = client, scope, silence
         self._feeds, self._waits = NativeFeeds(connection, scope), NativeWaits(self._scope, connection.send)
         self._lowest_open = self._retired = 0
-        self._timeout, self._timeout_text = MAX_TIMEOUT_S, b""  # of the requests in the batches being gathered
+        self._timeout, self._timeout_text = MAX_TIMEOUT_S, b""  # in seconds, and as the client last wrote it
         self._open = self._open_bytes = 0  # requests taken and not yet answered
-        self._deferred: list[tuple[float, Command]] = []  # those that wait for the outbox to empty, and since when
-        self._unmade = Unmade(copies=bool(self._node.engine.node))  # reads whose replies wait for the same
+        self._deferred: list[tuple[float, Command]] = []  # requests waiting for the outbox to empty, and since when
+        self._unmade = Unmade(copies=bool(self._node.engine.node))  # results waiting for the outbox to empty
         self._probes: list[int] = []
-        self._cost = 0.0  # the seconds that a request has lately taken
-        self._waiters: dict[int, Waiter] = {}
+        self._cost = 0.0  # a moving average of the seconds that one request takes
+        self._waiters: dict[int, Waiter] = {}  # batches held by backpressure, by the id of their first request
         self._tasks: set[asyncio.Task[None]] = set()
         self._has_written = False  # whether the commands now being read include a write
         self._quiet_beats = 0
@@ -136,12 +145,17 @@ class NativeSession:
             self._grant((monotonic() - began) / len(commands))
 
     def _grant(self, cost: float) -> None:
+        """Answers the client's probes with its window: how many requests it may have on their way to the node.
+
+        `cost` is the seconds that each request of this read took.
+        """
         self._cost = (self._cost + cost) / 2
         window = self._node.loop_lag.window(self._client, self._cost)
         self._connection.send([resp.push("read", probe, window) for probe in self._probes])
         self._probes.clear()
 
     def drained(self) -> None:
+        """The outbox has emptied: sends the replies that were kept back, and then takes the deferred requests."""
         if self._unmade.answers:
             unmade = self._unmade.take()
             self._open -= len(unmade)
@@ -173,6 +187,7 @@ class NativeSession:
             del self._port.clients[self._client]
 
     def _take(self, command: Command) -> None:
+        """Starts one request, or defers it while the connection is backed up. Raises the error that refuses it."""
         name, id = command[0], int(command[1])
         if self._port.stopping:
             return  # unanswered, so its client sends it again to the next node
@@ -194,7 +209,7 @@ class NativeSession:
             plan = parse(self._scope, command[3:])
             op = plan.ops[0]
             if not op.traits.writes:
-                # A read that follows a write of the same turn joins that write's batch, and so sees it.
+                # A read that arrives with an earlier write joins that write's batch, and so sees it.
                 batch = self._writes if self._has_written and not self._node.may_queue_writes else self._reads
                 batch.add(plan)
                 batch.plans.append((id, plan))
@@ -220,7 +235,7 @@ class NativeSession:
             raise Invalid(f"unknown command {shown(name)}")
 
     def _set_timeout(self, text: bytes) -> None:
-        """A batch has one timeout, so it takes only requests whose own are about the same."""
+        """A batch has a single timeout, so a request with a noticeably different one starts a new batch."""
         timeout = min(number(text) / 1000, MAX_TIMEOUT_S)
         if abs(timeout - self._timeout) > min(timeout / 20, 0.1):
             self._submit()
@@ -255,12 +270,16 @@ class NativeSession:
             self._reply(zip(batch.plans, results, strict=True))
 
     def _answer_early(self, batch: _Submitted, results: dict[int, Any]) -> None:
+        """Answers the requests at these indexes of the batch, except those that are already answered."""
         news = results.keys() - batch.answered
         batch.answered = batch.answered | news
         self._reply((batch.plans[at], results[at]) for at in sorted(news))
 
     def _reply(self, answers: Iterable[Answer]) -> None:
-        """While the connection is backed up, replies to reads are not made. Those to writes are small, and are."""
+        """Encodes and sends replies. While the connection is backed up, the results of reads are kept for later.
+
+        Replies to writes are small, so they are always sent.
+        """
         connection, size = self._connection, 0
         backed_up = connection.outbox_size and connection.backed_up
         frames: list[bytes] = []
@@ -310,6 +329,7 @@ class NativeSession:
             self._break_off(f"bad {command[0].decode()}: {error if isinstance(error, Invalid) else 'wrong arguments'}")
 
     def _raise_lowest_open(self, lowest_open: int) -> None:
+        """The client will never again send a write with a lower id, so the next heartbeat drops those receipts."""
         self._lowest_open = max(self._lowest_open, lowest_open)
 
     def _bye(self) -> None:
@@ -322,7 +342,10 @@ class NativeSession:
         self._connection.finish(f"it broke the protocol: {fault}")
 
     def _beat(self) -> None:
-        """Counts beats rather than time, so that a pause of the node's own does not look like the client's silence."""
+        """Sends a heartbeat, cuts off a silent client, and drops the receipts that the client no longer needs.
+
+        Silence is counted in beats rather than in time, so that a pause of the node is not blamed on the client.
+        """
         connection = self._connection
         self._quiet_beats = 0 if connection.heard else self._quiet_beats + 1
         connection.heard = False

@@ -1,4 +1,4 @@
-"""The results of a native connection's reads, kept while it is backed up until their replies can be made."""
+"""Keeps the results of a native connection's reads while it is backed up, until their replies can be encoded."""
 
 from typing import Any
 
@@ -15,9 +15,11 @@ Answer = tuple[tuple[int, Plan[Reply]], Any]
 
 
 class Unmade:
-    """Answers that wait. Any number of batches can be under way when a connection backs up, so they need a bound.
+    """Results whose replies have not been encoded yet.
 
-    It applies only if the values are `copies`. Those of the embedded engine are the map's own, and cost nothing.
+    Any number of batches can be under way when a connection backs up, so the bytes held here need a bound. It applies
+    only if the values are `copies`, as they are from Valkey. The embedded engine returns the map's own values, which
+    take no extra memory.
     """
 
     def __init__(self, copies: bool) -> None:
@@ -27,7 +29,7 @@ class Unmade:
         self._counted: set[int] = set()  # the identities of results, since reads that are alike share one
 
     def add(self, request: int, plan: Plan[Reply], result: Any) -> None:
-        """Past the bound, a read's values are dropped, and it is answered with `Overloaded`."""
+        """Keeps a result. Past `MAX_HELD_BYTES` its values are dropped, and the read will fail with `Overloaded`."""
         if self._copies and id(result) not in self._counted and (size := _value_bytes(result)):
             if self._held_bytes > MAX_HELD_BYTES:
                 result = Overloaded("too much is being read at once: ask for fewer values")

@@ -1,4 +1,7 @@
-"""A native connection's requests that wait for something to happen. They are no work, so a node need not drain them."""
+"""A native connection's long polls: for changes to a map's keys, and for the end of a lease.
+
+They change nothing, so a node that is stopping does not wait for them.
+"""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -15,6 +18,8 @@ WAITS = frozenset([b"SW.CHANGES", b"SW.AWAIT"])
 
 
 class NativeWaits:
+    """The long polls that one connection has open, each as a task, by request id."""
+
     __slots__ = ("_scope", "_send", "_tasks")
 
     def __init__(self, scope: Scope, send: Callable[[list[bytes]], object]) -> None:
@@ -30,6 +35,7 @@ class NativeWaits:
         self._tasks[id] = spawn(self._answer(id, work, arguments, timeout), "a request that waits")
 
     def cancel(self, id: int) -> None:
+        """Ends a long poll, and answers it with null."""
         if task := self._tasks.pop(id, None):
             task.cancel()
             self._send([b"*2\r\n:%d\r\n" % id, resp.NULL[3]])

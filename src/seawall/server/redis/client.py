@@ -67,9 +67,11 @@ class RedisClient(Pipeline):
 
     @property
     def only_subscribing(self) -> bool:
+        """Whether the connection is in RESP2's subscribed mode, in which most commands are refused."""
         return self.version == 2 and bool(self._subscriber)
 
     def use(self, version: int) -> None:
+        """Switches to this version of RESP, for replies and for messages."""
         self.version, self.null = version, resp.NULL[version]
         if self._subscriber:
             self._subscriber.use(version)
@@ -90,7 +92,7 @@ class RedisClient(Pipeline):
             await self._subscriber.drop_all(reason)
 
     def reset(self) -> None:
-        """`unsubscribe_from_all` comes first."""
+        """Returns to the state of a new connection. The caller must first await `unsubscribe_from_all`."""
         self.db, self.name = 0, b""
         self.transaction: Transaction | None = None
         self.use(2)
@@ -103,6 +105,7 @@ class RedisClient(Pipeline):
         self._go_on()
 
     def _note_mode(self) -> None:
+        """Must follow each change of the rights, the transaction or the subscriptions."""
         if not self.transaction:
             self.connection.retain(0)
         self._shortcut = None if self.transaction or self.only_subscribing else self.gateway.shortcut()

@@ -1,4 +1,4 @@
-"""Redis's commands about the connection and the server."""
+"""The Redis commands about the connection and the server."""
 
 import os
 import time
@@ -22,7 +22,7 @@ from seawall.wire.web import tickets
 TABLE = Table()
 
 REDIS_VERSION = "7.2.4"
-"""What clients are told, as Valkey tells them: they choose their commands by it."""
+"""The version that clients are told, which is the one that Valkey reports. They choose their commands by it."""
 
 SEAWALL_VERSION = version("seawall")
 
@@ -58,7 +58,7 @@ def auth(client: RedisClient, command: Command) -> None:
 
 
 def _log_in(client: RedisClient, user: bytes, token: bytes) -> None:
-    """The user is `default`, or the token's name."""
+    """Authenticates with a token or a ticket as the password. The user must be `default` or the token's name."""
     rights, cause = None, ""
     try:
         rights = client.port.access.identify(token)
@@ -192,7 +192,8 @@ def info(client: RedisClient, command: Command) -> Plan[Reply]:
         ).encode()
         return b"=%d\r\ntxt:%b\r\n" % (len(body) + 4, body) if protocol == 3 else resp.bulk(body)
 
-    # Clients ask as they connect, which must not wait for every shard of a shared engine.
+    # Many clients send INFO as they connect, and counting keys on Valkey waits for every shard.
+    # There, keys are counted only if that section is named.
     counted = (b"keyspace" in wanted or not client.node.engine.node) and client.rights.covers("read", b"*")
     return Plan([ops.Count(db) for db in range(DATABASES) if counted], reply)
 

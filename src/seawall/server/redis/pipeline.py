@@ -46,11 +46,11 @@ class Pipeline:
         self.pending.append(reply)
 
     def wait_for(self, work: Coroutine[Any, Any, None], commands: int = 1) -> None:
-        """Runs a command that has to await the node. Later commands wait for it."""
+        """Runs a coroutine that answers this many commands. Later commands wait until it has ended."""
         self._task = spawn(self._await(work, commands), "a Redis client's command")
 
     async def flush(self) -> None:
-        """For a long command under `wait_for`: sends its replies so far, and lets other connections have a turn."""
+        """Sends the replies so far, and lets other connections run. It is for long work under `wait_for`."""
         said, self.pending = cast(list[bytes], self.pending), []
         self.connection.send(said)
         if self.connection.backed_up and self.connection.open:
@@ -62,10 +62,11 @@ class Pipeline:
 
     @property
     def may_wait(self) -> bool:
-        """Whether the command at hand may use `wait_for`. One that runs alone may, unless `EXEC` is running it."""
+        """Whether the current command may use `wait_for`. One with `Trait.ALONE` may, except inside `EXEC`."""
         return not self.pending
 
     def drained(self) -> None:
+        """The outbox has emptied: resumes whatever paused for that, or else lets the connection read again."""
         if self._on_drained:
             self._go_on()
         elif self.connection.holding and not self.busy:
@@ -103,14 +104,16 @@ class Pipeline:
         self._reply(iter(pending), results, 0, False)
 
     def _finish_writes(self, results: list[Any]) -> None:
+        """Like `_finish`, but the replies go at once: the commit has already gathered those of many connections."""
         pending, self.pending = self.pending, []
         self._reply(iter(pending), results, 0, True)
 
     def _reply(self, pending: Iterator[bytes | Plan[Reply]], results: list[Any], at: int, urgent: bool) -> None:
-        """Makes and sends the replies, from result `at` on. It stops while the connection is backed up.
+        """Encodes and sends the pending replies, starting with the result at index `at`.
 
-        No message may come between the parts, which can be inside one array. Those that the link already holds are
-        moved behind the replies. It takes no more while the socket is full, and this goes on before it does.
+        It pauses while the connection is backed up, and `drained` resumes it. A pause can fall inside one array, so no
+        pub/sub message may be sent during it. Messages that the link already holds are therefore moved behind the
+        replies. The link takes no more while the socket is full, and this resumes before the link does.
         """
         connection, size = self.connection, 0
         frames: list[bytes] = []
@@ -152,12 +155,17 @@ class Pipeline:
             self._answer_read(frames)
 
     def _answer_read(self, frames: list[bytes]) -> None:
-        """Not put off if a message could overtake it, or under TLS, which sends nothing once the client has ended."""
+        """Leaves a small reply to be sent with those of other connections, at the end of the loop's turn.
+
+        It is sent at once if the connection has feeds, since a message could overtake it. It is also sent at once under
+        TLS, which can send nothing after the client has closed its side.
+        """
         if self.connection.link is not None or self.connection.tls:
             self.answer(frames)
         else:
             self.port.burst.add(self, frames)
 
     def answer(self, frames: list[bytes]) -> None:
+        """Sends the last replies of a batch, and lets the connection pass on more commands."""
         self.busy = False
         self.connection.answer(frames)

@@ -20,6 +20,7 @@ from seawall.wire.resp.parser import Command
 TABLE = Table()
 
 LISTED_PER_TURN = 5000
+"""How many feeds PUBSUB CHANNELS looks through before it lets other connections run."""
 
 _SUBSCRIBING = Trait.ALONE | Trait.WHILE_SUBSCRIBED | Trait.NOT_IN_MULTI
 
@@ -94,7 +95,7 @@ async def _list_channels(client: RedisClient, logs: list[ops.LogId], matches: gl
 
 
 def _heard(client: RedisClient, logs: list[ops.LogId], matches: glob.Matcher) -> list[bytes]:
-    """The matching topics among these logs that somebody subscribes to by name, and that the client may read."""
+    """The topics among `logs` that match, have a subscriber by name, and may be read by the client."""
     feeds = client.node.following.feeds
     topics = [log[1] for log in logs if log[0] == ops.TOPICS and (feed := feeds.get(log)) and feed.source.direct]
     return [topic for topic in topics if matches(topic) and client.rights.has("read", topic)]

@@ -66,7 +66,11 @@ class RedisSession(RedisClient):
             self.batch.submit(self._finish, self._finish_writes, TIMEOUT_S)
 
     def _apply_rate_limits(self, commands: list[Command]) -> list[Command]:
-        """Those that may run now. A refusal in the middle of a pipeline would leave it half done, so the rest wait."""
+        """Returns the commands that may run now, and puts back the rest.
+
+        Commands over the rate wait rather than fail, because a refusal in the middle of a pipeline would leave it half
+        done.
+        """
         if self.port.stopping:
             return commands
         count, wait = self._paid, 0.0
@@ -81,10 +85,12 @@ class RedisSession(RedisClient):
         return commands[:count]
 
     def _put_back(self, commands: list[Command], paid: int | None = None) -> None:
+        """Returns commands to the connection for a later batch. The first `paid`, by default all, have been counted."""
         self._paid = len(commands) if paid is None else paid
         self.connection.put_back(commands)
 
     def _plan_all(self, commands: list[Command]) -> None:
+        """Takes as many of the commands as can go in one batch, and puts back the rest."""
         planned = 0
         for name, group in groupby(commands, _name):
             if self._plan_run(same := list(group)):
@@ -104,7 +110,7 @@ class RedisSession(RedisClient):
                     return
 
     def _plan_run(self, commands: list[Command]) -> bool:
-        """Takes them as one operation, if they are all one of the hottest commands."""
+        """Takes the commands together if they are all the same command and it has a `Run`. Returns whether it did."""
         run = RUNS.get(commands[0][0])
         if not (run and self._shortcut and set(map(len, commands)) == {run[0]}):
             return False
@@ -117,7 +123,7 @@ class RedisSession(RedisClient):
         return True
 
     def _subscribing_as_one(self, subscribes: list[Command]) -> list[Command]:
-        """The first few, whose channels can be opened together. Each would otherwise wait for the engine in turn."""
+        """Returns the leading SUBSCRIBEs whose channels can be opened in one call to the engine, not one each."""
         if not self.rights.unlimited or self.transaction or self.pending:
             return []
         channels = 0
@@ -128,7 +134,7 @@ class RedisSession(RedisClient):
         return subscribes
 
     def _plan(self, command: Command) -> bool:
-        """Returns false if the command must first wait for the replies to those before it."""
+        """Takes one command. Returns false, having done nothing, if it must wait until earlier ones are answered."""
         transaction = self.transaction
         try:
             spec = look_up(command)
@@ -151,7 +157,7 @@ class RedisSession(RedisClient):
         return True
 
     def _reject(self, command: Command, reason: str) -> None:
-        """A command that cannot even start spoils a transaction. If it is the EXEC, it also ends it."""
+        """Refuses a command before its handler runs. As in Redis, that fails an open transaction, and EXEC ends it."""
         if command[0].lower() == b"exec":
             self.transaction = None
             self._note_mode()
@@ -170,6 +176,7 @@ class RedisSession(RedisClient):
             )
 
     def _got(self, results: list[Any]) -> None:
+        """Answers a lone GET. An error or a large value takes the general path, under a plan made for the purpose."""
         found = results[0]
         if type(found) is list and len(found[0] or b"") < COPIED_BYTES:
             self._answer_read([self.null if found[0] is None else b"$%d\r\n%b\r\n" % (len(found[0]), found[0])])
@@ -178,6 +185,7 @@ class RedisSession(RedisClient):
             self._finish(results)
 
     def _stored(self, results: list[Any]) -> None:
+        """Answers a lone SET."""
         if type(results[0]) is int:
             self.busy = False
             self.connection.answer([resp.OK])

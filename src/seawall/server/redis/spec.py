@@ -17,14 +17,19 @@ commands are taken one by one.
 
 
 class Trait(Flag):
+    """The ways in which a command is an exception to the usual rules on when commands run."""
+
     NONE = 0
     ALONE = auto()
-    """It runs only once all earlier commands are answered."""
+    """It runs only once all earlier commands are answered. A handler needs this to use `wait_for`."""
     BEFORE_AUTH = auto()
+    """It is allowed before the client has authenticated."""
     WHILE_SUBSCRIBED = auto()
+    """It is allowed in RESP2's subscribed mode."""
     NOT_QUEUED = auto()
     """It runs at once, even after MULTI."""
     NOT_IN_MULTI = auto()
+    """It is refused after MULTI."""
 
 
 class Spec(NamedTuple):

@@ -15,13 +15,13 @@ from seawall.wire import resp
 from seawall.wire.resp.framing import RedisFraming
 
 NAMES_PER_TURN = 250
-"""How many channels or patterns one connection subscribes to, or leaves, before the others have a turn."""
+"""How many channels or patterns one connection subscribes to, or leaves, before it lets other connections run."""
 
-_framing = lru_cache(256)(RedisFraming)  # a topic's subscribers share one, which then stays in the processor's cache
+_framing = lru_cache(256)(RedisFraming)  # shared by a topic's subscribers, so that it stays in the CPU's cache
 
 
 class Subscriber:
-    """One connection's channels and patterns."""
+    """One connection's channels and patterns. Its length is their number, as Redis reports it in confirmations."""
 
     def __init__(self, pipeline: Pipeline, version: int, requested: Callable[[], RequestedOptions]) -> None:
         self.channels: dict[bytes, Subscription] = {}
@@ -34,7 +34,7 @@ class Subscriber:
         return len(self.channels) + len(self.patterns)
 
     def catch_up(self) -> None:
-        """Sends what is ready, so that messages come before the reply to a command that followed them."""
+        """Sends the messages that are ready, so that they come before the reply to a command that followed them."""
         self._caller.link.send_now()
 
     async def subscribe(self, topics: list[bytes]) -> None:
@@ -72,7 +72,7 @@ class Subscriber:
             receiver.framing = _framing(version, receiver.log[1], receiver.pattern)
 
     def close(self, reason: str) -> None:
-        """The connection has ended. If it has many subscriptions, the rest are ended over the next turns."""
+        """Ends the subscriptions of a connection that has closed. If there are many, it takes several loop turns."""
         self._drop_some(reason)
         if self or self._ending:
             self._caller.link.block()  # so that nothing more counts as delivered to them
@@ -84,7 +84,11 @@ class Subscriber:
             self._drop_some(reason)
 
     def _drop_some(self, reason: str) -> None:
-        """The newest first, since finding a dictionary's first entry takes longer with each that was deleted."""
+        """Ends up to `NAMES_PER_TURN` receivers.
+
+        The newest go first, because finding a dictionary's first entry gets slower with each one deleted from its
+        front.
+        """
         left = self._close_ending(reason, NAMES_PER_TURN)
         while left > 0 and self:
             if self.patterns:
@@ -102,7 +106,7 @@ class Subscriber:
         return limit
 
     async def _in_turns(self, names: list[bytes]) -> AsyncIterator[list[bytes]]:
-        """The names, a few at a time. The confirmations of each lot are sent before its messages can be."""
+        """Yields the names a few at a time. Each group's confirmations are sent before any of its messages can be."""
         for start in range(0, len(names), NAMES_PER_TURN):
             if start:
                 await self._pipeline.flush()

@@ -26,6 +26,7 @@ RUNS = {
 
 
 def look_up(command: Command) -> Spec:
+    """Returns the command's declaration. Raises `Refusal` if it is unknown or has the wrong number of arguments."""
     name = command[0].lower()
     if name in (b"client", b"pubsub"):
         if len(command) < 2:

@@ -21,6 +21,7 @@ def multi(client: RedisClient, command: Command) -> None:
 
 @TABLE.command("exec", 1, Trait.NOT_QUEUED)
 def exec_(client: RedisClient, command: Command) -> None:
+    """Plans all the queued commands. If any is denied, or they are too large together, none of them runs."""
     transaction = _end(client, "EXEC")
     if transaction.failed:
         raise Refusal("EXECABORT Transaction discarded because of previous errors.")
@@ -45,6 +46,7 @@ def discard(client: RedisClient, command: Command) -> None:
 
 
 def queue(client: RedisClient, transaction: Transaction, spec: Spec, command: Command) -> None:
+    """Keeps a command for EXEC. Raises `Refusal` if it is not allowed in a transaction, or there is no room for it."""
     if Trait.NOT_IN_MULTI in spec.traits:
         raise Refusal(f"ERR Command '{spec.name}' not allowed inside a transaction")
     transaction.size_bytes += sum(map(len, command))

@@ -1,4 +1,4 @@
-"""Reads the arguments of Redis commands, and refuses them in Valkey's words."""
+"""Parses the arguments of Redis commands. A bad one is refused with the same error text as Valkey's."""
 
 import re
 import time
@@ -9,7 +9,7 @@ _DAY_MS = 86_400_000
 
 
 class Refusal(Exception):
-    """An error reply. Its text opens with the code."""
+    """An error reply to a Redis command. Its text starts with the error code, such as `ERR`."""
 
 
 def syntax_error() -> Refusal:
@@ -21,7 +21,7 @@ def wrong_arity(name: str) -> Refusal:
 
 
 def text(argument: bytes) -> str:
-    """For quoting in an error, as Valkey does."""
+    """An argument as Valkey quotes it in an error: its first 128 bytes, up to any NUL."""
     return argument[:128].partition(b"\0")[0].decode(errors="surrogateescape")
 
 
@@ -32,7 +32,7 @@ def integer(argument: bytes, fault: str = "value is not an integer or out of ran
 
 
 def ttl(argument: bytes, unit: int, command: str, positive: bool = True) -> int:
-    """Milliseconds, from a count of `unit` of them."""
+    """Parses a TTL and returns it in milliseconds. `unit` is the milliseconds in one unit of the argument."""
     milliseconds = integer(argument) * unit
     deadline = milliseconds + time.time_ns() // 1_000_000 + _DAY_MS  # the engine's clock may be ahead of this one
     if (positive and milliseconds <= 0) or milliseconds not in INT64 or deadline not in INT64:

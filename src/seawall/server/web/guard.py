@@ -1,4 +1,4 @@
-"""Keeps other sites' pages out of the HTTP port, and finds who is calling."""
+"""Protects the HTTP port from other sites' pages, and authenticates its callers."""
 
 from collections.abc import Collection
 
@@ -19,19 +19,24 @@ _CHALLENGE = b"www-authenticate", b"Bearer"
 
 
 class Guard:
+    """Checks a request's Host and Origin headers, and its token or ticket. Each check raises `Refused`."""
+
     def __init__(self, access: Access, origins: Collection[str]) -> None:
         self._access, self._origins = access, frozenset(origins)
         self._names = {host_name(origin.partition("://")[2].encode()) for origin in origins}
 
     def check_host(self, request: Request) -> None:
-        """A site that points its own name at loopback is, to a browser, the node's own. A token stops that too."""
+        """Stops DNS rebinding, in which a site points its own name at loopback to pass as the node's own origin.
+
+        A node with tokens needs no such check, since the site has no token.
+        """
         name = host_name(request.header(b"host"))
         if name and not (self._access.needs_token or is_loopback(name) or name in self._names):
             advice = "use localhost, or set a token, or add the page's origin to allowed_origins"
             raise Refused(403, "denied", f"a node with no token is not reached as {shown(name)}: {advice}")
 
     def check_origin(self, request: Request) -> Headers:
-        """Gives the headers that let an allowed page read the response."""
+        """Refuses a page from an origin that is not allowed. Otherwise returns the CORS headers for the response."""
         if cause := why_foreign(request.header, self._origins):
             raise Refused(403, "denied", cause, ANY_ORIGIN)  # so that the page can read why, and stop trying
         try:
@@ -41,7 +46,7 @@ class Guard:
         return [(b"access-control-allow-origin", allowed), (b"access-control-expose-headers", b"retry-after")]
 
     def identify(self, request: Request, query: dict[str, str]) -> Rights:
-        """A URL gets into logs and histories, so it may hold a ticket, but never a token."""
+        """Returns the caller's rights. A URL may hold a ticket but never a token, since URLs end up in logs."""
         scheme, _, credential = request.header(b"authorization").partition(b" ")
         try:
             if "ticket" in query:

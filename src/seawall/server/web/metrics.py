@@ -13,7 +13,7 @@ from seawall.node.overview import Gauges
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
-_BOUNDS = range(6, 25, 2)  # of the buckets: from 64 µs to 17 s
+_BOUNDS = range(6, 25, 2)  # the histograms' buckets, as powers of two in µs: from 64 µs to 17 s
 _Kind = type[CounterMetricFamily] | type[GaugeMetricFamily]
 _SINGLE: list[tuple[_Kind, str, str, Callable[[Gauges], float]]] = [
     (CounterMetricFamily, "requests", "Keys, messages and limits asked for.", lambda w: w.counts.requests),
@@ -48,7 +48,7 @@ _OF_ENGINE = {
     "log_bytes": ("log_bytes", "History and spools."),
     "log_cap": ("log_limit_bytes", "Past this, the largest log is trimmed."),
 }
-_GIVEN_WAY = {
+_EVICTIONS = {
     "evicted_keys": "Evictable entries that were deleted to make room.",
     "evicted_topics": "Idle topics that were deleted to make room.",
     "evicted_history_events": "Events of history that no receiver waited for, trimmed to make room.",
@@ -58,6 +58,8 @@ _GIVEN_WAY = {
 
 
 class _Figures(Collector):
+    """A Prometheus collector over figures that have already been gathered."""
+
     def __init__(self, workers: Sequence[Gauges], engine: Mapping[str, int | str], shards: Sequence[ShardInfo]) -> None:
         self._workers, self._engine, self._shards = workers, engine, shards
 
@@ -82,11 +84,11 @@ class _Figures(Collector):
             yield times
         for key, (name, about) in _OF_ENGINE.items():
             yield GaugeMetricFamily(f"seawall_engine_{name}", about, int(self._engine[key]))
-        for key, about in _GIVEN_WAY.items():
-            given_way = CounterMetricFamily(f"seawall_engine_{key}", about, labels=["worker"])
+        for key, about in _EVICTIONS.items():
+            evictions = CounterMetricFamily(f"seawall_engine_{key}", about, labels=["worker"])
             for worker in self._workers:
-                given_way.add_metric([str(worker.worker)], getattr(worker.evictions, key))
-            yield given_way
+                evictions.add_metric([str(worker.worker)], getattr(worker.evictions, key))
+            yield evictions
         troubled = sum(bool(shard.trouble) for shard in self._shards)
         slow = sum(bool(replica.reason) for shard in self._shards for replica in shard.replicas.values())
         yield GaugeMetricFamily("seawall_shards_in_trouble", "Shards whose calls are held up.", troubled)
@@ -94,4 +96,5 @@ class _Figures(Collector):
 
 
 def exposition(workers: Sequence[Gauges], engine: Mapping[str, int | str], shards: Sequence[ShardInfo]) -> bytes:
+    """The body of `/metrics`, in Prometheus's text format."""
     return generate_latest(_Figures(workers, engine, shards))

@@ -15,7 +15,7 @@ FILES = {
     b"/dashboard.js": ("dashboard.js", SCRIPT, []),
     b"/seawall.js": ("seawall.js", SCRIPT, [ANY_ORIGIN]),
 }
-"""They hold no data, so anyone may have them."""
+"""By path: the file, its content type and its extra headers. They hold no data, so they need no token."""
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The HTTP port's routes, and each request's way past the guard, the limits and the gate. See docs/http.md."""
+"""The HTTP port's routes, and the checks that each request passes on its way to one. See docs/http.md."""
 
 import asyncio
 import logging
@@ -44,16 +44,26 @@ ROUTES: dict[bytes, dict[bytes, Route]] = {
     b"/status": {b"GET": Route("admin", pages.status)},
     b"/metrics": {b"GET": Route("admin", pages.metrics)},
 }
-"""A path that ends in a slash is followed by a name, on which the right is needed. Any other needs it on all."""
+"""By path and then by method.
+
+A path that ends in a slash is followed by the name of a map or topic, and the route's right is needed on that name. For
+any other path, the right is needed on every name.
+"""
 
 
 class Site:
+    """Routes the requests of all HTTP connections, and sends the heartbeats of their streams.
+
+    `admit` checks a request's head: host, origin, token, right and rate. `serve` then takes it through the concurrency
+    gate to its route.
+    """
+
     def __init__(
         self, port: Port, guard: Guard, report: Callable[[], Report], has_room: Callable[[], bool], idle_s: float
     ) -> None:
         self.port = port
         self.idle_s = idle_s
-        """How long a connection is kept between requests."""
+        """How long an idle connection is kept open between requests."""
         self.connections: set[WebConnection] = set()
         self.streams = 0
         self._guard, self._report, self._has_room = guard, report, has_room
@@ -73,7 +83,7 @@ class Site:
         return not self._tasks
 
     def admit(self, request: Request, connection: WebConnection) -> Call:
-        """Judges all that can be judged before the body is read."""
+        """Makes every check that needs only the request's head. If one fails, the call's `answer` is the refusal."""
         call = Call(request, connection, self.port)
         try:
             call.answer = self._route(call)
@@ -82,7 +92,8 @@ class Site:
         return call
 
     def serve(self, call: Call) -> None:
-        if call.answer:  # not from within the parser, which has yet to say whether more follows
+        """Answers a request whose body has been read."""
+        if call.answer:  # deferred, since the parser has not yet said whether more input follows
             asyncio.get_running_loop().call_soon(call.connection.respond, call.answer)
         else:
             self._tasks.add(task := spawn(self._serve(call), "an HTTP request"))
@@ -110,6 +121,7 @@ class Site:
         await Poll(0).until(lambda: not self.connections)
 
     def _route(self, call: Call) -> Response | None:
+        """Fills in the call. Returns a response if the path needs no route, as for `/ready` or a static file."""
         request = call.request
         method, path = b"GET" if request.method == b"HEAD" else request.method, request.path
         if path == b"/ready":
@@ -175,7 +187,7 @@ class Site:
             return error.response
         meter.failed(error)
         accepts = request.header(b"accept")
-        # An error that passes comes from the limits, the gate or the engine, so the route is known by then.
+        # A temporary error comes from the rate limits, the gate or the engine, so `call.route` is set by then.
         if passes(error) and b"text/event-stream" in accepts and call.route.is_feed:
             return web_events.sse_later(error)
         if isinstance(error, Overloaded):
@@ -188,7 +200,7 @@ class Site:
         return self._beating[hash(connection.address) % HEARTBEAT_EVERY_S]
 
     def _beat(self, turn: int) -> None:
-        """One timer serves all streams, a share of them each second."""
+        """Sends heartbeats to one slice of the streams. One timer serves them all, a slice each second."""
         self._timer = asyncio.get_running_loop().call_later(1, self._beat, (turn + 1) % HEARTBEAT_EVERY_S)
         for connection in list(self._beating[turn]):
             if connection.stream and connection.open and not connection.blocked:
@@ -201,7 +213,10 @@ def _allow(method: bytes, allowed: tuple[bytes, ...]) -> None:
 
 
 def _read_names(call: Call, start: bytes, rest: bytes) -> None:
-    """A browser takes the keys `.` and `..` out of a path, however they are written, so the query may hold the key."""
+    """Sets the call's name and key from the rest of its path.
+
+    The key may be in the query instead, because browsers remove `.` and `..` from a path however they are escaped.
+    """
     call.key = call.query["key"].encode(errors="surrogateescape") if "key" in call.query else None
     if start == b"/maps/":
         rest, slash, key = rest.partition(b"/")
