@@ -1,9 +1,11 @@
 """Lets a coroutine await an engine's operations, whose results come by callback."""
 
+from asyncio import Future, get_running_loop
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from seawall.base.futures import checked, from_callback
+from seawall.base.futures import checked, resolve
 from seawall.engine.contract import TIMEOUT_S, Done, Op, R
 
 
@@ -11,7 +13,9 @@ async def call(
     submit: Callable[[Sequence[Op], Done, float], object], *ops: Op[R], timeout: float = TIMEOUT_S
 ) -> list[R]:
     """Submits the operations as one batch, and returns their results. Raises the first error among them."""
-    return checked(await from_callback(lambda done: submit(ops, done, timeout)))
+    answer: Future[list[Any]] = get_running_loop().create_future()
+    submit(ops, partial(resolve, answer), timeout)
+    return checked(await answer)
 
 
 def ignore(results: list[Any]) -> None:
