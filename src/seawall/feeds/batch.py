@@ -4,14 +4,14 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, Final
 
 from seawall.base.records import Record, weights
 from seawall.feeds.budget import Budget
 from seawall.wire.resp.framing import Framing
 
-BATCH_OVERHEAD_BYTES = 700
-NEVER = 1 << 62
+BATCH_OVERHEAD_BYTES: Final = 700
+NEVER: Final = 1 << 62
 """Stands for no limit, on a count or on a stamp."""
 
 

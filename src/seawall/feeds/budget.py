@@ -9,12 +9,12 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Final, Protocol
 
-QUANTUM_BYTES = 384 * 1024
+QUANTUM_BYTES: Final = 384 * 1024
 """About the most that one connection is sent in one turn."""
 
-SMALL_WRITE_BYTES = 8 * 1024
+SMALL_WRITE_BYTES: Final = 8 * 1024
 
 
 class Cached(Protocol):

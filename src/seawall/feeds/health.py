@@ -17,7 +17,7 @@ TRANSITIONS: Final[dict[State, dict[Trigger, State]]] = {
 }
 """For each state, the state that each trigger leads to. A trigger that is not listed is ignored in that state."""
 
-_REPORT_EVERY_US = 1_000_000
+_REPORT_EVERY_US: Final = 1_000_000
 
 
 class CutOff(str):

@@ -10,7 +10,7 @@ during one pass go out together in the next, so batches grow under load with no 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
 
 from seawall.events import State
 from seawall.feeds.batch import Batch, Span
@@ -18,13 +18,13 @@ from seawall.feeds.budget import Budget
 from seawall.feeds.totals import Totals
 from seawall.wire.resp.framing import LATE_AFTER_S
 
-TICK_S = 0.2
+TICK_S: Final = 0.2
 """Seconds between calls of `Hub.tick`."""
 
-LIVE_SLICE_US = 3000
-BACKGROUND_SLICE_US = 1000
-_TICKS_CACHED = 3
-_CHECKS_PER_STEP = 200
+LIVE_SLICE_US: Final = 3000
+BACKGROUND_SLICE_US: Final = 1000
+_TICKS_CACHED: Final = 3
+_CHECKS_PER_STEP: Final = 200
 
 
 class Observer(Protocol):

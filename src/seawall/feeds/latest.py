@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right
 from functools import reduce
 from itertools import count as numbered
 from operator import attrgetter, iadd, itemgetter
-from typing import Any
+from typing import Any, Final
 
 from seawall.base.records import EVENT_OVERHEAD_BYTES, Record, weight
 from seawall.feeds.batch import Cursor, Span, between
@@ -19,9 +19,9 @@ from seawall.wire.resp.framing import Framing
 Event = tuple[int, int, bytes | None, bytes | None]
 """Number, stamp, key and value."""
 
-ROUND_SHARED_FOR_US = 250_000
-_INDEX_OVERHEAD_BYTES = 250
-_MAX_PENDING_BYTES = 8 * 1024 * 1024
+ROUND_SHARED_FOR_US: Final = 250_000
+_INDEX_OVERHEAD_BYTES: Final = 250
+_MAX_PENDING_BYTES: Final = 8 * 1024 * 1024
 _COLUMNS = attrgetter("stamps"), attrgetter("keys"), attrgetter("values")
 _number = itemgetter(0)
 

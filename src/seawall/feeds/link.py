@@ -7,7 +7,7 @@ receivers only a cursor.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
-from typing import Protocol
+from typing import Final, Protocol
 
 from seawall.feeds.batch import NEVER, Cursor
 from seawall.feeds.budget import QUANTUM_BYTES, SMALL_WRITE_BYTES
@@ -15,10 +15,10 @@ from seawall.feeds.faults import FAILED, log_fault
 from seawall.feeds.hub import Hub, Task
 from seawall.feeds.totals import bucket
 
-TRUSTED_AFTER_BYTES = 8 * 1024 * 1024
-MIN_STUCK_CAP_BYTES = 256 * 1024 * 1024
-_GATHERED_BYTES = 4 * SMALL_WRITE_BYTES
-_LEAST_COST_BYTES = 512  # charged for each `take`, so that a step ends even if nothing is sent
+TRUSTED_AFTER_BYTES: Final = 8 * 1024 * 1024
+MIN_STUCK_CAP_BYTES: Final = 256 * 1024 * 1024
+_GATHERED_BYTES: Final = 4 * SMALL_WRITE_BYTES
+_LEAST_COST_BYTES: Final = 512  # charged for each `take`, so that a step ends even if nothing is sent
 
 
 class Outlet(Protocol):

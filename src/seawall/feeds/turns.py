@@ -17,24 +17,24 @@ for up to `MAX_WAIT_TICKS`.
 
 from itertools import islice
 from statistics import fmean
-from typing import Protocol
+from typing import Final, Protocol
 
 from seawall.base.limits import MIB
 from seawall.feeds.cached_log import CachedLog
 from seawall.feeds.pages import PAGE_ENTRIES, Cut
 
-GROUP_WATCHERS = 64
+GROUP_WATCHERS: Final = 64
 """The usual size of a group. Reading and encoding a page costs about as much as sending it to twenty watchers."""
-LONE_WATCHERS = 4
+LONE_WATCHERS: Final = 4
 """While fewer than this have the turn, a watcher starts without waiting for others to share with."""
-BUSY_BYTES_PER_TICK = 16 * MIB
+BUSY_BYTES_PER_TICK: Final = 16 * MIB
 """With less than this sent to all of a map's watchers, the node and the network have room for more of them."""
-STALLED_BYTES_PER_TICK = MIB
-STALLED_GROWTH = BUSY_BYTES_PER_TICK // STALLED_BYTES_PER_TICK
+STALLED_BYTES_PER_TICK: Final = MIB
+STALLED_GROWTH: Final = BUSY_BYTES_PER_TICK // STALLED_BYTES_PER_TICK
 """Stalled watchers cost little, so a healthy one that is in line behind a thousand of them waits for only one turn."""
-PROBE_TICKS = 5
-MAX_WAIT_TICKS = 25
-WORTHWHILE_GAIN = 1.25
+PROBE_TICKS: Final = 5
+MAX_WAIT_TICKS: Final = 25
+WORTHWHILE_GAIN: Final = 1.25
 
 
 class Watcher(Protocol):
