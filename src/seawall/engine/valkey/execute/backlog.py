@@ -26,7 +26,7 @@ News = list[tuple[Partition, int, list[Any]]]
 """For each partition, the era and the log entries of a confirmed call."""
 
 _header = Struct(">dddddd").pack
-_NO_ROOM, _NO_MEMORY = "NOROOM for the reply", "FULL of data"
+_NO_ROOM, _NO_MEMORY = "NOROOM ", "NOMEMORY "  # error codes that only the scripts use
 
 
 class Backlog:
@@ -116,7 +116,7 @@ class Backlog:
         served, their_results, again, remaining = [], [], [], iter(results)
         for group in groups:
             mine = list(islice(remaining, len(group.places)))
-            crowded_out = any(type(each) is ReplyError and str(each) == _NO_ROOM for each in mine)
+            crowded_out = any(type(each) is ReplyError and str(each).startswith(_NO_ROOM) for each in mine)
             if crowded_out and group.steps and not (group.job.writes or group.large):
                 group.sent, group.large = False, group is groups[0]
                 again.append(group)
@@ -146,12 +146,12 @@ class Backlog:
                     self._failures.exception("an acknowledgement failed")  # the other jobs still get theirs
 
     def _error(self, group: Group, reply: ReplyError) -> Error:
-        if (text := str(reply)) == _NO_MEMORY:
+        if (text := str(reply)).startswith(_NO_MEMORY):
             where = group.partition.shard and group.partition.shard.endpoint
             cause = f"Valkey at {where} has reached its maxmemory: delete some entries of maps, or raise that"
             self._refusals.warning("the fabric is full, and refused a write: %s", cause)
             return Full(cause)
-        if text == _NO_ROOM:
+        if text.startswith(_NO_ROOM):
             return Overloaded("too much is being read at once: ask for fewer values")
         return failures.from_text(text)
 

@@ -8,7 +8,7 @@ local call, pack, unpack_struct, format = redis.call, struct.pack, struct.unpack
 local PREFIX = KEYS[1]
 local STATE = '>ddddddddddd'
 local NEVER = 2 ^ 53
-local NO_MEMORY = 'FULL of data' -- backlog.py words it for the caller
+local NO_MEMORY = 'NOMEMORY for data' -- backlog.py words it for the caller
 
 local run, confirmed, known_era, node_lowest_open, reply_room, fullness, history_bytes, history_age, spool_age, node_at =
   unpack_struct('>ddddddddd', ARGV[1])
