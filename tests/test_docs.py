@@ -78,6 +78,7 @@ def test_an_example_runs_and_shows_something(code, capsys):
     assert capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_tutorial_works(node, tmp_path):
     for code in blocks("python", "html").values():
         if named := FILE.match(code):
@@ -99,6 +100,7 @@ def test_the_tutorial_works(node, tmp_path):
             worker.kill()
 
 
+@pytest.mark.slow
 def test_the_curl_and_valkey_cli_examples_run(node):
     assert '"synced"' in [curl(line, node.http_port) for line in lines("http.md", "curl")][-1]
     (session,) = blocks("console").values()

@@ -23,6 +23,7 @@ def world(request):
 
 @pytest.mark.parametrize("spread", SPREADS)
 @pytest.mark.parametrize(("size", "mean"), SERVICES)
+@pytest.mark.slow
 def test_overload_is_refused_quickly_while_the_service_stays_busy_and_prompt(world, size, mean, spread):
     capacity = size / mean
     start = max(3, 25 * mean)
@@ -43,6 +44,7 @@ def test_nothing_is_refused_at_half_of_capacity(world, size, mean, spread):
     assert world.run(6000 * mean / size).refused() == 0 and len(world.outcomes) > 2500
 
 
+@pytest.mark.slow
 def test_the_limit_does_not_creep_in_ten_minutes_of_overload(world):
     world.offer("a", Pool(10, SPREADS["exponential"](0.2)), 100)
     world.run(600)

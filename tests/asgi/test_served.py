@@ -47,6 +47,7 @@ def serve(run, name, port, agent_port, *flags):
 
 
 @pytest.mark.parametrize("loop", ["uvloop", "asyncio"])
+@pytest.mark.slow
 async def test_a_route_that_blocks_the_loop_is_shed_and_a_websocket_is_refused_in_http(run, loop):
     serve(run, "a", port := free_port(), free_port(), "--loop", loop)
 

@@ -159,6 +159,7 @@ def test_a_server_that_has_had_its_last_request_ends_its_feeds_and_finishes_its_
     ],
     ids=["uvicorn", "uvicorn on a Unix socket", "uvicorn with TLS", "hypercorn"],
 )
+@pytest.mark.slow
 async def test_stalled_browsers_do_not_hold_a_server_that_has_had_its_last_request(node, serve, command, variables):
     server, topic = serve(command, **variables), secrets.token_hex(4)
     for headers in (PROXIED, PROXIED + UPGRADE):
@@ -169,6 +170,7 @@ async def test_stalled_browsers_do_not_hold_a_server_that_has_had_its_last_reque
 
 
 @pytest.mark.parametrize("command", [UVICORN, HYPERCORN], ids=["uvicorn", "hypercorn"])
+@pytest.mark.slow
 async def test_stalled_browsers_do_not_hold_a_server_that_is_terminated(node, serve, command):
     server, topic = serve(command), secrets.token_hex(4)
     for headers in ("", UPGRADE):

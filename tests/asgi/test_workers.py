@@ -40,6 +40,7 @@ def workers_of(master):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTTOU, signal.SIGHUP], ids=["one worker stops", "reload"])
+@pytest.mark.slow
 def test_traffic_returns_by_itself_after_some_workers_have_drained(tmp_path, stop):
     ports = {name: free_port() for name in ("front", "port", "agent")}
     (config := tmp_path / "haproxy.cfg").write_text(HAPROXY.format(**ports))

@@ -1,3 +1,4 @@
+import os
 from collections import Counter
 
 import pytest
@@ -5,9 +6,8 @@ import pytest
 from seawall.client.near_cache.cache import Fill, NearCache
 from seawall.engine.valkey.freshness import Hearing, LeastVersion
 from tests.caches.world import World
-from tests.support import quick
 
-SEEDS = range(quick.seeds(40, few=15))
+SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 40)))
 
 
 def simulate():

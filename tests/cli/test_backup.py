@@ -64,6 +64,7 @@ def read(content):
     return entries
 
 
+@pytest.mark.slow
 def test_a_pipe_moves_any_bytes_in_any_database_with_their_expiry_times(cli, node, start_node):
     other = start_node()
     awkward = [b"", b":", b"m:", b"\r\n", b'"\\', BOM_UTF8, b"\xed\xa0\x80", "\u2028".encode(), bytes(range(256))]
@@ -81,6 +82,7 @@ def test_a_pipe_moves_any_bytes_in_any_database_with_their_expiry_times(cli, nod
     assert call(other, "TTL many:1") == -1
 
 
+@pytest.mark.slow
 def test_the_largest_value_comes_back(cli, node, tmp_path):
     entries = {(0, b"big"): b"\0" * MAX_VALUE_BYTES}
     fill(node, entries)
@@ -90,6 +92,7 @@ def test_the_largest_value_comes_back(cli, node, tmp_path):
     assert contents(node) == entries
 
 
+@pytest.mark.slow
 def test_neither_command_holds_all_the_data(cli, node):
     fill(node, {(0, b"%d" % n): b"x" * (MIB // 2) for n in range(200)})
     dump, restore = cli("dump", stdout=PIPE), cli("restore", stdin=PIPE)
@@ -191,6 +194,7 @@ def test_a_full_node_stops_a_restore(start_node, start_command, saved):
     assert "max_memory" in error and "the restore is not complete" in error
 
 
+@pytest.mark.slow
 def test_a_file_is_private_and_is_replaced_only_by_a_whole_dump(cli, node, tmp_path):
     (folder := tmp_path / "backups").mkdir()
     (path := folder / "maps.jsonl").write_bytes(b"earlier")
@@ -211,6 +215,7 @@ def test_a_file_is_private_and_is_replaced_only_by_a_whole_dump(cli, node, tmp_p
     assert len(read(path.read_bytes())) == 5
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_progress_and_no_data(cli, terminal, tmp_path):
     assert "name a file" in cli("dump", stdout=terminal.device).failed()
     cli("restore", FORMAT_1, stderr=terminal.device, env={"TERM": "xterm"}).ended()

@@ -14,6 +14,7 @@ def jitter(*arguments, **options):
     return subprocess.run([*SEAWALL, "jitter", *arguments], capture_output=True, text=True, **options)
 
 
+@pytest.mark.slow
 def test_it_waits_its_offset_and_then_is_the_command_with_its_input_arguments_and_status():
     script = 'cat; printf "%s|" "$@"; yes | head -0; exit 42'
     began = time.monotonic()

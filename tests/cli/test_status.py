@@ -47,6 +47,7 @@ async def test_a_hot_key_is_listed(cli, fabric):
     await until(listed)
 
 
+@pytest.mark.slow
 async def test_ten_thousand_receivers_fit_a_small_screen(cli, fabric):
     topic = fabric.topic("a-topic-with-a-very-long-name-" + "価格" * 20)
     feeds = await asyncio.gather(*[topic.subscribe(name=f"{'dashboard-' * 9}{n}") for n in range(10_000)])
@@ -59,6 +60,7 @@ async def test_ten_thousand_receivers_fit_a_small_screen(cli, fabric):
     assert max(map(cell_len, lines)) <= 80
 
 
+@pytest.mark.slow
 async def test_watch_redraws_a_terminal_and_prints_json_lines(cli, fabric, terminal):
     drawn = cli("status", "--watch", stdout=terminal.device, env={"TERM": "xterm", "COLUMNS": "80", "LINES": "24"})
     printed = cli("status", "--watch", "--json")

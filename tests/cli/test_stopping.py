@@ -34,6 +34,7 @@ def has_unread_request(node):
     return any(row[1].endswith(f":{node.port:04X}") and row[3] == "01" and int(row[4][9:], 16) > 1000 for row in rows)
 
 
+@pytest.mark.slow
 async def test_a_load_into_a_frozen_node_stops_and_names_the_lines_in_doubt(cli, node, fabric):
     async with fabric.map("m").watch() as feed:
         await take(feed, 2)

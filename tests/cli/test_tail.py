@@ -20,6 +20,7 @@ async def is_slow(fabric):
     return any(receiver.state == "slow" for receiver in await fabric.receivers())
 
 
+@pytest.mark.slow
 async def test_a_hundred_receivers_get_the_file_though_one_is_stalled(cli, fabric, saved):
     lines = numbered(3000)
     path = saved(b"\n".join(lines) + b"\n")
@@ -66,6 +67,7 @@ async def test_a_tail_that_is_cut_off_says_where_to_go_on(cli, fabric):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 async def test_a_durable_tail_acknowledges_only_what_it_wrote(cli, fabric, ending):
     tail = cli("tail", "t", "--durable", "d", stdout=PIPE).subscribed()
     lines = numbered(3000)
@@ -112,6 +114,7 @@ def test_an_output_that_cannot_be_written_is_an_error(cli, saved):
         assert "seawall: cannot write the output" in cli("watch", "m", stdout=read_only).ended(1).err
 
 
+@pytest.mark.slow
 def test_it_goes_on_across_a_restart_of_the_node(cli, node, saved):
     tail = cli("tail", "t", "--count", 1).subscribed()
     node.stop()

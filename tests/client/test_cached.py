@@ -408,6 +408,7 @@ async def test_a_plain_function_whose_callers_gave_up_is_still_run_once_and_stor
     assert await load() == 1
 
 
+@pytest.mark.slow
 async def test_a_load_that_was_invalidated_is_not_kept_for_an_outage(node):
     loader = Loader(held=True)
     async with seawall.connect(node.url) as fabric:

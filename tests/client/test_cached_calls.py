@@ -238,6 +238,7 @@ async def test_a_function_that_reaches_its_own_key_by_another_connection_raises(
     ],
     indirect=["connect"],
 )
+@pytest.mark.slow
 async def test_callers_that_each_hold_the_key_that_the_next_needs_all_raise(connect, start_node, request, where):
     node = start_node(*(("--engine", request.getfixturevalue("standalone_url")) if "Valkey" in where else ()))
     parents, begun = {"a": "b", "b": "c", "c": "a"}, set()
@@ -262,6 +263,7 @@ async def test_callers_that_each_hold_the_key_that_the_next_needs_all_raise(conn
 
 
 @pytest.mark.parametrize("connect", ["asyncio-async"], indirect=True)
+@pytest.mark.slow
 async def test_a_long_wait_with_no_cycle_is_no_deadlock(connect, node, sent):
     go, runs = asyncio.Event(), []
 

@@ -77,6 +77,7 @@ async def test_a_cancelled_run_passes_on_and_one_that_raised_does_not(node, jump
     ]
 
 
+@pytest.mark.slow
 async def test_a_run_that_is_cut_off_knows_it_before_another_takes_its_tick(node, jump):
     async with Proxy(node.port) as proxy, seawall.connect(proxy.url, timeout=0.5) as cut_off:
         ticks = cut_off.every("job", DAY, lease=1)
@@ -89,6 +90,7 @@ async def test_a_run_that_is_cut_off_knows_it_before_another_takes_its_tick(node
             assert (second.due, second.again, first.held) == (first.due, True, False) and second.token > first.token
 
 
+@pytest.mark.slow
 async def test_a_tick_from_a_clock_that_is_far_ahead_does_not_stop_the_job(node, jump):
     async with seawall.connect(node.url) as fabric:
         for leap in (365 * DAY, -365 * DAY):

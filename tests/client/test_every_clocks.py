@@ -56,6 +56,7 @@ async def test_ticks_go_on_rising_after_the_clock_is_set(worker, step_s):
     assert rising(ticks) and ticks[-1].due - ticks[0].due == pytest.approx(max(0, step_s), abs=30)
 
 
+@pytest.mark.slow
 async def test_ticks_follow_a_clock_that_is_set_back_by_days(worker):
     skew_s, ticks = [100 * HOUR], []
     worker(skew_s, ticks)

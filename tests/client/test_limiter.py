@@ -42,6 +42,7 @@ async def test_a_caller_who_is_over_the_limit_costs_no_trip(node, patient):
 
 
 @pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL])
+@pytest.mark.slow
 async def test_in_an_outage_it_limits_alone_from_what_it_knew_and_then_shares_again(node, fault):
     async with seawall.connect(node.url) as fabric:
         limiter = fabric.limiter("api", "3/h")

@@ -158,6 +158,7 @@ async def test_a_watch_resumes_from_its_position_and_resets_from_any_other(fabri
         assert [type(event) for event in await take(feed, 3)] == [Reset, Put, Synced]
 
 
+@pytest.mark.slow
 async def test_values_of_16_mib_are_stored_watched_and_published(node):
     value = bytes(range(256)) * (1 << 16)
     async with seawall.connect(node.url, timeout=60) as fabric:

@@ -46,6 +46,7 @@ async def test_a_mirror_that_is_cut_off_serves_what_it_has_says_so_and_catches_u
             assert local == new
 
 
+@pytest.mark.slow
 async def test_a_mirror_on_a_silent_link_is_stale_before_the_link_is_given_up(node):
     async with Proxy(node.port) as proxy, seawall.connect(proxy.url, dead_after=4) as fabric:
         local = await fabric.map("m").mirror()

@@ -179,6 +179,7 @@ async def test_it_is_bypassed_once_its_connection_is_cut_and_is_used_again_after
     await until(hits)
 
 
+@pytest.mark.slow
 async def test_a_restart_of_the_node_flushes_it(node, reader, writer):
     m = reader.map("m", near_cache=10, max_stale=FOR_EVER)
     assert await m.get("k") == "old"

@@ -47,6 +47,7 @@ async def test_a_write_whose_reply_is_dropped_is_applied_once(proxy):
         assert (once.position, following.value) == (position, "next")
 
 
+@pytest.mark.slow
 async def test_a_quiet_feed_outlasts_its_timeouts_with_no_reconnect(node, proxy):
     async with seawall.connect(proxy.url, timeout=1, dead_after=2) as fabric, fabric.topic("t").subscribe() as feed:
         with pytest.raises(TimeoutError):
@@ -56,6 +57,7 @@ async def test_a_quiet_feed_outlasts_its_timeouts_with_no_reconnect(node, proxy)
         assert (await feed.next(30)).value == 1 and proxy.connections == 1
 
 
+@pytest.mark.slow
 async def test_a_dead_link_is_noticed_by_both_ends(node, proxy):
     async with seawall.connect(proxy.url, dead_after=1) as fabric, seawall.connect(node.url) as operator:
         alerts = await operator.topic(seawall.ALERTS, type=seawall.Alert).subscribe()

@@ -1,6 +1,7 @@
 """The planner and its steps, on random topologies. Set SIMULATION_SEEDS for a longer run."""
 
 import itertools
+import os
 import random
 from collections import Counter
 from dataclasses import replace
@@ -14,9 +15,8 @@ from seawall.cluster.placement.planner import moves, plan
 from seawall.cluster.placement.rules import breaches
 from seawall.cluster.placement.sequencing import Sequencer
 from seawall.cluster.placement.steps import Swap
-from tests.support import quick
 
-SEEDS = range(quick.seeds(150, few=30))
+SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 150)))
 ABC = [Host(name) for name in "abc"]
 GIB = 1 << 30
 

@@ -127,6 +127,7 @@ async def test_a_paused_feed_hands_over_nothing_and_max_age_covers_the_interval(
         assert (await feed.next(TIMEOUT_S)).count == 10
 
 
+@pytest.mark.slow
 async def test_a_feed_goes_on_across_a_lost_connection_and_a_restart(node):
     async with Proxy(node.port) as proxy, seawall.connect(proxy.url) as fabric, seawall.connect(node.url) as other:
         async with fabric.topic("t").subscribe(transport="udp") as feed:
@@ -234,6 +235,7 @@ async def test_what_cannot_be_had_by_datagram_is_refused(fabric):
             await private.topic("t").subscribe(transport="udp")
 
 
+@pytest.mark.slow
 def test_nothing_streams_to_an_address_that_has_not_proved_itself(node):
     with by_hand(node) as (tcp, udp, seal), socket.socket(type=socket.SOCK_DGRAM) as other:
         other.settimeout(TIMEOUT_S)

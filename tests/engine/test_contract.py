@@ -3,6 +3,8 @@
 import asyncio
 import random
 
+import pytest
+
 from seawall import Invalid, TakenOver
 from seawall.base.names import parse_position
 from seawall.engine import contract as ops
@@ -184,6 +186,7 @@ async def test_increments_are_exact_to_64_bits(engine):
     ]
 
 
+@pytest.mark.slow
 async def test_a_huge_batch_and_a_huge_value_go_through_whole(engine):
     keys, huge = [b"m:%d" % n for n in range(20_000)], random.Random(3).randbytes(16 << 20)
     await engine.write(ops.Follow(MAP), ops.Follow(TOPIC))

@@ -77,6 +77,7 @@ async def test_history_gives_way_when_something_else_fills_the_disk(small_disk, 
     await until(lambda: accepted(engine))
 
 
+@pytest.mark.slow
 async def test_deletes_work_on_a_disk_that_maps_filled_and_make_room(small_disk, open_embedded):
     engine, keys = open_embedded(), [b"%d" % n for n in range(1000)]
     results = [await engine.write(ops.Set(0, [key], [bytes(50_000)])) for key in keys]
@@ -101,6 +102,7 @@ async def test_watchers_are_told_if_expiry_cannot_be_logged(small_disk, open_emb
     assert list(broken) == [(0, b"m")] and "disk is full" in broken[0, b"m"]
 
 
+@pytest.mark.slow
 async def test_cached_results_give_way_before_a_spool_or_a_write_does(small_disk, open_embedded):
     engine = open_embedded()
     await engine.write(ops.ClaimCursor(b"t", b"d", 60_000))
@@ -113,6 +115,7 @@ async def test_cached_results_give_way_before_a_spool_or_a_write_does(small_disk
     assert len(await engine.messages()) == 20
 
 
+@pytest.mark.slow
 async def test_leases_and_alerts_work_on_a_disk_that_maps_filled(small_disk, open_embedded):
     engine, job = open_embedded(), b"__seawall__:every:nightly"
     for number in range(1000):

@@ -2,6 +2,8 @@
 
 import struct
 
+import pytest
+
 from seawall import Full
 from seawall.base.names import parse_position
 from seawall.base.records import Gap
@@ -30,6 +32,7 @@ async def test_history_is_bounded_by_bytes_and_a_read_before_it_is_a_gap(open_en
     assert isinstance(gap, Gap) and gap.after == 40
 
 
+@pytest.mark.slow
 async def test_a_pin_keeps_the_spool_and_moving_it_cleans_up(open_engine):
     engine = await open_engine(history_bytes=1024)
     await engine.write(ops.Follow(TOPIC))
@@ -40,6 +43,7 @@ async def test_a_pin_keeps_the_spool_and_moving_it_cleans_up(open_engine):
     await until(lambda: engine.starts[TOPIC] == 49)
 
 
+@pytest.mark.slow
 async def test_a_pin_lasts_the_spools_age_and_a_stored_cursor_its_own(open_engine):
     engine = await open_engine(history_age=0.05, spool_age=0.1)
     cursor, _ = await engine.write(ops.ClaimCursor(b"t", b"d", 60_000), ops.Follow(TOPIC))

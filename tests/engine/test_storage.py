@@ -199,6 +199,7 @@ async def test_a_newer_format_is_refused(tmp_path, open_embedded):
         open_embedded()
 
 
+@pytest.mark.slow
 async def test_the_wal_is_emptied_under_steady_writes(tmp_path, open_embedded):
     engine = open_embedded(history_bytes=1 << 20)
     for _ in range(1500):

@@ -23,6 +23,7 @@ def is_running(pid):
     return stat.exists() and ") Z " not in stat.read_text()
 
 
+@pytest.mark.slow
 def test_workers_share_a_port_are_replaced_and_never_outlive_their_supervisor(start_node, standalone_url):
     node, seen = start_node("--engine", standalone_url, "--workers", 2), set()
 
@@ -86,6 +87,7 @@ def test_a_dump_moves_the_maps_to_valkey_and_back_and_copies_can_be_changed(star
     wait_until(lambda: info(on_valkey.port, "copies") == 3)
 
 
+@pytest.mark.slow
 def test_a_fabric_stores_its_first_nodes_bounds_until_they_are_changed(start_node, standalone_url):
     node = start_node("--engine", standalone_url, "--history-age", "7d")
     shown = run("cluster", "bounds", standalone_url, "--log-bytes", "8MB").stdout

@@ -52,6 +52,7 @@ async def test_a_shard_without_copies_refuses_clearly_while_the_others_serve_and
                 expected.discard((receiver.address, receiver.state))
 
 
+@pytest.mark.slow
 async def test_a_client_leaves_a_node_that_is_cut_off_and_a_mirror_that_cannot_says_it_is_stale(start_node, tmp_path):
     with ValkeyProcess(tmp_path / "valkey", *AOF) as valkey:
         async with Proxy(valkey.port) as proxy:
@@ -75,6 +76,7 @@ async def test_a_client_leaves_a_node_that_is_cut_off_and_a_mirror_that_cannot_s
                 await until(lambda: dict(mirror) == {"n": 1} and not mirror.stale)
 
 
+@pytest.mark.slow
 async def test_a_client_stays_where_it_is_while_every_node_is_cut_off(start_node, tmp_path):
     with ValkeyProcess(tmp_path / "valkey", *AOF) as valkey:
         first, second = (start_node("--engine", valkey.url, "--copies", 1) for _ in range(2))

@@ -98,6 +98,7 @@ async def test_a_pattern_that_fails_is_cut_off_and_the_topic_goes_on(serve, monk
         writer.close()
 
 
+@pytest.mark.slow
 async def test_a_receiver_whose_check_fails_leaves_the_others_checked(fabric, monkeypatch):
     topic = fabric.topic("t")
     feeds = [await topic.subscribe(name=name) for name in ("faulty", "stalled")]
@@ -114,6 +115,7 @@ async def test_a_receiver_whose_check_fails_leaves_the_others_checked(fabric, mo
 
 
 @pytest.mark.parametrize("engine_url", [None])
+@pytest.mark.slow
 async def test_a_part_whose_tick_fails_does_not_stop_the_later_parts(serve, monkeypatch):
     served = await serve()
     monkeypatch.setattr(served.node.peers, "tick", lambda: 1 / 0)

@@ -91,6 +91,7 @@ async def test_a_client_with_many_feeds_leaves_over_many_turns_of_the_loop(serve
 
 
 @pytest.mark.parametrize("engine_url", [None])
+@pytest.mark.slow
 async def test_durable_receivers_that_came_together_are_not_all_renewed_in_one_write(serve, monkeypatch):
     served = await serve(durable_expiry=4)
     async with seawall.connect(served.url) as fabric:

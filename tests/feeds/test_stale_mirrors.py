@@ -62,12 +62,14 @@ async def test_keys_that_the_engine_is_slow_to_sweep_are_not_served_as_fresh(ser
         assert not mirror
 
 
+@pytest.mark.slow
 async def test_it_is_stale_while_its_event_loop_is_blocked(node):
     async with seawall.connect(node.url, dead_after=DEAD_AFTER_S) as fabric, fabric.map("m").mirror() as mirror:
         wait_until(lambda: mirror.stale, SOONER_THAN_A_HEARTBEAT_S)
         await until(lambda: not mirror.stale)
 
 
+@pytest.mark.slow
 def test_a_sync_mirror_is_stale_while_its_thread_is_held_up(node):
     decoded = threading.Event()
 

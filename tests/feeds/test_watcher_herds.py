@@ -84,6 +84,7 @@ async def test_stalled_watchers_hold_up_no_other_and_finish_when_they_read_again
         assert (await copy_at_synced(stalled[-1])).items() >= ENTRIES.items()
 
 
+@pytest.mark.slow
 async def test_a_map_larger_than_feed_memory_reaches_watchers_of_every_pace(serve):
     limit = 256 * 1024
     served, entries = await serve(feed_memory=limit), {f"k{n:0200}": n for n in range(4000)}
@@ -135,6 +136,7 @@ async def test_every_wire_format_gets_the_same_shared_snapshot(serve):
 
 
 @pytest.mark.parametrize("engine_url", [None])
+@pytest.mark.slow
 async def test_a_watcher_that_waits_its_turn_is_not_dead_slow_or_cut_off(serve, monkeypatch):
     served = await serve(slow_after=0.1)
     async with seawall.connect(served.url) as fabric:
@@ -151,6 +153,7 @@ async def test_a_watcher_that_waits_its_turn_is_not_dead_slow_or_cut_off(serve, 
 
 
 @pytest.mark.parametrize("engine_url", [None])
+@pytest.mark.slow
 async def test_a_watcher_that_waits_for_a_page_is_not_called_slow(serve, monkeypatch):
     served, held = await serve(slow_after=0.5), []
     read = Source.snapshot

@@ -12,6 +12,7 @@ from tests.support.raw import Raw
 from tests.support.waiting import take, until
 
 
+@pytest.mark.slow
 async def test_each_change_of_state_is_an_alert_with_its_reason(fabric):
     alerts = await fabric.topic(seawall.ALERTS, type=seawall.Alert).subscribe()
     reading = asyncio.create_task(read_until(alerts, lambda event: event.value.receiver.state == "gone"))
@@ -36,6 +37,7 @@ async def test_each_change_of_state_is_an_alert_with_its_reason(fabric):
     assert all(reason for _, _, reason in changes)
 
 
+@pytest.mark.slow
 async def test_a_storm_of_alerts_is_whole_on_the_topic_and_brief_in_the_log(node):
     async with seawall.connect(node.url) as fabric:
         alerts = await fabric.topic(seawall.ALERTS, type=seawall.Alert).subscribe()
@@ -81,6 +83,7 @@ async def test_the_webhook_gets_alerts_even_if_it_fails_at_first(start_node):
     assert "webhook failed" in node.log and "secret-path" not in node.log
 
 
+@pytest.mark.slow
 async def test_a_webhook_that_hangs_holds_up_neither_requests_nor_shutdown(start_node):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         node = start_node("--alert-webhook", f"http://127.0.0.1:{mute.getsockname()[1]}/")

@@ -18,6 +18,7 @@ def url(start_node):
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["another client", "the same client"])
+@pytest.mark.slow
 async def test_a_handler_is_not_stuck_behind_a_waiting_publisher(url, shared):
     async with seawall.connect(url) as fabric, seawall.connect(url) as other:
         topic = fabric.topic("t")

@@ -74,6 +74,7 @@ async def test_removing_a_durable_receiver_ends_its_feed_and_forgets_its_place(f
     assert await fabric.durables() == []
 
 
+@pytest.mark.slow
 async def test_only_an_absent_durable_receiver_expires(start_node):
     async with seawall.connect(start_node("--durable-expiry", "2s").url) as fabric:
         present = await fabric.topic("t").subscribe(durable="present")

@@ -17,6 +17,7 @@ from tests.support.waiting import take, until
 ALLOW_BLOCK = "[[rules]]\nallow_block = true"
 
 
+@pytest.mark.slow
 async def test_a_stalled_watcher_delays_nobody_and_all_three_end_right(node):
     async def follow(feed):
         state = {}
@@ -94,6 +95,7 @@ async def test_conflation_ends_right_even_when_the_log_has_been_trimmed(start_no
         assert [event.value.strip() for event in await take(feed, 2)] == ["only once", "199"]
 
 
+@pytest.mark.slow
 async def test_conflation_loses_no_key_when_its_index_is_cleared_and_history_is_short(start_node):
     node = start_node("--history-bytes", "300KB", "--feed-memory", "1MB")
     async with seawall.connect(node.url) as fabric:
@@ -113,6 +115,7 @@ async def test_conflation_loses_no_key_when_its_index_is_cleared_and_history_is_
     assert events[0].key == "rare" and feed.stats.lost == 0
 
 
+@pytest.mark.slow
 async def test_losing_10000_messages_is_counted_exactly_named_and_logged_in_a_few_lines(node):
     async with seawall.connect(node.url) as fabric:
         topic = fabric.topic("t")
@@ -144,6 +147,7 @@ async def test_a_watcher_that_lost_changes_is_brought_right_by_a_reset(fabric):
 
 @pytest.mark.parametrize("policy", ["spool", "conflate", "drop", "block", "disconnect"])
 @pytest.mark.parametrize("paused", [True, False], ids=["on the node", "in the client"])
+@pytest.mark.slow
 async def test_max_age_discards_stale_messages_under_every_policy(fabric, policy, paused):
     topic = fabric.topic("t")
     async with topic.subscribe(name="r", on_slow=policy, max_age=0.5) as feed:
@@ -193,6 +197,7 @@ async def test_disconnect_says_why_and_where_and_resuming_there_misses_nothing(f
     assert values == list(range(500))
 
 
+@pytest.mark.slow
 async def test_block_holds_publishers_then_refuses_with_nothing_published(fabric):
     topic = fabric.topic("t")
     async with topic.subscribe(on_slow="block", max_lag=5) as feed:
@@ -222,6 +227,7 @@ async def test_a_client_answers_each_message_on_its_own_full_block_subscription(
             await topic.publish(n + 3)
 
 
+@pytest.mark.slow
 async def test_a_block_watcher_holds_the_writers_of_its_map_only(fabric):
     async with fabric.map("m").watch(on_slow="block", max_lag=2) as feed:
         await take(feed, 2)
@@ -232,6 +238,7 @@ async def test_a_block_watcher_holds_the_writers_of_its_map_only(fabric):
         assert await fabric.map("m").get("c") is None
 
 
+@pytest.mark.slow
 async def test_a_frozen_receiver_cannot_hold_publishers(start_node):
     node = start_node(config=ALLOW_BLOCK)
     program = (

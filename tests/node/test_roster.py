@@ -1,10 +1,13 @@
 """The list of a fabric's receivers says when some are missing from it."""
 
+import pytest
+
 import seawall
 from tests.support.in_process import serving
 from tests.support.waiting import until
 
 
+@pytest.mark.slow
 async def test_a_live_node_that_does_not_answer_is_listed_in_place_of_its_receivers(tmp_path, standalone_url):
     async with (
         serving(tmp_path, standalone_url) as near,

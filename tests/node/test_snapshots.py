@@ -19,6 +19,7 @@ async def behind_by(fabric, name, seconds):
 
 
 @pytest.mark.parametrize("entries", [3, 100], ids=["within its window", "beyond it"])
+@pytest.mark.slow
 async def test_a_watcher_stalled_in_the_snapshot_of_a_quiet_map_is_slow(fabric, entries):
     await fabric.map("m").set_many((f"k{n}", n) for n in range(entries))
     async with fabric.map("m").watch(name="w") as feed:
@@ -27,6 +28,7 @@ async def test_a_watcher_stalled_in_the_snapshot_of_a_quiet_map_is_slow(fabric, 
         await in_state(fabric, "w", "live")
 
 
+@pytest.mark.slow
 async def test_drop_and_disconnect_apply_to_a_watcher_stalled_in_its_snapshot(fabric):
     m = fabric.map("m")
     await m.set_many((f"k{n}", 0) for n in range(100))
@@ -68,6 +70,7 @@ async def test_max_age_spares_the_changes_that_queued_during_a_snapshot(fabric):
 
 
 @pytest.mark.parametrize("taken", [0, 1], ids=["not yet decoded", "decoded"])
+@pytest.mark.slow
 async def test_changes_that_outlive_max_age_in_the_client_become_a_reset(fabric, taken):
     m = fabric.map("m")
     async with m.watch(name="w", max_age=1) as feed:

@@ -45,6 +45,7 @@ def test_a_bad_ticket_gets_401_and_the_reason(start_node):
         assert status == 401 and cause in json.loads(body)["message"]
 
 
+@pytest.mark.slow
 def test_a_feed_ends_with_its_ticket_and_says_so(start_node):
     node = start_node("--token", SECRET)
     ticket = seawall.ticket(SECRET, read="t", ttl=2)
@@ -153,6 +154,7 @@ async def test_a_token_can_have_some_cached_functions_and_jobs_and_not_others(st
         assert raw.call("GET __seawall__:cached:bank.balance(shop.)").startswith("NOPERM")
 
 
+@pytest.mark.slow
 def test_the_http_port_takes_tls(start_node, tmp_path):
     pem, authority, trusting = tmp_path / "node.pem", trustme.CA(), ssl.create_default_context()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)

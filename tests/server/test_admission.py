@@ -123,6 +123,7 @@ async def test_past_its_rate_a_python_client_is_refused_with_nothing_done(start_
     assert all(isinstance(each, Overloaded) and 300 < each.retry_after < 361 for each in results[len(served) :])
 
 
+@pytest.mark.slow
 def test_past_its_rate_a_redis_pipeline_is_slowed_and_never_refused(start_node):
     node = start_node("--address-rate", "200/s")
     start, pipeline = time.monotonic(), redis.Redis("127.0.0.1", node.port).pipeline(transaction=False)

@@ -50,6 +50,7 @@ def test_a_client_that_sends_everything_and_shuts_its_side_gets_every_reply(node
         assert raw.rest().endswith(b"$4\r\n2000\r\n")
 
 
+@pytest.mark.slow
 def test_a_huge_pipeline_sent_before_any_reply_is_read_does_not_deadlock(node):
     with Raw(node.port) as raw:
         raw.call([b"SET", b"k", bytes(1000)])
@@ -90,6 +91,7 @@ async def test_the_client_names_a_missing_or_wrong_token(start_node):
         assert await fabric.map("m").incr("n") == 1
 
 
+@pytest.mark.slow
 async def test_tls_carries_requests_and_a_spooled_feed_and_the_certificate_is_checked(start_node, tmp_path):
     authority = trustme.CA()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "node.pem")

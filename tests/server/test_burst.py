@@ -64,6 +64,7 @@ def test_a_subscriber_is_not_sent_an_old_value_after_the_news_of_its_change(node
         assert reader.reply() == b"old" or reader.reply() == b"new"
 
 
+@pytest.mark.slow
 def test_large_replies_do_not_pile_up_within_a_turn(start_node):
     node = start_node(fresh=True)
     with contextlib.ExitStack() as stack:

@@ -63,6 +63,7 @@ async def test_20_kills_under_load_lose_no_acknowledged_write_and_leave_no_gap_o
         assert dict(await fabric.map("plain").items()).items() >= {str(n): n for n in acknowledged}.items()
 
 
+@pytest.mark.slow
 def test_sigterm_answers_what_it_took_delivers_it_and_exits_cleanly(node):
     with Raw(node.port) as writer, Raw(node.port) as subscriber:
         subscriber.call("SUBSCRIBE t")
@@ -90,6 +91,7 @@ def test_sigterm_answers_what_it_took_delivers_it_and_exits_cleanly(node):
         assert int(raw.call("GET n")) == applied == len(heard)
 
 
+@pytest.mark.slow
 async def test_a_full_disk_refuses_writes_by_name_loses_nothing_and_is_recovered_from(node):
     async with seawall.connect(node.url) as fabric:
         m, topic, stored = fabric.map("m"), fabric.topic("t"), {}
@@ -115,6 +117,7 @@ async def test_a_full_disk_refuses_writes_by_name_loses_nothing_and_is_recovered
         assert dict(await m.items()) == stored
 
 
+@pytest.mark.slow
 def test_a_node_that_cannot_empty_its_wal_says_so_as_it_stops(node):
     with Raw(node.port) as raw:
         raw.call([b"SET", b"k", bytes(1 << 20)])

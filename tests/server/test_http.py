@@ -84,6 +84,7 @@ def test_a_websocket_that_grants_no_credit_is_told_exactly_what_it_lost(web):
     assert len(got) < 20 and sum(each.get("count", 1) for each in got) == 100
 
 
+@pytest.mark.slow
 def test_a_stalled_stream_is_listed_as_slow_and_holds_up_no_other(web):
     value = json.dumps("x" * 50_000).encode()
     with Raw(web.http_port, small_buffer=True) as stalled, opened(web.http_port, "GET", "/subscribe/big") as stream:

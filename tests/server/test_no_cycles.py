@@ -181,11 +181,13 @@ def start_counted(start_node, monkeypatch):
 
 
 @pytest.mark.parametrize("engine", ["embedded", "valkey"])
+@pytest.mark.slow
 async def test_no_protocol_leaves_a_cycle(start_counted, request, engine):
     node = start_counted(*["--engine", request.getfixturevalue("standalone_url")] if engine == "valkey" else [])
     await assert_no_cycles(WORKLOADS, node)
 
 
+@pytest.mark.slow
 async def test_tls_and_denied_callers_leave_no_cycle(start_counted, tmp_path):
     authority, trusting = trustme.CA(), ssl.create_default_context()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "node.pem")

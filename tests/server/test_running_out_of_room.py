@@ -81,6 +81,7 @@ async def assert_none_lost(orders, count):
             assert type(await feed.next(TIMEOUT_S)) is seawall.Message
 
 
+@pytest.mark.slow
 async def test_cached_results_cost_no_write_no_job_and_no_unread_message(fabric, small_node):
     computed = []
 

@@ -10,6 +10,7 @@ from tests.support.raw import Raw, info
 from tests.support.waiting import wait_until
 
 
+@pytest.mark.slow
 def test_a_stalled_redis_py_subscriber_gets_everything_in_order_and_the_spool_is_cleaned_up(start_node):
     node = start_node("--feed-memory", "1MB", "--history-bytes", "1MB")
     with redis.Redis(port=node.port) as client, client.pubsub() as stalled:

@@ -47,6 +47,7 @@ def ended(process, status):
     return [json.loads(line) for line in log.splitlines()]
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_node_that_is_loading_its_data(serve):
     node = serve("loading")
     node.stdout.readline()
@@ -100,6 +101,7 @@ def test_a_log_that_nobody_reads_holds_up_nothing_and_counts_what_it_drops(serve
     assert written + int(dropped[1].replace(",", "")) == 3000
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_node_whose_log_nobody_reads(serve):
     node = serve("flood")
     node.stdout.readline()

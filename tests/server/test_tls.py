@@ -82,6 +82,7 @@ def test_a_damaged_record_ends_its_connection_and_runs_nothing(node, trusting):
         assert raw.call("DBSIZE") == 0
 
 
+@pytest.mark.slow
 def test_large_values_pass_whole_to_a_slow_reader(node, trusting):
     value = bytes(range(251)) * 20_000
     with Raw(node.port, small_buffer=True) as raw:

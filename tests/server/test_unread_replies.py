@@ -26,6 +26,7 @@ def node(request, start_node):
     return node
 
 
+@pytest.mark.slow
 def test_a_pipelines_replies_are_made_only_as_they_are_read(node):
     before = node.peak_mb
     with Raw(node.port) as raw:
@@ -34,6 +35,7 @@ def test_a_pipelines_replies_are_made_only_as_they_are_read(node):
     assert node.peak_mb < before + MAX_GROWTH_MB
 
 
+@pytest.mark.slow
 def test_native_replies_are_made_only_as_they_are_read(node):
     before = node.peak_mb
     with Raw(node.port) as raw:
@@ -66,6 +68,7 @@ async def test_values_fetched_for_a_native_client_that_does_not_read_are_bounded
     assert {str(reply).split()[0] for reply in replies if reply != [VALUE]} == {"OVERLOADED"}
 
 
+@pytest.mark.slow
 def test_no_message_comes_between_the_parts_of_a_transactions_reply(start_node):
     node = start_node(fresh=True)
     before = node.peak_mb

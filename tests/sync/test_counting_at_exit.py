@@ -152,6 +152,7 @@ def test_counting_leaves_os_exit_alone(run):
     assert run(f"before = os._exit\n{SCRIPTS['plain']}\nassert os._exit is before").wait(TIMEOUT_S) == 0
 
 
+@pytest.mark.slow
 def test_an_exit_in_an_outage_ends_and_logs_what_is_lost(run, node):
     source = """
 done = seawall.sync.connect(URL, timeout=1).counter("done")

@@ -91,6 +91,7 @@ def test_threads_sharing_a_feed_get_each_message_once():
         assert sorted(value for part in parts for value in part) == list(range(20_000))
 
 
+@pytest.mark.slow
 def test_heartbeats_go_on_while_the_application_blocks(node):
     with sync.connect(node.url, dead_after=1) as fabric, fabric.topic("t").subscribe():
         (before,) = fabric.receivers()
@@ -128,12 +129,14 @@ print(counts.get("n"))
 """
 
 
+@pytest.mark.slow
 def test_forked_children_get_connections_of_their_own_and_leave_the_parents_alone(node):
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", FORKING, node.url]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (result.stdout, result.stderr) == ("300\n", "")
 
 
+@pytest.mark.slow
 def test_max_age_reaches_messages_that_were_already_decoded():
     with seawall.sync.connect("memory://") as fabric, fabric.topic("t").subscribe(max_age=1) as feed:
         fabric.topic("t").publish_many(range(5))

@@ -7,6 +7,7 @@ import json
 import re
 import socket
 
+import pytest
 import uvloop
 from websockets.frames import Frame, Opcode
 
@@ -104,6 +105,7 @@ def test_requests_feeds_and_closed_connections_leave_no_cycle_in_the_http_port(t
     assert not [cycle for cycle in uvloop.run(garbage()) if re.search("server.web|websockets|httptools", cycle)]
 
 
+@pytest.mark.slow
 async def test_a_websocket_that_pings_and_never_reads_gets_a_bounded_number_of_pongs(tmp_path):
     pings = 100_000
     async with serving(tmp_path) as (server, ask):

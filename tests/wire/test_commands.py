@@ -46,6 +46,7 @@ def test_commands_come_out_the_same_however_the_bytes_are_cut():
         assert read_in_pieces(packed(*commands), rng) == (commands, None), seed
 
 
+@pytest.mark.slow
 def test_damaged_bytes_give_the_same_commands_and_fault_whole_as_byte_by_byte():
     for seed in range(6000):
         rng = random.Random(seed)

@@ -23,6 +23,7 @@ def followed_maps(valkey):
     return sum(valkey.call("SCARD", key) for key in valkey.call("KEYS", "*:watched"))
 
 
+@pytest.mark.slow
 async def test_a_write_does_not_wait_for_many_maps_to_be_let_go(valkey, engine):
     maps = [(0, b"m%d" % n) for n in range(200)]
     await engine.write(*map(ops.Follow, maps))
@@ -44,6 +45,7 @@ async def test_a_log_that_is_followed_again_before_valkey_hears_of_its_release_s
     assert (engine.heard[MAP], engine.heard[TOPIC]) == ([(1, b"k", b"v")], [(1, None, b"a")])
 
 
+@pytest.mark.slow
 async def test_a_backlog_of_expiries_shows_as_lag_until_watchers_have_heard_them(engine, monkeypatch):
     order, held_back = Dispatcher.order, []
 

@@ -55,6 +55,7 @@ async def test_values_are_freed_without_the_cyclic_collector(use, standalone_url
     assert traced_bytes() - before < 6 * MIB
 
 
+@pytest.mark.slow
 async def test_a_read_among_writes_never_has_an_unknown_outcome(valkey, open_valkey):
     with valkey.replica() as replica:
         engine = await open_valkey(valkey.url)

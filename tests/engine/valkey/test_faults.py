@@ -47,6 +47,7 @@ async def test_a_valkey_that_is_not_there_or_not_fit_is_refused_with_the_cause(v
     assert valkey.call("DBSIZE") == 0
 
 
+@pytest.mark.slow
 async def test_a_password_a_user_and_tls(open_valkey, tmp_path):
     authority, port = trustme.CA(), free_port()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
@@ -77,6 +78,7 @@ def test_a_bad_url_is_refused_without_its_password(url):
     assert "hunter2" not in str(caught.value)
 
 
+@pytest.mark.slow
 async def test_copies_are_stored_with_the_fabric_and_changed_for_all_nodes(valkey, replica, open_valkey):
     valkey.call("CONFIG", "SET", "appendonly", "yes")
     first = await open_valkey(valkey.url)
@@ -96,6 +98,7 @@ async def test_a_newer_format_is_refused(alone, open_valkey):
         await open_valkey(alone.url, copies=1)
 
 
+@pytest.mark.slow
 async def test_a_write_that_no_replica_has_is_not_acknowledged_read_or_heard(valkey, replica, open_valkey):
     writer, reader = await open_valkey(valkey.url), await open_valkey(valkey.url)
     await writer.write(ops.Set(0, [b"old", b"changed", b"deleted"], [b"1"] * 3))
@@ -115,6 +118,7 @@ async def test_a_write_that_no_replica_has_is_not_acknowledged_read_or_heard(val
     assert await until(lambda: reader.heard[TOPIC]) == [(1, None, b"a")]
 
 
+@pytest.mark.slow
 async def test_one_frozen_replica_of_two_holds_up_no_write(valkey, replica, open_valkey):
     with valkey.replica():
         engine = await open_valkey(valkey.url)
@@ -122,6 +126,7 @@ async def test_one_frozen_replica_of_two_holds_up_no_write(valkey, replica, open
         assert [await engine.write(ops.Increment(0, b"n", 1)) for _ in range(200)] == list(range(1, 201))
 
 
+@pytest.mark.slow
 async def test_what_waits_for_a_valkey_that_is_down_is_bounded(open_valkey, alone):
     engine = await open_valkey(alone.url, copies=1)
     alone.kill()
@@ -133,6 +138,7 @@ async def test_what_waits_for_a_valkey_that_is_down_is_bounded(open_valkey, alon
     assert 60 < sum(isinstance(result, int) for result in await asyncio.gather(*writes)) < 70
 
 
+@pytest.mark.slow
 async def test_calls_that_gave_up_are_forgotten_behind_one_that_never_does(alone, open_valkey):
     engine = await open_valkey(alone.url, copies=1)
     alone.kill()
@@ -151,6 +157,7 @@ async def test_calls_that_gave_up_are_forgotten_behind_one_that_never_does(alone
     assert await patient > 0
 
 
+@pytest.mark.slow
 async def test_large_values_are_read_in_turns_and_too_many_at_once_are_refused(valkey, replica, open_valkey):
     engine, value = await open_valkey(valkey.url), bytes(3 << 20)
     keys = [key for n in range(9999) if partition_of(key := b"%d" % n) == 0][:90]
@@ -163,6 +170,7 @@ async def test_large_values_are_read_in_turns_and_too_many_at_once_are_refused(v
     assert isinstance(refused, Overloaded) and served == [value]
 
 
+@pytest.mark.slow
 async def test_many_small_topics_do_not_fill_valkey(alone, open_valkey):
     alone.call("CONFIG", "SET", "maxmemory", 32 << 20)
     engine = await open_valkey(alone.url, copies=1)
@@ -181,6 +189,7 @@ async def test_history_gives_way_to_maps(alone, open_valkey):
     await until(lambda: engine.engine.describe()["log_bytes"] < 12 << 20)
 
 
+@pytest.mark.slow
 async def test_a_value_is_not_hidden_by_an_expired_one_that_may_be_undone(valkey, replica, open_valkey):
     engine = await open_valkey(valkey.url)
     await engine.write(ops.Set(0, [b"k"], [b"old"]))
@@ -190,6 +199,7 @@ async def test_a_value_is_not_hidden_by_an_expired_one_that_may_be_undone(valkey
     replica.process.send_signal(signal.SIGCONT)
 
 
+@pytest.mark.slow
 async def test_with_two_standalone_primaries_neither_is_used(valkey, replica, open_valkey):
     engine = await open_valkey(f"valkey://127.0.0.1:{replica.port},127.0.0.1:{valkey.port}")
     await engine.write(ops.Set(0, [b"k"], [b"v"]))
@@ -281,6 +291,7 @@ async def test_a_restart_keeps_positions_and_one_that_loses_data_is_told(open_va
         await engine.close()
 
 
+@pytest.mark.slow
 async def test_a_standalone_primary_is_followed_through_a_switch_of_roles(valkey, replica, open_valkey):
     engine = await open_valkey(f"valkey://127.0.0.1:{replica.port},127.0.0.1:{valkey.port}")
     counting = asyncio.gather(*(engine.write(ops.Increment(0, b"n", 1)) for _ in range(100)))

@@ -66,6 +66,7 @@ async def test_replicas_answer_only_reads_that_allow_it_and_never_with_less_than
         assert await fetch(node) == b"%d" % n
 
 
+@pytest.mark.slow
 async def test_a_replica_that_lags_hangs_or_lacks_the_hash_is_passed_over(open_valkey, tmp_path, monkeypatch):
     with ValkeyProcess(tmp_path) as primary, primary.replica() as replica:
         primary.call("CONFIG", "SET", "appendonly", "yes")

@@ -1,5 +1,7 @@
 """Refused writes stay unapplied when they are sent again, whatever happens to Valkey in between."""
 
+import pytest
+
 from seawall import Full, Invalid, Overloaded
 from seawall.engine import contract as ops
 from seawall.engine.valkey.partitions import Partition, partition_of
@@ -50,6 +52,7 @@ async def test_a_node_that_sends_a_round_again_gets_the_same_refusals(tmp_path, 
             await engine.close()
 
 
+@pytest.mark.slow
 async def test_a_client_that_writes_to_ever_new_maps_keeps_small_receipts(valkey, open_valkey):
     with valkey.replica():
         engine = await open_valkey(valkey.url)

@@ -14,6 +14,7 @@ SET = ops.Set(0, [b"k"], [b"v"])
 
 
 @pytest.mark.parametrize(("priority", "cause"), [(0, "replica-priority 0"), (200, "the same replica-priority")])
+@pytest.mark.slow
 async def test_a_write_that_only_a_replica_out_of_line_has_is_not_acknowledged(valkey, open_valkey, priority, cause):
     with valkey.replica() as heir, valkey.replica("--replica-priority", priority):
         engine = await open_valkey(valkey.url)
@@ -26,6 +27,7 @@ async def test_a_write_that_only_a_replica_out_of_line_has_is_not_acknowledged(v
         await engine.close()
 
 
+@pytest.mark.slow
 async def test_a_frozen_replica_that_is_no_copy_holds_up_no_write(valkey, open_valkey):
     with valkey.replica(), valkey.replica("--replica-priority", 0) as bystander:
         engine = await open_valkey(valkey.url)
@@ -34,11 +36,13 @@ async def test_a_frozen_replica_that_is_no_copy_holds_up_no_write(valkey, open_v
         await engine.close()
 
 
+@pytest.mark.slow
 async def test_a_new_fabric_is_refused_if_its_only_replica_is_never_promoted(valkey, open_valkey):
     with valkey.replica("--replica-priority", 0), pytest.raises(Invalid, match=r"need 2 copies.*replica-priority 0"):
         await open_valkey(valkey.url)
 
 
+@pytest.mark.slow
 async def test_a_replica_that_the_node_cannot_ask_counts_only_on_the_operators_word(valkey, open_valkey):
     valkey.call("ACL", "SETUSER", "app", "on", ">pw", "~*", "&*", "+@all")
     url = valkey.url.replace("://", "://app:pw@")

@@ -76,6 +76,7 @@ async def test_the_operators_word_does_not_override_what_the_node_can_see(pair, 
         await open_valkey(f"{pair[0].url}?appendfsync=always")
 
 
+@pytest.mark.slow
 async def test_writes_stop_while_the_primary_is_changed_to_sync_less(pair, open_valkey):
     engine = await open_valkey(pair[0].url)
 
@@ -91,6 +92,7 @@ async def test_writes_stop_while_the_primary_is_changed_to_sync_less(pair, open_
     await until(is_accepted)
 
 
+@pytest.mark.slow
 async def test_a_replica_that_is_changed_to_sync_less_is_logged_and_writes_go_on(pair, open_valkey, caplog):
     engine = await open_valkey(pair[0].url)
     pair[1].call("CONFIG", "SET", "appendfsync", "no")

@@ -113,6 +113,7 @@ async def test_watchers_hear_of_each_eviction_and_it_is_counted(engine):
     assert not engine.breaks
 
 
+@pytest.mark.slow
 async def test_a_burst_of_cached_results_through_two_nodes_costs_no_write_and_no_unread_message(
     engine, small, open_valkey
 ):
@@ -145,6 +146,7 @@ async def test_writes_that_wait_for_room_are_applied_once_and_in_order(engine, s
     assert isinstance(version, int) and (total, deleted) == (1, 1)
 
 
+@pytest.mark.slow
 async def test_writes_that_wait_for_room_get_it_from_the_next_primary(small, open_valkey):
     small.call("CONFIG", "SET", "repl-backlog-size", MIB)  # it counts toward maxmemory
     with small.replica("--maxmemory", LIMIT, "--repl-backlog-size", MIB) as heir, small.replica() as other:
@@ -194,6 +196,7 @@ async def test_topics_that_nobody_hears_never_cost_a_write(engine):
     assert counted(engine, "evicted_topics") > 0
 
 
+@pytest.mark.slow
 def test_channels_that_were_subscribed_to_and_left_never_cost_a_write(small, start_node):
     node = start_node("--engine", small.url, "--copies", "1")
     with redis.Redis("127.0.0.1", node.port) as client, client.pubsub() as subscriber:

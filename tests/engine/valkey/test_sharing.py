@@ -158,6 +158,7 @@ async def test_a_node_whose_lease_ran_out_gives_up_what_it_followed(open_valkey,
     assert await until(lambda: lapsed.breaks) == [(MAP, maintenance.LAPSED)]
 
 
+@pytest.mark.slow
 async def test_nothing_is_left_of_what_has_gone_and_other_keys_are_never_touched(valkey, open_valkey):
     valkey.call("CONFIG", "SET", "appendonly", "yes")
     valkey.call("SET", "theirs", "1")

@@ -53,6 +53,7 @@ def cluster_of_one(folder, files, certificate, *flags):
 
 
 @pytest.mark.parametrize("announces", [True, False])
+@pytest.mark.slow
 async def test_a_cluster_that_lists_addresses_may_have_certificates_for_hosts(tmp_path, files, open_valkey, announces):
     flags = ("--cluster-announce-hostname", "localhost") * announces
     with cluster_of_one(tmp_path, files, files.named, *flags) as port:
@@ -67,6 +68,7 @@ async def test_a_cluster_that_lists_addresses_may_have_certificates_for_hosts(tm
         assert b'"state":"up"' in status.ended(3).out
 
 
+@pytest.mark.slow
 async def test_a_certificate_for_another_name_is_still_refused(tmp_path, files, open_valkey, monkeypatch):
     monkeypatch.setattr(membership, "START_SECONDS", 0.2)
     with cluster_of_one(tmp_path, files, files.addressed, "--cluster-announce-hostname", "localhost") as port:
