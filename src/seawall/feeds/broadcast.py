@@ -63,13 +63,12 @@ class Broadcast(Task):
         needed = count if size <= _COPIED_BELOW_BYTES else NEVER
         format, frame = None, b""
         for receiver in self._receivers:
-            link = receiver.link
             if (
                 receiver.cursor is not cursor
                 or not receiver.plain
-                or not (send := link.raw_send)
+                or not (send := receiver.link.raw_send)
                 or (receiver.window and receiver.window.credit < needed)
-                or (wary and not link.trusted())
+                or (wary and not receiver.link.trusted())
             ):
                 receiver.wake()
                 continue
@@ -78,9 +77,9 @@ class Broadcast(Task):
             data = receiver.notices.header(now, span.numbers, count) + frame if receiver.notices else frame
             try:
                 if (taken := send(data)) < len(data):
-                    link.send_rest(data, taken)
+                    receiver.link.send_rest(data, taken)
             except OSError:
-                link.send_rest(data, 0)
+                receiver.link.send_rest(data, 0)
             served.append(receiver)
         for receiver in served if large else ():
             receiver.link.sent += size

@@ -103,8 +103,10 @@ class Feed(CachedLog):
 
         Once all but the stuck ones are, the cache is emptied, so that its memory is reused while the CPU has it cached.
         """
-        self.idle |= dict.fromkeys(receivers)
-        if len(self.idle) + self._stuck >= len(self.receivers):
+        idle = self.idle
+        for receiver in receivers:
+            idle[receiver] = None
+        if len(idle) + self._stuck >= len(self.receivers):
             self._cache.drop_through(self.head.number)
 
     def room(self, stretched: Container[Reader] = ()) -> int:
