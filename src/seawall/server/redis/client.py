@@ -73,7 +73,7 @@ class RedisClient(Pipeline):
     def use(self, version: int) -> None:
         """Switches to this version of RESP, for replies and for messages."""
         self.version, self.null = version, resp.NULL[version]
-        if self._subscriber:
+        if self._subscriber is not None:  # even with no subscriptions, it keeps the version
             self._subscriber.use(version)
 
     def log_in(self, rights: Rights) -> None:
