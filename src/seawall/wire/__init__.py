@@ -1,1 +1,1 @@
-"""What server and client share of the wire: RESP framing, names and their limits."""
+"""The formats that servers and clients share: RESP, HTTP and datagrams."""
