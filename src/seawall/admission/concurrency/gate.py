@@ -7,17 +7,7 @@ docs/gate.md draws the states of a request, the limit and the queue.
 import math
 from collections.abc import Iterator
 
-from seawall.admission.concurrency.latency_classes import (
-    APART,
-    QUICKEST_S,
-    LatencyClass,
-    Permit,
-    Rank,
-    Route,
-    Waiter,
-    classify,
-    first_class,
-)
+from seawall.admission.concurrency.latency_classes import APART, LatencyClass, Permit, Rank, Route, Waiter, classify
 from seawall.admission.concurrency.queue import INTERVAL_S
 
 SCOUTS = 8
@@ -61,7 +51,7 @@ class Gate:
 
     def enter(self, route: Route, now: float) -> Permit | None:
         """Starts the request and returns its permit, if its latency class has room and nobody waits."""
-        latency_class = route.latency_class or first_class(self._classes[route.rank], route)
+        latency_class = route.latency_class or self._first_class(route)
         if latency_class.full or latency_class.queue or latency_class.returning:
             return None
         latency_class.queue.unhindered += 1
@@ -70,7 +60,7 @@ class Gate:
     def wait(self, waiter: Waiter) -> LatencyClass:
         """Queues the request, and returns the latency class in which it waits."""
         route, now = waiter.route, waiter.since
-        latency_class = route.latency_class or first_class(self._classes[route.rank], route)
+        latency_class = route.latency_class or self._first_class(route)
         latency_class.set_stragglers_apart(now)
         latency_class.limit.saturated |= latency_class.limit.in_flight >= latency_class.limit.value
         route.held = True
@@ -93,7 +83,7 @@ class Gate:
             route.held or not 0 <= now - route.classified_at < CLASSIFY_EVERY_S
         ):
             latency_class.set_stragglers_apart(now)
-            classify(self._classes[route.rank], route, latency_class, max(now - permit.began, QUICKEST_S), now)
+            classify(self._classes[route.rank], permit, now)
 
     def admit(self, now: float, budget: float = math.inf) -> Iterator[tuple[Waiter, Permit]]:
         """Starts the waiters that there is room for, and yields each with its permit.
@@ -134,6 +124,13 @@ class Gate:
             ):
                 self.refused, self._refused_at, waiter.gone = self.refused + 1, now, True
                 yield waiter
+
+    def _first_class(self, route: Route) -> LatencyClass:
+        """Puts a new route in the slowest class, where it can do least harm."""
+        if not (classes := self._classes[route.rank]):
+            classes.append(LatencyClass(0))
+        route.latency_class = max(classes, key=lambda latency_class: latency_class.latency)
+        return route.latency_class
 
     def _next(self, latency_class: LatencyClass, now: float) -> Waiter | None:
         if latency_class.full and not latency_class.stuck(now):

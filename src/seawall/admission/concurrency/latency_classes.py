@@ -192,21 +192,13 @@ class LatencyClass:
         self.began = self.began - permit.began if self.permits else 0.0
 
 
-def first_class(classes: list[LatencyClass], route: Route) -> LatencyClass:
-    """Puts a new route in the slowest class, where it can do least harm."""
-    if not classes:
-        classes.append(LatencyClass(0))
-    route.latency_class = max(classes, key=lambda latency_class: latency_class.latency)
-    return route.latency_class
+def classify(classes: list[LatencyClass], permit: Permit, now: float) -> None:
+    """Moves the route of a request that has just ended to another latency class, if it no longer fits its own.
 
-
-def classify(
-    classes: list[LatencyClass], route: Route, latency_class: LatencyClass, seconds: float, now: float
-) -> None:
-    """Moves a route to another latency class if it no longer fits. `seconds` is its latest response time.
-
-    Both that and the route's average must be far from the class's, since a shared resource slows all routes alike.
+    Both that request's response time and the route's average must be far from the class's, since a shared resource
+    slows all routes alike.
     """
+    route, latency_class, seconds = permit.route, permit.latency_class, max(now - permit.began, QUICKEST_S)
 
     def distance(other: LatencyClass) -> float:
         ratio = route.latency / other.pace(route, now)
