@@ -32,8 +32,7 @@ class Permission:
     async def obtain(self) -> None:
         """Asks for the first time. Raises `Denied`, or `Unavailable` if there is no answer in time."""
         try:
-            async with asyncio.timeout(TIMEOUT_S):
-                user = await self._ask()
+            user = await self._ask()
         except TimeoutError:
             _failures.exception("authorize gave no answer, so a feed of %s is refused", shown(self.name))
             raise Unavailable(f"it could not be checked that you may read this {self.kind}") from None
@@ -46,9 +45,8 @@ class Permission:
         try:
             while True:
                 await asyncio.sleep(every * jitter.uniform(0.5, 1))  # so that feeds do not all ask at once
-                async with asyncio.timeout(TIMEOUT_S):
-                    if await self._ask() != self.user:
-                        break
+                if await self._ask() != self.user:
+                    break
         except Exception:
             _failures.exception("authorize gave no answer, so a feed of %s is ended", shown(self.name))
             end(Unavailable(f"it could not be checked that you may still read this {self.kind}"))
@@ -56,11 +54,15 @@ class Permission:
             end(Denied(f"you may no longer read this {self.kind}"))
 
     async def _ask(self) -> str | None:
-        """The user's name, empty for a plain yes, or `None` for no. A plain function runs on a thread."""
+        """The user's name, empty for a plain yes, or `None` for no. Raises `TimeoutError` after `TIMEOUT_S`.
+
+        A plain function runs on a thread.
+        """
         authorize, question = self._authorize, (self._scope, self.kind, self.name)
         is_async = inspect.iscoroutinefunction(authorize)
-        answer = authorize(*question) if is_async else await asyncio.to_thread(authorize, *question)
-        verdict = await answer if inspect.isawaitable(answer) else answer
+        async with asyncio.timeout(TIMEOUT_S):
+            answer = authorize(*question) if is_async else await asyncio.to_thread(authorize, *question)
+            verdict = await answer if inspect.isawaitable(answer) else answer
         if verdict is True:
             return ""
         return verdict if verdict and isinstance(verdict, str) else None
