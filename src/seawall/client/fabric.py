@@ -15,7 +15,7 @@ from seawall.client.connection import address
 from seawall.client.connection.dialer import Dialer
 from seawall.client.connection.session import Session, checked_timeout
 from seawall.client.feeds.feed import Feed
-from seawall.client.maps import Map
+from seawall.client.maps import Map, Shared
 from seawall.client.memoize import cached
 from seawall.client.memoize.cached import TIMEOUT_S, Decorator
 from seawall.client.near_cache.invalidations import NearCaches
@@ -119,11 +119,11 @@ class Fabric:
         With no name, it is the default map: the Redis keys that have no colon. `near_cache` is how many entries to
         cache in this process. With that, or with `read_from="replica"`, a read may be up to `max_stale` out of date.
         """
-        codec, shared = codec_for(type), (self._session, self._feeds, self._caches)
+        codec, shared = codec_for(type), Shared(self._session, self._feeds, self._caches)
         stale_s = checked_staleness(near_cache, max_stale, read_from)
         if near_cache:
-            return NearMap(*shared, name, codec, near_cache, stale_s, read_from)
-        return ReplicaMap(*shared, name, codec, stale_s) if read_from == "replica" else Map(*shared, name, codec)
+            return NearMap(shared, name, codec, near_cache, stale_s, read_from)
+        return ReplicaMap(shared, name, codec, stale_s) if read_from == "replica" else Map(shared, name, codec)
 
     @overload
     def topic(self, name: str, *, type: builtins.type[T]) -> Topic[T]: ...

@@ -1,14 +1,13 @@
 """Maps: read, write, and watch."""
 
 import asyncio
-import builtins
 import copy
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import count
 from time import monotonic
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, Generic, NamedTuple, TypeVar, overload
 from weakref import WeakValueDictionary
 
 from seawall.base import backoff
@@ -33,6 +32,14 @@ _KEEP_TTL = -1
 _updating: WeakValueDictionary[tuple[Session, bytes], asyncio.Lock] = WeakValueDictionary()
 
 
+class Shared(NamedTuple):
+    """What all the maps of one fabric share: its session, its open feeds and its near caches."""
+
+    session: Session
+    feeds: set[Feed[Any]]
+    caches: NearCaches
+
+
 class Map(Generic[T]):
     """A shared dictionary with text keys, from `Fabric.map`.
 
@@ -41,13 +48,12 @@ class Map(Generic[T]):
 
     __slots__ = ("_caches", "_codec", "_feeds", "_name", "_prefix", "_session", "name")
 
-    def __init__(
-        self, session: Session, feeds: builtins.set[Feed[Any]], caches: NearCaches, name: str | None, codec: Codec
-    ) -> None:
+    def __init__(self, shared: Shared, name: str | None, codec: Codec) -> None:
         self.name = name
         self._name = b"" if name is None else checked_map_name(name)
         self._prefix = prefix_of(self._name)
-        self._session, self._feeds, self._caches, self._codec = session, feeds, caches, codec
+        self._session, self._feeds, self._caches = shared
+        self._codec = codec
 
     @overload
     async def get(self, key: str, *, timeout: Duration | None = None) -> T | None: ...

@@ -10,6 +10,7 @@ was read, so an invalidation and a read may arrive in either order.
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from seawall.base.limits import MIB
@@ -44,30 +45,20 @@ class Fill:
         """The version of the latest change to its key that was reported during the read, or 0."""
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class NearCache:
     """Holds up to `room` entries and `MAX_BYTES`, and evicts by second chance. `max_stale` is in seconds."""
 
-    __slots__ = (
-        "_entries",
-        "_fills",
-        "_least_version",
-        "_room",
-        "_size",
-        "_until",
-        "epoch",
-        "max_stale",
-        "used",
-        "version",
-    )
-
-    def __init__(self, room: int, max_stale: float) -> None:
-        self.max_stale = max_stale
-        self.epoch, self.version = b"", 0
-        self.used = False
-        self._room, self._size, self._least_version = room, 0, 0
-        self._until = -math.inf
-        self._entries: OrderedDict[str, Entry] = OrderedDict()
-        self._fills: dict[str, Fill] = {}
+    room: int
+    max_stale: float
+    epoch: bytes = b""
+    version: int = 0
+    used: bool = False
+    _size: int = 0
+    _least_version: int = 0
+    _until: float = -math.inf
+    _entries: OrderedDict[str, Entry] = field(default_factory=OrderedDict)
+    _fills: dict[str, Fill] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -100,7 +91,7 @@ class NearCache:
             return
         self._drop(key)
         if entry.size <= MAX_VALUE_BYTES:
-            while len(self._entries) >= self._room or self._size + entry.size > MAX_BYTES:
+            while len(self._entries) >= self.room or self._size + entry.size > MAX_BYTES:
                 self._evict()
             self._entries[key] = entry
             self._size += entry.size

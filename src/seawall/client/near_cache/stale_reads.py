@@ -12,11 +12,8 @@ import msgspec
 
 from seawall.base.quantities import Duration, seconds_between
 from seawall.client.codec import Codec, to_text
-from seawall.client.connection.session import Session
-from seawall.client.feeds.feed import Feed
-from seawall.client.maps import Map, listed_keys
+from seawall.client.maps import Map, Shared, listed_keys
 from seawall.client.near_cache.cache import Entry, Fill
-from seawall.client.near_cache.invalidations import NearCaches
 from seawall.errors import DecodeError, Invalid
 
 T = TypeVar("T")
@@ -45,10 +42,8 @@ class ReplicaMap(Map[T]):
 
     __slots__ = ("_lag",)
 
-    def __init__(
-        self, session: Session, feeds: set[Feed[Any]], caches: NearCaches, name: str | None, codec: Codec, lag: float
-    ) -> None:
-        super().__init__(session, feeds, caches, name, codec)
+    def __init__(self, shared: Shared, name: str | None, codec: Codec, lag: float) -> None:
+        super().__init__(shared, name, codec)
         self._lag = lag
 
     async def get(self, key: str, default: Any = None, *, timeout: Duration | None = None) -> Any:
@@ -75,18 +70,10 @@ class NearMap(ReplicaMap[T]):
     __slots__ = ("_cache", "_follower", "hit")
 
     def __init__(
-        self,
-        session: Session,
-        feeds: set[Feed[Any]],
-        caches: NearCaches,
-        name: str | None,
-        codec: Codec,
-        room: int,
-        max_stale: float,
-        read_from: ReadFrom,
+        self, shared: Shared, name: str | None, codec: Codec, room: int, max_stale: float, read_from: ReadFrom
     ) -> None:
-        super().__init__(session, feeds, caches, name, codec, max_stale / 2 if read_from == "replica" else 0)
-        self._follower = caches.follower(self._name, room, max_stale, codec, read_from)
+        super().__init__(shared, name, codec, max_stale / 2 if read_from == "replica" else 0)
+        self._follower = shared.caches.follower(self._name, room, max_stale, codec, read_from)
         self._cache = self._follower.cache
         self.hit = self._cache.hit
 
