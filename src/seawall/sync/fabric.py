@@ -27,10 +27,8 @@ from seawall.events import (
 )
 from seawall.sync import cached
 from seawall.sync.cached import Decorator
-from seawall.sync.counter import Counter
-from seawall.sync.every import Ticks
 from seawall.sync.feed import Feed, Mirror
-from seawall.sync.limiter import Limiter
+from seawall.sync.primitives import Counter, Limiter, Ticks
 from seawall.sync.runner import Runner
 
 T = TypeVar("T")
