@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import Mock, call
 
 import pytest
@@ -12,15 +11,14 @@ from seawall.admission.rate.rates import parse_rate
 from seawall.engine import contract as ops
 from seawall.errors import Denied
 from seawall.server.access import Rights
-from seawall.server.gateway import Batch, Gateway
-from seawall.server.plan import Plan
+from seawall.server.gateway import Batch, Gateway, Plan
 from seawall.server.rate_limits import RateLimits
 
 READ, WRITE = ops.Get(0, [b"m:k"]), ops.Delete(0, [b"m:k"])
 
 
 def batch_for(rate_limits=None, node=None, **allowed):
-    return Batch(Gateway(node, rate_limits, SimpleNamespace(address="127.0.0.1:1"), Rights("token", allowed)))
+    return Batch(Gateway(node, rate_limits, "127.0.0.1:1", Rights("token", allowed)))
 
 
 def test_no_other_module_of_the_server_submits_to_the_node_or_counts_against_a_rate():

@@ -7,12 +7,12 @@
 | Statistics, backpressure | Sending the batch | Calls `Node.read` or `Node.write`, which do both |
 
 Rates are a step of their own because they come before parsing, and also cover requests that have no operations. A
-protocol that skips that step fails in `Gateway.check`.
+protocol that never takes that step fails in `Gateway.check`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any, Final, Protocol, TypeVar, final
+from typing import Any, Final, Generic, TypeVar, final
 
 from seawall.engine.contract import Done, Early, Op
 from seawall.node.backpressure.wait_queues import Waiter
@@ -20,28 +20,39 @@ from seawall.node.calls import call
 from seawall.node.node import Node
 from seawall.node.subscriptions.subscription import Caller, Subscription
 from seawall.server.access import Rights
-from seawall.server.plan import Plan
 from seawall.server.rate_limits import RateLimits
 
-R = TypeVar("R")
+R = TypeVar("R", covariant=True)
 
 _writes: Final = attrgetter("traits.writes")
 
 
-class Peer(Protocol):
-    """A connection or an HTTP request. Its `address` is `host:port`."""
+@final
+class Plan(Generic[R]):
+    """The operations that carry out a request, and the function that encodes their results as its reply.
 
-    address: str
+    `encode` gets one argument for each operation. It is not called if any of them failed: the protocol then encodes the
+    first error instead. `requests` is above 1 when one plan stands for a run of pipelined commands, each of which is
+    owed that error.
+    """
+
+    __slots__ = ("encode", "ops", "requests")
+
+    def __init__(self, ops: Sequence[Op], encode: Callable[..., R], requests: int = 1) -> None:
+        self.ops = ops
+        self.encode = encode
+        self.requests = requests
 
 
 @final
 class Gateway:
     """One caller's way into the node. A RESP connection has one for its lifetime, and an HTTP request has its own."""
 
-    __slots__ = ("_counted", "_peer", "_rate_limits", "checks", "node", "rights")
+    __slots__ = ("_address", "_counted", "_rate_limits", "checks", "node", "rights")
 
-    def __init__(self, node: Node, rate_limits: RateLimits | None, peer: Peer, rights: Rights) -> None:
-        self.node, self._rate_limits, self._peer = node, rate_limits, peer
+    def __init__(self, node: Node, rate_limits: RateLimits | None, address: str, rights: Rights) -> None:
+        """`address` is the caller's `host:port`."""
+        self.node, self._rate_limits, self._address = node, rate_limits, address
         self._counted = rate_limits is None
         self.log_in(rights)
 
@@ -55,7 +66,7 @@ class Gateway:
         """Counts one request against the rate limits, unless it is exempt. Raises `RateLimited` if it is over one."""
         self._counted = True
         if self._rate_limits is not None and not exempt:
-            self._rate_limits.take(self._peer.address, self.rights.token)
+            self._rate_limits.take(self._address, self.rights.token)
 
     def pace(self, requests: int, authenticated: bool) -> tuple[int, float]:
         """Like `charge`, but delays requests instead of refusing them.
@@ -65,7 +76,7 @@ class Gateway:
         self._counted = True
         if self._rate_limits is None:
             return requests, 0.0
-        return self._rate_limits.reserve(self._peer.address, requests, self.rights.token if authenticated else None)
+        return self._rate_limits.reserve(self._address, requests, self.rights.token if authenticated else None)
 
     def check(self, plan: Plan[Any]) -> None:
         """Raises `Denied` if the caller lacks the right to any of the plan's operations."""

@@ -13,7 +13,7 @@ PACE_STEP_S = 0.02
 
 
 class RateLimits:
-    """The rate limit for each address and the one for each token. It is false if neither is set.
+    """The rate limit for each address and the one for each token.
 
     Both use GCRA: each request adds to its caller's debt, which is measured in seconds and falls as time passes.
     """
@@ -21,9 +21,6 @@ class RateLimits:
     def __init__(self, address_rate: Rate | None, token_rate: Rate | None) -> None:
         rates = {"address": address_rate, "token": token_rate}
         self._limits = [(whose, rate, Buckets()) for whose, rate in rates.items() if rate]
-
-    def __bool__(self) -> bool:
-        return bool(self._limits)
 
     def take(self, address: str, token: str) -> None:
         """Counts one request against both limits. If either has no room, raises `RateLimited` and counts nothing."""

@@ -39,10 +39,11 @@ class Server:
             size=settings.slow_bytes,
         )
         self.node = Node(engine, Rules(settings.rules, thresholds), settings.feed_memory, settings.durable_expiry)
-        rate_limits = RateLimits(settings.address_rate, settings.token_rate)
+        rates = settings.address_rate, settings.token_rate
+        rate_limits = RateLimits(*rates) if any(rates) else None
         self.node.overview.worker = settings.worker
         self.port = Port(
-            self.node, Access(settings.token, settings.tokens), Room(settings.max_connections), rate_limits or None
+            self.node, Access(settings.token, settings.tokens), Room(settings.max_connections), rate_limits
         )
         self._listeners: Listeners | None = None
         self._webhook: Webhook | None = None

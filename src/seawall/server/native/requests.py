@@ -12,7 +12,7 @@ from seawall.engine import contract as ops
 from seawall.errors import Invalid
 from seawall.node.node import Node
 from seawall.server.access import Rights
-from seawall.server.plan import Plan
+from seawall.server.gateway import Plan
 from seawall.server.resp import replies
 from seawall.server.resp.replies import Reply
 from seawall.wire import resp

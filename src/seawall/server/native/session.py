@@ -26,12 +26,11 @@ from seawall.engine import contract as ops
 from seawall.errors import Error, Invalid, Overloaded
 from seawall.node.backpressure.wait_queues import Waiter
 from seawall.node.calls import ignore
-from seawall.server.gateway import Batch, Gateway
+from seawall.server.gateway import Batch, Gateway, Plan
 from seawall.server.native.feeds import NativeFeeds
 from seawall.server.native.requests import PARSERS, Scope, number
 from seawall.server.native.unmade import Answer, Unmade
 from seawall.server.native.waits import WAITS, NativeWaits
-from seawall.server.plan import Plan
 from seawall.server.resp.arguments import Refusal, integer
 from seawall.server.resp.connection import ARGUMENT_OVERHEAD_BYTES, REPLY_CHUNK_BYTES, Connection
 from seawall.server.resp.replies import Reply

@@ -5,7 +5,7 @@ from typing import Any
 from seawall.base.limits import MIB
 from seawall.base.records import Page
 from seawall.errors import Overloaded
-from seawall.server.plan import Plan
+from seawall.server.gateway import Plan
 from seawall.server.resp.replies import Reply
 
 MAX_HELD_BYTES = 256 * MIB

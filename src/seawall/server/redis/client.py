@@ -9,7 +9,7 @@ from seawall.errors import Error
 from seawall.node.node import Node
 from seawall.node.subscriptions.rules import RequestedOptions
 from seawall.server.access import Rights
-from seawall.server.plan import Plan
+from seawall.server.gateway import Plan
 from seawall.server.redis.pipeline import Pipeline
 from seawall.server.redis.subscriber import Subscriber
 from seawall.server.resp.arguments import Refusal

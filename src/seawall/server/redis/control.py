@@ -8,8 +8,8 @@ from seawall.base.limits import DATABASES, MAX_LABEL_BYTES
 from seawall.engine import contract as ops
 from seawall.engine.room import Evictions
 from seawall.errors import Denied
+from seawall.server.gateway import Plan
 from seawall.server.native.session import take_over
-from seawall.server.plan import Plan
 from seawall.server.redis.client import RedisClient
 from seawall.server.redis.spec import Table, Trait
 from seawall.server.resp import arguments

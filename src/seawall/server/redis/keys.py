@@ -11,7 +11,7 @@ from typing import Any
 from seawall.base import glob
 from seawall.base.limits import MAX_KEY_BYTES, MIB
 from seawall.engine import contract as ops
-from seawall.server.plan import Plan
+from seawall.server.gateway import Plan
 from seawall.server.redis.client import RedisClient
 from seawall.server.redis.spec import Table, Trait
 from seawall.server.resp import arguments, replies

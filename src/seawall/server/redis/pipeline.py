@@ -8,8 +8,7 @@ from typing import Any, Final, cast
 
 from seawall.base.tasks import spawn
 from seawall.errors import Error
-from seawall.server.gateway import Batch, Gateway
-from seawall.server.plan import Plan
+from seawall.server.gateway import Batch, Gateway, Plan
 from seawall.server.resp import replies
 from seawall.server.resp.arguments import Refusal
 from seawall.server.resp.connection import REPLY_CHUNK_BYTES, Connection
@@ -34,7 +33,7 @@ class Pipeline:
     def __init__(self, connection: Connection) -> None:
         port = connection.port
         self.connection, self.port, self.node = connection, port, port.node
-        self.gateway = Gateway(port.node, port.rate_limits, connection, port.access.unauthenticated)
+        self.gateway = Gateway(port.node, port.rate_limits, connection.address, port.access.unauthenticated)
         self.batch = Batch(self.gateway)
         self.pending: list[bytes | Plan[Reply]] = []
         """In the order of the commands: each one's reply, or the plan that will make it."""

@@ -8,7 +8,7 @@ from operator import ne
 from seawall.base import glob
 from seawall.base.names import SYSTEM_PREFIX
 from seawall.engine import contract as ops
-from seawall.server.plan import Plan
+from seawall.server.gateway import Plan
 from seawall.server.redis.client import RedisClient
 from seawall.server.redis.spec import Table, Trait
 from seawall.server.resp import replies

@@ -11,7 +11,7 @@ from typing import Any, Final, final
 
 from seawall.engine.contract import TIMEOUT_S, Get, Set
 from seawall.errors import Overloaded
-from seawall.server.plan import Plan
+from seawall.server.gateway import Plan
 from seawall.server.redis import transactions
 from seawall.server.redis.client import RedisClient
 from seawall.server.redis.pipeline import COPIED_BYTES

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from enum import Flag, auto
 from typing import NamedTuple
 
-from seawall.server.plan import Plan
+from seawall.server.gateway import Plan
 from seawall.server.redis.client import Handler
 from seawall.server.resp.replies import Reply
 

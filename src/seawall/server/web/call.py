@@ -3,9 +3,8 @@
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from seawall.server.access import Right, Rights
-from seawall.server.gateway import Gateway
-from seawall.server.plan import Plan
+from seawall.server.access import Right
+from seawall.server.gateway import Gateway, Plan
 from seawall.server.resp.port import Port
 from seawall.server.web.connection import WebConnection
 from seawall.server.web.messages import Request
@@ -31,10 +30,6 @@ class Call:
         self.headers: Headers = _EVERY_RESPONSE
         self.answer: Response | None = None
         """The response, if the request's head was enough to decide it."""
-
-    @property
-    def rights(self) -> Rights:
-        return self.gateway.rights
 
 
 class Route(NamedTuple):

@@ -9,8 +9,8 @@ from seawall.base.limits import KIB
 from seawall.base.names import SYSTEM_PREFIX, map_of, prefix_of, shown
 from seawall.engine import contract as ops
 from seawall.errors import Invalid, Overloaded
+from seawall.server.gateway import Plan
 from seawall.server.net.buffered import MAX_BUFFERED_BYTES
-from seawall.server.plan import Plan
 from seawall.server.web.call import Call
 from seawall.server.web.messages import Refused
 from seawall.wire.web.events import why_not_json

@@ -16,8 +16,7 @@ from seawall.base.tasks import spawn
 from seawall.base.throttled_log import ThrottledLog
 from seawall.errors import Error, Invalid, Overloaded
 from seawall.node.monitoring.meter import RateLimited
-from seawall.server.gateway import Gateway
-from seawall.server.plan import Plan
+from seawall.server.gateway import Gateway, Plan
 from seawall.server.resp.port import Port
 from seawall.server.web import data, pages, streams
 from seawall.server.web.call import Call, Route
@@ -139,14 +138,13 @@ class Site:
             return Response(204, PREFLIGHT)
         _allow(method, tuple(routes))
         call.route, call.query = routes[method], read_query(request.query)
-        call.gateway = Gateway(
-            self.port.node, self.port.rate_limits, request, self._guard.identify(request, call.query)
-        )
+        rights = self._guard.identify(request, call.query)
+        call.gateway = Gateway(self.port.node, self.port.rate_limits, request.address, rights)
         if start.endswith(b"/"):
             _read_names(call, start, path[len(start) :])
-            call.rights.require(call.route.right, call.name)
+            rights.require(call.route.right, call.name)
         else:
-            call.rights.require_all(call.route.right)
+            rights.require_all(call.route.right)
         call.gateway.charge(exempt=call.route.right == "admin")
         return None
 

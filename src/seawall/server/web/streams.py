@@ -45,20 +45,19 @@ async def watch(call: Call) -> Response | None:
 
 async def _open(call: Call, log: ops.LogId) -> Response | None:
     """Turns the connection into a stream. It returns a response only for HEAD, which opens no feed."""
-    request, node = call.request, call.port.node
+    request, node, rights = call.request, call.port.node, call.gateway.rights
     if request.method == b"HEAD":
         return Response(200, SSE_HEADERS)
     asked = web_requests.feed_query(call.query, request.header(b"last-event-id"), request.upgrades)
     browser = WebSocket(call) if request.upgrades else Browser(call)
-    requested = call.rights.requested(
-        RequestedOptions(
-            name=asked.name, role=BROWSER, on_slow=asked.on_slow, max_lag=asked.max_lag, max_age=asked.max_age
-        )
+    own = RequestedOptions(
+        name=asked.name, role=BROWSER, on_slow=asked.on_slow, max_lag=asked.max_lag, max_age=asked.max_age
     )
+    requested = rights.requested(own)
     since, durable = (text.encode(errors="surrogateescape") if text else None for text in (asked.since, asked.durable))
-    start = await node.prepare(log, requested, since, durable and call.rights.durable(durable), 0, ops.TIMEOUT_S)
+    start = await node.prepare(log, requested, since, durable and rights.durable(durable), 0, ops.TIMEOUT_S)
     if call.connection.open:
-        browser.attach(node, start, requested, asked, call.rights.expires)
+        browser.attach(node, start, requested, asked, rights.expires)
     return None
 
 
