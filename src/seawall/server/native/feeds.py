@@ -121,10 +121,8 @@ class NativeFeeds:
         log = space, arguments[0] if space == TOPICS else map_name(arguments[0])
         self._rights.require("read", log[1])
         options = dict(zip(arguments[1::2], arguments[2::2], strict=True))
-        requested, window = (
-            self._rights.requested(_read_requested_options(options)),
-            Window(number(options.get(b"window", b"0"))),
-        )
+        requested = self._rights.requested(_read_requested_options(options))
+        window = Window(number(options.get(b"window", b"0")))
         claim, held = number(options.get(b"claim", b"0")), number(options.get(b"held", b"0"), high=2**32)
         if (style := options.get(b"frames", b"").decode(errors="replace")) not in ("", "sse", "json"):
             raise Invalid("frames must be sse or json")

@@ -136,9 +136,8 @@ def _acquire(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
 def _renew(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
     key, token, length, *entry = exactly(5 if len(arguments) > 3 else 3, arguments)
     value, ttl = (entry[1], number(entry[0], high=MAX_TTL_MS)) if entry else (None, 0)
-    return Plan(
-        [ops.Renew(scope.db, key, number(token), number(length, high=MAX_TTL_MS), value, ttl)], _waking(scope, key)
-    )
+    op = ops.Renew(scope.db, key, number(token), number(length, high=MAX_TTL_MS), value, ttl)
+    return Plan([op], _waking(scope, key))
 
 
 def _revoke(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
@@ -172,9 +171,8 @@ def _publish(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
 
 def _ack(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
     topic, name, claim, position = exactly(4, arguments)
-    return Plan(
-        [ops.SaveCursor(topic, scope.rights.durable(name), number(claim), parse_position(position)[1])], resp.integer
-    )
+    op = ops.SaveCursor(topic, scope.rights.durable(name), number(claim), parse_position(position)[1])
+    return Plan([op], resp.integer)
 
 
 def _microseconds(argument: bytes) -> float:

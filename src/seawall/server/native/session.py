@@ -84,7 +84,7 @@ class NativeSession:
 
     def __init__(self, connection: Connection, gateway: Gateway, client: bytes, db: int, silence: float) -> None:
         scope = Scope(gateway.node, db, gateway.rights, monotonic())
-        self._gateway, self._reads, self._writes = gateway, _Gathering(gateway), _Gathering(gateway)
+        self._gateway, self._reads, self._writes = gateway, _Requests(gateway), _Requests(gateway)
         self._connection, self._port, self._node = connection, connection.port, connection.port.node
         self._client, self._scope, self._silence = client, scope, silence
         self._feeds, self._waits = NativeFeeds(connection, scope), NativeWaits(self._scope, connection.send)
@@ -207,16 +207,12 @@ class NativeSession:
         if parse := PARSERS.get(name):
             plan = parse(self._scope, command[3:])
             op = plan.ops[0]
-            if not op.traits.writes:
-                # A read that arrives with an earlier write joins that write's batch, and so sees it.
-                batch = self._writes if self._has_written and not self._node.may_queue_writes else self._reads
-                batch.add(plan)
-                batch.plans.append((id, plan))
-                return
-            batch = self._writes
+            # A read that arrives with an earlier write joins that write's batch, and so sees it.
+            writes = op.traits.writes
+            batch = self._writes if writes or (self._has_written and not self._node.may_queue_writes) else self._reads
             batch.add(plan)
             batch.plans.append((id, plan))
-            if type(op) is not ops.Take:  # a limiter's charge gets no receipt
+            if writes and op.traits.on != "limiter":  # a limiter's debts are not stored, so a charge gets no receipt
                 batch.ops[-1] = ops.Once(self._client, id, self._lowest_open, op)
                 batch.size_bytes += sum(map(len, command))
                 self._has_written = True
@@ -242,23 +238,23 @@ class NativeSession:
         self._timeout_text = text
 
     def _submit(self) -> None:
-        if (batch := self._reads).plans:
-            sent = _Submitted(batch)
-            self._open += len(sent.plans)
-            batch.read(partial(self._finish, sent), self._timeout, partial(self._answer_early, sent))
+        if self._reads.plans:
+            batch, self._reads = self._reads, _Requests(self._gateway)
+            self._open += len(batch.plans)
+            batch.read(partial(self._finish, batch), self._timeout, partial(self._answer_early, batch))
         if self._writes.plans:
             self._submit_writes()
 
     def _submit_writes(self) -> None:
-        sent = _Submitted(self._writes)
-        self._open += len(sent.plans)
-        self._open_bytes += sent.size_bytes
-        handlers = self._feeds.handlers(sent.plans[-1][0]) if self._node.may_queue_writes else ()
-        done, early = partial(self._finish, sent), partial(self._answer_early, sent)
-        if waiter := self._writes.write(done, self._timeout, self._feeds.caller, handlers, early):
-            self._waiters[sent.plans[0][0]] = waiter
+        batch, self._writes = self._writes, _Requests(self._gateway)
+        self._open += len(batch.plans)
+        self._open_bytes += batch.size_bytes
+        handlers = self._feeds.handlers(batch.plans[-1][0]) if self._node.may_queue_writes else ()
+        done, early = partial(self._finish, batch), partial(self._answer_early, batch)
+        if waiter := batch.write(done, self._timeout, self._feeds.caller, handlers, early):
+            self._waiters[batch.plans[0][0]] = waiter
 
-    def _finish(self, batch: _Submitted, results: list[Any]) -> None:
+    def _finish(self, batch: _Requests, results: list[Any]) -> None:
         self._open -= len(results)
         self._open_bytes -= batch.size_bytes
         if self._waiters:
@@ -268,7 +264,7 @@ class NativeSession:
         else:
             self._reply(zip(batch.plans, results, strict=True))
 
-    def _answer_early(self, batch: _Submitted, results: dict[int, Any]) -> None:
+    def _answer_early(self, batch: _Requests, results: dict[int, Any]) -> None:
         """Answers the requests at these indexes of the batch, except those that are already answered."""
         news = results.keys() - batch.answered
         batch.answered = batch.answered | news
@@ -364,24 +360,14 @@ class NativeSession:
             self._retired = 0  # the next beat tries again
 
 
-class _Gathering(Batch):
-    """A batch that is being filled, with the request id and the plan of each operation."""
+class _Requests(Batch):
+    """A batch, with the request id and the plan of each operation. It keeps those from its sending to its answer."""
 
-    __slots__ = ("plans", "size_bytes")
+    __slots__ = ("answered", "plans", "size_bytes")
 
     def __init__(self, gateway: Gateway) -> None:
         super().__init__(gateway)
         self.plans: list[tuple[int, Plan[Reply]]] = []
         self.size_bytes = 0
-
-
-class _Submitted:
-    """The requests of a batch that the node is working on. Making one takes them out of the `_Gathering`."""
-
-    __slots__ = ("answered", "plans", "size_bytes")
-
-    def __init__(self, batch: _Gathering) -> None:
-        self.plans, batch.plans = batch.plans, []
-        self.size_bytes, batch.size_bytes = batch.size_bytes, 0
         self.answered = _NONE
         """The indexes of the requests that were answered ahead of the rest."""

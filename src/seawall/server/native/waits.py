@@ -4,8 +4,7 @@ They change nothing, so a node that is stopping does not wait for them.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Callable
 
 from seawall.base.tasks import spawn
 from seawall.errors import Error, Invalid, Overloaded
@@ -31,8 +30,7 @@ class NativeWaits:
             raise Overloaded(f"this connection has {MAX_WAITS:,} requests that wait")
         if id in self._tasks:
             raise Invalid(f"request {id} is already waiting")
-        work = self._changes if name == b"SW.CHANGES" else self._lease
-        self._tasks[id] = spawn(self._answer(id, work, arguments, timeout), "a request that waits")
+        self._tasks[id] = spawn(self._answer(name, id, arguments, timeout), "a request that waits")
 
     def cancel(self, id: int) -> None:
         """Ends a long poll, and answers it with null."""
@@ -45,11 +43,10 @@ class NativeWaits:
             task.cancel()
         self._tasks.clear()
 
-    async def _answer(
-        self, id: int, work: Callable[[list[bytes], float], Coroutine[Any, Any, list[bytes]]], *arguments: Any
-    ) -> None:
+    async def _answer(self, name: bytes, id: int, arguments: list[bytes], timeout: float) -> None:
+        work = self._changes if name == b"SW.CHANGES" else self._lease
         try:
-            reply = await work(*arguments)
+            reply = await work(arguments, timeout)
         except Error as error:
             reply = [resp.error(failures.to_text(error))]
         finally:
