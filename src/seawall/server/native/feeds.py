@@ -39,7 +39,7 @@ class NativeFeeds:
 
     def __init__(self, connection: Connection, scope: Scope) -> None:
         self._connection, self._node, self._rights = connection, scope.node, scope.rights
-        self.caller = Caller(connection.open_link(ordered=False), connection.address, self._gone)
+        self.caller = Caller(connection.open_link(scope.node.hub, ordered=False), connection.address, self._gone)
         self._by_id: dict[int, Subscription] = {}
         self._ids: dict[Subscription, int] = {}
         self._opening: dict[int, bool] = {}  # feeds not yet answered, and whether each is to start paused

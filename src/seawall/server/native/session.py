@@ -32,7 +32,7 @@ from seawall.server.native.requests import PARSERS, Scope, number
 from seawall.server.native.unmade import Answer, Unmade
 from seawall.server.native.waits import WAITS, NativeWaits
 from seawall.server.resp.arguments import Refusal, integer
-from seawall.server.resp.connection import ARGUMENT_OVERHEAD_BYTES, REPLY_CHUNK_BYTES, Connection
+from seawall.server.resp.connection import ARGUMENT_OVERHEAD_BYTES, REPLY_CHUNK_BYTES, Connection, Session
 from seawall.server.resp.replies import Reply
 from seawall.wire import resp
 from seawall.wire.resp import failures
@@ -75,7 +75,7 @@ def take_over(connection: Connection, gateway: Gateway, client: bytes, db: bytes
     return resp.encode(limits | {"cut_off": int(gateway.node.peers.engine_health.cut_off)})
 
 
-class NativeSession:
+class NativeSession(Session):
     """Takes one native connection's commands, gathers its requests into batches, and sends their replies.
 
     A command is either a signal, which has no id and no reply, or a request. A request is one operation of the engine

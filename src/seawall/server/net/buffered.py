@@ -11,6 +11,7 @@ connection is cut off.
 
 import asyncio
 import socket
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Final, cast
 
@@ -18,7 +19,6 @@ from seawall.base.limits import KIB, MIB
 from seawall.feeds.health import CutOff
 from seawall.feeds.hub import Hub
 from seawall.feeds.link import Link
-from seawall.server.net.outbox import JOIN_BELOW_BYTES, MAX_PIECE_BYTES, Outbox
 from seawall.server.net.sockets import fit_for_feeds, send_what_fits
 from seawall.server.net.states import STATES, Event, State
 
@@ -30,6 +30,10 @@ MAX_EXCESS_BYTES: Final = 32 * MIB
 """How much more may be queued for a connection that is backed up, before it is cut off."""
 MAX_EXCESS_WHEN_FULL_BYTES: Final = MIB
 """Replaces `MAX_EXCESS_BYTES` while all connections together have `MAX_BUFFERED_BYTES` unsent."""
+JOIN_BELOW_BYTES: Final = 64 * KIB
+"""Copying less than this into one write costs less than a write for each frame."""
+MAX_PIECE_BYTES: Final = 4 * JOIN_BELOW_BYTES
+"""A larger frame is written in parts. TLS would encrypt, and so copy, all of it at once."""
 MAX_FRAMES_PER_WRITE: Final = 64
 STUCK_SECONDS: Final = 30
 """How long a peer may leave its replies unread, when they hold up its input or its closing, before it is dropped."""
@@ -79,7 +83,7 @@ class BufferedSocket(asyncio.Protocol):
         self.link: Link | None = None
         self.outbox_size = 0
         self._excess = 0  # the bytes queued since it became backed up
-        self._outbox: Outbox | None = None
+        self._outbox: deque[bytes | memoryview] | None = None
         self._reason = ""  # why it is closing
         self._timer: asyncio.TimerHandle | None = None
 
@@ -119,7 +123,8 @@ class BufferedSocket(asyncio.Protocol):
 
     # Output
 
-    def _open_link(self, hub: Hub, ordered: bool) -> Link:
+    def open_link(self, hub: Hub, ordered: bool) -> Link:
+        """Returns the link by which feeds send to this connection. If `ordered`, it merges their events by time."""
         self.link = Link(hub, self, ordered)
         if self.blocked:
             self.link.block()
@@ -136,14 +141,8 @@ class BufferedSocket(asyncio.Protocol):
         return self._send if self._direct else None
 
     def write(self, frame: bytes) -> bool:
-        """Sends one frame by a raw send if it can, and queues the rest. Returns whether the socket took it all."""
-        if not self._direct:
-            return self.send([frame])
-        try:
-            taken = self._send(frame)
-        except OSError:  # the socket is full; or it is broken, which the transport will find and handle
-            taken = 0
-        return taken == len(frame) or self.send([memoryview(frame)[taken:]])
+        """Like `send`, for one frame."""
+        return self.send([frame])
 
     def send(self, frames: Sequence[bytes | memoryview]) -> bool:
         """Sends or queues the frames, without copying large ones. Returns false if the socket is now full.
@@ -168,7 +167,7 @@ class BufferedSocket(asyncio.Protocol):
             self.cut_off("it sends requests and reads no replies")
             return True
         if self._outbox is None:
-            self._outbox = Outbox()
+            self._outbox = deque()
         # Each frame costs some tens of bytes beyond those counted, so small ones are joined.
         self._outbox += [b"".join(frames)] if size < JOIN_BELOW_BYTES else frames
         self.outbox_size += size
@@ -192,7 +191,7 @@ class BufferedSocket(asyncio.Protocol):
     def _write_outbox(self) -> None:
         outbox = self._outbox
         while outbox and not self.blocked and not self._transport.is_closing():
-            data = outbox.take()
+            data = _take_piece(outbox)
             self.outbox_size -= (size := len(data))
             self._totals.output -= size
             self._transport.write(data)
@@ -244,3 +243,16 @@ class BufferedSocket(asyncio.Protocol):
 
     def _on_lost(self, reason: str) -> None:
         """The socket has closed, whether or not `_on_finish` was called. The link is closed just after this."""
+
+
+def _take_piece(outbox: deque[bytes | memoryview]) -> bytes | memoryview:
+    """Removes the bytes for one write from an outbox that is not empty. It joins small frames and splits large ones."""
+    pieces, size = [], 0
+    while outbox and size < JOIN_BELOW_BYTES:
+        piece = outbox.popleft()
+        if len(piece) > MAX_PIECE_BYTES:
+            outbox.appendleft(memoryview(piece)[2 * JOIN_BELOW_BYTES :])
+            piece = memoryview(piece)[: 2 * JOIN_BELOW_BYTES]
+        pieces.append(piece)
+        size += len(piece)
+    return b"".join(pieces) if pieces[1:] else piece

@@ -11,7 +11,7 @@ from seawall.errors import Error
 from seawall.server.gateway import Batch, Gateway, Plan
 from seawall.server.resp import replies
 from seawall.server.resp.arguments import Refusal
-from seawall.server.resp.connection import REPLY_CHUNK_BYTES, Connection
+from seawall.server.resp.connection import REPLY_CHUNK_BYTES, Connection, Session
 from seawall.server.resp.replies import Reply
 from seawall.wire import resp
 
@@ -21,7 +21,7 @@ COPIED_BYTES: Final = 64 * 1024
 _FAULT = "the node failed on one of its commands: see the log"
 
 
-class Pipeline:
+class Pipeline(Session):
     """The commands that a Redis connection has taken and not yet answered.
 
     Each command adds its reply with `say`, a plan to `batch` and `pending`, or a coroutine with `wait_for`. Only one
@@ -29,6 +29,8 @@ class Pipeline:
     """
 
     __slots__ = ("_on_drained", "_task", "batch", "busy", "connection", "gateway", "node", "pending", "port")
+
+    busy: bool
 
     def __init__(self, connection: Connection) -> None:
         port = connection.port

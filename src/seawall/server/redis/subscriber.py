@@ -28,7 +28,7 @@ class Subscriber:
         self.patterns: dict[bytes, PatternSubscription] = {}
         self._ending: list[PatternSubscription] = []  # dropped, but their receivers are not all closed yet
         self._pipeline, self._node, self._version, self._requested = pipeline, pipeline.node, version, requested
-        self._caller = Caller(pipeline.connection.open_link(ordered=True), pipeline.connection.address)
+        self._caller = Caller(pipeline.connection.open_link(self._node.hub, ordered=True), pipeline.connection.address)
 
     def __len__(self) -> int:
         return len(self.channels) + len(self.patterns)

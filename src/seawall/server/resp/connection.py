@@ -12,14 +12,12 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Final, Protocol
+from typing import Final
 
 from seawall.base.limits import KIB, MAX_REQUEST_BEFORE_AUTH_BYTES, MAX_REQUEST_BYTES, MIB
 from seawall.errors import ProtocolError
-from seawall.feeds.link import Link
-from seawall.server.net.buffered import MAX_BUFFERED_BYTES, STUCK_SECONDS, BufferedSocket
+from seawall.server.net.buffered import JOIN_BELOW_BYTES, MAX_BUFFERED_BYTES, STUCK_SECONDS, BufferedSocket
 from seawall.server.net.listener import HANDSHAKE_SECONDS
-from seawall.server.net.outbox import JOIN_BELOW_BYTES
 from seawall.server.net.states import INPUT_STATES, InputEvent, InputState
 from seawall.server.resp.port import Port
 from seawall.wire import resp
@@ -42,12 +40,19 @@ _NOT_HTTP = (
 )
 
 
-class Session(Protocol):
-    """What runs a connection's commands: a Redis session, or a native one."""
+class Session:
+    """What runs a connection's commands. The Redis session and the native one extend it.
+
+    This class itself does nothing. It is the session before a connection is made and after it is lost, when a real one
+    would form a reference cycle.
+    """
+
+    __slots__ = ()
 
     @property
     def busy(self) -> bool:
         """Whether it has taken commands that it has not yet answered."""
+        return False
 
     def received(self, commands: list[Command]) -> None:
         """Takes the commands of one read, in order. There is at least one."""
@@ -57,18 +62,6 @@ class Session(Protocol):
 
     def closed(self, reason: str) -> None:
         """The connection is closing. This may be called twice: by `finish`, and when the socket closes."""
-
-
-class _NoSession:
-    """The session before the connection is made and after it is lost. A real one would form a reference cycle."""
-
-    busy = False
-
-    def received(self, commands: list[Command]) -> None: ...
-
-    def drained(self) -> None: ...
-
-    def closed(self, reason: str) -> None: ...
 
 
 class Connection(BufferedSocket):
@@ -114,7 +107,7 @@ class Connection(BufferedSocket):
         self._input: InputState = "reading"
         self._auth_timer: asyncio.TimerHandle | None = None
         self._start_session = start_session
-        self.session: Session = _NoSession()
+        self.session = Session()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -143,10 +136,6 @@ class Connection(BufferedSocket):
 
     def busy(self) -> bool:
         return self.session.busy
-
-    def open_link(self, ordered: bool) -> Link:
-        """Returns the link by which feeds send to this connection. If `ordered`, it merges their events by time."""
-        return self._open_link(self.port.node.hub, ordered)
 
     # Input
 
@@ -198,8 +187,13 @@ class Connection(BufferedSocket):
 
     def answer(self, frames: list[bytes]) -> None:
         """Sends replies and releases `holding`. If that backs the connection up, it stays held until a later call."""
-        if len(frames) == 1:
-            self.write(frames[0])
+        if len(frames) == 1 and self._direct:  # the hottest path, so it skips the transport
+            try:
+                taken = self._send(frames[0])
+            except OSError:  # the socket is full; or it is broken, which the transport will find and handle
+                taken = 0
+            if taken < len(frames[0]):
+                self.send([memoryview(frames[0])[taken:]])
         elif frames:
             self.send(frames)
         if not (self.outbox_size and self.backed_up):
@@ -329,5 +323,5 @@ class Connection(BufferedSocket):
     def _on_lost(self, reason: str) -> None:
         self.recognise()
         self.port.connections.discard(self)
-        session, self.session = self.session, _NoSession()
+        session, self.session = self.session, Session()
         session.closed(reason)

@@ -102,7 +102,7 @@ class WebConnection(BufferedSocket):
     def become_stream(self, stream: Stream, first: bytes) -> Link:
         """Stops reading requests, and sends `first`. Returns the link by which the stream's receiver is to send."""
         self._drop_input()
-        self.stream, link = stream, self._open_link(self._site.port.node.hub, ordered=False)
+        self.stream, link = stream, self.open_link(self._site.port.node.hub, ordered=False)
         self._site.stream_opened(self)
         self.send([first])
         return link
