@@ -21,6 +21,7 @@ import uvloop
 
 from seawall.admission.balancer.readiness import Readiness
 from seawall.base import signals
+from seawall.base.tasks import call_from_thread
 from seawall.errors import Error
 from seawall.server.config.settings import Settings
 from seawall.server.engines import open_engine
@@ -84,8 +85,7 @@ class _Stop:
         with self._lock:
             if not self._deadline.is_set:
                 self.restart_deadline()
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self.requested.set)
+        call_from_thread(self._loop, self.requested.set)
 
     def request_when_readable(self, descriptor: int) -> None:
         os.read(descriptor, 1)

@@ -41,6 +41,7 @@ class RedisSession(RedisClient):
         self._paid = 0  # how many of the commands that were put back are already counted against the rate limits
 
     def received(self, commands: list[Command]) -> None:
+        self.busy = self.connection.holding = True  # until `answer`
         command = commands[0]
         if self.port.rate_limits and not (commands := self._apply_rate_limits(commands)):
             return
@@ -51,17 +52,14 @@ class RedisSession(RedisClient):
                 self._plan_all(commands)
         # Most clients send one command and wait. For a lone GET or SET, making a plan costs more than the work.
         elif self._shortcut and command[0] in (b"GET", b"get") and len(command) == 2:
-            self.busy = self.connection.holding = True
             self._shortcut.read((Get(self.db, (command[1],)),), self._got)
             return
         elif self._shortcut and command[0] in (b"SET", b"set") and len(command) == 3:
-            self.busy = self.connection.holding = True
             self._shortcut.write((Set(self.db, (command[1],), (command[2],)),), self._stored, TIMEOUT_S)
             return
         else:
             self._plan(command)
 
-        self.busy = self.connection.holding = True
         if not self._task:
             self.batch.submit(self._finish, self._finish_writes, TIMEOUT_S)
 
@@ -78,7 +76,6 @@ class RedisSession(RedisClient):
             count, wait = self.gateway.pace(len(commands), self.authenticated)
         if wait:
             self._put_back(commands, count)
-            self.busy = self.connection.holding = True
             asyncio.get_running_loop().call_later(wait, self._finish, [])
             return []
         self._put_back(commands[count:], 0)

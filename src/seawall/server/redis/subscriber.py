@@ -68,7 +68,8 @@ class Subscriber:
 
     def use(self, version: int) -> None:
         self._version = version
-        for receiver in self._receivers():
+        by_pattern = [receiver for each in self.patterns.values() for receiver in each.receivers.values()]
+        for receiver in (*self.channels.values(), *by_pattern):
             receiver.framing = _framing(version, receiver.log[1], receiver.pattern)
 
     def close(self, reason: str) -> None:
@@ -113,10 +114,6 @@ class Subscriber:
             if not self._pipeline.connection.open:
                 return
             yield names[start : start + NAMES_PER_TURN]
-
-    def _receivers(self) -> list[Subscription]:
-        by_pattern = [receiver for each in self.patterns.values() for receiver in each.receivers.values()]
-        return [*self.channels.values(), *by_pattern]
 
     def _attach(self, pattern: bytes | None, feed: Followed) -> Subscription:
         topic, requested = feed.source.log[1], self._requested()

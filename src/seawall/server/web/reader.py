@@ -1,6 +1,7 @@
 """Parses one connection's HTTP requests within their limits, and hands each to the site."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import httptools
@@ -35,6 +36,7 @@ class Router(Protocol):
     def serve(self, call: Any) -> None: ...
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class RequestReader:
     """Takes one request at a time. The site judges its head by `admit`, and then gets all of it by `serve`.
 
@@ -42,33 +44,24 @@ class RequestReader:
     that answer, and the client can send the rest again.
     """
 
-    __slots__ = (
-        "_body",
-        "_connection",
-        "_headers",
-        "_parser",
-        "_respond",
-        "_resuming",
-        "_site",
-        "_size",
-        "_url",
-        "busy",
-        "call",
-        "keep_alive",
-    )
+    _site: Router
+    _connection: BufferedSocket
+    _respond: Callable[[Response], None]
+    call: Admitted | None = None
+    """The current request, from when its head has been read."""
+    busy: bool = False
+    """Whether a whole request has been read, and its response has yet to go out."""
+    keep_alive: bool = False
+    """Whether another request may follow."""
+    _parser: httptools.HttpRequestParser | None = None
+    _url: bytes = b""
+    _headers: dict[bytes, bytes] = field(default_factory=dict)
+    _size: int = 0
+    _body: bytearray | None = None
+    _resuming: bool = False  # whether a body follows a head that offered to upgrade
 
-    def __init__(self, site: Router, connection: BufferedSocket, respond: Callable[[Response], None]) -> None:
-        self.call: Admitted | None = None
-        """The current request, from when its head has been read."""
-        self.busy = False
-        """Whether a whole request has been read, and its response has yet to go out."""
-        self.keep_alive = False
-        """Whether another request may follow."""
-        self._site, self._connection, self._respond = site, connection, respond
-        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
-        self._url, self._headers, self._size = b"", dict[bytes, bytes](), 0
-        self._body: bytearray | None = None
-        self._resuming = False  # whether a body follows a head that offered to upgrade
+    def __post_init__(self) -> None:
+        self._parser = httptools.HttpRequestParser(self)
 
     def await_head(self) -> None:
         """Starts the deadline for a request's line and headers."""
