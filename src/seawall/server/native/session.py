@@ -366,7 +366,7 @@ class _Requests(Batch):
     __slots__ = ("answered", "plans", "size_bytes")
 
     def __init__(self, gateway: Gateway) -> None:
-        super().__init__(gateway)
+        self.gateway, self.ops = gateway, []  # as `Batch` does, without the cost of a call for each batch
         self.plans: list[tuple[int, Plan[Reply]]] = []
         self.size_bytes = 0
         self.answered = _NONE
