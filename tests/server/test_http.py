@@ -85,6 +85,19 @@ def test_a_websocket_that_grants_no_credit_is_told_exactly_what_it_lost(web):
 
 
 @pytest.mark.slow
+def test_the_largest_values_reach_a_reader_that_starts_late(start_node):
+    """Each is more than an outbox may hold before its connection counts as backed up."""
+    node, value = start_node(), b'"%b"' % (b"x" * (MAX_VALUE_BYTES - 2))
+    with opened(node.http_port, "GET", "/watch/huge?on_slow=spool") as stream:
+        for key in "ab":
+            assert get(node.http_port, f"/maps/huge/{key}", "PUT", value)[0] == 204
+        with opened(node.http_port, "GET", "/maps/huge/a") as late:
+            assert get(node.http_port, "/maps/huge/b") == (200, value)
+            assert late.read() == value
+        assert [len(each["value"]) for each in events(stream, 4)[2:]] == [len(value) - 2] * 2
+
+
+@pytest.mark.slow
 def test_a_stalled_stream_is_listed_as_slow_and_holds_up_no_other(web):
     value = json.dumps("x" * 50_000).encode()
     with Raw(web.http_port, small_buffer=True) as stalled, opened(web.http_port, "GET", "/subscribe/big") as stream:
