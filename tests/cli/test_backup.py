@@ -1,5 +1,7 @@
 import contextlib
+import errno
 import json
+import os
 import socket
 import stat
 import time
@@ -11,8 +13,9 @@ import pytest
 
 from seawall.base.limits import DATABASES, MAX_KEY_BYTES, MAX_VALUE_BYTES, MIB
 from seawall.cli.io import dump_format
+from seawall.cli.io.destination import Destination
 from seawall.client.databases import Entry
-from seawall.errors import Invalid
+from seawall.errors import Error, Invalid
 from tests.support.processes import free_port
 from tests.support.raw import Raw
 from tests.support.waiting import TIMEOUT_S
@@ -213,6 +216,20 @@ def test_a_file_is_private_and_is_replaced_only_by_a_whole_dump(cli, node, tmp_p
     cli("dump", path).ended()
     assert (list(folder.iterdir()), stat.S_IMODE(path.stat().st_mode)) == ([path], 0o600)
     assert len(read(path.read_bytes())) == 5
+
+
+def test_a_file_that_was_replaced_is_not_called_untouched_when_its_folder_cannot_be_synced(tmp_path, monkeypatch):
+    def fail_on_a_folder(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(os, "fsync", fail_on_a_folder)
+    (path := tmp_path / "maps.jsonl").write_bytes(b"earlier")
+    with Destination(path) as destination, open(destination.number, "wb", buffering=0) as file:
+        file.write(b"later")
+        with pytest.raises(Error, match="cannot write"):
+            destination.finish()
+    assert (path.read_bytes(), destination.outcome()) == (b"later", "the dump is not whole")
 
 
 @pytest.mark.slow

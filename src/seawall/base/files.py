@@ -17,10 +17,9 @@ def explaining(kind: type[Error], what: str, advice: str = "") -> Iterator[None]
         raise kind(f"{what}: {error.strerror}{advice and '; '}{advice}") from None
 
 
-def replace_durably(draft: str | Path, final: Path) -> None:
-    """Renames `draft` to `final`, and syncs the folder so that a power cut cannot undo the rename."""
-    os.replace(draft, final)
-    folder = os.open(final.parent, os.O_RDONLY)
+def sync_folder(path: Path) -> None:
+    """Syncs a folder's list of names, so that a power cut cannot undo a rename in it."""
+    folder = os.open(path, os.O_RDONLY)
     try:
         os.fsync(folder)
     finally:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from seawall.base.files import explaining, replace_durably
+from seawall.base.files import explaining, sync_folder
 from seawall.errors import Error
 
 
@@ -48,8 +48,9 @@ class Destination:
             if self.is_file:
                 os.fsync(self.number)
             if self._unfinished:
-                replace_durably(self._unfinished, self._final)
-                self._unfinished = None
+                os.replace(self._unfinished, self._final)
+                self._unfinished = None  # the earlier file is gone, even if the sync fails
+                sync_folder(self._final.parent)
 
     def outcome(self) -> str:
         """Tells the user what the dump leaves behind if it stops now."""

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import msgspec
 
-from seawall.base.files import explaining, replace_durably
+from seawall.base.files import explaining, sync_folder
 from seawall.engine.valkey.net.address import Endpoint
 from seawall.errors import StorageError
 
@@ -101,5 +101,5 @@ class Folder:
             draft.write(msgspec.json.encode(record))
             draft.flush()
             os.fsync(draft.fileno())
-        # If a power cut undid the rename, the next run would clear the servers' data away.
-        replace_durably(self.path / _DRAFT, self.path / _RECORD)
+        (self.path / _DRAFT).replace(self.path / _RECORD)
+        sync_folder(self.path)  # if a power cut undid the rename, the next run would clear the servers' data away
