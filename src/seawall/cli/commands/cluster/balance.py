@@ -76,8 +76,8 @@ def drain(
 
 
 def _run(url: str, wanted: Topology, measure_s: float, ending: list[str] | None, apply: bool, **hosts: Any) -> None:
-    subjects = [topology.subject(text) for text in ending or ()]
-    run(_balance(Balancer(address.parse(url), wanted, measure_s, say, unreserve=subjects, **hosts), apply), TIMEOUT_S)
+    cluster, subjects = address.parse(url), [topology.subject(text) for text in ending or ()]
+    run(_balance(Balancer(cluster, wanted, measure_s, say, unreserve=subjects, **hosts), apply), TIMEOUT_S)
 
 
 async def _balance(balancer: Balancer, apply: bool) -> None:
