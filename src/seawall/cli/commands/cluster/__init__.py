@@ -2,9 +2,8 @@
 
 import typer
 
+from seawall.cli.commands.cluster.amend import bounds, copies
 from seawall.cli.commands.cluster.balance import add_host, balance, drain
-from seawall.cli.commands.cluster.bounds import bounds
-from seawall.cli.commands.cluster.copies import copies
 from seawall.cli.commands.cluster.plan import plan
 from seawall.cli.commands.cluster.status import status
 from seawall.cli.commands.cluster.up import up
