@@ -40,21 +40,18 @@ async def _status(url: str | None, watch: bool, json: bool, rows: int | None) ->
     async with connect(url) as fabric, out.watched():
         while True:
             try:
-                receivers, durables, traffic = await _figures(fabric)
+                figures = status_tables.Figures(*await _figures(fabric))
             except Unavailable as error:
                 if not in_place:
                     raise
                 await screen.redraw(status_tables.unavailable(error))
             else:
                 if json:
-                    await out.write(
-                        msgspec.json.encode({"receivers": receivers, "durables": durables, "traffic": traffic})
-                    )
+                    await out.write(msgspec.json.encode(figures))
                 elif in_place:
-                    await screen.redraw(status_tables.fitted(receivers, durables, traffic, screen.width, screen.height))
+                    await screen.redraw(status_tables.fitted(figures, screen.width, screen.height))
                 else:
-                    lines = status_tables.tables(receivers, durables, traffic, screen.width, rows)
-                    await screen.print(lines, gap=watch)
+                    await screen.print(status_tables.tables(figures, screen.width, rows), gap=watch)
             if not watch:
                 return
             await asyncio.sleep(REFRESH_SECONDS)

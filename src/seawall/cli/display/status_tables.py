@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from msgspec import Struct
 from rich.text import Text
 
 from seawall.cli.display import traffic_tables
@@ -16,35 +17,30 @@ _RECEIVER_HEADINGS = "RECEIVER", "FEED", "POLICY", "STATE", "LAG", "DELIVERED", 
 _DURABLE_HEADINGS = "TOPIC", "ID", "STATE", "LAG", "EXPIRES IN"
 
 
-def tables(
-    receivers: Sequence[ReceiverInfo],
-    durables: Sequence[DurableInfo],
-    traffic: Traffic,
-    width: int,
-    rows: int | None,
-) -> list[Text]:
+class Figures(Struct):
+    """All that `seawall status` shows, with the lists in the order to show them. `--json` prints it as it is."""
+
+    receivers: list[ReceiverInfo]
+    durables: list[DurableInfo]
+    traffic: Traffic
+
+
+def tables(figures: Figures, width: int, rows: int | None) -> list[Text]:
     """Each table has its first `rows`, and a line that sums up the rest."""
-    return (
-        _receivers(receivers, width, rows)
-        + _durables(durables, width, rows)
-        + traffic_tables.tables(traffic, width, rows)
-    )
+    load = traffic_tables.tables(figures.traffic, width, rows)
+    return _receivers(figures.receivers, width, rows) + _durables(figures.durables, width, rows) + load
 
 
-def fitted(
-    receivers: Sequence[ReceiverInfo], durables: Sequence[DurableInfo], traffic: Traffic, width: int, height: int
-) -> list[Text]:
+def fitted(figures: Figures, width: int, height: int) -> list[Text]:
     """The same tables, with as many rows as fit in `height` lines."""
-    below = (
-        _durables(durables, width, max(1, height // 8))
-        + traffic_tables.tables(traffic, width, height // 8)[: height // 2]
-    )
+    load = traffic_tables.tables(figures.traffic, width, height // 8)[: height // 2]
+    below = _durables(figures.durables, width, max(1, height // 8)) + load
     room, rows = height - len(below) - 4, 0
-    for receiver in receivers:
+    for receiver in figures.receivers:
         if (room := room - (1 if receiver.state == "live" else 2)) < 0:
             break
         rows += 1
-    return _receivers(receivers, width, rows) + below
+    return _receivers(figures.receivers, width, rows) + below
 
 
 def unavailable(error: Error) -> list[Text]:
