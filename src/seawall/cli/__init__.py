@@ -18,23 +18,10 @@ from seawall.cli.display.terminal import printable, say
 from seawall.cli.io.descriptors import fill_standard_descriptors
 from seawall.errors import Error
 
-COMMANDS = (
-    "demo",
-    "serve",
-    "publish",
-    "tail",
-    "load",
-    "watch",
-    "status",
-    "forget",
-    "dump",
-    "restore",
-    "jitter",
-    "cluster",
-)
+_CLIENT_COMMANDS = "publish", "tail", "load", "watch", "status", "forget", "dump", "restore"
+COMMANDS = "demo", "serve", *_CLIENT_COMMANDS, "jitter", "cluster"
 """Each is the name of a module in `commands`, and of a function or a group in it."""
 
-_CLIENT_COMMANDS = set(COMMANDS) - {"demo", "serve", "jitter", "cluster"}
 _CONTEXT_SETTINGS = {"jitter": {"allow_interspersed_args": False}}
 
 # Click's UsageError. Newer versions of Typer bundle their own Click, and do not export it.

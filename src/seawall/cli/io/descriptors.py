@@ -5,7 +5,6 @@ executor's thread that was blocked for ever would keep the process from ending.
 """
 
 import asyncio
-import contextlib
 import os
 import select
 import stat
@@ -14,6 +13,8 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
+
+from seawall.base.tasks import call_from_thread
 
 
 def fill_standard_descriptors() -> None:
@@ -97,8 +98,7 @@ class Descriptor:
                 outcome = function(argument)
             except Exception as error:
                 outcome = error
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(_settle, answer, outcome)
+            call_from_thread(self._loop, _settle, answer, outcome)
 
 
 def _settle(answer: asyncio.Future[Any], outcome: Any) -> None:
