@@ -45,7 +45,8 @@ def test_append_stops_at_the_largest_value(node, reference):
         connection.ask("CONFIG", "SET", "proto-max-bulk-len", str(MAX_VALUE_BYTES))
     with Comparison(node, reference, "largest", [2]) as comparison:
         comparison.run(0, [Command.of("SET", "a", bytes(MAX_VALUE_BYTES - 1))])
-        comparison.run(0, commands("APPEND a xy; APPEND a x; APPEND a x; DEL a"))
+        for command in commands("APPEND a xy; APPEND a x; APPEND a x; DEL a"):  # together they would be `OVERLOADED`
+            comparison.run(0, [command])
 
 
 @on_x86

@@ -3,13 +3,11 @@
 # ruff: noqa: SLF001
 
 import inspect
-import re
 
 import pytest
 
 from seawall.engine import contract as ops
 from seawall.engine.ordering import UNORDERED, order_key
-from seawall.engine.valkey import scripts
 from seawall.errors import Denied
 from seawall.server.access import Rights
 
@@ -72,9 +70,3 @@ async def test_the_embedded_engine_has_a_handler_for_each_operation(open_embedde
 async def test_the_valkey_engine_has_a_planner_for_each_operation(standalone_url, open_valkey):
     engine = (await open_valkey(standalone_url)).engine
     assert {*engine._planners, ops.Once} == set(OPERATIONS)  # a batch unwraps `Once`
-
-
-def test_a_full_shard_can_name_the_step_of_each_operation_that_grows():
-    growing = {kind.__name__.lower() for kind in OPERATIONS if kind.traits.room in ("replaces", "adds")}
-    assert set(re.search(r"GROWING_STEPS = '(.*)'", scripts.WRITE_WHEN_FULL.source)[1].split()) == growing
-    assert set(re.findall(r"function steps\.(\w+)", scripts.WRITE_WHEN_FULL.source)) >= growing

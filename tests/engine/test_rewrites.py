@@ -1,8 +1,15 @@
 """`Append` and `IncrementFloat`: what watchers hear, and what a full engine does."""
 
+import time
+from itertools import count
+
+import pytest
+
 import seawall
 from seawall.base.limits import MIB
 from seawall.engine import contract as ops
+from seawall.engine.embedded import long_double
+from seawall.engine.valkey.partitions import partition_of
 from tests.support.waiting import until
 
 MAP = 0, b"m"
@@ -16,12 +23,27 @@ async def test_watchers_hear_each_whole_new_value(engine):
     assert [event[1:] for event in engine.heard[MAP]] == [(b"k", b"1"), (b"k", b"10"), (b"k", b"10.5")]
 
 
-async def test_small_appends_to_a_large_watched_value_cannot_log_without_bound(engine):
-    await engine.write(ops.Set(0, [b"m:k"], [bytes(8 * MIB - 100)]))
-    await engine.write(ops.Follow(MAP))
-    results = await engine.write(*[ops.Append(0, b"m:k", b"x")] * 18, timeout=60)
-    assert [type(result) for result in results] == [int] * 16 + [seawall.Overloaded] * 2
-    assert await engine.write(ops.Append(0, b"m:k", b"x"), timeout=60) == results[15] + 1
+@pytest.mark.parametrize("watched", [False, True])
+async def test_appends_to_a_large_value_copy_a_bounded_amount_and_leave_room_for_small_ones(engine, watched):
+    await engine.write(ops.Set(0, [b"m:k"], [bytes(8 * MIB)]))
+    if watched:
+        await engine.write(ops.Follow(MAP))
+    neighbour = next(key for key in map(b"m:%d".__mod__, count()) if partition_of(key) == partition_of(b"m:k"))
+    batch = [ops.Append(0, b"m:k", b"x")] * 200
+    *results, small = await engine.write(*batch, ops.Append(0, neighbour, b"x"), timeout=60)
+    applied = [result for result in results if type(result) is int]
+    assert 1 <= len(applied) <= 8 and small == 1  # on Valkey, other work in the round takes a share
+    assert all(isinstance(result, seawall.Overloaded) for result in results[len(applied) :])
+    assert await engine.write(ops.Append(0, b"m:k", b"x")) == applied[-1] + 1
+
+
+@pytest.mark.parametrize("amount", [b"1" * 5000 + b"x", b"0x" + b"1" * 5000 + b"x", b"1e99999", b"1e-99999"], ids=len)
+def test_a_bad_float_is_refused_quickly(amount):
+    began = time.process_time()
+    for _ in range(100):
+        with pytest.raises(seawall.Invalid):
+            long_double.add(b"0", amount)
+    assert time.process_time() - began < 1
 
 
 async def test_a_full_node_refuses_both(open_embedded):

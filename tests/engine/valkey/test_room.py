@@ -12,6 +12,7 @@ from seawall.engine import contract as ops
 from seawall.engine.valkey.partitions import Partition, partition_of
 from seawall.events import ALERTS
 from tests.engine.driver import TOPIC
+from tests.support.cluster import ValkeyCluster
 from tests.support.processes import ValkeyProcess
 from tests.support.waiting import until
 
@@ -311,8 +312,24 @@ async def test_a_durable_id_that_gave_up_its_room_returns_with_an_unknown_place(
     assert "seawall forget" in str(await engine.write(ops.ClaimCursor(b"t", b"one too many", 60_000)))
 
 
-async def test_a_full_shard_refuses_appends_and_float_increments(small, engine):
+async def test_a_full_shard_refuses_each_write_that_grows_and_runs_the_rest_of_its_batch(small, engine):
     await engine.write(ops.Set(0, [b"n"], [b"1"]))
     small.call("CONFIG", "SET", "maxmemory", 1)
-    results = await engine.write(ops.Append(0, b"n", b"0"), ops.IncrementFloat(0, b"n", b"1"), ops.Get(0, [b"n"]))
-    assert [*map(type, results[:2]), results[2]] == [Full, Full, [b"1"]]
+    await check_refusals_when_full(engine)
+
+
+async def test_a_full_cluster_refuses_the_same(tmp_path, open_valkey):
+    with ValkeyCluster(tmp_path / "cluster") as cluster:
+        engine = await open_valkey(cluster.url)
+        await engine.write(ops.Set(0, [b"n"], [b"1"]))
+        cluster.configure("maxmemory", 1)
+        await check_refusals_when_full(engine)
+        await engine.close()
+
+
+async def check_refusals_when_full(engine):
+    growing = [ops.Set(0, [b"n"], [b"2"]), ops.Swap(0, b"n", b"2", ops.ANY), ops.Increment(0, b"n", 1)]
+    growing += ops.Append(0, b"n", b"0"), ops.IncrementFloat(0, b"n", b"1"), ops.Publish(b"n", [b"m"])
+    growing += [ops.Once(b"client", request, 1, op) for request, op in enumerate(growing, 1)]
+    *refusals, value, deleted = await engine.write(*growing, ops.Get(0, [b"n"]), ops.Delete(0, [b"n"]))
+    assert [*map(type, refusals), value, deleted] == [Full] * len(growing) + [[b"1"], 1]

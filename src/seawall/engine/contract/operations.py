@@ -5,7 +5,7 @@ from typing import Final, Literal, NamedTuple, TypeVar, final
 
 from msgspec import Struct
 
-from seawall.base.limits import DATABASES, MAX_REQUEST_BYTES
+from seawall.base.limits import DATABASES, KIB, MIB
 from seawall.base.records import Gap, Page, Record
 from seawall.engine.contract.declarations import LogId, Op, R, Traits
 
@@ -18,8 +18,13 @@ LEASES: Final = DATABASES
 UNKNOWN_EPOCH: Final = b"0"
 """The epoch of a stored cursor whose position was forgotten. No log has this epoch."""
 
-MAX_LOGGED_APPEND_BYTES: Final = MAX_REQUEST_BYTES
-"""The most that the events of the `Append`s in one commit may hold. Each has a whole value, however little it added."""
+APPEND_BUDGET_BYTES: Final = 64 * MIB
+"""An `Append` copies, and logs, its key's whole value. Once those of one commit have copied this much, the rest fail.
+
+A commit holds up every other caller, so its work must have a bound. On Valkey, a round's partitions share the budget.
+"""
+SMALL_APPEND_BYTES: Final = 16 * KIB
+"""An `Append` whose result is no longer than this has twice the budget, so that large ones do not crowd it out."""
 
 _READS_KEYS: Final = Traits("read", "keys", writes=False, events=False, ordered=False, room="none")
 _READS_MAP: Final = Traits("read", "map", writes=False, events=False, ordered=False, room="none")
@@ -189,7 +194,7 @@ class IncrementFloat(Op[bytes]):
 class Append(Op[int]):
     """Adds bytes to the end of the key's value, or creates the key. Returns the new length. The key keeps its TTL.
 
-    It fails if the value would pass 64 MiB. In a followed map, it gets `Overloaded` past `MAX_LOGGED_APPEND_BYTES`.
+    It fails if the value would pass 64 MiB. It gets `Overloaded` past `APPEND_BUDGET_BYTES`.
     """
 
     traits = _EXTENDS_VALUE

@@ -47,7 +47,7 @@ class Maps:
         """The bytes of memory that entries took after the last transaction."""
         self.evictable_size = 0
         """The part of that which evictable entries take."""
-        self._logged_append_bytes = 0  # in the open transaction
+        self._appended_bytes = 0  # what the open transaction's appends have copied
         self._clock = clock
         self._logs = logs
         self._sizes = [0] * len(self.spaces)
@@ -177,10 +177,9 @@ class Maps:
         value, deadline = self._current(op, b"")
         if (size := len(value) + len(op.values[0])) > MAX_VALUE_BYTES:
             raise Invalid("string exceeds maximum allowed size (proto-max-bulk-len)")
-        if map_of(op.key) in self._logs.followed_maps[op.db]:
-            if self._logged_append_bytes + size > ops.MAX_LOGGED_APPEND_BYTES:
-                raise Overloaded("too many appends to large watched values at once: nothing was done")
-            self._logged_append_bytes += size
+        if self._appended_bytes > ops.APPEND_BUDGET_BYTES * (2 if size <= ops.SMALL_APPEND_BYTES else 1):
+            raise Overloaded("too many appends to large values at once: nothing was done")
+        self._appended_bytes += size
         self._write(op.db, op.keys, [value + op.values[0]], deadline)
         return size
 
@@ -302,7 +301,7 @@ class Maps:
                 self._evictable_sizes[db] = space.evictable_size
         self.changed.clear()
         self.cleared.clear()
-        self._logged_append_bytes = 0
+        self._appended_bytes = 0
 
     def undo(self) -> None:
         for db in self.changed:

@@ -4,10 +4,13 @@ from hashlib import sha1
 from importlib.resources import files
 from typing import NamedTuple
 
-from seawall.engine.contract import Op
+from seawall.base.limits import MAX_VALUE_BYTES, MIB
+from seawall.engine.contract import APPEND_BUDGET_BYTES, SMALL_APPEND_BYTES
 
-_GROWING_STEPS = " ".join(op.__name__.lower() for op in Op.__subclasses__() if op.traits.room in ("replaces", "adds"))
-"""The steps that a full shard refuses. Such an operation's step is named after its class, in lower case."""
+MAX_REPLY_BYTES = 256 * MIB
+"""The most bytes of values in the reply to one round, and in the replies to all of one job's large groups."""
+
+_LIMITS = f"local {MAX_VALUE_BYTES=} local {MAX_REPLY_BYTES=} local {APPEND_BUDGET_BYTES=} local {SMALL_APPEND_BYTES=}"
 
 
 class Script(NamedTuple):
@@ -27,9 +30,9 @@ def _script(flags: str, writes: bool) -> Script:
         "scans", "reading", "followers", "cursors", "cleanup", "room", "limits", "leases", "fabric_config", "strings"
     )
     source = (
-        f"#!lua {flags}\nlocal WRITES = {str(writes).lower()}\nlocal GROWING_STEPS = '{_GROWING_STEPS}'\n"
+        f"#!lua {flags}\nlocal WRITES = {str(writes).lower()}\n"
         + _lua("call", "logs", "maps", "receipts")
-        + f"local function define_other_steps()\n{rare}end\n"
+        + f"local function define_other_steps()\n{_LIMITS}\n{rare}end\n"
         + _lua("run")
     )
     return Script(source, sha1(source.encode(), usedforsecurity=False).hexdigest().encode())

@@ -15,18 +15,19 @@ from seawall.engine.contract import Once
 from seawall.engine.ordering import order_key
 from seawall.engine.valkey.net.connection import Argument, pack
 from seawall.engine.valkey.partitions import Partition
+from seawall.engine.valkey.scripts import MAX_REPLY_BYTES
 
 PENDING: Any = object()
 """Stands in `Job.results` for a step that has no result yet."""
 STEP_OVERHEAD_BYTES = 200
-MAX_REPLY_BYTES = 256 * 1024 * 1024
-"""The most bytes of values in the reply to one round, and in the replies to all of one job's large groups."""
+NEVER_REFUSED = 255
+"""As `Job.refused_from`: a fullness that no shard reaches."""
 
 Step = tuple[Argument, ...]
 """A step's name, its packed header, and its arguments."""
 
-_header = Struct(">Idd").pack
-_client_header = Struct(">IddI").pack
+_header = Struct(">IBdd").pack
+_client_header = Struct(">IBddI").pack
 _trailer = Struct(">ddddddddBB").unpack
 
 
@@ -91,6 +92,7 @@ class Job:
         "groups",
         "late",
         "left",
+        "refused_from",
         "reply_room",
         "results",
         "urgent",
@@ -114,6 +116,8 @@ class Job:
         self.left = 0
         """How many groups have yet to end."""
         self.reply_room = MAX_REPLY_BYTES
+        self.refused_from = NEVER_REFUSED
+        """The `Admission.fullness` from which the script refuses the steps that `write` adds next."""
         self.late: Callable[[], None] | None = None
         """If set, it is called on each of the dispatcher's ticks until the job ends."""
         self._once: Once | None = None  # the last one written, whose steps in all partitions share one order key
@@ -121,7 +125,7 @@ class Job:
 
     def read(self, partition: Partition, step: bytes, arguments: Sequence[Argument], reply: int = 0) -> None:
         """Adds a step that is safe to run twice. If its result may be large, `reply` is about its most bytes."""
-        group = self._add(partition, step, _header(len(arguments), 0, 0), arguments, 32 * len(arguments))
+        group = self._add(partition, step, _header(len(arguments), NEVER_REFUSED, 0, 0), arguments, 32 * len(arguments))
         group.reply += reply
         if self.writes:
             group.reads += 1
@@ -139,15 +143,16 @@ class Job:
             for at in range(-group.reads, 0):
                 partition.requests += 1
                 name, _, *rest = group.steps[at]
-                group.steps[at] = name, _header(len(rest), partition.requests, 0), *rest
+                group.steps[at] = name, _header(len(rest), NEVER_REFUSED, partition.requests, 0), *rest
             group.reads = 0
         if once:
             if once is not self._once:
                 self._once, self._order = once, order_key(once.op)
-            header = _client_header(len(arguments), once.request, once.lowest_open, self._order) + once.client
+            header = _client_header(len(arguments), self.refused_from, once.request, once.lowest_open, self._order)
+            header += once.client
         else:
             partition.requests += 1
-            header = _header(len(arguments), partition.requests, 0)
+            header = _header(len(arguments), self.refused_from, partition.requests, 0)
         group.payload += size
         self._add(partition, step, header, arguments, size)
 

@@ -13,13 +13,13 @@ from typing import Any
 from hiredis import ReplyError
 
 from seawall.base.throttled_log import ThrottledLog
-from seawall.engine.valkey import scripts
 from seawall.engine.valkey.execute.backlog import Backlog
-from seawall.engine.valkey.execute.jobs import MAX_REPLY_BYTES, Call
+from seawall.engine.valkey.execute.jobs import Call
 from seawall.engine.valkey.execute.queues import Queue
 from seawall.engine.valkey.net.connection import pack
 from seawall.engine.valkey.partitions import PARTITIONS, Partition
 from seawall.engine.valkey.routing.routes import Routes
+from seawall.engine.valkey.scripts import MAX_REPLY_BYTES, READ, WRITE, WRITE_WHEN_FULL
 from seawall.engine.valkey.shards.headroom import ADMITTED, USUAL, Headroom
 from seawall.engine.valkey.shards.shard import Shard
 from seawall.errors import OutcomeUnknown, Unavailable
@@ -38,7 +38,7 @@ class Pipeline:
         self._backlog, self._routes, self._deployment = backlog, routes, routes.deployment
         self._shard, self._writes = shard, writes
         self._headroom = shard.headroom if writes else Headroom()
-        self._script = scripts.WRITE if writes else scripts.READ
+        self._script = WRITE if writes else READ
         self._loop = asyncio.get_running_loop()
         self._ready: dict[Queue, None] = {}
         self._round: list[tuple[Queue, Call]] = []
@@ -96,7 +96,7 @@ class Pipeline:
                 admission = self._headroom.admit(call.size, call.reserved, now)
             else:
                 admission = ADMITTED if self._writes else USUAL
-            script = scripts.WRITE_WHEN_FULL if admission.past_limit else self._script
+            script = WRITE_WHEN_FULL if admission.past_limit else self._script
             header = self._backlog.header(self._shard.run, call, admission.fullness)
             commands.append(call.command(b"EVALSHA", script.sha, header))
         return commands

@@ -13,15 +13,15 @@ from typing import Any
 from hiredis import ReplyError
 
 from seawall.base.tasks import spawn
-from seawall.engine.valkey import scripts
 from seawall.engine.valkey.execute.backlog import Backlog
-from seawall.engine.valkey.execute.jobs import MAX_REPLY_BYTES, Call, Group, read_trailer
+from seawall.engine.valkey.execute.jobs import Call, Group, read_trailer
 from seawall.engine.valkey.execute.queues import Queue
 from seawall.engine.valkey.freshness import Version
 from seawall.engine.valkey.net.address import Endpoint
 from seawall.engine.valkey.net.connection import Connection, connect
 from seawall.engine.valkey.partitions import PARTITIONS, Partition
 from seawall.engine.valkey.routing.routes import Routes
+from seawall.engine.valkey.scripts import MAX_REPLY_BYTES, READ
 from seawall.engine.valkey.shards.deployment import Deployment
 from seawall.errors import Error
 
@@ -117,7 +117,7 @@ class ReplicaReader:
             self._connection = connection = await connect(self._deployment.address, self._endpoint)
             if self._deployment.clustered:
                 await connection.call("READONLY")
-            await connection.call("SCRIPT", "LOAD", scripts.READ.source)
+            await connection.call("SCRIPT", "LOAD", READ.source)
         except Error as error:
             if not self._warned:
                 log.warning("a replica gets no reads for now: %s", error)
@@ -137,7 +137,7 @@ class ReplicaReader:
                 del self._waiting[partition]
         if self._round:
             header, self._sent_at = self._backlog.header, monotonic()
-            commands = [call.command(b"EVALSHA_RO", scripts.READ.sha, header(0, call)) for call, _ in self._round]
+            commands = [call.command(b"EVALSHA_RO", READ.sha, header(0, call)) for call, _ in self._round]
             self._connection.send(commands, self._answered)
 
     def _answered(self, replies: list[Any] | None) -> None:

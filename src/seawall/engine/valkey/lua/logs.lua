@@ -121,5 +121,3 @@ function steps.publish(at, stop)
   end
   return format('%x.%x-%d', log.birth, era, log.head + log.count)
 end
-
-steps.alert = steps.publish -- for the alerts topic, which a full shard still takes

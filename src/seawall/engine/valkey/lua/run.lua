@@ -1,15 +1,8 @@
 -- Runs the steps, stores what they changed, and replies. In ARGV, each step is its name, a header, and its
--- arguments. Its function gets the indexes of its first and last argument. scripts.py defines WRITES and GROWING_STEPS.
+-- arguments. Its function gets the indexes of its first and last argument. scripts.py defines WRITES.
 
-local refused = {} -- by name, what to run in place of each step that a full shard has no room for
-if FULL then
-  local function refuse()
-    return { err = NO_MEMORY }
-  end
-  for name in GROWING_STEPS:gmatch('%S+') do
-    refused[name] = refuse
-  end
-  refused.alert = RESERVE_SPENT and refuse
+local function refuse()
+  return { err = NO_MEMORY }
 end
 
 local results, at, argument_count = {}, 2, #ARGV
@@ -18,8 +11,8 @@ while at <= argument_count do
   if not steps[name] then
     define_other_steps()
   end
-  local step = refused[name] or steps[name]
-  local count, request, lowest_open, order_at = unpack_struct('>I4dd', header)
+  local count, refused_from, request, lowest_open, order_at = unpack_struct('>I4Bdd', header)
+  local step = fullness >= refused_from and refuse or steps[name]
   local first, stop = at + 2, at + 1 + count
   if request == 0 then
     results[#results + 1] = step(first, stop)

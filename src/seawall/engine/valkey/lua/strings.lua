@@ -1,19 +1,21 @@
 -- The less common writes that make a key's new value from its old one. The key keeps its TTL.
+-- scripts.py defines the limits.
 
-local MAX_VALUE_BYTES, MAX_LOGGED_APPEND_BYTES = 64 * 2 ^ 20, 128 * 2 ^ 20 -- as in base/limits.py and the contract
-local logged_append_bytes = 0
+local appended_bytes = 0 -- what this call's appends have copied
 
+-- The contract explains the budget. A call's share of it is in proportion to its share of the round's reply.
 function steps.append(at)
   local db, key, suffix = ARGV[at], ARGV[at + 1], ARGV[at + 2]
+  local copied = call('HSTRLEN', PREFIX .. 'entries:' .. db, key) + #suffix -- `find_entry` would itself copy it
+  local share = copied <= SMALL_APPEND_BYTES and 2 or math.max(reply_room, 0) / MAX_REPLY_BYTES
+  if appended_bytes > share * APPEND_BUDGET_BYTES then
+    return { err = 'OVERLOADED 100 too many appends to large values at once: nothing was done' }
+  end
+  appended_bytes = appended_bytes + copied
   local entry, _, deadline = find_entry(db, key)
   local size = (entry and #entry - 16 or 0) + #suffix
   if size > MAX_VALUE_BYTES then
     return { err = 'INVALID string exceeds maximum allowed size (proto-max-bulk-len)' }
-  elseif watched > 0 and find_log(db .. ':' .. map_of(key)) then
-    if logged_append_bytes + size > MAX_LOGGED_APPEND_BYTES then
-      return { err = 'OVERLOADED 100 too many appends to large watched values at once: nothing was done' }
-    end
-    logged_append_bytes = logged_append_bytes + size
   end
   put(db, key, (entry and entry:sub(17) or '') .. suffix, deadline or 0)
   return size

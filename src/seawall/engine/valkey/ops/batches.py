@@ -11,8 +11,9 @@ from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
 from seawall.engine.room import check_key_lengths, is_evictable
 from seawall.engine.valkey.execute.dispatcher import MAYBE_DONE, NOTHING_DONE, Dispatcher
-from seawall.engine.valkey.execute.jobs import PENDING, Job
+from seawall.engine.valkey.execute.jobs import NEVER_REFUSED, PENDING, Job
 from seawall.engine.valkey.room import uses
+from seawall.engine.valkey.shards.headroom import FULL
 from seawall.errors import Error, Full, OutcomeUnknown, Unavailable
 
 LATE_AFTER_S = 0.05
@@ -61,6 +62,7 @@ class Batch:
             once = None
             if type(op) is ops.Once:
                 once, op = op, op.op
+            job.refused_from = NEVER_REFUSED
             try:
                 if op.traits.room != "none":
                     _prepare_to_store(dispatcher, job, op)
@@ -145,8 +147,10 @@ def check_writable(dispatcher: Dispatcher, op: ops.Op) -> None:
 
 
 def _prepare_to_store(dispatcher: Dispatcher, job: Job, op: ops.Op) -> None:
-    """Checks an operation that can take more room, and notes the evictable entries that it writes."""
+    """Checks an operation that can take more room, has a full shard refuse it, and notes its evictable entries."""
     check_writable(dispatcher, op)
+    if op.traits.room not in ("lease", "leased_value"):  # those steps may use the reserve, and decide for themselves
+        job.refused_from = FULL.fullness
     if op.traits.on == "keys" and op.values and any(map(is_evictable, op.keys)):
         entries = zip(op.keys, op.values, strict=True)
         job.used += [(op.db, key, len(value)) for key, value in entries if is_evictable(key)]

@@ -14,6 +14,7 @@ from seawall.engine.valkey.ops.batches import Plan, Planner, Stages
 from seawall.engine.valkey.ops.map_plans import only
 from seawall.engine.valkey.ops.paging import CURSOR_BITS, Pager, ask_head
 from seawall.engine.valkey.partitions import PARTITIONS, Partition, log_name, partition_of
+from seawall.engine.valkey.shards.headroom import RESERVE_SPENT
 from seawall.engine.valkey.tailing import entries
 from seawall.engine.valkey.tailing.entries import Entry, Report
 from seawall.engine.valkey.tailing.followed import Tail
@@ -51,10 +52,10 @@ class LogPlans:
         partition, name = self._topic(op.topic)
         bodies, size = entries.bodies(op.message_keys, op.values)
         if op.topic == _ALERTS:
-            job.write(partition, b"alert", (name, *bodies), size, once)
+            job.refused_from = RESERVE_SPENT.fullness
+        job.write(partition, b"publish", (name, *bodies), size, once)
+        if op.topic == _ALERTS:
             job.may_use_reserve(partition, size)
-        else:
-            job.write(partition, b"publish", (name, *bodies), size, once)
         return only
 
     def _follow(self, job: Job, op: ops.Follow, once: ops.Once | None) -> Plan:
