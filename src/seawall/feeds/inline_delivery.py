@@ -20,9 +20,9 @@ def deliver_inline(feed: CachedLog, receivers: Collection[Reader], record: Recor
 
     Returns false, having sent nothing, if any cannot take it now.
     """
-    hub, stamps, size, count = feed.hub, record.stamps, record.size, len(record.values)
-    stamp, now = stamps[0], 0
-    if size > SMALL_WRITE_BYTES or stamp != stamps[-1] or hub.budget.tight:
+    hub, stamps, now = feed.hub, record.stamps, 0
+    count, size, stamp = len(record.values), record.size, stamps[0]
+    if size > SMALL_WRITE_BYTES or (count > 1 and stamp != stamps[-1]) or hub.budget.tight:
         return False  # with two stamps, an ordered link might have to put another feed's events between them
     for receiver in receivers:
         if not (receiver.plain and receiver.link.can_gather()):
@@ -32,11 +32,12 @@ def deliver_inline(feed: CachedLog, receivers: Collection[Reader], record: Recor
                 return False
             now = now or hub.now()
     first, format, frame = record.after + 1, None, b""
+    numbers = (first,) if count == 1 else range(first, first + count)  # a tuple costs far less to make
     for receiver in receivers:
         framing = receiver.framing
-        if framing.format != format:
+        if format is None or framing.format != format:
             format = framing.format
-            frame = b"".join(framing.encode(range(first, first + count), stamps, record.keys, record.values))
+            frame = b"".join(framing.encode(numbers, stamps, record.keys, record.values))
         data = receiver.notices.header(now or hub.now(), first, count) + frame if receiver.notices else frame
         receiver.link.gather(data, count, size, stamp)
     advance(receivers, hub.totals, feed.head, count, size, stamp, now)
