@@ -10,7 +10,7 @@ during one pass go out together in the next, so batches grow under load with no 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import Any, Final, Protocol
+from typing import Final, Protocol
 
 from seawall.events import State
 from seawall.feeds.batch import Batch, Span
@@ -28,11 +28,11 @@ _CHECKS_PER_STEP: Final = 200
 
 
 class Observer(Protocol):
-    """The node, as its feeds call it. The arguments are a `Receiver` and a `Feed`, which are layers above the hub."""
+    """The node, as its feeds call it. `Receiver` and `Feed` are layers above the hub, so the node narrows the types."""
 
-    def state_changed(self, receiver: Any, previous: State) -> None: ...
+    def state_changed(self, receiver: object, previous: State) -> None: ...
 
-    def room_freed(self, feed: Any) -> None:
+    def room_freed(self, feed: object) -> None:
         """The feed may have room for publishers again."""
 
 

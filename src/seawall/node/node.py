@@ -15,7 +15,6 @@ from seawall.errors import Invalid, Overloaded
 from seawall.events import State
 from seawall.feeds.batch import Cursor
 from seawall.feeds.faults import FAILED, log_fault
-from seawall.feeds.feed import Feed
 from seawall.feeds.hub import TICK_S
 from seawall.feeds.options import EffectiveOptions
 from seawall.feeds.receiver import Receiver
@@ -308,8 +307,8 @@ class Node(Parts):
 
     # As the feeds' observer
 
-    def state_changed(self, receiver: Receiver, previous: State) -> None:
-        assert isinstance(receiver.feed, Followed)
+    def state_changed(self, receiver: object, previous: State) -> None:
+        assert isinstance(receiver, Receiver) and isinstance(receiver.feed, Followed)
         if not receiver.feed.receivers:
             self.following.mark_unused(receiver.feed)
         if not isinstance(receiver, Subscription):  # such as a UDP group's pump, whose members are listed instead
@@ -329,7 +328,7 @@ class Node(Parts):
         if receiver.health.reason:  # empty when a pattern's receiver leaves an idle topic, which needs no alert
             self.alerts.raise_alert(receiver.info(self.engine.node, self.hub.now()), previous, receiver.health.cut_off)
 
-    def room_freed(self, feed: Feed) -> None:
+    def room_freed(self, feed: object) -> None:
         """A feed's `block` receivers have advanced, so writers that wait for it may go on."""
         assert isinstance(feed, Followed)
         self.wait_queues.release_writers(feed.source.log)
