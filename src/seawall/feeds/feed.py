@@ -136,7 +136,8 @@ class Feed(CachedLog):
     def turns(self) -> Turns:
         """The queue in which this map's watchers wait for their snapshots."""
         if not self._turns:
-            self._turns, self.hub.ticking[self] = Turns(self), None
+            self._turns = Turns(self)
+            self.hub.ticking[self] = None
         return self._turns
 
     def tick(self) -> None:

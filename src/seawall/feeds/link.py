@@ -6,6 +6,7 @@ receivers only a cursor.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from typing import Final, Protocol
 
@@ -80,47 +81,34 @@ class Producer(ABC):
         """Ends it because of the exception that is being handled, which may have cost it events or its wake-up."""
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Link(Task):
     """Collects frames from one connection's receivers, and writes about a quantum of them in each step."""
 
-    __slots__ = (
-        "_closed",
-        "_due",
-        "_frames",
-        "_gathered",
-        "_gathered_since",
-        "_gathered_size",
-        "_held",
-        "_hub",
-        "_in_background",
-        "_in_live",
-        "_ordered",
-        "_outlet",
-        "_receivers",
-        "_turns",
-        "blocked_since",
-        "last_wait",
-        "raw_send",
-        "sent",
-        "unblocked_at",
-    )
-
-    def __init__(self, hub: Hub, outlet: Outlet, ordered: bool) -> None:
-        """An `ordered` link merges its receivers' events by stamp. On any other, the receivers take turns."""
-        self._hub, self._outlet, self._ordered = hub, outlet, ordered
-        self.blocked_since = self.unblocked_at = self.last_wait = 0
-        """When the socket filled (0 while it has room), when it last drained, and how many microseconds that took."""
-        self._due: list[tuple[int, int, Producer]] = []
-        self._frames: list[bytes] = []
-        self._gathered = self._gathered_size = self._gathered_since = 0  # of the inline events in `_frames`
-        self._held: list[bytes] = []  # the frames that the full socket has not taken
-        self._in_live = self._in_background = False  # whether it is in each of the hub's queues
-        self._receivers: dict[Producer, None] = {}
-        self.raw_send: Callable[[bytes], int] | None = None
-        """`Outlet.direct`, while the link has one receiver and room. Pass what it does not take to `send_rest`."""
-        self._turns = 0
-        self._closed = False
-        self.sent = 0  # bytes since its last long stall, not counting the fast paths' small writes
+    _hub: Hub
+    _outlet: Outlet
+    ordered: bool
+    """Whether it merges its receivers' events by stamp. If not, the receivers take turns."""
+    blocked_since: int = 0
+    """The stamp at which the socket filled, or 0 while it has room."""
+    unblocked_at: int = 0
+    last_wait: int = 0
+    """For how many microseconds the socket was full before `unblocked_at`."""
+    raw_send: Callable[[bytes], int] | None = None
+    """`Outlet.direct`, while the link has one receiver and room. Pass what it does not take to `send_rest`."""
+    sent: int = 0
+    """The bytes written since its last long stall, not counting the fast paths' small writes."""
+    _receivers: dict[Producer, None] = field(default_factory=dict)
+    _due: list[tuple[int, int, Producer]] = field(default_factory=list)  # a heap of the queued receivers
+    _turns: int = 0
+    _frames: list[bytes] = field(default_factory=list)
+    _gathered: int = 0  # the count of the inline events in `_frames`
+    _gathered_size: int = 0
+    _gathered_since: int = 0
+    _held: list[bytes] = field(default_factory=list)  # the frames that the full socket has not taken
+    _in_live: bool = False  # whether it is in the hub's live queue
+    _in_background: bool = False
+    _closed: bool = False
 
     def add(self, receiver: Producer) -> None:
         self._leave_broadcast()  # which would not merge the first receiver's events with the new one's
@@ -159,7 +147,7 @@ class Link(Task):
         if not (receiver.due or self._closed):
             receiver.due = True
             self._turns = turn = self._turns + 1
-            heappush(self._due, (receiver.cursor.stamp if self._ordered else turn, turn, receiver))
+            heappush(self._due, (receiver.cursor.stamp if self.ordered else turn, turn, receiver))
         if self.blocked_since or self._in_live:
             return
         hub = self._hub
@@ -192,7 +180,7 @@ class Link(Task):
                 while due and room > write // 4:
                     receiver = heappop(due)[2]
                     receiver.due = False
-                    until = due[0][0] if due and self._ordered else NEVER
+                    until = due[0][0] if due and self.ordered else NEVER
                     try:
                         room -= receiver.take(frames, room, until, now) + _LEAST_COST_BYTES
                     except Exception:

@@ -10,6 +10,7 @@ progress, and `Synced`, from which they hold, waits until it has caught up or ha
 
 from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from seawall.errors import Error
 from seawall.feeds.batch import NEVER
@@ -21,47 +22,30 @@ ENCODING_COST = 4
 """A page that had to be encoded uses this many times its weight of a link's quantum, to keep steps short."""
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Snapshot:
     """One watcher's progress through a snapshot: it waits for its turn, gets the pages, and then catches up."""
 
-    __slots__ = (
-        "_asking",
-        "_cursor",
-        "_cut",
-        "_index",
-        "_lap_end",
-        "_lap_lag",
-        "_page",
-        "_receiver",
-        "_sent_hashes",
-        "_turns",
-        "announced",
-        "begun",
-        "opens_feed",
-        "reason",
-        "whole_at",
-    )
-
-    def __init__(self, receiver: Reader, reason: str, opens_feed: bool) -> None:
-        self.reason = reason
-        """Why it is needed; empty for a watcher that has had none before."""
-        self.opens_feed = opens_feed
-        """Whether the receiver starts with it. If so, the changes before its cut are not offered, and so not lost."""
-        self.begun = False
-        """Whether its turn has come, and it has a cut."""
-        self.announced = False
-        """Whether `Reset` has been sent."""
-        self.whole_at: int | None = None
-        """Once every page is sent, the event number at which the watcher will have the whole map."""
-        self._receiver = receiver
-        self._lap_end, self._lap_lag = 0, NEVER
-        self._turns: Turns | None = None  # from joining the line until the last page
-        self._cut: Cut | None = None
-        self._cursor = FIRST_CURSOR
-        self._page: SharedPage | Error | None = None  # the one at the cursor
-        self._index = 0  # of the next entry in that page
-        self._sent_hashes: Sequence[int] = ()  # of the keys sent from a page that was evicted before its end
-        self._asking = False
+    _receiver: Reader
+    reason: str
+    """Why it is needed; empty for a watcher that has had none before."""
+    opens_feed: bool
+    """Whether the receiver starts with it. If so, the changes before its cut are not offered, and so not lost."""
+    begun: bool = False
+    """Whether its turn has come, and it has a cut."""
+    announced: bool = False
+    """Whether `Reset` has been sent."""
+    whole_at: int | None = None
+    """Once every page is sent, the event number at which the watcher will have the whole map."""
+    _turns: Turns | None = None  # from joining the line until the last page
+    _cut: Cut | None = None
+    _cursor: int = FIRST_CURSOR
+    _asking: bool = False  # whether the page at the cursor is being read
+    _page: SharedPage | Error | None = None  # the one at the cursor
+    _index: int = 0  # of the next entry in that page
+    _sent_hashes: Sequence[int] = ()  # of the keys sent from a page that was evicted before its end
+    _lap_end: int = 0  # see `_gaining`
+    _lap_lag: int = NEVER
 
     @property
     def in_line(self) -> bool:

@@ -52,19 +52,6 @@ class Watcher(Protocol):
 class Turns:
     """One map's queue of watchers that wait for a snapshot, and the group whose turn it is."""
 
-    __slots__ = (
-        "_best_bytes",
-        "_cut",
-        "_feed",
-        "_group_size",
-        "_line",
-        "_sent_bytes",
-        "_slow_ticks",
-        "_ticks",
-        "_turn",
-        "_turn_bytes",
-    )
-
     def __init__(self, feed: CachedLog) -> None:
         self._feed = feed
         self._line: dict[Watcher, None] = {}

@@ -1,6 +1,7 @@
 """Credit-based flow control for one receiver."""
 
 from collections import deque
+from dataclasses import dataclass, field
 
 from seawall.base.limits import MAX_UNTAKEN_BYTES, MAX_WINDOW
 from seawall.errors import Invalid
@@ -22,6 +23,7 @@ class _Flight:
         self.count, self.size, self.stamp = count, size, stamp
 
 
+@dataclass(slots=True, eq=False)
 class Window:
     """A receiver's credit, and the items that it has been sent but has not yet handed to its application.
 
@@ -29,34 +31,28 @@ class Window:
     flight, which bounds the memory and makes `oldest` approximate.
     """
 
-    __slots__ = (
-        "_flights",
-        "_limit",
-        "_sent",
-        "_taken",
-        "credit",
-        "events",
-        "full_since",
-        "last_wait",
-        "moved",
-        "size",
-        "stale",
-        "wait_ended",
-    )
+    credit: int
+    """How many items may be sent now."""
+    events: int = 0
+    """How many events are not yet taken."""
+    size: int = 0
+    """The weight in bytes of all the items that are not yet taken."""
+    stale: int = 0
+    """The events that the client discarded for their age."""
+    full_since: int = 0
+    """The stamp at which it began to wait for credit, or 0 if it has some."""
+    wait_ended: int = 0
+    last_wait: int = 0
+    """For how many microseconds it waited for credit before `wait_ended`."""
+    moved: int = 0
+    """The stamp of the last progress: when the client took an item, or was sent one with none outstanding."""
+    _sent: int = 0
+    _taken: int = 0
+    _limit: int = 0  # how far `_sent` may go
+    _flights: deque[_Flight] = field(default_factory=deque)
 
-    def __init__(self, credit: int) -> None:
-        self.credit = self._limit = min(credit, MAX_WINDOW)
-        """How many items may be sent now."""
-        self.events = self.size = 0
-        """How many events are not yet taken, and the weight in bytes of all the items that are not."""
-        self.stale = 0
-        """The events that the client discarded for their age."""
-        self.full_since = self.last_wait = self.wait_ended = 0
-        """When it began to wait for credit (0 if it has some), how long its last wait took, and when that ended."""
-        self.moved = 0
-        """The stamp of the last progress: when the client took an item, or was sent one with none outstanding."""
-        self._sent = self._taken = 0
-        self._flights: deque[_Flight] = deque()
+    def __post_init__(self) -> None:
+        self.credit = self._limit = min(self.credit, MAX_WINDOW)
 
     @property
     def oldest(self) -> int | None:

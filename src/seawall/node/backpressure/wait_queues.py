@@ -9,6 +9,7 @@ goes ahead of the queue, behind only the earlier writes of its own connection.
 import asyncio
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from seawall.engine import contract as ops
@@ -21,24 +22,18 @@ from seawall.node.backpressure.remote_credit import RemoteCredit
 from seawall.node.subscriptions.subscription import Caller, Subscription
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Waiter:
     """A batch of writes that may have to wait. `deadline` is on the event loop's clock."""
 
-    __slots__ = ("batch", "caller", "deadline", "done", "logs", "queued_on", "timer")
-
-    def __init__(
-        self,
-        batch: Sequence[ops.Op],
-        done: ops.Done,
-        deadline: float,
-        logs: dict[ops.LogId, int],
-        caller: Caller | None,
-    ) -> None:
-        self.batch, self.done, self.deadline, self.caller = batch, done, deadline, caller
-        self.logs = logs
-        """How many events it would add to each log that is short of room."""
-        self.queued_on: ops.LogId | None = None
-        self.timer: asyncio.TimerHandle | None = None
+    batch: Sequence[ops.Op]
+    done: ops.Done
+    deadline: float
+    logs: dict[ops.LogId, int]
+    """How many events it would add to each log that is short of room."""
+    caller: Caller | None
+    queued_on: ops.LogId | None = None
+    timer: asyncio.TimerHandle | None = None
 
 
 class WaitQueues:

@@ -41,8 +41,7 @@ class Durables:
         peers.handle("holders", None, lambda sender, body: list(self._holders))
 
     async def claim(self, topic: bytes, name: bytes, claim: int, timeout: float) -> ops.StoredCursor:
-        op = ops.ClaimCursor(topic, name, self._ttl, claim)
-        cursor: ops.StoredCursor = (await call(self._engine.write, op, timeout=timeout))[0]
+        (cursor,) = await call(self._engine.write, ops.ClaimCursor(topic, name, self._ttl, claim), timeout=timeout)
         return cursor
 
     def hold(self, subscription: Subscription, name: bytes) -> None:
@@ -86,7 +85,7 @@ class Durables:
         self._write([self._unsaved[key] for key in keys])
 
     async def remove(self, topic: bytes, name: bytes) -> int:
-        removed: int = (await call(self._engine.write, ops.DropCursor(topic, name)))[0]
+        (removed,) = await call(self._engine.write, ops.DropCursor(topic, name))
         self._end(topic, name, REMOVED)
         self._peers.tell("claimed", (topic, name, REMOVED))
         return removed

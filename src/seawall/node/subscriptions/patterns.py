@@ -5,6 +5,7 @@ The receiver is made just before the topic's feed takes a record, so a new topic
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -26,36 +27,21 @@ MAX_TOPICS = 200_000
 QUIET_FOR_US = 1_000_000
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class PatternSubscription:
     """One connection's subscription to one pattern, with its receivers on the topics that are busy."""
 
-    __slots__ = (
-        "_conflated",
-        "_delivered",
-        "_lost",
-        "_policy",
-        "_requested",
-        "attach",
-        "caller",
-        "id",
-        "pattern",
-        "receivers",
-    )
-
-    id: int
-
-    def __init__(
-        self,
-        pattern: bytes,
-        caller: Caller,
-        requested: RequestedOptions,
-        policy: Policy,
-        attach: Callable[[Followed], Subscription],
-    ) -> None:
-        self.pattern, self.caller, self.attach = pattern, caller, attach
-        self.receivers: dict[Followed, Subscription] = {}
-        self._requested, self._policy = requested, policy
-        self._delivered = self._conflated = self._lost = 0  # the counts of its retired receivers
+    pattern: bytes
+    caller: Caller
+    _requested: RequestedOptions
+    _policy: Policy
+    attach: Callable[[Followed], Subscription]
+    """Creates its receiver on a topic."""
+    id: int = 0
+    receivers: dict[Followed, Subscription] = field(default_factory=dict)
+    _delivered: int = 0  # this and the next two are the counts of its retired receivers
+    _conflated: int = 0
+    _lost: int = 0
 
     def retire(self, feed: Followed) -> None:
         """Closes its receiver on a quiet topic, and keeps the counts."""

@@ -105,10 +105,9 @@ class Recovery:
         while self._deadlines and self._deadlines[0][0] <= now:
             self._give_up(self._deadlines[0][1], now)
         for _ in range(_NAKS_AT_ONCE):
-            if ranges := self._to_ask(now):
-                self._send(packets.nak(ranges))
-            else:
+            if not (ranges := self._to_ask(now)):
                 break
+            self._send(packets.nak(ranges))
 
     def _miss(self, seq: int, now: float) -> None:
         """Schedules NAKs and a deadline for the missing pieces, from `_known` to before `seq`."""
