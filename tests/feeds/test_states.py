@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from seawall.base.records import Record
 from seawall.events import State
 from seawall.feeds.batch import Cursor
 from seawall.feeds.feed import Feed
@@ -13,7 +14,8 @@ from seawall.feeds.hub import Hub
 from seawall.feeds.link import Link, NoOutlet
 from seawall.feeds.options import EffectiveOptions
 from seawall.feeds.receiver import Receiver
-from seawall.wire.resp.framing import RedisFraming
+from seawall.feeds.window import Window
+from seawall.wire.resp.framing import NativeFraming, RedisFraming
 
 WAY_TO = {"live": "catch up", "slow": "fall behind", "paused": "pause", "gone": "close"}
 
@@ -59,3 +61,20 @@ def test_resuming_a_slow_receiver_that_was_not_paused_leaves_it_slow():
     receiver = receiver_in("slow")
     receiver.resume()
     assert receiver.state == "slow"
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_during_a_snapshot_max_lag_applies_to_a_watcher_that_keeps_up_only_if_it_pauses(paused):
+    hub = Hub(1 << 20, lambda: 100, Mock(), Mock())
+    feed = Feed(hub, Mock(), True, Cursor(0, 0, 0), Cursor(0, 0, 0))
+    link, framing = Link(hub, NoOutlet(), ordered=False), NativeFraming(1)
+    options = EffectiveOptions(policy="disconnect", max_lag=2)
+    watcher = Receiver(feed, link, options, feed.head, framing, framing, Window(2))
+    watcher.start_afresh("")
+    link.send_now()
+    watcher.grant(1, 2, 0)  # it has taken `Reset`, and waits for the first page
+    if paused:
+        watcher.pause()
+    feed.append(Record(0, 0, 99, [100] * 3, [b"a", b"b", b"c"], [b""] * 3))
+    watcher.check(100)
+    assert watcher.state == ("gone" if paused else "live")

@@ -407,6 +407,8 @@ class Receiver(Reader):
     def _shed(self, now: int) -> None:
         """Applies the policy, `max_age` and the log's retention to a receiver that is taking nothing.
 
+        During a snapshot, the policy applies only to a watcher that is paused or has stalled.
+
         The events' stamps may not be cached. So for `max_age` it notes the head, and skips to there that much later.
         """
         feed, snapshot = self.feed, self._snapshot
