@@ -73,7 +73,7 @@ class Node(Parts):
 
     @property
     def may_queue_writes(self) -> bool:
-        """Whether backpressure may now hold a write: some `block` receiver exists, here or on another node."""
+        """Whether backpressure may now hold a write: this node is behind, or some node has a `block` receiver."""
         return bool(self.hub.gated or self.wait_queues.queues or self.remote_credits.by_log)
 
     def read(

@@ -28,7 +28,7 @@ class Rule(Struct, frozen=True, kw_only=True):
     name: str = "*"
     role: str = "*"
     token: str = "*"
-    """The name of the caller's token. The server sets this; the client cannot."""
+    """A glob for the name of the caller's token."""
     kind: Kind | None = None
 
     on_slow: Policy | None = None
@@ -49,7 +49,7 @@ class RequestedOptions(Struct, frozen=True, kw_only=True):
     name: str = ""
     role: str = "client"
     token: str = ""
-    """The name of the token that it came with, which unlike the rest is not its own word."""
+    """The name of the caller's token. The server sets this; the client cannot."""
     on_slow: Policy | None = None
     max_lag: int = 0
     max_age: float = 0

@@ -16,7 +16,6 @@ class Pace:
 
     def __init__(self, rate: float, burst_seconds: float = BURST_SECONDS) -> None:
         self.rate, self.burst = rate, rate * burst_seconds
-        """The most bytes a second that each stream may send."""
         self._room, self._at = self.burst, 0.0
 
     def room(self, now: float) -> float:
@@ -37,7 +36,7 @@ class Limits:
 
     def __init__(self, rate: int, repair_rate: int, repair_age: float, memory: int, counts: Counter[str]) -> None:
         self.rate = rate
-        """Of each stream."""
+        """The most bytes a second that each stream may send."""
         self.repairs = Pace(repair_rate, 5 * BURST_SECONDS)
         self.repair_age = repair_age
         self.memory = memory
