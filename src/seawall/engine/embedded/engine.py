@@ -17,9 +17,6 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from seawall.base.names import shown
-from seawall.base.records import Record
-from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
 from seawall.engine.bounds import Bounds
 from seawall.engine.clock import Clock
@@ -36,6 +33,7 @@ from seawall.engine.embedded.retention import Retention
 from seawall.engine.embedded.store import Store
 from seawall.engine.embedded.syncer import Syncer
 from seawall.engine.embedded.transactions import Transactions
+from seawall.engine.guarded_listener import GuardedListener
 from seawall.errors import Error, Full, OutcomeUnknown
 
 logger = logging.getLogger("seawall.engine")
@@ -68,8 +66,7 @@ class EmbeddedEngine:
         self._limiters = Limiters(clock)
         cursors = Cursors(store, clock, logs)
         self._retention = retention = Retention(store, clock, logs, cursors, bounds, self._trimmed)
-        transactions = Transactions(store, clock, maps, logs, self._receipts, retention, self._announce)
-        self._transactions = transactions
+        self._transactions = transactions = Transactions(store, clock, maps, logs, self._receipts, retention)
         self._eviction = eviction = Eviction(store, maps, logs, cursors, retention, bounds, transactions.run)
         self._maintenance = Maintenance(store, clock, maps, cursors, retention, eviction, transactions, self._break)
         self._refusals = Refusals(store, maps, self._eviction, bounds.max_memory)
@@ -124,10 +121,9 @@ class EmbeddedEngine:
         self._gathered, self._gather_until = 0, 0.0
         self._writing = threading.Lock()
         self._turn_due = self._maintenance_due = self._closed = self._may_refuse = False
-        self._listener_failures = ThrottledLog(logger)
 
     def start(self, listener: ops.Listener) -> None:
-        self._listener = listener
+        self._listener = self._transactions.listener = GuardedListener(listener, self._break)
         self._loop = loop = asyncio.get_running_loop()
         if path := self._store.path:
             freed = partial(loop.call_soon_threadsafe, self._disk_freed)
@@ -269,30 +265,13 @@ class EmbeddedEngine:
         self._may_refuse = self._refusals.possible
         return [[*map(self._apply, batch)] for batch, _ in batches]
 
-    def _announce(self, log: Log, record: Record) -> None:
-        try:
-            self._listener.appended(log.key, log.epoch, record)
-        except Exception:
-            self._listener_failed(log)
-
     def _trimmed(self, log: Log) -> None:
-        try:
-            if log.followed or log.pin is not None:
-                self._listener.trimmed(log.key, log.start, log.start_offset)
-        except Exception:
-            self._listener_failed(log)
+        if log.followed or log.pin is not None:
+            self._listener.trimmed(log.key, log.start, log.start_offset)
 
-    def _listener_failed(self, log: Log) -> None:
-        """Ends the feed on which the listener raised, so that it starts again. The other feeds go on."""
-        self._listener_failures.exception("the feed of %s failed, and starts again", shown(log.key[1]))
-        self._break(log, "the node failed on this feed: see its log")
-
-    def _break(self, log: Log, reason: str) -> None:
-        self.release(log.key)
-        try:
-            self._listener.broken(log.key, reason)
-        except Exception:
-            logger.exception("the feed of %s could not be ended", shown(log.key[1]))
+    def _break(self, log: ops.LogId, reason: str) -> None:
+        self.release(log)
+        self._listener.broken(log, reason)
 
     def _apply(self, op: ops.Op) -> Any:
         try:

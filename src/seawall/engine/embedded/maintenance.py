@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Final
 
 from seawall.engine.clock import Clock
+from seawall.engine.contract import LogId
 from seawall.engine.embedded.cursors import Cursors
 from seawall.engine.embedded.eviction import Eviction
-from seawall.engine.embedded.logs import Log
 from seawall.engine.embedded.maps import Maps
 from seawall.engine.embedded.retention import Retention
 from seawall.engine.embedded.store import Store
@@ -39,7 +39,7 @@ class Maintenance:
         retention: Retention,
         eviction: Eviction,
         transactions: Transactions,
-        break_log: Callable[[Log, str], None],
+        break_log: Callable[[LogId, str], None],
     ) -> None:
         self.disk_keeps_up = True
         """False while the WAL is past its limit. Commits then wait for the syncer to empty it."""
@@ -97,7 +97,7 @@ class Maintenance:
             if self._now() - self._watchers_checked > CHECK_WATCHERS_EVERY_US:
                 self._watchers_checked = self._now()
                 for log in self._maps.misled():
-                    self._break(log, f"an entry expired, and that could not be logged: {error}")
+                    self._break(log.key, f"an entry expired, and that could not be logged: {error}")
             return False
         return True
 

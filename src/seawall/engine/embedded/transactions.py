@@ -9,6 +9,7 @@ from seawall.base.quantities import format_size
 from seawall.base.records import Record
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.clock import Clock
+from seawall.engine.contract import Listener
 from seawall.engine.embedded.journal import Journal
 from seawall.engine.embedded.logs import Log, Logs
 from seawall.engine.embedded.maps import Maps
@@ -24,17 +25,12 @@ T = TypeVar("T")
 
 
 class Transactions:
-    """Runs one transaction at a time. After a commit, `announce` gets each new record that the listener must hear."""
+    """Runs one transaction at a time. After a commit, it tells `listener` of the new records."""
+
+    listener: Listener
 
     def __init__(
-        self,
-        store: Store,
-        clock: Clock,
-        maps: Maps,
-        logs: Logs,
-        receipts: Receipts,
-        retention: Retention,
-        announce: Callable[[Log, Record], None],
+        self, store: Store, clock: Clock, maps: Maps, logs: Logs, receipts: Receipts, retention: Retention
     ) -> None:
         self.journal = Journal(store, clock, maps, receipts)
         self.syncer: Syncer | None = None
@@ -46,7 +42,7 @@ class Transactions:
         self.last_commit = 0  # a stamp
         self.failures = ThrottledLog(logging.getLogger("seawall.engine"))
         self._store, self._disk, self._clock, self._maps, self._logs = store, store.disk, clock, maps, logs
-        self._receipts, self._retention, self._announce = receipts, retention, announce
+        self._receipts, self._retention = receipts, retention
         self._unsealed = False
 
     def run(self, work: Callable[[], T]) -> T:
@@ -126,4 +122,4 @@ class Transactions:
         for log, record in written:
             self._retention.grew(log, record.size)
         for log, record in heard:
-            self._announce(log, record)
+            self.listener.appended(log.key, log.epoch, record)

@@ -10,13 +10,13 @@ from functools import partial
 import msgspec
 
 from seawall.engine import contract as ops
+from seawall.engine.guarded_listener import GuardedListener
 from seawall.engine.valkey.execute.backlog import News
 from seawall.engine.valkey.execute.dispatcher import Dispatcher
 from seawall.engine.valkey.partitions import Partition, log_name, partition_of
 from seawall.engine.valkey.routing.channels import Channels
 from seawall.engine.valkey.tailing.entries import Entry, Report
 from seawall.engine.valkey.tailing.followed import Followed, Tail
-from seawall.engine.valkey.tailing.guarded_listener import GuardedListener
 from seawall.engine.valkey.tailing.patterns import Patterns
 from seawall.engine.valkey.tailing.pins import Pins
 from seawall.engine.valkey.tailing.repair import Repair
