@@ -34,24 +34,6 @@ _trailer = Struct(">ddddddddBB").unpack
 class Group:
     """A job's steps in one partition."""
 
-    __slots__ = (
-        "evictable",
-        "first",
-        "job",
-        "large",
-        "partition",
-        "payload",
-        "places",
-        "reads",
-        "reply",
-        "reserved",
-        "sent",
-        "size",
-        "stale_tolerant",
-        "steps",
-        "uncertain",
-    )
-
     def __init__(self, job: "Job", partition: Partition) -> None:
         self.job, self.partition = job, partition
         self.steps: list[Step] = []
@@ -82,23 +64,6 @@ class Group:
 
 class Job:
     """One caller's steps. Add them with `read` and `write`, set `done`, and pass it to `Dispatcher.submit`."""
-
-    __slots__ = (
-        "_once",
-        "_order",
-        "began",
-        "deadline",
-        "done",
-        "groups",
-        "late",
-        "left",
-        "refused_from",
-        "reply_room",
-        "results",
-        "urgent",
-        "used",
-        "writes",
-    )
 
     done: Callable[[list[Any]], None]
 
