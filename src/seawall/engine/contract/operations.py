@@ -15,6 +15,12 @@ KEEP_TTL: Final = -1
 LEASES: Final = DATABASES
 """The lease on a key of database `db` is that key's entry in `LEASES + db`. Its version is the lease's token."""
 
+PAGE_BYTES: Final = 128 * KIB
+"""A page of a `Scan` or a `Snapshot` ends once it holds this much."""
+
+TRIMMED: Final = "the log no longer holds them"
+"""The reason in the `Gap` that a `Read` gets for events that were trimmed."""
+
 UNKNOWN_EPOCH: Final = b"0"
 """The epoch of a stored cursor whose position was forgotten. No log has this epoch."""
 
@@ -123,7 +129,7 @@ class Scan(Op[_P]):
     """Returns a `Page` of a map, or of the whole database, from about `count` places. Keys are whole Redis keys.
 
     An entry that is there from cursor 0 to the last page comes exactly once. A page ends early once it holds about
-    128 KiB. With `count` 0, all come in one page. Without `with_values`, the result is a `KeyPage`.
+    `PAGE_BYTES`. With `count` 0, all come in one page. Without `with_values`, the result is a `KeyPage`.
     """
 
     traits = _READS_MAP

@@ -8,6 +8,7 @@ import logging
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from zlib import crc32
 
@@ -26,39 +27,26 @@ logger = logging.getLogger("seawall.engine")
 
 RECORD_BYTES = 384 * 1024
 LOG_OVERHEAD_BYTES = 600
-TRIMMED = "the log no longer holds them"
 
-_COLUMNS = "id, db, name, floor, offset"
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(tuple[list[int], list[bytes | None], list[bytes | None]]).decode
 
 
+@dataclass(slots=True, eq=False)
 class Log:
     """A log that holds the events numbered after `start`, up to `head`. Offsets are in bytes, and `used` is a stamp."""
 
-    __slots__ = (
-        "epoch",
-        "followed",
-        "head",
-        "head_offset",
-        "id",
-        "key",
-        "pin",
-        "rank",
-        "start",
-        "start_offset",
-        "used",
-    )
-
-    def __init__(self, id: int, key: ops.LogId, run: bytes, now: int) -> None:
-        self.id = id
-        self.key = key
-        self.epoch = b"%x.%b" % (id, run)
-        self.start = self.start_offset = self.head = self.head_offset = 0
-        self.followed = False
-        self.pin: int | None = None
-        self.used = now
-        self.rank = 0  # the bit length of the size, kept by `Retention`
+    id: int
+    key: ops.LogId
+    epoch: bytes
+    used: int
+    start: int = 0
+    start_offset: int = 0
+    head: int = 0
+    head_offset: int = 0
+    followed: bool = False
+    pin: int | None = None
+    rank: int = 0  # the bit length of the size, kept by `Retention`
 
     @property
     def size(self) -> int:
@@ -95,9 +83,9 @@ class Logs:
         stamps: dict[Log, int] = {}
         columns = f"last, offset + size, stamp, {RECORD_INTACT}"
         newest = f"SELECT {columns} FROM records WHERE log = ? ORDER BY last DESC LIMIT 1"
-        for id, space, name, start, offset in db.execute(f"SELECT {_COLUMNS} FROM logs ORDER BY id").fetchall():
-            log = Log(id, (space, name), self._store.run_name, now)
-            log.start, log.start_offset = start, offset
+        rows = db.execute("SELECT id, db, name, floor, offset FROM logs ORDER BY id").fetchall()
+        for id, space, name, start, offset in rows:
+            log = Log(id, (space, name), self._epoch(id), now, start, offset)
             log.head, log.head_offset, stamp, intact = db.execute(newest, (id,)).fetchone() or (start, offset, id, True)
             if not intact:
                 raise self._store.damaged(f"the last record of {shown(name)} fails its checksum")
@@ -123,10 +111,13 @@ class Logs:
             if len(key[1]) > MAX_KEY_BYTES:
                 raise Invalid(f"a name may have {MAX_KEY_BYTES:,} bytes, and this one has {len(key[1]):,}")
             self._clock.stamp += 1
-            log = Log(self._clock.stamp, key, self._store.run_name, self._clock.stamp)
+            log = Log(self._clock.stamp, key, self._epoch(self._clock.stamp), self._clock.stamp)
             self._register(log)
             self.created.append(log)
         return log
+
+    def _epoch(self, id: int) -> bytes:
+        return b"%x.%b" % (id, self._store.run_name)
 
     def _register(self, log: Log) -> None:
         self.by_key[log.key] = log
@@ -229,7 +220,7 @@ class Logs:
         if log is None or op.after >= log.head:
             raise Invalid(f"the log of {shown(op.log[1])} has no event after {op.after}")
         if op.after < log.start:
-            return Gap(log.start, log.start_offset, TRIMMED)
+            return Gap(log.start, log.start_offset, ops.TRIMMED)
         query = (
             f"SELECT last, count, offset, size, crc, body FROM records WHERE log = ? AND last > ? AND {RECORD_INTACT}"
         )

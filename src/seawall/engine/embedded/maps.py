@@ -18,8 +18,6 @@ from seawall.engine.embedded.logs import Log, Logs
 from seawall.engine.room import check_key_lengths
 from seawall.errors import Invalid, Overloaded
 
-PAGE_BYTES = 128 * 1024
-
 _INTEGER = re.compile(rb"0|-?[1-9]\d{0,18}")
 _INT64 = range(-(2**63), 2**63)
 _PLACE_BITS = 32
@@ -99,7 +97,7 @@ class Maps:
         return self.spaces[op.db].count(op.subject)
 
     def scan(self, op: ops.Scan[Any]) -> Page | ops.KeyPage:
-        cursor, count, room = (op.cursor, op.count, PAGE_BYTES) if op.count else (0, 1 << _PLACE_BITS, None)
+        cursor, count, room = (op.cursor, op.count, ops.PAGE_BYTES) if op.count else (0, 1 << _PLACE_BITS, None)
         page = self._page(op.db, op.subject, cursor, count, self._clock.stamp, room, op.with_values)
         return page if op.with_values else ops.KeyPage(page.cursor, page.keys, list(map(len, page.values)))
 
@@ -107,7 +105,7 @@ class Maps:
         """The cursor's low bits are a place in the map. Its high bits are the stamp at which the snapshot was cut."""
         db, name = op.log
         cut, place = divmod(op.cursor, 1 << _PLACE_BITS) if op.cursor else (self._clock.stamp, 0)
-        page = self._page(db, name, place, op.count, cut, PAGE_BYTES)
+        page = self._page(db, name, place, op.count, cut, ops.PAGE_BYTES)
         skip = len(prefix_of(name))
         return Page(page.cursor and cut << _PLACE_BITS | page.cursor, [key[skip:] for key in page.keys], page.values)
 

@@ -89,7 +89,8 @@ class ValkeyEngine:
                 self._channels.subscribe(partition, name, self._following.listener.told)
         self._maintenance.tick()
         self._config_keeper = spawn_restarting(partial(membership.follow, self._dispatcher), "following the charter")
-        membership.warn_of_risks(self._dispatcher)
+        if self._deployment.copies == 1:  # only a warning, since the operator may have accepted the risk
+            log.warning("this fabric keeps one copy, so %s", membership.ONE_COPY)
 
     def describe(self) -> dict[str, int | str]:
         shards = self._shards.values()

@@ -99,12 +99,6 @@ def unfit(shard: Shard, copies: int) -> str:
     return shard.restart_risk if copies > 1 else ""
 
 
-def warn_of_risks(dispatcher: Dispatcher) -> None:
-    """Logs the risks that do not stop a node, because the operator may have chosen to accept them."""
-    if dispatcher.deployment.copies == 1:
-        log.warning("this fabric keeps one copy, so %s", ONE_COPY)
-
-
 def _check_shards(dispatcher: Dispatcher, copies: int, count_replicas: bool) -> None:
     """Raises unless every shard is safely set up. With `count_replicas`, each must also have `copies` servers now."""
     for shard in dispatcher.routes.shards.values():

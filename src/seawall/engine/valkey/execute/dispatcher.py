@@ -38,6 +38,9 @@ WAIT_SHARE = 0.25
 NOTHING_DONE = ": nothing was done"
 MAYBE_DONE = ": the write may or may not have been applied"
 
+Then = Callable[[Any], None]
+"""Gets the result of one step, which may be an `Error`."""
+
 
 class Dispatcher:
     """The way into Valkey for the rest of the engine. It owns the routes, the backlog, and each shard's pipelines."""
@@ -83,23 +86,15 @@ class Dispatcher:
                 if len(queue.groups) == 1:
                     queue.wake()
 
-    def ask(
-        self, partition: Partition, step: bytes, arguments: Sequence[Argument], then: Callable[[Any], None]
-    ) -> None:
-        """Runs one internal read, with no deadline. `then` gets its result, which may be an `Error`."""
+    def ask(self, partition: Partition, step: bytes, arguments: Sequence[Argument], then: Then) -> None:
+        """Runs one internal read, with no deadline."""
         job = Job(False, math.inf)
         job.read(partition, step, arguments)
         job.done = lambda results: then(results[0])
         self.submit(job)
 
-    def order(
-        self,
-        partition: Partition,
-        step: bytes,
-        arguments: Sequence[Argument],
-        then: Callable[[Any], None] | None = None,
-    ) -> None:
-        """Runs one internal write, with no deadline. `then` gets its result, which may be an `Error`."""
+    def order(self, partition: Partition, step: bytes, arguments: Sequence[Argument], then: Then | None = None) -> None:
+        """Runs one internal write, with no deadline."""
         job = Job(True, math.inf)
         job.write(partition, step, arguments)
         job.done = lambda results: then(results[0]) if then else None
@@ -142,11 +137,8 @@ class Dispatcher:
         for partition, queues in backlog.queues.items():
             if partition.shard:
                 reads, writes = self._pipelines[partition.shard]
-                queues.reads.on_work, queues.writes.on_work, queues.urgent.on_work = (
-                    reads.wake,
-                    writes.wake,
-                    writes.wake,
-                )
+                queues.reads.on_work = reads.wake
+                queues.writes.on_work = queues.urgent.on_work = writes.wake
         self.wake_all()
 
     def _tick(self) -> None:

@@ -20,6 +20,7 @@ from seawall.engine.valkey.net.connection import pack
 from seawall.engine.valkey.partitions import PARTITIONS, Partition
 from seawall.engine.valkey.routing.routes import Routes
 from seawall.engine.valkey.scripts import MAX_REPLY_BYTES, READ, WRITE, WRITE_WHEN_FULL
+from seawall.engine.valkey.shards.confirming import WAIT_MS
 from seawall.engine.valkey.shards.headroom import ADMITTED, USUAL, Headroom
 from seawall.engine.valkey.shards.shard import Shard
 from seawall.errors import OutcomeUnknown, Unavailable
@@ -27,7 +28,6 @@ from seawall.errors import OutcomeUnknown, Unavailable
 log = logging.getLogger("seawall.engine")
 
 ROUND_BYTES = 8 * 1024 * 1024
-WAIT_MS = 250
 FIRST_NUDGE_S = 0.002
 
 
@@ -85,7 +85,7 @@ class Pipeline:
         self._sent_at = self._backlog.now()
         if self._writes and (replicas := self._deployment.copies - 1):
             self._nudge = self._loop.call_later(FIRST_NUDGE_S, self._hurry, FIRST_NUDGE_S)
-            shard.confirming.send(connection, commands, replicas, WAIT_MS, self._answered)
+            shard.confirming.send(connection, commands, replicas, self._answered)
         else:
             connection.send(commands, self._answered)
 
@@ -125,7 +125,7 @@ class Pipeline:
                 f"the shard at {self._shard.endpoint} has too few copies: "
                 f"a write needs {replicas + 1}, and only {replies[0] + 1} took it"
             )
-            self._shard.confirming.send(self._shard.writer, [], replicas, WAIT_MS, self._answered)
+            self._shard.confirming.send(self._shard.writer, [], replicas, self._answered)
         else:
             self._refused(self._round[0][0].partition, str(replies[0]))
             self._end(confirmed=False)

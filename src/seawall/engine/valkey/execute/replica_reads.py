@@ -148,9 +148,8 @@ class ReplicaReader:
             self._send()
             return
         self._pass_over()
-        if self._connection and any(
-            str(each).startswith("NOSCRIPT") for each in replies or () if type(each) is not list
-        ):
+        errors = [str(reply) for reply in replies or () if type(reply) is not list]
+        if self._connection and any(error.startswith("NOSCRIPT") for error in errors):
             self._connection.close("its scripts were flushed")
 
     def _settle(self, call: Call, least_version: Version, reply: Any) -> bool:

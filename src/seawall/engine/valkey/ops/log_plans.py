@@ -23,8 +23,6 @@ from seawall.engine.valkey.tailing.maintenance import Maintenance
 from seawall.errors import Error, Invalid, Unavailable
 from seawall.events import ALERTS
 
-TRIMMED = "the log no longer holds them"
-
 _ALERTS = ALERTS.encode()
 
 
@@ -119,7 +117,7 @@ class LogPlans:
                 return _gone(op.log) if tail else missing
             report, rows = Report(*replies[0][0]), replies[0][2:]
             if not rows:
-                return Gap(report.start, report.start_offset, TRIMMED) if op.after < report.start else missing
+                return Gap(report.start, report.start_offset, ops.TRIMMED) if op.after < report.start else missing
             whole, now = Record(rows[0][0], rows[0][2], 0, [], [], []), self._dispatcher.now()
             for entry in (Entry(*row) for row in rows):
                 entries.extend(whole, entry, min(now, entry.stamp - partition.skew))

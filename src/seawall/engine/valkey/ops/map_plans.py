@@ -21,6 +21,7 @@ MAX_TTL_MS = 2**52
 """Longer TTLs are cut to this, over 100,000 years, because Lua's integers are exact only up to 2**53."""
 
 _JOB_PREFIX = SYSTEM_PREFIX + b"every:"
+_KEY_OVERHEAD_BYTES = 50
 _COPIES_OF_KEY = 3  # with its entry, in the order of scans, and among the deadlines
 
 only = itemgetter(0)
@@ -96,11 +97,12 @@ class MapPlans:
             partition = self._partitions[partition_of(keys[0])]
             job.write(partition, b"set", (op.db, ttl, keys[0], values[0]), len(keys[0]) + len(values[0]), once)
             return only
-        for index, mine in _places(keys).items():
-            pairs: list[Any] = [item for place in mine for item in (keys[place], values[place])]
-            job.write(
-                self._partitions[index], b"set", (op.db, ttl, *pairs), sum(map(len, pairs)) + 50 * len(mine), once
-            )
+        pairs_by_partition: dict[int, list[bytes]] = defaultdict(list)
+        for key, value in zip(keys, values, strict=True):
+            pairs_by_partition[partition_of(key)] += key, value
+        for index, pairs in pairs_by_partition.items():
+            size = sum(map(len, pairs)) + _KEY_OVERHEAD_BYTES * len(pairs) // 2
+            job.write(self._partitions[index], b"set", (op.db, ttl, *pairs), size, once)
         return max
 
     def _swap(self, job: Job, op: ops.Swap, once: ops.Once | None) -> Plan:
@@ -109,9 +111,9 @@ class MapPlans:
         return only
 
     def _delete(self, job: Job, op: ops.Delete, once: ops.Once | None) -> Plan:
-        for index, mine in _places(op.keys).items():
-            keys = [op.keys[place] for place in mine]
-            job.write(self._partitions[index], b"delete", (op.db, *keys), sum(map(len, keys)) + 50 * len(keys), once)
+        for index, keys in _distinct(op.keys).items():
+            size = sum(map(len, keys)) + _KEY_OVERHEAD_BYTES * len(keys)
+            job.write(self._partitions[index], b"delete", (op.db, *keys), size, once)
         return sum
 
     def _increment(self, job: Job, op: ops.Increment, once: ops.Once | None) -> Plan:
@@ -181,11 +183,3 @@ def _distinct(keys: Sequence[bytes]) -> dict[int, list[bytes]]:
 def _in_order(keys: Sequence[bytes], asked: dict[int, list[bytes]], replies: list[list[Any]]) -> list[Any]:
     found = dict(zip(chain.from_iterable(asked.values()), chain.from_iterable(replies), strict=True))
     return [found[key] for key in keys]
-
-
-def _places(keys: Sequence[bytes]) -> dict[int, list[int]]:
-    """For each partition, the indexes in `keys` of the keys that it holds."""
-    places = defaultdict(list)
-    for place, index in enumerate(map(partition_of, keys)):
-        places[index].append(place)
-    return places

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from seawall.base.records import Page
-from seawall.engine.contract import KeyPage
+from seawall.engine.contract import PAGE_BYTES, KeyPage
 from seawall.engine.valkey.execute.dispatcher import Dispatcher
 from seawall.engine.valkey.execute.jobs import Job
 from seawall.engine.valkey.partitions import NEVER, PARTITIONS, Partition
 
-PAGE_BYTES = 128 * 1024
 PLACE_BITS = 52
 CURSOR_BITS = 64
 

@@ -143,9 +143,8 @@ class Evictor:
             self._failures.warning("could not make room in Valkey at %s: %s", self._shard.endpoint, str(error))
             self._memory_rests_until = self._logs_rest_until = monotonic() + REST_S
         finally:
-            if (
-                not self._is_out_of_reach()
-            ):  # or else writes would get `Full` when the shard returns, before any eviction
+            # Writes to a shard that is out of reach go on waiting, or on its return they would get `Full` at once.
+            if not self._is_out_of_reach():
                 self._resume()
 
     async def _round(self, only_history: bool) -> bool:

@@ -55,11 +55,9 @@ class Routes:
         self._keeper = spawn_restarting(self._keep_fresh, "finding Valkey's primaries")
 
     def replicas(self, shard: Shard) -> list[Endpoint]:
-        return (
-            self.deployment.listed_replicas.get(shard.endpoint, [])
-            if self.deployment.clustered
-            else shard.replicas.online
-        )
+        if self.deployment.clustered:
+            return self.deployment.listed_replicas.get(shard.endpoint, [])
+        return shard.replicas.online
 
     def refresh_soon(self) -> None:
         self.deployment.routes_in_doubt.set()

@@ -6,13 +6,14 @@ offsets.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from seawall.engine.valkey.net.address import Endpoint
 from seawall.engine.valkey.net.connection import Connection, Replies, pack
 from seawall.engine.valkey.net.info import Info
 from seawall.engine.valkey.shards.replicas import Link, links_of
+
+WAIT_MS = 250
 
 _INFO = pack(("INFO", "replication"))
 _REMEMBERED = 16
@@ -41,41 +42,36 @@ class Confirming:
         left = [each for each in self._lately_uncounted if each not in connected]
         self._lately_uncounted = [*left[-_REMEMBERED:], *self.uncounted]
 
-    def send(self, connection: Connection, commands: list[bytes], wanted: int, wait_ms: int, then: Replies) -> None:
+    def send(self, connection: Connection, commands: list[bytes], wanted: int, then: Replies) -> None:
         """Sends `commands`, and waits for `wanted` replicas that count. With no commands, it just waits again.
 
         `then` gets the commands' replies and one more item: how many such replicas have the writes, or an error.
         """
         if commands and self.copies >= wanted and not self._lately_uncounted:
-            connection.send([*commands, pack(("WAIT", wanted, wait_ms))], then)
+            connection.send([*commands, pack(("WAIT", wanted, WAIT_MS))], then)
         else:
-            answered = partial(self._answered, connection, [], wanted, wanted, wait_ms, then)
-            connection.send([*commands, pack(("WAIT", wanted, wait_ms)), _INFO], answered)
+            self._wait_and_count(connection, commands, wanted, wanted, then)
 
-    def _answered(
-        self,
-        connection: Connection,
-        earlier: list[Any],
-        asked: int,
-        wanted: int,
-        wait_ms: int,
-        then: Replies,
-        replies: list[Any] | None,
+    def _wait_and_count(
+        self, connection: Connection, commands: list[bytes], asked: int, wanted: int, then: Replies
     ) -> None:
-        """If replicas that do not count made up the number, waits again for one more."""
-        if replies is None:
-            then(None)
-            return
-        *results, acknowledged, info = earlier + replies
-        if type(acknowledged) is not int or type(info) is not bytes:
-            then([*results, info if type(acknowledged) is int else acknowledged])
-            return
-        copies = self._copies_among(links_of(Info(info, connection.endpoint)), acknowledged)
-        if copies >= wanted or acknowledged < asked:
-            then([*results, copies])
-        else:
-            answered = partial(self._answered, connection, results, acknowledged + 1, wanted, wait_ms, then)
-            connection.send([pack(("WAIT", acknowledged + 1, wait_ms)), _INFO], answered)
+        """Waits for `asked` replicas of any kind. If some that do not count made up the number, waits for one more."""
+
+        def answered(replies: list[Any] | None) -> None:
+            if replies is None:
+                then(None)
+                return
+            *results, acknowledged, info = replies
+            if type(acknowledged) is not int or type(info) is not bytes:
+                then([*results, info if type(acknowledged) is int else acknowledged])
+                return
+            copies = self._copies_among(links_of(Info(info, connection.endpoint)), acknowledged)
+            if copies >= wanted or acknowledged < asked:
+                then([*results, copies])
+            else:
+                self._wait_and_count(connection, [], acknowledged + 1, wanted, lambda end: then(end and results + end))
+
+        connection.send([*commands, pack(("WAIT", asked, WAIT_MS)), _INFO], answered)
 
     def _copies_among(self, links: Sequence[Link], acknowledged: int) -> int:
         """How many of the `acknowledged` replicas with the highest offsets count as copies."""
