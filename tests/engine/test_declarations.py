@@ -8,12 +8,15 @@ import pytest
 
 from seawall.engine import contract as ops
 from seawall.engine.ordering import UNORDERED, order_key
-from seawall.errors import Denied
+from seawall.errors import Denied, Error, TakenOver
 from seawall.server.access import Rights
 
 OPERATIONS = [kind for kind in ops.Op.__subclasses__() if kind.__module__.startswith("seawall.")]
 ARGUMENTS = {"db": 0, "key": b"m:k", "keys": [b"m:k"], "value": b"v", "values": [b"v"], "suffix": b"v"}
-ARGUMENTS |= {"map": b"m", "topic": b"m", "limiter": b"m", "op": ops.Retire(b"client")}
+ARGUMENTS |= {"map": b"m", "topic": b"m", "limiter": b"m", "op": ops.Retire(b"another")}
+ARGUMENTS |= {"log": (0, b"m"), "epoch": b"0", "patterns": [b"m*"], "dropped": [], "only": (), "amount": 1}
+ARGUMENTS |= {"name": b"n", "client": b"client", "caller": b"c", "cursor": 0, "after": 0}
+SPECIAL_ARGUMENTS = {ops.IncrementFloat: {"amount": b"1"}, ops.Read: {"log": (ops.TOPICS, b"m")}}
 
 for_each_operation = pytest.mark.parametrize("kind", OPERATIONS)
 
@@ -21,7 +24,8 @@ for_each_operation = pytest.mark.parametrize("kind", OPERATIONS)
 def example(kind):
     """An operation on the map, topic or limiter `m`. The arguments that no declaration depends on are 1."""
     names = inspect.signature(kind).parameters if "__init__" in vars(kind) else ()
-    return kind(*(ARGUMENTS.get(name, 1) for name in names))
+    arguments = ARGUMENTS | SPECIAL_ARGUMENTS.get(kind, {})
+    return kind(*(arguments.get(name, 1) for name in names))
 
 
 def test_an_operation_without_traits_cannot_be_defined():
@@ -70,3 +74,11 @@ async def test_the_embedded_engine_has_a_handler_for_each_operation(open_embedde
 async def test_the_valkey_engine_has_a_planner_for_each_operation(standalone_url, open_valkey):
     engine = (await open_valkey(standalone_url)).engine
     assert {*engine._planners, ops.Once} == set(OPERATIONS)  # a batch unwraps `Once`
+
+
+@for_each_operation
+async def test_each_engine_runs_the_operation(kind, engine):
+    """On Valkey this finds a planner whose Lua step is missing."""
+    await engine.write(ops.Follow((0, b"m")), ops.Set(0, [b"m:k"], [b"1"]), ops.Publish(b"m", [b"v"]))
+    result = await (engine.write if kind.traits.writes else engine.read)(example(kind))
+    assert not isinstance(result, Error) or isinstance(result, TakenOver), result
