@@ -13,7 +13,7 @@ import pytest
 
 from seawall.base.limits import DATABASES, MAX_KEY_BYTES, MAX_VALUE_BYTES, MIB
 from seawall.cli.io import dump_format
-from seawall.cli.io.destination import Destination
+from seawall.cli.io.files import Destination
 from seawall.client.databases import Entry
 from seawall.errors import Error, Invalid
 from tests.support.processes import free_port

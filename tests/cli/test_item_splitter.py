@@ -3,8 +3,8 @@
 import json
 import random
 
-from seawall.cli.io.arrays import ItemSplitter
 from seawall.cli.io.records import Parser
+from seawall.cli.io.splitters import ItemSplitter
 from seawall.cli.options import Format
 
 

@@ -9,8 +9,8 @@ import pytest
 from seawall import Invalid
 from seawall.base.limits import MAX_VALUE_BYTES
 from seawall.cli.display.terminal import printable
-from seawall.cli.io.lines import Splitter
 from seawall.cli.io.records import Parser
+from seawall.cli.io.splitters import Splitter
 from seawall.cli.io.values import as_json, as_line
 from seawall.cli.options import Format
 

@@ -11,8 +11,8 @@ from seawall import StorageError
 from seawall.base.records import Gap
 from seawall.engine import contract as ops
 from seawall.engine.embedded import journal
+from seawall.engine.embedded.integrity import SyncFile
 from seawall.engine.embedded.store import PAGE_BYTES
-from seawall.engine.embedded.sync_file import SyncFile
 from tests.engine.driver import TOPIC
 from tests.engine.test_storage import alter, crash_copy
 from tests.support.waiting import until

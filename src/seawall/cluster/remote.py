@@ -16,6 +16,8 @@ R = TypeVar("R")
 AT_ONCE = 64
 ACL_RULES = "~* +@admin +@connection +cluster +info +get +set +migrate +restore-asking +flushall"
 ACL_ADVICE = f"on every server, give the URL's user the ACL rules `{ACL_RULES}`"
+TIMEOUT_S = 60.0
+"""How long to wait for a server that shows no sign of progress."""
 
 
 class Remote:
@@ -80,3 +82,13 @@ async def for_each(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> lis
         if isinstance(result, BaseException):
             raise result
     return results  # type: ignore[return-value]
+
+
+async def uninterrupted(work: Awaitable[None]) -> None:
+    """Awaits `work`. If the caller is cancelled, the cancellation takes effect only once the work is done."""
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.wait([task])
+        raise

@@ -1,4 +1,4 @@
-"""What is evicted when an engine runs out of memory or disk. Both engines follow this one rule.
+"""How much an engine may hold, and what is evicted when it runs out of memory or disk. Both engines follow one rule.
 
 1. Whatever nobody waits for goes first, the least recently used first: evictable entries, idle topics, and history that
    no receiver pins. A topic is idle if it has no receiver, durable or connected.
@@ -13,12 +13,27 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from seawall.base.limits import MAX_KEY_BYTES
+from seawall.base.limits import MAX_KEY_BYTES, MIB
 from seawall.base.names import CACHED_PREFIX
 from seawall.errors import Invalid
 
 EVICTING_LOG_INTERVAL_S = 600
 """A cache that is at its limit evicts all the time, so that is logged only this often."""
+
+
+class LogBounds(Struct, frozen=True, kw_only=True):
+    """The bounds on logs. Sizes are in bytes and ages in seconds. The node's settings describe each."""
+
+    log_bytes: int = 4096 * MIB
+    history_bytes: int = 256 * MIB
+    history_age: float = 3600
+    spool_age: float = 3600
+
+
+class Bounds(LogBounds, frozen=True, kw_only=True):
+    """The embedded engine's bounds. The Valkey engine takes its memory limit from Valkey."""
+
+    max_memory: int
 
 
 def is_evictable(key: bytes) -> bool:

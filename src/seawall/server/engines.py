@@ -4,9 +4,9 @@ import asyncio
 from typing import Any
 
 from seawall.engine import memory
-from seawall.engine.bounds import Bounds, LogBounds
 from seawall.engine.contract import Engine
 from seawall.engine.embedded import EmbeddedEngine
+from seawall.engine.room import Bounds, LogBounds
 from seawall.errors import Unavailable
 from seawall.server.config.settings import Settings
 

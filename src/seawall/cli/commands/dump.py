@@ -6,11 +6,10 @@ from typing import Annotated
 import typer
 
 from seawall.cli import options
-from seawall.cli.display.progress import progress_bar
-from seawall.cli.display.terminal import counted, say
+from seawall.cli.display.terminal import counted, progress_bar, say
 from seawall.cli.io import dump_format
 from seawall.cli.io.descriptors import Descriptor
-from seawall.cli.io.destination import Destination
+from seawall.cli.io.files import Destination
 from seawall.cli.running import run, saying_how_far
 from seawall.cli.selection import Dbs, Maps, Selection
 from seawall.client.databases import Databases

@@ -7,9 +7,9 @@ import typer
 from seawall.base.limits import MAX_KEY_BYTES
 from seawall.base.names import prefix_of, shown
 from seawall.cli import options
+from seawall.cli.io.files import Source
 from seawall.cli.io.records import Parser, Record
 from seawall.cli.io.sending import Sender
-from seawall.cli.io.source import Source
 from seawall.cli.options import Format
 from seawall.cli.running import run
 from seawall.client.codec import to_bytes

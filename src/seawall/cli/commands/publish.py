@@ -6,9 +6,9 @@ import typer
 
 from seawall.base.names import shown
 from seawall.cli import options
+from seawall.cli.io.files import Source
 from seawall.cli.io.records import Parser, Record
 from seawall.cli.io.sending import Sender
-from seawall.cli.io.source import Source
 from seawall.cli.options import Format
 from seawall.cli.running import run
 from seawall.client.fabric import connect

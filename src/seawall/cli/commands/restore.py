@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 
 from seawall.cli import options
-from seawall.cli.display.progress import progress_bar
-from seawall.cli.display.terminal import counted, say
+from seawall.cli.display.terminal import counted, progress_bar, say
 from seawall.cli.io import dump_format
-from seawall.cli.io.source import Source
+from seawall.cli.io.files import Source
+from seawall.cli.io.splitters import Splitter
 from seawall.cli.running import run, saying_how_far
 from seawall.cli.selection import Dbs, Maps, Selection
 from seawall.client.databases import Databases, Entry, Tally
@@ -69,11 +69,11 @@ class _Restore:
 
 
 async def _read(source: Source, doing: str) -> AsyncGenerator[list[Entry], None]:
-    reader, done = dump_format.Reader(source.name), 0
+    splitter, reader, done = Splitter(dump_format.MAX_LINE_BYTES), dump_format.Reader(source.name), 0
     with progress_bar(source.size, wanted=True, label=doing) as show:
-        async for lines, size in source.read(dump_format.MAX_LINE_BYTES):
-            yield reader.read(lines)
-            done += size
+        async for chunk in source.chunks():
+            yield reader.read(splitter.feed(chunk))
+            done += len(chunk)
             show(done, reader.entries)
     reader.finish()
 

@@ -1,7 +1,9 @@
-"""Text for people: users' text made safe for a terminal, and figures made short."""
+"""Output for people: users' text made safe for a terminal, figures made short, and a progress bar."""
 
+import contextlib
 import re
 import sys
+from collections.abc import Callable, Iterator
 
 # Control characters but the tab, the marks that reorder a line, and the surrogates that stand for bad bytes.
 _UNSAFE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -40,3 +42,31 @@ def brief_time(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
     return f"{seconds:.1f} s"
+
+
+@contextlib.contextmanager
+def progress_bar(
+    size: int | None, wanted: bool, label: str = "", in_bytes: bool = True
+) -> Iterator[Callable[[float, int], None]]:
+    """Yields a function to call with the bytes and the lines done so far. `size` is `None` for a pipe.
+
+    Without `in_bytes`, the size and the amount done may be in any unit, and no speed is shown.
+    """
+    if not (wanted and sys.stderr.isatty()):
+        yield lambda done, lines: None
+        return
+
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        *([progress.TextColumn(label)] if label else []),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("{task.fields[lines]:,} lines"),
+        *([progress.TransferSpeedColumn()] if in_bytes else []),
+        progress.TimeRemainingColumn() if size else progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=size, lines=0)
+        yield lambda done, lines: bar.update(task, completed=done, lines=lines)

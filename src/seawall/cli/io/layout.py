@@ -8,8 +8,8 @@ import re
 
 from seawall.base.limits import MAX_VALUE_BYTES
 from seawall.cli.display.terminal import say
-from seawall.cli.io.arrays import FILLER
-from seawall.cli.io.source import Source
+from seawall.cli.io.files import Source
+from seawall.cli.io.splitters import FILLER
 from seawall.cli.options import Format
 from seawall.errors import Invalid
 

@@ -9,13 +9,11 @@ import contextlib
 from collections.abc import Awaitable, Callable
 
 from seawall.base.limits import MAX_VALUE_BYTES
-from seawall.cli.display.progress import progress_bar
-from seawall.cli.display.terminal import counted, say
+from seawall.cli.display.terminal import counted, progress_bar, say
 from seawall.cli.io import layout
-from seawall.cli.io.arrays import ItemSplitter
-from seawall.cli.io.lines import Splitter
+from seawall.cli.io.files import Source
 from seawall.cli.io.records import Parser, Record
-from seawall.cli.io.source import Source
+from seawall.cli.io.splitters import ItemSplitter, Splitter
 from seawall.cli.options import Format
 from seawall.cli.pacing import TICK_S, Pacer
 from seawall.cli.running import STOP_WITHIN_S, saying_how_far

@@ -4,9 +4,8 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from seawall.base.polling import Poll
 from seawall.cluster.inspect.members import View
-from seawall.cluster.remote import Remote
+from seawall.cluster.remote import TIMEOUT_S, Remote
 from seawall.cluster.supervise.server import Server
-from seawall.cluster.timeouts import TIMEOUT_S
 from seawall.engine.valkey.net.info import Info
 from seawall.errors import Unavailable
 

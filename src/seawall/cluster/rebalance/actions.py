@@ -5,15 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 
 from seawall.base.polling import Poll
-from seawall.cluster.inspect import key_counts
 from seawall.cluster.inspect.survey import Group, Seen, Survey
-from seawall.cluster.inspect.surveyor import Surveyor
-from seawall.cluster.inspect.waiting import LOOK_EVERY_S, Changed, Waiting
+from seawall.cluster.inspect.surveyor import LOOK_EVERY_S, Changed, Surveyor, Waiting
 from seawall.cluster.placement import steps
 from seawall.cluster.rebalance import migration, open_slots
-from seawall.cluster.remote import for_each, ignoring_plain_error
+from seawall.cluster.remote import TIMEOUT_S, for_each, ignoring_plain_error, uninterrupted
 from seawall.cluster.supervise import forming
-from seawall.cluster.timeouts import TIMEOUT_S, uninterrupted
 from seawall.engine.valkey.net.address import Endpoint
 from seawall.errors import Unavailable
 
@@ -71,7 +68,7 @@ class Actions:
         closings, keys = [], {}
         for slot in sorted({mark.slot for mark in self._survey.open_slots}):
             servers = open_slots.involved(self._survey, slot)
-            counts = {server: (await key_counts.count(server, [slot]))[slot] for server in servers}
+            counts = {server: (await migration.count_keys(server, [slot]))[slot] for server in servers}
             closings.append(open_slots.closing(self._survey, slot, [server for server in servers if counts[server]]))
             keys[slot] = sum(counts.values())
         if not closings:
@@ -88,7 +85,7 @@ class Actions:
                 await migration.finish(*await self._ready_to_move(*move), slot)
                 await self._arrived([slot], move[1])
         await self._wait.settled()
-        await key_counts.check_kept(self._survey, keys)
+        await migration.check_kept(self._survey, keys)
 
     async def _clear_marks_of_replicas(self) -> None:
         """Clears marks that only replicas have. One that missed the end of a move would act on its mark if promoted."""
@@ -264,10 +261,10 @@ class Actions:
         for group in (source, target):
             await self._wait.caught_up(group)
         giver, taker = await self._ready_to_move(source.primary, target.primary)
-        keys = await key_counts.count(giver, slots)
+        keys = await migration.count_keys(giver, slots)
         await migration.move(giver, taker, slots, self._say)
         await self._arrived(slots, taker)
-        await key_counts.check_kept(self._survey, keys)
+        await migration.check_kept(self._survey, keys)
         await self._wait.caught_up(self._group(new))
 
 

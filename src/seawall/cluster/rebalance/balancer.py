@@ -10,8 +10,7 @@ from seawall.base.names import shown
 from seawall.cluster.inspect import health, measuring
 from seawall.cluster.inspect.findings import findings
 from seawall.cluster.inspect.survey import Seen, Survey
-from seawall.cluster.inspect.surveyor import Surveyor
-from seawall.cluster.inspect.waiting import Changed, Waiting
+from seawall.cluster.inspect.surveyor import Changed, Surveyor, Waiting
 from seawall.cluster.placement.flow import require_solver
 from seawall.cluster.placement.rules import Breach
 from seawall.cluster.rebalance import reservations
@@ -19,7 +18,7 @@ from seawall.cluster.rebalance.actions import Actions, is_empty
 from seawall.cluster.rebalance.lock import Lock
 from seawall.cluster.rebalance.proposal import Proposal, propose
 from seawall.cluster.rebalance.situation import Situation
-from seawall.cluster.supervise.addresses import resolve
+from seawall.cluster.supervise.layout import resolve
 from seawall.cluster.topology import Reservation, Topology, listed
 from seawall.engine.valkey.net.address import Address, Endpoint
 from seawall.errors import Error, Invalid, Unavailable

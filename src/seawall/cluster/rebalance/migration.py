@@ -1,22 +1,27 @@
-"""Moves slots from one primary to another: atomically if both servers support that, and otherwise key by key."""
+"""Moves slots from one primary to another, and counts their keys to check that none were lost.
+
+The move is atomic if both servers support that, and otherwise goes key by key.
+"""
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import monotonic
 
 from seawall.base.polling import Poll
 from seawall.cluster.inspect import health
-from seawall.cluster.inspect.survey import Seen, keys_by_database
-from seawall.cluster.remote import Remote
-from seawall.cluster.timeouts import TIMEOUT_S, uninterrupted
+from seawall.cluster.inspect.survey import Seen, Survey, keys_by_database
+from seawall.cluster.remote import TIMEOUT_S, Remote, uninterrupted
 from seawall.engine.valkey.net.connection import Argument, Connection, Refused
-from seawall.errors import Unavailable
+from seawall.errors import StorageError, Unavailable
 
 KEYS_AT_ONCE = 100
 SLOTS_AT_ONCE = 16
 """Each change of a slot's state waits for the disk and the replicas. Slots that move together share those waits."""
 LOOK_EVERY_S, SAY_EVERY_S = 0.05, 5.0
+LEAST_TELLING_KEYS = 10
+"""Losing fewer keys than this proves nothing: they may all have expired or been deleted during the step."""
 
 
 async def move(source: Seen, target: Seen, slots: range, say: Callable[[str], None]) -> None:
@@ -112,3 +117,43 @@ async def _move_by_key(giver: Connection, taker: Connection, source: Seen, targe
     except Refused:
         if (await giver.info("replication"))["role"] == "master":  # otherwise it gave its last slot, and is a replica
             raise
+
+
+async def count_keys(server: Seen, slots: Sequence[int]) -> Counter[int]:
+    """How many keys the server has in each slot, in all its databases."""
+    counts = Counter[int]()
+    async with server.remote.connected() as connection:
+        for database in sorted({0, *keys_by_database(await connection.info("keyspace"))}):
+            if database:
+                await connection.call("SELECT", database)
+            calls = (connection.call("CLUSTER", "COUNTKEYSINSLOT", slot, timeout=TIMEOUT_S) for slot in slots)
+            counts.update(dict(zip(slots, await asyncio.gather(*calls), strict=True)))
+    return counts
+
+
+async def check_kept(survey: Survey, before: Mapping[int, int]) -> None:
+    """Raises `StorageError` if slots have lost their keys. `before` has each slot's earlier count.
+
+    Valkey deletes all of a slot's keys when it loses the slot, so a loss shows as a slot that is now empty.
+    """
+    after = Counter[int]()
+    for owner, slots in _by_owner(survey, before).items():
+        after += await count_keys(owner, slots)
+    emptied = [slot for slot, keys in before.items() if keys and not after[slot]]
+    if after or sum(before.values()) < LEAST_TELLING_KEYS:
+        emptied = [slot for slot in emptied if before[slot] >= LEAST_TELLING_KEYS]
+    if emptied:
+        others = f" and {len(emptied) - 1:,} more" if emptied[1:] else ""
+        raise StorageError(
+            f"stopped, as slot {emptied[0]}{others} had {sum(before[slot] for slot in emptied):,} keys before this "
+            "step, and none after it. Unless they expired or an application deleted them, they are lost: look for "
+            "`dirty slot` in the servers' logs, and restore them from a backup"
+        )
+
+
+def _by_owner(survey: Survey, slots: Iterable[int]) -> dict[Seen, list[int]]:
+    owned = defaultdict(list)
+    for slot in slots:
+        if shard := survey.owner(slot):
+            owned[shard.primary].append(slot)
+    return owned

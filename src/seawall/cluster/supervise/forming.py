@@ -7,9 +7,8 @@ from collections.abc import Sequence
 
 from seawall.cluster.inspect import health
 from seawall.cluster.placement.slots import first_ranges
-from seawall.cluster.remote import Remote, ignoring_plain_error
+from seawall.cluster.remote import TIMEOUT_S, Remote, ignoring_plain_error
 from seawall.cluster.supervise import label
-from seawall.cluster.timeouts import TIMEOUT_S
 
 INTRODUCTIONS = 32
 """How many servers a new one is introduced to directly. Gossip alone would take seconds."""

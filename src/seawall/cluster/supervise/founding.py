@@ -15,7 +15,7 @@ from seawall.cluster.placement.slots import first_ranges
 from seawall.cluster.rebalance import reservations
 from seawall.cluster.remote import Remote
 from seawall.cluster.supervise import forming, label
-from seawall.cluster.supervise.addresses import check_reachable, resolve
+from seawall.cluster.supervise.layout import check_reachable, resolve
 from seawall.cluster.topology import Topology, listed
 from seawall.engine.valkey.net.address import Address, Endpoint
 from seawall.errors import Error, Unavailable

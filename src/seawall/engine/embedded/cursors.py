@@ -10,7 +10,7 @@ from zlib import crc32
 from seawall.base.names import shown
 from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
-from seawall.engine.embedded.checksums import checksum
+from seawall.engine.embedded.integrity import checksum
 from seawall.engine.embedded.logs import Log, Logs
 from seawall.engine.embedded.store import Store
 from seawall.errors import Full, TakenOver

@@ -18,7 +18,6 @@ from typing import Any
 from msgspec.structs import asdict
 
 from seawall.engine import contract as ops
-from seawall.engine.bounds import Bounds
 from seawall.engine.clock import Clock
 from seawall.engine.embedded.cursors import Cursors
 from seawall.engine.embedded.eviction import Eviction
@@ -34,6 +33,7 @@ from seawall.engine.embedded.store import Store
 from seawall.engine.embedded.syncer import Syncer
 from seawall.engine.embedded.transactions import Transactions
 from seawall.engine.guarded_listener import GuardedListener
+from seawall.engine.room import Bounds
 from seawall.errors import Error, Full, OutcomeUnknown
 
 logger = logging.getLogger("seawall.engine")

@@ -13,13 +13,12 @@ from seawall.base.names import shown
 from seawall.base.quantities import format_size
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
-from seawall.engine.bounds import Bounds
 from seawall.engine.embedded.cursors import Cursors
 from seawall.engine.embedded.logs import Log, Logs
 from seawall.engine.embedded.maps import Maps
 from seawall.engine.embedded.retention import STEP_BYTES, STEP_LOGS, Cut, Retention
 from seawall.engine.embedded.store import Store
-from seawall.engine.room import EVICTING_LOG_INTERVAL_S, Evictions
+from seawall.engine.room import EVICTING_LOG_INTERVAL_S, Bounds, Evictions
 from seawall.events import ALERTS
 
 logger = logging.getLogger("seawall.engine")

@@ -19,7 +19,7 @@ from seawall.base.names import format_position, shown
 from seawall.base.records import Gap, Record, weight, weights
 from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
-from seawall.engine.embedded.checksums import RECORD_INTACT, checksum
+from seawall.engine.embedded.integrity import RECORD_INTACT, checksum
 from seawall.engine.embedded.store import Store
 from seawall.errors import Invalid
 

@@ -9,12 +9,12 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from seawall.engine.bounds import LogBounds
 from seawall.engine.clock import Clock
-from seawall.engine.embedded.checksums import RECORD_INTACT, checksum
 from seawall.engine.embedded.cursors import Cursors
+from seawall.engine.embedded.integrity import RECORD_INTACT, checksum
 from seawall.engine.embedded.logs import Log, Logs
 from seawall.engine.embedded.store import Store
+from seawall.engine.room import LogBounds
 
 STEP_ROWS = 500
 STEP_BYTES = 2 * 1024 * 1024

@@ -14,9 +14,8 @@ from pathlib import Path
 
 import msgspec
 
-from seawall.engine.embedded.checksums import ROW_CHECKSUMS, checksum
 from seawall.engine.embedded.disk import Disk
-from seawall.engine.embedded.sync_file import SyncFile
+from seawall.engine.embedded.integrity import ROW_CHECKSUMS, SyncFile, checksum
 from seawall.errors import Error, Full, StorageError
 
 FORMAT = 1
@@ -90,7 +89,7 @@ class Store:
         self._running = True
 
     def add_seal(self, appended: int) -> None:
-        """Commits the next seal. A WAL that has it has all earlier commits: see `sync_file.py`."""
+        """Commits the next seal. A WAL that has it has all earlier commits: see `integrity.py`."""
         self.db.execute("UPDATE meta SET seal = ?, appended = ?", (self.seal + 1, appended))
         self.seal += 1
 

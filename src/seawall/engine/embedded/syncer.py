@@ -17,8 +17,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from seawall.base.throttled_log import ThrottledLog
+from seawall.engine.embedded.integrity import SyncFile
 from seawall.engine.embedded.store import connect, wal_of
-from seawall.engine.embedded.sync_file import SyncFile
 
 log = logging.getLogger("seawall.engine")
 
@@ -36,7 +36,7 @@ class Syncer:
         self.unsynced = False
         """Set by the engine after each commit."""
         self.seal = seal
-        """The last seal committed, which the engine sets. `sync_file.py` says what a seal is."""
+        """The last seal committed, which the engine sets. `integrity.py` says what a seal is."""
         self.stuck = False
         """Whether the last checkpoint failed."""
         self.failure: OSError | None = None

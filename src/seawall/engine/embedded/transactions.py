@@ -60,7 +60,7 @@ class Transactions:
         return self._attempt(work)
 
     def seal(self) -> None:
-        """Adds a seal after the commits since the last one, if there are any. `sync_file.py` says what a seal is."""
+        """Adds a seal after the commits since the last one, if there are any. `integrity.py` says what a seal is."""
         if self.syncer and self._unsealed:
             self._store.add_seal(self._logs.appended)
             self.syncer.seal, self._unsealed = self._store.seal, False

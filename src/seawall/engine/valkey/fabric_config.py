@@ -7,7 +7,7 @@ its default.
 import msgspec
 
 from seawall.base.quantities import exact_duration, exact_size
-from seawall.engine.bounds import LogBounds
+from seawall.engine.room import LogBounds
 from seawall.errors import StorageError
 
 FORMAT = 1

@@ -4,8 +4,7 @@ import typer
 
 from seawall.cli.commands.cluster.amend import bounds, copies
 from seawall.cli.commands.cluster.balance import add_host, balance, drain
-from seawall.cli.commands.cluster.plan import plan
-from seawall.cli.commands.cluster.status import status
+from seawall.cli.commands.cluster.show import plan, status
 from seawall.cli.commands.cluster.up import up
 
 cluster = typer.Typer(help="Run a Valkey Cluster, the engine for more than one node, and keep it safe and even.")

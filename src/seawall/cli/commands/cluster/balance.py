@@ -7,14 +7,14 @@ import typer
 from msgspec.structs import replace
 
 from seawall.cli.commands.cluster import options
-from seawall.cli.commands.cluster.status import UNSAFE
+from seawall.cli.commands.cluster.show import UNSAFE
 from seawall.cli.display.terminal import counted, printable, say
 from seawall.cli.running import run
 from seawall.cluster import topology
 from seawall.cluster.inspect import measuring
 from seawall.cluster.rebalance.balancer import Balancer
 from seawall.cluster.rebalance.proposal import Proposal
-from seawall.cluster.timeouts import TIMEOUT_S
+from seawall.cluster.remote import TIMEOUT_S
 from seawall.cluster.topology import Topology
 from seawall.engine.valkey.net import address
 from seawall.errors import Error

@@ -20,12 +20,12 @@ from seawall.cli.options import duration
 from seawall.cli.running import on_stop_signal
 from seawall.cluster import topology
 from seawall.cluster.supervise import layout, local, program
-from seawall.cluster.supervise.addresses import is_loopback, resolve
 from seawall.cluster.supervise.config import BUS_OFFSET, NODE_TIMEOUT_S, Config, memory_share
 from seawall.cluster.supervise.folder import Folder
 from seawall.cluster.supervise.founding import Founding
 from seawall.cluster.supervise.host import LocalHost
 from seawall.cluster.supervise.label import Label
+from seawall.cluster.supervise.layout import is_loopback, resolve
 from seawall.cluster.supervise.supervisor import Supervisor
 from seawall.cluster.topology import Machine, Topology
 from seawall.engine.valkey.net.address import Endpoint

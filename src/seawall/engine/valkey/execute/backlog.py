@@ -14,9 +14,8 @@ from seawall.engine.valkey.execute.jobs import PENDING, Call, Group, Job, read_t
 from seawall.engine.valkey.execute.queues import Queues
 from seawall.engine.valkey.fabric_config import FabricConfig
 from seawall.engine.valkey.partitions import Partition
-from seawall.engine.valkey.shards.deployment import Deployment
 from seawall.engine.valkey.shards.headroom import Memory
-from seawall.engine.valkey.shards.shard import Shard
+from seawall.engine.valkey.shards.shard import Deployment, Shard
 from seawall.errors import Error, Full, Overloaded
 from seawall.wire.resp import failures
 

@@ -22,8 +22,7 @@ from seawall.engine.valkey.net.address import Address
 from seawall.engine.valkey.net.connection import Argument
 from seawall.engine.valkey.partitions import PARTITIONS, Partition
 from seawall.engine.valkey.routing.routes import Routes
-from seawall.engine.valkey.shards.deployment import Deployment
-from seawall.engine.valkey.shards.shard import Shard
+from seawall.engine.valkey.shards.shard import Deployment, Shard
 from seawall.errors import OutcomeUnknown, Overloaded, Unavailable
 
 log = logging.getLogger("seawall.engine")

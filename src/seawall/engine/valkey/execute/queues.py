@@ -1,16 +1,46 @@
-"""The queues in which groups of steps wait to be sent to their partition."""
+"""Each partition's queues, in which groups of steps wait to be sent, and its tally of those that were answered."""
 
 import math
 from collections import deque
 from collections.abc import Callable
 from typing import Final, final
 
-from seawall.engine.valkey.execute.jobs import Group
-from seawall.engine.valkey.execute.tally import Tally
+from seawall.engine.contract import Work
+from seawall.engine.valkey.execute.jobs import Call, Group
 from seawall.engine.valkey.partitions import Partition
 
 CALL_BYTES: Final = 512 * 1024
 """A call takes no more groups once its arguments and its expected reply have reached this size."""
+
+
+class Tally:
+    """Running totals of one partition's steps and bytes, from which the node reports where the load is."""
+
+    __slots__ = ("_reads", "_replica_reads", "_size", "_writes")
+
+    def __init__(self) -> None:
+        self._reads = self._replica_reads = self._writes = self._size = 0
+
+    def add(self, call: Call, room_left: int, wrote: bool, on_replica: bool = False) -> None:
+        """Counts a call that was answered.
+
+        It leaves out the engine's own jobs, which are urgent or have no deadline.
+        """
+        steps, self._size = len(call.steps), self._size + call.room - room_left
+        for group in call.groups:
+            if group.job.deadline == math.inf or group.job.urgent:
+                steps -= len(group.places)
+            elif wrote:
+                self._size += group.payload
+        if wrote:
+            self._writes += steps
+        elif on_replica:
+            self._replica_reads += steps
+        elif steps > 0:
+            self._reads += steps
+
+    def work(self, primary: str) -> Work:
+        return Work(primary, self._reads, self._replica_reads, self._writes, self._size)
 
 
 @final

@@ -22,7 +22,7 @@ from seawall.engine.valkey.net.connection import Connection, connect
 from seawall.engine.valkey.partitions import PARTITIONS, Partition
 from seawall.engine.valkey.routing.routes import Routes
 from seawall.engine.valkey.scripts import MAX_REPLY_BYTES, READ
-from seawall.engine.valkey.shards.deployment import Deployment
+from seawall.engine.valkey.shards.shard import Deployment
 from seawall.errors import Error
 
 log = logging.getLogger("seawall.engine")

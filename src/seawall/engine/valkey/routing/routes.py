@@ -14,8 +14,7 @@ from seawall.base.tasks import spawn_restarting
 from seawall.engine.valkey.net.address import Endpoint
 from seawall.engine.valkey.net.connection import Connection, connect
 from seawall.engine.valkey.partitions import Partition
-from seawall.engine.valkey.shards.deployment import Deployment
-from seawall.engine.valkey.shards.shard import Shard
+from seawall.engine.valkey.shards.shard import Deployment, Shard
 from seawall.errors import Error, Invalid, Unavailable
 
 log = logging.getLogger("seawall.engine")

@@ -14,11 +14,10 @@ from seawall.base import backoff
 from seawall.base.tasks import spawn_restarting
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.valkey import scripts
-from seawall.engine.valkey.net.address import Endpoint
+from seawall.engine.valkey.net.address import Address, Endpoint
 from seawall.engine.valkey.net.connection import Connection, Refused, connect, pack
 from seawall.engine.valkey.shards import restarts
 from seawall.engine.valkey.shards.confirming import Confirming
-from seawall.engine.valkey.shards.deployment import Deployment
 from seawall.engine.valkey.shards.headroom import Headroom
 from seawall.engine.valkey.shards.inspection import INSPECT_EVERY_S, Candidates, Probes
 from seawall.engine.valkey.shards.replicas import Replicas
@@ -29,6 +28,23 @@ log = logging.getLogger("seawall.engine")
 CHECK_EVERY_S = 0.25
 QUIET_AFTER_S = 0.6
 DEAD_AFTER_S = 10.0
+
+
+class Deployment:
+    """The Valkey that a node uses, as a whole. The layers above keep this current, and each `Shard` reads it."""
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.clustered = False
+        """Whether it is a Valkey Cluster, rather than one standalone primary with its replicas."""
+        self.listed_replicas: dict[Endpoint, list[Endpoint]] = {}
+        """In a cluster, each primary's replicas, from the latest CLUSTER SLOTS."""
+        self.routes_in_doubt = asyncio.Event()
+        """Set this when a partition may have moved. `Routes` then asks Valkey again."""
+        self.copies = 1
+        """How many servers must have a write before it is acknowledged."""
+        self.started = False
+        """Whether the node has joined its fabric and has not begun to close."""
 
 
 class Shard:

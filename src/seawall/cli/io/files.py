@@ -1,19 +1,23 @@
-"""Where `publish`, `load` and `restore` read from: a file or a pipe, a bounded piece at a time."""
+"""The files and pipes that commands read and write.
+
+`publish`, `load` and `restore` read a `Source`, a bounded piece at a time. `dump` writes a `Destination`: a file
+appears under its name only once it is whole and synced, and only its owner can read it.
+"""
 
 import asyncio
+import contextlib
 import os
 import stat
 import tempfile
 from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Self
 
-from seawall.base.files import explaining
+from seawall.base.files import explaining, sync_folder
 from seawall.base.limits import KIB, MIB
 from seawall.cli.io.descriptors import Descriptor
-from seawall.cli.io.lines import Splitter
-from seawall.errors import Invalid
+from seawall.errors import Error, Invalid
 
 READ_BYTES = 256 * KIB
 PEEKED_IN_MEMORY_BYTES = MIB
@@ -69,12 +73,6 @@ class Source:
                 chunk = await self._read()
         yield b""
 
-    async def read(self, max_line: int) -> AsyncIterator[tuple[list[bytes], int]]:
-        """For each read until the end, the lines that it completes and how many bytes it took."""
-        splitter = Splitter(max_line)
-        async for chunk in self.chunks():
-            yield splitter.feed(chunk), len(chunk)
-
     def _read(self) -> asyncio.Future[bytes]:
         self._descriptor = self._descriptor or Descriptor(self.number)
         return self._descriptor.read(READ_BYTES)
@@ -87,3 +85,48 @@ class Source:
         with explaining(Invalid, what, "pass --format, or set TMPDIR"):
             self._peeked = self._peeked or tempfile.SpooledTemporaryFile(PEEKED_IN_MEMORY_BYTES)  # noqa: SIM115
             self._peeked.write(chunk)
+
+
+class Destination:
+    """A dump's output.
+
+    Create it before the event loop runs, since opening a named pipe blocks until it has a reader.
+    """
+
+    def __init__(self, path: Path | None) -> None:
+        named = path if path != Path("-") else None
+        self.name = str(named or "standard output")
+        self.explained = partial(explaining, Error, f"cannot write {self.name}")
+        self._unfinished: str | None = None
+        with self.explained():
+            if named is None:
+                self.number = 1
+            elif named.exists() and not named.is_file():
+                self.number = os.open(named, os.O_WRONLY)
+            else:
+                self._final = final = Path(os.path.realpath(named))
+                self.number, self._unfinished = tempfile.mkstemp(".partial", f"{final.name[:50]}.", final.parent)
+            mode = os.fstat(self.number).st_mode
+        self.is_file, self.is_terminal = stat.S_ISREG(mode), os.isatty(self.number)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._unfinished:
+            with contextlib.suppress(OSError):
+                os.unlink(self._unfinished)
+
+    def finish(self) -> None:
+        """Syncs the file, and gives it its final name."""
+        with self.explained():
+            if self.is_file:
+                os.fsync(self.number)
+            if self._unfinished:
+                os.replace(self._unfinished, self._final)
+                self._unfinished = None  # the earlier file is gone, even if the sync fails
+                sync_folder(self._final.parent)
+
+    def outcome(self) -> str:
+        """Tells the user what the dump leaves behind if it stops now."""
+        return f"{self.name} was not touched" if self._unfinished else "the dump is not whole"

@@ -1,4 +1,7 @@
-"""`seawall cluster status`: hosts by shards, and every breach of the rules."""
+"""The commands that show a layout and its breaches of the rules, and change nothing.
+
+`seawall cluster plan` shows a new cluster's, and needs no server. `seawall cluster status` shows a running cluster's.
+"""
 
 import msgspec
 import typer
@@ -9,10 +12,32 @@ from seawall.cli.display.terminal import say
 from seawall.cli.running import run
 from seawall.cluster import topology
 from seawall.cluster.inspect import measuring
+from seawall.cluster.placement import planner, rules
 from seawall.cluster.rebalance.balancer import Balancer
 from seawall.engine.valkey.net import address
 
 UNSAFE = 3
+
+
+def plan(
+    hosts: options.Hosts = None,
+    shards: options.Shards = None,
+    replicas: options.Replicas = None,
+    reserve: options.Reserve = None,
+    file: options.Topology = None,
+    dev: options.Dev = False,
+    json: options.Json = False,
+) -> None:
+    """Show where a new cluster's primaries and replicas would go."""
+    requested = topology.load(file, hosts, shards, replicas, reserve or (), dev)
+    places = planner.plan(problem := requested.problem())
+    breaches = rules.breaches(problem, places, places, requested.dev)
+    if json:
+        print(msgspec.json.encode({"shards": [place._asdict() for place in places], "breaches": breaches}).decode())
+    else:
+        from seawall.cli.commands.cluster import tables
+
+        tables.show(tables.of_plan(problem, places), breaches)
 
 
 def status(
