@@ -3,7 +3,7 @@ import random
 import pytest
 
 from seawall import Invalid
-from seawall.admission.balancer.readiness import Readiness
+from seawall.admission.balancer import Readiness
 from seawall.admission.rate.buckets import SLOT_BYTES, Buckets
 from seawall.admission.rate.rates import parse_rate
 

@@ -6,7 +6,7 @@ from starlette.applications import Starlette
 from starlette.responses import HTMLResponse, PlainTextResponse
 from starlette.routing import Route
 
-from seawall.admission.balancer import readiness
+from seawall.admission import balancer
 from seawall.asgi import Gate
 
 SCRIPTS = 5
@@ -14,7 +14,7 @@ SCRIPTS = 5
 
 def worker():
     """Answers with its process id. Its weight is up at once, so that tests need not wait for that."""
-    readiness.RAMP_SECONDS = 0.001
+    balancer.RAMP_SECONDS = 0.001
     app = Starlette(routes=[Route("/", lambda request: PlainTextResponse(str(os.getpid())))])
     return Gate(app, agent_port=int(os.environ["AGENT_PORT"]))
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 import seawall
-from seawall.client.primitives.offsets import offset_of
+from seawall.client.primitives.job_clock import offset_of
 from tests.support.proxy import Proxy
 from tests.support.waiting import until
 

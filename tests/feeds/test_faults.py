@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import seawall
-from seawall.feeds.cache import Cache
+from seawall.feeds.cached_log import Cache
 from seawall.feeds.receiver import Receiver
 from seawall.wire.resp.framing import NativeFraming
 from tests.support.waiting import TIMEOUT_S, take, until

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import trustme
 
-from seawall.server.resp import burst
+from seawall.server.resp import turns
 from tests.support.raw import Raw, packed
 from tests.support.waiting import wait_until
 
@@ -82,7 +82,7 @@ async def test_only_so_many_replies_wait():
     class Session(list):
         answer = list.extend
 
-    waiting, session = burst.Burst(), Session()
-    for number in range(burst.MAX_WAITING + 1):
+    waiting, session = turns.Burst(), Session()
+    for number in range(turns.MAX_WAITING + 1):
         waiting.add(session, [number])
-    assert session == list(range(burst.MAX_WAITING))
+    assert session == list(range(turns.MAX_WAITING))

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import seawall
-from seawall.admission.balancer.readiness import Readiness
+from seawall.admission.balancer import Readiness
 from seawall.engine import contract as ops
 from seawall.engine.embedded import Bounds, EmbeddedEngine, receipts
 from seawall.server.config.settings import Settings

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from seawall.admission.balancer.readiness import Readiness
+from seawall.admission.balancer import Readiness
 from seawall.server.config.settings import Settings
 from seawall.server.engines import open_engine
 from seawall.server.server import Server, tls_context

@@ -11,7 +11,7 @@ import pytest
 import uvloop
 from websockets.frames import Frame, Opcode
 
-from seawall.admission.balancer.readiness import Readiness
+from seawall.admission.balancer import Readiness
 from seawall.server.config.settings import Settings
 from seawall.server.engines import open_engine
 from seawall.server.server import Server

@@ -4,8 +4,7 @@ import tracemalloc
 import pytest
 
 from seawall.base.limits import MAX_REQUEST_BEFORE_AUTH_BYTES
-from seawall.wire.resp.commands import CommandReader
-from seawall.wire.resp.inline import HttpRequest
+from seawall.wire.resp.commands import CommandReader, HttpRequest
 from seawall.wire.resp.parser import Parser
 from tests.support.raw import packed
 

@@ -8,8 +8,7 @@ from time import monotonic
 from types import FrameType
 from typing import Literal
 
-from seawall.admission.balancer.agent import OneLine
-from seawall.admission.balancer.readiness import Readiness, Report
+from seawall.admission.balancer import OneLine, Readiness, Report
 
 
 class Balancer:

@@ -4,8 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from typing import Any
 
-from seawall.asgi.responding import respond
-from seawall.asgi.types import Receive, Scope, Send, header, shares_connection
+from seawall.asgi.protocol import Receive, Scope, Send, header, respond, shares_connection
 from seawall.base.names import format_position
 from seawall.client.codec import to_text
 from seawall.client.feeds.relay import Relay

@@ -9,7 +9,7 @@ from time import monotonic
 
 from seawall.admission.concurrency.latency_classes import Permit, Route
 from seawall.admission.concurrency.turnstile import Turnstile
-from seawall.asgi.types import Message, Receive, Scope, Send, header
+from seawall.asgi.protocol import Message, Receive, Scope, Send, header
 from seawall.base.throttled_log import ThrottledLog
 from seawall.wire.web.responses import Headers
 

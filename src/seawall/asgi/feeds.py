@@ -1,26 +1,86 @@
 """`Feeds`: a node's SSE and WebSocket feeds, served by the user's own application under its own rules."""
 
-from collections.abc import Iterable
+import asyncio
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
+from typing import Literal
 
 from seawall.asgi.browsers import Browser, Sse, WebSocket
-from seawall.asgi.permission import Authorize, Kind, Permission
-from seawall.asgi.responding import respond
+from seawall.asgi.protocol import App, Receive, Scope, Send, header, respond
 from seawall.asgi.stopping import Stopping, Visit
-from seawall.asgi.types import App, Receive, Scope, Send, header
+from seawall.base.backoff import jitter
+from seawall.base.names import shown
 from seawall.base.quantities import Duration, seconds
 from seawall.base.tasks import spawn
+from seawall.base.throttled_log import ThrottledLog
 from seawall.client.codec import to_bytes
 from seawall.client.fabric import Fabric
 from seawall.client.feeds.options import FeedOptions
 from seawall.client.feeds.relay import Relay
 from seawall.client.maps import checked_map_name
-from seawall.errors import Denied, Error, Invalid, Overloaded
+from seawall.errors import Denied, Error, Invalid, Overloaded, Unavailable
 from seawall.wire.web import requests as web_requests
 from seawall.wire.web.requests import BROWSER
 from seawall.wire.web.responses import ANY_ORIGIN, SCRIPT, content, static
 
+_failures = ThrottledLog(logging.getLogger("seawall.feeds"))
+
+AUTHORIZE_TIMEOUT_S = 10.0
+
+Kind = Literal["topic", "map"]
+Authorize = Callable[[Scope, Kind, str], bool | str | Awaitable[bool | str | None] | None]
+
 _KINDS: dict[str, Kind] = {"subscribe": "topic", "watch": "map"}
+
+
+class Permission:
+    """One request's permission to read one feed."""
+
+    def __init__(self, authorize: Authorize, scope: Scope, kind: Kind, name: str) -> None:
+        self.user = ""
+        """The name that `authorize` returned, or empty if it gave none."""
+        self.kind, self.name = kind, name
+        self._authorize, self._scope = authorize, scope
+
+    async def obtain(self) -> None:
+        """Asks for the first time. Raises `Denied`, or `Unavailable` if there is no answer in time."""
+        try:
+            user = await self._ask()
+        except TimeoutError:
+            _failures.exception("authorize gave no answer, so a feed of %s is refused", shown(self.name))
+            raise Unavailable(f"it could not be checked that you may read this {self.kind}") from None
+        if user is None:
+            raise Denied(f"you may not read this {self.kind}")
+        self.user = user
+
+    async def keep(self, every: float, end: Callable[[Error], None]) -> None:
+        """Asks again at most `every` seconds apart. Calls `end` with an error if the answer changes or asking fails."""
+        try:
+            while True:
+                await asyncio.sleep(every * jitter.uniform(0.5, 1))  # so that feeds do not all ask at once
+                if await self._ask() != self.user:
+                    break
+        except Exception:
+            _failures.exception("authorize gave no answer, so a feed of %s is ended", shown(self.name))
+            end(Unavailable(f"it could not be checked that you may still read this {self.kind}"))
+        else:
+            end(Denied(f"you may no longer read this {self.kind}"))
+
+    async def _ask(self) -> str | None:
+        """The user's name, empty for a plain yes, or `None` for no. Raises `TimeoutError` after `AUTHORIZE_TIMEOUT_S`.
+
+        A plain function runs on a thread.
+        """
+        authorize, question = self._authorize, (self._scope, self.kind, self.name)
+        is_async = inspect.iscoroutinefunction(authorize)
+        async with asyncio.timeout(AUTHORIZE_TIMEOUT_S):
+            answer = authorize(*question) if is_async else await asyncio.to_thread(authorize, *question)
+            verdict = await answer if inspect.isawaitable(answer) else answer
+        if verdict is True:
+            return ""
+        return verdict if verdict and isinstance(verdict, str) else None
 
 
 class Feeds:

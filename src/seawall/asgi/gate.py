@@ -13,11 +13,9 @@ from seawall.admission.concurrency.paths import Paths
 from seawall.admission.concurrency.turnstile import Turnstile
 from seawall.admission.refusals import PAGE, refusal
 from seawall.asgi.balancer import Balancer
-from seawall.asgi.callers import Callers
 from seawall.asgi.exchange import Exchange
-from seawall.asgi.rate_limits import Key, RateLimiter
-from seawall.asgi.responding import respond
-from seawall.asgi.types import App, Message, Receive, Scope, Send, header
+from seawall.asgi.protocol import App, Message, Receive, Scope, Send, header, respond
+from seawall.asgi.rate_limits import Callers, Key, RateLimiter
 from seawall.base.names import shown
 from seawall.base.quantities import Duration, seconds
 from seawall.base.throttled_log import ThrottledLog

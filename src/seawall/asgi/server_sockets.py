@@ -15,7 +15,7 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from seawall.asgi.types import Receive, Scope, Send
+from seawall.asgi.protocol import Receive, Scope, Send
 
 MAX_CALLABLES_SEARCHED = 500
 

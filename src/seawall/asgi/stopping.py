@@ -15,8 +15,8 @@ from time import monotonic
 from types import FrameType
 
 from seawall.asgi import server_sockets
+from seawall.asgi.protocol import Receive, Scope, Send, shares_connection
 from seawall.asgi.server_sockets import Ends, Place, ServerSocket
-from seawall.asgi.types import Receive, Scope, Send, shares_connection
 from seawall.base.tasks import spawn_restarting
 from seawall.client.feeds.relay import Relay
 from seawall.errors import Closed

@@ -10,8 +10,7 @@ from functools import partial
 from time import monotonic
 from typing import Literal
 
-from seawall.admission.balancer.agent import OneLine
-from seawall.admission.balancer.readiness import Readiness, Report
+from seawall.admission.balancer import OneLine, Readiness, Report
 from seawall.server.config.settings import Settings
 from seawall.server.net.listener import Listener, Service, bind
 from seawall.server.resp.port import Port

@@ -3,8 +3,7 @@
 import math
 from time import monotonic
 
-from seawall.admission.rate.addresses import caller_at
-from seawall.admission.rate.buckets import Buckets
+from seawall.admission.rate.buckets import Buckets, caller_at
 from seawall.admission.rate.rates import Rate
 from seawall.node.monitoring.meter import RateLimited
 

@@ -5,7 +5,7 @@ import socket
 import ssl
 from typing import TYPE_CHECKING
 
-from seawall.admission.balancer.readiness import Readiness
+from seawall.admission.balancer import Readiness
 from seawall.engine.contract import Engine
 from seawall.errors import Invalid
 from seawall.feeds.options import Thresholds

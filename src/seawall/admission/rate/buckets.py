@@ -9,6 +9,7 @@ round each such sum the same way, so the part that is lost is stored, and added 
 """
 
 from array import array
+from ipaddress import IPv6Address
 
 WAYS = 16
 """The slots in each row. A caller can be in any slot of the row that its hash picks."""
@@ -105,3 +106,14 @@ class Buckets:
             self._remainders *= 2
             self._refused *= 2
             self._mask = 2 * self._mask + 1
+
+
+def caller_at(host: str) -> str:
+    """The key by which a host is limited. An IPv6 address counts by its /64, since one subscriber has all of that."""
+    if ":" not in host:
+        return host
+    try:
+        address = IPv6Address(host)
+    except ValueError:
+        return host
+    return str(address.ipv4_mapped or f"{IPv6Address(int(address) >> 64 << 64)}/64")

@@ -15,7 +15,7 @@ import typer
 from seawall.cli.display.terminal import say
 from seawall.cli.options import duration
 from seawall.client.primitives.every import LONGEST_S
-from seawall.client.primitives.offsets import offset_of
+from seawall.client.primitives.job_clock import offset_of
 
 NOT_EXECUTABLE, NOT_FOUND = 126, 127
 

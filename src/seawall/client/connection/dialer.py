@@ -6,7 +6,6 @@ import os
 import secrets
 
 from seawall.base import backoff
-from seawall.client.connection import memory
 from seawall.client.connection.address import Address
 from seawall.client.connection.stream import Owner, Stream, pack
 from seawall.errors import Denied, Overloaded, Unavailable
@@ -22,7 +21,11 @@ class Dialer:
         self.address = address
         self._silence = silence
         self._timeout = min(timeout, silence) / (1 if len(address.nodes) < 2 else 5)
-        self._private = None if address.nodes else memory.start()
+        self._private = None
+        if not address.nodes:  # memory://, the only case in which the client imports the server
+            from seawall.server.private import PrivateNode
+
+            self._private = PrivateNode()
         self._next = backoff.jitter.randrange(len(address.nodes) or 1)
         login = (b"AUTH", b"default", address.token.encode(errors="surrogateescape")) if address.token else ()
         self._greeting, self._enquiry = (

@@ -27,9 +27,8 @@ from seawall.base.throttled_log import ThrottledLog
 from seawall.client.codec import to_bytes
 from seawall.client.connection.session import Session
 from seawall.client.primitives import leases
-from seawall.client.primitives.job_clock import JobClock
+from seawall.client.primitives.job_clock import JobClock, offset_of
 from seawall.client.primitives.leases import Lease
-from seawall.client.primitives.offsets import offset_of
 from seawall.errors import Closed, Denied, Error, Invalid
 
 log = logging.getLogger("seawall.client")

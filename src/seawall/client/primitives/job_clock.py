@@ -1,7 +1,8 @@
-"""The clock by which one process runs a job: its wall clock, kept from going backward."""
+"""A job's time: the clock by which one process runs it, and its offset into its period."""
 
 import math
 import time
+from hashlib import sha256
 
 MAX_LEAD_MS = 3 * 3600 * 1000
 """A clock that is set back by more than this was wrong before, and is followed at once."""
@@ -33,3 +34,11 @@ class JobClock:
         if self.now_ms() < moment_ms:
             self._now_ms = moment_ms
         return True
+
+
+def offset_of(name: bytes, period: float) -> float:
+    """A job's offset into its period, in the same unit. It is the same on every machine and in every release.
+
+    Offsets spread jobs over their period, so that they do not all run on the hour.
+    """
+    return int.from_bytes(sha256(name).digest()[:6]) / 2**48 * period

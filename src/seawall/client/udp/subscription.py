@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ipaddress
 import logging
 import math
 import socket
@@ -10,18 +11,19 @@ from random import Random
 from time import monotonic
 from typing import Any
 
+from seawall.base.limits import MIB
 from seawall.base.names import UNKNOWN_POSITION, shown
 from seawall.client.codec import Codec
 from seawall.client.connection.session import Arguments, Session
 from seawall.client.feeds.options import FeedOptions
 from seawall.client.feeds.subscription import ReceiverHealth, Subscription
 from seawall.client.udp.backlog import Backlog, Tally
-from seawall.client.udp.sockets import group_socket, own_socket
 from seawall.client.udp.tuner import Tuner
 from seawall.errors import TooSlow, Unavailable
 from seawall.wire.udp.alarm import Alarm, LoopClock
 from seawall.wire.udp.recovery import Hole
 from seawall.wire.udp.seal import Seal
+from seawall.wire.udp.sockets import new_socket
 
 log = logging.getLogger("seawall.client")
 
@@ -30,6 +32,9 @@ SILENT_TALLIES = 50
 """After this many periods of `TALLY_EVERY_S` with no datagram, it subscribes again."""
 _READ_AT_ONCE = 1024
 _LARGEST_BYTES = 9216
+
+RECEIVE_BUFFER_BYTES = 8 * MIB
+"""The system may grant less. Whatever overflows it has to be repaired."""
 
 
 class DatagramSubscription(Subscription):
@@ -203,3 +208,22 @@ class DatagramSubscription(Subscription):
         self._session.signal(b"SW.UNSUBSCRIBE", self._id)
         del self._session.feeds[self._id]
         self.disconnected()
+
+
+def own_socket(node: Any) -> socket.socket:
+    """The subscription's unicast socket. It is not connected, since a node may answer from another of its addresses."""
+    family = socket.AF_INET6 if ":" in node[0] else socket.AF_INET
+    with new_socket(family, socket.SO_RCVBUF, RECEIVE_BUFFER_BYTES) as sock:
+        return sock
+
+
+def group_socket(group: str, port: int, local: str, nodes_interface: str) -> socket.socket:
+    """Joins on the interface that leads to the node, or on the node's own if that is on this machine."""
+    address = ipaddress.ip_address(local)
+    interface = nodes_interface if address.is_loopback else local if address.version == 4 else "0.0.0.0"
+    with new_socket(socket.AF_INET, socket.SO_RCVBUF, RECEIVE_BUFFER_BYTES) as sock:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.bind((group, port))
+        membership = socket.inet_aton(group) + socket.inet_aton(interface)
+        sock.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, membership)
+    return sock

@@ -10,6 +10,7 @@ connection is cut off.
 """
 
 import asyncio
+import contextlib
 import socket
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -19,7 +20,6 @@ from seawall.base.limits import KIB, MIB
 from seawall.feeds.health import CutOff
 from seawall.feeds.hub import Hub
 from seawall.feeds.link import Link
-from seawall.server.net.sockets import fit_for_feeds, send_what_fits
 from seawall.server.net.states import STATES, Event, State
 
 MAX_BUFFERED_BYTES: Final = 1024 * MIB
@@ -37,6 +37,8 @@ MAX_PIECE_BYTES: Final = 4 * JOIN_BELOW_BYTES
 MAX_FRAMES_PER_WRITE: Final = 64
 STUCK_SECONDS: Final = 30
 """How long a peer may leave its replies unread, when they hold up its input or its closing, before it is dropped."""
+
+UNSENT_IN_KERNEL_BYTES = 128 * KIB
 
 
 class BufferTotals:
@@ -256,3 +258,32 @@ def _take_piece(outbox: deque[bytes | memoryview]) -> bytes | memoryview:
         pieces.append(piece)
         size += len(piece)
     return b"".join(pieces) if pieces[1:] else piece
+
+
+def send_what_fits(sock: socket.socket, frames: Sequence[bytes | memoryview]) -> list[bytes | memoryview]:
+    """Writes frames past an empty transport, in one system call and without copying them. Returns what is left.
+
+    `Transport.writelines` would do, but some Pythons, such as 3.12.1 and 3.13.0, report no full socket from it.
+    """
+    try:
+        taken = sock.sendmsg(frames)
+    except OSError:  # the socket is full; or it is broken, which the transport will find and handle
+        taken = 0
+    for at, frame in enumerate(frames):
+        if taken < len(frame):
+            return [memoryview(frame)[taken:], *frames[at + 1 :]]
+        taken -= len(frame)
+    return []
+
+
+def fit_for_feeds(transport: asyncio.Transport) -> None:
+    """Limits the kernel's unsent bytes, and turns on TCP keepalive, which finds a dead peer in about 30 s.
+
+    Events that are already in the kernel's buffer cannot be dropped or conflated by a receiver's policy.
+    """
+    sock = transport.get_extra_info("socket")
+    with contextlib.suppress(OSError, AttributeError):  # not TCP, or not on this system
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_IN_KERNEL_BYTES)
+        for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 4)):
+            sock.setsockopt(socket.IPPROTO_TCP, option, value)

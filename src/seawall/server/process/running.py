@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 import uvloop
 
-from seawall.admission.balancer.readiness import Readiness
+from seawall.admission.balancer import Readiness
 from seawall.base import signals
 from seawall.base.tasks import call_from_thread
 from seawall.errors import Error

@@ -12,7 +12,7 @@ from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from seawall.admission.balancer.readiness import LONGEST_DRAIN_S, SHARED_TIMES, Readiness
+from seawall.admission.balancer import LONGEST_DRAIN_S, SHARED_TIMES, Readiness
 from seawall.base import backoff, signals
 from seawall.errors import Error
 from seawall.server.config.settings import Settings

@@ -21,8 +21,7 @@ from seawall.server.net.listener import HANDSHAKE_SECONDS
 from seawall.server.net.states import INPUT_STATES, InputEvent, InputState
 from seawall.server.resp.port import Port
 from seawall.wire import resp
-from seawall.wire.resp.commands import CommandReader
-from seawall.wire.resp.inline import HttpRequest
+from seawall.wire.resp.commands import CommandReader, HttpRequest
 from seawall.wire.resp.parser import Command
 
 REPLY_CHUNK_BYTES: Final = MIB

@@ -15,8 +15,7 @@ from seawall.server.access import Access
 from seawall.server.net.buffered import BufferedSocket, BufferTotals
 from seawall.server.net.descriptors import Room
 from seawall.server.rate_limits import RateLimits
-from seawall.server.resp.burst import Burst
-from seawall.server.resp.turns import Turns
+from seawall.server.resp.turns import Burst, Turns
 from seawall.wire.resp.parser import Parser
 
 if TYPE_CHECKING:

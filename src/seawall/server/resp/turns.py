@@ -1,13 +1,19 @@
-"""Times the turns of the loop in which native clients ask how much they may send."""
+"""The work that all connections share in one turn of the loop: timing the turn, and sending its small replies."""
 
 import asyncio
 from time import monotonic
+from typing import Protocol
 
 from seawall.admission.concurrency.loop_lag import LoopLag
 
+MAX_WAITING = 256
+
 
 class Turns:
-    """Reports each such turn's duration and its count of requests to `LoopLag`, which sizes the clients' windows."""
+    """Times the turns in which native clients ask how much they may send.
+
+    It reports each one's duration and its count of requests to `LoopLag`, which sizes the clients' windows.
+    """
 
     def __init__(self, loop_lag: LoopLag) -> None:
         self.requests = 0
@@ -28,3 +34,30 @@ class Turns:
     def _end(self, began: float) -> None:
         self._timing = False
         self._loop_lag.turned(monotonic() - began, self.requests)
+
+
+class Answerer(Protocol):
+    def answer(self, frames: list[bytes]) -> None: ...
+
+
+class Burst:
+    """Delays small replies to lookups until the end of the turn, and sends them together.
+
+    If each were written between two lookups, it would have to wake a client that had just gone back to sleep. They are
+    sent early once `MAX_WAITING` sessions have one.
+    """
+
+    def __init__(self) -> None:
+        self._due: list[tuple[Answerer, list[bytes]]] = []
+
+    def add(self, session: Answerer, frames: list[bytes]) -> None:
+        self._due.append((session, frames))
+        if (waiting := len(self._due)) == 1:
+            asyncio.get_running_loop().call_soon(self._send)
+        elif waiting == MAX_WAITING:
+            self._send()
+
+    def _send(self) -> None:
+        due, self._due = self._due, []
+        for session, frames in due:
+            session.answer(frames)

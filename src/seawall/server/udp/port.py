@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import hmac
 import logging
+import secrets
 import socket
 from collections import Counter
 from collections.abc import Callable
@@ -16,20 +18,46 @@ from seawall.server.udp.channel import Channel, Shared
 from seawall.server.udp.groups import Group, Groups
 from seawall.server.udp.member import Member
 from seawall.server.udp.paths import SocketPath, to_receiver
-from seawall.server.udp.proof import MAX_HELLOS, Proof
 from seawall.server.udp.pump import Packer
 from seawall.wire import resp
 from seawall.wire.udp import packets
 from seawall.wire.udp.alarm import LoopClock
 from seawall.wire.udp.limits import Limits
-from seawall.wire.udp.packets import Hello, Nak
+from seawall.wire.udp.packets import COOKIE_BYTES, Hello, Nak
 from seawall.wire.udp.seal import ID, SEAL_SIZE, Seal
+
+MAX_HELLOS = 100
 
 MAX_RECEIVERS = 4096
 PROOF_SECONDS = 3.0
 _IP_AND_UDP_BYTES = 48
 _READ_AT_ONCE = 32
 _LARGEST_BYTES = 1024
+
+
+class Proof:
+    """One receiver's progress in proving its own address and, for multicast, that it hears the group.
+
+    It does so by echoing a cookie that was sent only there, so that a node cannot be made to flood a third party.
+    """
+
+    def __init__(self, needs_group: bool) -> None:
+        self.hellos = 0
+        self.has_address = False
+        """Whether the receiver has shown that it hears what is sent to its own address."""
+        self._secret = secrets.token_bytes(32)
+        self._group_cookie = secrets.token_bytes(COOKIE_BYTES) if needs_group else packets.NO_COOKIE
+
+    def challenges(self, hello: Hello, address: Any) -> tuple[bytes | None, bytes | None]:
+        """The challenges to send to the address and to the group. Both are `None` once the proof is complete."""
+        self.hellos += 1
+        cookie = hmac.digest(self._secret, repr(address).encode(), "sha256")[:COOKIE_BYTES]
+        self.has_address = hmac.compare_digest(hello.cookie, cookie)
+        if not self.has_address:
+            return packets.challenge(False, cookie), None
+        if not hmac.compare_digest(hello.group_cookie, self._group_cookie):
+            return None, packets.challenge(True, self._group_cookie)
+        return None, None
 
 
 class Guest:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Literal
 from urllib.parse import unquote_to_bytes
 
-from seawall.admission.balancer.readiness import Report
+from seawall.admission.balancer import Report
 from seawall.admission.concurrency import latency_classes
 from seawall.admission.concurrency.turnstile import Turnstile
 from seawall.admission.refusals import PAGE, refusal
@@ -18,7 +18,7 @@ from seawall.errors import Error, Invalid, Overloaded
 from seawall.node.monitoring.meter import RateLimited
 from seawall.server.gateway import Gateway, Plan
 from seawall.server.resp.port import Port
-from seawall.server.web import data, pages, streams
+from seawall.server.web import handlers, streams
 from seawall.server.web.call import Call, Route
 from seawall.server.web.connection import WebConnection
 from seawall.server.web.guard import PREFLIGHT, Guard
@@ -33,15 +33,15 @@ log = logging.getLogger("seawall")
 
 ROUTES: dict[bytes, dict[bytes, Route]] = {
     b"/maps/": {
-        b"GET": Route("read", data.get),
-        b"PUT": Route("write", data.put),
-        b"DELETE": Route("write", data.delete),
+        b"GET": Route("read", handlers.get),
+        b"PUT": Route("write", handlers.put),
+        b"DELETE": Route("write", handlers.delete),
     },
-    b"/topics/": {b"POST": Route("write", data.publish)},
+    b"/topics/": {b"POST": Route("write", handlers.publish)},
     b"/subscribe/": {b"GET": Route("read", streams.subscribe, is_feed=True)},
     b"/watch/": {b"GET": Route("read", streams.watch, is_feed=True)},
-    b"/status": {b"GET": Route("admin", pages.status)},
-    b"/metrics": {b"GET": Route("admin", pages.metrics)},
+    b"/status": {b"GET": Route("admin", handlers.status)},
+    b"/metrics": {b"GET": Route("admin", handlers.metrics)},
 }
 """By path and then by method.
 
@@ -127,9 +127,9 @@ class Site:
             _allow(request.method, (b"GET", b"HEAD", b"OPTIONS"))
             return self._report().for_http()
         self._guard.check_host(request)
-        if path in pages.FILES:
+        if path in handlers.FILES:
             _allow(method, (b"GET",))
-            return pages.file(path)
+            return handlers.file(path)
         call.headers = call.headers + self._guard.check_origin(request)
         start = path[: path.find(b"/", 1) + 1] or path
         if not (routes := ROUTES.get(start)):

@@ -9,13 +9,20 @@ import re
 from seawall.base.limits import MAX_ARGUMENTS, MAX_INLINE_BYTES, MAX_REQUEST_BYTES, MAX_VALUE_BYTES
 from seawall.base.quantities import format_size
 from seawall.errors import ProtocolError
-from seawall.wire.resp.inline import split_line
 from seawall.wire.resp.parser import Command, Parser
 
 _SMALL = 1024
 _ARRAY = re.compile(rb"\*(0|-?[1-9]\d{0,17})\r\n")
 _BULK = re.compile(rb"\$(0|[1-9]\d{0,17})\r\n")
 _HEADER_SO_FAR = re.compile(rb"[*$]-?\d{0,18}\r?")
+
+_WORD = re.compile(
+    rb"""([^\s"']*+)(?:"((?:[^"\\]|\\.)*+)"|'((?:\\'|[^'])*+)')?(?:\s+|\Z)""",
+    re.DOTALL,
+)
+_ESCAPE = re.compile(rb"\\(?:x([0-9a-fA-F]{2})|(.))", re.DOTALL)
+_ESCAPED = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"b": b"\b", b"a": b"\a"}
+_HTTP = re.compile(rb"[A-Z]+ \S+ HTTP/\d\.\d|(?i:host:|post\s).*", re.DOTALL)
 
 
 class CommandReader:
@@ -153,3 +160,27 @@ class CommandReader:
     def _consume(self, size: int) -> None:
         del self._buffer[:size]
         self._measured = self._unmeasured = 0
+
+
+class HttpRequest(ProtocolError):
+    """The peer sent HTTP. Any web page can make a browser send that here, so none of it may run as a command."""
+
+
+def split_line(line: bytes) -> list[bytes]:
+    """Returns the words of an inline command, as typed into `nc`. Quotes and escapes are resolved as Redis does."""
+    line = line.strip()
+    if _HTTP.fullmatch(line):
+        raise HttpRequest("this port speaks RESP, not HTTP")
+    words, at = [], 0
+    while at < len(line):
+        match = _WORD.match(line, at)
+        if not match:
+            raise ProtocolError("unbalanced quotes in request")
+        bare, double, single = match.groups(b"")
+        words.append(bare + _ESCAPE.sub(_unescape, double) + single.replace(b"\\'", b"'"))
+        at = match.end()
+    return words
+
+
+def _unescape(match: re.Match[bytes]) -> bytes:
+    return bytes([int(match[1], 16)]) if match[1] else _ESCAPED.get(match[2], match[2])

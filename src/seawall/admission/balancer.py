@@ -3,8 +3,9 @@
 Overload never takes a server out, since its load would then bring down the next.
 """
 
+import asyncio
 from collections.abc import MutableSequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import msgspec
 
@@ -96,3 +97,14 @@ class Readiness:
         if "agent" in gaps:
             return min(LONGEST_DRAIN_S, 1.5 * gaps["agent"] + 0.25)
         return min(LONGEST_DRAIN_S, (CHECKS_TO_NOTICE + 0.5) * gaps["http"]) if gaps else 0.0
+
+
+class OneLine(asyncio.Protocol):
+    """The protocol of HAProxy's agent check: writes one line to whoever connects, and closes the connection."""
+
+    def __init__(self, line: bytes) -> None:
+        self._line = line
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        cast(asyncio.Transport, transport).write(self._line)
+        transport.close()

@@ -1,7 +1,11 @@
-"""The HTTP routes that read or write a key, or publish a message. Each parses its request to a `Plan`."""
+"""Answers the HTTP requests that open no feed: for keys, messages, the node's figures, and the files of browsers.
+
+A handler for a key or a message parses its request to a `Plan`.
+"""
 
 import codecs
 import math
+from functools import cache
 
 import msgspec
 
@@ -15,9 +19,19 @@ from seawall.server.web.call import Call
 from seawall.server.web.messages import Refused
 from seawall.wire.web.events import why_not_json
 from seawall.wire.web.requests import duration
-from seawall.wire.web.responses import JSON, Response, content
+from seawall.wire.web.responses import ANY_ORIGIN, JSON, SCRIPT, Response, content, static
 
 _DONE = Response(204, [])
+
+_POLICY = b"content-security-policy", b"default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'"
+
+FILES = {
+    b"/": ("dashboard.html", b"text/html; charset=utf-8", [_POLICY]),
+    b"/dashboard.css": ("dashboard.css", b"text/css; charset=utf-8", []),
+    b"/dashboard.js": ("dashboard.js", SCRIPT, []),
+    b"/seawall.js": ("seawall.js", SCRIPT, [ANY_ORIGIN]),
+}
+"""By path: the file, its content type and its extra headers. They hold no data, so they need no token."""
 
 
 def get(call: Call) -> Plan[Response]:
@@ -74,3 +88,22 @@ def _value(call: Call) -> bytes:
 
 def _absent(call: Call) -> Refused:
     return Refused(404, "not_found", f"the map {shown(call.name)} has no key {shown(call.key or b'')}")
+
+
+@cache
+def file(path: bytes) -> Response:
+    name, kind, headers = FILES[path]
+    return content(kind, static(name), 200, *headers)
+
+
+async def status(call: Call) -> Response:
+    return content(JSON, msgspec.json.encode(await call.port.node.overview.status()))
+
+
+async def metrics(call: Call) -> Response:
+    from seawall.server.web.metrics import CONTENT_TYPE, exposition  # its library is slow to import
+
+    node = call.port.node
+    return content(
+        CONTENT_TYPE, exposition(await node.overview.workers(), node.engine.describe(), node.engine.shards())
+    )

@@ -1,1 +1,0 @@
-"""Tells a load balancer whether to send requests here, and how many."""
