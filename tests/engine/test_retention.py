@@ -96,6 +96,15 @@ async def test_an_expired_cursor_that_is_set_aside_outlasts_a_restart(open_embed
     assert [(cursor.number, cursor.head) for cursor in back] == [(1, 3), (0, 3), (3, 3)]
 
 
+async def check_its_place_is_unknown_until_it_is_moved(engine, name, number):
+    for _ in range(2):
+        forgotten = await engine.write(ops.ClaimCursor(b"t", name, 60_000))
+        assert await engine.read(ops.Locate(TOPIC, forgotten.epoch, forgotten.number)) is None
+    await engine.write(ops.SaveCursor(b"t", name, forgotten.claim, number))
+    moved = await engine.write(ops.ClaimCursor(b"t", name, 60_000))
+    assert await engine.read(ops.Locate(TOPIC, moved.epoch, moved.number))
+
+
 async def check_the_limit_of_three_cursors(engine, expired):
     for name, ttl in (b"first", 1), (b"second", 20), (b"live", 60_000):
         await engine.write(ops.ClaimCursor(b"t", name, ttl))
@@ -117,12 +126,7 @@ async def test_a_new_cursor_takes_the_room_of_the_first_to_expire(open_embedded,
 
     await check_the_limit_of_three_cursors(engine, expired)
     await engine.write(ops.DropCursor(b"t", b"new"))
-    for _ in range(2):  # until it is moved
-        forgotten = await engine.write(ops.ClaimCursor(b"t", b"first", 60_000))
-        assert await engine.read(ops.Locate(TOPIC, forgotten.epoch, forgotten.number)) is None
-    await engine.write(ops.SaveCursor(b"t", b"first", forgotten.claim, 0))
-    moved = await engine.write(ops.ClaimCursor(b"t", b"first", 60_000))
-    assert await engine.read(ops.Locate(TOPIC, moved.epoch, moved.number))
+    await check_its_place_is_unknown_until_it_is_moved(engine, b"first", 0)
 
 
 async def test_on_valkey_a_new_cursor_takes_the_room_of_the_first_to_expire(valkey, open_valkey):

@@ -12,6 +12,7 @@ from seawall.engine import contract as ops
 from seawall.engine.valkey.partitions import Partition, partition_of
 from seawall.events import ALERTS
 from tests.engine.driver import TOPIC
+from tests.engine.test_retention import check_its_place_is_unknown_until_it_is_moved
 from tests.support.cluster import ValkeyCluster
 from tests.support.processes import ValkeyProcess
 from tests.support.waiting import until
@@ -303,12 +304,7 @@ async def test_a_durable_id_that_gave_up_its_room_returns_with_an_unknown_place(
     new = await engine.write(ops.ClaimCursor(b"t", b"new", 60_000))
     assert await engine.read(ops.Locate(TOPIC, new.epoch, new.number))
     await engine.write(ops.DropCursor(b"t", b"new"))
-    for _ in range(2):  # until it is moved
-        old = await engine.write(ops.ClaimCursor(b"t", b"old", 60_000))
-        assert await engine.read(ops.Locate(TOPIC, old.epoch, old.number)) is None
-    await engine.write(ops.SaveCursor(b"t", b"old", old.claim, 1))
-    moved = await engine.write(ops.ClaimCursor(b"t", b"old", 60_000))
-    assert await engine.read(ops.Locate(TOPIC, moved.epoch, moved.number))
+    await check_its_place_is_unknown_until_it_is_moved(engine, b"old", 1)
     assert "seawall forget" in str(await engine.write(ops.ClaimCursor(b"t", b"one too many", 60_000)))
 
 
