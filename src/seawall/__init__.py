@@ -1,5 +1,8 @@
 """Seawall: shared maps and live feeds that stay fast when a receiver is slow."""
 
+import seawall.base.build  # noqa: F401  (first, since it decides how the rest is imported)
+
+# isort: split
 from seawall import sync
 from seawall.admission.rate.rates import Verdict
 from seawall.client.fabric import Fabric, connect

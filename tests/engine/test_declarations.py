@@ -16,6 +16,7 @@ ARGUMENTS = {"db": 0, "key": b"m:k", "keys": [b"m:k"], "value": b"v", "values": 
 ARGUMENTS |= {"map": b"m", "topic": b"m", "limiter": b"m", "op": ops.Retire(b"another")}
 ARGUMENTS |= {"log": (0, b"m"), "epoch": b"0", "patterns": [b"m*"], "dropped": [], "only": (), "amount": 1}
 ARGUMENTS |= {"name": b"n", "client": b"client", "caller": b"c", "cursor": 0, "after": 0}
+ARGUMENTS |= {"with_value": True, "with_values": True, "with_position": True}
 SPECIAL_ARGUMENTS = {ops.IncrementFloat: {"amount": b"1"}, ops.Read: {"log": (ops.TOPICS, b"m")}}
 
 for_each_operation = pytest.mark.parametrize("kind", OPERATIONS)
@@ -23,23 +24,16 @@ for_each_operation = pytest.mark.parametrize("kind", OPERATIONS)
 
 def example(kind):
     """An operation on the map, topic or limiter `m`. The arguments that no declaration depends on are 1."""
-    names = inspect.signature(kind).parameters if "__init__" in vars(kind) else ()
+    names = inspect.signature(kind).parameters if kind is not ops.ListCursors else ()
     arguments = ARGUMENTS | SPECIAL_ARGUMENTS.get(kind, {})
     return kind(*(arguments.get(name, 1) for name in names))
 
 
-def test_an_operation_without_traits_cannot_be_defined():
-    with pytest.raises(TypeError, match="Careless must declare its traits"):
-
-        class Careless(ops.Op[int]):
-            pass
-
-
 @for_each_operation
-def test_an_operation_is_final_and_has_a_typed_result(kind):
-    assert kind.__final__
+def test_an_operation_has_a_typed_result_and_traits(kind):
     assert kind.__orig_bases__[0].__origin__ is ops.Op
     assert getattr(ops, kind.__name__) is kind
+    assert isinstance(example(kind).traits, ops.Traits)
 
 
 @for_each_operation
@@ -68,7 +62,7 @@ def test_an_operation_needs_the_right_that_it_declares(kind):
 async def test_the_embedded_engine_has_a_handler_for_each_operation(open_embedded):
     engine = open_embedded().engine
     assert set(engine._handlers) == set(OPERATIONS)
-    assert set(engine._reads) >= {kind for kind in OPERATIONS if not kind.traits.writes}
+    assert set(engine._reads) >= {kind for kind in OPERATIONS if not example(kind).traits.writes}
 
 
 async def test_the_valkey_engine_has_a_planner_for_each_operation(standalone_url, open_valkey):
@@ -80,5 +74,5 @@ async def test_the_valkey_engine_has_a_planner_for_each_operation(standalone_url
 async def test_each_engine_runs_the_operation(kind, engine):
     """On Valkey this finds a planner whose Lua step is missing."""
     await engine.write(ops.Follow((0, b"m")), ops.Set(0, [b"m:k"], [b"1"]), ops.Publish(b"m", [b"v"]))
-    result = await (engine.write if kind.traits.writes else engine.read)(example(kind))
+    result = await (engine.write if example(kind).traits.writes else engine.read)(example(kind))
     assert not isinstance(result, Error) or isinstance(result, TakenOver), result

@@ -16,7 +16,7 @@ def once(request, op, start=1, client=b"client"):
 
 
 def put(*keys, db=0):
-    return ops.Set(db, keys, [b"v"] * len(keys))
+    return ops.Set(db, list(keys), [b"v"] * len(keys))
 
 
 PUT, DELETE = once(1, put(b"m:k")), once(2, ops.Delete(0, [b"m:k"]))

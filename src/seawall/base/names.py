@@ -1,16 +1,19 @@
 """The formats of names: how a Redis key splits into a map and a key, and a position into an epoch and a number."""
 
+# mypyc: compile
+
 import re
+from typing import Final
 
 from seawall.errors import Invalid
 
-SYSTEM_PREFIX = b"__seawall__:"
-CACHED_PREFIX = SYSTEM_PREFIX + b"cached:"
+SYSTEM_PREFIX: Final = b"__seawall__:"
+CACHED_PREFIX: Final = SYSTEM_PREFIX + b"cached:"
 """What the keys of cached functions' results begin with. They are evicted when room runs out."""
-NO_POSITION = "0-0"
-UNKNOWN_POSITION = "the node does not hold that position"
+NO_POSITION: Final = "0-0"
+UNKNOWN_POSITION: Final = "the node does not hold that position"
 
-_POSITION = re.compile(rb"([0-9a-z.]{1,40})-(\d{1,18})")
+_POSITION: Final = re.compile(rb"([0-9a-z.]{1,40})-(\d{1,18})")
 
 
 def map_of(key: bytes) -> bytes:

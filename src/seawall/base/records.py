@@ -1,29 +1,46 @@
 """What an engine hands to a feed: runs of events from a log, gaps in it, and pages of a map."""
 
-from collections.abc import Iterable
+# mypyc: compile
 
-from msgspec import Struct
+from dataclasses import dataclass
+from typing import Final, final
 
-EVENT_OVERHEAD_BYTES = 64
+from mypy_extensions import i64, mypyc_attr
+
+EVENT_OVERHEAD_BYTES: Final = 64
 """Added to the bytes of an event's key and value to give its *weight*, so a bound in bytes also bounds a count."""
 
+Column = list[bytes | None] | list[bytes]
 
-class Record(Struct, gc=False):
+
+@final
+@mypyc_attr(acyclic=True)
+class Record:
     """Consecutive events of one log, the first of them numbered `after + 1`.
 
     `offset` is the weight of all events before them, and `size` is theirs. A stamp is an event's time in microseconds
     on the engine's clock, and never falls along a log. A value of `None` is a delete.
+
+    Records share their lists with each other and with operations. Whoever is handed a record must not change them.
     """
 
-    after: int
-    offset: int
-    size: int
-    stamps: list[int]
-    keys: list[bytes | None]
-    values: list[bytes | None]
+    __slots__ = ("after", "keys", "offset", "size", "stamps", "values")
+
+    def __init__(
+        self,
+        after: i64,
+        offset: i64,
+        size: i64,
+        stamps: list[int],
+        keys: list[bytes | None],
+        values: list[bytes | None],
+    ) -> None:
+        self.after, self.offset, self.size = after, offset, size
+        self.stamps, self.keys, self.values = stamps, keys, values
 
 
-class Gap(Struct, frozen=True):
+@dataclass(frozen=True)
+class Gap:
     """The events asked for are gone. The log resumes after event number `after`, at `offset`."""
 
     after: int
@@ -31,7 +48,8 @@ class Gap(Struct, frozen=True):
     reason: str
 
 
-class Page(Struct):
+@dataclass
+class Page:
     """Entries of a map, and the cursor for the next page: 0 after the last. A page may be empty."""
 
     cursor: int
@@ -39,11 +57,18 @@ class Page(Struct):
     values: list[bytes]
 
 
-def weight(keys: Iterable[bytes | None], values: list[bytes | None] | list[bytes]) -> int:
+def weight(keys: Column, values: Column) -> int:
     """The total weight of these events, in bytes."""
-    return sum(map(len, filter(None, keys))) + sum(map(len, filter(None, values))) + EVENT_OVERHEAD_BYTES * len(values)
+    size: i64 = EVENT_OVERHEAD_BYTES * len(values)
+    for key in keys:
+        if key is not None:
+            size += len(key)
+    for value in values:
+        if value is not None:
+            size += len(value)
+    return size
 
 
-def weights(keys: Iterable[bytes | None], values: Iterable[bytes | None]) -> list[int]:
+def weights(keys: Column, values: Column) -> list[int]:
     """The weight of each event, in bytes."""
-    return [len(key or b"") + len(value or b"") + EVENT_OVERHEAD_BYTES for key, value in zip(keys, values, strict=True)]
+    return [len(keys[at] or b"") + len(value or b"") + EVENT_OVERHEAD_BYTES for at, value in enumerate(values)]

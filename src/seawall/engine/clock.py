@@ -1,5 +1,7 @@
 """A node's clock: wall time that never goes back, and a unique stamp for each change."""
 
+# mypyc: compile
+
 import time
 
 

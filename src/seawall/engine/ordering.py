@@ -8,6 +8,8 @@ The order is kept for each map and topic, and not for the whole client, because 
 receiver is rightly passed by writes to other logs.
 """
 
+# mypyc: compile
+
 from collections.abc import Sequence
 from zlib import crc32
 

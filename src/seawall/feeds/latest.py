@@ -156,7 +156,7 @@ class Latest:
             kept = events[bisect_right(events, number, key=_number) :]
             if 2 * len(kept) <= len(events):
                 self._events, self.after = {event[2]: event for event in kept}, number
-                size = weight(self._events, [event[3] for event in kept]) + _INDEX_OVERHEAD_BYTES * len(kept)
+                size = weight([*self._events], [event[3] for event in kept]) + _INDEX_OVERHEAD_BYTES * len(kept)
                 self._resize(size - self.size)
 
     def clear(self) -> None:

@@ -28,7 +28,7 @@ class Log:
             self.world.time += self.head == after or not at_once
             self.events.append((self.world.time, key, value))
             self.entries[key] = value, self.head
-        self.offsets += list(accumulate(weights(*zip(*changes, strict=True)), initial=self.offsets[-1]))[1:]
+        self.offsets += list(accumulate(weights(*map(list, zip(*changes, strict=True))), initial=self.offsets[-1]))[1:]
         self.feed.append(self._record(after, self.head))
 
     def trim(self, history, cap):

@@ -4,19 +4,18 @@ Rights, hot keys, backpressure, the order of resent writes, and both engines' ch
 None of them knows the operations by name.
 """
 
+# mypyc: compile
+
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Final, Generic, Literal, TypeVar, final
+from collections.abc import Mapping
+from typing import Any, Final, Generic, Literal, final
+
+from mypy_extensions import i64
+from typing_extensions import TypeVar
 
 from seawall.base.names import map_of
 
-if TYPE_CHECKING:
-    import typing_extensions
-
-    R = typing_extensions.TypeVar("R", default=Any)  # so that a bare `Op` is one with any result
-else:
-    R = TypeVar("R")
+R = TypeVar("R", default=Any)  # so that a bare `Op` is one with any result
 
 TOPICS: Final = -1
 LogId = tuple[int, bytes]
@@ -30,60 +29,63 @@ ABSENT: Final = 0
 Right = Literal["read", "write", "admin"]
 
 
+Subject = Literal["keys", "map", "topic", "limiter", "fabric"]
+Room = Literal["none", "replaces", "adds", "lease", "leased_value"]
+
+NOTHING: Final[list[bytes]] = []
+"""The `keys` or `values` of an operation that has none. It is shared, so it must stay empty."""
+
+
 @final
-@dataclass(frozen=True, slots=True)
 class Traits:
     """What the rest of the node needs to know of an operation. No field has a default, so none can be forgotten."""
 
-    right: Right
-    """The right that a caller needs on whatever `on` names."""
-    on: Literal["keys", "map", "topic", "limiter", "fabric"]
-    """What it acts on. For "keys" the operation sets `db` and `keys`, and for the next three it sets `subject`."""
-    writes: bool
-    """Whether it may change anything. If it cannot, its outcome is never unknown."""
-    events: bool
-    """Whether each of its keys, or each of its messages to a topic, may add an event. If so, backpressure holds it."""
-    ordered: bool
-    """Whether it is refused when sent again after a later write to its map or topic. See `engine.ordering`."""
-    room: Literal["none", "replaces", "adds", "lease", "leased_value"]
-    """How it can take more memory or disk, which decides what a full engine does with it. See `engine.room`.
+    def __init__(self, right: Right, on: Subject, *, writes: bool, events: bool, ordered: bool, room: Room) -> None:
+        self.right: Final = right
+        """The right that a caller needs on whatever `on` names."""
+        self.on: Final = on
+        """What it acts on. For "keys" the operation sets `db` and `keys`, and for the next three it sets `subject`."""
+        self.writes: Final = writes
+        """Whether it may change anything. If it cannot, its outcome is never unknown."""
+        self.events: Final = events
+        """Whether each of its keys, or each of its messages, may add an event. If so, backpressure holds it."""
+        self.ordered: Final = ordered
+        """Whether it is refused when sent again after a later write to its map or topic. See `engine.ordering`."""
+        self.room: Final = room
+        """How it can take more memory or disk, which decides what a full engine does with it. See `engine.room`.
 
-    - "none": it takes no more, or only an amount that has a bound of its own. It is not refused.
-    - "replaces": its `values` take the place of its keys' values, so it grows only if they are larger or new.
-    - "adds": its `values` come on top of what is stored.
-    - "lease": it stores a lease, which may use the reserve.
-    - "leased_value": as "replaces", but the state of a scheduled job may use the reserve.
-    """
+        - "none": it takes no more, or only an amount that has a bound of its own. It is not refused.
+        - "replaces": its `values` take the place of its keys' values, so it grows only if they are larger or new.
+        - "adds": its `values` come on top of what is stored.
+        - "lease": it stores a lease, which may use the reserve.
+        - "leased_value": as "replaces", but the state of a scheduled job may use the reserve.
+        """
 
 
 class Op(Generic[R]):
-    """An operation whose result is an `R`. A subclass that declares no `traits` fails when it is defined.
+    """An operation whose result is an `R`. Each subclass gives `traits` a value.
 
     One that fails has the `Error` as its result, and has done nothing unless that is `OutcomeUnknown`.
     """
 
     traits: Traits
-    db: int
-    keys: Sequence[bytes]
-    subject: bytes | None
+    db: i64 = 0
+    keys: list[bytes] = NOTHING
+    subject: bytes | None = None
     """The name of the map, topic or limiter that it acts on. `None` stands for all of them."""
-    values: Sequence[bytes] = ()
+    values: list[bytes] = NOTHING
     """What it stores: a value for each key, or the messages for a topic."""
     expect: int = ANY
     """The version that its key must have for it to take effect."""
-
-    def __init_subclass__(cls) -> None:
-        if not hasattr(cls, "traits"):
-            raise TypeError(f"the operation {cls.__name__} must declare its traits")
 
     def events(self) -> Mapping[LogId, int]:
         """The most events that it may add to each log."""
         if not self.traits.events:
             return {}
         if self.traits.on == "keys":
-            return Counter((self.db, map_of(key)) for key in self.keys)
+            return Counter([(int(self.db), map_of(key)) for key in self.keys])
         return {(TOPICS, self.subject or b""): len(self.values)}
 
-    def values_read(self, result: R) -> Sequence[bytes | None]:
+    def values_read(self, result: R) -> list[bytes | None]:
         """The value that the result holds for each key, or `None`. Hot keys are weighed by these."""
-        return (None,) * len(self.keys)
+        return [None] * len(self.keys)

@@ -68,7 +68,7 @@ class Listener(Protocol):
     """What an engine calls with news of its logs. The node is the listener."""
 
     def appended(self, log: LogId, epoch: bytes, record: Record) -> None:
-        """A log has new events, which no single fault can undo. Records come in order, with no gap.
+        """A log has new events, which no single fault can undo. A log's records come in order, with no gap.
 
         The epoch changes after a failover. The new epoch is also valid in the positions of earlier events.
         """

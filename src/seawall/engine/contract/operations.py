@@ -1,9 +1,10 @@
 """The operations, and their results. Each docstring says what the operation does and what its result means."""
 
-from collections.abc import Mapping, Sequence
-from typing import Final, Literal, NamedTuple, TypeVar, final
+# mypyc: compile
 
-from msgspec import Struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Final, Literal, NamedTuple, TypeVar, final
 
 from seawall.base.limits import DATABASES, KIB, MIB
 from seawall.base.records import Gap, Page, Record
@@ -37,8 +38,17 @@ _READS_MAP: Final = Traits("read", "map", writes=False, events=False, ordered=Fa
 _REPLACES_VALUES: Final = Traits("write", "keys", writes=True, events=True, ordered=True, room="replaces")
 _EXTENDS_VALUE: Final = Traits("write", "keys", writes=True, events=True, ordered=True, room="adds")
 _CHANGES_TTL: Final = Traits("write", "keys", writes=True, events=False, ordered=False, room="none")
+_DELETES: Final = Traits("write", "keys", writes=True, events=True, ordered=True, room="none")
+_TAKES_LEASE: Final = Traits("write", "keys", writes=True, events=False, ordered=False, room="lease")
+_RENEWS_LEASE: Final = Traits("write", "keys", writes=True, events=True, ordered=False, room="leased_value")
+_REVOKES_LEASE: Final = Traits("write", "keys", writes=True, events=True, ordered=False, room="none")
+_CHARGES_LIMITER: Final = Traits("write", "limiter", writes=True, events=False, ordered=False, room="none")
+_PUBLISHES: Final = Traits("write", "topic", writes=True, events=True, ordered=True, room="adds")
+_MOVES_CURSOR: Final = Traits("read", "topic", writes=True, events=False, ordered=False, room="none")
 _ADMIN_READ: Final = Traits("admin", "fabric", writes=False, events=False, ordered=False, room="none")
 _ADMIN_WRITE: Final = Traits("admin", "fabric", writes=True, events=False, ordered=False, room="none")
+
+_NO_GROWTH: Final = [b""]  # the `values` of an `Increment`, whose few digits do not count as growth
 
 
 # Reading maps
@@ -50,7 +60,8 @@ class Entry(NamedTuple):
     ttl: int  # -1 for none
 
 
-class KeyPage(Struct):
+@dataclass
+class KeyPage:
     """Keys with their values' sizes in bytes, and the cursor for the next page: 0 after the last. It may be empty."""
 
     cursor: int
@@ -64,10 +75,10 @@ class Get(Op[list[bytes | None]]):
 
     traits = _READS_KEYS
 
-    def __init__(self, db: int, keys: Sequence[bytes]) -> None:
+    def __init__(self, db: int, keys: list[bytes]) -> None:
         self.db, self.keys = db, keys
 
-    def values_read(self, result: list[bytes | None]) -> Sequence[bytes | None]:
+    def values_read(self, result: list[bytes | None]) -> list[bytes | None]:
         return result
 
 
@@ -78,10 +89,10 @@ class Inspect(Op[Entry | None]):
     traits = _READS_KEYS
 
     def __init__(self, db: int, key: bytes, with_value: bool = True) -> None:
-        self.db, self.key, self.keys, self.with_value = db, key, (key,), with_value
+        self.db, self.key, self.keys, self.with_value = db, key, [key], with_value
 
-    def values_read(self, result: Entry | None) -> Sequence[bytes | None]:
-        return (result.value if result else None,)
+    def values_read(self, result: Entry | None) -> list[bytes | None]:
+        return [result.value if result else None]
 
 
 @final
@@ -94,10 +105,10 @@ class Fetch(Op[list[Entry | None]]):
 
     traits = _READS_KEYS
 
-    def __init__(self, db: int, keys: Sequence[bytes], stale: float = 0) -> None:
+    def __init__(self, db: int, keys: list[bytes], stale: float = 0) -> None:
         self.db, self.keys, self.stale = db, keys, stale
 
-    def values_read(self, result: list[Entry | None]) -> Sequence[bytes | None]:
+    def values_read(self, result: list[Entry | None]) -> list[bytes | None]:
         return [entry.value if entry else None for entry in result]
 
 
@@ -147,7 +158,7 @@ class Set(Op[int]):
 
     traits = _REPLACES_VALUES
 
-    def __init__(self, db: int, keys: Sequence[bytes], values: Sequence[bytes], ttl: int = 0) -> None:
+    def __init__(self, db: int, keys: list[bytes], values: list[bytes], ttl: int = 0) -> None:
         self.db, self.keys, self.values = db, keys, values
         self.ttl = ttl
 
@@ -159,16 +170,16 @@ class Swap(Op[int]):
     traits = _REPLACES_VALUES
 
     def __init__(self, db: int, key: bytes, value: bytes, expect: int, ttl: int = 0) -> None:
-        self.db, self.key, self.keys, self.values, self.expect, self.ttl = db, key, (key,), (value,), expect, ttl
+        self.db, self.key, self.keys, self.values, self.expect, self.ttl = db, key, [key], [value], expect, ttl
 
 
 @final
 class Delete(Op[int]):
     """Deletes the keys. Returns how many of them were there."""
 
-    traits = Traits("write", "keys", writes=True, events=True, ordered=True, room="none")
+    traits = _DELETES
 
-    def __init__(self, db: int, keys: Sequence[bytes]) -> None:
+    def __init__(self, db: int, keys: list[bytes]) -> None:
         self.db, self.keys = db, keys
 
 
@@ -177,10 +188,10 @@ class Increment(Op[int]):
     """Adds to the key's value, a 64-bit integer, and returns the sum. The key keeps its TTL."""
 
     traits = _REPLACES_VALUES
-    values = (b"",)  # a counter's few digits do not count as growth
+    values = _NO_GROWTH
 
     def __init__(self, db: int, key: bytes, amount: int) -> None:
-        self.db, self.key, self.keys, self.amount = db, key, (key,), amount
+        self.db, self.key, self.keys, self.amount = db, key, [key], amount
 
 
 @final
@@ -193,7 +204,7 @@ class IncrementFloat(Op[bytes]):
     traits = _EXTENDS_VALUE  # the sum may have thousands of digits
 
     def __init__(self, db: int, key: bytes, amount: bytes) -> None:
-        self.db, self.key, self.keys, self.values = db, key, (key,), (amount,)
+        self.db, self.key, self.keys, self.values = db, key, [key], [amount]
 
 
 @final
@@ -206,7 +217,7 @@ class Append(Op[int]):
     traits = _EXTENDS_VALUE
 
     def __init__(self, db: int, key: bytes, suffix: bytes) -> None:
-        self.db, self.key, self.keys, self.values = db, key, (key,), (suffix,)
+        self.db, self.key, self.keys, self.values = db, key, [key], [suffix]
 
 
 @final
@@ -222,7 +233,7 @@ class Expire(Op[bool]):
     def __init__(
         self, db: int, key: bytes, ttl: int | None, only: Sequence[Literal["NX", "XX", "GT", "LT"]] = ()
     ) -> None:
-        self.db, self.key, self.keys, self.ttl, self.only = db, key, (key,), ttl, only
+        self.db, self.key, self.keys, self.ttl, self.only = db, key, [key], ttl, only
 
 
 @final
@@ -253,10 +264,10 @@ class Acquire(Op[int]):
     holder's token negated. If the key has another version, returns 0.
     """
 
-    traits = Traits("write", "keys", writes=True, events=False, ordered=False, room="lease")
+    traits = _TAKES_LEASE
 
     def __init__(self, db: int, key: bytes, expect: int, ttl: int) -> None:
-        self.db, self.key, self.keys, self.expect, self.ttl = db, key, (key,), expect, ttl
+        self.db, self.key, self.keys, self.expect, self.ttl = db, key, [key], expect, ttl
 
 
 @final
@@ -266,24 +277,24 @@ class Renew(Op[Outcome]):
     It does nothing unless the lease with this token still holds.
     """
 
-    traits = Traits("write", "keys", writes=True, events=True, ordered=False, room="leased_value")
+    traits = _RENEWS_LEASE
 
     def __init__(self, db: int, key: bytes, token: int, lease: int, value: bytes | None = None, ttl: int = 0) -> None:
-        self.db, self.key, self.keys, self.token, self.lease, self.ttl = db, key, (key,), token, lease, ttl
+        self.db, self.key, self.keys, self.token, self.lease, self.ttl = db, key, [key], token, lease, ttl
         if value is None:
             self.traits = _CHANGES_TTL
         else:
-            self.values = (value,)
+            self.values = [value]
 
 
 @final
 class Revoke(Op[Outcome]):
     """Deletes a key, and ends the lease on it. The outcome is `done` if the key was there."""
 
-    traits = Traits("write", "keys", writes=True, events=True, ordered=False, room="none")
+    traits = _REVOKES_LEASE
 
     def __init__(self, db: int, key: bytes) -> None:
-        self.db, self.key, self.keys = db, key, (key,)
+        self.db, self.key, self.keys = db, key, [key]
 
 
 @final
@@ -295,7 +306,7 @@ class Take(Op[tuple[bool, int]]):
     memory, and a restart may forgive them.
     """
 
-    traits = Traits("write", "limiter", writes=True, events=False, ordered=False, room="none")
+    traits = _CHARGES_LIMITER
 
     def __init__(self, limiter: bytes, caller: bytes, charge: float, ceiling: float) -> None:
         self.subject, self.limiter, self.caller, self.charge, self.ceiling = limiter, limiter, caller, charge, ceiling
@@ -311,7 +322,8 @@ class Place(NamedTuple):
     stamp: int
 
 
-class Extent(Struct):
+@dataclass
+class Extent:
     """A log holds the events numbered after `start`, up to `head`. The offsets are in bytes."""
 
     epoch: bytes
@@ -323,13 +335,18 @@ class Extent(Struct):
 
 @final
 class Publish(Op[bytes]):
-    """Publishes messages to a topic, each with an optional key for conflation. Returns the position of the last."""
+    """Publishes messages to a topic, each with an optional key for conflation. Returns the position of the last.
 
-    traits = Traits("write", "topic", writes=True, events=True, ordered=True, room="adds")
+    Without `with_position`, the engine may return empty bytes instead.
+    """
 
-    def __init__(self, topic: bytes, values: Sequence[bytes], keys: Sequence[bytes | None] | None = None) -> None:
+    traits = _PUBLISHES
+
+    def __init__(
+        self, topic: bytes, values: list[bytes], keys: list[bytes | None] | None = None, with_position: bool = True
+    ) -> None:
         self.subject = self.topic = topic
-        self.values, self.message_keys = values, keys
+        self.values, self.message_keys, self.with_position = values, keys, with_position
 
 
 @final
@@ -433,7 +450,7 @@ class ClaimCursor(Op[StoredCursor]):
 class SaveCursor(Op[int]):
     """Moves a stored cursor to `number`, or for `None` only renews it. Fails with `TakenOver` under an old claim."""
 
-    traits = Traits("read", "topic", writes=True, events=False, ordered=False, room="none")
+    traits = _MOVES_CURSOR
 
     def __init__(self, topic: bytes, name: bytes, claim: int, number: int | None) -> None:
         self.subject, self.topic, self.name, self.claim, self.number = topic, topic, name, claim, number

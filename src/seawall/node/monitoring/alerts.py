@@ -119,7 +119,8 @@ class Alerts:
 
     def _write_some(self) -> None:
         some = [self._waiting.popleft() for _ in range(min(len(self._waiting), _BATCH))]
-        keys, values = zip(*some, strict=True)
+        keys: list[bytes | None] = [key for key, _ in some]
+        values = [value for _, value in some]
         self._writes += 1
         self._engine.write([ops.Publish(ALERTS.encode(), values, keys)], partial(self._written, some), MAX_TIMEOUT_S)
 

@@ -5,7 +5,6 @@ Rights, statistics and backpressure follow from the plan's operations. Raise `Re
 """
 
 import asyncio
-from collections.abc import Sequence
 from typing import Any
 
 from seawall.base import glob
@@ -29,7 +28,7 @@ MAX_KEYS_REPLY_BYTES = 256 * MIB
 _TYPES = (b"string", b"list", b"set", b"zset", b"hash", b"stream")
 
 
-def _get_run(client: RedisClient, keys: Sequence[bytes]) -> list[Plan[Reply]]:
+def _get_run(client: RedisClient, keys: list[bytes]) -> list[Plan[Reply]]:
     null = client.null
     return [Plan([ops.Get(client.db, keys)], lambda found: replies.values(found, null), len(keys))]
 
@@ -46,7 +45,7 @@ def mget(client: RedisClient, command: Command) -> Plan[Reply]:
     return Plan([ops.Get(client.db, command[1:])], lambda found: replies.array(found, null))
 
 
-def _set_run(client: RedisClient, keys: Sequence[bytes], values: Sequence[bytes]) -> list[Plan[Reply]]:
+def _set_run(client: RedisClient, keys: list[bytes], values: list[bytes]) -> list[Plan[Reply]]:
     if max(map(len, keys)) > MAX_KEY_BYTES:
         return []
     return [Plan([ops.Set(client.db, keys, values)], lambda _: resp.OK * len(keys), len(keys))]

@@ -1,7 +1,6 @@
 """The Redis pub/sub commands. A channel is a topic."""
 
 import asyncio
-from collections.abc import Sequence
 from itertools import compress
 from operator import ne
 
@@ -25,7 +24,7 @@ LISTED_PER_TURN = 5000
 _SUBSCRIBING = Trait.ALONE | Trait.WHILE_SUBSCRIBED | Trait.NOT_IN_MULTI
 
 
-def _publish_run(client: RedisClient, topics: Sequence[bytes], messages: Sequence[bytes]) -> list[Plan[Reply]]:
+def _publish_run(client: RedisClient, topics: list[bytes], messages: list[bytes]) -> list[Plan[Reply]]:
     """One plan for each stretch of messages to the same topic."""
     plans, start = [], 0
     for end in compress(range(1, len(topics)), map(ne, topics, topics[1:])):
@@ -34,7 +33,7 @@ def _publish_run(client: RedisClient, topics: Sequence[bytes], messages: Sequenc
     return [*plans, _publish(client, topics[start], messages[start:])]
 
 
-def _publish(client: RedisClient, topic: bytes, messages: Sequence[bytes]) -> Plan[Reply]:
+def _publish(client: RedisClient, topic: bytes, messages: list[bytes]) -> Plan[Reply]:
     count, audience = len(messages), client.node.audience
     if topic.startswith(SYSTEM_PREFIX):
         return Plan([], lambda: resp.error(f"ERR only the node publishes to {text(topic)}") * count)

@@ -52,10 +52,10 @@ class RedisSession(RedisClient):
                 self._plan_all(commands)
         # Most clients send one command and wait. For a lone GET or SET, making a plan costs more than the work.
         elif self._shortcut and command[0] in (b"GET", b"get") and len(command) == 2:
-            self._shortcut.read((Get(self.db, (command[1],)),), self._got)
+            self._shortcut.read((Get(self.db, [command[1]]),), self._got)
             return
         elif self._shortcut and command[0] in (b"SET", b"set") and len(command) == 3:
-            self._shortcut.write((Set(self.db, (command[1],), (command[2],)),), self._stored, TIMEOUT_S)
+            self._shortcut.write((Set(self.db, [command[1]], [command[2]]),), self._stored, TIMEOUT_S)
             return
         else:
             self._plan(command)
@@ -112,7 +112,7 @@ class RedisSession(RedisClient):
         if not (run and self._shortcut and set(map(len, commands)) == {run[0]}):
             return False
         names, *columns = zip(*commands)  # noqa: B905  (a keyword makes zip slower)
-        if names.count(names[0]) != len(names) or not (plans := run[1](self, *columns)):
+        if names.count(names[0]) != len(names) or not (plans := run[1](self, *map(list, columns))):
             return False
         for plan in plans:
             self.batch.add(plan)
@@ -178,7 +178,7 @@ class RedisSession(RedisClient):
         if type(found) is list and len(found[0] or b"") < COPIED_BYTES:
             self._answer_read([self.null if found[0] is None else b"$%d\r\n%b\r\n" % (len(found[0]), found[0])])
         else:
-            self.pending.append(Plan([Get(self.db, ())], lambda found: replies.values(found, self.null)))
+            self.pending.append(Plan([Get(self.db, [])], lambda found: replies.values(found, self.null)))
             self._finish(results)
 
     def _stored(self, results: list[Any]) -> None:

@@ -50,15 +50,14 @@ def read_epoch(epoch: bytes) -> tuple[int, int] | None:
         return None
 
 
-def bodies(keys: Sequence[bytes | None] | None, values: Sequence[bytes]) -> tuple[list[Argument], int]:
+def bodies(keys: list[bytes | None] | None, messages: list[bytes]) -> tuple[list[Argument], int]:
     """Splits messages into entries. Returns each one's count, size and body as flat arguments, and the total size."""
-    messages = list(values)
-    size = weight(keys or (), messages)
+    size = weight(keys or [], messages)
     if size <= ENTRY_BYTES:
         return [len(messages), size, _body(keys, messages)], size
     arguments: list[Argument] = []
     start = taken = 0
-    for stop, total in enumerate(accumulate(weights(keys or [None] * len(messages), messages)), 1):
+    for stop, total in enumerate(accumulate(weights(keys or [b""] * len(messages), messages)), 1):
         if total - taken >= ENTRY_BYTES or stop == len(messages):
             arguments += stop - start, total - taken, _body(keys and keys[start:stop], messages[start:stop])
             start, taken = stop, total
