@@ -25,13 +25,15 @@ def main() -> int:
 
 def passes(scenario: Scenario, runs: int) -> bool:
     print(f"\n### {scenario.name}\n\n{scenario.load}\n", flush=True)
+    started = time.monotonic()
     try:
         rounds = scenario.measure(runs)
     except Exception:
         traceback.print_exc()
         print("A round did not finish.", flush=True)
         return False
-    print(report.figures(summary(rounds)), report.targets(scenario.targets, rounds), sep="\n\n", flush=True)
+    print(report.figures(summary(rounds)), report.targets(scenario.targets, rounds), sep="\n\n")
+    print(f"\nIt took {time.monotonic() - started:.0f} s.", flush=True)
     return all(target.met(rounds) for target in scenario.targets)
 
 
@@ -40,6 +42,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="SCENARIO", help=f"all by default: {names}; or scale, for scale-*")
     parser.add_argument("--runs", type=int, default=3, metavar="N", help="rounds; each runs every server once")
+    parser.add_argument("--only", metavar="SERVER", help="run one row of the table, such as seawall, with no targets")
     arguments = parser.parse_args()
     if arguments.runs < 1:
         parser.error("--runs must be at least 1")
@@ -49,6 +52,11 @@ def parse_arguments() -> argparse.Namespace:
         if not found:
             parser.error(f"there is no scenario {name!r}: choose from {names}")
         arguments.scenarios += found
+    if arguments.only:
+        if not any(arguments.only in scenario.subjects for scenario in arguments.scenarios):
+            subjects = ", ".join(dict.fromkeys(name for s in arguments.scenarios for name in s.subjects))
+            parser.error(f"these scenarios do not run {arguments.only!r}: choose from {subjects}")
+        arguments.scenarios = [s.only(arguments.only) for s in arguments.scenarios if arguments.only in s.subjects]
     return arguments
 
 

@@ -12,6 +12,8 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
+from seawall.base import build
+
 if sys.platform != "linux":
     sys.exit("the benchmarks need Linux")
 
@@ -26,7 +28,7 @@ def prepare() -> None:
     os.sched_setaffinity(0, {LOAD_CORE})
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    for variable in [name for name in os.environ if name.startswith("SEAWALL_")]:
+    for variable in [name for name in os.environ if name.startswith("SEAWALL_") and name != build.SWITCH]:
         del os.environ[variable]  # nodes and clients run with their defaults
 
 
@@ -53,7 +55,8 @@ def describe() -> str:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     versions = [
         f"Python {platform.python_version()}",
-        *(f"{package} {version(package)}" for package in ("seawall", "uvloop", "hiredis", "msgspec")),
+        f"seawall {version('seawall')} ({build.DESCRIPTION})",
+        *(f"{package} {version(package)}" for package in ("uvloop", "hiredis", "msgspec")),
         f"redis-py {version('redis')}",
         _version_of("valkey-server", "redis-server"),
         _version_of("nats-server"),

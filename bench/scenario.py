@@ -51,6 +51,10 @@ class Scenario:
     def targets(self) -> list[Target]:
         return [*self.own_targets, Target("Seawall's faults", _faults, "at most", 0, max)]
 
+    def only(self, subject: str) -> "Scenario":
+        """For tuning. Most targets compare subjects, so only the check for faults is kept."""
+        return Scenario(self.name, self.load, {subject: self.subjects[subject]}, [])
+
     def measure(self, runs: int) -> list[Results]:
         return [{name: run() for name, run in self.subjects.items()} for _ in range(runs)]
 

@@ -94,6 +94,8 @@ def _tls(name: str, port: int, folder: str) -> list[str]:
     trustme.CA().issue_cert(LOOPBACK).private_key_and_cert_chain_pem.write_to_path(both)
     if name == "seawall":
         return ["--tls-cert", both]
+    if name == "nats":
+        return ["--tls", "--tlscert", both, "--tlskey", both]
     return f"--port 0 --tls-port {port} --tls-cert-file {both} --tls-key-file {both} --tls-auth-clients no".split()
 
 

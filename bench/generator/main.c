@@ -1,6 +1,6 @@
 /* Pub/sub load: one publisher and many receivers. Prints one line of JSON.
  *
- *   generator resp|nats|jetstream|native|websocket|sse port=N [OPTION=N]...
+ *   generator resp|nats|jetstream|native|websocket|sse|nats-websocket port=N [OPTION=N]...
  *
  *   readers   receivers that keep up
  *   stalled   further receivers, which read nothing until the publisher is done, and then all that they can
@@ -11,15 +11,16 @@
  *   backlog   messages published before the readers join. The stalled then read while the publisher goes on,
  *             and it stops once they have caught up
  *   publisher_port  if set, the publisher connects there
- *   json      if set, payloads are JSON. So it is for websocket and sse, whose publisher speaks RESP. They answer no
- *             ping, so a run must be short
- *   topics, groups  for resp and nats: the messages go round so many topics, and each reader has a share of 1 / groups
+ *   json      if set, payloads are JSON. So it is for websocket and sse, whose publisher speaks RESP, and for
+ *             nats-websocket, whose publisher speaks NATS. They answer no ping, so a run must be short
+ *   topics, groups  the messages go round so many topics, and each reader has a share of 1 / groups. So a topic has
+ *             readers / groups receivers. Over HTTP a reader has one topic, so the two must be equal
  *   tls       if set, every connection uses TLS
  *   pid       the server's, to report how much of a core it used
  *
- * Every receiver counts its messages. The stalled and a sample of the readers check each one's number, and the rest
- * check the first of each read. Latency counts from the time a message was due, so a server that holds the publisher
- * back is charged for it.
+ * Every receiver counts its messages. The stalled and a sample of the readers check that each is the next of its topic,
+ * and the rest check the first of each read. Latency counts from the time a message was due, so a server that
+ * holds the publisher back is charged for it.
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -34,13 +35,15 @@
 #include "protocols.h"
 #include "sockets.h"
 
-enum { BUFFER = 1 << 20, MAX_SAMPLES = 1 << 22, CHECKED_READERS = 8, CREDIT_BYTES = 256 << 10 };
+enum { BUFFER = 1 << 20, MAX_SAMPLES = 1 << 22, CHECKED_READERS = 8, READY_AT_ONCE = 256, CREDIT_BYTES = 256 << 10 };
 static const int64_t SECOND = 1000000000, CREDIT_EVERY = SECOND / 10, BEAT_EVERY = 10 * SECOND;
 static const int64_t DRAIN = 2 * SECOND, CATCH_UP = 20 * SECOND;
 
 struct receiver {
     int fd, checked, timed, carried;
-    long first, next, credited; /* message numbers */
+    long first, next, credited; /* message numbers; with many topics, `next` is as if they came in order */
+    long *rounds;               /* if checked, how many messages each of its topics has brought */
+    struct frames frames;
     int64_t credited_at;
     char carry[HEADER]; /* a header that the last read cut short */
 };
@@ -86,6 +89,19 @@ static void hang_up(struct receiver *r) {
     r->fd = -1;
 }
 
+static int64_t hex(const char *at, int digits) {
+    uint64_t value = 0;
+    for (; digits--; at++) value = value << 4 | (*at <= '9' ? *at - '0' : *at - 'a' + 10);
+    return value;
+}
+
+/* Order is promised within a topic, not across topics. */
+static int is_expected(struct receiver *r, long number) {
+    if (topics <= groups) return number == r->next;
+    if (number % groups != r->first) return 0;
+    return !r->checked || r->rounds[number % topics / groups]++ == number / topics;
+}
+
 /* Reads once from `r`, and returns how many messages that brought. */
 static long receive(struct receiver *r) {
     memcpy(in, r->carry, r->carried);
@@ -95,6 +111,7 @@ static long receive(struct receiver *r) {
         return 0;
     }
     char *end = in + r->carried + n;
+    if (protocol == NATS_WEBSOCKET) blank_frame_headers(&r->frames, end - n, end);
     long before = r->next;
     int64_t t = r->timed ? now() : 0;
     int mark = json ? JSON_MARK : MARK;
@@ -105,8 +122,8 @@ static long receive(struct receiver *r) {
             memcpy(r->carry, p, r->carried = end - p);
             break;
         }
-        misordered += strtol(p + NUMBER_AT, NULL, 16) != r->next;
-        if (r->timed && sample_count < MAX_SAMPLES) samples[sample_count++] = t - strtoll(p + 1, NULL, 16);
+        misordered += !is_expected(r, hex(p + NUMBER_AT, NUMBER_DIGITS));
+        if (r->timed && sample_count < MAX_SAMPLES) samples[sample_count++] = t - hex(p + 1, DUE_DIGITS);
     }
     long owed = r->next - r->credited;
     if (protocol == NATIVE && (owed * size >= CREDIT_BYTES || owed >= CREDIT_WINDOW / 2)) grant(r, now());
@@ -114,16 +131,18 @@ static long receive(struct receiver *r) {
 }
 
 static long receive_ready(int64_t t) {
-    struct epoll_event ready[256];
+    struct epoll_event ready[READY_AT_ONCE];
     long found = 0;
-    for (int k = epoll_wait(poller, ready, 256, 0); k-- > 0;) found += receive(ready[k].data.ptr);
+    for (int k = epoll_wait(poller, ready, READY_AT_ONCE, 0); k-- > 0;) found += receive(ready[k].data.ptr);
     grant_overdue(t);
     return found;
 }
 
 static void subscribe(struct receiver *r, int checked, int timed) {
     long group = (r - all) % groups, first = sent + group;
-    *r = (struct receiver){open_receiver(protocol, port, group), checked, timed, 0, first, first, first, now(), {0}};
+    *r = (struct receiver){open_receiver(protocol, port, group), checked, timed, .credited_at = now()};
+    r->first = r->next = r->credited = first;
+    if (checked && topics) r->rounds = calloc(topics / groups, sizeof *r->rounds);
 }
 
 static void listen_to(struct receiver *r, long count) {
@@ -199,23 +218,24 @@ static double percentile_ms(double p) {
 
 static int parse(int argc, char **argv) {
     const char *protocols[] = {[RESP] = "resp", [NATS] = "nats", [JETSTREAM] = "jetstream", [NATIVE] = "native",
-                               [WEBSOCKET] = "websocket", [SSE] = "sse"};
+                               [WEBSOCKET] = "websocket", [SSE] = "sse", [NATS_WEBSOCKET] = "nats-websocket"};
     const char *formats[] = {"port=%ld",    "readers=%ld", "stalled=%ld", "rate=%ld",   "window=%ld",
                              "seconds=%ld", "size=%ld",    "keys=%ld",    "backlog=%ld", "publisher_port=%ld",
                              "json=%ld",    "pid=%ld",     "topics=%ld",  "groups=%ld", "tls=%ld"};
     long *values[] = {&port, &readers, &stalled, &rate, &window, &seconds, &size, &keys, &backlog, &publisher_port,
                       &json, &pid, &topics, &groups, &tls};
     int understood = 1;
-    for (int p = RESP; p <= SSE && argc > 1; p++)
+    for (int p = RESP; p <= NATS_WEBSOCKET && argc > 1; p++)
         if (!strcmp(argv[1], protocols[p])) protocol = p, understood++;
     for (int i = 2; i < argc; i++)
         for (size_t k = 0; k < sizeof values / sizeof *values; k++)
             understood += sscanf(argv[i], formats[k], values[k]) == 1 && *values[k] >= 0;
-    int web = protocol == WEBSOCKET || protocol == SSE;
-    publishing = web || (protocol == NATIVE && !keys) ? RESP : protocol;
+    int web = protocol >= WEBSOCKET;
+    publishing = protocol == NATS_WEBSOCKET ? NATS : web || (protocol == NATIVE && !keys) ? RESP : protocol;
     json |= web;
     if (json && (size < MIN_JSON || size > MAX_JSON || protocol == NATIVE)) return 0;
-    if (!groups || topics % groups || readers % groups || (topics ? protocol > NATS : groups > 1)) return 0;
+    if (!groups || topics % groups || readers % groups || topics > MAX_TOPICS) return 0;
+    if (topics ? backlog || (web ? topics != groups : protocol > NATS) : groups > 1) return 0;
     return understood == argc && port && readers && size >= HEADER && size <= 65536 &&
            (!keys || protocol == NATIVE) && (!backlog || publishing == RESP);
 }
@@ -233,7 +253,9 @@ int main(int argc, char **argv) {
     for (long i = 0; i < stalled; i++) subscribe(all + readers + i, 1, 0);
     publish_backlog();
     long stride = readers > CHECKED_READERS ? readers / CHECKED_READERS : 1;
+    int64_t joining = now();
     for (long i = 0; i < readers; i++) subscribe(all + i, i % stride == 0, i % stride == 0);
+    double subscribed_in = (now() - joining) / 1e9;
     listen_to(all, backlog ? readers + stalled : readers);
 
     double cpu_before = server_cpu_seconds();
@@ -249,8 +271,9 @@ int main(int argc, char **argv) {
     qsort(samples, sample_count, sizeof *samples, ascending);
     printf("{\"sent\": %ld, \"seconds\": %.3f, \"deliveries/s\": %.0f, \"p50 ms\": %.3f, \"p99 ms\": %.3f, "
            "\"worst ms\": %.3f, \"missing\": %ld, \"misordered\": %ld, "
-           "\"missing for stalled\": %ld, \"server busy\": %.2f}\n",
+           "\"missing for stalled\": %ld, \"server busy\": %.2f, \"subscribe s\": %.3f}\n",
            sent, published_for, ((sent - backlog) * readers / groups - lost) / elapsed, percentile_ms(.5),
-           percentile_ms(.99), percentile_ms(1), lost, misordered, missing(all + readers, stalled), busy);
+           percentile_ms(.99), percentile_ms(1), lost, misordered, missing(all + readers, stalled), busy,
+           subscribed_in);
     return 0;
 }

@@ -1,25 +1,35 @@
-/* What the generator says to a server on 127.0.0.1, about the topic `t`, or `t0`, `t1` and so on. Sockets come back non-blocking. */
+/* What the generator says to a server on 127.0.0.1, about the topic `t`, or `t0`, `t1` and so on.
+ * Sockets come back non-blocking. */
 #include <stddef.h>
 #include <stdint.h>
 
-enum protocol { RESP, NATS, JETSTREAM, NATIVE, WEBSOCKET, SSE };
+enum protocol { RESP, NATS, JETSTREAM, NATIVE, WEBSOCKET, SSE, NATS_WEBSOCKET };
 
 /* A payload opens with MARK, the time it was due in hex, a space, its number in hex, a space.
  * No protocol's framing holds MARK, so counting it counts messages. */
-enum { MARK = 1, NUMBER_AT = 18, HEADER = 27 };
+enum { MARK = 1, DUE_DIGITS = 16, NUMBER_AT = 18, NUMBER_DIGITS = 8, HEADER = 27 };
 
 /* If `json` is set, a payload is a JSON string, and JSON_MARK follows its opening quote. Within these sizes, no byte
  * of a WebSocket frame's length can be taken for JSON_MARK. */
 extern long json;
 enum { JSON_MARK = '^', MIN_JSON = 100, MAX_JSON = 200 };
 
-enum { CREDIT_WINDOW = 65536, MAX_FRAMING = 128 };
+enum { CREDIT_WINDOW = 65536, MAX_FRAMING = 128, MAX_TOPICS = 100000000 };
 
 /* If `topics` is set, message n goes to topic n % topics, and a receiver has the topics that are `group` % `groups`. */
 extern long topics, groups;
 
 int open_receiver(enum protocol protocol, int port, long group);
 int open_publisher(enum protocol protocol, int port);
+
+/* Where a stream of WebSocket frames has got to. */
+struct frames {
+    uint64_t left; /* of the payload; or its length so far, within a header */
+    int header_read, header_size;
+};
+
+/* Overwrites the headers of frames with spaces. NATS puts many messages in a frame, so its length may hold any byte. */
+void blank_frame_headers(struct frames *frames, char *at, char *end);
 
 /* Tells a node how many messages a native receiver has taken. It also serves as the heartbeat. */
 void send_credit(int fd, long taken);

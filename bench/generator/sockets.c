@@ -17,7 +17,7 @@ void die(const char *what) {
     exit(2);
 }
 
-int connect_to(int port) {
+int connect_to(int port, int greets) {
     static SSL_CTX *context;
     struct sockaddr_in to = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {0}};
     struct timeval patience = {10, 0};
@@ -26,6 +26,8 @@ int connect_to(int port) {
     setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
     if (fd >= MAX_SOCKETS || connect(fd, (struct sockaddr *)&to, sizeof to)) die("connect");
     if (!tls) return fd;
+    for (char byte = 0; greets && byte != '\n';)
+        if (read(fd, &byte, 1) != 1) die("no greeting");
     if (!context) context = SSL_CTX_new(TLS_client_method());
     SSL *session = sessions[fd] = SSL_new(context);
     SSL_set_mode(session, SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER);

@@ -38,6 +38,6 @@ def _scenario(name: str, how: str, count: int, depth: int, gets: float, sets: fl
 
 
 SCENARIOS = [
-    _scenario("commands", "one at a time", count=60_000, depth=1, gets=0.65, sets=0.5),
-    _scenario("pipelined", "32 deep", count=400_000, depth=32, gets=0.35, sets=0.25),
+    _scenario("commands", "one at a time", count=60_000, depth=1, gets=0.9, sets=0.85),
+    _scenario("pipelined", "32 deep", count=400_000, depth=32, gets=0.7, sets=0.8),
 ]

@@ -6,6 +6,7 @@ from bench.servers import PLAIN_WRITES, running
 
 BROKERS = ["seawall", "valkey", "nats"]
 WITH_PLAIN_WRITES = [*BROKERS, PLAIN_WRITES]
+IN_TURN = "Messages of 100 B go to each topic in turn, and the publisher is up to 2,000 ahead."
 
 
 def pubsub(name: str, native: bool = False, **options: int) -> Figures:
@@ -13,6 +14,8 @@ def pubsub(name: str, native: bool = False, **options: int) -> Figures:
     with running(name, tls="tls" in options) as server:
         found = generator.run(server, protocol, **options) | {"peak MB": server.peak_mb()}
     shown = ["deliveries/s", "p50 ms", "p99 ms", "server busy", "peak MB", "missing", "misordered"]
+    if "topics" in options:
+        shown.insert(1, "subscribe s")
     if "stalled" in options:
         shown = ["sent", *shown[1:], "missing for stalled"]
     return {name: found[name] for name in shown}
@@ -25,30 +28,52 @@ def _deliveries(least: float = 0) -> Target:
     return Target("deliveries/s over the best peer's", ratio("deliveries/s"), "at least" if least else None, least)
 
 
+def _deliveries_over(peer: str, least: float = 0) -> Target:
+    read = ratio("deliveries/s", peer.lower())
+    return Target(f"deliveries/s over {peer}'s", read, "at least" if least else None, least)
+
+
+def _rooms(name: str, size: int) -> Scenario:
+    rooms = 20_000 // size
+    return Scenario(
+        name,
+        f"{rooms:,} topics have {size} Redis subscribers each, on 1,000 connections. {IN_TURN}",
+        each(BROKERS, pubsub, readers=1000, topics=rooms, groups=1000 // size),
+        [_deliveries(1.1)],
+    )
+
+
 SCENARIOS = [
+    _rooms("topics", 2),
+    Scenario(
+        "topics-100k",
+        f"100,000 topics have one Redis subscriber each, on 100 connections. {IN_TURN}",
+        each(BROKERS, pubsub, readers=100, topics=100_000, groups=100),
+        [
+            _deliveries(1.1),
+            Target("time to subscribe, over the slower peer's", ratio("subscribe s"), "at most", 1.5),
+            Target("peak MB over NATS's", ratio("peak MB", "nats"), "under", 1),
+        ],
+    ),
+    _rooms("rooms-8", 8),
+    _rooms("rooms-50", 50),
     Scenario(
         "fanout",
         "1,000 Redis subscribers and messages of 100 B. The publisher is pipelined: up to 2,000 messages ahead.",
         each(WITH_PLAIN_WRITES, pubsub, readers=1000),
-        [_deliveries(5), OF_PLAIN_WRITES],
+        [_deliveries(7), OF_PLAIN_WRITES],
     ),
     Scenario(
         "fanout-20",
         "1,000 Redis subscribers and messages of 100 B. The publisher is up to 20 messages ahead.",
         each(WITH_PLAIN_WRITES, pubsub, readers=1000, window=20),
-        [_deliveries(1.2), OF_PLAIN_WRITES],
+        [_deliveries(1.25), OF_PLAIN_WRITES],
     ),
     Scenario(
         "fanout-1",
         "1,000 Redis subscribers and messages of 100 B, one at a time: nothing can be batched.",
         each(WITH_PLAIN_WRITES, pubsub, readers=1000, window=1),
-        [_deliveries(0.7), OF_PLAIN_WRITES],
-    ),
-    Scenario(
-        "shape-topics",
-        "10,000 topics have two subscribers each, on 1,000 connections. Messages of 100 B go to each topic in turn.",
-        each(BROKERS, pubsub, readers=1000, topics=10_000, groups=500),
-        [_deliveries()],
+        [_deliveries(0.75), OF_PLAIN_WRITES],
     ),
     Scenario(
         "shape-trickle",
@@ -65,14 +90,14 @@ SCENARIOS = [
     Scenario(
         "shape-tls",
         "As `fanout`, with every connection under TLS.",
-        each(["seawall", "valkey"], pubsub, readers=1000, tls=1),
-        [_deliveries()],
+        each(BROKERS, pubsub, readers=1000, tls=1),
+        [_deliveries(), Target("peak MB over Valkey's", ratio("peak MB", "valkey"))],
     ),
     Scenario(
         "shape-tls-1",
         "As `fanout-1`, with every connection under TLS.",
-        each(["seawall", "valkey"], pubsub, readers=1000, window=1, tls=1),
-        [_deliveries()],
+        each(BROKERS, pubsub, readers=1000, window=1, tls=1),
+        [_deliveries_over("Valkey", 0.8), _deliveries_over("NATS")],
     ),
     *(
         Scenario(
@@ -86,14 +111,14 @@ SCENARIOS = [
     Scenario(
         "native-fanout",
         "As `fanout`, but Seawall's 1,000 receivers speak the native protocol, and grant credit.",
-        each(["seawall", "valkey"], pubsub, native=True, readers=1000),
-        [Target("deliveries/s over Valkey's", ratio("deliveries/s"))],
+        each(BROKERS, pubsub, native=True, readers=1000),
+        [_deliveries()],
     ),
     Scenario(
         "one-to-one",
         "One Redis subscriber and messages of 100 B. The publisher is up to 2,000 messages ahead.",
-        each(["seawall", "valkey"], pubsub, readers=1),
-        [_deliveries(0.5)],
+        each(BROKERS, pubsub, readers=1),
+        [_deliveries_over("NATS", 0.6), _deliveries_over("Valkey")],
     ),
     Scenario(
         "stalled",
@@ -101,8 +126,8 @@ SCENARIOS = [
         each([*BROKERS, "valkey-1mb-limit"], pubsub, readers=10, stalled=100, rate=10_000, seconds=6, size=1000),
         [
             Target("messages sent, of 60,000", figure("sent"), "at least", 59_000),
-            Target("the readers' p99, ms", figure("p99 ms"), "at most", 100),
-            Target("peak MB", figure("peak MB"), "at most", 150),
+            Target("the readers' p99, ms", figure("p99 ms"), "at most", 20),
+            Target("peak MB", figure("peak MB"), "at most", 100),
             Target("peak MB over Valkey's", ratio("peak MB", "valkey")),
         ],
     ),

@@ -85,8 +85,8 @@ _SLOW = {"kind": "pool-2s", "capacity": 50, "rate": 500, "timeout_s": 6, "warm_u
 _SLOW_CALM = {"kind": "roomy-2s", "capacity": 40, "rate": 40, "timeout_s": 6, "seconds": 15}
 
 SCENARIOS = [
-    overload("cpu", "Each request takes 20 ms of CPU", 0.8, 200, **_CPU),
-    overload("pool", "Each request holds one of ten places for 200 ms", 0.9, 500, **_POOL),
+    overload("cpu", "Each request takes 20 ms of CPU", 0.88, 200, **_CPU),
+    overload("pool", "Each request holds one of ten places for 200 ms", 0.95, 500, **_POOL),
     overload("2ms", "Each request takes 2 ms of CPU", 0.6, 200, kind="cpu-2ms", capacity=500, rate=1500),
     overload("2s", "Each request holds one of 100 places for 2 s", 0.9, 5000, **_SLOW),
     overload("threads", "A FastAPI `def` route blocks for 200 ms", 0.9, 500, kind="threads", capacity=200, rate=2000),

@@ -69,6 +69,10 @@ SCENARIOS = [
         "sync-client",
         f"One thread sets and gets about 100 B of JSON, and then takes in a burst of {BURST:,} messages.",
         {"seawall": sync_client, "redis-py on valkey-aof": redis_py},
-        [Target(f"{name} over redis-py's", ratio(name)) for name in ("gets/s", "sets/s", "messages/s")],
+        [
+            Target("gets/s over redis-py's", ratio("gets/s"), "at least", 1.1),
+            Target("sets/s over redis-py's", ratio("sets/s"), "at least", 1),
+            Target("messages/s over redis-py's", ratio("messages/s")),
+        ],
     ),
 ]

@@ -1,8 +1,4 @@
-"""Many keys and many topics: three times as many must cost about three times the time and memory.
-
-A tenth is shown too. It costs less than its share, since it ends before the journal is first checkpointed into its
-table and fits the feeds' cache.
-"""
+"""Many keys, beside Valkey; and three times as many keys or topics, which must cost about three times as much."""
 
 import functools
 import tempfile
@@ -12,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from bench.payloads import numbered
 from bench.resp import Chunk, Connection, chunks
-from bench.scenario import Figures, Scenario, Target, ratio
+from bench.scenario import Figures, Scenario, Target, each, ratio
 from bench.servers import running
 
 IN_PROPORTION = 4.5
@@ -27,7 +23,8 @@ def keys(name: str, count: int) -> Figures:
     with tempfile.TemporaryDirectory(prefix="seawall-bench-") as data:
         with running(name, data) as server, Connection(server.port) as connection:
             empty = server.peak_mb()
-            figures = {"write s": _seconds(connection, sets), "added MB": server.peak_mb() - empty}
+            figures = {"write s": _seconds(connection, sets), "peak MB": server.peak_mb()}
+            figures["added MB"] = figures["peak MB"] - empty
         start = time.monotonic()
         with running(name, data) as server, Connection(server.port) as connection:
             missing = abs(count - connection.count_keys())
@@ -72,29 +69,29 @@ def _scenario(run: Callable[[str, int], Figures], count: int, load: str, costs: 
         f"scale-{run.__name__}",
         f"{load} Then `kill -9` and a restart. Memory is what the peak adds to an empty server's.",
         {
-            "seawall, a tenth": functools.partial(run, "seawall", count // 10),
             "seawall": functools.partial(run, "seawall", count),
             "seawall, three times": functools.partial(run, "seawall", 3 * count),
-            "valkey-aof": functools.partial(run, "valkey-aof", count),
         },
-        [
-            *(
-                Target(f"{c}, tripled", ratio(c, "seawall", "seawall, three times"), "at most", IN_PROPORTION)
-                for c in costs
-            ),
-            *(Target(f"{c} over a tenth's", ratio(c, "seawall, a tenth")) for c in costs),
-            *(Target(f"{c} over Valkey's", ratio(c)) for c in costs if c != "published MB"),
-        ],
+        [Target(f"{c}, tripled", ratio(c, "seawall", "seawall, three times"), "at most", IN_PROPORTION) for c in costs],
     )
 
 
 SCENARIOS = [
+    Scenario(
+        "keys",
+        "A million pipelined SETs of 100 B. Then `kill -9`, a restart until it answers, and a check of every value.",
+        each(["seawall", "valkey-aof"], keys, count=1_000_000),
+        [
+            Target("time to write, over Valkey's", ratio("write s"), "at most", 1.5),
+            Target("peak MB over Valkey's", ratio("peak MB"), "at most", 1.7),
+            Target("time to restart, over Valkey's", ratio("restart s"), "at most", 1.5),
+        ],
+    ),
     _scenario(keys, 1_000_000, "A million pipelined SETs of 100 B.", ["write s", "added MB", "restart s"]),
     _scenario(
         topics,
         100_000,
-        "100,000 topics each get a message; one connection subscribes to them all; each gets another. "
-        "Seawall stores the messages, and Valkey does not.",
+        "100,000 topics each get a message; one connection subscribes to them all; each gets another.",
         ["publish s", "published MB", "subscribe s", "deliver s", "added MB", "restart s"],
     ),
 ]

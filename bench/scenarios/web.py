@@ -4,6 +4,7 @@ import contextlib
 import json
 import socket
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 
@@ -13,6 +14,8 @@ from bench.scenario import Figures, Scenario, Target, each, figure, ratio
 from bench.servers import LOOPBACK, Server, free_port, running, started
 
 AT_ONCE, TIMEOUT_S, IDLE_SECONDS = 50, 10, 1
+SOCKETS = 10_000
+"""In the scenarios with many topics. A node's WebSocket carries one feed, so on both servers each has one topic."""
 UPGRADE = (
     f"GET /subscribe/{generator.TOPIC} HTTP/1.1\r\nHost: {LOOPBACK}\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
     "Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
@@ -40,15 +43,27 @@ def fastapi() -> Iterator[tuple[Server, Server]]:
             yield valkey, app
 
 
-def fanout(name: str, readers: int, seconds: int = 3) -> Figures:
-    maker, protocol = name.split("-")
+@contextlib.contextmanager
+def nats() -> Iterator[tuple[Server, Server]]:
+    """One server, by its own port and by its WebSocket port, which it opens first."""
+    port = free_port()
+    with tempfile.NamedTemporaryFile("w", prefix="seawall-bench-") as settings:
+        print(f'websocket {{ listen: "{LOOPBACK}:{port}", no_tls: true }}', file=settings, flush=True)
+        with running("nats", flags=["--config", settings.name]) as server:
+            yield server, Server(port, server.pid)
+
+
+def fanout(name: str, **shape: int) -> Figures:
+    maker, _, style = name.partition("-")
+    protocol = "nats-websocket" if maker == "nats" else style or "websocket"
     # The loop batches nothing, so a longer queue makes it no faster, and it could not finish one in the time allowed.
-    serving, window = (node, 2000) if maker == "seawall" else (fastapi, 20)
-    with serving() as (broker, web):
+    window = 20 if maker == "fastapi" else 2000
+    with {"seawall": node, "nats": nats, "fastapi": fastapi}[maker]() as (broker, web):
         server = broker if protocol == "resp" else web
-        options = {"readers": readers, "seconds": seconds, "window": window, "json": 1, "publisher_port": broker.port}
-        found = generator.run(server, protocol, **options) | {"peak MB": server.peak_mb()}
-    return {shown: found[shown] for shown in ("deliveries/s", "server busy", "peak MB", "missing", "misordered")}
+        found = generator.run(server, protocol, window=window, json=1, publisher_port=broker.port, **shape)
+        found["peak MB"] = server.peak_mb()
+    shown = ["deliveries/s", "p99 ms", "server busy", "peak MB", "missing", "misordered"]
+    return {name: found[name] for name in shown}
 
 
 def idle(name: str, count: int) -> Figures:
@@ -95,16 +110,43 @@ def _next_value(sock: socket.socket, deadline: float) -> object:
     return None
 
 
+def _rooms(name: str, size: int, least: float) -> Scenario:
+    rooms = SOCKETS // size
+    return Scenario(
+        name,
+        f"{rooms:,} topics have {size} WebSockets each. JSON messages of 100 B go to each topic in turn, from a "
+        "publisher on the server's own protocol that is up to 2,000 ahead.",
+        each(["seawall", "nats"], fanout, readers=SOCKETS, topics=rooms, groups=rooms),
+        [
+            Target("deliveries/s over NATS's", ratio("deliveries/s"), "at least", least),
+            Target("peak MB over NATS's", ratio("peak MB")),
+        ],
+    )
+
+
 SCENARIOS = [
+    _rooms("web-topics", 2, 1.1),
+    _rooms("web-rooms-8", 8, 1.1),
+    _rooms("web-rooms-50", 50, 1.1),
+    Scenario(
+        "web-one-to-one",
+        "One WebSocket and JSON messages of 100 B. The publisher is up to 2,000 messages ahead.",
+        each(["seawall", "nats"], fanout, readers=1),
+        [Target("deliveries/s over NATS's", ratio("deliveries/s"), "at least", 0.6)],
+    ),
     Scenario(
         "fanout-web",
         "1,000 receivers and JSON messages of 100 B, from a pipelined Redis publisher: up to 2,000 messages ahead of "
-        "a node, and 20 ahead of a FastAPI loop over Valkey's pub/sub, which is enough to keep it busy.",
-        each(["seawall-resp", *STYLES, "fastapi-websocket"], fanout, readers=1000),
+        "a node or NATS, and 20 ahead of a FastAPI loop over Valkey's pub/sub, which is enough to keep it busy.",
+        each(["seawall-resp", *STYLES, "nats-websocket", "fastapi-websocket"], fanout, readers=1000),
         [
             Target(f"{style} deliveries/s over {whose}", ratio("deliveries/s", other, of=name), "at least", least)
             for name, style in STYLES.items()
-            for other, whose, least in [("seawall-resp", "RESP's", 0.5), ("fastapi-websocket", "FastAPI's", 20)]
+            for other, whose, least in [
+                ("seawall-resp", "RESP's", 0.5),
+                ("nats-websocket", "NATS's", 2),
+                ("fastapi-websocket", "FastAPI's", 20),
+            ]
         ],
     ),
     Scenario(

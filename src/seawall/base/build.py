@@ -17,6 +17,7 @@ from importlib.util import spec_from_file_location
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent
+SWITCH = "SEAWALL_UNCOMPILED"
 FOLDER = "_compiled"
 MANIFEST = f"manifest{EXTENSION_SUFFIXES[0]}.json"
 """Lists the digest and the binaries for this version of Python."""
@@ -47,7 +48,7 @@ class _Finder:
 
 def _use_binaries() -> str:
     """Makes later imports use the binaries. Returns why it did not, or the empty string."""
-    if os.environ.get("SEAWALL_UNCOMPILED"):
+    if os.environ.get(SWITCH):
         return "SEAWALL_UNCOMPILED is set"
     try:
         manifest = json.loads((PACKAGE / FOLDER / MANIFEST).read_bytes())
@@ -61,3 +62,4 @@ def _use_binaries() -> str:
 
 WHY_UNCOMPILED = _use_binaries()
 COMPILED = not WHY_UNCOMPILED
+DESCRIPTION = "compiled" if COMPILED else f"uncompiled: {WHY_UNCOMPILED}"
