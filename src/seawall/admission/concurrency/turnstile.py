@@ -77,11 +77,15 @@ class Turnstile:
                 self.leave(permit, sampled=False)
             raise
         if permit:
-            now = monotonic()
-            self._note_cost(now)
-            self._starting, self._started_at = permit.route, now
-            permit.latency_class.postpone(permit, now)
+            self.begin(permit)
         return permit
+
+    def begin(self, permit: Permit) -> None:
+        """Notes that a request that waited starts now. `wait` calls this; a callback on `Waiter.answer` must."""
+        now = monotonic()
+        self._note_cost(now)
+        self._starting, self._started_at = permit.route, now
+        permit.latency_class.postpone(permit, now)
 
     def withdraw(self, waiter: Waiter, refused: bool = False) -> None:
         """Ends a wait with no permit. `refused` counts it as a refusal."""

@@ -1,8 +1,11 @@
 """An HTTP request on its way through the site, and the route that it takes."""
 
-from collections.abc import Awaitable, Callable
-from typing import NamedTuple
+# mypyc: compile
 
+from collections.abc import Awaitable, Callable
+from typing import Final, final
+
+from seawall.admission.concurrency.latency_classes import Permit
 from seawall.server.access import Right
 from seawall.server.gateway import Gateway, Plan
 from seawall.server.resp.port import Port
@@ -10,13 +13,27 @@ from seawall.server.web.connection import WebConnection
 from seawall.server.web.messages import Request
 from seawall.wire.web.responses import NO_SNIFFING, Headers, Response
 
-_EVERY_RESPONSE = [NO_SNIFFING, (b"vary", b"origin")]
+_EVERY_RESPONSE: Final = [NO_SNIFFING, (b"vary", b"origin")]
 
 
+@final
 class Call:
     """An HTTP request, and what the site has parsed from its head: the route, the caller, the query and the names."""
 
-    __slots__ = ("answer", "connection", "gateway", "headers", "key", "name", "port", "query", "request", "route")
+    __slots__ = (
+        "answer",
+        "connection",
+        "gateway",
+        "headers",
+        "key",
+        "name",
+        "permit",
+        "port",
+        "query",
+        "request",
+        "route",
+        "serving",
+    )
 
     route: "Route"
     gateway: Gateway
@@ -30,12 +47,19 @@ class Call:
         self.headers: Headers = _EVERY_RESPONSE
         self.answer: Response | None = None
         """The response, if the request's head was enough to decide it."""
+        self.serving = False
+        """Whether the site has taken the whole request, and has yet to answer it."""
+        self.permit: Permit | None = None
 
 
-class Route(NamedTuple):
+@final
+class Route:
     """What one method does on one path. `right` is checked before the request's body is read."""
 
-    right: Right
-    handle: Callable[[Call], Plan[Response] | Awaitable[Response | None]]
-    """Returns a plan, or else a coroutine. That gives None if it has turned the connection into a stream."""
-    is_feed: bool = False
+    __slots__ = ("handle", "is_feed", "right")
+
+    def __init__(
+        self, right: Right, handle: Callable[[Call], Plan[Response] | Awaitable[Response | None]], is_feed: bool = False
+    ) -> None:
+        """`handle` returns a plan, or else a coroutine. That gives None if it has made the connection a stream."""
+        self.right, self.handle, self.is_feed = right, handle, is_feed

@@ -9,7 +9,7 @@ from typing import Protocol
 from seawall.feeds.link import Link
 from seawall.server.net.buffered import STUCK_SECONDS, BufferedSocket, BufferTotals
 from seawall.server.net.listener import LINGER_SECONDS
-from seawall.server.web.messages import head
+from seawall.server.web.messages import CLOSE, KEEP_ALIVE, head
 from seawall.server.web.reader import RequestReader, Router
 from seawall.wire.web.responses import Response
 
@@ -76,10 +76,10 @@ class WebConnection(BufferedSocket):
         if not self.open:
             return
         reader = self._reader
-        call, keep = reader and reader.call, reader and reader.keep_alive and not self._site.port.stopping
-        headers = [*response.headers, *(call.headers if call else ())]
-        headers.append((b"connection", b"keep-alive" if keep else b"close"))
-        self.send([head(response.status, headers), b"" if call and call.request.method == b"HEAD" else response.body])
+        call = reader.call if reader else None
+        keep = reader is not None and reader.keep_alive and not self._site.port.stopping
+        first = head(response.status, response.headers, call.headers if call else [], KEEP_ALIVE if keep else CLOSE)
+        self.send([first, b"" if call and call.request.method == b"HEAD" else response.body])
         self._hold(len(response.body) if self.blocked else 0)
         if not keep:
             self.finish("it was answered")

@@ -66,7 +66,7 @@ def publish(call: Call) -> Plan[Response]:
 
 def _takes_only(call: Call, *options: str) -> None:
     """Refuses any other option, and any condition: ignoring one would make a write that the caller did not mean."""
-    if unknown := call.query.keys() - {*options, "key", "ticket"}:
+    if call.query and (unknown := call.query.keys() - {*options, "key", "ticket"}):
         raise Invalid(f"{shown(min(unknown))} is not an option here: use {' or '.join((*options, 'key'))}")
     if not call.request.headers.keys().isdisjoint((b"if-match", b"if-none-match", b"if-unmodified-since")):
         raise Invalid("a write over HTTP cannot have a condition")

@@ -1,12 +1,24 @@
 """An HTTP request, its refusal, and the head of a response."""
 
-from collections.abc import Sequence
+# mypyc: compile
+
 from http import HTTPStatus
+from typing import Final, final
+
+from librt.strings import BytesWriter
 
 from seawall.admission.refusals import refusal
-from seawall.wire.web.responses import error_response
+from seawall.wire.web.responses import Headers, error_response
+
+CLOSE: Final = [(b"connection", b"close")]
+KEEP_ALIVE: Final = [(b"connection", b"keep-alive")]
+
+_STATUS_LINES: Final = {
+    status.value: b"HTTP/1.1 %d %b\r\n" % (status.value, status.phrase.encode()) for status in HTTPStatus
+}
 
 
+@final
 class Request:
     """A request's line, headers and body. Header names are in lower case, and repeated headers are joined by commas."""
 
@@ -14,7 +26,7 @@ class Request:
 
     def __init__(self, address: str, method: bytes, path: bytes, query: bytes, headers: dict[bytes, bytes]) -> None:
         self.address, self.method, self.path, self.query, self.headers = address, method, path, query, headers
-        self.upgrades = headers.get(b"upgrade", b"").lower() == b"websocket"
+        self.upgrades = b"upgrade" in headers and headers[b"upgrade"].lower() == b"websocket"
         self.body = b""
 
     def header(self, name: bytes) -> bytes:
@@ -29,16 +41,24 @@ class Refused(Exception):
         self.response = error_response(status, code, message, *headers)
 
 
-def head(status: int, headers: Sequence[tuple[bytes, bytes]]) -> bytes:
-    """Encodes a response's status line and headers.
+def head(status: int, *headers: Headers) -> bytes:
+    """Encodes a response's status line and headers, which may come in several lists.
 
     Nothing is escaped. The only header that holds a caller's text is an origin, which has been validated.
     """
-    lines = b"".join([b"%b: %b\r\n" % header for header in headers])
-    return b"HTTP/1.1 %d %b\r\n%b\r\n" % (status, HTTPStatus(status).phrase.encode(), lines)
+    out = BytesWriter()
+    out.write(_STATUS_LINES[status])
+    for some in headers:
+        for name, value in some:
+            out.write(name)
+            out.write(b": ")
+            out.write(value)
+            out.write(b"\r\n")
+    out.write(b"\r\n")
+    return out.getvalue()
 
 
 def too_busy() -> bytes:
     """The whole 503 response for a connection that the node has no room for."""
     status, headers, body = refusal(503, 1, None, False)
-    return head(status, [*headers, (b"connection", b"close")]) + body
+    return head(status, headers, CLOSE) + body

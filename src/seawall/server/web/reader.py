@@ -1,8 +1,9 @@
 """Parses one connection's HTTP requests within their limits, and hands each to the site."""
 
+# mypyc: compile
+
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Final, Protocol, final
 
 import httptools
 
@@ -14,8 +15,11 @@ from seawall.server.resp.port import Port
 from seawall.server.web.messages import Request
 from seawall.wire.web.responses import Headers, Response, error_response
 
-MAX_HEAD_BYTES = 16 * KIB
-BODY_SECONDS = 60
+MAX_HEAD_BYTES: Final = 16 * KIB
+BODY_SECONDS: Final = 60
+
+_NO_HEAD: Final = f"no request came in {HANDSHAKE_SECONDS:g} s"
+_NO_BODY: Final = f"the request's body did not come in {BODY_SECONDS} s"
 
 
 class Admitted(Protocol):
@@ -36,7 +40,7 @@ class Router(Protocol):
     def serve(self, call: Any) -> None: ...
 
 
-@dataclass(slots=True, eq=False, repr=False)
+@final
 class RequestReader:
     """Takes one request at a time. The site judges its head by `admit`, and then gets all of it by `serve`.
 
@@ -44,28 +48,40 @@ class RequestReader:
     that answer, and the client can send the rest again.
     """
 
-    _site: Router
-    _connection: BufferedSocket
-    _respond: Callable[[Response], None]
-    call: Admitted | None = None
-    """The current request, from when its head has been read."""
-    busy: bool = False
-    """Whether a whole request has been read, and its response has yet to go out."""
-    keep_alive: bool = False
-    """Whether another request may follow."""
-    _parser: httptools.HttpRequestParser | None = None
-    _url: bytes = b""
-    _headers: dict[bytes, bytes] = field(default_factory=dict)
-    _size: int = 0
-    _body: bytearray | None = None
-    _resuming: bool = False  # whether a body follows a head that offered to upgrade
+    __slots__ = (
+        "_body",
+        "_connection",
+        "_headers",
+        "_parser",
+        "_port",
+        "_respond",
+        "_resuming",
+        "_site",
+        "_size",
+        "_url",
+        "busy",
+        "call",
+        "keep_alive",
+    )
 
-    def __post_init__(self) -> None:
-        self._parser = httptools.HttpRequestParser(self)
+    def __init__(self, site: Router, connection: BufferedSocket, respond: Callable[[Response], None]) -> None:
+        self._site, self._port, self._connection, self._respond = site, site.port, connection, respond
+        self.call: Admitted | None = None
+        """The current request, from when its head has been read."""
+        self.busy = False
+        """Whether a whole request has been read, and its response has yet to go out."""
+        self.keep_alive = False
+        """Whether another request may follow."""
+        self._url = b""
+        self._headers: dict[bytes, bytes] = {}
+        self._size = 0
+        self._body: bytearray | None = None
+        self._resuming = False  # whether a body follows a head that offered to upgrade
+        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
 
     def await_head(self) -> None:
         """Starts the deadline for a request's line and headers."""
-        self._connection.arm(HANDSHAKE_SECONDS, self._fail, 408, f"no request came in {HANDSHAKE_SECONDS:g} s")
+        self._connection.arm(HANDSHAKE_SECONDS, self._fail, 408, _NO_HEAD)
 
     def next_request(self) -> None:
         self.call, self.busy, self._size = None, False, 0
@@ -75,8 +91,10 @@ class RequestReader:
         self._parser = self.call = None
 
     def received(self, data: bytes) -> None:
+        """Parses all of `data` before a request is served, so that the response knows whether more input follows."""
         if self.busy:  # the client is pipelining, and must send this request again on a new connection
             self.keep_alive = False
+            return
         while data and self._parser and not self.busy:
             room = len(data) if self.call else MAX_HEAD_BYTES - self._size
             some, data = data[:room], data[room:]
@@ -95,8 +113,9 @@ class RequestReader:
                 self._fail(431, f"a request's line and headers may have {MAX_HEAD_BYTES:,} bytes")
             elif self._size > 2 * MAX_VALUE_BYTES:  # the excess is in chunk framing or trailers, not in the body
                 self._fail(413, "the request is too long")
-            if data and self.busy:
-                self.keep_alive = False
+        if self.busy and self.call is not None:
+            self.keep_alive = self.keep_alive and not data
+            self._site.serve(self.call)
 
     def _resume(self, request: Request) -> bytes:
         """Goes on after an upgrade offer that the node ignores, such as h2c, at which httptools stops parsing.
@@ -139,7 +158,7 @@ class RequestReader:
             self._answer_early(call.answer)
         elif has_body:
             self._body, self._resuming = bytearray(), parser.should_upgrade()
-            self._connection.arm(BODY_SECONDS, self._fail, 408, f"the request's body did not come in {BODY_SECONDS} s")
+            self._connection.arm(BODY_SECONDS, self._fail, 408, _NO_BODY)
             if request.header(b"expect").lower() == b"100-continue":
                 self._connection.send([b"HTTP/1.1 100 Continue\r\n\r\n"])
 
@@ -147,19 +166,19 @@ class RequestReader:
         if self._body is None:
             return
         self._body += data
-        self._site.port.input += len(data)
+        self._port.input += len(data)
         if len(self._body) > MAX_VALUE_BYTES:
             self._fail(413, f"a value may have {format_size(MAX_VALUE_BYTES)}")
-        elif self._site.port.input > MAX_BUFFERED_BYTES and len(self._body) > MIB:
+        elif self._port.input > MAX_BUFFERED_BYTES and len(self._body) > MIB:
             self._fail(503, "the node has too many large requests under way: try again")
 
     def on_message_complete(self) -> None:
         if self.call and self._connection.open and not (self.busy or self._resuming):
-            self.call.request.body = bytes(self._body or b"")
-            self._drop_body()
+            if self._body is not None:
+                self.call.request.body = bytes(self._body)
+                self._drop_body()
             self.busy = True
             self._connection.arm(None)
-            self._site.serve(self.call)
 
     # Giving up on a request
 
@@ -176,5 +195,5 @@ class RequestReader:
         self._respond(response)
 
     def _drop_body(self) -> None:
-        self._site.port.input -= len(self._body or b"")
+        self._port.input -= len(self._body or b"")
         self._body = None

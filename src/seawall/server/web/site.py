@@ -1,22 +1,28 @@
 """The HTTP port's routes, and the checks that each request passes on its way to one. See docs/http.md."""
 
+# mypyc: compile
+
 import asyncio
 import logging
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, Final, Literal, final
 from urllib.parse import unquote_to_bytes
 
 from seawall.admission.balancer import Report
 from seawall.admission.concurrency import latency_classes
+from seawall.admission.concurrency.latency_classes import Permit
 from seawall.admission.concurrency.turnstile import Turnstile
 from seawall.admission.refusals import PAGE, refusal
+from seawall.base.futures import checked
 from seawall.base.names import shown
 from seawall.base.polling import Poll
 from seawall.base.tasks import spawn
 from seawall.base.throttled_log import ThrottledLog
+from seawall.engine.contract import TIMEOUT_S
 from seawall.errors import Error, Invalid, Overloaded
 from seawall.node.monitoring.meter import RateLimited
-from seawall.server.gateway import Gateway, Plan
+from seawall.server.gateway import Batch, Gateway, Plan
 from seawall.server.resp.port import Port
 from seawall.server.web import handlers, streams
 from seawall.server.web.call import Call, Route
@@ -31,7 +37,7 @@ from seawall.wire.web.responses import Response, error_response, passes, status_
 log = logging.getLogger("seawall")
 
 
-ROUTES: dict[bytes, dict[bytes, Route]] = {
+ROUTES: Final[dict[bytes, dict[bytes, Route]]] = {
     b"/maps/": {
         b"GET": Route("read", handlers.get),
         b"PUT": Route("write", handlers.put),
@@ -50,6 +56,7 @@ any other path, the right is needed on every name.
 """
 
 
+@final
 class Site:
     """Routes the requests of all HTTP connections, and sends the heartbeats of their streams.
 
@@ -73,13 +80,14 @@ class Site:
             for route in by_method.values()
         }
         self._failures = ThrottledLog(log)
+        self._serving = 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._beating: list[set[WebConnection]] = [set() for _ in range(HEARTBEAT_EVERY_S)]
         self._timer = asyncio.get_running_loop().call_later(1, self._beat, 0)
 
     @property
     def drained(self) -> bool:
-        return not self._tasks
+        return not self._serving
 
     def admit(self, request: Request, connection: WebConnection) -> Call:
         """Makes every check that needs only the request's head. If one fails, the call's `answer` is the refusal."""
@@ -92,11 +100,22 @@ class Site:
 
     def serve(self, call: Call) -> None:
         """Answers a request whose body has been read."""
-        if call.answer:  # deferred, since the parser has not yet said whether more input follows
-            asyncio.get_running_loop().call_soon(call.connection.respond, call.answer)
-        else:
-            self._tasks.add(task := spawn(self._serve(call), "an HTTP request"))
-            task.add_done_callback(self._tasks.discard)
+        if call.answer is not None:
+            call.connection.respond(call.answer)
+            return
+        call.serving = True
+        self._serving += 1
+        self.port.input += len(call.request.body)  # held while the request waits, even if its caller has gone
+        try:
+            if self.port.stopping:
+                raise Overloaded("the node is stopping", 1)
+            route = self._at_gate[call.route]
+            if permit := self._turnstile.enter(route):
+                self._start(call, permit)
+            else:
+                self._turnstile.join(route, False)[0].answer.add_done_callback(partial(self._waited, call))
+        except Exception as error:
+            self._fail(call, error)
 
     def stream_opened(self, connection: WebConnection) -> None:
         self.streams += 1
@@ -130,13 +149,15 @@ class Site:
         if path in handlers.FILES:
             _allow(method, (b"GET",))
             return handlers.file(path)
-        call.headers = call.headers + self._guard.check_origin(request)
+        if cors := self._guard.check_origin(request):
+            call.headers = call.headers + cors
         start = path[: path.find(b"/", 1) + 1] or path
         if not (routes := ROUTES.get(start)):
             raise Refused(404, "not_found", f"there is no route {shown(path)}")
         if method == b"OPTIONS":
             return Response(204, PREFLIGHT)
-        _allow(method, tuple(routes))
+        if method not in routes:
+            raise _wrong_method(tuple(routes))
         call.route, call.query = routes[method], read_query(request.query)
         rights = self._guard.identify(request, call.query)
         call.gateway = Gateway(self.port.node, self.port.rate_limits, request.address, rights)
@@ -148,34 +169,66 @@ class Site:
         call.gateway.charge(exempt=call.route.right == "admin")
         return None
 
-    async def _serve(self, call: Call) -> None:
-        turnstile, route, permit = self._turnstile, self._at_gate[call.route], None
-        self.port.input += len(call.request.body)  # held while the request waits, even if its caller has gone
+    # A request's way from the gate to its response. It has no task, which would cost more than most requests do.
+
+    def _waited(self, call: Call, verdict: "asyncio.Future[Permit | None]") -> None:
         try:
-            if self.port.stopping:
-                raise Overloaded("the node is stopping", 1)
-            permit = turnstile.enter(route) or await turnstile.wait(turnstile.join(route, False)[0])
-            if not permit:
-                raise Overloaded("the node is very busy", turnstile.gate.pressure)
-            if call.route.right != "admin" and not self._has_room():
-                raise Overloaded("the node has as many connections as it can take", 1)
-            work = call.route.handle(call) if call.connection.open else None
-            if isinstance(work, Plan):
-                work = call.gateway.run(work)
-            response = await work if work else None
-        except (Refused, Error) as error:
-            response = self._refusal(call, error)
-        except Exception:
+            if (permit := verdict.result()) is None:
+                raise Overloaded("the node is very busy", self._turnstile.gate.pressure)
+            self._turnstile.begin(permit)
+            self._start(call, permit)
+        except Exception as error:
+            self._fail(call, error)
+
+    def _start(self, call: Call, permit: Permit) -> None:
+        call.permit = permit
+        if call.route.right != "admin" and not self._has_room():
+            raise Overloaded("the node has as many connections as it can take", 1)
+        if not call.connection.open:
+            self._end(call, None)
+            return
+        work = call.route.handle(call)
+        if isinstance(work, Plan):
+            batch, done = Batch(call.gateway), partial(self._ran, call, work)
+            batch.add(work)
+            batch.submit(done, done, TIMEOUT_S)
+        else:
+            self._tasks.add(task := spawn(self._await(call, work), "an HTTP request"))
+            task.add_done_callback(self._tasks.discard)
+
+    def _ran(self, call: Call, plan: Plan[Response], results: list[Any]) -> None:
+        try:
+            self._end(call, plan.encode(*checked(results)))
+        except Exception as error:
+            self._fail(call, error)
+
+    async def _await(self, call: Call, work: Awaitable[Response | None]) -> None:
+        try:
+            self._end(call, await work)
+        except Exception as error:
+            self._fail(call, error)
+
+    def _fail(self, call: Call, error: Exception) -> None:
+        """Answers with the exception that is being handled."""
+        if isinstance(error, (Refused, Error)):
+            self._end(call, self._refusal(call, error))
+        else:
             self._failures.exception("a request failed")
-            response = error_response(500, "error", "the node failed on this request: see its log")
-        finally:
-            self.port.input -= len(call.request.body)
-            call.request.body = b""
+            self._end(call, error_response(500, "error", "the node failed on this request: see its log"))
+
+    def _end(self, call: Call, response: Response | None) -> None:
+        """Gives back what the request holds, and sends its response if it has one. A second call does nothing."""
+        if not call.serving:
+            return
+        call.serving = False
+        self._serving -= 1
+        self.port.input -= len(call.request.body)
+        call.request.body = b""
         try:
-            if permit:
-                turnstile.leave(permit)
+            if call.permit is not None:
+                self._turnstile.leave(call.permit)
         finally:
-            if response:
+            if response is not None:
                 call.connection.respond(response)
 
     def _refusal(self, call: Call, error: Refused | Error) -> Response:
@@ -207,7 +260,11 @@ class Site:
 
 def _allow(method: bytes, allowed: tuple[bytes, ...]) -> None:
     if method not in allowed:
-        raise Refused(405, "invalid", f"use {b' or '.join(allowed).decode()}", (b"allow", b", ".join(allowed)))
+        raise _wrong_method(allowed)
+
+
+def _wrong_method(allowed: tuple[bytes, ...]) -> Refused:
+    return Refused(405, "invalid", f"use {b' or '.join(allowed).decode()}", (b"allow", b", ".join(allowed)))
 
 
 def _read_names(call: Call, start: bytes, rest: bytes) -> None:

@@ -22,7 +22,7 @@ from seawall.node.subscriptions.rules import RequestedOptions
 from seawall.node.subscriptions.subscription import Caller, Subscription
 from seawall.server.web.call import Call
 from seawall.server.web.connection import WebConnection
-from seawall.server.web.messages import Refused, head
+from seawall.server.web.messages import CLOSE, Refused, head
 from seawall.wire.web import events as web_events
 from seawall.wire.web import requests as web_requests
 from seawall.wire.web.events import HEARTBEAT_EVERY_S, Style, WebFraming
@@ -69,7 +69,7 @@ class Browser:
 
     def __init__(self, call: Call) -> None:
         self._connection: WebConnection = call.connection
-        self._greeting = head(200, [*SSE_HEADERS, *call.headers, (b"connection", b"close")])
+        self._greeting = head(200, SSE_HEADERS, call.headers, CLOSE)
         self._receiver: Subscription | None = None
         self._expiry: asyncio.TimerHandle | None = None
 

@@ -17,6 +17,9 @@ from seawall.events import Policy
 BROWSER = "browser"
 """The role of every receiver that comes by HTTP, or with a ticket."""
 
+ORIGIN_HEADERS = b"origin", b"sec-fetch-site", b"seawall-origin"
+"""The headers by which `why_foreign` can find a request foreign. Programs other than browsers send none of them."""
+
 MAX_QUERY_FIELDS = 32
 MAX_CLIENT_MESSAGE_BYTES = 1024
 
@@ -45,6 +48,8 @@ class ClientMessage(Struct, forbid_unknown_fields=True):
 
 
 def read_query(query: bytes) -> dict[str, str]:
+    if not query:
+        return {}
     try:
         text = query.decode(errors="surrogateescape")
         return dict(parse_qsl(text, True, errors="surrogateescape", max_num_fields=MAX_QUERY_FIELDS))
