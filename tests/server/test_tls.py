@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import random
 import socket
 import ssl
+import time
 
 import pytest
 import trustme
 
+from seawall.server.net.tls import HANDSHAKE_SLICE_S, TlsPort
 from tests.support.in_process import serving
 from tests.support.raw import Raw, packed
 from tests.support.waiting import TIMEOUT_S, until
@@ -18,9 +21,10 @@ def authority():
     return trustme.CA()
 
 
-@pytest.fixture
-def trusting(authority):
+@pytest.fixture(params=[ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3], ids=["1.2", "1.3"])
+def trusting(request, authority):
     context = ssl.create_default_context()
+    context.maximum_version = request.param
     authority.configure_trust(context)
     return context
 
@@ -45,6 +49,13 @@ class ByHand:
             self.wire.sendall(self.outgoing.read())
             self.incoming.write(self.wire.recv(65536))
 
+    def send(self, plain, goodbye=False):
+        self.tls.write(plain)
+        if goodbye:
+            with contextlib.suppress(ssl.SSLWantReadError):
+                self.tls.unwrap()
+        self.wire.sendall(self.outgoing.read())
+
     def close(self):
         self.wire.close()
 
@@ -54,8 +65,9 @@ class ByHand:
         while data := self.wire.recv(65536):
             self.incoming.write(data)
             with contextlib.suppress(ssl.SSLWantReadError):
-                while record := self.tls.read():
-                    plain += record
+                with contextlib.suppress(ssl.SSLZeroReturnError):
+                    while record := self.tls.read(16_384):
+                        plain += record
                 return plain
         raise EOFError
 
@@ -77,16 +89,87 @@ def test_a_damaged_record_ends_its_connection_and_runs_nothing(node, trusting):
         with contextlib.suppress(ConnectionResetError):
             while client.wire.recv(65536):  # until the node ends the connection
                 pass
-    with Raw(node.port) as raw:
-        raw.socket = trusting.wrap_socket(raw.socket, server_hostname="127.0.0.1")
+    with secured(node.port, trusting) as raw:
         assert raw.call("DBSIZE") == 0
+
+
+def secured(port, context, **options):
+    raw = Raw(port, **options)
+    raw.socket = context.wrap_socket(raw.socket, server_hostname="127.0.0.1")
+    return raw
+
+
+def test_what_one_connection_leaves_unfinished_does_not_reach_another(node, trusting):
+    with secured(node.port, trusting) as other, contextlib.ExitStack() as stack:
+        halting, damaged, leaving = (
+            stack.enter_context(contextlib.closing(ByHand(node.port, trusting))) for _ in "abc"
+        )
+        halting.tls.write(packed("ECHO whole", "QUIT"))
+        records = halting.outgoing.read()
+        halting.wire.sendall(records[:-5])
+        damaged.wire.sendall(damaged.outgoing.read() + b"\x17\x03\x03\x00\x20" + bytes(1000))
+        with contextlib.suppress(ssl.SSLWantReadError):
+            leaving.tls.unwrap()
+        leaving.wire.sendall(leaving.outgoing.read() + b"bytes after the goodbye")
+        with pytest.raises(ssl.SSLError, match="BAD_RECORD_MAC"):
+            damaged.rest()
+        assert leaving.rest() == b"" and other.call("PING") == b"PONG"
+        halting.wire.sendall(records[-5:])
+        assert halting.rest() == b"$5\r\nwhole\r\n+OK\r\n"
+
+
+def test_a_client_without_tls_is_closed_and_others_are_served(node, trusting):
+    with Raw(node.port) as plain, pytest.raises(EOFError):
+        plain.call("PING")
+    with secured(node.port, trusting) as raw:
+        assert raw.call("PING") == b"PONG"
+
+
+def test_a_stalled_subscriber_gets_every_message_whole_and_in_order(node, trusting):
+    rng = random.Random(1)
+    messages = [rng.randbytes(rng.choice([1, 100, 16_384, 32_768, 32_769, 300_000])) for _ in range(60)]
+    with contextlib.ExitStack() as stack:
+        publisher = stack.enter_context(secured(node.port, trusting))
+        readers = [stack.enter_context(secured(node.port, trusting, small_buffer=True)) for _ in range(12)]
+        for reader in readers:
+            reader.call("SUBSCRIBE t")
+        assert {publisher.call([b"PUBLISH", b"t", message]) for message in messages} == {len(readers)}
+        for reader in readers[::6]:
+            assert all(reader.reply()[2] == message for message in messages)
+
+
+async def test_a_crowd_of_handshakes_is_served_beside_some_that_never_end(node, trusting):
+    async def ping():
+        reader, writer = await asyncio.open_connection("127.0.0.1", node.port, ssl=trusting)
+        writer.write(packed("PING", "QUIT"))
+        with contextlib.closing(writer):
+            return await reader.read()
+
+    with contextlib.ExitStack() as stack:
+        for _ in range(50):
+            stack.enter_context(Raw(node.port)).socket.sendall(b"\x16\x03\x01")
+        async with asyncio.timeout(TIMEOUT_S):
+            assert set(await asyncio.gather(*(ping() for _ in range(100)))) == {b"+PONG\r\n+OK\r\n"}
+
+
+async def test_a_slice_of_handshakes_ends_once_its_time_is_up_and_outlives_a_fault():
+    loop, port, ran = asyncio.get_running_loop(), TlsPort(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)), []
+    loop.set_exception_handler(lambda loop, context: ran.append("fault"))
+
+    def long_step():
+        loop.call_soon(ran.append, "other work")
+        time.sleep(2 * HANDSHAKE_SLICE_S)
+
+    for step in (long_step, lambda: 1 / 0, lambda: ran.append("last step")):
+        port.in_turn(step)
+    await until(lambda: len(ran) == 3)
+    assert ran == ["other work", "fault", "last step"]
 
 
 @pytest.mark.slow
 def test_large_values_pass_whole_to_a_slow_reader(node, trusting):
     value = bytes(range(251)) * 20_000
-    with Raw(node.port, small_buffer=True) as raw:
-        raw.socket = trusting.wrap_socket(raw.socket, server_hostname="127.0.0.1")
+    with secured(node.port, trusting, small_buffer=True) as raw:
         raw.send([b"SET", b"k", value], *["MGET k"] * 10)
         assert raw.reply() == b"OK" and all(raw.reply() == [value] for _ in range(10))
 

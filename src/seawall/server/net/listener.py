@@ -20,6 +20,7 @@ from seawall.base.tasks import spawn
 from seawall.base.throttled_log import ThrottledLog
 from seawall.errors import Invalid
 from seawall.server.net.descriptors import BACKLOG, Room
+from seawall.server.net.tls import TlsLayer, TlsPort
 
 log = logging.getLogger("seawall")
 
@@ -105,7 +106,8 @@ class Listener:
     ) -> None:
         self.port: int = sockets[0].getsockname()[1]
         self._sockets, self._room, self._on_refusal = sockets, room, on_refusal
-        self._tls, self._arriving, self._has_room, self._protocol, self._refusal = service
+        context, self._arriving, self._has_room, self._protocol, self._refusal = service
+        self._tls = TlsPort(context) if context else None
         self._loop = asyncio.get_running_loop()
         self._accepted: deque[socket.socket] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -148,13 +150,20 @@ class Listener:
             self._arriving.add(sock)
             self._accepted.append(sock)
             if len(self._accepted) == 1:
-                self._loop.call_soon(self._set_up_some)
+                self._set_up_later()
+
+    def _set_up_later(self) -> None:
+        """Under TLS, new connections queue behind the handshakes that have begun, so that few are under way at once."""
+        if self._tls:
+            self._tls.in_turn(self._set_up_some)
+        else:
+            self._loop.call_soon(self._set_up_some)
 
     def _set_up_some(self) -> None:
         for _ in range(min(len(self._accepted), SETUPS_A_TURN // (8 if self._tls else 1))):
             self._keep(spawn(self._serve(self._accepted.popleft()), "setting up a connection"))
         if self._accepted:
-            self._loop.call_soon(self._set_up_some)
+            self._set_up_later()
 
     async def _serve(self, sock: socket.socket) -> None:
         arriving = self._arriving
@@ -167,14 +176,16 @@ class Listener:
 
     async def _set_up(self, sock: socket.socket, protocol: asyncio.Protocol, timeout_s: float) -> bool:
         """Gives the socket a transport, with the TLS handshake if there is one. Returns false if that failed."""
+        shaken: asyncio.Future[bool] | None = None
         try:
-            await self._loop.connect_accepted_socket(
-                lambda: protocol, sock, ssl=self._tls, ssl_handshake_timeout=timeout_s if self._tls else None
-            )
+            if self._tls:
+                shaken = self._loop.create_future()
+                protocol = cast(asyncio.Protocol, TlsLayer(self._tls, sock, protocol, timeout_s, shaken))
+            await self._loop.connect_accepted_socket(lambda: protocol, sock)
         except OSError:
             sock.close()
             return False
-        return True
+        return shaken is None or await shaken
 
     def _refuse(self, sock: socket.socket) -> None:
         """Refuses with a `LastWord` while descriptors can be spared, and otherwise with one send and a close."""
