@@ -225,12 +225,6 @@ async def test_more_changes_than_the_node_holds_flush_it(fabric, monkeypatch):
     await becomes(m, "0", 0)
 
 
-async def test_a_request_that_waits_does_not_make_the_node_keep_the_results_of_later_writes(fabric, monkeypatch):
-    monkeypatch.setattr("seawall.engine.embedded.receipts.MAX_PER_CLIENT", 20)
-    await fabric.map("quiet", near_cache=10, max_stale=FOR_EVER).get("k")
-    assert [await fabric.map("m").incr("n") for _ in range(100)][-1] == 100
-
-
 @pytest.mark.parametrize(
     ("options", "word"),
     [

@@ -55,7 +55,7 @@ async def test_keys_that_the_engine_is_slow_to_sweep_are_not_served_as_fresh(ser
     async with seawall.connect(served.url, dead_after=DEAD_AFTER_S) as fabric:
         mirror = await fabric.map("m").mirror()
         with monkeypatch.context() as swamped:
-            swamped.setattr("seawall.engine.embedded.maps.Maps.any_expired", lambda maps: False)
+            swamped.setattr("seawall.engine.embedded.maintenance.Maintenance._sweep", lambda maintenance: False)
             await fabric.map("m").set("k", 1, ttl=0.1)
             await until(lambda: "k" in mirror and mirror.stale, SOONER_THAN_A_HEARTBEAT_S)
         await until(lambda: not mirror.stale)

@@ -8,7 +8,7 @@ import pytest
 import seawall
 from seawall.admission.balancer import Readiness
 from seawall.engine import contract as ops
-from seawall.engine.embedded import Bounds, EmbeddedEngine, receipts
+from seawall.engine.embedded import Bounds, EmbeddedEngine
 from seawall.server.config.settings import Settings
 from seawall.server.server import Server
 from tests.engine.driver import ROOMY, embedded
@@ -16,13 +16,17 @@ from tests.support.waiting import until
 
 
 @pytest.fixture
-async def engine(monkeypatch):
-    monkeypatch.setattr(receipts, "MAX_RESULTS", 3)
+async def engine():
     engine = embedded(None)
+    receipts_of(engine.engine).max_results = 3
     await engine.write(*(increment(b"first", request) for request in (1, 2, 3)))
     assert isinstance(await engine.write(increment(b"second", 1)), seawall.Overloaded)
     yield engine
     await engine.close()
+
+
+def receipts_of(engine):
+    return engine._receipts  # noqa: SLF001
 
 
 def increment(client, request):
@@ -34,11 +38,11 @@ async def test_a_lowest_open_request_drops_only_the_results_below_it(engine):
     assert await engine.write(increment(b"first", 3), increment(b"second", 1)) == [3, 4]
 
 
-async def test_results_expire_though_nothing_is_written(engine, monkeypatch):
+async def test_results_expire_though_nothing_is_written(engine):
     async def accepted():
         return await engine.write(increment(b"second", 1)) == 4
 
-    monkeypatch.setattr(receipts, "KEPT_FOR_US", 1)
+    receipts_of(engine.engine).kept_for_us = 1
     await until(accepted)
 
 
@@ -56,16 +60,30 @@ async def test_results_outlast_a_restart_with_the_clock_set_back(tmp_path, monke
         await engine.close()
 
 
-async def test_an_idle_client_confirms_its_last_writes(monkeypatch):
+async def test_an_idle_client_confirms_its_last_writes():
     async def accepted():
         return await asyncio.gather(other.map("m").set("k", 1), return_exceptions=True) == [None]
 
-    monkeypatch.setattr(receipts, "MAX_RESULTS", 100)
-    server = Server(Settings(port=0), EmbeddedEngine(None, Bounds(**ROOMY)))
+    engine = EmbeddedEngine(None, Bounds(**ROOMY))
+    receipts_of(engine).max_results = 100
+    server = Server(Settings(port=0), engine)
     url = await server.listen(Readiness())
     try:
         async with seawall.connect(url, dead_after=1) as idle, seawall.connect(url) as other:
             await asyncio.gather(*(idle.map("m").incr("n") for _ in range(100)))
             await until(accepted)
+    finally:
+        await server.close()
+
+
+async def test_a_request_that_waits_does_not_make_the_node_keep_the_results_of_later_writes():
+    engine = EmbeddedEngine(None, Bounds(**ROOMY))
+    receipts_of(engine).max_per_client = 20
+    server = Server(Settings(port=0), engine)
+    url = await server.listen(Readiness())
+    try:
+        async with seawall.connect(url) as fabric:
+            await fabric.map("quiet", near_cache=10, max_stale=3600).get("k")
+            assert [await fabric.map("m").incr("n") for _ in range(100)][-1] == 100
     finally:
         await server.close()

@@ -13,8 +13,8 @@ import msgspec
 from msgspec import Struct
 
 from seawall.engine.clock import Clock
-from seawall.engine.embedded.keyspace import Keyspace, Row
-from seawall.engine.embedded.maps import Maps
+from seawall.engine.embedded.maps import Maps, StoredMaps, entries
+from seawall.engine.embedded.maps.keyspace import Keyspace
 from seawall.engine.embedded.receipts import Latest, Receipt, Receipts
 from seawall.engine.embedded.store import Store
 
@@ -24,6 +24,8 @@ MAP_CHECKPOINT_AFTER_WHEN_FULL_US = 1_000_000
 STEP_ROWS = 500
 STEP_BYTES = 1024 * 1024
 _SLOT_BITS = 32
+
+Row = tuple[bytes, bytes | None, int, int]
 
 
 class _Changes(Struct, array_like=True):
@@ -61,11 +63,11 @@ class Journal:
         changes = []
         for db in self._maps.changed:
             space = self._maps.spaces[db]
-            slots = list(space.before)
-            changes.append(_Changes(db, db in self._maps.cleared, slots, list(map(space.row, slots))))
-            self._mark(changes[-1], len(space.keys))
-        if changes or self._receipts.new:
-            self._insert(changes, self._receipts.new, self._receipts.new_latest)
+            slots = list(space.changed)
+            changes.append(_Changes(db, db in self._maps.cleared, slots, [_row(space, slot) for slot in slots]))
+            self._mark(changes[-1], space.slot_count)
+        if (receipts := self._receipts.encode_new()) or changes:
+            self._insert(changes, *_receipts(receipts))
         return self._bytes - before
 
     def _mark(self, changes: _Changes, slot_count: int) -> None:
@@ -96,7 +98,7 @@ class Journal:
             now, wait = self._clock.now(), MAP_CHECKPOINT_AFTER_WHEN_FULL_US if disk.full else MAP_CHECKPOINT_AFTER_US
             if self._bytes < disk.share(MAP_CHECKPOINT_AT_BYTES) and not (self._bytes and now - self._began > wait):
                 return False
-            self._covers = self._insert([], self._receipts.all(), self._receipts.all_latest())
+            self._covers = self._insert([], *_receipts(self._receipts.encode_all()))
             self._began = now
             self._bytes = self._db = self._slot = 0
         elif self._db < len(self._dirty):
@@ -115,8 +117,8 @@ class Journal:
         while len(slots) < max_rows and room > 0 and (slot := dirty.find(1, slot + 1)) >= 0:
             slots.append(slot)
             row_id = self._db << _SLOT_BITS | slot
-            if slot < len(space.values) and space.values[slot] is not None:
-                body = _encode(space.row(slot))
+            if slot < space.slot_count and space.entries[slot]:
+                body = _encode(_row(space, slot))
                 stored.append((row_id, _crc(row_id, body), body))
                 room -= len(body)
             else:
@@ -146,12 +148,12 @@ class Journal:
             self._covers = 0
 
     def load(self) -> None:
-        spaces = self._maps.spaces
+        spaces, stored = self._maps.spaces, StoredMaps(self._maps, self._receipts)
         decode_row = msgspec.msgpack.Decoder(Row).decode
         for row_id, crc, body in self._store.db.execute("SELECT id, crc, body FROM entries"):
             row = decode_row(self._checked(crc, body, row_id))
-            spaces[row_id >> _SLOT_BITS].restore(row_id % (1 << _SLOT_BITS), row)
-        self._dirty = [bytearray(len(space.keys)) for space in spaces]
+            stored.restore(row_id >> _SLOT_BITS, row_id % (1 << _SLOT_BITS), *row)
+        self._dirty = [bytearray(space.slot_count) for space in spaces]
 
         decode = msgspec.msgpack.Decoder(_Transaction).decode
         for crc, body in self._store.db.execute("SELECT crc, body FROM journal ORDER BY id"):
@@ -162,20 +164,28 @@ class Journal:
             self._receipts.restore(transaction.receipts, transaction.latest, max(self._began, transaction.stamp))
             for changes in transaction.changes:
                 if changes.cleared:
-                    spaces[changes.db] = Keyspace()
+                    stored.restore_clear(changes.db)
                 for slot, row in zip(changes.slots, changes.rows, strict=True):
-                    spaces[changes.db].restore(slot, row)
-                self._mark(changes, len(spaces[changes.db].keys))
+                    stored.restore(changes.db, slot, *row)
+                self._mark(changes, spaces[changes.db].slot_count)
 
-        for db, space in enumerate(spaces):
-            space.index()
-            self._maps.changed.add(db)
-        self._maps.settle()
+        stored.finish_loading()
 
     def _checked(self, crc: int, body: object, row_id: int = 0) -> bytes:
         if not isinstance(body, bytes) or _crc(row_id, body) != crc:
             raise self._store.damaged("an entry fails its checksum")
         return body
+
+
+def _row(space: Keyspace, slot: int) -> Row:
+    entry = space.entries[slot]
+    value = space.value(slot) if entries.is_live(entry, 0) else None
+    return entries.key_of(entry), value, entries.version_of(entry), entries.deadline_of(entry)
+
+
+def _receipts(encoded: bytes) -> tuple[list[Receipt], Latest]:
+    *columns, latest = msgspec.msgpack.decode(encoded) if encoded else ({},)
+    return list(zip(*columns, strict=True)), latest
 
 
 def _crc(row_id: int, body: bytes) -> int:

@@ -49,7 +49,8 @@ class Maintenance:
 
     def step(self) -> bool:
         """Runs a step of each task. Returns whether any has more to do."""
-        making_room = self._sweep, self._free_memory, self._eviction.enforce_cap, self._retention.step
+        freeing = self._maps.free_cleared, self._sweep, self._free_memory
+        making_room = *freeing, self._eviction.enforce_cap, self._retention.step
         tasks = *making_room, self._transactions.journal.checkpoint_maps, self._expire_cursors, self._shrink
         if more := sum(map(self.run, tasks)):
             self._transactions.write_budget_bytes -= STEP_BYTES

@@ -8,8 +8,9 @@ from seawall.base.quantities import format_size
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
 from seawall.engine.embedded.eviction import Eviction
-from seawall.engine.embedded.keyspace import ENTRY_OVERHEAD_BYTES
 from seawall.engine.embedded.maps import Maps
+from seawall.engine.embedded.maps.entries import memory_for
+from seawall.engine.embedded.maps.index import NO_SLOT
 from seawall.engine.embedded.store import Store
 from seawall.engine.room import is_evictable
 from seawall.errors import Full
@@ -60,7 +61,7 @@ class Refusals:
         if not op.values or not is_evictable(op.key):
             return
         room = self._max_memory - self._maps.ordinary_size
-        if (size := ENTRY_OVERHEAD_BYTES + len(op.key) + len(op.values[0])) > room:
+        if (size := int(memory_for(op.key, op.values[0], op.ttl != 0))) > room:
             raise Full(
                 f"a cached result of {format_size(size)} does not fit in the {format_size(max(room, 0))} of memory "
                 "that the node's maps leave: delete some entries, or raise max_memory"
@@ -76,7 +77,8 @@ class Refusals:
         if not key.startswith(SYSTEM_PREFIX) or is_evictable(key) or len(key) + len(value) > JOB_STATE_BYTES:
             return False
         space = self._maps.spaces[db]
-        return key in space.slots or space.members.count(_SYSTEM_MAP) - len(space.evictable) < RESERVED_JOBS
+        jobs = space.members.count(_SYSTEM_MAP) - space.evictable.count
+        return jobs < RESERVED_JOBS or space.index.find(key) != NO_SLOT
 
     def _no_memory(self, what: str) -> Full:
         limit = format_size(self._max_memory)

@@ -1,0 +1,266 @@
+"""One database's entries in memory, with an undo log for changes that could not be committed.
+
+Each entry has a slot, its index in a list. The slot is also its row on the disk and its place in a scan. A deleted
+entry keeps its slot, as a tombstone, until the transaction is settled, so undoing it moves nothing.
+"""
+
+# mypyc: compile
+
+from typing import Final, final
+
+from librt.strings import BytesWriter
+from librt.vecs import append, pop, vec
+from mypy_extensions import i32, i64
+
+from seawall.base.names import map_of
+from seawall.engine.embedded.maps.deadlines import Deadlines
+from seawall.engine.embedded.maps.entries import (
+    APART,
+    DELETED,
+    EMPTY,
+    FLAG_BITS,
+    TRAILER_BYTES,
+    deadline_of,
+    has_key,
+    inline_value,
+    is_live,
+    key_of,
+    memory_of,
+    pack,
+    row_bytes,
+    shape_of,
+    version_of,
+)
+from seawall.engine.embedded.maps.index import NO_SLOT, Index
+from seawall.engine.embedded.maps.members import Members
+from seawall.engine.embedded.maps.pages import Pages
+from seawall.engine.embedded.maps.recency import Recency
+from seawall.engine.room import is_evictable
+
+RUN_KEYS: Final = 64
+"""How many keys to pass to `get_run` or `put_run` at most. What a run fetches must stay in the processor's cache."""
+
+
+@final
+class Keyspace:
+    """The entries of one database. A transaction's `put` calls end with either `settle` or `undo`."""
+
+    __slots__ = (
+        *("_apart", "_bytes", "_free", "_is_changed", "_old_apart", "_old_entries", "_scratch", "_tombstones"),
+        *("changed", "entries", "evictable", "evictable_size", "expiring", "index", "members"),
+    )
+
+    def __init__(self) -> None:
+        self.entries: list[bytes] = [EMPTY]
+        """By slot. The last is always empty, so that `NO_SLOT` can be looked up like any other."""
+        self.index = Index(self.entries)
+        self.members = Members()
+        self.expiring = Deadlines()
+        self.evictable = Recency()
+        self.evictable_size: i64 = 0
+        self.changed = vec[i64]()
+        """The slots that this transaction has changed, each once."""
+        self._old_entries: list[bytes] = []  # what each of those held before
+        self._old_apart: list[bytes] = []  # and the values that were apart, in the same order
+        self._is_changed = bytearray()  # by slot
+        self._apart: list[bytes] = []  # by slot, up to the highest that ever had a value apart
+        self._free = vec[i32]()
+        self._tombstones: i64 = 0
+        self._bytes: i64 = 0
+        self._scratch = BytesWriter()
+
+    @property
+    def size(self) -> i64:
+        """The bytes of memory that the entries take."""
+        return self._bytes + self.members.size
+
+    @property
+    def slot_count(self) -> i64:
+        return len(self.entries) - 1
+
+    def find(self, key: bytes, now_ms: i64) -> i64:
+        """The key's slot, or `NO_SLOT` if it is absent or expired."""
+        slot = self.index.find(key)
+        return slot if is_live(self.entries[slot], now_ms) else NO_SLOT
+
+    def value(self, slot: i64) -> bytes:
+        """The value in a slot. It is empty if the slot has none."""
+        entry = self.entries[slot]
+        shape = shape_of(entry)
+        return self._apart[slot] if shape & APART else inline_value(entry, shape)
+
+    def get_run(self, keys: list[bytes], now_ms: i64, values: list[bytes | None]) -> None:
+        """Appends each key's value to `values`, or `None` if it is absent or expired."""
+        slots = self.index.guess(keys)
+        found = self._fetch(slots)
+        for at in range(len(slots)):
+            key, entry = keys[at], found[at]
+            if shape_of(entry) == len(key) << FLAG_BITS and entry.startswith(key):  # the key, with no flags
+                values.append(entry[len(key) : -TRAILER_BYTES])
+                continue
+            slot = slots[at] if not entry or has_key(entry, key) else self.index.find(key)
+            values.append(self.value(slot) if is_live(self.entries[slot], now_ms) else None)
+
+    def put_run(self, keys: list[bytes], values: list[bytes], first_version: i64, deadline: i64) -> None:
+        """As `put` for each key, with versions that rise by 1."""
+        slots = self.index.guess(keys)
+        found = self._fetch(slots)
+        for at in range(len(slots)):
+            key, entry = keys[at], found[at]
+            slot = slots[at] if entry and has_key(entry, key) else self._slot_for(key)
+            self.put_at(slot, key, values[at], first_version + at, deadline)
+
+    def _fetch(self, slots: vec[i64]) -> list[bytes]:
+        """The entries in these slots. This is a loop of its own, so that its cache misses overlap."""
+        entries = self.entries
+        return [entries[slot] for slot in slots]
+
+    def put(self, key: bytes, value: bytes, version: i64, deadline: i64) -> None:
+        self.put_at(self._slot_for(key), key, value, version, deadline)
+
+    def put_at(self, slot: i64, key: bytes, value: bytes | None, version: i64, deadline: i64) -> None:
+        """Rewrites the key that has this slot, or for `None` deletes it."""
+        old = self.entries[slot]
+        if not self._is_changed[slot]:
+            self._is_changed[slot] = 1
+            self.changed = append(self.changed, slot)
+            self._old_entries.append(old)
+            if shape_of(old) & APART:
+                self._old_apart.append(self._apart[slot])
+        self._replace(slot, pack(self._scratch, key, value, version, deadline), value or EMPTY)
+        if deadline and not 0 < deadline_of(old) <= deadline:
+            self.expiring.add(slot, deadline)
+
+    def _replace(self, slot: i64, entry: bytes, value: bytes) -> None:
+        """Puts an entry in a slot. `value` is needed only if it is apart."""
+        old = self.entries[slot]
+        self.entries[slot] = entry
+        shape, old_shape = shape_of(entry), shape_of(old)
+        if not shape & APART and not old_shape & APART and shape == old_shape and old and entry:
+            self._bytes += len(entry) - len(old)
+            return
+        self._bytes += memory_of(entry) - memory_of(old)
+        self._tombstones += (shape & DELETED if entry else 0) - (old_shape & DELETED if old else 0)
+        if shape & APART:
+            while len(self._apart) <= slot:
+                self._apart.append(EMPTY)
+            self._apart[slot] = value
+        elif old_shape & APART:
+            self._apart[slot] = EMPTY
+
+    def _slot_for(self, key: bytes) -> i64:
+        """The key's slot. A new key is given an empty one, which the caller must fill at once."""
+        free: i64 = int(self._free[-1]) if len(self._free) else len(self.entries) - 1
+        slot = self.index.find_or_add(key, free)
+        if slot == free:
+            if len(self._free):
+                self._free, _ = pop(self._free)
+            else:
+                self._grow()
+            self.members.add(key, slot)
+        return slot
+
+    def _grow(self) -> None:
+        self.entries.append(EMPTY)
+        if len(self._is_changed) < len(self.entries):
+            self._is_changed += bytes(1024)
+
+    def count(self, name: bytes | None) -> i64:
+        """The number of entries in a map, or in the database."""
+        if name is None:
+            return self.slot_count - len(self._free) - self._tombstones
+        count = self.members.count(name)
+        if self._tombstones:
+            for slot in self.changed:
+                if shape_of(self.entries[slot]) & DELETED and map_of(key_of(self.entries[slot])) == name:
+                    count -= 1
+        return count
+
+    def settle(self, pages: Pages) -> None:
+        """Ends a transaction that was committed, and frees the slots of the entries that it deleted."""
+        changed, old_entries = self.changed, self._old_entries
+        for at in range(len(changed)):
+            slot = changed[at]
+            old, entry = old_entries[at], self.entries[slot]
+            self._is_changed[slot] = 0
+            new_bytes = row_bytes(entry)
+            pages.changed(slot, row_bytes(old), new_bytes)
+            if (self.evictable.count and self.evictable.used(slot)) or (not old and _is_evictable(entry)):
+                self._settle_evictable(slot, old, entry)
+            if not new_bytes:
+                self._release(slot)
+        self._forget_changes()
+
+    def _settle_evictable(self, slot: i64, old: bytes, entry: bytes) -> None:
+        self.evictable_size -= memory_of(old)
+        if not shape_of(entry) & DELETED:
+            self.evictable_size += memory_of(entry)
+            if not old or version_of(entry) != version_of(old):
+                self.evictable.touch(slot, version_of(entry))
+        elif old:
+            self.evictable.remove(slot)
+
+    def undo(self) -> None:
+        """Ends a transaction that was not committed."""
+        for at in range(len(self.changed) - 1, -1, -1):
+            slot, old = self.changed[at], self._old_entries[at]
+            self._is_changed[slot] = 0
+            if not old:
+                self._release(slot)
+                continue
+            self._replace(slot, old, self._old_apart.pop() if shape_of(old) & APART else EMPTY)
+            if deadline := deadline_of(old):
+                self.expiring.add(slot, deadline)
+        self._forget_changes()
+
+    def _release(self, slot: i64) -> None:
+        key = key_of(self.entries[slot])
+        self.index.remove(key, slot)
+        self.members.remove(key, slot)
+        self._replace(slot, EMPTY, EMPTY)
+        self._free = append(self._free, int(slot))
+
+    def _forget_changes(self) -> None:
+        self.changed = vec[i64]()
+        self._old_entries.clear()
+        if self._old_apart:
+            self._old_apart.clear()
+
+    def discard_some(self, slots: i64) -> bool:
+        """Frees the last slots of a keyspace that is no longer used. Returns whether any are left."""
+        keep = max(0, len(self.entries) - slots)
+        del self.entries[keep:]
+        del self._apart[keep:]
+        return keep > 0
+
+    def restore(self, slot: i64, entry: bytes, value: bytes) -> None:
+        """Fills or empties a slot from the disk. Nothing can be looked up until `build_indexes` is called."""
+        while len(self.entries) <= slot + 1:
+            self._grow()
+        self._replace(slot, entry, value)
+
+    def build_indexes(self) -> None:
+        """Indexes the slots that `restore` has filled. Raises `ValueError` if two of them have the same key."""
+        entries, evictable = self.entries, []
+        for slot in range(self.slot_count - 1, -1, -1):
+            if not entries[slot]:
+                self._free = append(self._free, int(slot))
+        self.index.reserve(self.count(None))
+        for slot in range(self.slot_count):
+            if entry := entries[slot]:
+                key = key_of(entry)
+                if self.index.find_or_add(key, slot) != slot:
+                    raise ValueError("two entries have the same key")
+                self.members.add(key, slot)
+                if deadline := deadline_of(entry):
+                    self.expiring.add(slot, deadline)
+                if is_evictable(key):
+                    evictable.append((int(version_of(entry)), int(slot)))
+                    self.evictable_size += memory_of(entry)
+        for version, oldest in sorted(evictable):  # only the times of writes survive a restart
+            self.evictable.touch(oldest, version)
+
+
+def _is_evictable(entry: bytes) -> bool:
+    """The first test spares most entries the copy of their key. It alone could be misled by the value."""
+    return is_evictable(entry) and is_evictable(key_of(entry))

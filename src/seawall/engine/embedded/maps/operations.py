@@ -1,0 +1,430 @@
+"""The contract's operations on maps. Each checks all that it can refuse before it changes anything."""
+
+# mypyc: compile
+
+import heapq
+from collections.abc import Iterator
+from typing import Any, Final, NamedTuple, final
+
+from mypy_extensions import i64
+
+from seawall.base.limits import DATABASES, MAX_KEY_BYTES, MAX_VALUE_BYTES
+from seawall.base.names import map_of, prefix_of
+from seawall.base.records import Page
+from seawall.engine import contract as ops
+from seawall.engine.clock import Clock
+from seawall.engine.embedded.logs import Log, Logs
+from seawall.engine.embedded.maps import long_double
+from seawall.engine.embedded.maps.entries import (
+    ENTRY_OVERHEAD_BYTES,
+    deadline_of,
+    is_live,
+    key_of,
+    memory_of,
+    version_of,
+)
+from seawall.engine.embedded.maps.index import NO_SLOT
+from seawall.engine.embedded.maps.keyspace import RUN_KEYS, Keyspace
+from seawall.engine.embedded.maps.pages import Pages
+from seawall.engine.embedded.maps.recency import END
+from seawall.engine.room import check_key_lengths
+from seawall.errors import Invalid, Overloaded
+
+SHARE_VALUES_PAST_KEYS: Final = 100_000
+"""A read copies each short value. One with more keys than this copies it only once, however often its key is named."""
+DISCARD_SLOTS: Final = 10_000
+"""How many slots of a cleared database are freed in one step."""
+
+_INT64_MAX: Final = (1 << 63) - 1
+_PLACE_BITS: Final = 32
+_PLACES: Final = 1 << _PLACE_BITS  # more than any map has
+
+
+class Evictable(NamedTuple):
+    """An entry that may be evicted. These sort by the stamp of their last use."""
+
+    used: int
+    db: int
+    key: bytes
+    size: int
+
+
+@final
+class Maps:
+    """Every database's entries. It runs the operations on them, and logs the changes of followed maps."""
+
+    def __init__(self, clock: Clock, logs: Logs) -> None:
+        self.spaces = [Keyspace() for _ in range(ops.LEASES + DATABASES)]
+        self.pages = [Pages() for _ in self.spaces]
+        self.changed: set[int] = set()
+        """The databases that this transaction has written to."""
+        self.cleared: dict[int, Keyspace] = {}
+        """The databases that this transaction has cleared, as they were before."""
+        self.size = 0
+        """The bytes of memory that entries took after the last transaction."""
+        self.evictable_size = 0
+        """The part of that which evictable entries take."""
+        self._appended_bytes = 0  # what the open transaction's appends have copied
+        self._clock = clock
+        self._logs = logs
+        self._followed = logs.followed_maps
+        self._sizes = [0] * len(self.spaces)
+        self._evictable_sizes = [0] * len(self.spaces)
+        self._discarded: list[Keyspace] = []
+
+    @property
+    def lease_size(self) -> int:
+        """The memory that leases take, with those of the open transaction."""
+        return sum([int(space.size) for space in self.spaces[ops.LEASES :]])
+
+    @property
+    def ordinary_size(self) -> int:
+        """The memory that the entries of ordinary maps took as of the last transaction."""
+        return sum(self._sizes[: ops.LEASES]) - self.evictable_size
+
+    def get(self, op: ops.Get) -> list[bytes | None]:
+        space, keys = self.spaces[op.db], op.keys
+        if len(keys) == 1:
+            slot = self._find(space, keys[0])
+            return [None if slot == NO_SLOT else space.value(slot)]
+        if len(keys) > SHARE_VALUES_PAST_KEYS and len(distinct := list(set(keys))) < len(keys):
+            by_key = dict(zip(distinct, self._get_all(space, distinct), strict=True))
+            return [by_key[key] for key in keys]
+        return self._get_all(space, keys)
+
+    def _get_all(self, space: Keyspace, keys: list[bytes]) -> list[bytes | None]:
+        now = self._now_for(space)
+        values: list[bytes | None] = []
+        for start in range(0, len(keys), RUN_KEYS):
+            space.get_run(_run(keys, start), now, values)
+        return values
+
+    def inspect(self, op: ops.Inspect) -> ops.Entry | None:
+        return self._entry(self.spaces[op.db], op.key, op.with_value)
+
+    def fetch(self, op: ops.Fetch) -> list[ops.Entry | None]:
+        return [self._entry(self.spaces[op.db], key, True) for key in op.keys]
+
+    def _entry(self, space: Keyspace, key: bytes, with_value: bool) -> ops.Entry | None:
+        now = self._now_for(space)
+        slot = space.find(key, now)
+        if slot == NO_SLOT:
+            return None
+        if with_value and space.evictable.used(slot):
+            space.evictable.touch(slot, self._clock.now())
+        entry = space.entries[slot]
+        deadline = deadline_of(entry)
+        return ops.Entry(
+            space.value(slot) if with_value else b"", version_of(entry), deadline - now if deadline else -1
+        )
+
+    def version(self, db: i64, key: bytes) -> int:
+        """The key's version, or `ABSENT`."""
+        space = self.spaces[db]
+        return _version(space, self._find(space, key))
+
+    def measure(self, op: ops.Measure) -> int | None:
+        space = self.spaces[op.db]
+        slot = self._find(space, op.key)
+        return None if slot == NO_SLOT else len(space.value(slot))
+
+    def count(self, op: ops.Count) -> int:
+        return self.spaces[op.db].count(op.subject)
+
+    def scan(self, op: ops.Scan[Any]) -> Page | ops.KeyPage:
+        cursor, count, room = (op.cursor, op.count, ops.PAGE_BYTES) if op.count else (0, _PLACES, 0)
+        page = self._page(op.db, op.subject, cursor, count, self._clock.stamp, room, op.with_values)
+        return page if op.with_values else ops.KeyPage(page.cursor, page.keys, [len(value) for value in page.values])
+
+    def snapshot(self, op: ops.Snapshot) -> Page:
+        """The cursor's low bits are a place in the map. Its high bits are the stamp at which the snapshot was cut."""
+        db, name = op.log
+        cut = op.cursor >> _PLACE_BITS if op.cursor else self._clock.stamp
+        page = self._page(db, name, op.cursor % _PLACES, op.count, cut, ops.PAGE_BYTES, True)
+        skip = len(prefix_of(name))
+        return Page(page.cursor and cut << _PLACE_BITS | page.cursor, [key[skip:] for key in page.keys], page.values)
+
+    def _page(self, db: i64, name: bytes | None, cursor: int, count: int, newest: int, room: i64, weigh: bool) -> Page:
+        """Reads the entries with versions up to `newest` at `count` places of a map, or for `None` of the database.
+
+        It stops once they fill `room` bytes, unless that is 0. Values count toward that only with `weigh`.
+        """
+        space = self.spaces[db]
+        now, members = self._now_for(space), space.members.slots(name or b"")
+        places = int(space.slot_count if name is None else len(members))
+        place: i64 = min(cursor, places)
+        end: i64 = min(cursor + count, places)
+        keys: list[bytes] = []
+        values: list[bytes] = []
+        size: i64 = 0
+        while place < end and not (room and size >= room):
+            slot: i64 = place if name is None else int(members[place])
+            place += 1
+            if slot >= 0 and is_live(entry := space.entries[slot], now) and int(version_of(entry)) <= newest:
+                key, value = key_of(entry), space.value(slot)
+                keys.append(key)
+                values.append(value)
+                size += len(key) + (len(value) if weigh else 0)
+        return Page(place if place < places else 0, keys, values)
+
+    def set(self, op: ops.Set) -> int:
+        db, keys, values = op.db, op.keys, op.values
+        _check_lengths(keys)
+        deadline: i64 = op.ttl and self._now() + op.ttl
+        if len(keys) == 1:
+            return self._put(db, keys[0], values[0], deadline)
+        self.changed.add(db)
+        first: i64 = self._clock.stamp + 1
+        for start in range(0, len(keys), RUN_KEYS):
+            self.spaces[db].put_run(_run(keys, start), _run(values, start), first + start, deadline)
+        self._clock.stamp = last = first + len(keys) - 1
+        if self._followed[db]:
+            for at, key in enumerate(keys):
+                self._log(db, key, values[at], first + at)
+        return last
+
+    def swap(self, op: ops.Swap) -> int:
+        _check_lengths(op.keys)
+        space = self.spaces[op.db]
+        slot = self._find(space, op.key)
+        if not _as_expected(op, space, slot):
+            return 0
+        deadline = deadline_of(space.entries[slot])
+        if op.ttl != ops.KEEP_TTL:
+            deadline = op.ttl and self._now() + op.ttl
+        return self._put(op.db, op.key, op.values[0], deadline)
+
+    def delete(self, op: ops.Delete) -> int:
+        return self._delete_all(op.db, op.keys, self._now_for(self.spaces[op.db]))
+
+    def increment(self, op: ops.Increment) -> int:
+        value, deadline = self._current(op, b"0")
+        total = _integer(value) + op.amount
+        if not -_INT64_MAX - 1 <= total <= _INT64_MAX:
+            raise Invalid("increment or decrement would overflow")
+        self._put(op.db, op.key, str(total).encode(), deadline)
+        return total
+
+    def increment_float(self, op: ops.IncrementFloat) -> bytes:
+        value, deadline = self._current(op, b"0")
+        total = long_double.add(value, op.values[0])
+        self._put(op.db, op.key, total, deadline)
+        return total
+
+    def append(self, op: ops.Append) -> int:
+        value, deadline = self._current(op, b"")
+        if (size := len(value) + len(op.values[0])) > MAX_VALUE_BYTES:
+            raise Invalid("string exceeds maximum allowed size (proto-max-bulk-len)")
+        if self._appended_bytes > ops.APPEND_BUDGET_BYTES * (2 if size <= ops.SMALL_APPEND_BYTES else 1):
+            raise Overloaded("too many appends to large values at once: nothing was done")
+        self._appended_bytes += size
+        self._put(op.db, op.key, value + op.values[0], deadline)
+        return size
+
+    def _current(self, op: ops.Op, default: bytes) -> tuple[bytes, i64]:
+        """The value and deadline of the one key that an operation is about to rewrite."""
+        _check_lengths(op.keys)
+        space = self.spaces[op.db]
+        slot = self._find(space, op.keys[0])
+        return default if slot == NO_SLOT else space.value(slot), deadline_of(space.entries[slot])
+
+    def expire(self, op: ops.Expire) -> bool:
+        space, now = self.spaces[op.db], self._now()
+        slot = space.find(op.key, now)
+        if slot == NO_SLOT:
+            return False
+        entry, ttl = space.entries[slot], op.ttl
+        old, new = int(deadline_of(entry)), 0 if ttl is None else now + ttl
+        if (ttl is None and not old) or not all(_holds(condition, old, new) for condition in op.only):
+            return False
+        if ttl is not None and ttl <= 0:
+            self._delete(op.db, slot, op.key)
+        else:
+            self.changed.add(op.db)
+            space.put_at(slot, op.key, space.value(slot), version_of(entry), new)
+        return True
+
+    def clear(self, op: ops.Clear) -> None:
+        for db in op.databases:
+            space = self.spaces[db]
+            if not space.size:
+                continue
+            for name in self._followed[db]:
+                for slot in space.members.slots(name):
+                    if slot >= 0 and is_live(entry := space.entries[slot], 0):
+                        self._clock.stamp += 1
+                        self._log(db, key_of(entry), None, self._clock.stamp)
+            self.changed.add(db)
+            self.cleared.setdefault(db, space)
+            self.spaces[db] = Keyspace()
+
+    def free_cleared(self) -> bool:
+        """Frees some of the memory of the databases that were cleared. Returns whether there is more to do."""
+        if self._discarded and not self._discarded[-1].discard_some(DISCARD_SLOTS):
+            self._discarded.pop()
+        return bool(self._discarded)
+
+    def would_grow(self, op: ops.Op) -> bool:
+        """Whether a write to keys would take more memory. A conditional write that would not take effect does not."""
+        if op.traits.room == "adds":
+            return True
+        space = self.spaces[op.db]
+        if op.expect != ops.ANY and not _as_expected(op, space, self._find(space, op.keys[0])):
+            return False
+        growth = 0
+        for key, value in dict(zip(op.keys, op.values, strict=True)).items():
+            slot = space.index.find(key)
+            growth += len(value) + (ENTRY_OVERHEAD_BYTES + len(key) if slot == NO_SLOT else -len(space.value(slot)))
+        return growth > 0
+
+    def least_recently_used(self) -> Iterator[Evictable]:
+        """The evictable entries of all databases. Change nothing while you read this."""
+        spaces = enumerate(self.spaces[: ops.LEASES])
+        return heapq.merge(*[_evictable(db, space) for db, space in spaces if space.evictable.count])
+
+    def evict(self, keys_by_db: dict[int, list[bytes]]) -> None:
+        for db, keys in keys_by_db.items():
+            self._delete_all(db, keys, 0)
+
+    def misled(self) -> list[Log]:
+        """The logs whose watchers still see an entry that has expired, because the sweep has not yet deleted it."""
+        now, logs = self._now(), {}
+        for db, space in enumerate(self.spaces):
+            for slot in space.expiring.due(now) if self._followed[db] else []:
+                entry = space.entries[slot]
+                log = self._followed[db].get(map_of(key_of(entry)))
+                if log is not None and log.id // 1000 <= deadline_of(entry) <= now:
+                    logs[log.key] = log
+        return list(logs.values())
+
+    def swept_until(self) -> int:
+        """A stamp, before which every expiry in a database that has a followed map is in the logs."""
+        stamp = int(self._clock.now())
+        for db, space in enumerate(self.spaces):
+            if space.expiring.count and self._followed[db]:
+                stamp = min(stamp, 1000 * int(space.expiring.first))
+        return stamp
+
+    def any_expired(self) -> bool:
+        now = self._now()
+        return any(space.expiring.any_due(now) for space in self.spaces)
+
+    def sweep(self, limit: int) -> None:
+        """Deletes up to `limit` expired entries of each database, as a client would."""
+        now = self._now()
+        for db, space in enumerate(self.spaces):
+            for slot in space.expiring.take_due(now, limit):
+                entry = space.entries[slot]
+                if (deadline := deadline_of(entry)) > now:
+                    space.expiring.add(slot, deadline)
+                elif deadline:
+                    self._delete(db, slot, key_of(entry))
+
+    def _put(self, db: i64, key: bytes, value: bytes, deadline: i64) -> i64:
+        """Returns the key's new version."""
+        self.changed.add(db)
+        self._clock.stamp = version = self._clock.stamp + 1
+        self.spaces[db].put(key, value, version, deadline)
+        if self._followed[db]:
+            self._log(db, key, value, version)
+        return version
+
+    def _delete_all(self, db: i64, keys: list[bytes], now_ms: i64) -> i64:
+        """Returns how many of the keys were there."""
+        count: i64 = 0
+        for key in keys:
+            if (slot := self.spaces[db].find(key, now_ms)) != NO_SLOT:
+                self._delete(db, slot, key)
+                count += 1
+        return count
+
+    def _delete(self, db: i64, slot: i64, key: bytes) -> None:
+        self.changed.add(db)
+        self._clock.stamp = version = self._clock.stamp + 1
+        self.spaces[db].put_at(slot, key, None, version, 0)
+        if self._followed[db]:
+            self._log(db, key, None, version)
+
+    def _log(self, db: i64, key: bytes, value: bytes | None, version: i64) -> None:
+        """Adds a change to its map's log, if that map is followed."""
+        name = map_of(key)
+        log = self._followed[db].get(name)
+        if log is not None:
+            self._logs.add(log, version, [key[len(name) + 1 :] if name else key], [value])
+
+    def settle(self) -> None:
+        """Makes the transaction's changes final, and brings the sizes up to date."""
+        if not self.changed:
+            return
+        for db in self.changed:
+            space = self.spaces[db]
+            if self.cleared and db in self.cleared:
+                self.pages[db].cleared()
+                self._discarded.append(self.cleared.pop(db))
+                self.free_cleared()
+            space.settle(self.pages[db])
+            self.size += space.size - self._sizes[db]
+            self._sizes[db] = space.size
+            if space.evictable_size != self._evictable_sizes[db] and db < ops.LEASES:
+                self.evictable_size += space.evictable_size - self._evictable_sizes[db]
+                self._evictable_sizes[db] = space.evictable_size
+        self.changed.clear()
+        self._appended_bytes = 0
+
+    def undo(self) -> None:
+        for db in self.changed:
+            self.spaces[db] = self.cleared.pop(db, self.spaces[db])
+            self.spaces[db].undo()
+        self.settle()
+
+    def _find(self, space: Keyspace, key: bytes) -> i64:
+        return space.find(key, self._now_for(space))
+
+    def _now_for(self, space: Keyspace) -> i64:
+        """The time in milliseconds. The clock is not read, and the time is 0, if nothing here has a deadline."""
+        return self._now() if space.expiring.count else 0
+
+    def _now(self) -> int:
+        return self._clock.now() // 1000
+
+
+def _run(items: list[bytes], start: int) -> list[bytes]:
+    return items if len(items) <= RUN_KEYS else items[start : start + RUN_KEYS]
+
+
+def _check_lengths(keys: list[bytes]) -> None:
+    for key in keys:
+        if len(key) > MAX_KEY_BYTES:
+            check_key_lengths(keys)
+
+
+def _version(space: Keyspace, slot: i64) -> int:
+    return ops.ABSENT if slot == NO_SLOT else version_of(space.entries[slot])
+
+
+def _as_expected(op: ops.Op, space: Keyspace, slot: i64) -> bool:
+    return op.expect == ops.ANY or op.expect == _version(space, slot) or (op.expect == ops.PRESENT and slot != NO_SLOT)
+
+
+def _holds(condition: str, old: int, new: int) -> bool:
+    """Whether a condition of Redis's EXPIRE lets one deadline replace another."""
+    return {"NX": not old, "XX": bool(old), "GT": bool(old) and new > old, "LT": not old or new < old}[condition]
+
+
+def _integer(value: bytes) -> int:
+    """Parses a signed 64-bit integer. As in Redis, it must be written just as it would be printed."""
+    try:
+        number = int(value) if len(value) <= 20 else None
+    except ValueError:
+        number = None
+    if number is None or not -_INT64_MAX - 1 <= number <= _INT64_MAX or str(number).encode() != value:
+        raise Invalid("value is not an integer or out of range")
+    return number
+
+
+def _evictable(db: int, space: Keyspace) -> Iterator[Evictable]:
+    slot = space.evictable.oldest
+    while slot != END:
+        entry = space.entries[slot]
+        yield Evictable(space.evictable.used(slot), db, key_of(entry), memory_of(entry))
+        slot = space.evictable.after(slot)
