@@ -4,21 +4,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin
 
-.PHONY: demo quick test lint bench chaos soak valkey node nats-server cc nft ip haproxy curl openssl chromium
+.PHONY: demo quick test lint bench chaos soak compiled valkey node nats-server compiler cc nft ip haproxy curl openssl chromium
 .DELETE_ON_ERROR:
 
 demo: .venv/runtime.stamp
+	@$(BIN)/python scripts/compile.py || echo "The demo will run uncompiled."
 	$(BIN)/seawall demo
 
 quick: .venv/dev.stamp valkey curl openssl .tools/npm/installed.stamp
 	@$(BIN)/python -m compileall -q src
-	$(BIN)/pytest --quick --numprocesses 4 --dist worksteal $(ARGS)
+	SEAWALL_UNCOMPILED=1 $(BIN)/pytest --quick --numprocesses 4 --dist worksteal $(ARGS)
 
-test: .venv/dev.stamp valkey nft ip haproxy curl openssl chromium .tools/npm/installed.stamp
+test: compiled valkey nft ip haproxy curl openssl chromium .tools/npm/installed.stamp
 	@# Tests start hundreds of processes. Where Python may not keep bytecode, each would compile the source again.
 	@$(BIN)/python -m compileall -q src
 	@# Three workers, for two cores: many tests wait on servers' timeouts.
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest --compiled --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -26,24 +27,29 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/dev.stamp valkey nats-server cc haproxy nft ip
+bench: compiled valkey nats-server cc haproxy nft ip
 	$(BIN)/python -m bench $(ARGS)
 
-chaos: .venv/dev.stamp valkey nft ip
+chaos: compiled valkey nft ip
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-soak: .venv/dev.stamp valkey nft ip
+soak: compiled valkey nft ip
 	$(BIN)/python -m tests.soak $(ARGS)
+
+# It does nothing if the binaries are up to date, and fails if they cannot be made.
+compiled: .venv/dev.stamp compiler
+	@$(BIN)/python scripts/compile.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
+# An editable install compiles nothing. The variable saves it from fetching the tools for that.
 .venv/runtime.stamp: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	SEAWALL_UNCOMPILED=1 $(BIN)/pip install --quiet --editable '.[compile]'
 	@touch $@
 
 .venv/dev.stamp: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	SEAWALL_UNCOMPILED=1 $(BIN)/pip install --quiet --editable '.[dev]'
 	@touch $@ .venv/runtime.stamp
 
 .tools/npm/installed.stamp: tests/compat/node/package.json tests/compat/node/package-lock.json | node
@@ -52,5 +58,7 @@ $(BIN)/pip:
 	cd $(@D) && npm ci --ignore-scripts --no-audit --no-fund
 	@touch $@
 
-valkey node nats-server cc nft ip haproxy curl openssl chromium:
+compiler: | $(BIN)/pip
+
+valkey node nats-server compiler cc nft ip haproxy curl openssl chromium:
 	@scripts/install-program $@

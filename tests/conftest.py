@@ -4,6 +4,7 @@ import secrets
 import pytest
 
 import seawall
+from seawall.base import build
 from seawall.client.connection.session import Session
 from tests.support import quick
 from tests.support.cluster import ValkeyCluster
@@ -13,10 +14,17 @@ from tests.support.processes import NodeProcess, ValkeyProcess
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out clusters, browsers and slow tests; run few seeds")
+    parser.addoption("--compiled", action="store_true", help="fail unless the compiled build is what gets tested")
 
 
 def pytest_configure(config):
     quick.enabled = config.getoption("quick")
+    if config.getoption("compiled") and not build.COMPILED:
+        raise pytest.UsageError(f"the tests would run uncompiled: {build.WHY_UNCOMPILED}")
+
+
+def pytest_report_header():
+    return build.version_line()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -127,7 +127,7 @@ def commands():
         for number, rest in enumerate(re.findall(r"(?:^| )seawall (?=(.*))", code, re.MULTILINE), 1):
             words = shlex.split(rest, comments=True)
             found[f"{name}-{number}"] = list(itertools.takewhile(lambda word: word[0] not in "|<>&", words))
-    return found
+    return {name: words for name, words in found.items() if words != ["--version"]}  # that runs as it is parsed
 
 
 @each(commands())

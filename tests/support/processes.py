@@ -14,14 +14,16 @@ from pathlib import Path
 
 import redis
 
+from seawall.base import build
 from tests.support.waiting import wait_until
 
 SEAWALL = [sys.executable, "-m", "seawall"]
 
 
 def environment(**extra):
-    """This process's environment without the developer's own Seawall settings."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("SEAWALL_")} | extra
+    """This process's environment without the developer's own Seawall settings, but for the choice of build."""
+    kept = [name for name in os.environ if not name.startswith("SEAWALL_") or name == build.SWITCH]
+    return {name: os.environ[name] for name in kept} | extra
 
 
 def program(*names):
@@ -93,6 +95,8 @@ class NodeProcess:
             return re.search(r"listening on \S+:(\d+)", self.log)
 
         self.port = int(wait_until(listening)[1])
+        if not self._env.get(build.SWITCH) and build.COMPILED:
+            assert "(uncompiled" not in self.log, "the tests are compiled, and this node is not"
         return self
 
     def stop(self):

@@ -8,11 +8,11 @@ import gc
 import signal
 import sys
 from importlib import import_module
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
-from seawall.base import signals
+from seawall.base import build, signals
 from seawall.cli import environment
 from seawall.cli.display.terminal import printable, say
 from seawall.cli.io.descriptors import fill_standard_descriptors
@@ -45,7 +45,18 @@ def app_for(word: str) -> typer.Typer:
     return app
 
 
-def _before_command() -> None:
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(printable(build.version_line()))
+        raise typer.Exit
+
+
+_VERSION = typer.Option(
+    "--version", callback=_show_version, is_eager=True, help="Show the version, and whether it is compiled."
+)
+
+
+def _before_command(version: Annotated[bool, _VERSION] = False) -> None:
     """Freezes the objects that imports made, so that the garbage collector never scans them, even at exit."""
     gc.freeze()
     gc.enable()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
-from seawall.base import variables
+from seawall.base import build, variables
 from seawall.base.names import shown
 from seawall.errors import Invalid
 from seawall.events import Policy
@@ -86,7 +86,7 @@ def _check_variables(
 ) -> None:
     """Warns of variables that have no effect. Raises if one is a misspelt or empty variable for a `_VITAL` setting."""
     secrets = [*_SECRET_VARIABLES, *_OTHER_COMMANDS_SECRETS, *secret_variables]
-    known = {*_VARIABLES.values(), _CONFIG_VARIABLE, "SEAWALL_TOPOLOGY", *secrets}
+    known = {*_VARIABLES.values(), _CONFIG_VARIABLE, "SEAWALL_TOPOLOGY", build.SWITCH, *secrets}
     known |= {name + variables.FILE_SUFFIX for name in secrets}
     near = variables.near_misses(known, environment)
     given = (

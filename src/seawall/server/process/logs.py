@@ -14,6 +14,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
+from seawall.base import build
 from seawall.base.limits import MIB
 from seawall.base.throttled_log import ThrottledLog
 
@@ -140,6 +141,14 @@ def start(level: str, format: str) -> LogWriter:
     handler.setFormatter(
         JsonLines() if format == "json" else logging.Formatter("%(asctime)s %(levelname)s %(message)s")
     )
+
+    def name_the_build_first(record: logging.LogRecord) -> bool:
+        """This waits for the first record, so that a node that cannot start prints only its reason."""
+        handler.removeFilter(name_the_build_first)
+        log.info("this is %s", build.version_line())
+        return True
+
+    handler.addFilter(name_the_build_first)
     logging.basicConfig(level=level.upper(), handlers=[handler])
     logging.captureWarnings(True)
     sys.excepthook = lambda kind, error, trace: log.error("the node failed", exc_info=error)

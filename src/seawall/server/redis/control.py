@@ -4,6 +4,7 @@ import os
 import time
 from importlib.metadata import version
 
+from seawall.base import build
 from seawall.base.limits import DATABASES, MAX_LABEL_BYTES
 from seawall.engine import contract as ops
 from seawall.engine.room import Evictions
@@ -206,6 +207,7 @@ def _sections(client: RedisClient, counts: tuple[int, ...]) -> dict[str, dict[st
             "redis_version": REDIS_VERSION,
             "server_name": "seawall",
             "seawall_version": SEAWALL_VERSION,
+            "seawall_build": build.DESCRIPTION,
             "redis_mode": "standalone",
             "process_id": os.getpid(),
             "tcp_port": port.number,

@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 
+from seawall.base import build
 from seawall.base.polling import Poll
 from seawall.cli import main
 from seawall.client.fabric import Fabric, connect
@@ -31,7 +32,8 @@ _STOP_SECONDS = 5
 async def temporary_node(settings: str) -> AsyncIterator[tuple[Callable[[], Fabric], str]]:
     """Runs a node with these TOML `settings`. Yields a function that connects to it, and its dashboard's address."""
     token = secrets.token_hex(16)  # short enough for the address to fit a line
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("SEAWALL_")}
+    kept = [name for name in os.environ if not name.startswith("SEAWALL_") or name == build.SWITCH]
+    environment = {name: os.environ[name] for name in kept}
     with contextlib.ExitStack() as stack:
         try:
             folder = Path(tempfile.mkdtemp(prefix="seawall-demo-"))
