@@ -27,6 +27,7 @@ from seawall.server.config.settings import Settings
 from seawall.server.engines import open_engine
 from seawall.server.net import descriptors
 from seawall.server.process import logs
+from seawall.server.process.collector import Collector
 from seawall.server.server import Server, tls_context
 
 T = TypeVar("T")
@@ -134,16 +135,12 @@ class _Stop:
 
 async def _serve(settings: Settings, on_listening: Callable[[str], None], readiness: Readiness, stop: _Stop) -> None:
     tls = tls_context(settings)
-    gc.disable()
+    gc.disable()  # until the stored data is loaded, or each collection would visit all of it so far
     if (engine := await stop.unless_requested(open_engine(settings))) is None:
         return
     stop.engine_opened()
     server = Server(settings, engine, tls)
-    # A batch makes thousands of short-lived lists. At the garbage collector's usual threshold they would reach its
-    # oldest generation, and each collection of that generation visits every stored key.
-    gc.freeze()
-    gc.set_threshold(50_000, 10, 50)
-    gc.enable()
+    collector = Collector()
     try:
         if url := await stop.unless_requested(server.listen(readiness)):
             on_listening(url)
@@ -152,6 +149,7 @@ async def _serve(settings: Settings, on_listening: Callable[[str], None], readin
                 await _let_the_balancer_notice(readiness, stop)
     finally:
         stop.request()  # so that a stop after a failure also has a deadline
+        collector.close()
         await server.close()
     if stop.failure:
         raise stop.failure

@@ -36,6 +36,9 @@ from seawall.wire.web.responses import Response, error_response, passes, status_
 
 log = logging.getLogger("seawall")
 
+_SLICES: Final = 150
+"""Streams get their heartbeats in this many slices, so that no one slice holds the loop for long."""
+_SLICE_EVERY_S: Final = HEARTBEAT_EVERY_S / _SLICES
 
 ROUTES: Final[dict[bytes, dict[bytes, Route]]] = {
     b"/maps/": {
@@ -82,8 +85,8 @@ class Site:
         self._failures = ThrottledLog(log)
         self._serving = 0
         self._tasks: set[asyncio.Task[None]] = set()
-        self._beating: list[set[WebConnection]] = [set() for _ in range(HEARTBEAT_EVERY_S)]
-        self._timer = asyncio.get_running_loop().call_later(1, self._beat, 0)
+        self._beating: list[set[WebConnection]] = [set() for _ in range(_SLICES)]
+        self._timer = asyncio.get_running_loop().call_later(_SLICE_EVERY_S, self._beat, 0)
 
     @property
     def drained(self) -> bool:
@@ -248,11 +251,11 @@ class Site:
         return error_response(status_of(error), error.code.lower(), str(error))
 
     def _slice(self, connection: WebConnection) -> set[WebConnection]:
-        return self._beating[hash(connection.address) % HEARTBEAT_EVERY_S]
+        return self._beating[hash(connection.address) % _SLICES]
 
     def _beat(self, turn: int) -> None:
-        """Sends heartbeats to one slice of the streams. One timer serves them all, a slice each second."""
-        self._timer = asyncio.get_running_loop().call_later(1, self._beat, (turn + 1) % HEARTBEAT_EVERY_S)
+        """Sends heartbeats to one slice of the streams. One timer serves them all, a slice at a time."""
+        self._timer = asyncio.get_running_loop().call_later(_SLICE_EVERY_S, self._beat, (turn + 1) % _SLICES)
         for connection in list(self._beating[turn]):
             if connection.stream and connection.open and not connection.blocked:
                 connection.stream.beat()
