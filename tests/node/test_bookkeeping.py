@@ -1,38 +1,60 @@
 """Statistics never fail a request, and every call takes empty input."""
 
 import asyncio
+import logging
 
 import pytest
 
 import seawall
-from seawall.admission.top_k import Hot
-from seawall.node.monitoring import hot_keys, meter
+from seawall.engine import contract as ops
+from seawall.node.monitoring.hot_keys import BIGGEST
 from seawall.node.overview import Overview
 from seawall.node.subscriptions.subscription import Subscription
+from tests.support.in_process import serving
 from tests.support.raw import Raw
 from tests.support.waiting import take
+
+
+def url_of(server):
+    return f"seawall://127.0.0.1:{server.port.number}"
 
 
 def broken(*arguments):
     raise RuntimeError("a fault in bookkeeping")
 
 
-async def test_an_empty_get_many_beside_a_write_is_answered_while_keys_are_sampled_thinly(monkeypatch, caplog):
-    monkeypatch.setattr(hot_keys, "random", lambda: 1.0)  # as on a busy node, where most batches are not sampled
-    async with seawall.connect("memory://", timeout=2) as fabric:
+def break_sampling(node, monkeypatch):
+    node.hot_keys.requests._counts["key", 0, b"m:k"] = "not a count"  # noqa: SLF001
+
+
+def break_sizes(node, monkeypatch):
+    node.hot_keys.biggest.update(((0, b"%d" % n), "not a size") for n in range(2 * BIGGEST))
+
+
+def break_meter(node, monkeypatch):
+    node.meter.times.clear()
+
+
+def break_overview(node, monkeypatch):
+    monkeypatch.setattr(Overview, "state_changed", broken)
+
+
+def break_alerts(node, monkeypatch):
+    monkeypatch.setattr(Subscription, "info", broken)
+
+
+async def test_an_empty_get_many_beside_a_write_is_answered_while_keys_are_sampled_thinly(tmp_path, caplog):
+    async with serving(tmp_path) as server, seawall.connect(url_of(server), timeout=2) as fabric:
+        server.node.hot_keys.count_writes([ops.Delete(0, [b"k"] * 1_000_000)])  # as on a busy node
         m = fabric.map("m")
         assert await asyncio.gather(m.set("a", 1), m.get_many([])) == [None, {}]
-    assert not caplog.records
+    assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
-@pytest.mark.parametrize(
-    ("owner", "name"),
-    [(hot_keys, "random"), (Hot, "add"), (meter, "bucket"), (Overview, "state_changed"), (Subscription, "info")],
-    ids=["sampling", "hot keys", "the meter", "the overview", "alerts"],
-)
-async def test_a_fault_in_bookkeeping_fails_no_request(monkeypatch, owner, name):
-    monkeypatch.setattr(owner, name, broken)
-    async with seawall.connect("memory://", timeout=2) as fabric:
+@pytest.mark.parametrize("fault", [break_sampling, break_sizes, break_meter, break_overview, break_alerts])
+async def test_a_fault_in_bookkeeping_fails_no_request(tmp_path, monkeypatch, fault):
+    async with serving(tmp_path) as server, seawall.connect(url_of(server), timeout=2) as fabric:
+        fault(server.node, monkeypatch)
         m, large = fabric.map("m", type=bytes), bytes(100_000)
         await m.set("k", large)
         assert await m.get("k") == large

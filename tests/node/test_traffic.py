@@ -1,5 +1,4 @@
 import asyncio
-import random
 import tracemalloc
 
 import pytest
@@ -23,8 +22,7 @@ def test_a_name_with_one_in_a_hundred_is_found_among_very_many_and_is_forgotten_
 
 
 def test_sampling_keeps_the_counts_fair_and_the_memory_fixed_and_misses_no_large_value():
-    random.seed(1)
-    hot_keys, large = HotKeys(0), b"x" * 100_000
+    hot_keys, large = HotKeys(0, seed=1), b"x" * 100_000
     tracemalloc.start()
     for batch in range(300):
         keys = [b"%d.%d" % (batch, n) if n % 8 else b"hot" for n in range(1000)]
@@ -43,6 +41,26 @@ def test_sampling_keeps_the_counts_fair_and_the_memory_fixed_and_misses_no_large
     assert sizes["key", 0, b"hot"].minute == pytest.approx(5 * 37_500, rel=0.1)
     assert sizes["key", 0, b"large"].minute == pytest.approx(300 * len(large), rel=0.001)
     assert peak < 3_000_000
+
+
+def test_a_busy_topic_is_found_among_very_many_and_the_total_is_exact():
+    hot_keys = HotKeys(0, seed=1)
+    for n in range(100_000):
+        hot_keys.count_writes([ops.Publish(b"%d" % n if n % 10 else b"busy", [b"12345"])])
+    hot_keys.tick(1)
+    whole, requests = hot_keys.requests.report(1)
+    assert whole.minute == 100_000 and requests["topic", 0, b"busy"].minute == pytest.approx(10_000, rel=0.1)
+    assert hot_keys.bytes.report(1)[1]["topic", 0, b"busy"].minute == pytest.approx(50_000, rel=0.1)
+
+
+def test_counts_are_exact_again_once_a_burst_is_over():
+    hot_keys = HotKeys(0, seed=1)
+    hot_keys.count_writes([ops.Delete(0, [b"burst"] * 100_000)])
+    hot_keys.tick(1)
+    hot_keys.tick(2)
+    hot_keys.count_writes([ops.Take(b"api", b"ann", 1, 1), ops.Once(b"client", 1, 1, ops.Delete(0, [b"k"] * 3))])
+    requests = hot_keys.requests.report(2)[1]
+    assert (requests["limiter", 0, b"api"].minute, requests["key", 0, b"k"].minute) == (1, 3)
 
 
 async def test_it_reports_by_requests_and_by_bytes_and_the_biggest_values_as_they_are_now(fabric):

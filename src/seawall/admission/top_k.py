@@ -3,18 +3,21 @@
 A count is never too high, and is too low by at most 2 / COUNTERS of the total weight.
 """
 
+# mypyc: compile
+
 import heapq
 from collections import Counter, deque
 from collections.abc import Hashable
 from operator import itemgetter
-from typing import Generic, NamedTuple, TypeVar
+from typing import Final, Generic, NamedTuple, TypeVar, final
 
 K = TypeVar("K", bound=Hashable)
 
-COUNTERS = 2048
-KEPT = 512
+COUNTERS: Final = 2048
+KEPT: Final = 512
 """How many names are kept from each period that has ended. One that is left out had under 1 / KEPT of its weight."""
-PERIOD_S, PERIODS = 5.0, 12
+PERIOD_S: Final = 5.0
+PERIODS: Final = 12
 
 
 class Weight(NamedTuple):
@@ -25,6 +28,7 @@ class Weight(NamedTuple):
     """Per second, over the last five to ten seconds."""
 
 
+@final
 class Hot(Generic[K]):
     """A top-k summary over a sliding minute. Call `tick` regularly, with the time in seconds."""
 

@@ -1,163 +1,162 @@
 """Counts a node's requests and their bytes by key, topic and limiter, cheaply enough to be always on.
 
-One key in `stride` is sampled, and the stride grows with the rate of requests. A sample is only appended to a list,
-which is counted in bulk later. Large values are rare but weigh much, so every one is counted once its key has been
-written or sampled on this node.
+A request here is one key, one message or one check of a limiter. About one in `stride` is sampled, and the stride grows
+with their rate. The gaps between samples are random, so that no pattern of access can hide in them, and a sample stands
+for every request in its gap. Between samples, an operation costs only a subtraction.
+
+Large values are rare but weigh much. So every one that is written is counted, and every one that is read once its key
+has been written or sampled on this node.
 """
 
+# mypyc: compile
+
 import heapq
-from collections import Counter, defaultdict
 from collections.abc import Sequence
-from functools import partial
 from operator import itemgetter
-from random import random
-from typing import Any
+from typing import Any, Final, final
+
+from librt.random import Random
+from mypy_extensions import i64
 
 from seawall.admission.top_k import Hot
 from seawall.engine import contract as ops
 from seawall.errors import Error
 from seawall.node.monitoring.bookkeeping import log_fault
 
-NAME_BYTES = 256
-LARGE_BYTES = 16 * 1024
-LARGE_KEYS = 1024
-STEADY_SAMPLES, SAMPLES = 4000, 16_000
-"""The samples a second that the stride aims for, and the number within a second at which the stride is doubled."""
-WHOLE = 32
-"""An operation or batch with up to this many keys is sampled whole or not at all. A larger one is sampled in part."""
-TOP = 128
-"""How many keys of each bulk count are added by name. The rest are added only to the total."""
-BIGGEST = 32
+NAME_BYTES: Final = 256
+LARGE_BYTES: Final = 16 * 1024
+LARGE_KEYS: Final = 1024
+STEADY_SAMPLES: Final = 4000
+"""The samples a second that the stride aims for."""
+BURST_SAMPLES: Final = 12_000
+"""Past this many samples within a second, the stride doubles, and does so again after each `STEADY_SAMPLES` more."""
+MANY_KEYS: Final = 32
+"""The results of a read of more keys than this are always searched for large values."""
+BIGGEST: Final = 32
 
 Name = tuple[str, int, bytes]
 """The kind, the database, and the start of the name."""
 
-_size = itemgetter(1)
+_Sample = tuple[int, int, int]
+"""The place of an operation in its batch, that of a request in the operation, and how many requests it stands for."""
+
+_size: Final = itemgetter(1)
 
 
+@final
 class HotKeys:
     """The top keys, topics and limiters by requests and by bytes, and the largest values seen."""
 
-    def __init__(self, now: float) -> None:
+    def __init__(self, now: float, seed: int | None = None) -> None:
         self.requests: Hot[Name] = Hot(now)
         self.bytes: Hot[Name] = Hot(now)
         self.biggest: dict[tuple[int, bytes], int] = {}
         """The sizes that some keys had when last seen."""
         self._least = 0  # the size in bytes that a value must pass to enter `biggest`
-        self._sampled: dict[int, tuple[list[bytes], list[bytes | None]]] = defaultdict(lambda: ([], []))
         self._large: set[bytes] = set()
-        self._use_stride(1)
-        self._seen, self._paced_at = 0, now
+        self._random = Random(seed)
+        self._stride: i64 = 1
+        self._gap: i64 = 1  # how many requests the next sample stands for
+        self._skip: i64 = 0  # how many of those are still to come before it
+        self._room: i64 = BURST_SAMPLES
+        self._paced_at, self._paced_total = now, 0
 
     def count_writes(self, batch: Sequence[ops.Op]) -> None:
         for op in batch:
-            if type(op) is ops.Once:
+            if isinstance(op, ops.Once):
                 op = op.op
-            if op.traits.on != "keys":
-                self._count_subject(op)
-            elif not op.values:
-                self._count_keys(op.db, op.keys, (None,) * len(op.keys), random() < self._chance)
-            elif random() < self._chance or len(op.keys) > WHOLE:
-                self._sample(op.db, op.keys, op.values)
-            elif (len(op.values[0]) if len(op.values) == 1 else sum(map(len, op.values))) >= LARGE_BYTES:
-                self._count_large(op.db, op.keys, op.values)
+            values, count = op.values, _requests_in(op)
+            for value in values:
+                if len(value) >= LARGE_BYTES:
+                    for at in range(len(values)):
+                        self._count_if_large(op, at, values[at])
+                    break
+            self._skip -= count
+            if self._skip < 0:
+                for _, at, weight in self._sample(0, op, count):
+                    if values:
+                        self._count_sampled_bytes(op, at, values[at], weight)
 
     def count_reads(self, batch: Sequence[ops.Op], done: ops.Done) -> ops.Done:
-        """Returns the callback to use in place of `done`. Most batches are not sampled, and get `done` itself."""
-        if random() < self._chance:
-            return partial(self._count_results, batch, True, done)
-        for op in batch:
-            if op.traits.on != "keys" or len(op.keys) > WHOLE or (self._large and not self._large.isdisjoint(op.keys)):
-                return partial(self._count_results, batch, False, done)
-        return done if len(batch) <= WHOLE else partial(self._count_results, batch, False, done)
+        """Returns the callback to use in place of `done`. A batch whose results need no look gets `done` itself."""
+        samples: list[_Sample] | None = None
+        total: i64 = 0
+        for place, op in enumerate(batch):
+            count = _requests_in(op)
+            total += count
+            self._skip -= count
+            if self._skip < 0:
+                samples = samples or []
+                samples += self._sample(place, op, count)
+        if samples is None and total <= MANY_KEYS and not (self._large and self._names_large(batch)):
+            return done
+        return _Weigher(self, batch, samples or [], done).weigh
+
+    def count_results(self, batch: Sequence[ops.Op], samples: list[_Sample], results: list[Any]) -> None:
+        """Counts the bytes that a batch has read."""
+        taken = 0
+        for place, op in enumerate(batch):
+            result = results[place]
+            values = op.values_read(result) if op.keys and not isinstance(result, Error) else []
+            for at in range(len(values)):
+                self._count_if_large(op, at, values[at])
+            while taken < len(samples) and samples[taken][0] == place:
+                _, at, weight = samples[taken]
+                taken += 1
+                if values:
+                    self._count_sampled_bytes(op, at, values[at], weight)
 
     def tick(self, now: float) -> None:
-        """Brings the counts up to date."""
-        self._count_samples()
+        """Ends periods, and fits the stride to the rate of requests."""
+        if (seconds := now - self._paced_at) >= 1:
+            self.requests.add_nameless(self._gap - self._skip - 1)
+            self._stride = max(1, int((self.requests.ever - self._paced_total) / seconds / STEADY_SAMPLES))
+            self._skip, self._room = self._draw_gap() - 1, BURST_SAMPLES
+            self._paced_at, self._paced_total = now, self.requests.ever
         self.requests.tick(now)
         self.bytes.tick(now)
-        if (seconds := now - self._paced_at) >= 1:
-            self._use_stride(int(self._seen / seconds / STEADY_SAMPLES))
-            self._seen, self._paced_at = 0, now
 
     def measured(self, sizes: dict[tuple[int, bytes], int | None]) -> None:
         """Updates `biggest` with sizes that were just measured. `None` means that the key is gone."""
         known = self.biggest | sizes
         self.biggest, self._least = {key: size for key, size in known.items() if size}, 0
 
-    def _count_subject(self, op: ops.Op) -> None:
-        """Counts a topic's messages or a limiter's checks. These are not sampled."""
-        if op.values:
-            name = op.traits.on, 0, (op.subject or b"")[:NAME_BYTES]
-            self.requests.add(name, len(op.values))
-            self.bytes.add(name, sum(map(len, op.values)))
-        elif op.traits.on == "limiter":
-            self.requests.add(("limiter", 0, op.subject or b""), 1)
+    def _sample(self, place: i64, op: ops.Op, count: i64) -> list[_Sample]:
+        """Counts and returns the samples among an operation's requests, once `_skip` has run out within them."""
+        if count > 2 * STEADY_SAMPLES * self._stride:
+            self._stride = count // STEADY_SAMPLES
+        samples: list[_Sample] = []
+        while self._skip < 0:
+            samples.append((place, count + self._skip, self._gap))
+            self._room -= 1
+            if not self._room:
+                self._stride, self._room = 2 * self._stride, STEADY_SAMPLES
+            self._skip += self._draw_gap()
+        for _, at, weight in samples:
+            self.requests.add(_name(op, at), weight)
+        return samples
 
-    def _count_results(self, batch: Sequence[ops.Op], chosen: bool, done: ops.Done, results: list[Any]) -> None:
-        done(results)
-        try:
-            for op, result in zip(batch, results):  # noqa: B905
-                if op.traits.on == "keys":
-                    found = (None,) * len(op.keys) if isinstance(result, Error) else op.values_read(result)
-                    self._count_keys(op.db, op.keys, found, chosen if len(batch) <= WHOLE else random() < self._chance)
-                else:
-                    self._count_subject(op)
-        except Exception:
-            log_fault()
+    def _draw_gap(self) -> i64:
+        self._gap = self._stride + self._random.randint(-(self._stride // 2), self._stride // 2)
+        return self._gap
 
-    def _count_keys(self, db: int, keys: Sequence[bytes], values: Sequence[bytes | None], chosen: bool) -> None:
-        if chosen or len(keys) > WHOLE:
-            self._sample(db, keys, values)
-        elif len(keys) != 1 or len(values[0] or b"") >= LARGE_BYTES:
-            self._count_large(db, keys, values)
+    def _names_large(self, batch: Sequence[ops.Op]) -> bool:
+        return any(key in self._large for op in batch for key in op.keys)
 
-    def _count_large(self, db: int, keys: Sequence[bytes], values: Sequence[bytes | None]) -> Sequence[bytes | None]:
-        """Counts each large value exactly. Returns the values with `None` in place of those."""
-        if max(map(len, filter(None, values)), default=0) < LARGE_BYTES:
-            return values
-        for key, value in zip(keys, values, strict=True):
-            if value and len(value) >= LARGE_BYTES:
-                self.bytes.add(("key", db, key[:NAME_BYTES]), len(value))
-                self._note_size(db, key, len(value))
+    def _count_sampled_bytes(self, op: ops.Op, at: i64, value: bytes | None, weight: int) -> None:
+        if value is not None and 0 < len(value) < LARGE_BYTES:
+            self.bytes.add(_name(op, at), len(value) * weight)
+            if op.keys:
+                self._note_size(op.db, op.keys[at], len(value))
+
+    def _count_if_large(self, op: ops.Op, at: i64, value: bytes | None) -> None:
+        if value is not None and len(value) >= LARGE_BYTES:
+            self.bytes.add(_name(op, at), len(value))
+            if op.keys:
+                self._note_size(op.db, op.keys[at], len(value))
                 if len(self._large) >= LARGE_KEYS:
                     self._large.pop()
-                self._large.add(key[:NAME_BYTES])
-        return [None if len(value or b"") >= LARGE_BYTES else value for value in values]
-
-    def _sample(self, db: int, keys: Sequence[bytes], values: Sequence[bytes | None]) -> None:
-        if len(keys) != 1 or len(values[0] or b"") >= LARGE_BYTES:
-            values = self._count_large(db, keys, values)
-        if len(keys) > WHOLE:
-            places = slice(int(random() * self._stride), None, self._stride)
-            keys, values = keys[places], values[places]
-        sampled_keys, sampled_values = self._sampled[db]
-        sampled_keys += keys
-        sampled_values += values
-        self._seen += len(keys) * self._stride
-        self._room -= len(keys)
-        if self._room <= 0:
-            self._count_samples()
-            self._use_stride(2 * self._stride)
-
-    def _use_stride(self, stride: int) -> None:
-        self._stride = stride | 1  # odd, since an even stride aliases with many access patterns
-        self._chance, self._room = 1 / self._stride, SAMPLES
-
-    def _count_samples(self) -> None:
-        while self._sampled:
-            db, (keys, values) = self._sampled.popitem()
-            sizes = dict.fromkeys(keys, 0)
-            for key, value in zip(keys, values):  # noqa: B905
-                if value:
-                    sizes[key] += len(value)
-                    if len(value) > self._least:
-                        self._note_size(db, key, len(value))
-            for hot, weights in ((self.requests, Counter(keys)), (self.bytes, sizes)):
-                top = heapq.nlargest(TOP, weights.items(), _size)
-                for key, weight in top:
-                    hot.add(("key", db, key[:NAME_BYTES]), weight * self._stride)
-                hot.add_nameless((sum(weights.values()) - sum(map(_size, top))) * self._stride)
+                self._large.add(op.keys[at][:NAME_BYTES])
 
     def _note_size(self, db: int, key: bytes, size: int) -> None:
         if size > self._least:
@@ -165,3 +164,34 @@ class HotKeys:
             if len(self.biggest) > 2 * BIGGEST:
                 self.biggest = dict(heapq.nlargest(BIGGEST, self.biggest.items(), _size))
                 self._least = min(self.biggest.values())
+
+
+@final
+class _Weigher:
+    """Passes on a batch's results, and then has their bytes counted."""
+
+    __slots__ = ("_batch", "_done", "_hot_keys", "_samples")
+
+    def __init__(self, hot_keys: HotKeys, batch: Sequence[ops.Op], samples: list[_Sample], done: ops.Done) -> None:
+        self._hot_keys, self._batch, self._samples, self._done = hot_keys, batch, samples, done
+
+    def weigh(self, results: list[Any]) -> None:
+        self._done(results)
+        try:
+            self._hot_keys.count_results(self._batch, self._samples, results)
+        except Exception:
+            log_fault()
+
+
+def _requests_in(op: ops.Op) -> i64:
+    if keys := len(op.keys):
+        return keys
+    if messages := len(op.values):
+        return messages
+    return 1 if op.traits.on == "limiter" else 0
+
+
+def _name(op: ops.Op, at: i64) -> Name:
+    if op.keys:
+        return "key", op.db, op.keys[at][:NAME_BYTES]
+    return op.traits.on, 0, (op.subject or b"")[:NAME_BYTES]

@@ -1,9 +1,13 @@
 """A node's running counts of requests and refusals, and a sample of how long its requests take."""
 
+# mypyc: compile
+
 from collections import Counter
 from functools import partial
 from time import monotonic
-from typing import Any, Literal, get_args
+from typing import Any, Final, Literal, final, get_args
+
+from mypy_extensions import mypyc_attr
 
 from seawall.engine import contract as ops
 from seawall.errors import Denied, Error, Full, Overloaded, Unavailable
@@ -12,14 +16,15 @@ from seawall.node.monitoring.bookkeeping import record
 
 Cause = Literal["overloaded", "rate_limited", "connections", "denied", "full", "unavailable"]
 
-TIMED_EACH_TICK = 8
+TIMED_EACH_TICK: Final = 8
 
 
+@mypyc_attr(native_class=False)
 class RateLimited(Overloaded):
     """A refusal by the operator's rate limit on an address or a token."""
 
 
-_CAUSES: dict[type[Error], Cause] = {
+_CAUSES: Final[dict[type[Error], Cause]] = {
     RateLimited: "rate_limited",
     Overloaded: "overloaded",
     Denied: "denied",
@@ -28,6 +33,7 @@ _CAUSES: dict[type[Error], Cause] = {
 }
 
 
+@final
 class Meter:
     """Counts refusals by cause and datagrams by kind, and keeps a histogram of sampled batches' latencies."""
 
