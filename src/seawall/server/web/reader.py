@@ -91,10 +91,13 @@ class RequestReader:
         self._parser = self.call = None
 
     def received(self, data: bytes) -> None:
-        """Parses all of `data` before a request is served, so that the response knows whether more input follows."""
         if self.busy:  # the client is pipelining, and must send this request again on a new connection
             self.keep_alive = False
-            return
+        else:
+            self._parse(data)
+
+    def _parse(self, data: bytes) -> None:
+        """Parses all of `data` before a request is served, so that the response knows whether more input follows."""
         while data and self._parser and not self.busy:
             room = len(data) if self.call else MAX_HEAD_BYTES - self._size
             some, data = data[:room], data[room:]
