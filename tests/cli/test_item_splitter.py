@@ -10,8 +10,9 @@ from seawall.cli.options import Format
 
 def read(data, rng):
     splitter, parser, values, at = ItemSplitter(10_000), Parser(Format.ARRAY), [], 0
+    longest = rng.choice([9, 60, 10_000])  # an object that is whole in a chunk is passed in one step
     while True:
-        chunk = data[at : (at := at + rng.randint(1, 9))]
+        chunk = data[at : (at := at + rng.randint(1, longest))]
         records, fault = parser.parse(splitter.feed(chunk), splitter.fault)
         values += [json.loads(record.value) for record in records]
         if fault or not chunk:
@@ -41,6 +42,12 @@ def test_fuzzed_arrays_give_their_items_and_damaged_ones_are_refused():
         assert read(damaged, rng) == (expected if isinstance(expected, list) else None), damaged
         refused += expected is None
     assert refused > 1000
+
+
+def test_objects_of_any_depth_are_items():
+    for depth in range(1, 12):
+        item = b'{"}":[' * depth + b'"]"' + b"]}" * depth
+        assert ItemSplitter(10_000).feed(b"[%b,%b]" % (item, item)) == [item, item]
 
 
 def test_an_endless_item_is_not_held():

@@ -29,14 +29,14 @@ _UsageError: Any = typer.BadParameter.__base__
 
 
 def app_for(word: str) -> typer.Typer:
-    """Builds the application with only the subcommand that `word` names, or with all of them if it names none."""
+    """Builds the application with only the subcommand that `word` names, or with all that it may need."""
     app = typer.Typer(
         help="Shared maps and live feeds that stay fast when a receiver is slow.",
         callback=_before_command,  # without one, Typer would make a lone subcommand the whole program
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for name in [word] if word in COMMANDS else COMMANDS:
+    for name in [word] if word in COMMANDS else [] if word == "--version" else COMMANDS:
         command = getattr(import_module(f"{__name__}.commands.{name}"), name)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)

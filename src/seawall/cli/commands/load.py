@@ -36,6 +36,6 @@ async def _load(url: str | None, name: str, ttl: float | None, sender: Sender) -
         entries = fabric.map(name, type=bytes)
 
         async def store(records: list[Record]) -> None:
-            await entries.set_many([(key, value) for _, key, value in records], ttl=ttl)
+            await entries.set_many([(record.key, record.value) for record in records], ttl=ttl)
 
         await sender.send(store, f"into {shown(name)}")

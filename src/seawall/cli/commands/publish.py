@@ -38,8 +38,8 @@ async def _publish(url: str | None, name: str, sender: Sender) -> None:
         topic = fabric.topic(name, type=bytes)
 
         async def store(records: list[Record]) -> None:
-            _, keys, values = zip(*records, strict=True)
-            in_turn = iter(keys)
-            await topic.publish_many(values, key=(lambda value: next(in_turn)) if keys[0] else None)
+            in_turn = iter(records)
+            key = (lambda value: next(in_turn).key) if records[0].key else None
+            await topic.publish_many([record.value for record in records], key=key)
 
         await sender.send(store, f"to {shown(name)}")

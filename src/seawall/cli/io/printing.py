@@ -18,6 +18,8 @@ from seawall.errors import Error, TooSlow
 from seawall.events import Deleted, Loss, Message, Put, Reset, Synced
 
 Event = Message[bytes] | Put[bytes] | Deleted | Reset | Synced | Loss
+_DATA = frozenset({Message, Put, Deleted})
+_TYPE_NAMES = {kind: kind.__name__.lower() for kind in (*_DATA, Reset, Synced, Loss)}
 
 
 async def print_feed(
@@ -40,7 +42,7 @@ async def print_feed(
             printed = 0
             try:
                 async for event in feed:
-                    is_data = isinstance(event, Message | Put | Deleted)
+                    is_data = type(event) in _DATA
                     if not is_data and (warning := _warning(event)):
                         await out.flush()
                         await note(f"seawall: {warning}")
@@ -66,11 +68,12 @@ async def print_feed(
 
 def as_object(event: Event) -> bytes:
     """An event as one line of JSON."""
-    fields = {"type": type(event).__name__.lower()} | msgspec.structs.asdict(event)
-    if isinstance(event, Message | Put):
-        fields["value"] = msgspec.Raw(as_json(event.value))
-        _add_if_binary(fields, "value_base64", event.value)
-    if key := fields.get("key"):
+    fields: dict[str, Any] = {"type": _TYPE_NAMES[type(event)], **msgspec.structs.asdict(event)}
+    if (value := fields.get("value")) is not None:
+        fields["value"] = msgspec.Raw(as_json(value))
+        if not value.isascii():
+            _add_if_binary(fields, "value_base64", value)
+    if (key := fields.get("key")) and not key.isascii():
         fields["key"] = readable(key)
         _add_if_binary(fields, "key_base64", key.encode(errors="surrogateescape"))
     return msgspec.json.encode(fields)

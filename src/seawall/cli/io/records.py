@@ -1,7 +1,6 @@
 """Turns lines, or an array's items, into records. An input has one format, and anything else in it is an error."""
 
 import re
-from typing import NamedTuple
 
 import msgspec
 
@@ -20,11 +19,13 @@ _OPENS_JSON = re.compile(rb'\s*(\{|\[\s*($|[\[{"]|(-?\d[\d.eE+-]*|true|false|nul
 _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
 _STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?')
 _NOT_A_NUMBER = re.compile(rb"[\[:,]\s*(NaN|-?Infinity)\s*[,\]}]")  # Python's json module writes these
+_QUOTE = ord('"')
 _FIRST_BYTES, _SEARCHED_BYTES = 4096, 65_536
+_AUTO, _TEXT, _ARRAY = Format.AUTO, Format.TEXT, Format.ARRAY  # an enum's members are slow to look up for each line
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
-class Record(NamedTuple):
+class Record(msgspec.Struct, gc=False):
     """One message or map entry from the input."""
 
     number: int
@@ -106,12 +107,12 @@ class Parser:
             raise Invalid(f"is not UTF-8 (byte {error.start}): save or convert the input as UTF-8") from None
         if "\0" in text:
             raise Invalid("has a NUL byte, as UTF-16 and binary files do: the input must be text in UTF-8")
-        if self.format is Format.AUTO:
+        if self.format is _AUTO:
             self.format = Format.JSON if _OPENS_JSON.match(piece) or _is_json_record(piece) else Format.TEXT
-        if self.format is Format.TEXT:
+        if self.format is _TEXT:
             return Record(self.count, "", self._text(piece, text))
         try:
-            if self.format is Format.ARRAY:
+            if self.format is _ARRAY:
                 piece = piece.strip()
                 piece = msgspec.json.format(piece, indent=-1)  # it drops white space, and copies each token as it is
             if self._field is None:
@@ -141,7 +142,7 @@ class Parser:
         raw = bytes(fields[field])
         if raw == b'""' or raw[0] not in b'"-0123456789':
             raise Invalid(f"has {shown(raw)} in {shown(field)}: a key is a number, or a string that is not empty")
-        key: str = msgspec.json.decode(raw) if raw.startswith(b'"') else raw.decode()
+        key: str = msgspec.json.decode(raw) if raw[0] == _QUOTE else raw.decode()
         if len(raw) > self._max_key and len(key.encode()) > self._max_key:
             raise Invalid(f"has more in {shown(field)} than a key may hold, {self._max_key:,} bytes")
         return key

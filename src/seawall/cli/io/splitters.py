@@ -11,8 +11,21 @@ from seawall.base.names import shown
 FILLER = BOM_UTF8 + b" \t\r\n"
 """The bytes that may come before, between and after arrays."""
 
-# A string, whose closing quote the chunk may lack, or a mark that gives the array its shape.
-_TOKEN = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*(?:"|(?P<unclosed>\\?)\Z)|[\[\]{},]', re.DOTALL)
+_OPEN_STRING = rb'"[^"\\]*(?:\\.[^"\\]*)*'
+_PLAIN = rb'[^"\[\]{}]*'
+
+
+def _contents(levels: int) -> bytes:
+    """A pattern for what lies between two brackets, with up to so many levels of brackets inside."""
+    nested = rb"|[\[{]%b[\]}]" % _contents(levels - 1) if levels else b""
+    return b'%b(?:(?:%b"%b)%b)*' % (_PLAIN, _OPEN_STRING, nested, _PLAIN)
+
+
+# A whole object, if it is shallow and ends in this chunk, which saves a step for each token in it; or a string, whose
+# closing quote the chunk may lack; or a mark that gives the array its shape.
+_TOKEN = re.compile(
+    rb'\{%b(?P<whole>[\]}])|%b(?:"|(?P<unclosed>\\?)\Z)|[\[\]{},]' % (_contents(3), _OPEN_STRING), re.DOTALL
+)
 _QUOTE, _COMMA, _OPEN_ARRAY, _CLOSE_ARRAY, _OPEN_OBJECT = b'",[]{'
 
 
@@ -90,7 +103,7 @@ class ItemSplitter:
                 if token.lastgroup:
                     self._open_string = b'"' + token["unclosed"]
             elif mark in (_OPEN_ARRAY, _OPEN_OBJECT):
-                self._depth += 1
+                self._depth += not token.lastgroup
             elif self._depth > 1:
                 self._depth -= mark != _COMMA
             elif mark in (_COMMA, _CLOSE_ARRAY):

@@ -12,6 +12,7 @@ NOT_JSON = (ValueError, msgspec.DecodeError, RecursionError)
 check_json = msgspec.json.Decoder(msgspec.Raw).decode
 """Checks the syntax without building the value. It does not check that the bytes are UTF-8."""
 
+_LF, _CR = b"\n\r"  # bytes are searched for a number several times as fast as for bytes
 _decode_string = msgspec.json.Decoder(str).decode
 
 
@@ -21,7 +22,7 @@ def from_text(text: str) -> bytes:
 
 def as_line(value: bytes) -> bytes:
     """Any value, from any client, as one line."""
-    if b"\n" not in value and b"\r" not in value:
+    if _LF not in value and _CR not in value:
         return value
     if value.endswith(b'"\n'):
         try:
@@ -41,4 +42,4 @@ def as_json(value: bytes) -> bytes:
         check_json(value)
     except NOT_JSON:
         return msgspec.json.encode(value.decode(errors="backslashreplace"))
-    return value.replace(b"\n", b"").replace(b"\r", b"").strip()
+    return (value.translate(None, b"\r\n") if _LF in value or _CR in value else value).strip()
