@@ -1,11 +1,12 @@
 import gc
 import secrets
 
+import hiredis
 import pytest
 
 import seawall
 from seawall.base import build
-from seawall.client.connection.session import Session
+from seawall.client.connection.stream import Stream
 from tests.support import quick
 from tests.support.cluster import ValkeyCluster
 from tests.support.forking import Template
@@ -121,13 +122,16 @@ async def fabric():
 
 @pytest.fixture
 def sent(monkeypatch):
-    """The names of the requests that this process's clients make."""
-    names, request = [], Session.request
+    """The names of the requests that this process's clients send."""
+    names, write = [], Stream.write
+    signals = b"SW.PING SW.MARK SW.DONE SW.BYE SW.CANCEL SW.CREDIT SW.AHEAD SW.UNSUBSCRIBE".split()
 
-    def noted(session, name, *arguments, **options):
-        names.append(name)
-        return request(session, name, *arguments, **options)
+    def noted(stream, pieces):
+        reader = hiredis.Reader()
+        reader.feed(b"".join(pieces))
+        names.extend(name for name, *_ in iter(reader.gets, False) if name not in signals)
+        write(stream, pieces)
 
     monkeypatch.setattr("seawall.client.near_cache.stale_reads.FIRST_WAIT_S", 30)  # or a busy machine would add a read
-    monkeypatch.setattr(Session, "request", noted)
+    monkeypatch.setattr(Stream, "write", noted)
     return names

@@ -16,13 +16,13 @@ def inbox_with(stamps, credits):
 def test_events_are_decoded_together_and_those_that_then_expire_become_a_loss():
     inbox = inbox_with([0, 0, 0, 0.5, 0.5], [])
     assert inbox.refill(0.5) and len(inbox.ready) == 5 and inbox.expires == 1
-    inbox.ready.popleft()
+    inbox.ready.pop()
     inbox.put_back()
     inbox.refill(1.2)
-    loss = inbox.ready.popleft()
+    loss = inbox.ready.pop()
     assert isinstance(loss, Loss) and (loss.count, loss.position) == (2, "e-3")
     inbox.refill(1.2)
-    assert [event.value for event in inbox.ready] == [b"3", b"4"] and inbox.expires == 1.5
+    assert [event.value for event in reversed(inbox.ready)] == [b"3", b"4"] and inbox.expires == 1.5
     inbox.ready.clear()
     assert (inbox.delivered, inbox.lost, inbox.buffered) == (3, 2, 0)
 
@@ -32,6 +32,6 @@ def test_credit_never_counts_more_stale_than_taken_while_the_loss_waits():
     inbox = inbox_with([0, 0, 0], credits)
     inbox.refill(2)
     inbox.report(2)
-    inbox.ready.popleft()
+    inbox.ready.pop()
     inbox.report(2)
     assert [(taken, stale) for taken, _, stale in credits] == [(0, 0), (2, 2), (3, 3)]

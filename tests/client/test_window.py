@@ -1,6 +1,5 @@
 import asyncio
 
-from seawall.client.connection import session
 from seawall.client.connection.window import FIRST, Window
 
 
@@ -20,16 +19,16 @@ def test_only_lasting_slowness_counts_as_the_nodes():
     assert window.room(now) == 100 and window.room(now + 2) == FIRST
 
 
-async def test_a_window_that_lapses_with_more_than_its_new_size_unmarked_opens_again(fabric, monkeypatch):
+async def test_a_window_that_lapses_with_more_than_its_new_size_unmarked_opens_again(fabric):
     prices = fabric.map("m")
     for count in (FIRST, 2 * FIRST):
         await asyncio.gather(*(prices.get("k") for _ in range(count)))
-    monkeypatch.setattr("seawall.client.connection.window.LASTS_S", 0)
+    fabric.session().core.window.lasts_s = 0
     assert await prices.incr("k") == 1
 
 
-async def test_writes_that_the_node_holds_keep_no_read_waiting_and_stay_in_order(fabric, monkeypatch):
-    monkeypatch.setattr(session, "MAX_SENT", 50)
+async def test_writes_that_the_node_holds_keep_no_read_waiting_and_stay_in_order(fabric):
+    fabric.session().core.max_sent = 50
     topic = fabric.topic("t")
     async with topic.subscribe(on_slow="block", max_lag=1) as feed:
         await feed.pause()

@@ -114,7 +114,7 @@ class App:
         for _ in count() if self.speed is None else range(self.speed):
             if not self.inbox.ready and not self.inbox.refill(self.world.now):
                 break
-            self._check(self.inbox.ready.popleft())
+            self._check(self.inbox.ready.pop())
         self.inbox.report(self.world.now)
         if not self.ended:
             self.member.tally(*self.backlog.tally)

@@ -24,6 +24,7 @@ OWNERS = (
 CLIENT_OWNERS = (
     "seawall.client.feeds.feed",
     "seawall.client.feeds.inbox",
+    "seawall.client.feeds.reader",
     "seawall.client.feeds.subscription",
     "seawall.client.feeds.mirror",
 )

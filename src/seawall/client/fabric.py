@@ -12,9 +12,10 @@ import msgspec
 from seawall.base.quantities import Duration, seconds_between
 from seawall.client.codec import codec_for, to_bytes
 from seawall.client.connection import address
+from seawall.client.connection.core import checked_timeout
 from seawall.client.connection.dialer import Dialer
-from seawall.client.connection.session import Session, checked_timeout
-from seawall.client.feeds.feed import Feed
+from seawall.client.connection.session import Session
+from seawall.client.feeds.reader import OpenFeeds
 from seawall.client.maps import Map, Shared
 from seawall.client.memoize import cached
 from seawall.client.memoize.cached import TIMEOUT_S, Decorator
@@ -60,7 +61,7 @@ class Fabric:
     def __init__(self, where: address.Address, timeout: float, silence: float) -> None:
         self._where, self._timeout, self._silence = where, timeout, silence
         self._opened: Session | None = None
-        self._feeds: set[Feed[Any]] = set()
+        self._feeds = OpenFeeds()
         self._limiters: dict[tuple[str, str, int | None], Limiter] = {}  # kept, since each remembers its callers
         self._caches, self._functions = NearCaches(), cached.Functions()
         self._counters: WeakValueDictionary[str, Counter] = WeakValueDictionary()
@@ -208,7 +209,7 @@ class Fabric:
             try:
                 counters = filter(None, [each() for each in self._counters.valuerefs()])  # threads may be adding
                 closing = [each.close() for each in {*session.dependents, *counters}]
-                closing += [feed.close() for feed in self._feeds]
+                closing += [feed.close() for feed in self._feeds.all]
                 outcomes = await asyncio.gather(*closing, return_exceptions=True)
             finally:
                 await session.close()

@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping
 from functools import partial
 from itertools import count
 from time import monotonic
@@ -11,15 +11,15 @@ from typing import Any, Generic, NamedTuple, TypeVar, overload
 from weakref import WeakValueDictionary
 
 from seawall.base import backoff
-from seawall.base.limits import MAX_KEY_BYTES
-from seawall.base.names import map_of, prefix_of, shown
+from seawall.base.names import shown
 from seawall.base.quantities import Duration
+from seawall.client.calls import MapCalls
 from seawall.client.codec import Codec, to_bytes, to_text
-from seawall.client.connection.session import Arguments, Session
+from seawall.client.connection.session import Session
 from seawall.client.feeds.feed import Feed
 from seawall.client.feeds.mirror import Mirror
 from seawall.client.feeds.options import FeedOptions, milliseconds
-from seawall.client.feeds.subscription import write
+from seawall.client.feeds.reader import OpenFeeds
 from seawall.client.near_cache.invalidations import NearCaches
 from seawall.errors import Invalid, Overloaded
 from seawall.events import Deleted, Policy, Put, Reset, Synced, Undecodable
@@ -36,7 +36,7 @@ class Shared(NamedTuple):
     """What all the maps of one fabric share: its session, its open feeds and its near caches."""
 
     session: Session
-    feeds: set[Feed[Any]]
+    feeds: OpenFeeds
     caches: NearCaches
 
 
@@ -46,14 +46,13 @@ class Map(Generic[T]):
     `timeout` defaults to the fabric's. A write that raises `OutcomeUnknown` may have been applied.
     """
 
-    __slots__ = ("_caches", "_codec", "_feeds", "_name", "_prefix", "_session", "name")
+    __slots__ = ("_calls", "_codec", "_feeds", "_name", "_session", "name")
 
     def __init__(self, shared: Shared, name: str | None, codec: Codec) -> None:
         self.name = name
         self._name = b"" if name is None else checked_map_name(name)
-        self._prefix = prefix_of(self._name)
-        self._session, self._feeds, self._caches = shared
-        self._codec = codec
+        self._session, self._feeds, self._codec = shared.session, shared.feeds, codec
+        self._calls = MapCalls(shared.session.core, shared.caches, self._name, codec)
 
     @overload
     async def get(self, key: str, *, timeout: Duration | None = None) -> T | None: ...
@@ -62,18 +61,22 @@ class Map(Generic[T]):
 
     async def get(self, key: str, default: Any = None, *, timeout: Duration | None = None) -> Any:
         """Returns the key's value, or `default` if it is absent."""
-        (raw,) = await self._session.call(b"SW.GET", (self._key(key),), False, timeout)
+        (raw,) = await self._calls.get(key, timeout)
         return default if raw is None else self._codec.decode(raw, key)
 
     async def get_many(self, keys: Iterable[str], *, timeout: Duration | None = None) -> dict[str, T]:
         """Returns the values of these keys. Absent keys are left out."""
         listed = listed_keys(keys)
-        return self._decoded(listed, await self._session.call(b"SW.GET", list(map(self._key, listed)), False, timeout))
+        return self._calls.decoded(listed, await self._calls.get_many(listed, timeout))
 
     async def set(self, key: str, value: T, *, ttl: Duration | None = None, timeout: Duration | None = None) -> None:
         """Sets the key's value. It expires after `ttl`, or never if none is given."""
-        arguments = milliseconds(ttl, "ttl"), self._key(key), self._codec.encode(value)
-        await self._write(b"SW.SET", arguments, arguments[1:2], self._session.deadline(timeout))
+        calls = self._calls
+        keys = [calls.key(key)]
+        try:
+            await calls.set(keys, value, ttl, timeout)
+        finally:
+            calls.wrote(keys)
 
     async def set_many(
         self,
@@ -83,23 +86,21 @@ class Map(Generic[T]):
         timeout: Duration | None = None,
     ) -> None:
         """Sets all of the entries, in order, or none."""
-        arguments: list[Any] = [milliseconds(ttl, "ttl")]
-        for key, value in entries.items() if isinstance(entries, Mapping) else entries:
-            arguments += self._key(key), self._codec.encode(value)
+        arguments = self._calls.set_arguments(entries.items() if isinstance(entries, Mapping) else entries, ttl)
         if len(arguments) > 1:
             await self._write(b"SW.SET", arguments, arguments[1::2], self._session.deadline(timeout))
 
     async def delete(self, key: str, *, timeout: Duration | None = None) -> bool:
         """Deletes the key, and returns whether it existed."""
-        keys = (self._key(key),)
+        keys = [self._calls.key(key)]
         return bool(await self._write(b"SW.DEL", keys, keys, self._session.deadline(timeout)))
 
     async def incr(self, key: str, amount: int = 1, *, timeout: Duration | None = None) -> int:
         """Adds to a 64-bit integer, and returns the sum. An absent key counts as 0, and a present one keeps its TTL."""
         if type(amount) is not int or not -(2**63) <= amount < 2**63:
             raise Invalid(f"amount must be a 64-bit integer, not {amount!r}")
-        raw_key = self._key(key)
-        total: int = await self._write(b"SW.INCR", (raw_key, amount), [raw_key], self._session.deadline(timeout))
+        raw_key = self._calls.key(key)
+        total: int = await self._write(b"SW.INCR", [raw_key, amount], [raw_key], self._session.deadline(timeout))
         return total
 
     async def update(
@@ -116,7 +117,7 @@ class Map(Generic[T]):
         If another client changes the key meanwhile, `fn` runs again on the newer value. An async `fn` that is still
         running at the timeout is cancelled.
         """
-        raw_key, new_ttl = self._key(key), milliseconds(ttl, "ttl") or _KEEP_TTL
+        raw_key, new_ttl = self._calls.key(key), milliseconds(ttl, "ttl") or _KEEP_TTL
         session, deadline = self._session, self._session.deadline(timeout)
         turn = _updating.setdefault((session, raw_key), asyncio.Lock())  # this client's tasks need not race each other
         try:
@@ -129,7 +130,7 @@ class Map(Generic[T]):
                 entry = await session.request(b"SW.ENTRY", (raw_key,), False, deadline).answer
                 result = fn(copy.deepcopy(default) if entry is None else self._codec.decode(entry[0], key))
                 value: T = await _in_time(result, key, deadline)
-                arguments = raw_key, entry[1] if entry else 0, new_ttl, self._codec.encode(value)
+                arguments = [raw_key, entry[1] if entry else 0, new_ttl, self._codec.encode(value)]
                 if await self._write(b"SW.SWAP", arguments, [raw_key], deadline):
                     return value
                 pause = backoff.delay(attempt, first=0.001, cap=0.05)
@@ -184,25 +185,11 @@ class Map(Generic[T]):
         watch = partial(self.watch, name=name, role=role, on_slow="conflate", timeout=timeout)
         return Mirror(watch, self._session.deadline(timeout) - monotonic())
 
-    async def _write(self, name: bytes, arguments: Arguments, keys: Sequence[bytes], deadline: float) -> Any:
-        """Sends a write. Near caches drop the keys before and after it, as a read between may get the old value."""
-        caches = self._caches
-        if caches.active:
-            caches.wrote(self._name, keys)
+    async def _write(self, name: bytes, arguments: list[Any], keys: list[bytes], deadline: float) -> Any:
         try:
-            return await write(self._session, True, self._name, name, arguments, deadline)
+            return await self._calls.write(name, arguments, keys, deadline, monotonic())
         finally:
-            if caches.active:
-                caches.wrote(self._name, keys)
-
-    def _decoded(self, keys: list[str], raws: list[bytes | None]) -> dict[str, T]:
-        return {key: self._codec.decode(raw, key) for key, raw in zip(keys, raws, strict=True) if raw is not None}
-
-    def _key(self, key: str) -> bytes:
-        raw = self._prefix + to_bytes(key, "a key", MAX_KEY_BYTES - len(self._prefix))
-        if not self._name and map_of(raw):
-            raise Invalid(f"{shown(key)} names an entry of the map {shown(map_of(raw))}, and not of the default map")
-        return raw
+            self._calls.wrote(keys)
 
 
 def checked_map_name(name: str) -> bytes:

@@ -1,14 +1,15 @@
 """Topics: publish, and subscribe."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from seawall.base.quantities import Duration
+from seawall.client import calls
 from seawall.client.codec import Codec, to_bytes
 from seawall.client.connection.session import Session
 from seawall.client.feeds.feed import Feed
 from seawall.client.feeds.options import FeedOptions
-from seawall.client.feeds.subscription import write
+from seawall.client.feeds.reader import OpenFeeds
 from seawall.errors import Invalid
 from seawall.events import Loss, Message, Policy, Transport, Undecodable
 
@@ -23,7 +24,7 @@ class Topic(Generic[T]):
 
     __slots__ = ("_codec", "_feeds", "_name", "_session", "name")
 
-    def __init__(self, session: Session, feeds: set[Feed[Any]], name: str, codec: Codec) -> None:
+    def __init__(self, session: Session, feeds: OpenFeeds, name: str, codec: Codec) -> None:
         self.name = name
         self._name = to_bytes(name, "a topic's name")
         self._session, self._feeds, self._codec = session, feeds, codec
@@ -33,9 +34,7 @@ class Topic(Generic[T]):
 
         A receiver that conflates gets only the newest message of each `key`.
         """
-        arguments = self._name, _key(key), self._codec.encode(value)
-        session = self._session
-        position: bytes = await write(session, False, self._name, b"SW.PUBLISH", arguments, session.deadline(timeout))
+        position: bytes = await calls.publish(self._session.core, self._name, self._codec, value, key, timeout)
         return position.decode()
 
     async def publish_many(
@@ -54,11 +53,7 @@ class Topic(Generic[T]):
         listed = list(values)
         if not listed:
             return None
-        arguments = [self._name] * (1 + 2 * len(listed))
-        arguments[1::2] = [_key(key(value)) for value in listed] if callable(key) else [_key(key)] * len(listed)
-        arguments[2::2] = map(self._codec.encode, listed)
-        session = self._session
-        position: bytes = await write(session, False, self._name, b"SW.PUBLISH", arguments, session.deadline(timeout))
+        position: bytes = await calls.publish_many(self._session.core, self._name, self._codec, listed, key, timeout)
         return position.decode()
 
     def subscribe(
@@ -82,9 +77,3 @@ class Topic(Generic[T]):
             self._name, False, name, role, on_slow, max_lag, max_age, since, timeout, durable, transport
         )
         return Feed(self._session, self._feeds, self._codec, options)
-
-
-def _key(key: str | None) -> bytes:
-    if key == "":
-        raise Invalid("a message's key must not be empty: leave it out for none")
-    return b"" if key is None else to_bytes(key, "a message's key")

@@ -104,7 +104,7 @@ class NativeApp:
         if self.world.seconds > inbox.expires:
             inbox.put_back()
         while limit and (inbox.ready or inbox.refill(self.world.seconds)):
-            (self._watched if self.log.is_map else self._subscribed)(inbox.ready.popleft())
+            (self._watched if self.log.is_map else self._subscribed)(inbox.ready.pop())
             limit -= 1
         inbox.report(self.world.seconds)
 

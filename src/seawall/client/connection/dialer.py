@@ -7,7 +7,8 @@ import secrets
 
 from seawall.base import backoff
 from seawall.client.connection.address import Address
-from seawall.client.connection.stream import Owner, Stream, pack
+from seawall.client.connection.packer import packed
+from seawall.client.connection.stream import Owner, Stream
 from seawall.errors import Denied, Overloaded, Unavailable
 
 
@@ -29,7 +30,7 @@ class Dialer:
         self._next = backoff.jitter.randrange(len(address.nodes) or 1)
         login = (b"AUTH", b"default", address.token.encode(errors="surrogateescape")) if address.token else ()
         self._greeting, self._enquiry = (
-            pack((b"HELLO", 3, *login)) + pack((b"SW.HELLO", 1, client, address.db, round(silence * 1000)))
+            packed(b"HELLO", [3, *login]) + packed(b"SW.HELLO", [1, client, address.db, round(silence * 1000)])
             for client in (secrets.token_bytes(16), secrets.token_bytes(16))
         )
 

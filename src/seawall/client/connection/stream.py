@@ -2,20 +2,18 @@
 
 import asyncio
 import os
-from collections.abc import Callable
 from time import monotonic
 from typing import Any, cast
 
 import hiredis
 
 from seawall.base.futures import resolve
+from seawall.client.connection.packer import packed, parsed
 from seawall.errors import Denied, Error, Overloaded, Unavailable
 from seawall.wire.resp.failures import NO_ROOM_TO_CONNECT
 
-pack: Callable[[Any], bytes] = hiredis.pack_command
-
 _BEATS = 4
-_PING = pack((b"SW.PING",))
+_PING = packed(b"SW.PING", [])
 
 
 class Owner:
@@ -68,9 +66,8 @@ class Stream(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._quiet_beats, self._heard = 0, monotonic()
-        self._reader.feed(data)
         try:
-            frames = list(iter(self._reader.gets, False))
+            frames = parsed(self._reader, data)
         except hiredis.ProtocolError:
             self._fail(Unavailable("what listens there does not speak RESP"))
             return
@@ -101,9 +98,11 @@ class Stream(asyncio.Protocol):
             with open(os.devnull, "wb") as null:
                 os.dup2(null.fileno(), sock.fileno(), inheritable=False)
 
-    def write(self, data: bytes) -> None:
-        if not self._transport.is_closing():
-            self._transport.write(data)
+    def write(self, pieces: list[bytes]) -> None:
+        transport = self._transport
+        for piece in pieces:
+            if not transport.is_closing():
+                transport.write(piece)
 
     def close(self) -> None:
         self._transport.close()
@@ -138,7 +137,7 @@ class Stream(asyncio.Protocol):
             return
         if not self.blocked:
             self._owner.heartbeat()
-            self.write(_PING)
+            self.write([_PING])
         self._timer = self._loop.call_later(self._silence / _BEATS, self._beat)
 
 

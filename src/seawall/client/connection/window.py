@@ -4,20 +4,25 @@ It counts unread requests, not unanswered ones, so calls that one feed or shard 
 docs/protocol.md describes the exchange.
 """
 
-from collections import deque
+# mypyc: compile
 
-FIRST = 64
+from collections import deque
+from typing import Final, final
+
+FIRST: Final = 64
 """The window, in requests, until the node grants another."""
-PROBES = 4  # for each window
-LASTS_S = 1.0
+PROBES: Final = 4  # for each window
+LASTS_S: Final = 1.0
 """A larger window lapses after this long with no new grant."""
 
 
+@final
 class Window:
     """One connection's window. The client sends probes, and the node answers each with a grant."""
 
     def __init__(self) -> None:
         self.sent = 0
+        self.lasts_s = LASTS_S
         self.round_trip = 0.0
         """A high estimate of the seconds that the node has lately taken to answer a probe."""
         self._trips: deque[float] = deque(maxlen=8 * PROBES)
@@ -27,7 +32,7 @@ class Window:
 
     def room(self, now: float) -> int:
         """How many more requests may be sent now."""
-        if self._size > FIRST and now - self._granted_at > LASTS_S and not self._probes:
+        if self._size > FIRST and now - self._granted_at > self.lasts_s and not self._probes:
             self._size = FIRST  # others may have become busy since
         return self._read + self._size - self.sent
 

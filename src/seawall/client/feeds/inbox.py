@@ -4,66 +4,122 @@ The window follows the application's pace, so that the buffer holds about a fift
 stays on the node, where the receiver's policy can reach it.
 """
 
-import contextlib
+# mypyc: compile
+
 import math
-from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Final, final
 
 from seawall.base.names import NO_POSITION
 from seawall.client.codec import UNDECODABLE, Codec, to_text
 from seawall.events import Deleted, Loss, Message, Put, Reset, Synced, Undecodable
 
-FIRST_WINDOW = 32
-MIN_WINDOW = 2
-MAX_WINDOW = 16_384
-BUFFER_SECONDS = 0.2
-REPORT_BYTES = 256 * 1024
-AGE_CHECKED_EVERY_S = 0.005
+FIRST_WINDOW: Final = 32
+MIN_WINDOW: Final = 2
+MAX_WINDOW: Final = 16_384
+BUFFER_SECONDS: Final = 0.2
+REPORT_BYTES: Final = 256 * 1024
+AGE_CHECKED_EVERY_S: Final = 0.005
 """The least time between checks of `max_age`. Without it, an application at the limit might get only losses."""
-_DECODED_AT_ONCE = 256  # few enough that they are freed before they set off the garbage collector
+_DECODED_AT_ONCE: Final = 256  # few enough that they are freed before they set off the garbage collector
+
+_EVENTS: Final = 0  # the kinds of `_Run`
+_ENTRIES: Final = 1
+_NOTICE: Final = 2
 
 
+@final
 class _Run:
-    """The events or snapshot entries of one push, as a flat list. Those from index `start` on are not yet decoded."""
+    """The items of one push, as a flat list. Those from index `start` on are not yet in `Inbox.ready`.
 
-    __slots__ = ("born", "count", "decoded", "flat", "numbers", "prefix", "start")
+    An event is its time, key and value, and a snapshot's entry is its key and value. A notice stands alone.
+    """
 
-    def __init__(self, flat: list[Any], numbers: Sequence[int] | None, prefix: str, born: float) -> None:
-        self.flat, self.numbers, self.prefix = flat, numbers, prefix
-        self.born = born  # added to an event's time in seconds, gives that time on the client's clock
-        self.count = len(flat) // (2 if numbers is None else 3)
+    __slots__ = ("born", "count", "decoded", "first", "flat", "kind", "next", "numbers", "prefix", "start")
+
+    def __init__(self, kind: int, flat: list[Any], count: int) -> None:
+        self.kind, self.flat, self.count = kind, flat, count
         self.start = 0
-        self.decoded: deque[Any] | None = None  # some from `start` on, taken back from `ready`
+        self.prefix = ""
+        self.first = 0  # the first event's number
+        self.numbers: list[int] | None = None  # all of them, if the rest do not follow on
+        self.born = 0.0  # added to an event's time in seconds, gives that time on the client's clock
+        self.decoded: list[Any] | None = None  # some from `start` on, taken back from `ready` and in its order
+        self.next: _Run | None = None
 
-    @property
+    def number(self, at: int) -> int:
+        return self.first + at if self.numbers is None else self.numbers[at]
+
     def time(self) -> float:
         """The time of the event at `start`, in seconds on the client's clock."""
         stamp: int = self.flat[3 * self.start]
         return stamp / 1e6 + self.born
 
 
+@final
 class Inbox:
     """What a feed has received and its application has not yet taken, across reconnections.
 
-    Pushes wait undecoded in `_runs`. `refill` decodes a few into `ready`, and `report` returns credit for those taken
-    from there. Credit counts items: events, snapshot entries and notices.
+    Pushes wait undecoded in a linked list of runs, which costs an idle feed nothing. `refill` decodes a few into
+    `ready`, and `report` returns credit for those taken from there. Credit counts items: events, snapshot entries and
+    notices.
     """
+
+    __slots__ = (
+        "_backlog_end",
+        "_codec",
+        "_discarded_at",
+        "_earlier",
+        "_events",
+        "_first_run",
+        "_head",
+        "_in_snapshot",
+        "_is_map",
+        "_lapsed",
+        "_last_run",
+        "_max_age",
+        "_max_window",
+        "_number",
+        "_prefix",
+        "_ready_are_events",
+        "_ready_run",
+        "_received",
+        "_released",
+        "_reported",
+        "_reported_at",
+        "_resume_number",
+        "_resume_text",
+        "_resync",
+        "_send_credit",
+        "_stale",
+        "_stand_in",
+        "_starts_with_reset",
+        "_starved",
+        "_unreported_bytes",
+        "_whole",
+        "conflated",
+        "expires",
+        "lost",
+        "ready",
+        "resets",
+        "window",
+    )
 
     def __init__(
         self, codec: Codec, is_map: bool, send_credit: Callable[[int, int, int], None], resync: Callable[[], None]
     ) -> None:
-        self.ready: deque[Any] = deque()
-        """Decoded events. The application takes from the left, and `refill` is called only once it is empty."""
+        self.ready: list[Any] = []
+        """Decoded events, the next one last. The application pops them. Call `refill` only once it is empty."""
         self.expires = math.inf
         """After this time `ready` may hold events older than `max_age`, and must be put back."""
-        self.resume_after: str | None = None
-        """The last position received, if the feed can go on from it."""
         self.window = FIRST_WINDOW
         self.conflated = self.lost = self.resets = 0
         self._codec, self._is_map, self._send_credit, self._resync = codec, is_map, send_credit, resync
-        self._runs: deque[_Run | Loss | Reset | Synced] = deque()
+        self._first_run: _Run | None = None
+        self._last_run: _Run | None = None
         self._prefix, self._number = "", 0
+        self._resume_text: str | None = None  # `resume_after`, or its prefix if there is a `_resume_number`
+        self._resume_number: int | None = None
         self._max_window, self._max_age = MAX_WINDOW, 0.0
         self._whole = not is_map  # false while a snapshot is arriving
         self._starts_with_reset = False
@@ -81,6 +137,15 @@ class Inbox:
         self._backlog_end: int | None = None  # the value of `_received` when `_head` was reached
 
     @property
+    def resume_after(self) -> str | None:
+        """The last position received, if the feed can go on from it."""
+        return self._resume_text if self._resume_number is None else f"{self._resume_text}{self._resume_number}"
+
+    @resume_after.setter
+    def resume_after(self, position: str | None) -> None:
+        self._resume_text, self._resume_number = position, None
+
+    @property
     def taken(self) -> int:
         return self._released - len(self.ready)
 
@@ -91,7 +156,7 @@ class Inbox:
     @property
     def delivered(self) -> int:
         """Messages and changes handed over, not counting the entries of snapshots."""
-        return self._events - len(self.ready) * self._ready_are_events
+        return self._events - (len(self.ready) if self._ready_are_events else 0)
 
     @property
     def caught_up(self) -> bool:
@@ -111,8 +176,8 @@ class Inbox:
         """Takes the node's reply to a subscription: the first, or one that resumes the feed."""
         self._number = reply[b"after"]
         self.use_effective_options(reply)
-        if not self._is_map and self.resume_after is None:
-            self.resume_after = self.position(self._number)
+        if not self._is_map and self._resume_text is None:
+            self._resume_text, self._resume_number = self._prefix, self._number
         self._earlier, self._stale, self._stand_in = self._received, 0, False
         self._whole = self._whole or not reply[b"afresh"]
         self._starts_with_reset = self._is_map and bool(reply[b"afresh"])
@@ -135,7 +200,7 @@ class Inbox:
 
     def detach(self) -> None:
         """Drops the callbacks, so that no more credit or resync requests are sent."""
-        self._send_credit, self._resync = lambda taken, window, stale: None, lambda: None
+        self._send_credit = self._resync = _ignore
 
     def use_epoch(self, epoch: bytes) -> None:
         self._prefix = epoch.decode() + "-"
@@ -144,31 +209,52 @@ class Inbox:
         return f"{self._prefix}{number}"
 
     def receive(self, frame: list[Any], now: float) -> None:
-        kind = frame[0]
-        item: _Run | Loss | Reset | Synced
+        kind: bytes = frame[0]
         if kind == b"events":
-            _, _, node_time, numbers, flat = frame
-            numbers = range(numbers, numbers + len(flat) // 3) if isinstance(numbers, int) else numbers
-            self.conflated += numbers[-1] - self._number - len(numbers)
-            self._number = numbers[-1]
-            item = _Run(flat, numbers, self._prefix, now - node_time / 1e6)
+            run = self._events_in(frame, now)
         elif kind == b"entries":
-            item = _Run(frame[2], None, "", now)
-        elif kind == b"loss":
+            flat: list[Any] = frame[2]
+            run = _Run(_ENTRIES, flat, len(flat) // 2)
+        else:
+            run = _Run(_NOTICE, [self._notice_in(frame)], 1)
+        if self._last_run is None:
+            self._first_run = run
+        else:
+            self._last_run.next = run
+        self._last_run = run
+        self._received += run.count
+        if not self._whole:
+            self.resume_after = self._backlog_end = None
+            return
+        self._resume_text, self._resume_number = self._prefix, self._number
+        if self._backlog_end is None and self._number >= self._head:
+            self._backlog_end = self._received
+
+    def _events_in(self, frame: list[Any], now: float) -> _Run:
+        node_time: int = frame[2]
+        numbers = frame[3]
+        flat: list[Any] = frame[4]
+        run = _Run(_EVENTS, flat, len(flat) // 3)
+        run.prefix, run.born = self._prefix, now - node_time / 1e6
+        if isinstance(numbers, int):
+            run.first = numbers
+        else:
+            run.numbers = list(numbers)
+        last = run.number(run.count - 1)
+        self.conflated += last - self._number - run.count
+        self._number = last
+        return run
+
+    def _notice_in(self, frame: list[Any]) -> Loss | Reset | Synced:
+        if frame[0] == b"loss":
             self.conflated += 0 if frame[2] is None else frame[3] - self._number - frame[2]
             self._number = frame[3]
-            item = Loss(frame[2], to_text(frame[4]), self.position(self._number))
-        elif kind == b"reset":
-            self._number, self._whole, item = frame[2], False, Reset(to_text(frame[3]))
-        else:
-            self._whole, item = True, Synced(self.position(frame[2]))
-        self._runs.append(item)
-        self._received += item.count if isinstance(item, _Run) else 1
-        self.resume_after = self.position(self._number) if self._whole else None
-        if not self._whole:
-            self._backlog_end = None
-        elif self._backlog_end is None and self._number >= self._head:
-            self._backlog_end = self._received
+            return Loss(frame[2], to_text(frame[4]), self.position(self._number))
+        if frame[0] == b"reset":
+            self._number, self._whole = frame[2], False
+            return Reset(to_text(frame[3]))
+        self._whole = True
+        return Synced(self.position(frame[2]))
 
     def refill(self, now: float) -> bool:
         """Decodes some more. Returns false if there is nothing, and the application has to wait."""
@@ -176,40 +262,52 @@ class Inbox:
             self.report(now)
         self.expires, self._ready_run, self._stand_in = math.inf, None, False
         judged = now if now > self._discarded_at + AGE_CHECKED_EVERY_S else self._discarded_at
-        if self._max_age and not self._in_snapshot:
-            (self._discard_changes if self._is_map else self._discard_messages)(judged)
-            if self.ready:
-                return True
-        if not self._runs:
+        ages = self._max_age > 0 and not self._in_snapshot
+        if ages and self._is_map:
+            self._discard_changes(judged)
+        elif ages and self._discard_messages(judged):
+            return True
+        run = self._first_run
+        if run is None:
             self._starved = True
             if not self._whole:
                 self.report(now)  # the node may be waiting for this to send `Reset` or `Synced`
                 self._starved = True
             return False
-        run = self._runs[0]
-        if not isinstance(run, _Run):
-            self._release_notice(run)
-            self._runs.popleft()
-            self._released += 1
+        if run.kind == _NOTICE:
+            self._release_notice(run.flat[0])
+            self._advance(run, 1)
             return True
-        if self._max_age and not self._in_snapshot:
-            self.expires, self._ready_run = max(run.time + self._max_age, judged + AGE_CHECKED_EVERY_S), run
-        self._decode(run, min(_DECODED_AT_ONCE, max(1, self.window // 4)))
+        if ages:
+            self.expires, self._ready_run = max(run.time() + self._max_age, judged + AGE_CHECKED_EVERY_S), run
+        events = run.decoded or self._decode(run, min(_DECODED_AT_ONCE, max(1, self.window // 4)))
+        run.decoded = None
+        self._ready_are_events = run.kind == _EVENTS
+        if self._ready_are_events:
+            self._events += len(events)
+        self._advance(run, run.start + len(events))
+        self.ready.extend(events)
         return True
 
     def put_back(self) -> None:
         """Empties `ready` once it has expired, so that `refill` judges its events again."""
-        run, events = self._ready_run, deque[Any]()
-        assert run
-        with contextlib.suppress(IndexError):  # one at a time, since another thread may be taking from the left
-            while True:
-                events.appendleft(self.ready.pop())
-        if events:
-            if run.start == run.count:
-                self._runs.appendleft(run)
-            run.start, run.decoded = run.start - len(events), events
-            self._released -= len(events)
-            self._events -= len(events)
+        run = self._ready_run
+        assert run is not None
+        events: list[Any] = []
+        try:
+            while True:  # one at a time, since another thread may be taking from the other end
+                events.append(self.ready.pop(0))
+        except IndexError:
+            pass
+        if not events:
+            return
+        if run.start == run.count:
+            run.next, self._first_run = self._first_run, run
+            if self._last_run is None:
+                self._last_run = run
+        run.start, run.decoded = run.start - len(events), events
+        self._released -= len(events)
+        self._events -= len(events)
 
     def report(self, now: float) -> None:
         """Tells the node how far the application has come, and fits the window to its pace."""
@@ -233,7 +331,7 @@ class Inbox:
         """
         waiting = len(self.ready)
         if (taken := self._released - waiting - self._earlier) >= 0:
-            self._send_credit(taken, self.window, self._stale - waiting * self._stand_in)
+            self._send_credit(taken, self.window, self._stale - (waiting if self._stand_in else 0))
 
     def _release_notice(self, notice: Loss | Reset | Synced) -> None:
         self.ready.append(notice)
@@ -242,26 +340,29 @@ class Inbox:
             self.lost += notice.count or 0
         else:
             self._in_snapshot, self._lapsed = isinstance(notice, Reset), False
-            self.resets += self._in_snapshot
+            self.resets += int(self._in_snapshot)
 
-    def _discard_messages(self, now: float) -> None:
-        count, position = 0, ""
-        while self._runs and isinstance(run := self._runs[0], _Run) and run.numbers and now - run.time > self._max_age:
-            count, position = count + 1, f"{run.prefix}{run.numbers[run.start]}"
+    def _discard_messages(self, now: float) -> bool:
+        """Discards those that are older than `max_age`. Returns whether there were any: `ready` then has a `Loss`."""
+        count, prefix, number = 0, "", 0
+        while (run := self._first_run) is not None and run.kind == _EVENTS and now - run.time() > self._max_age:
+            count, prefix, number = count + 1, run.prefix, run.number(run.start)
             if run.decoded:
-                run.decoded.popleft()
+                run.decoded.pop()
             self._discard(run, run.start + 1)
         if count:
             # For credit, the `Loss` counts as the last discarded item, which is taken when the `Loss` is.
-            self._release_notice(Loss(count, f"they were older than max_age, {self._max_age:g} s", position))
+            reason = f"they were older than max_age, {self._max_age:g} s"
+            self._release_notice(Loss(count, reason, f"{prefix}{number}"))
             self._stand_in, self._discarded_at = self._released > self._earlier, now
+        return count > 0
 
     def _discard_changes(self, now: float) -> None:
         """Once one change is older than `max_age`, discards all up to the next snapshot, and asks for one."""
-        runs, lapsed = self._runs, self._lapsed
-        if not (lapsed or (runs and isinstance(runs[0], _Run) and now - runs[0].time > self._max_age)):
+        run, lapsed = self._first_run, self._lapsed
+        if not (lapsed or (run is not None and run.kind == _EVENTS and now - run.time() > self._max_age)):
             return
-        while runs and isinstance(run := runs[0], _Run):
+        while (run := self._first_run) is not None and run.kind != _NOTICE:
             self._discard(run, run.count)
         self._lapsed = True
         self.report(now)
@@ -269,52 +370,36 @@ class Inbox:
             self._ask_for_reset()
 
     def _ask_for_reset(self) -> None:
-        if not any(isinstance(item, Reset) for item in self._runs):
-            self._whole, self.resume_after, self._backlog_end = False, None, None
-            self._resync()
+        """Asks for a snapshot, unless one has come already."""
+        run = self._first_run
+        while run is not None:
+            if run.kind == _NOTICE and isinstance(run.flat[0], Reset):
+                return
+            run = run.next
+        self._whole, self.resume_after, self._backlog_end = False, None, None
+        self._resync()
 
     def _discard(self, run: _Run, to: int) -> None:
         if self._released >= self._earlier:
             self._stale += to - run.start
         self._advance(run, to)
 
-    def _decode(self, run: _Run, count: int) -> None:
-        if events := run.decoded:
-            self.ready += events
-            self._events, self._ready_are_events, run.decoded = self._events + len(events), True, None
-            self._advance(run, run.start + len(events))
-            return
-        start, stop = run.start, min(run.count, run.start + count)
-        if run.numbers is None:
-            keys, raws = run.flat[2 * start : 2 * stop : 2], run.flat[2 * start + 1 : 2 * stop : 2]
-            positions = [NO_POSITION] * len(keys)
-        else:
-            keys, raws = run.flat[3 * start + 1 : 3 * stop : 3], run.flat[3 * start + 2 : 3 * stop : 3]
-            prefix = run.prefix
-            positions = [f"{prefix}{number}" for number in run.numbers[start:stop]]
-            self._events += stop - start
-        if keys.count(None) < len(keys):
-            keys = [None if key is None else key.decode(errors="surrogateescape") for key in keys]
-        self.ready += self._events_of(keys, raws, positions)
-        self._ready_are_events = run.numbers is not None
-        self._unreported_bytes += sum(map(len, filter(None, raws)))
-        self._advance(run, stop)
-
-    def _events_of(self, keys: list[Any], raws: list[Any], positions: list[str]) -> list[Any]:
-        if None not in raws:
-            try:
-                values = list(map(self._codec.parse, raws))
-            except UNDECODABLE:
-                pass
+    def _decode(self, run: _Run, count: int) -> list[Any]:
+        """The run's next items, up to `count` of them, in the order of `ready`."""
+        flat, events = run.flat, []
+        for at in range(run.start, min(run.count, run.start + count)):
+            if run.kind == _EVENTS:
+                events.append(self._event_of(flat[3 * at + 1], flat[3 * at + 2], f"{run.prefix}{run.number(at)}"))
             else:
-                return list(
-                    map(Put, keys, values, positions) if self._is_map else map(Message, values, keys, positions)
-                )
-        return list(map(self._event_of, keys, raws, positions))
+                events.append(self._event_of(flat[2 * at], flat[2 * at + 1], NO_POSITION))
+        events.reverse()
+        return events
 
-    def _event_of(self, key: Any, raw: bytes | None, position: str) -> Any:
+    def _event_of(self, raw_key: bytes | None, raw: bytes | None, position: str) -> Any:
+        key: Any = None if raw_key is None else to_text(raw_key)
         if raw is None:
             return Deleted(key, position)
+        self._unreported_bytes += len(raw)
         try:
             value = self._codec.parse(raw)
         except UNDECODABLE:
@@ -322,7 +407,14 @@ class Inbox:
         return Put(key, value, position) if self._is_map else Message(value, key, position)
 
     def _advance(self, run: _Run, to: int) -> None:
+        """Moves the start of the first run, and drops it if that is its end."""
         self._released += to - run.start
         run.start = to
         if to == run.count:
-            self._runs.popleft()
+            self._first_run, run.next = run.next, None
+            if self._first_run is None:
+                self._last_run = None
+
+
+def _ignore(*arguments: int) -> None:
+    pass

@@ -8,9 +8,10 @@ from typing import Any, Self, TypeVar
 from seawall.base import backoff
 from seawall.base.names import shown
 from seawall.base.tasks import spawn
-from seawall.client.feeds.feed import Feed
+from seawall.client.feeds.feed import Feed, reader_of
+from seawall.client.feeds.local_copy import LocalCopy
 from seawall.errors import Closed, DecodeError, Error, Unavailable
-from seawall.events import Deleted, Put, Reset, Synced, Undecodable
+from seawall.events import Undecodable
 
 T = TypeVar("T")
 
@@ -27,8 +28,7 @@ class Mirror(Mapping[str, T]):
     def __init__(self, watch: Callable[[], Feed[Any]], timeout: float) -> None:
         self._watch, self._timeout = watch, timeout
         self._feed = watch()
-        self._entries: dict[str, T | Undecodable] = {}
-        self._draft: dict[str, T | Undecodable] | None = {}  # a snapshot that is arriving, hidden until complete
+        self._copy = LocalCopy()
         self._task: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._pulsed_at = self._attended_until = 0.0
@@ -36,23 +36,24 @@ class Mirror(Mapping[str, T]):
     @property
     def stale(self) -> bool:
         """True while it is cut off, behind, being rebuilt or closed. It then has the map as it last knew it."""
-        return self._draft is not None or not self._feed.current or monotonic() > self._attended_until
+        return self._copy.draft is not None or not self._feed.current or monotonic() > self._attended_until
 
     def __getitem__(self, key: str) -> T:
-        return _value(self._entries[key])
+        value: T = _value(self._copy.entries[key])
+        return value
 
     def __contains__(self, key: object) -> bool:
-        return key in self._entries
+        return key in self._copy.entries
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._copy.entries)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(list(self._entries))
+        return iter(list(self._copy.entries))
 
     def copy(self) -> dict[str, T]:
         """The map at one moment. `items()` and `values()` are views of such a copy."""
-        return {key: _value(value) for key, value in self._entries.copy().items()}
+        return {key: _value(value) for key, value in self._copy.entries.copy().items()}
 
     def items(self) -> ItemsView[str, T]:
         return self.copy().items()
@@ -78,9 +79,9 @@ class Mirror(Mapping[str, T]):
         if self._task is None:
             try:
                 await self._feed
-                while self._draft is not None:
+                while self._copy.draft is not None:
                     try:
-                        self._apply(await self._feed.next(self._timeout))
+                        await self._advance(self._timeout)
                     except TimeoutError:
                         if not self._feed.awaits_snapshot:
                             raise
@@ -112,28 +113,18 @@ class Mirror(Mapping[str, T]):
     async def _follow(self) -> None:
         while True:
             try:
-                async with self._feed as feed:
-                    async for event in feed:
-                        self._apply(event)
-                return
+                async with self._feed:
+                    while True:
+                        await self._advance(None)
             except Closed:
                 return
             except Error:
-                self._draft, self._feed = {}, self._watch()
+                self._copy.draft, self._feed = {}, self._watch()
                 await asyncio.sleep(backoff.delay(3))
 
-    def _apply(self, event: object) -> None:
-        entries = self._entries if self._draft is None else self._draft
-        if isinstance(event, Put):
-            entries[event.key] = event.value
-        elif isinstance(event, Deleted):
-            entries.pop(event.key, None)
-        elif isinstance(event, Undecodable):
-            entries[event.key or ""] = event
-        elif isinstance(event, Reset):
-            self._draft = {}
-        elif isinstance(event, Synced):
-            self._entries, self._draft = entries, None
+    async def _advance(self, timeout: float | None) -> None:
+        await self._feed.wait(timeout)
+        self._copy.catch_up(reader_of(self._feed))
 
 
 def _value(value: T | Undecodable) -> T:

@@ -10,6 +10,7 @@ from typing import Any
 
 from seawall.base.names import parse_position
 from seawall.client.codec import to_text
+from seawall.client.connection.core import Receiver
 from seawall.client.connection.session import Session
 from seawall.client.feeds.acks import Acks
 from seawall.client.feeds.options import FeedOptions
@@ -22,7 +23,7 @@ FIRST_WINDOW, MAX_WINDOW = 64, 8192
 PROMPT_S = 0.05
 
 
-class Relay:
+class Relay(Receiver):
     """One browser's feed on its way through an application: `take` gives frames, and `passed` returns their credit."""
 
     def __init__(self, session: Session, options: FeedOptions, style: Style, credit: int | None) -> None:

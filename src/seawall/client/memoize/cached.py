@@ -7,6 +7,7 @@ import functools
 import inspect
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
@@ -14,7 +15,8 @@ import msgspec
 
 from seawall.base.quantities import Duration, seconds
 from seawall.client.codec import UNDECODABLE, Codec
-from seawall.client.connection.session import Session, checked_timeout
+from seawall.client.connection.core import checked_timeout
+from seawall.client.connection.session import Session
 from seawall.client.memoize.call_keys import CallKeys
 from seawall.client.memoize.computations import Computation
 from seawall.client.memoize.function_names import FunctionNames, tag_of
@@ -100,6 +102,7 @@ class Function:
         self._loading: Loading | None = None
         self._codec = _ANY
         self._typed = False
+        self._decoded: deque[tuple[bytes, Any]] = deque(maxlen=1)  # from `_fits`, for one caller on any thread to take
 
     def loading(self, session: Session) -> Loading:
         """This function's loader for the session."""
@@ -114,7 +117,12 @@ class Function:
         return self.keys.of(args, kwargs)
 
     def decode(self, raw: bytes) -> Any:
-        return self._codec.parse(raw)
+        """The result, as an object that no other caller has."""
+        try:
+            checked, value = self._decoded.pop()
+        except IndexError:
+            return self._codec.parse(raw)
+        return value if checked is raw else self._codec.parse(raw)
 
     def compute(self, args: tuple[Any, ...], kwargs: dict[str, Any], computation: Computation) -> bytes:
         """Runs a plain function, and returns its encoded result."""
@@ -168,7 +176,7 @@ class Function:
     def _fits(self, raw: bytes) -> bool:
         """Whether stored bytes decode to the function's return type."""
         try:
-            self._codec.parse(raw)
+            self._decoded.append((raw, self._codec.parse(raw)))
         except UNDECODABLE:
             return False
         return True

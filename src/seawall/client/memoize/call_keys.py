@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from decimal import Decimal
 from enum import Enum
 from hashlib import sha256
+from inspect import Parameter
 from pathlib import PosixPath, PurePath, PurePosixPath
 from typing import Any
 from uuid import UUID
@@ -25,6 +26,7 @@ SHOWN = 160
 """Arguments that take more characters than this are cut, and followed by a hash of them all."""
 
 _PLAIN = frozenset([type(None), bool, float, str, bytes])
+_NAMED = Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY
 _BY_TEXT = frozenset([Decimal, UUID, PosixPath, PurePosixPath, datetime.date, datetime.timedelta, complex, range])
 
 
@@ -39,6 +41,10 @@ class CallKeys:
         self._name, self._signature = name, signature_of(function)
         self._prefix = CACHED_PREFIX + ascii(to_bytes(name, "name", MAX_LABEL_BYTES))[2:-1].encode()
         self._ignored = frozenset(ignore)
+        parameters = self._signature.parameters.values()
+        self._positional = [each.name for each in parameters if each.kind == Parameter.POSITIONAL_OR_KEYWORD]
+        self._defaults = {each.name: each.default for each in parameters if each.kind in _NAMED}
+        self._required = {name for name, default in self._defaults.items() if default is Parameter.empty}
         if "(" in name or not name:
             raise Invalid(f"a cached function's name is not empty and has no bracket, unlike {name!r}")
         if unknown := self._ignored - self._signature.parameters.keys():
@@ -46,14 +52,27 @@ class CallKeys:
 
     def of(self, args: tuple[Any, ...], kwargs: dict[str, Any], partly: bool = False) -> bytes:
         """The key for a call. With `partly`, the ignored arguments may be left out, as for `invalidate`."""
+        arguments = self._by_name(args, kwargs, partly)
+        text = ",".join([self._argument(name, value) for name, value in arguments.items() if name not in self._ignored])
+        if len(text) > SHOWN:
+            text = f"#{sha256(text.encode()).hexdigest()},{text[: SHOWN // 2]}"
+        return b"%b(%b)" % (self._prefix, text.encode())
+
+    def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any], partly: bool) -> dict[str, Any]:
+        """Every argument of a call, with defaults, in the signature's order.
+
+        `Signature.bind` takes longer than the rest of the key, so it gets only unusual signatures and wrong calls.
+        """
+        given = dict(zip(self._positional, args, strict=False), **kwargs)
+        if len(given) == len(args) + len(kwargs) and given.keys() >= self._required:
+            arguments = self._defaults | given
+            if len(arguments) == len(self._defaults) == len(self._signature.parameters):
+                return arguments
         bound = (self._signature.bind_partial if partly else self._signature.bind)(*args, **kwargs)
         bound.apply_defaults()
         if partly and (missing := self._signature.parameters.keys() - bound.arguments.keys() - self._ignored):
             raise TypeError(f"missing a required argument: {min(missing)!r}")
-        text = ",".join(self._argument(*each) for each in bound.arguments.items() if each[0] not in self._ignored)
-        if len(text) > SHOWN:
-            text = f"#{sha256(text.encode()).hexdigest()},{text[: SHOWN // 2]}"
-        return b"%b(%b)" % (self._prefix, text.encode())
+        return bound.arguments
 
     def copied(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The same call, with a deep copy of each argument that is part of its key."""

@@ -2,8 +2,9 @@
 
 Concurrent calls for one key in a process share a *flight* (single-flight). The flight's *search* reads the key, and on
 a miss takes the lease or waits for its holder. With the lease, one caller computes inside its own call, and the others
-wait. If that caller is cancelled, they start a new flight. A refresh of an ageing entry is outside any flight, so only
-the caller that makes it waits.
+wait. The first caller also searches inside its own call, since a task would cost more than the rest of a hit. If the
+caller that works for the others is cancelled, they start a new flight. A refresh of an ageing entry is outside any
+flight, so only the caller that makes it waits.
 
 A stored entry is `STALE COST VALUE`. It is fresh while its TTL is above STALE, and it took COST to compute. Both are in
 milliseconds.
@@ -113,7 +114,7 @@ class _Flight:
 
     __slots__ = ("callers", "computed", "holder", "key", "search", "void")
 
-    search: asyncio.Task[Result | _Miss]
+    search: asyncio.Future[Result | _Miss]
 
     def __init__(self, key: bytes) -> None:
         self.key = key
@@ -150,11 +151,16 @@ class Loading:
         For a background refresh it calls `detach`, which gives a computation that may outlive this call.
         """
         began, outer = monotonic(), computations.around(self.session, key)
+        by_task = bool(outer)  # a nested call must be free to look for deadlocks while the search waits
         while True:
-            flight = self._flights.get(key) or self._take_off(key)
+            searches = not (by_task or key in self._flights)
+            flight = self._flights.get(key) or self._take_off(key, by_task)
             flight.callers += 1
             try:
-                await self._wait(flight.search, flight, outer)
+                await (self._search_for_all(flight) if searches else self._wait(flight.search, flight, outer))
+                if flight.search.cancelled():
+                    by_task = True  # so that one cancelled caller after another cannot hold up the rest
+                    continue
                 if isinstance(found := flight.search.result(), _Miss):
                     if not flight.computed:
                         return await self._lead(flight, found, compute, outer)
@@ -191,11 +197,20 @@ class Loading:
         for task in self._detached:
             task.cancel()
 
-    def _take_off(self, key: bytes) -> _Flight:
-        flight = self._flights[key] = _Flight(key)
-        flight.search = self.session.loop.create_task(self._search(flight))
-        optional(flight.search)  # its callers raise its error
+    def _take_off(self, key: bytes, by_task: bool) -> _Flight:
+        """Starts a flight. Unless its search is made `by_task`, the caller must await `_search_for_all`."""
+        flight, loop = _Flight(key), self.session.loop
+        self._flights[key] = flight
+        flight.search = optional(loop.create_task(self._search(flight))) if by_task else loop.create_future()
         return flight
+
+    async def _search_for_all(self, flight: _Flight) -> None:
+        try:
+            flight.search.set_result(await self._search(flight))
+        except Exception as error:
+            flight.search.set_exception(error)  # each caller raises it
+        finally:
+            flight.search.cancel()
 
     def _wait(self, ready: asyncio.Future[Any], flight: _Flight, outer: Outer) -> Awaitable[object]:
         """Waits for `ready`, and checks a nested call for deadlock. A cancel does not reach the shared `ready`."""
@@ -259,8 +274,9 @@ class Loading:
                 raw, version, ttl = await session.call(b"SW.ENTRY", (place.key,), False, timeout_s) or _ABSENT
             if raw.startswith(place.tag) and (stored := self._read(raw.removeprefix(place.tag), ttl)):
                 self._unstored.drop(key)
-                early = min(stored.cost * jitter.expovariate(1), EARLIEST * options.ttl)
-                return Result(stored.raw, asked_at, _Ageing(place, version) if stored.fresh_for <= early else None)
+                left_s = stored.fresh_for
+                is_due = left_s <= EARLIEST * options.ttl and left_s <= stored.cost * jitter.expovariate(1)
+                return Result(stored.raw, asked_at, _Ageing(place, version) if is_due else None)
             if (kept := self._unstored.get(key, monotonic())) is not None:
                 return Result(kept, asked_at)
             lease, flight.holder = await leases.acquire(session, place.key, version, options.lease, timeout_s)
@@ -270,12 +286,12 @@ class Loading:
 
     def _read(self, entry: bytes, ttl: int) -> _Stored | None:
         """Parses an entry. Returns `None` if it is malformed, too stale or of another type, as other code's may be."""
-        with contextlib.suppress(ValueError):
+        try:
             stale, cost, raw = entry.split(b" ", 2)
-            fresh_for = (ttl - int(stale)) / 1000
-            if fresh_for > -self._options.stale and self._fits(raw):
-                return _Stored(raw, fresh_for, int(cost) / 1000)
-        return None
+            stored = _Stored(raw, (ttl - int(stale)) / 1000, int(cost) / 1000)
+        except ValueError:
+            return None
+        return stored if stored.fresh_for > -self._options.stale and self._fits(raw) else None
 
     async def _lead(self, flight: _Flight, miss: _Miss, compute: Compute, outer: Outer) -> bytes:
         """Computes and stores the result, for all of the flight's callers."""

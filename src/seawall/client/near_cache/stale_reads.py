@@ -52,10 +52,10 @@ class ReplicaMap(Map[T]):
     async def get_many(self, keys: Iterable[str], *, timeout: Duration | None = None) -> dict[str, T]:
         if not (listed := listed_keys(keys)):
             return {}
-        return self._decoded(listed, (await self._fetch(list(map(self._own_key, listed)), timeout))[3])
+        return self._calls.decoded(listed, (await self._fetch(list(map(self._own_key, listed)), timeout))[3])
 
     def _own_key(self, key: str) -> bytes:
-        return self._key(key)[len(self._prefix) :]
+        return self._calls.key(key)[len(self._calls.prefix) :]
 
     def _fetch(self, keys: list[bytes], timeout: Duration | None) -> asyncio.Future[Any]:
         return self._session.call(b"SW.FETCH", (self._name, int(1000 * self._lag), *keys), False, timeout)
@@ -91,7 +91,7 @@ class NearMap(ReplicaMap[T]):
         listed, now = listed_keys(keys), monotonic()
         hits = {key: entry for key in listed if isinstance(key, str) and (entry := self.hit(key, now))}
         missed = [key for key in listed if not (isinstance(key, str) and key in hits)]
-        found = self._decoded(missed, await self._miss(missed, timeout)) if missed else {}
+        found = self._calls.decoded(missed, await self._miss(missed, timeout)) if missed else {}
         found |= {key: entry.make() for key, entry in hits.items() if entry.make}
         return {key: found[key] for key in listed if key in found}
 

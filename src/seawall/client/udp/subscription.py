@@ -6,7 +6,6 @@ import ipaddress
 import logging
 import math
 import socket
-from collections.abc import Callable
 from random import Random
 from time import monotonic
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 from seawall.base.limits import MIB
 from seawall.base.names import UNKNOWN_POSITION, shown
 from seawall.client.codec import Codec
-from seawall.client.connection.session import Arguments, Session
+from seawall.client.connection.session import Session
 from seawall.client.feeds.options import FeedOptions
 from seawall.client.feeds.subscription import ReceiverHealth, Subscription
 from seawall.client.udp.backlog import Backlog, Tally
@@ -40,8 +39,8 @@ RECEIVE_BUFFER_BYTES = 8 * MIB
 class DatagramSubscription(Subscription):
     """Owns the sockets and the timer. Datagrams go through a `Tuner` and a `Backlog` to the usual inbox."""
 
-    def __init__(self, session: Session, options: FeedOptions, codec: Codec, on_news: Callable[[], None]) -> None:
-        super().__init__(session, options, codec, on_news)
+    def __init__(self, session: Session, options: FeedOptions, codec: Codec) -> None:
+        super().__init__(session, options, codec)
         self._sockets: list[socket.socket] = []
         self._tuner: Tuner | None = None
         self._backlog: Backlog | None = None
@@ -96,14 +95,14 @@ class DatagramSubscription(Subscription):
         elif frame[0] == b"state":
             super().pushed(frame)
 
-    def disconnected(self, attempt: int = 0) -> None:
+    def _reopen(self, attempt: int) -> None:
         self._tune_out()
         if self._request and not self._request.answer.done():
             self._session.feeds[self._request.id] = self  # the session sends that request again
         else:
-            super().disconnected(attempt)
+            super()._reopen(attempt)
 
-    def _command(self, since: str | None) -> tuple[bytes, Arguments]:
+    def _command(self, since: str | None) -> tuple[bytes, list[Any]]:
         """Resumes after the end of the backlog, which is kept because a group cannot send it all again."""
         if not self._backlog:
             return super()._command(since)

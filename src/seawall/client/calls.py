@@ -1,0 +1,106 @@
+"""Checks and encodes the calls of one map or topic. It is the compiled part of `Map` and `Topic`.
+
+Whatever comes from the user is an `object` here, so that a wrong type raises `Invalid`. Each call returns its answer.
+"""
+
+# mypyc: compile
+
+from typing import Any, final
+
+from seawall.base.limits import MAX_KEY_BYTES
+from seawall.base.names import map_of, prefix_of, shown
+from seawall.client.codec import Codec, to_bytes
+from seawall.client.connection.core import Request, SessionCore
+from seawall.client.feeds.options import milliseconds
+from seawall.client.feeds.subscription import note_write
+from seawall.client.near_cache.invalidations import NearCaches
+from seawall.errors import Invalid
+
+
+@final
+class MapCalls:
+    """Near caches drop a key before and after it is written, as a read between may get the old value.
+
+    The methods that write do the first. Call `wrote` once the write has ended.
+    """
+
+    __slots__ = ("_caches", "_codec", "_core", "_followers", "_name", "prefix")
+
+    def __init__(self, core: SessionCore, caches: NearCaches, name: bytes, codec: Codec) -> None:
+        self.prefix = prefix_of(name)
+        self._core, self._caches, self._name, self._codec = core, caches, name, codec
+        self._followers = caches.active
+
+    def key(self, key: Any) -> bytes:
+        """The Redis key of an entry."""
+        raw = self.prefix + to_bytes(key, "a key", MAX_KEY_BYTES - len(self.prefix))
+        if not len(self._name) and map_of(raw):
+            raise Invalid(f"{shown(key)} names an entry of the map {shown(map_of(raw))}, and not of the default map")
+        return raw
+
+    def get(self, key: object, timeout: object) -> Any:
+        return self._core.call(b"SW.GET", [self.key(key)], False, timeout).answer
+
+    def get_many(self, keys: list[Any], timeout: object) -> Any:
+        return self._core.call(b"SW.GET", [self.key(key) for key in keys], False, timeout).answer
+
+    def decoded(self, keys: list[str], raws: list[bytes | None]) -> dict[str, Any]:
+        """The entries that a read of these keys found."""
+        found: dict[str, Any] = {}
+        for at, key in enumerate(keys):
+            if (raw := raws[at]) is not None:
+                found[key] = self._codec.decode(raw, key)
+        return found
+
+    def set(self, keys: list[bytes], value: object, ttl: object, timeout: object) -> Any:
+        """Sets the one key in `keys`."""
+        arguments = [milliseconds(ttl, "ttl"), keys[0], self._codec.encode(value)]
+        return self._written(self._core.call(b"SW.SET", arguments, True, timeout), keys)
+
+    def set_arguments(self, entries: Any, ttl: object) -> list[Any]:
+        """The arguments of a `SW.SET` of these pairs."""
+        arguments: list[Any] = [milliseconds(ttl, "ttl")]
+        for key, value in entries:
+            arguments.append(self.key(key))
+            arguments.append(self._codec.encode(value))
+        return arguments
+
+    def write(self, name: bytes, arguments: list[Any], keys: list[bytes], deadline: float, now: float) -> Any:
+        return self._written(self._core.request(name, arguments, True, deadline, now, False), keys)
+
+    def wrote(self, keys: list[bytes]) -> None:
+        if self._followers:
+            self._caches.wrote(self._name, keys)
+
+    def _written(self, request: Request, keys: list[bytes]) -> Any:
+        self.wrote(keys)
+        note_write(self._core, True, self._name, request)
+        return request.answer
+
+
+def publish(core: SessionCore, topic: bytes, codec: Codec, value: object, key: object, timeout: object) -> Any:
+    return _published(core, topic, [topic, _message_key(key), codec.encode(value)], timeout)
+
+
+def publish_many(core: SessionCore, topic: bytes, codec: Codec, values: list[Any], key: Any, timeout: object) -> Any:
+    """`key` is one key for all, or a function that gives each value's."""
+    shared = None if callable(key) else _message_key(key)
+    arguments = [topic]
+    for value in values:
+        arguments.append(_message_key(key(value)) if shared is None else shared)
+        arguments.append(codec.encode(value))
+    return _published(core, topic, arguments, timeout)
+
+
+def _published(core: SessionCore, topic: bytes, arguments: list[bytes], timeout: object) -> Any:
+    request = core.call(b"SW.PUBLISH", arguments, True, timeout)
+    note_write(core, False, topic, request)
+    return request.answer
+
+
+def _message_key(key: object) -> bytes:
+    if key is None:
+        return b""
+    if not (raw := to_bytes(key, "a message's key")):
+        raise Invalid("a message's key must not be empty: leave it out for none")
+    return raw

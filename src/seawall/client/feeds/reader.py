@@ -1,0 +1,182 @@
+"""Hands a feed's events to its application, and reports its progress to the node."""
+
+# mypyc: compile
+
+import asyncio
+from collections.abc import Awaitable
+from time import monotonic
+from typing import Any, Final, final
+
+from seawall.client.connection.session import Session
+from seawall.client.feeds.acks import Acks
+from seawall.client.feeds.subscription import Subscription
+from seawall.errors import Invalid
+
+REPORT_EVERY_S: Final = 0.1
+YIELD_EVERY_S: Final = 0.02
+"""A full buffer must not keep the loop from heartbeats and other tasks for longer than this."""
+_GROUP_S: Final = 0.01
+_GROUP_READERS: Final = 1024
+
+
+@final
+class OpenFeeds:
+    """A fabric's open feeds. Those that move at about the same time share a timer, and one write, for their reports."""
+
+    def __init__(self) -> None:
+        self.all: set[Any] = set()
+        self._group: list[Reader] = []
+        self._group_until = 0.0
+
+    def report_later(self, reader: "Reader", session: Session, now: float) -> None:
+        if now > self._group_until or len(self._group) >= _GROUP_READERS:
+            self._group, self._group_until = [], now + _GROUP_S
+            session.loop.call_later(REPORT_EVERY_S, self._report, self._group)
+        self._group.append(reader)
+
+    def _report(self, group: list["Reader"]) -> None:
+        if group is self._group:
+            self.forget_reports()
+        now = monotonic()
+        for reader in group:
+            reader.report(now)
+
+    def forget_reports(self) -> None:
+        """Lets go of the newest group, whose readers refer back to this. Its timer still runs."""
+        self._group, self._group_until = [], 0.0
+
+
+@final
+class Reader:
+    """The application's place in a feed.
+
+    To read, call `take`, and after each `None` await `pause`. Another thread calls `poll` instead, and after `None` has
+    the loop alternate `prepare` and `pause`.
+    """
+
+    __slots__ = (
+        "_acks",
+        "_feeds",
+        "_finished",
+        "_handed",
+        "_inbox",
+        "_paused",
+        "_ready",
+        "_report_due",
+        "_session",
+        "_subscription",
+        "_yield_at",
+        "closed",
+        "started",
+    )
+
+    def __init__(self, session: Session, feeds: OpenFeeds, subscription: Subscription, acks: Acks | None) -> None:
+        self.started = False
+        self.closed = False
+        self._session, self._feeds, self._subscription, self._acks = session, feeds, subscription, acks
+        self._inbox = subscription.inbox
+        self._ready = subscription.inbox.ready
+        self._handed: Any = None  # the last event handed to the application
+        self._finished: Any = None  # the last event that the application has finished with
+        self._yield_at = 0.0
+        self._paused = False  # whether the loop has had a turn since `_yield_at` was set
+        self._report_due = False
+
+    def poll(self) -> Any:
+        """The next event if it is at hand, and otherwise `None`."""
+        self._finished = self._handed
+        if not self._ready or not self._report_due or self.closed:
+            return None
+        now: float = monotonic()
+        if now > self._yield_at:
+            return None
+        try:
+            event = self._ready.pop()
+        except IndexError:  # they expired just now
+            return None
+        self._handed = event
+        return event
+
+    def take(self) -> Any:
+        """Like `poll`, but it decodes more events if need be. It raises as `prepare` does."""
+        event = self.poll()
+        if event is None and self.prepare():
+            self._handed = event = self._ready.pop()
+        return event
+
+    def prepare(self) -> bool:
+        """Returns whether an event is at hand. Raises the feed's error, or `StopAsyncIteration` once it is closed."""
+        if not self.started:
+            raise Invalid("the feed is not open: use it in `async with`, or await it")
+        if self.closed:
+            raise StopAsyncIteration
+        subscription, inbox = self._subscription, self._inbox
+        subscription.note_handler()
+        now: float = monotonic()
+        if self._paused:
+            self._paused, self._yield_at = False, now + YIELD_EVERY_S
+        elif now > self._yield_at and self._has_news():
+            return False
+        if now > inbox.expires:
+            inbox.put_back()
+        credits = subscription.credits
+        at_hand = len(self._ready) > 0 or inbox.refill(now)
+        if subscription.credits != credits:
+            self._session.write_signals()  # the application may keep the loop busy while the node waits for this
+        if at_hand or inbox.unreported:
+            self._report_later(now)
+        if at_hand:
+            self._yield_at = min(self._yield_at, inbox.expires)  # one look at the clock serves for both
+        elif subscription.error is not None:
+            raise subscription.error
+        return at_hand
+
+    def pause(self) -> Awaitable[None]:
+        """What to await after `prepare` has returned false: the node's next push, or else one turn of the loop."""
+        self._paused = True
+        if self._has_news():
+            return asyncio.sleep(0)
+        if self._acks is not None:
+            if self._subscription.is_awaited():
+                raise Invalid(
+                    "a durable feed has one consumer, since asking for an event acknowledges the last: "
+                    "another task or thread is already waiting on this one"
+                )
+            self._report_later(monotonic())  # to acknowledge the last event
+        return self._subscription.news()
+
+    def _has_news(self) -> bool:
+        return self._inbox.buffered > 0 or self._subscription.error is not None
+
+    def finish(self) -> None:
+        """Notes that the application has finished with the last event handed over."""
+        self._finished = self._handed
+
+    def position(self) -> str | None:
+        """The position of the last event that the application has finished with."""
+        return None if self._finished is None else str(self._finished.position)
+
+    def _report_later(self, now: float) -> None:
+        if not self._report_due:
+            self._report_due = True
+            self._feeds.report_later(self, self._session, now)
+
+    def report(self, now: float) -> None:
+        """Sends credit and any acknowledgement, and asks to be called again while there may be more to send."""
+        self._report_due = False
+        if self.closed:
+            return
+        subscription = self._subscription
+        again = self._inbox.unreported and len(self._ready) > 0  # another thread may be taking one right now
+        if self._acks is not None and subscription.error is None and not self._session.closed:
+            again = self._acks.keep_up(subscription.claim, self.position()) or again
+        if again:
+            self._report_later(now)
+        self._inbox.report(now)
+
+    def close(self) -> None:
+        self.closed = True
+        self._inbox.report(monotonic())
+        self._subscription.close()
+        if not self._feeds.all:
+            self._feeds.forget_reports()
