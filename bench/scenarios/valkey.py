@@ -25,6 +25,8 @@ KEYS = 10_000
 SECONDS = 3.0
 MESSAGES, RATE = 600, 200
 RECEIVERS = 10_000
+TOPICS = {"readers": 1000, "topics": 10_000, "groups": 500}
+TOPICS_100K = {"readers": 100, "topics": 100_000, "groups": 100}
 
 
 @contextlib.contextmanager
@@ -37,12 +39,25 @@ def cpu_seconds(servers: Sequence[Server]) -> float:
     return sum(server.cpu_seconds() for server in servers)
 
 
-def fanout(nodes: int) -> Figures:
+def fanout(nodes: int, readers: int = 1000) -> Figures:
     """The receivers are on the first node, and the publisher on the last."""
     with fabric(nodes) as (_, servers):
-        found = generator.run(servers[0], "resp", readers=1000, publisher_port=servers[-1].port)
+        found = generator.run(servers[0], "resp", readers=readers, publisher_port=servers[-1].port)
         found["peak MB"] = servers[0].peak_mb()
     return {name: found[name] for name in ("deliveries/s", "p99 ms", "peak MB", "missing", "misordered")}
+
+
+def topics(nodes: int, **load: int) -> Figures:
+    """As `fanout`, with the CPU that each message takes. That includes the work of subscribing."""
+    with fabric(nodes) as (valkey, servers):
+        groups = {"nodes": servers, "primaries": valkey.primaries, "replicas": valkey.replicas}
+        before, empty_mb = {name: cpu_seconds(group) for name, group in groups.items()}, servers[0].peak_mb()
+        found = generator.run(servers[0], "resp", publisher_port=servers[-1].port, **load)
+        costs = {
+            f"{name} µs/message": (cpu_seconds(groups[name]) - before[name]) / found["sent"] * 1e6 for name in groups
+        }
+        costs["node B/topic"] = (servers[0].peak_mb() - empty_mb) * 2**20 / load["topics"]
+    return {name: found[name] for name in ("deliveries/s", "subscribe s", "missing", "misordered")} | costs
 
 
 async def rate(call: Callable[[str], Awaitable[object]], groups: dict[str, Sequence[Server]]) -> tuple[float, Figures]:
@@ -155,6 +170,7 @@ SCENARIOS = [
             "seawall": lambda: pubsub("seawall", readers=1000),
             "seawall-valkey": lambda: fanout(1),
             "seawall-two-nodes": lambda: fanout(2),
+            "nats": lambda: pubsub("nats", readers=1000),
         },
         [
             Target(f"{name} over embedded", ratio("deliveries/s", "seawall", name), "at least", 0.7)
@@ -162,10 +178,32 @@ SCENARIOS = [
         ],
     ),
     Scenario(
+        "valkey-topics",
+        "As `topics`, with the publisher on the receivers' node, and then on a second node. NATS stores nothing.",
+        {
+            "seawall": lambda: topics(1, **TOPICS),
+            "seawall-two-nodes": lambda: topics(2, **TOPICS),
+            "nats": lambda: pubsub("nats", **TOPICS),
+        },
+        [Target("deliveries/s over NATS's", ratio("deliveries/s"))],
+    ),
+    Scenario(
+        "valkey-topics-100k",
+        "As `topics-100k`.",
+        {"seawall": lambda: topics(1, **TOPICS_100K), "nats": lambda: pubsub("nats", **TOPICS_100K)},
+        [Target("deliveries/s over NATS's", ratio("deliveries/s")), Target("time to subscribe", ratio("subscribe s"))],
+    ),
+    Scenario(
+        "valkey-one-to-one",
+        "As `one-to-one`.",
+        {"seawall": lambda: fanout(1, readers=1), "nats": lambda: pubsub("nats", readers=1)},
+        [Target("deliveries/s over NATS's", ratio("deliveries/s"))],
+    ),
+    Scenario(
         "valkey-calls",
         f"{TASKS} tasks set and then get {KEYS:,} keys. Seawall waits for a replica, and redis-py does not.",
         {"seawall": lambda: calls(True), "redis-py cluster": lambda: calls(False)},
-        [Target("sets/s over redis-py's", ratio("sets/s"), "at least", 1), Target("gets/s over its", ratio("gets/s"))],
+        [Target("sets/s over redis-py's", ratio("sets/s"), "at least", 2), Target("gets/s over its", ratio("gets/s"))],
     ),
     Scenario(
         "valkey-latency",

@@ -26,6 +26,7 @@ from seawall.engine.valkey.net.info import number
 from seawall.engine.valkey.ops.batches import Batch
 from seawall.engine.valkey.ops.log_plans import LogPlans
 from seawall.engine.valkey.ops.map_plans import MapPlans
+from seawall.engine.valkey.ops.topic_plans import TopicPlans
 from seawall.engine.valkey.partitions import Partition
 from seawall.engine.valkey.room.eviction import Eviction, log_cap
 from seawall.engine.valkey.room.uses import Uses
@@ -60,7 +61,9 @@ class ValkeyEngine:
         self._uses = uses = Uses(dispatcher)
         self._eviction = Eviction(dispatcher, uses)
         self._planners = (
-            MapPlans(dispatcher, uses).planners | LogPlans(dispatcher, following, self._maintenance).planners
+            MapPlans(dispatcher, uses).planners
+            | TopicPlans(dispatcher.partitions).planners
+            | LogPlans(dispatcher, following, self._maintenance).planners
         )
         self.pin, self.release = following.pin, following.release
         self.heard_until = self._maintenance.heard_until
@@ -86,7 +89,7 @@ class ValkeyEngine:
         self._dispatcher.backlog.on_out_of_memory = self._eviction.check
         for partition in self._dispatcher.partitions:
             for name in (b"nodes", b"node:" + self.node.encode()):
-                self._channels.subscribe(partition, name, self._following.listener.told)
+                self._channels.subscribe(partition, name, self._told)
         self._maintenance.tick()
         self._config_keeper = spawn_restarting(partial(membership.follow, self._dispatcher), "following the charter")
         if self._deployment.copies == 1:  # only a warning, since the operator may have accepted the risk
@@ -146,15 +149,17 @@ class ValkeyEngine:
     def read(
         self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = ops.TIMEOUT_S, early: ops.Early | None = None
     ) -> None:
-        Batch(False, done, timeout, early).run(self._dispatcher, self._planners, batch)
+        Batch(self._dispatcher, False, done, timeout, early).run(self._planners, batch)
 
     def write(
         self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = ops.TIMEOUT_S, early: ops.Early | None = None
     ) -> None:
-        Batch(True, done, timeout, early).run(self._dispatcher, self._planners, batch)
+        self._following.pins.flush()
+        Batch(self._dispatcher, True, done, timeout, early).run(self._planners, batch)
 
     async def close(self) -> None:
         """Gives up the node's leases, after any writes that are still queued, and then disconnects."""
+        self._following.pins.flush()
         leaving = Job(True, monotonic() + CLOSE_SECONDS)
         for partition in self._dispatcher.partitions if self._deployment.started else ():
             if not self._dispatcher.trouble(partition):
@@ -165,6 +170,9 @@ class ValkeyEngine:
                 await self._dispatcher.run(leaving)
         finally:
             self._stop()
+
+    def _told(self, name: bytes, message: bytes) -> None:
+        self._following.listener.told(message)
 
     def _stop(self) -> None:
         self._timer.cancel()
@@ -187,10 +195,9 @@ class ValkeyEngine:
             self._maintenance.tick()
             self._uses.tick(monotonic())
             self._eviction.tick()
-            self._following.pins.tick()
-            self._following.repair.tick()
+            self._following.tick()
             if self._ticks % _TICKS_PER_TIDY == 0:
-                self._following.tidy()
+                self._following.tidy(self._eviction.may_start_soon())
 
     def _lost(self, partition: Partition) -> None:
         """Valkey has lost confirmed writes in this partition, as after a second fault. Its feeds must start again."""

@@ -3,23 +3,27 @@
 All of a partition's keys share one hash tag, so they lie in one slot and one script can change them atomically.
 """
 
+# mypyc: compile
+
 from binascii import crc_hqx
-from itertools import count
+from typing import Final, final
 from zlib import crc32
 
 from seawall.engine.contract import TOPICS, LogId
 from seawall.engine.valkey.freshness import LeastVersion
 from seawall.engine.valkey.shards.shard import Shard
 
-PARTITIONS = 64
-SLOTS = 16384
-NEVER = 2**53
+PARTITIONS: Final = 64
+SLOTS: Final = 16384
+NEVER: Final = 2**53
 """A stamp that is later than any real one, and that Lua's doubles still hold exactly."""
+TOPIC_PREFIX: Final = b"t:"
 
 
 def partition_of(name: bytes) -> int:
     """The index of the partition that has this Redis key, topic or map name."""
-    return crc32(name) % PARTITIONS
+    checksum: int = crc32(name)
+    return checksum % PARTITIONS
 
 
 def slot_of(tag: bytes) -> int:
@@ -29,7 +33,7 @@ def slot_of(tag: bytes) -> int:
 
 def log_name(log: LogId) -> bytes:
     """A log's name in Valkey: `t:TOPIC`, or `DATABASE:MAP`."""
-    return b"t:" + log[1] if log[0] == TOPICS else b"%d:%b" % log
+    return TOPIC_PREFIX + log[1] if log[0] == TOPICS else b"%d:%b" % log
 
 
 def _tag(index: int) -> bytes:
@@ -38,10 +42,41 @@ def _tag(index: int) -> bytes:
     Shards that have equal ranges of slots then have equal numbers of partitions.
     """
     width = SLOTS // PARTITIONS
-    tags = (b"%d.%d" % (index, n) for n in count())
-    return next(tag for tag in tags if abs(slot_of(tag) - index * width - width // 2) < width // 8)
+    attempt = 0
+    while abs(slot_of(tag := b"%d.%d" % (index, attempt)) - index * width - width // 2) >= width // 8:
+        attempt += 1
+    return tag
 
 
+@final
+class OwnWrites:
+    """The latest run of calls between which no other changed the partition.
+
+    Their replies told the node of every change after the stamp `after`, up to `last`, so they can stand for a poll.
+    """
+
+    __slots__ = ("after", "last", "sent_at")
+
+    def __init__(self) -> None:
+        self.after = self.last = 0
+        self.sent_at = 0
+        """When the last of the calls was sent."""
+
+    def forget(self) -> None:
+        self.after = self.last = 0
+
+    def heard(self, after: int, last: int, sent_at: int) -> None:
+        """Notes a confirmed call, which moved the partition's last stamp from `after` to `last`."""
+        if after != self.last:
+            self.after = after
+        self.last, self.sent_at = last, sent_at
+
+    def continues(self, polled: int) -> bool:
+        """Whether the run goes on from a poll that found all changes up to this stamp."""
+        return self.after <= polled < self.last
+
+
+@final
 class Partition:
     """One partition: where it is, and its state as of Valkey's last reply.
 
@@ -61,6 +96,7 @@ class Partition:
         self.refusal = ""
         """Why Valkey refused the last call. Empty if it did not."""
         self.least_version = LeastVersion()
+        self.own_writes = OwnWrites()
 
         # As of Valkey's last reply
         self.confirmed = 0

@@ -12,6 +12,11 @@ MAX_REPLY_BYTES = 256 * MIB
 
 _LIMITS = f"local {MAX_VALUE_BYTES=} local {MAX_REPLY_BYTES=} local {APPEND_BUDGET_BYTES=} local {SMALL_APPEND_BYTES=}"
 
+_RARE = "scans", "reading", "cursors", "cleanup", "room", "limits", "leases", "fabric_config", "strings"
+_READ_TIERS = ("call", "get"), ("set", "logs", "maps"), ("followers",), _RARE
+_WRITE_TIERS = ("call", "set", "receipts"), ("get", "logs", "maps"), ("followers",), _RARE
+"""The files in tiers, the most used first. Each file may use what those before it define."""
+
 
 class Script(NamedTuple):
     """A script's text, and the SHA-1 by which `EVALSHA` runs it."""
@@ -25,16 +30,16 @@ def _lua(*names: str) -> str:
 
 
 def _script(flags: str, writes: bool) -> Script:
-    # Each run of a script defines its functions again. To save that time, the rare steps are defined only on demand.
-    rare = _lua(
-        "scans", "reading", "followers", "cursors", "cleanup", "room", "limits", "leases", "fabric_config", "strings"
-    )
-    source = (
-        f"#!lua {flags}\nlocal WRITES = {str(writes).lower()}\n"
-        + _lua("call", "logs", "maps", "receipts")
-        + f"local function define_other_steps()\n{_LIMITS}\n{rare}end\n"
-        + _lua("run")
-    )
+    """Each run of a script defines its functions again, which costs more than a step. So only the first tier always is.
+
+    Each call of `define_more` defines the next tier, and replaces itself with the function for the tier after that.
+    """
+    first, *others = _WRITE_TIERS if writes else _READ_TIERS
+    more = "function define_more() error('there is no such step') end\n"
+    for tier in reversed(others):
+        more = f"function define_more()\n{_LIMITS if tier is _RARE else ''}\n{_lua(*tier)}{more}end\n"
+    run = _lua("run").replace("--[[ define_more ]]", more)
+    source = f"#!lua {flags}\nlocal WRITES = {str(writes).lower()}\n{_lua(*first)}{run}"
     return Script(source, sha1(source.encode(), usedforsecurity=False).hexdigest().encode())
 
 

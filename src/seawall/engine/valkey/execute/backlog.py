@@ -1,16 +1,17 @@
 """Holds the jobs that have not ended, and ends them from Valkey's replies."""
 
+# mypyc: compile
+
 import logging
 from collections.abc import Callable, Iterable
-from itertools import islice
 from struct import Struct
 from time import monotonic
-from typing import Any
+from typing import Any, Final, final
 
 from hiredis import ReplyError
 
 from seawall.base.throttled_log import ThrottledLog
-from seawall.engine.valkey.execute.jobs import PENDING, Call, Group, Job, read_trailer
+from seawall.engine.valkey.execute.jobs import PENDING, Call, Group, Job, Trailer
 from seawall.engine.valkey.execute.queues import Queues
 from seawall.engine.valkey.fabric_config import FabricConfig
 from seawall.engine.valkey.partitions import Partition
@@ -21,13 +22,22 @@ from seawall.wire.resp import failures
 
 log = logging.getLogger("seawall.engine")
 
-News = list[tuple[Partition, int, list[Any]]]
-"""For each partition, the era and the log entries of a confirmed call."""
-
-_header = Struct(">dddddd").pack
-_NO_ROOM, _NO_MEMORY = "NOROOM ", "NOMEMORY "  # error codes that only the scripts use
+_header: Final = Struct(">dddddddd").pack
+_NO_ROOM: Final = "NOROOM "  # two error codes that only the scripts use
+_NO_MEMORY: Final = "NOMEMORY "
 
 
+@final
+class News:
+    """What a confirmed call did to the logs that some node hears, as `save_logs` in lua/logs.lua returns it."""
+
+    __slots__ = ("entries", "era", "partition", "trimmed")
+
+    def __init__(self, partition: Partition, era: int, entries: list[Any], trimmed: list[Any]) -> None:
+        self.partition, self.era, self.entries, self.trimmed = partition, era, entries, trimmed
+
+
+@final
 class Backlog:
     """The unfinished jobs. `Dispatcher` adds to it, and the pipelines take from its queues and hand it the replies."""
 
@@ -36,11 +46,12 @@ class Backlog:
         self.size = 0
         """The bytes of all groups that are queued or in flight."""
         self.jobs: dict[Job, None] = {}
-        self.on_news: Callable[[News], None] = lambda news: None
+        self.on_news: Callable[[list[News]], None] = lambda news: None
         self.on_lost: Callable[[Partition], None] = lambda partition: None
         self.on_out_of_memory: Callable[[Shard], None] = _refuse_data
         """Called when a shard's writes start to wait for room. It must ensure that `Headroom.resume` is called."""
         self.now, self._deployment, self._node = now, valkey, node
+        self._header_end = b""
         self._failures, self._refusals = ThrottledLog(log), ThrottledLog(log)
 
     def set_bounds(self, config: FabricConfig) -> None:
@@ -50,53 +61,69 @@ class Backlog:
 
     def header(self, run: int, call: Call, fullness: int = 0) -> bytes:
         """Packs a call's header, which lua/call.lua reads. `run` is `Shard.run`, or 0 for a replica."""
-        partition, first = call.partition, call.groups[0].first
-        return _header(run, partition.confirmed, partition.era, first, call.room, fullness) + self._header_end
+        partition, first, own = call.partition, call.groups[0].first, call.partition.own_writes
+        start: bytes = _header(run, partition.confirmed, partition.era, first, call.room, fullness, own.after, own.last)
+        return start + self._header_end
+
+    def queue(self, job: Job, divert: Callable[[Group], bool]) -> None:
+        """Queues the job's groups. Those that a replica may answer are first offered to `divert`."""
+        for group in job.groups.values():
+            self.size += group.size
+            if not (group.stale_tolerant and divert(group)):
+                self.queues[group.partition].add(group)
 
     def answer(self, groups: list[Group], results: list[Any]) -> None:
         """Ends the groups. `results` has one for each of their steps, in order."""
-        remaining = iter(results)
+        first = 0
         for group in groups:
-            self._end(group, remaining)
+            self._end(group, results, first)
+            first += group.step_count
 
     def fail(self, groups: Iterable[Group], error: Error) -> None:
         for group in groups:
-            self._end(group, [error] * len(group.places))
+            self._end(group, [error] * group.step_count, 0)
 
     def settle(self, calls: list[tuple[Call, Any]], wrote: bool, sent_at: int, answered_at: int) -> None:
         """Handles the replies to a confirmed round. Followers hear of its events before its writers are answered."""
-        news: News = []
-        good = []
-        for call, (results, entries, trailer) in calls:
-            partition, groups = call.partition, call.groups
-            now, seen, era, last, due, log_bytes, pattern_nodes, reply_room, lost, _ = read_trailer(trailer)
-            partition.skew = max(now - answered_at, min(partition.skew, now - sent_at))
-            partition.due, partition.log_bytes, partition.refusal = due, log_bytes, ""
-            partition.overdue = now - due
-            if lost:
-                partition.confirmed = partition.era = 0
-                partition.least_version.forget()
-                self.on_lost(partition)
-            partition.least_version.checked((era, last), sent_at)
-            self.queues[partition].tally.add(call, reply_room, wrote)
-            if wrote or self._deployment.copies == 1:
-                partition.confirmed, partition.era = max(partition.confirmed, seen), max(partition.era, era)
-                partition.pattern_nodes = pattern_nodes
-            elif seen > partition.confirmed:
+        news: list[News] = []
+        good: list[tuple[Call, Trailer, list[Any]]] = []
+        is_confirmed = wrote or self._deployment.copies == 1
+        for call, reply in calls:
+            partition, groups, trailer = call.partition, call.groups, Trailer(reply[2])
+            self._note_state(partition, trailer, sent_at, answered_at)
+            self.queues[partition].tally.add(call, trailer.reply_room, wrote)
+            if is_confirmed:
+                partition.confirmed = max(partition.confirmed, trailer.seen)
+                partition.era, partition.pattern_nodes = max(partition.era, trailer.era), trailer.pattern_nodes
+            elif trailer.seen > partition.confirmed:
                 self._read_again(partition, groups)
                 continue
-            if entries:
-                news.append((partition, era, entries))
+            if reply[1]:
+                news.append(News(partition, trailer.era, reply[1][0], reply[1][1]))
             if groups[0].large:
-                groups[0].job.reply_room = reply_room
-            good.append((groups, call.results(results)))
+                groups[0].job.reply_room = trailer.reply_room
+            good.append((call, trailer, call.results(reply[0])))
         if news:
             self.on_news(news)
-        for groups, results in good:
-            if ReplyError in map(type, results):
+        for call, trailer, results in good:
+            groups = call.groups
+            if wrote:
+                call.partition.own_writes.heard(trailer.began_after, trailer.last, sent_at)
+            if _has_errors(results):
                 groups, results = self._without_crowded_out(groups, results)
                 results = [self._error(groups[0], each) if type(each) is ReplyError else each for each in results]
             self.answer(groups, results)
+
+    def _note_state(self, partition: Partition, trailer: Trailer, sent_at: int, answered_at: int) -> None:
+        partition.skew = max(trailer.now - answered_at, min(partition.skew, trailer.now - sent_at))
+        partition.due, partition.log_bytes, partition.refusal = trailer.due, trailer.log_bytes, ""
+        partition.overdue = trailer.now - trailer.due
+        if trailer.lost:
+            partition.confirmed = partition.era = 0
+            partition.least_version.forget()
+            partition.own_writes.forget()
+            self.on_lost(partition)
+        partition.least_version.checked((trailer.era, trailer.last), sent_at)
 
     def _read_again(self, partition: Partition, groups: list[Group]) -> None:
         """Requeues reads that saw a write which is not yet confirmed, and so could still be undone.
@@ -112,9 +139,13 @@ class Backlog:
 
         If the call's first group did not fit, no other was to blame, so it is marked `large`.
         """
-        served, their_results, again, remaining = [], [], [], iter(results)
+        served: list[Group] = []
+        again: list[Group] = []
+        their_results: list[Any] = []
+        first = 0
         for group in groups:
-            mine = list(islice(remaining, len(group.places)))
+            mine = results[first : first + group.step_count]
+            first += group.step_count
             crowded_out = any(type(each) is ReplyError and str(each).startswith(_NO_ROOM) for each in mine)
             if crowded_out and group.steps and not (group.job.writes or group.large):
                 group.sent, group.large = False, group is groups[0]
@@ -128,11 +159,12 @@ class Backlog:
             queue.wake()
         return served, their_results
 
-    def _end(self, group: Group, results: Iterable[Any]) -> None:
-        job, places = group.job, group.places
-        for place, result in zip(places, results):  # noqa: B905  (`results` may go on to the next group's)
+    def _end(self, group: Group, results: list[Any], first: int) -> None:
+        """Ends a group whose steps' results begin at index `first`."""
+        job = group.job
+        for at, place in enumerate(group.places):
             if job.results[place] is PENDING:
-                job.results[place] = result
+                job.results[place] = results[first + group.sources[at]]
         if group.steps:
             group.steps = []
             self.size -= group.size
@@ -153,6 +185,10 @@ class Backlog:
         if text.startswith(_NO_ROOM):
             return Overloaded("too much is being read at once: ask for fewer values")
         return failures.from_text(text)
+
+
+def _has_errors(results: list[Any]) -> bool:
+    return any(type(each) is ReplyError for each in results)
 
 
 def _refuse_data(shard: Shard) -> None:

@@ -76,14 +76,7 @@ class Dispatcher:
             refusal = Overloaded(f"{cause}, and the node has no room for more that waits: nothing was done", 1)
             asyncio.get_running_loop().call_soon(backlog.fail, list(job.groups.values()), refusal)
             return
-        for partition, group in job.groups.items():
-            backlog.size += group.size
-            if not (group.stale_tolerant and self.spreading.divert(group)):
-                queues = backlog.queues[partition]
-                queue = (queues.urgent if job.urgent else queues.writes) if job.writes else queues.reads
-                queue.groups.append(group)
-                if len(queue.groups) == 1:
-                    queue.wake()
+        backlog.queue(job, self.spreading.divert)
 
     def ask(self, partition: Partition, step: bytes, arguments: Sequence[Argument], then: Then) -> None:
         """Runs one internal read, with no deadline."""
@@ -96,7 +89,8 @@ class Dispatcher:
         """Runs one internal write, with no deadline."""
         job = Job(True, math.inf)
         job.write(partition, step, arguments)
-        job.done = lambda results: then(results[0]) if then else None
+        if then:
+            job.done = lambda results: then(results[0])
         self.submit(job)
 
     async def run(self, job: Job) -> list[Any]:

@@ -5,11 +5,14 @@ group is a job's steps in one partition, and is never split. A call is one run o
 partition. A round is the calls that go to a shard in one write.
 """
 
+# mypyc: compile
+
 from collections.abc import Callable, Sequence
-from itertools import chain
-from struct import Struct
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, Final, final
+
+from librt.strings import BytesWriter, read_f64_be, write_f64_be, write_u32_be
+from mypy_extensions import i64, mypyc_attr
 
 from seawall.engine.contract import Once
 from seawall.engine.ordering import order_key
@@ -17,20 +20,44 @@ from seawall.engine.valkey.net.connection import Argument, pack
 from seawall.engine.valkey.partitions import Partition
 from seawall.engine.valkey.scripts import MAX_REPLY_BYTES
 
-PENDING: Any = object()
+PENDING: Final[Any] = object()
 """Stands in `Job.results` for a step that has no result yet."""
-STEP_OVERHEAD_BYTES = 200
-NEVER_REFUSED = 255
+STEP_OVERHEAD_BYTES: Final = 200
+NEVER_REFUSED: Final = 255
 """As `Job.refused_from`: a fullness that no shard reaches."""
 
-Step = tuple[Argument, ...]
-"""A step's name, its packed header, and its arguments."""
 
-_header = Struct(">IBdd").pack
-_client_header = Struct(">IBddI").pack
-_trailer = Struct(">ddddddddBB").unpack
+@final
+@mypyc_attr(acyclic=True)
+class Step:
+    """One function of the script, with its arguments and what lua/run.lua needs to know to run it once."""
+
+    __slots__ = ("arguments", "client", "lowest_open", "name", "order", "refused_from", "request", "shared")
+
+    def __init__(self, name: bytes, arguments: list[Any], refused_from: int) -> None:
+        self.name, self.arguments, self.refused_from = name, arguments, refused_from
+        self.request = 0.0
+        """The number under which its receipt is stored, or 0 for none. Lua's numbers are doubles."""
+        self.client: bytes | None = None
+        """Whose request that is, if not the node's. Only a client has the next two."""
+        self.lowest_open = 0.0
+        self.order = 0
+        self.shared = False
+        """Whether later operations may add their arguments to it."""
+
+    def header(self) -> bytes:
+        header = BytesWriter()
+        write_u32_be(header, len(self.arguments))
+        header.append(self.refused_from)
+        write_f64_be(header, self.request)
+        write_f64_be(header, self.lowest_open)
+        if self.client is not None:
+            write_u32_be(header, self.order)
+            header.write(self.client)
+        return header.getvalue()
 
 
+@final
 class Group:
     """A job's steps in one partition."""
 
@@ -38,8 +65,12 @@ class Group:
         self.job, self.partition = job, partition
         self.steps: list[Step] = []
         """Emptied when the group gets its results or times out. An empty group in a queue is skipped."""
+        self.step_count = 0
+        """How many steps it was given."""
         self.places: list[int] = []
-        """For each step, the index of its result in `Job.results`."""
+        """The indexes in `Job.results` that it fills. A shared step fills several."""
+        self.sources: list[int] = []
+        """For each of those, the index of the step whose result goes there."""
         self.reads = 0
         """How many reading steps have been added since the last writing step."""
         self.stale_tolerant = 0
@@ -62,10 +93,9 @@ class Group:
         """It was sent in a round that was not confirmed, so Valkey may have run it."""
 
 
+@final
 class Job:
     """One caller's steps. Add them with `read` and `write`, set `done`, and pass it to `Dispatcher.submit`."""
-
-    done: Callable[[list[Any]], None]
 
     def __init__(self, writes: bool, deadline: float, urgent: bool = False) -> None:
         """`deadline` is in monotonic seconds.
@@ -73,15 +103,16 @@ class Job:
         An `urgent` job overtakes other writes, so its steps cannot have receipts: add them with `read`.
         """
         self.writes, self.began, self.deadline, self.urgent = writes, monotonic(), deadline, urgent
+        self.done: Callable[[list[Any]], None] = _ignore
         self.used: list[tuple[int, bytes, int]] = []
         """The evictable entries that it writes: each one's database, key, and value's size."""
         self.groups: dict[Partition, Group] = {}
         self.results: list[Any] = []
-        """One for each step: Valkey's reply, an `Error`, or `PENDING`."""
+        """One for each step that was asked for: Valkey's reply, an `Error`, or `PENDING`."""
         self.left = 0
         """How many groups have yet to end."""
-        self.reply_room = MAX_REPLY_BYTES
-        self.refused_from = NEVER_REFUSED
+        self.reply_room: int = MAX_REPLY_BYTES
+        self.refused_from: int = NEVER_REFUSED
         """The `Admission.fullness` from which the script refuses the steps that `write` adds next."""
         self.late: Callable[[], None] | None = None
         """If set, it is called on each of the dispatcher's ticks until the job ends."""
@@ -90,7 +121,8 @@ class Job:
 
     def read(self, partition: Partition, step: bytes, arguments: Sequence[Argument], reply: int = 0) -> None:
         """Adds a step that is safe to run twice. If its result may be large, `reply` is about its most bytes."""
-        group = self._add(partition, step, _header(len(arguments), NEVER_REFUSED, 0, 0), arguments, 32 * len(arguments))
+        group = self._group(partition)
+        self._add(group, Step(step, list(arguments), NEVER_REFUSED), 32 * len(arguments))
         group.reply += reply
         if self.writes:
             group.reads += 1
@@ -103,23 +135,38 @@ class Job:
         Its receipt is stored under the client's request if `once` is given, and otherwise under a request number of the
         node's.
         """
-        group = self.groups.get(partition) or self._group(partition)
-        if group.reads:  # earlier reads get receipts too: if they ran again, they would see this write
-            for at in range(-group.reads, 0):
-                partition.requests += 1
-                name, _, *rest = group.steps[at]
-                group.steps[at] = name, _header(len(rest), NEVER_REFUSED, partition.requests, 0), *rest
-            group.reads = 0
-        if once:
+        group = self._group(partition)
+        for at in range(group.step_count - group.reads, group.step_count):
+            partition.requests += 1  # earlier reads get receipts too: if they ran again, they would see this write
+            group.steps[at].request = float(partition.requests)
+        group.reads = 0
+        added = Step(step, list(arguments), self.refused_from)
+        if once is not None:
             if once is not self._once:
                 self._once, self._order = once, order_key(once.op)
-            header = _client_header(len(arguments), self.refused_from, once.request, once.lowest_open, self._order)
-            header += once.client
+            added.client, added.order = once.client, self._order
+            added.request, added.lowest_open = float(once.request), float(once.lowest_open)
         else:
             partition.requests += 1
-            header = _header(len(arguments), self.refused_from, partition.requests, 0)
+            added.request = float(partition.requests)
         group.payload += size
-        self._add(partition, step, header, arguments, size)
+        self._add(group, added, size)
+
+    def write_shared(self, partition: Partition, step: bytes, arguments: list[Any], size: int) -> None:
+        """Like `write`, but joins the partition's last step if that was added in the same way.
+
+        Valkey then runs one function and stores one receipt for them all, and all get the same result.
+        """
+        group = self._group(partition)
+        if group.steps:
+            last = group.steps[-1]
+            if last.shared and last.name == step and last.refused_from == self.refused_from:
+                last.arguments.extend(arguments)
+                group.payload += size
+                self._expect(group, size)
+                return
+        self.write(partition, step, arguments, size)
+        group.steps[-1].shared = True
 
     def may_use_reserve(self, partition: Partition, size: int) -> None:
         """Notes that the step just added stores `size` bytes of a lease, a job's state or alerts."""
@@ -127,70 +174,101 @@ class Job:
 
     def finish(self) -> None:
         """Calls `done`. It first drops the callbacks, whose references back to the job would keep its results alive."""
-        done, self.late = self.done, None
-        del self.done
+        done, self.done, self.late = self.done, _ignore, None
         self.groups.clear()
         done(self.results)
 
-    def _add(self, partition: Partition, step: bytes, header: bytes, arguments: Sequence[Argument], size: int) -> Group:
-        group = self.groups.get(partition) or self._group(partition)
-        group.steps.append((step, header, *arguments))
+    def _add(self, group: Group, step: Step, size: int) -> None:
+        group.steps.append(step)
+        group.step_count += 1
+        self._expect(group, size)
+
+    def _expect(self, group: Group, size: int) -> None:
+        """Adds a place for the result of the group's last step."""
         group.size += size + STEP_OVERHEAD_BYTES
         group.places.append(len(self.results))
+        group.sources.append(group.step_count - 1)
         self.results.append(PENDING)
-        return group
 
     def _group(self, partition: Partition) -> Group:
-        group = self.groups[partition] = Group(self, partition)
-        self.left += 1
+        group = self.groups.get(partition)
+        if group is None:
+            group = self.groups[partition] = Group(self, partition)
+            self.left += 1
         return group
 
 
+def _ignore(results: list[Any]) -> None:
+    """The `done` of a job whose results nobody needs."""
+
+
+@final
 class Call:
     """One run of a script, on some groups of one partition. With `merge`, identical reads are run only once.
 
     Merging makes no read stale, since the call is sent only after all of them were submitted.
     """
 
-    __slots__ = ("_asked", "groups", "partition", "reserved", "room", "size", "steps")
+    __slots__ = ("_sources", "groups", "partition", "reserved", "room", "size", "steps")
 
     def __init__(self, groups: list[Group], merge: bool, room: int) -> None:
         self.groups, self.partition, self.room = groups, groups[0].partition, room
-        self.steps = self._asked = groups[0].steps if len(groups) == 1 else [s for each in groups for s in each.steps]
+        self.steps: list[Step] = []
         self.size = self.reserved = 0
         for group in groups:
+            self.steps.extend(group.steps)
             self.size += group.size
             self.reserved += group.reserved
+        self._sources: list[int] | None = None  # for each step that was asked for, the one that is run
         if merge and len(self.steps) > 1:
-            self.steps = list(dict.fromkeys(self.steps))
+            self._merge()
 
     def largest_argument(self) -> int:
-        return max((len(each) for each in chain.from_iterable(self.steps) if isinstance(each, bytes)), default=0)
+        sizes = [len(each) for step in self.steps for each in step.arguments if isinstance(each, bytes)]
+        return max(sizes, default=0)
 
     def command(self, name: bytes, sha: bytes, header: bytes) -> bytes:
-        return pack((name, sha, b"1", self.partition.prefix, header, *chain.from_iterable(self.steps)))
+        words: list[Any] = [name, sha, b"1", self.partition.prefix, header]
+        for step in self.steps:
+            words.append(step.name)
+            words.append(step.header())
+            words.extend(step.arguments)
+        return pack(tuple(words))
 
     def results(self, replies: list[Any]) -> list[Any]:
         """Returns one result for each step of each group, repeating the replies to reads that were merged."""
-        if len(self.steps) == len(self._asked):
-            return replies
-        return list(map(dict(zip(self.steps, replies, strict=True)).__getitem__, self._asked))
+        return replies if self._sources is None else [replies[at] for at in self._sources]
+
+    def _merge(self) -> None:
+        asked, self.steps = self.steps, []
+        found: dict[object, int] = {}
+        sources: list[int] = []
+        for step in asked:
+            at = found.setdefault((step.name, tuple(step.arguments)), len(found))
+            if at == len(self.steps):
+                self.steps.append(step)
+            sources.append(at)
+        self._sources = sources
 
 
-class Trailer(NamedTuple):
+@final
+@mypyc_attr(acyclic=True)
+class Trailer:
     """The partition's state at the end of a call. lua/call.lua describes each field."""
 
-    now: int
-    seen: int
-    era: int
-    last: int
-    due: int
-    log_bytes: int
-    pattern_nodes: int
-    reply_room: int
-    lost: int
-    hollow: int
+    def __init__(self, packed: bytes) -> None:
+        self.now = _number(packed, 0)
+        self.seen = _number(packed, 1)
+        self.era = _number(packed, 2)
+        self.began_after = _number(packed, 3)
+        self.last = _number(packed, 4)
+        self.due = _number(packed, 5)
+        self.log_bytes = _number(packed, 6)
+        self.pattern_nodes = _number(packed, 7)
+        self.reply_room = _number(packed, 8)
+        self.lost = packed[-2] == 1
+        self.hollow = packed[-1] == 1
 
 
-def read_trailer(packed: bytes) -> Trailer:
-    return Trailer._make(map(int, _trailer(packed)))
+def _number(packed: bytes, index: i64) -> int:
+    return int(read_f64_be(packed, 8 * index))

@@ -5,10 +5,12 @@ round that is interrupted is sent again, to whichever server then has each parti
 taking effect twice.
 """
 
+# mypyc: compile
+
 import asyncio
 import logging
 from time import monotonic
-from typing import Any
+from typing import Any, Final, final
 
 from hiredis import ReplyError
 
@@ -27,10 +29,13 @@ from seawall.errors import OutcomeUnknown, Unavailable
 
 log = logging.getLogger("seawall.engine")
 
-ROUND_BYTES = 8 * 1024 * 1024
-FIRST_NUDGE_S = 0.002
+ROUND_BYTES: Final = 8 * 1024 * 1024
+FIRST_NUDGE_S: Final = 0.002
+LATEST_FIRST_NUDGE_S: Final = 0.02
+"""A round is first nudged when it has taken twice the usual time, but within these two."""
 
 
+@final
 class Pipeline:
     """One of a shard's two pipelines: its reads, or its writes."""
 
@@ -46,6 +51,7 @@ class Pipeline:
         self._sent_at = self._answered_at = 0
         self._due = False
         self._script_failures = ThrottledLog(log)
+        self._usual_round_s = 0.0
         self._nudge: asyncio.TimerHandle | None = None
 
     @property
@@ -66,7 +72,8 @@ class Pipeline:
         connection = shard.writer if self._writes else shard.reader
         if self._round or not connection or self._routes.split:
             return
-        room, headroom, now = ROUND_BYTES, self._headroom, monotonic()
+        room: int = ROUND_BYTES
+        headroom, now = self._headroom, monotonic()
         most = headroom.most_call_bytes(now)
         # A read that overflows its share of the reply is retried. One among writes cannot be, so its share is larger.
         share = MAX_REPLY_BYTES // (len(self._ready) or 1) if self._writes else MAX_REPLY_BYTES // PARTITIONS
@@ -84,7 +91,8 @@ class Pipeline:
         commands = self._commands(now)
         self._sent_at = self._backlog.now()
         if self._writes and (replicas := self._deployment.copies - 1):
-            self._nudge = self._loop.call_later(FIRST_NUDGE_S, self._hurry, FIRST_NUDGE_S)
+            delay = min(max(FIRST_NUDGE_S, 2 * self._usual_round_s), LATEST_FIRST_NUDGE_S)
+            self._nudge = self._loop.call_later(delay, self._hurry, delay)
             shard.confirming.send(connection, commands, replicas, self._answered)
         else:
             connection.send(commands, self._answered)
@@ -116,6 +124,8 @@ class Pipeline:
             return
         if not self._replies:
             self._answered_at = self._backlog.now()
+            took_s = min((self._answered_at - self._sent_at) / 1e6, LATEST_FIRST_NUDGE_S)
+            self._usual_round_s += (took_s - self._usual_round_s) / 8
             self._replies, replies = replies[: len(self._round)], replies[len(self._round) :]
         replicas = self._deployment.copies - 1
         if not replies or (type(replies[0]) is int and replies[0] >= replicas):
@@ -146,6 +156,7 @@ class Pipeline:
                     queue.put_back(groups, uncertain=self._writes)
             elif "user_script" in str(reply):
                 self._script_failures.error("a script failed on Valkey at %s: %s", self._shard.endpoint, reply)
+                queue.partition.own_writes.forget()
                 failure = OutcomeUnknown if self._writes else Unavailable
                 backlog.fail(groups, failure(f"Valkey at {self._shard.endpoint} says: {reply}"))
             elif str(reply).startswith("OOM "):
@@ -159,7 +170,7 @@ class Pipeline:
         if self._headroom.wait:
             backlog.on_out_of_memory(self._shard)
         backlog.settle(answered, self._writes, self._sent_at, self._answered_at)
-        for queue in [*self._ready, *(queue for queue, _ in calls)]:
+        for queue in [*self._ready, *[queue for queue, _ in calls]]:
             if queue.groups:
                 queue.wake()
 

@@ -1,5 +1,7 @@
 """Each partition's queues, in which groups of steps wait to be sent, and its tally of those that were answered."""
 
+# mypyc: compile
+
 import math
 from collections import deque
 from collections.abc import Callable
@@ -13,6 +15,7 @@ CALL_BYTES: Final = 512 * 1024
 """A call takes no more groups once its arguments and its expected reply have reached this size."""
 
 
+@final
 class Tally:
     """Running totals of one partition's steps and bytes, from which the node reports where the load is."""
 
@@ -29,8 +32,9 @@ class Tally:
         steps, self._size = len(call.steps), self._size + call.room - room_left
         for group in call.groups:
             if group.job.deadline == math.inf or group.job.urgent:
-                steps -= len(group.places)
+                steps -= group.step_count
             elif wrote:
+                steps += len(group.places) - group.step_count  # a shared step counts for each of its operations
                 self._size += group.payload
         if wrote:
             self._writes += steps
@@ -64,7 +68,8 @@ class Queue:
     def take(self, most_bytes: float = math.inf) -> list[Group]:
         """Removes and returns the groups for one call. They exceed `most_bytes` only if there is just one."""
         groups: list[Group] = []
-        waiting, room = self.groups, CALL_BYTES
+        waiting = self.groups
+        room: int = CALL_BYTES
         while waiting and room > 0 and not (groups and (waiting[0].large or waiting[0].size > most_bytes)):
             group = waiting.popleft()
             if group.steps:
@@ -79,7 +84,7 @@ class Queue:
         for group in groups:
             group.sent = False
             group.uncertain |= uncertain
-        self.groups.extendleft(group for group in reversed(groups) if group.steps)
+        self.groups.extendleft([group for group in reversed(groups) if group.steps])
 
     def send_again(self, groups: list[Group]) -> None:
         """Adds reads at the back, whose answers from elsewhere could not be used."""
@@ -95,5 +100,12 @@ class Queues:
 
     def __init__(self, partition: Partition) -> None:
         self.reads, self.writes, self.urgent = Queue(partition), Queue(partition, needs_room=True), Queue(partition)
-        self.all = self.reads, self.writes, self.urgent
+        self.all: tuple[Queue, ...] = self.reads, self.writes, self.urgent
         self.tally = Tally()
+
+    def add(self, group: Group) -> None:
+        job = group.job
+        queue = (self.urgent if job.urgent else self.writes) if job.writes else self.reads
+        queue.groups.append(group)
+        if len(queue.groups) == 1:
+            queue.wake()

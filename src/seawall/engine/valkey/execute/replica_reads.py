@@ -14,7 +14,7 @@ from hiredis import ReplyError
 
 from seawall.base.tasks import spawn
 from seawall.engine.valkey.execute.backlog import Backlog
-from seawall.engine.valkey.execute.jobs import Call, Group, read_trailer
+from seawall.engine.valkey.execute.jobs import Call, Group, Trailer
 from seawall.engine.valkey.execute.queues import Queue
 from seawall.engine.valkey.freshness import Version
 from seawall.engine.valkey.net.address import Endpoint
@@ -154,7 +154,7 @@ class ReplicaReader:
 
     def _settle(self, call: Call, least_version: Version, reply: Any) -> bool:
         """Answers the call's groups, or sends them to the primary. Returns false if the replica failed or is behind."""
-        trailer = read_trailer(reply[2]) if type(reply) is list else None
+        trailer = Trailer(reply[2]) if type(reply) is list else None
         if not trailer or (trailer.era, trailer.last) < least_version:
             self._ask_primary(call.groups)
             return False

@@ -10,8 +10,9 @@ local STATE = '>ddddddddddd'
 local NEVER = 2 ^ 53
 local NO_MEMORY = 'NOMEMORY for data' -- backlog.py words it for the caller
 
-local run, confirmed, known_era, node_lowest_open, reply_room, fullness, history_bytes, history_age, spool_age, node_at =
-  unpack_struct('>ddddddddd', ARGV[1])
+local run, confirmed, known_era, node_lowest_open, reply_room, fullness,
+  heard_after, heard_last, -- the node has had the replies to all calls between these stamps
+  history_bytes, history_age, spool_age, node_at = unpack_struct('>ddddddddddd', ARGV[1])
 local node = ARGV[1]:sub(node_at)
 -- In a FULL shard a call adds no data, with two exceptions. Leases, jobs' states and alerts are stored until the
 -- reserve is spent. New callers of shared limits are stored until the reserve is low.
@@ -21,7 +22,8 @@ local time = call('TIME')
 local now = time[1] * 1000000 + time[2]
 local now_ms = math.floor(now / 1000)
 
-local stored = call('GET', PREFIX .. 'state') or pack(STATE, 0, 0, 0, 0, 0, 0, NEVER, 0, 0, 0, 0)
+local STATE_KEY = PREFIX .. 'state'
+local stored = call('GET', STATE_KEY) or pack(STATE, 0, 0, 0, 0, 0, 0, NEVER, 0, 0, 0, 0)
 local last, -- the last stamp given out
   born, -- the stamp at which a key was last made
   gone, -- the stamp at which a key was last deleted or given a TTL
@@ -43,6 +45,7 @@ if confirmed > safe and not lost then
   safe = confirmed
 end
 
+local began_after = last -- the last stamp of the call before this one
 if WRITES then
   local first = math.max(now, last + 1)
   if run ~= era_run then
@@ -54,15 +57,10 @@ if WRITES then
 end
 
 local steps = {}
+local log_change, save_logs -- maps.lua and logs.lua define these, in the calls that need them
 local seen = 0 -- the newest stamp on which the results depend: the node waits until that is replicated
 
 local hollow = false -- whether a key was absent because its whole hash is, as when a slot is moved key by key
-
-local function see(stamp)
-  if stamp > seen then
-    seen = stamp
-  end
-end
 
 local function next_stamp()
   last = last + 1
@@ -75,9 +73,10 @@ local function cleanup_at(stamp)
   end
 end
 
--- Lua's `unpack` fails at a few thousand items.
+local MOST_ITEMS = 2000 -- Lua's `unpack` fails at a few thousand
+
 local function call_with_all(command, key, items)
-  for first = 1, #items, 2000 do
-    call(command, key, unpack(items, first, math.min(first + 1999, #items)))
+  for first = 1, #items, MOST_ITEMS do
+    call(command, key, unpack(items, first, math.min(first + MOST_ITEMS - 1, #items)))
   end
 end

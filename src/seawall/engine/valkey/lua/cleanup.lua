@@ -14,7 +14,9 @@ local function trim_through(log, entry)
   end
   log.start, log.start_offset = entry.last, entry.offset + entry.size
   log.start_era, log.start_stamp = entry.era, entry.stamp
-  log.has_news = log.has_news or (log.followers > 0 and is_topic(log.name))
+  if log.followers > 0 and is_topic(log.name) then
+    trimmed[log], recent[#recent + 1] = true, log
+  end
   call('ZREM', PREFIX .. 'spare', log.name)
   list_as_spare(log)
 end

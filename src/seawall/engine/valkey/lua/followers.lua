@@ -30,10 +30,13 @@ end
 
 -- Stores each following node's pin. A map's log is deleted when its last follower leaves.
 local function save_pins(log, pins)
-  touch(log)
-  log.followers = 0
+  local followers = 0
   for _ in pairs(pins) do
-    log.followers = log.followers + 1
+    followers = followers + 1
+  end
+  if followers ~= log.followers or followers == 0 then
+    touch(log)
+    log.followers = followers
   end
   if log.followers > 0 then
     call('HSET', PREFIX .. 'followers', log.name, cmsgpack.pack(pins))
@@ -47,6 +50,7 @@ local function save_pins(log, pins)
   list_as_spare(log)
 end
 
+-- The second argument says whether the node has a pin on the log. If not, any that is stored is from an earlier time.
 function steps.follow(at)
   local log = ensure_log(ARGV[at])
   if log.count > 0 then
@@ -56,13 +60,14 @@ function steps.follow(at)
     watched = watched + call('SADD', PREFIX .. 'watched', log.name)
   end
   local pins = pins_of(log)
-  pins[node] = pins[node] or NO_PIN
+  pins[node] = ARGV[at + 1] == '1' and pins[node] or NO_PIN
   save_pins(log, pins)
   return { report_of(log), era, last }
 end
 
 -- The arguments are pairs: a log, and the number after which the node pins it. An empty number stops following it.
 function steps.pin(at, stop)
+  load_logs(at, stop, 2)
   for i = at, stop, 2 do
     local log = find_log(ARGV[i])
     if log then
@@ -102,6 +107,10 @@ function steps.poll(at)
   local has_patterns = lease:byte(9) == 1
   local found = { math.max(tonumber(ARGV[at]), safe) }
   local changed = call('ZRANGEBYSCORE', PREFIX .. 'recent', '(' .. ARGV[at], '+inf', 'WITHSCORES')
+  local unlisted_at, unlisted = unlisted_logs()
+  for _, name in ipairs(unlisted_at > tonumber(ARGV[at]) and cmsgpack.unpack(unlisted) or {}) do
+    changed[#changed + 1], changed[#changed + 2] = name, unlisted_at
+  end
   for i = 1, #changed, 2 do
     local log, stamp = find_log(changed[i]), tonumber(changed[i + 1])
     if log and ((has_patterns and is_topic(log.name)) or pins_of(log)[node]) then

@@ -3,12 +3,16 @@
 -- All that a call adds to a log is one entry, or a few if it is large. An entry's id is the number of its last event,
 -- and its body is each event's key and value in MessagePack.
 
-local LOG, ENTRY = '>dddddddddd', '>ddddd'
+local LOG, ENTRY, NEWS = '>dddddddddd', '>ddddd', '>ddddddd'
 local ENTRY_BYTES, ECHO_BYTES, MAP_HISTORY_AGE = 384 * 1024, 1024 * 1024, 60 * 1000000
-local STREAM_COST = 4500
+local STREAM_COST, LEAST_UNLISTED = 4500, 4
+local LOGS_KEY = PREFIX .. 'logs'
 
--- The logs that this call has loaded, those that it has changed, and the new entries that it reports to the node.
-local logs, touched, news = {}, {}, {}
+-- The logs that this call has loaded, and those that it has changed.
+local logs, touched = {}, {}
+-- What it reports to the node about logs that some node hears: three items for each new entry, and the logs trimmed.
+local news, trimmed = {}, {}
+local recent = {} -- the logs that are in either, maybe more than once
 
 local function is_topic(name)
   return name:byte() == 116 -- 't'
@@ -23,10 +27,15 @@ local function cost_of(log)
   return log.head_offset - log.start_offset + (log.head > log.start and STREAM_COST or 0)
 end
 
-local function log_from(name, ...)
-  local log = { name = name, count = 0, size = 0, bodies = {} }
-  log.birth, log.head, log.head_offset, log.start, log.start_offset, log.start_era, log.start_stamp, log.used,
-    log.visit, log.followers = ...
+-- The constructor names every field, since a table that grows later is built again.
+local function log_from(name, birth, head, head_offset, start, start_offset, start_era, start_stamp, used, visit,
+  followers)
+  local log = {
+    name = name, birth = birth, head = head, head_offset = head_offset, start = start, start_offset = start_offset,
+    start_era = start_era, start_stamp = start_stamp, used = used, visit = visit, followers = followers,
+    held = 0, touched = false,
+    count = 0, size = 0, bodies = false, -- the events that are not yet in an entry
+  }
   log.held = cost_of(log)
   return log
 end
@@ -34,11 +43,33 @@ end
 local function find_log(name)
   local log = logs[name]
   if log == nil then
-    local state = call('HGET', PREFIX .. 'logs', name)
+    local state = call('HGET', LOGS_KEY, name)
     log = state and log_from(name, unpack_struct(LOG, state))
     logs[name] = log
   end
   return log
+end
+
+-- Loads the logs that every `stride`th argument names, with one command for many.
+local function load_logs(at, stop, stride)
+  for first = at, stop, stride * MOST_ITEMS do
+    local names = {}
+    for i = first, math.min(first + stride * MOST_ITEMS - 1, stop), stride do
+      names[#names + 1] = ARGV[i]
+    end
+    local states = call('HMGET', LOGS_KEY, unpack(names))
+    for i = 1, #names do
+      local name, state = names[i], states[i]
+      if logs[name] == nil then
+        logs[name] = state and log_from(name, unpack_struct(LOG, state))
+      end
+    end
+  end
+end
+
+-- A `Report` of entries.py.
+local function report_of(log)
+  return { log.name, log.birth, log.start, log.start_offset, log.head, log.head_offset }
 end
 
 -- Marks the log to be saved when the call ends.
@@ -67,14 +98,16 @@ local function ensure_log(name)
 end
 
 local function write_entry(log)
-  local stamp, body = next_stamp(), table.concat(log.bodies)
+  local stamp, bodies = next_stamp(), log.bodies
+  local body = bodies[2] and table.concat(bodies) or bodies[1]
   local header = pack(ENTRY, log.head, log.head_offset, log.size, stamp, era)
   call('XADD', PREFIX .. 'log:' .. log.name, format('%d-0', log.head + log.count), 'h', header, 'b', body)
   if log.followers > 0 or pattern_nodes > 0 then
-    local echo = #body <= ECHO_BYTES and body
-    news[#news + 1] =
-      { log.followers, log.name, log.birth, log.head, log.count, log.head_offset, log.size, stamp, echo }
-    log.has_news = true
+    local at = #news
+    news[at + 1] = log.name
+    news[at + 2] = pack(NEWS, log.followers, log.birth, log.head, log.count, log.head_offset, log.size, stamp)
+    news[at + 3] = #body <= ECHO_BYTES and body
+    recent[#recent + 1] = log
   end
   if log.head == log.start then
     call('ZADD', PREFIX .. 'spare', stamp, log.name) -- see room.lua
@@ -83,41 +116,137 @@ local function write_entry(log)
     end
   end
   log.head, log.head_offset, log.used = log.head + log.count, log.head_offset + log.size, stamp
-  log.count, log.size, log.bodies = 0, 0, {}
+  log.count, log.size, log.bodies = 0, 0, false
 end
 
 local function add_events(log, count, size, body)
   touch(log)
-  log.count, log.size, log.bodies[#log.bodies + 1] = log.count + count, log.size + size, body
+  log.count, log.size = log.count + count, log.size + size
+  if log.bodies then
+    log.bodies[#log.bodies + 1] = body
+  else
+    log.bodies = { body }
+  end
   if log.size >= ENTRY_BYTES then
     write_entry(log)
   end
 end
 
-local function save_log(log)
-  if log.count > 0 then
-    write_entry(log)
+local function write_entries()
+  for i = 1, #touched do
+    local log = touched[i]
+    if log.count > 0 and not log.deleted then
+      write_entry(log)
+    end
   end
-  local held = cost_of(log)
-  log_bytes = log_bytes + held - log.held
-  if select(2, math.frexp(held)) ~= select(2, math.frexp(log.held)) then
-    call('ZADD', PREFIX .. 'sizes', held, log.name)
-  end
-  if log.head_offset - log.start_offset > history_bytes and log.visit > now + 1000000 then
-    visit_at(log, now)
-  end
-  if log.has_news then
-    call('ZADD', PREFIX .. 'recent', next_stamp(), log.name)
-  end
-  local state = pack(LOG, log.birth, log.head, log.head_offset, log.start, log.start_offset, log.start_era,
-    log.start_stamp, log.used, log.visit, log.followers)
-  call('HSET', PREFIX .. 'logs', log.name, state)
 end
 
+local function save_states()
+  local states, sizes, frexp = {}, {}, math.frexp
+  for i = 1, #touched do
+    local log = touched[i]
+    if not log.deleted then
+      local held = cost_of(log)
+      local _, magnitude = frexp(held)
+      local _, old_magnitude = frexp(log.held)
+      log_bytes = log_bytes + held - log.held
+      if magnitude ~= old_magnitude then
+        sizes[#sizes + 1], sizes[#sizes + 2] = held, log.name
+      end
+      if log.head_offset - log.start_offset > history_bytes and log.visit > now + 1000000 then
+        visit_at(log, now)
+      end
+      local at = #states
+      states[at + 1] = log.name
+      states[at + 2] = pack(LOG, log.birth, log.head, log.head_offset, log.start, log.start_offset, log.start_era,
+        log.start_stamp, log.used, log.visit, log.followers)
+    end
+  end
+  call_with_all('HSET', LOGS_KEY, states)
+  call_with_all('ZADD', PREFIX .. 'sizes', sizes)
+end
+
+-- Returns the stamp and the names that `save_recent` last set aside for this node. The names are still packed.
+local function unlisted_logs()
+  local packed = call('GET', PREFIX .. 'unlisted:' .. node)
+  if packed then
+    return unpack_struct('>d', packed), packed:sub(9)
+  end
+  return 0
+end
+
+-- Lists the changed logs in `recent`, for the nodes' polls.
+--
+-- A log that only this node hears needs that only if this call's reply is lost. So a call that has many sets their
+-- names aside, in one key of the node's own, where its poll looks too. The next such call replaces them, and first
+-- lists them if the node did not get that reply.
+local function save_recent()
+  local names, listed, stamp = {}, {}, next_stamp()
+  for i = 1, #recent do
+    if not recent[i].deleted then
+      names[#names + 1] = recent[i].name
+    end
+  end
+  if #names < LEAST_UNLISTED or #names > MOST_ITEMS or pattern_nodes > 0 then
+    listed = names
+  else
+    local earlier_stamp, earlier = unlisted_logs()
+    if earlier and (earlier_stamp <= heard_after or earlier_stamp > heard_last) then
+      for _, name in ipairs(cmsgpack.unpack(earlier)) do
+        listed[#listed + 1] = find_log(name) and name or nil
+      end
+    end
+    local unlisted, all_pins = {}, call('HMGET', PREFIX .. 'followers', unpack(names))
+    local own_name = cmsgpack.pack(node)
+    for i = 1, #names do
+      local is_own = all_pins[i] and logs[names[i]].followers == 1 and all_pins[i]:find(own_name, 2, true) == 2
+      local list = is_own and unlisted or listed
+      list[#list + 1] = names[i]
+    end
+    call('SET', PREFIX .. 'unlisted:' .. node, pack('>d', stamp) .. cmsgpack.pack(unlisted), 'PX', KEPT_MS)
+  end
+  local members, score = {}, format('%d', stamp)
+  for i = 1, #listed do
+    members[2 * i - 1] = score
+    members[2 * i] = listed[i]
+  end
+  call_with_all('ZADD', PREFIX .. 'recent', members)
+end
+
+-- Stores what the call has changed, with one command for all logs wherever Valkey has one. Returns the new entries and
+-- a report of each trimmed log, or false if there are neither.
+function save_logs()
+  if not touched[1] then
+    return false
+  end
+  local written, failure = pcall(write_entries) -- one damaged stream must not leave the others ahead of their states
+  save_states()
+  if recent[1] then
+    save_recent()
+  end
+  if not written then
+    error(failure)
+  end
+  local reports = {}
+  for log in pairs(trimmed) do
+    if not log.deleted then
+      reports[#reports + 1] = report_of(log)
+    end
+  end
+  return recent[1] ~= nil and { news, reports }
+end
+
+-- The arguments are threes: a topic's log, the count and size of some messages, and their body. Returns the position
+-- of the last message.
 function steps.publish(at, stop)
-  local log = ensure_log(ARGV[at])
-  for i = at + 1, stop, 3 do
-    add_events(log, tonumber(ARGV[i]), tonumber(ARGV[i + 1]), ARGV[i + 2])
+  if stop > at + 2 then
+    load_logs(at, stop, 3)
+  end
+  local log
+  for i = at, stop, 3 do
+    local count, size = unpack_struct('>I4I4', ARGV[i + 1])
+    log = logs[ARGV[i]] or ensure_log(ARGV[i])
+    add_events(log, count, size, ARGV[i + 2])
   end
   return format('%x.%x-%d', log.birth, era, log.head + log.count)
 end

@@ -1,38 +1,13 @@
--- Maps: one hash of entries for each database. An entry is its version, its deadline in milliseconds, and its value.
--- Each step checks all that it can refuse before it changes anything, since a script that fails keeps its writes.
+-- The rest of the common steps on maps, and the logging of their changes. set.lua says how entries are stored.
 
 local EVENT_OVERHEAD = 64
 local KEEP_TTL, ANY, PRESENT = -1, -2, -1
-
-local function map_of(key)
-  local colon = key:find(':', 1, true)
-  return colon and key:sub(1, colon - 1) or ''
-end
-
--- Keys are scanned in an order that is the same on every server: by the hash of the map, and then of the key.
-local function first_place(map)
-  return tonumber(redis.sha1hex(map):sub(1, 6), 16) * 2 ^ 28
-end
 
 local function own_key(map, key)
   return map == '' and key or key:sub(#map + 2)
 end
 
--- Returns the stored entry, whose value starts at byte 17, its version and its deadline. Returns nothing if the key is
--- absent or has expired.
-local function find_entry(db, key)
-  local entry = call('HGET', PREFIX .. 'entries:' .. db, key)
-  if entry then
-    local version, deadline = unpack_struct('>dd', entry)
-    see(version) -- even if it has expired, it hides the value that it replaced
-    if deadline == 0 or deadline > now_ms then
-      return entry, version, deadline
-    end
-  end
-  see(gone)
-end
-
-local function log_change(db, key, value)
+function log_change(db, key, value)
   local map = map_of(key)
   local log = find_log(db .. ':' .. map)
   if log then
@@ -40,30 +15,6 @@ local function log_change(db, key, value)
     local body = pack('>BI4', 0xc6, #key) .. key .. (value and pack('>BI4', 0xc6, #value) .. value or '\192')
     add_events(log, 1, #key + (value and #value or 0) + EVENT_OVERHEAD, body)
   end
-end
-
--- Writes an entry without logging a change. Returns whether the key is new.
-local function store(db, key, value, version, deadline)
-  if deadline > 0 then
-    call('ZADD', PREFIX .. 'expiry:' .. db, deadline, key)
-    cleanup_at(deadline * 1000)
-  end
-  return call('HSET', PREFIX .. 'entries:' .. db, key, pack('>dd', version, deadline) .. value) == 1
-end
-
--- Gives a key a new value, and logs the change for watchers. Returns the new version.
-local function put(db, key, value, deadline)
-  local version = next_stamp()
-  if store(db, key, value, version, deadline) then
-    local map = map_of(key)
-    call('ZADD', PREFIX .. 'order:' .. db, first_place(map) + tonumber(redis.sha1hex(key):sub(1, 7), 16), key)
-    call('HINCRBY', PREFIX .. 'counts:' .. db, map, 1)
-    born = version
-  end
-  if watched > 0 then
-    log_change(db, key, value)
-  end
-  return version
 end
 
 -- Deletes keys, and logs that for watchers. They must all be stored, and all be different.
@@ -92,21 +43,6 @@ local function remove(db, key)
   remove_all(db, { key })
 end
 
-local NO_ROOM = { err = 'NOROOM for the reply' }
-
-function steps.get(at, stop)
-  local values = {}
-  for i = at + 1, stop do
-    if reply_room < 0 then
-      return NO_ROOM
-    end
-    local entry = find_entry(ARGV[at], ARGV[i])
-    reply_room = reply_room - (entry and #entry or 0)
-    values[i - at] = entry and entry:sub(17) or false
-  end
-  return values
-end
-
 function steps.inspect(at)
   local with_value = ARGV[at + 2] == '1'
   if with_value and reply_room < 0 then
@@ -132,14 +68,6 @@ function steps.fetch(at, stop)
   see(gone)
   hollow = hollow or (not any and call('EXISTS', PREFIX .. 'entries:' .. ARGV[at]) == 0)
   return entries
-end
-
-function steps.set(at, stop)
-  local ttl, version = tonumber(ARGV[at + 1]), 0
-  for i = at + 2, stop, 2 do
-    version = put(ARGV[at], ARGV[i], ARGV[i + 1], ttl > 0 and now_ms + ttl or 0)
-  end
-  return version
 end
 
 function steps.swap(at)

@@ -38,11 +38,6 @@ local function holds(log, birth, position_era, number)
   return number < log.start or log.start_era <= position_era
 end
 
--- A `Report` of entries.py.
-local function report_of(log)
-  return { log.name, log.birth, log.start, log.start_offset, log.head, log.head_offset }
-end
-
 -- Returns a report of the log, the era, and about `room` bytes of entries after a position and up to number `up_to`.
 function steps.read(at)
   local log, birth, position_era = find_log(ARGV[at]), tonumber(ARGV[at + 1]), tonumber(ARGV[at + 2])

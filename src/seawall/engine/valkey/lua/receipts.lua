@@ -4,6 +4,9 @@
 -- A refused step must not be applied when it is sent again, if the steps behind it were. A node's steps all reach this
 -- script, so their refusals are stored as results. A client's may not, so its hash also holds its latest request for
 -- each order key: see engine/ordering.py.
+--
+-- A client's hash has a field for each result. A node has only one call with receipts in flight, so all of its results
+-- are in one field, which its next call replaces.
 
 -- A sender's lowest open request, its highest request, the results held, the count at which to prune, and when the
 -- hash's TTL was renewed.
@@ -15,46 +18,63 @@ local LATEST = '>dI4'
 
 local senders = {}
 
-local function sender_of(name)
-  local sender = senders[name]
+local function load_sender(name)
+  local key = PREFIX .. 'receipts:' .. name
+  local summary = call('HGET', key, '') or pack(SUMMARY, 0, 0, 0, 16, 0)
+  local lowest_open, highest, count, prune_at, renewed = unpack_struct(SUMMARY, summary)
+  senders[name] = {
+    key = key, lowest_open = lowest_open, highest = highest, count = count, prune_at = prune_at, renewed = renewed,
+    results = {}, latest = {},
+  }
+  return senders[name]
+end
+
+local function too_old(request)
+  return { err = format('INVALID request %d is below the floor that its client gave in SW.DONE', request) }
+end
+
+-- Runs a step, unless the node's request has a receipt. Returns the step's result, or the stored one.
+local function once_for_node(request, step, at, stop)
+  local sender = senders[node]
   if not sender then
-    local key = PREFIX .. 'receipts:' .. name
-    local summary = call('HGET', key, '') or pack(SUMMARY, 0, 0, 0, 16, 0)
-    sender = { key = key, fields = {}, results = {}, latest = {} }
-    sender.lowest_open, sender.highest, sender.count, sender.prune_at, sender.renewed = unpack_struct(SUMMARY, summary)
-    senders[name] = sender
+    sender = load_sender(node)
+    sender.lowest_open = math.max(sender.lowest_open, node_lowest_open)
+    if sender.highest >= sender.lowest_open then -- some of the last call's steps may come again
+      for earlier, result in pairs(cmsgpack.unpack(call('HGET', sender.key, 'results'))) do
+        if earlier >= sender.lowest_open then
+          sender.results[earlier] = result
+        end
+      end
+    end
   end
-  return sender
+  if request < sender.lowest_open then
+    return too_old(request)
+  elseif sender.results[request] == nil then
+    sender.results[request], sender.highest = step(at, stop), math.max(sender.highest, request)
+  end
+  return sender.results[request]
 end
 
 local function prune(sender)
-  local old, old_latest = {}, {}
+  local old, count = {}, 0
   for _, field in ipairs(call('HKEYS', sender.key)) do
     if #field == 8 and unpack_struct('>d', field) < sender.lowest_open then
-      old[#old + 1] = field
+      old[#old + 1], count = field, count + 1
     elseif #field > 8 and unpack_struct('>d', call('HGET', sender.key, field)) < sender.lowest_open then
-      old_latest[#old_latest + 1] = field
+      old[#old + 1] = field
     end
   end
   call_with_all('HDEL', sender.key, old)
-  call_with_all('HDEL', sender.key, old_latest)
-  sender.count = sender.count - #old
+  sender.count = sender.count - count
   sender.prune_at = math.min(16 + 2 * sender.count, MAX_RESULTS)
 end
 
-local function latest_request(sender, order)
-  if sender.latest[order] then
-    return sender.latest[order]
-  end
-  local packed = call('HGET', sender.key, pack(LATEST, NEVER, order))
-  return packed and unpack_struct('>d', packed) or 0
-end
-
--- Runs a step, unless this sender's request has a receipt. Returns the step's result, or the stored one.
-local function once(name, request, lowest_open, order, step, at, stop)
-  local sender, field = sender_of(name), pack('>d', request)
+-- Runs a step, unless this client's request has a receipt. Returns the step's result, or the stored one.
+local function once_for_client(client, request, lowest_open, order, step, at, stop)
+  local name = 'client:' .. client
+  local sender = senders[name] or load_sender(name)
   if request <= sender.highest then
-    local earlier = sender.results[field] or call('HGET', sender.key, field)
+    local earlier = sender.results[request] or call('HGET', sender.key, pack('>d', request))
     if earlier and request >= sender.lowest_open then
       return cmsgpack.unpack(earlier)
     end
@@ -66,18 +86,21 @@ local function once(name, request, lowest_open, order, step, at, stop)
     end
   end
   if request < sender.lowest_open then
-    return { err = format('INVALID request %d is below the floor that its client gave in SW.DONE', request) }
-  elseif request < sender.highest and order ~= UNORDERED and request < latest_request(sender, order) then
-    local cause = "this client's later write to the same map or topic was applied first"
-    return { err = 'OVERLOADED 100 ' .. cause .. ': nothing was done' }
-  elseif name ~= node and sender.count >= MAX_RESULTS then
+    return too_old(request)
+  elseif request < sender.highest and order ~= UNORDERED then
+    local stored_latest = call('HGET', sender.key, pack(LATEST, NEVER, order))
+    if request < (sender.latest[order] or stored_latest and unpack_struct('>d', stored_latest) or 0) then
+      local cause = "this client's later write to the same map or topic was applied first"
+      return { err = 'OVERLOADED 100 ' .. cause .. ': nothing was done' }
+    end
+  end
+  if sender.count >= MAX_RESULTS then
     return { err = 'OVERLOADED 100 too many writes are waiting to be confirmed by their client' }
   end
   local result = step(at, stop)
-  if name == node or type(result) ~= 'table' or not result.err then
-    local packed, fields = cmsgpack.pack(result), sender.fields
-    sender.results[field], fields[#fields + 1], fields[#fields + 2] = packed, field, packed
-    sender.highest, sender.count = math.max(sender.highest, request), sender.count + 1
+  if type(result) ~= 'table' or not result.err then
+    local packed = cmsgpack.pack(result)
+    sender.results[request], sender.highest, sender.count = packed, math.max(sender.highest, request), sender.count + 1
     if order ~= UNORDERED and request > sender.lowest_open then -- the lowest open request cannot have overtaken one
       sender.latest[order] = request
     end
@@ -88,16 +111,25 @@ local function once(name, request, lowest_open, order, step, at, stop)
   return result
 end
 
-local function save_receipts(sender)
-  local fields, renew = sender.fields, now_ms - sender.renewed > RENEW_MS
-  for order, request in pairs(sender.latest) do
-    fields[#fields + 1], fields[#fields + 2] = pack(LATEST, NEVER, order), pack('>d', request)
-  end
-  fields[#fields + 1] = ''
-  fields[#fields + 1] =
-    pack(SUMMARY, sender.lowest_open, sender.highest, sender.count, sender.prune_at, renew and now_ms or sender.renewed)
-  call_with_all('HSET', sender.key, fields)
-  if renew then
-    call('PEXPIRE', sender.key, KEPT_MS)
+local function save_receipts()
+  for name, sender in pairs(senders) do
+    local renew = now_ms - sender.renewed > RENEW_MS
+    local renewed = renew and now_ms or sender.renewed
+    local summary = pack(SUMMARY, sender.lowest_open, sender.highest, sender.count, sender.prune_at, renewed)
+    if name == node then
+      call('HSET', sender.key, '', summary, 'results', cmsgpack.pack(sender.results))
+    else
+      local fields = { '', summary }
+      for request, packed in pairs(sender.results) do
+        fields[#fields + 1], fields[#fields + 2] = pack('>d', request), packed
+      end
+      for order, request in pairs(sender.latest) do
+        fields[#fields + 1], fields[#fields + 2] = pack(LATEST, NEVER, order), pack('>d', request)
+      end
+      call_with_all('HSET', sender.key, fields)
+    end
+    if renew then
+      call('PEXPIRE', sender.key, KEPT_MS)
+    end
   end
 end

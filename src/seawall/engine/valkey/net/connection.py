@@ -58,6 +58,7 @@ class Connection(asyncio.Protocol):
         self._reader: Any = hiredis.Reader()
         self._expected: deque[tuple[int, Replies]] = deque()
         self._replies: list[Any] = []
+        self._unsent: list[bytes] = []
         self._heard = monotonic()
         self._denies_config = False
 
@@ -79,7 +80,15 @@ class Connection(asyncio.Protocol):
             if not self._expected:
                 self._heard = monotonic()
             self._expected.append((len(commands), then))
+        if self._unsent:
+            commands, self._unsent = self._unsent + commands, []
         self._transport.write(b"".join(commands))
+
+    def send_soon(self, command: bytes) -> None:
+        """On a subscriber's connection, sends a command in one write with the others of this turn of the loop."""
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self.send, [])
+        self._unsent.append(command)
 
     async def call(self, *command: Argument, timeout: float = CONNECT_SECONDS) -> Any:
         """Runs one command. Raises `Refused` for an error reply, and `Unavailable` if there is no reply in time."""

@@ -1,29 +1,24 @@
-"""The contract's operations on logs and stored cursors, as steps."""
+"""The contract's operations on logs and stored cursors, as steps. `Publish` is in `topic_plans`."""
 
 import asyncio
 from collections.abc import Awaitable, Iterable
 from typing import Any
 
-from seawall.base.limits import MAX_KEY_BYTES
 from seawall.base.names import shown
 from seawall.base.records import Gap, Page, Record
 from seawall.engine import contract as ops
 from seawall.engine.valkey.execute.dispatcher import Dispatcher
 from seawall.engine.valkey.execute.jobs import Job
-from seawall.engine.valkey.ops.batches import Plan, Planner, Stages
-from seawall.engine.valkey.ops.map_plans import only
+from seawall.engine.valkey.ops.batches import Plan, Planner, Stages, only
 from seawall.engine.valkey.ops.paging import CURSOR_BITS, Pager, ask_head
-from seawall.engine.valkey.partitions import PARTITIONS, Partition, log_name, partition_of
-from seawall.engine.valkey.shards.headroom import RESERVE_SPENT
+from seawall.engine.valkey.ops.topic_plans import home_of
+from seawall.engine.valkey.partitions import PARTITIONS, Partition, log_name
 from seawall.engine.valkey.tailing import entries
 from seawall.engine.valkey.tailing.entries import Entry, Report
 from seawall.engine.valkey.tailing.followed import Tail
 from seawall.engine.valkey.tailing.following import Following
 from seawall.engine.valkey.tailing.maintenance import Maintenance
 from seawall.errors import Error, Invalid, Unavailable
-from seawall.events import ALERTS
-
-_ALERTS = ALERTS.encode()
 
 
 class LogPlans:
@@ -33,7 +28,6 @@ class LogPlans:
         self._dispatcher, self._following, self._maintenance = dispatcher, following, maintenance
         self._partitions = dispatcher.partitions
         self.planners: dict[type[ops.Op], Planner] = {
-            ops.Publish: self._publish,
             ops.Follow: self._follow,
             ops.FollowPatterns: self._follow_patterns,
             ops.Read: self._read,
@@ -46,29 +40,19 @@ class LogPlans:
             ops.Retire: self._retire,
         }
 
-    def _publish(self, job: Job, op: ops.Publish, once: ops.Once | None) -> Plan:
-        partition, name = self._topic(op.topic)
-        bodies, size = entries.bodies(op.message_keys, op.values)
-        if op.topic == _ALERTS:
-            job.refused_from = RESERVE_SPENT.fullness
-        job.write(partition, b"publish", (name, *bodies), size, once)
-        if op.topic == _ALERTS:
-            job.may_use_reserve(partition, size)
-        return only
-
     def _follow(self, job: Job, op: ops.Follow, once: ops.Once | None) -> Plan:
         following = self._following
-        self._topic(op.log[1])
+        home_of(self._partitions, op.log[1])
         followed = following.open(op.log)
-        tails = list(followed.tails.values())
+        tails = followed.tails
         for tail in tails:
-            job.write(tail.partition, b"follow", (followed.name,))
+            job.write(tail.partition, b"follow", (followed.name, int(followed.stored_pin is not None)))
 
         def catch_up(replies: list[Any]) -> Awaitable[object] | None:
             """Waits for tails that are already running, or that a pattern starts, so that they skip no events."""
-            heads = [(tail, Report(*reply[0]).head) for tail, reply in zip(tails, replies, strict=True)]
-            matched = not followed.ring and following.patterns.match(op.log[1])
-            return self._reach([(tail, head) for tail, head in heads if tail.birth or matched])
+            matched = following.is_matched(followed)
+            pairs = zip(tails, replies, strict=True)
+            return self._reach([(tail, Report(*reply[0]).head) for tail, reply in pairs if tail.birth or matched])
 
         def extent(replies: list[Any]) -> ops.Extent | Error:
             following.opened(followed, succeeded=followed.alive)
@@ -129,7 +113,7 @@ class LogPlans:
         followed, epoch = self._following.find(op.log), entries.read_epoch(op.epoch)
         if followed and followed.ring and followed.epoch != op.epoch:
             # The watcher may come from a node that was ahead of this one, so catch up before its snapshot is cut.
-            tails = list(followed.tails.values())
+            tails = followed.tails
             for tail in tails:
                 ask_head(job, tail.partition, *op.log)
             return Stages(
@@ -152,7 +136,7 @@ class LogPlans:
         if not followed:
             raise _gone(op.log)
         cut, cursor = divmod(op.cursor, 1 << CURSOR_BITS)
-        stamps = [tail.stamp for tail in followed.tails.values()]
+        stamps = [tail.stamp for tail in followed.tails]
         if cut:
             stamps = [cut >> 64 * index & (1 << 64) - 1 for index in range(PARTITIONS)]
         cut = cut or sum(stamp << 64 * index for index, stamp in enumerate(stamps))
@@ -204,9 +188,7 @@ class LogPlans:
         return lambda replies: None
 
     def _topic(self, topic: bytes) -> tuple[Partition, bytes]:
-        if len(topic) > MAX_KEY_BYTES:
-            raise Invalid(f"a name may have {MAX_KEY_BYTES:,} bytes, and this one has {len(topic):,}")
-        return self._partitions[partition_of(topic)], log_name((ops.TOPICS, topic))
+        return home_of(self._partitions, topic), log_name((ops.TOPICS, topic))
 
 
 def _cursor(partition: Partition, row: list[Any]) -> ops.StoredCursor:

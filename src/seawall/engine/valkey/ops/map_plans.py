@@ -1,32 +1,32 @@
 """The contract's operations on maps, leases and limiters, as steps."""
 
+# mypyc: compile
+
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
-from operator import itemgetter
-from typing import Any
+from typing import Any, Final, final
 
 from seawall.base.names import SYSTEM_PREFIX
 from seawall.engine import contract as ops
 from seawall.engine.valkey.execute.dispatcher import Dispatcher
 from seawall.engine.valkey.execute.jobs import Job
 from seawall.engine.valkey.net.connection import Argument
-from seawall.engine.valkey.ops.batches import Plan, Planner, Stages, check_writable
+from seawall.engine.valkey.ops.batches import Plan, Planner, Stages, check_writable, only
 from seawall.engine.valkey.ops.paging import Pager
 from seawall.engine.valkey.partitions import Partition, partition_of
 from seawall.engine.valkey.room.uses import Uses
 
-MAX_TTL_MS = 2**52
+MAX_TTL_MS: Final = 2**52
 """Longer TTLs are cut to this, over 100,000 years, because Lua's integers are exact only up to 2**53."""
 
-_JOB_PREFIX = SYSTEM_PREFIX + b"every:"
-_KEY_OVERHEAD_BYTES = 50
-_COPIES_OF_KEY = 3  # with its entry, in the order of scans, and among the deadlines
-
-only = itemgetter(0)
+_JOB_PREFIX: Final = SYSTEM_PREFIX + b"every:"
+_KEY_OVERHEAD_BYTES: Final = 50
+_COPIES_OF_KEY: Final = 3  # with its entry, in the order of scans, and among the deadlines
 
 
+@final
 class MapPlans:
     """A `Planner` for each operation on maps, leases and limiters. The steps that they name are in `lua/`."""
 

@@ -86,6 +86,10 @@ class Eviction:
             self._evictors[shard] = Evictor(self._dispatcher, self._uses, shard)
         self._evictors[shard].check()
 
+    def may_start_soon(self) -> bool:
+        """Whether any shard has used half of its memory, or of its logs' cap."""
+        return any(evictor.is_half_full() for evictor in self._evictors.values())
+
     def close(self) -> None:
         for evictor in self._evictors.values():
             evictor.close()
@@ -116,6 +120,10 @@ class Evictor:
             self._memory, self._info = Memory.from_info(self._shard.info), self._shard.info
         if self._is_short_of_memory() or self._is_over_cap():
             self._task = spawn(self._make_room(), "making room in Valkey")
+
+    def is_half_full(self) -> bool:
+        used, limit, _ = self._memory
+        return 0 < limit < 2 * used or self._cap() < 2 * sum(self._known_log_bytes().values())
 
     def close(self) -> None:
         if self._task:

@@ -43,7 +43,6 @@ class Uses:
         read, self._read, self._held_bytes, self._send_at = self._read, {}, 0, now + SEND_EVERY_S
         job = Job(True, now + SEND_EVERY_S, urgent=True)
         _add_steps(job, self._dispatcher.partitions, read)
-        job.done = lambda results: None
         self._dispatcher.submit(job)
 
 

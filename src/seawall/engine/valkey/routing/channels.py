@@ -20,7 +20,10 @@ from seawall.engine.valkey.shards.shard import Shard
 RESUBSCRIBES_PER_TICK = 5000
 """After resubscribing to this many channels, the remaining partitions wait for the next tick."""
 
-Handler = Callable[[bytes], None]
+_TAG_END = b"}:"
+
+Handler = Callable[[bytes, bytes], None]
+"""Gets the name of a channel, as it was given to `subscribe`, and a message."""
 
 
 class Channels:
@@ -28,9 +31,11 @@ class Channels:
 
     def __init__(self, routes: Routes, on_gap: Callable[[], None]) -> None:
         """`on_gap` is called when messages may have been missed."""
-        self._routes, self._db, self._on_gap = routes, routes.deployment.address.db, on_gap
+        self._routes, self._on_gap, db = routes, on_gap, routes.deployment.address.db
         self._wanted: dict[Partition, dict[bytes, Handler]] = {partition: {} for partition in routes.partitions}
-        self._handlers: dict[bytes, Handler] = {}
+        # A channel's name in Valkey has the database in it, since a server's databases share their channels.
+        self._prefixes = {partition: b"%b%d:" % (partition.prefix, db) for partition in routes.partitions}
+        self._by_tag = {partition.prefix.removesuffix(_TAG_END): partition for partition in routes.partitions}
         self._served_by: dict[Partition, Connection] = {}
         self._leaving: Counter[tuple[Connection, bytes]] = Counter()
         self._last_joined: set[bytes] = set()
@@ -38,17 +43,16 @@ class Channels:
         routes.on_change = self._shard_changed
 
     def subscribe(self, partition: Partition, name: bytes, handler: Handler) -> None:
-        channel = self._channel(partition, name)
-        self._wanted[partition][channel] = self._handlers[channel] = handler
+        self._wanted[partition][name] = handler
         if connection := self._served_by.get(partition):
-            connection.send([pack((b"SSUBSCRIBE", channel))])
+            connection.send_soon(pack((b"SSUBSCRIBE", self._channel(partition, name))))
 
     def unsubscribe(self, partition: Partition, name: bytes) -> None:
         channel = self._channel(partition, name)
-        del self._wanted[partition][channel], self._handlers[channel]
+        del self._wanted[partition][name]
         if connection := self._served_by.get(partition):
             self._leaving[connection, channel] += 1
-            connection.send([pack((b"SUNSUBSCRIBE", channel))])
+            connection.send_soon(pack((b"SUNSUBSCRIBE", channel)))
 
     def publish(self, messages: Iterable[tuple[Partition, bytes, bytes]]) -> None:
         commands: dict[Shard | None, list[bytes]] = defaultdict(list)
@@ -70,13 +74,13 @@ class Channels:
     def _serve(self, partition: Partition, connection: Connection | None) -> None:
         self._served_by.pop(partition, None)
         if connection:
-            if channels := list(self._wanted[partition]):
+            if channels := [self._channel(partition, name) for name in self._wanted[partition]]:
                 self._last_joined.add(channels[-1])
                 connection.send([pack((b"SSUBSCRIBE", *channels))])
             self._served_by[partition] = connection
 
     def _channel(self, partition: Partition, name: bytes) -> bytes:
-        return b"%b%d:%b" % (partition.prefix, self._db, name)  # a server's databases share their channels
+        return self._prefixes[partition] + name
 
     def _shard_changed(self, shard: Shard) -> None:
         if connection := shard.subscriber:
@@ -88,9 +92,11 @@ class Channels:
         if type(frame) is ReplyError:
             self._start_over(connection)
         elif frame[0] == b"smessage":
-            if handler := self._handlers.get(frame[1]):
+            partition = self._by_tag[frame[1].partition(_TAG_END)[0]]
+            name = frame[1].removeprefix(self._prefixes[partition])
+            if handler := self._wanted[partition].get(name):
                 try:
-                    handler(frame[2])
+                    handler(name, frame[2])
                 except Exception:  # a poll will find what it announced, and later messages must still be handled
                     self._failures.exception("the node failed on a message on the channel %r", frame[1][:200])
         elif frame[0] == b"ssubscribe" and frame[1] in self._last_joined:

@@ -1,41 +1,42 @@
 """Converts between the entries of a log in Valkey and the records of the engine contract."""
 
-from collections.abc import Sequence
-from itertools import accumulate
-from typing import Any
+# mypyc: compile
+
+from typing import Any, Final, final
 
 import msgspec
-from msgspec import Struct
+from librt.strings import BytesWriter, write_u32_be
+from mypy_extensions import mypyc_attr
 
-from seawall.base.records import Record, weight, weights
-from seawall.engine.valkey.net.connection import Argument
+from seawall.base.records import Record, weights
 
-ENTRY_BYTES = 384 * 1024
+ENTRY_BYTES: Final = 384 * 1024
 
-_encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(list[bytes | None]).decode
+_encode: Final = msgspec.msgpack.Encoder().encode
+_decode: Final = msgspec.msgpack.Decoder(list[bytes | None]).decode
 
 
-class Entry(Struct, array_like=True, gc=False):
+@final
+@mypyc_attr(acyclic=True)
+class Entry:
     """One stream entry: the `count` events after number `after`. With no `body`, it only says that they exist."""
 
-    after: int
-    count: int
-    offset: int
-    size: int
-    stamp: int
-    body: bytes | None
+    __slots__ = ("after", "body", "count", "offset", "size", "stamp")
+
+    def __init__(self, after: int, count: int, offset: int, size: int, stamp: int, body: bytes | None) -> None:
+        self.after, self.count, self.offset, self.size, self.stamp, self.body = after, count, offset, size, stamp, body
 
 
-class Report(Struct, gc=False):
+@final
+@mypyc_attr(acyclic=True)
+class Report:
     """A log's extent in one partition. `birth` is the stamp that tells it from earlier logs of the same name."""
 
-    name: bytes
-    birth: int
-    start: int
-    start_offset: int
-    head: int
-    head_offset: int
+    __slots__ = ("birth", "head", "head_offset", "name", "start", "start_offset")
+
+    def __init__(self, name: bytes, birth: int, start: int, start_offset: int, head: int, head_offset: int) -> None:
+        self.name, self.birth = name, birth
+        self.start, self.start_offset, self.head, self.head_offset = start, start_offset, head, head_offset
 
 
 def epoch_of(birth: int, era: int) -> bytes:
@@ -50,34 +51,48 @@ def read_epoch(epoch: bytes) -> tuple[int, int] | None:
         return None
 
 
-def bodies(keys: list[bytes | None] | None, messages: list[bytes]) -> tuple[list[Argument], int]:
-    """Splits messages into entries. Returns each one's count, size and body as flat arguments, and the total size."""
-    size = weight(keys or [], messages)
+def to_publish(name: bytes, keys: list[bytes | None] | None, messages: list[bytes], size: int) -> list[bytes]:
+    """The arguments of the step `publish`, with the messages split into entries. `size` is their weight."""
     if size <= ENTRY_BYTES:
-        return [len(messages), size, _body(keys, messages)], size
-    arguments: list[Argument] = []
+        return [name, _count_and_size(len(messages), size), _body(keys, messages)]
+    arguments: list[bytes] = []
     start = taken = 0
-    for stop, total in enumerate(accumulate(weights(keys or [b""] * len(messages), messages)), 1):
-        if total - taken >= ENTRY_BYTES or stop == len(messages):
-            arguments += stop - start, total - taken, _body(keys and keys[start:stop], messages[start:stop])
-            start, taken = stop, total
-    return arguments, size
+    for at, weight in enumerate(weights(keys or [b""] * len(messages), messages)):
+        taken += weight
+        stop = at + 1
+        if taken >= ENTRY_BYTES or stop == len(messages):
+            body = _body(keys[start:stop] if keys else None, messages[start:stop])
+            arguments += [name, _count_and_size(stop - start, taken), body]
+            start, taken = stop, 0
+    return arguments
 
 
-def _body(keys: Sequence[bytes | None] | None, values: list[bytes]) -> bytes:
+def _count_and_size(count: int, size: int) -> bytes:
+    packed = BytesWriter()
+    write_u32_be(packed, count)
+    write_u32_be(packed, size)
+    return packed.getvalue()
+
+
+def _body(keys: list[bytes | None] | None, values: list[bytes]) -> bytes:
     """Encodes keys and values as a MessagePack array without its header, so that the script can join bodies."""
-    flat: list[Any] = [None] * (2 * len(values))
-    flat[1::2] = values
-    if keys:
-        flat[::2] = keys
-    return _encode(flat)[1 if len(flat) < 16 else 3 if len(flat) < 65_536 else 5 :]
+    flat: list[bytes | None] = []
+    for at, value in enumerate(values):
+        flat.append(keys[at] if keys else None)
+        flat.append(value)
+    array: bytes = _encode(flat)
+    return array[1 if len(flat) < 16 else 3 if len(flat) < 65_536 else 5 :]
 
 
 def extend(record: Record, entry: Entry, stamp: int) -> None:
     """Appends an entry's events to the record, each with this stamp."""
     assert entry.body is not None
-    flat = _decode(b"\xdd" + (2 * entry.count).to_bytes(4) + entry.body)
+    array = BytesWriter()
+    array.append(0xDD)  # MessagePack's array 32
+    write_u32_be(array, 2 * entry.count)
+    flat: list[Any] = _decode(array.getvalue() + entry.body)
     record.size += entry.size
-    record.stamps += [stamp] * entry.count
-    record.keys += flat[::2]
-    record.values += flat[1::2]
+    record.stamps.extend([stamp] * entry.count)
+    for at in range(0, len(flat), 2):
+        record.keys.append(flat[at])
+        record.values.append(flat[at + 1])

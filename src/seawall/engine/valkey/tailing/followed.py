@@ -4,10 +4,12 @@ A tail accepts an entry only if it is the very next, from the same log and era. 
 stream must be read.
 """
 
+# mypyc: compile
+
 import asyncio
 import secrets
-from copy import copy
 from functools import partial
+from typing import Any, final
 
 from seawall.base.records import Record
 from seawall.engine import contract as ops
@@ -17,15 +19,18 @@ from seawall.engine.valkey.tailing.entries import Entry, Report
 from seawall.engine.valkey.tailing.ring import Ring, Rings
 
 
+@final
 class Tail:
     """How far this node has read one log in one partition."""
 
-    __slots__ = ("birth", "era", "followed", "number", "offset", "partition", "stamp", "waiters", "wanted")
+    __slots__ = ("birth", "epoch", "era", "followed", "number", "offset", "partition", "stamp", "waiters", "wanted")
 
     def __init__(self, followed: "Followed", partition: Partition) -> None:
         self.followed, self.partition = followed, partition
         self.birth = self.era = 0
         """Which log and era it is reading. `birth` is 0 until the tail has started."""
+        self.epoch = b""
+        """The two as they are written in a position. Empty until that is needed."""
         self.number = self.offset = self.stamp = 0
         """The number, byte offset and stamp of the last event that it has taken."""
         self.wanted = 0
@@ -34,7 +39,12 @@ class Tail:
 
     def start(self, birth: int, era: int, number: int, offset: int, stamp: int) -> None:
         self.birth, self.era, self.number, self.offset, self.stamp = birth, era, number, offset, stamp
+        self.epoch = b""
         self.wake()
+
+    def enter_era(self, era: int) -> None:
+        if era > self.era:
+            self.era, self.epoch = era, b""
 
     def has(self, number: int) -> bool:
         """Whether there is no more to wait for: the tail has reached event `number`, or its log is closed."""
@@ -42,27 +52,53 @@ class Tail:
 
     def reaches(self, number: int) -> asyncio.Future[None]:
         """Returns a future that completes once `has(number)` is true."""
-        waiting = [waiter for waiter in self.waiters or () if not waiter[1].done()]  # some have timed out
-        self.waiters = [*waiting, (number, asyncio.get_running_loop().create_future())]
-        return self.waiters[-1][1]
+        future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        waiting = [waiter for waiter in self.waiters or [] if not waiter[1].done()]  # some have timed out
+        self.waiters = [*waiting, (number, future)]
+        return future
 
     def wake(self) -> None:
-        for number, future in self.waiters or ():
+        if self.waiters is None:
+            return
+        for number, future in self.waiters:
             if self.has(number) and not future.done():
                 future.set_result(None)
-        self.waiters = [waiter for waiter in self.waiters or () if not waiter[1].done()] or None
+        self.waiters = [waiter for waiter in self.waiters if not waiter[1].done()] or None
 
 
+@final
 class Followed:
     """One followed log. It merges its tails' entries into records for the listener."""
 
-    def __init__(self, log: ops.LogId, partitions: list[Partition], rings: Rings, listener: ops.Listener) -> None:
-        self.log, self.name = log, log_name(log)
-        self.home = partitions[partition_of(log[1])]
+    __slots__ = (
+        "_draft",
+        "_listener",
+        "_map_epoch",
+        "_stamp",
+        "_start",
+        "_start_offset",
+        "alive",
+        "by_name",
+        "home",
+        "log",
+        "name",
+        "openers",
+        "pin",
+        "registered",
+        "ring",
+        "stored_pin",
+        "subscribed",
+        "tails",
+    )
+
+    def __init__(self, log: Any, home: Partition, ring: Ring | None, listener: ops.Listener) -> None:
+        self.log = log
+        """Its `LogId`. Compiled code would build a tuple of that type afresh for each record."""
+        self.name, self.ring = log_name(log), ring
+        self.home = home
         """The partition that has the log's pub/sub channel."""
-        is_topic = log[0] == ops.TOPICS
-        self.tails = {each.index: Tail(self, each) for each in ([self.home] if is_topic else partitions)}
-        self.ring = None if is_topic else Ring(rings, partial(listener.trimmed, log))
+        self.tails: list[Tail] = []
+        """A topic's one tail, or a map's by the index of their partitions."""
         self.alive = True
         self.by_name = False
         """Whether the node follows it by name. If not, a pattern matches it, or it is about to be followed."""
@@ -73,18 +109,32 @@ class Followed:
         """Events after this number must be kept for a receiver. `stored_pin` is the last pin sent to Valkey."""
         self.stored_pin: int | None = None
         self._start = self._start_offset = self._stamp = 0
-        self._epoch = b"" if is_topic else secrets.token_hex(8).encode()
+        self._map_epoch = b"" if ring is None else secrets.token_hex(8).encode()
         self._listener = listener
         self._draft: Record | None = None
 
     @property
     def tail(self) -> Tail:
         """A topic's only tail."""
-        return self.tails[self.home.index]
+        return self.tails[0]
+
+    def tail_in(self, index: int) -> Tail:
+        """The tail in the partition with this index."""
+        return self.tails[0 if self.ring is None else index]
 
     @property
     def epoch(self) -> bytes:
-        return self._epoch or entries.epoch_of(self.tail.birth, self.tail.era)
+        if self.ring is not None:
+            return self._map_epoch
+        tail = self.tail
+        if not tail.epoch:
+            tail.epoch = entries.epoch_of(tail.birth, tail.era)
+        return tail.epoch
+
+    @property
+    def held_bytes(self) -> int:
+        """The weight of the events that a topic's log holds, as far as the node knows."""
+        return self.tail.offset - self._start_offset
 
     def extent(self) -> ops.Extent:
         if ring := self.ring:
@@ -94,17 +144,17 @@ class Followed:
     def take(self, tail: Tail, entry: Entry, now: int) -> None:
         """Adds the tail's next entry to the record that `flush` will give to the listener."""
         self._stamp = max(self._stamp, min(now, entry.stamp - tail.partition.skew))
-        self._draft = self._draft or Record(entry.after, entry.offset, 0, [], [], [])
+        if self._draft is None:
+            self._draft = Record(entry.after, entry.offset, 0, [], [], [])
         entries.extend(self._draft, entry, self._stamp)
         tail.number, tail.offset, tail.stamp = entry.after + entry.count, entry.offset + entry.size, entry.stamp
         tail.partition.least_version.saw((tail.era, entry.stamp))
-        if tail.waiters:
-            tail.wake()
+        tail.wake()
 
     def flush(self) -> None:
         record, self._draft = self._draft, None
-        if record and self.alive:
-            if self.ring:
+        if record is not None and self.alive:
+            if self.ring is not None:
                 self.ring.append(record)
             self._listener.appended(self.log, self.epoch, record)
 
@@ -118,8 +168,17 @@ class Followed:
         self.alive = False
         if self.ring:
             self.ring.close()
-        closed = copy(self)  # tails still being read refer to this copy, which breaks the reference cycle
-        closed.tails = {}
-        for tail in self.tails.values():
-            tail.followed = closed
+        closed = Followed(self.log, self.home, self.ring, self._listener)
+        closed.alive = False
+        for tail in self.tails:
+            tail.followed = closed  # for tails that are still being read. It has none, so there is no reference cycle
             tail.wake()
+
+
+def begin(log: Any, partitions: list[Partition], rings: Rings, listener: ops.Listener) -> Followed:
+    """Makes the `Followed` for a `LogId`, with tails that have yet to start."""
+    home = partitions[partition_of(log[1])]
+    ring = None if log[0] == ops.TOPICS else Ring(rings, partial(listener.trimmed, log))
+    followed = Followed(log, home, ring, listener)
+    followed.tails = [Tail(followed, each) for each in ([home] if ring is None else partitions)]
+    return followed

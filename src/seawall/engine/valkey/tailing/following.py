@@ -1,11 +1,6 @@
-"""The logs that this node follows, and the announcements by which nodes tell each other of confirmed entries.
+"""The logs that this node follows, by name or by pattern, and their channels and pins."""
 
-A writer announces an entry only after its `WAIT`, and only if another node follows the log. An announcement can be lost
-or late, so maintenance also polls for changes.
-"""
-
-from collections import defaultdict
-from functools import partial
+from time import monotonic
 
 import msgspec
 
@@ -13,25 +8,19 @@ from seawall.engine import contract as ops
 from seawall.engine.guarded_listener import GuardedListener
 from seawall.engine.valkey.execute.backlog import News
 from seawall.engine.valkey.execute.dispatcher import Dispatcher
-from seawall.engine.valkey.partitions import Partition, log_name, partition_of
+from seawall.engine.valkey.partitions import Partition, log_name
 from seawall.engine.valkey.routing.channels import Channels
-from seawall.engine.valkey.tailing.entries import Entry, Report
-from seawall.engine.valkey.tailing.followed import Followed, Tail
+from seawall.engine.valkey.tailing.announcements import PATTERNS_CHANNEL, Announcements
+from seawall.engine.valkey.tailing.entries import Report
+from seawall.engine.valkey.tailing.followed import Followed, Tail, begin
 from seawall.engine.valkey.tailing.patterns import Patterns
-from seawall.engine.valkey.tailing.pins import Pins
+from seawall.engine.valkey.tailing.pins import UPDATES_PER_TICK, Pins
 from seawall.engine.valkey.tailing.repair import Repair
 from seawall.engine.valkey.tailing.ring import HISTORY_BYTES, Rings
 
-ANNOUNCED_BYTES = 64 * 1024
-"""The most bytes of entries' bodies in one announcement. Followers read the rest from Valkey, at their own pace."""
+PIN_WAIT_S = 15.0
+"""How long a raised pin may wait to be stored while Valkey has plenty of room."""
 
-PATTERNS_CHANNEL = b"patterns"
-
-Announced = tuple[int, int, int, Entry]
-"""One entry of an announcement: the partition's index, the log's birth, the era, and the entry."""
-
-_encode = msgspec.msgpack.Encoder().encode
-_decode_announcement = msgspec.msgpack.Decoder(list[Announced]).decode
 _decode_heads = msgspec.msgpack.Decoder(dict[bytes, int]).decode
 
 
@@ -49,7 +38,12 @@ class Following:
         self.map_count = 0
         self._rings = Rings(ring_bytes)
         self._unnamed: dict[Followed, None] = {}  # heard only for patterns
-        self._raised: dict[Followed, None] = {}  # logs whose raised pins are not yet stored
+        self._raised: set[Followed] = set()  # logs whose raised pins are not yet stored
+        self._raised_on_large: set[Followed] = set()  # the same, for those that are near `history_bytes`
+        self._to_store: list[Followed] = []
+        self._all_pins_stored_at = monotonic()
+        self._announcements = Announcements(self._partitions, self.logs, self._heard_of, self._missed)
+        self._on_announcement = self._announced  # one object for all channels
         dispatcher.backlog.on_news = self._confirmed
 
     def start(self, listener: ops.Listener) -> None:
@@ -62,19 +56,23 @@ class Following:
     def find(self, log: ops.LogId) -> Followed | None:
         return self.logs.get(log_name(log))
 
+    def is_matched(self, followed: Followed) -> bool:
+        """Whether it is a topic that a pattern in force matches."""
+        return bool(self.patterns) and not followed.ring and self.patterns.match(followed.log[1])
+
     def open(self, log: ops.LogId) -> Followed:
         """Prepares a log for a `Follow` that is about to be sent.
 
         Call `opened` when that has ended, however it ends.
         """
         followed = self.find(log) or self._add(log)
-        for tail in followed.tails.values():
-            self.pins.rejoin(tail.partition, followed.name, may_have_pin=not followed.ring)
+        for tail in followed.tails:
+            self.pins.rejoin(tail.partition, followed.name)
         followed.openers += 1
         followed.registered = True
         if not followed.subscribed:
             followed.subscribed = True
-            self._channels.subscribe(followed.home, followed.name, partial(self._announced, followed))
+            self._channels.subscribe(followed.home, followed.name, self._on_announcement)
         return followed
 
     def opened(self, followed: Followed, succeeded: bool) -> None:
@@ -93,7 +91,8 @@ class Following:
         if followed.ring:
             followed.ring.trim(HISTORY_BYTES, after)
         elif followed.stored_pin is not None and after >= followed.stored_pin:
-            self._raised[followed] = None
+            is_large = 2 * followed.held_bytes > self._dispatcher.fabric_config.history_bytes
+            (self._raised_on_large if is_large else self._raised).add(followed)
         elif followed.registered or after < followed.tail.number:
             followed.stored_pin, followed.registered = after, True
             self.pins.store_now(followed.home, followed.name, after)
@@ -104,7 +103,7 @@ class Following:
             followed.by_name, followed.pin = False, None
             if followed.openers:
                 return
-            if self._matched(followed):
+            if self.is_matched(followed):
                 self._leave(followed)
                 self._unnamed[followed] = None
             else:
@@ -117,7 +116,7 @@ class Following:
             self.listener.broken(followed.log, reason)
 
     def break_all(self, partition: Partition, reason: str) -> None:
-        for followed in [each for each in self.logs.values() if partition.index in each.tails]:
+        for followed in [each for each in self.logs.values() if each.ring or each.home is partition]:
             self.break_off(followed, reason)
         if self.patterns:
             self.listener.broken(None, reason)
@@ -125,7 +124,7 @@ class Following:
     def hear_patterns(self, wanted: bool) -> None:
         for partition in self._partitions:
             if wanted:
-                self._channels.subscribe(partition, PATTERNS_CHANNEL, partial(self._heads_announced, partition))
+                self._channels.subscribe(partition, PATTERNS_CHANNEL, self._heads_announced)
             else:
                 self._channels.unsubscribe(partition, PATTERNS_CHANNEL)
 
@@ -141,25 +140,38 @@ class Following:
     def changed(self, partition: Partition, report: Report) -> None:
         """Handles a poll's report that a log has changed."""
         if followed := self._heard_of(report.name):
-            tail = followed.tails[partition.index]
+            tail = followed.tail_in(partition.index)
             if tail.birth == report.birth:
                 followed.note_start(report)
-            elif tail.birth and tail.birth < report.birth:
-                self.repair.catch_up(tail)
-            self.want(tail, report.head)
+            self._missed(tail, report.birth, report.head)
 
-    def tidy(self) -> None:
-        """Drops the logs that patterns no longer need, and queues the pins that have been raised."""
-        for followed in [each for each in self._unnamed if self._is_spent(each)]:
-            self._remove(followed)
-        raised, self._raised = self._raised, {}
-        for followed in raised:
+    def tick(self) -> None:
+        for _ in range(min(len(self._to_store), UPDATES_PER_TICK)):
+            followed = self._to_store.pop()
             if followed.alive and followed.pin is not None and followed.pin != followed.stored_pin:
                 followed.stored_pin, followed.registered = followed.pin, True
                 self.pins.store_soon(followed.home, followed.name, followed.pin)
+        self.pins.tick()
+        self.repair.tick()
+
+    def tidy(self, room_is_short: bool) -> None:
+        """Drops the logs that patterns no longer need, and queues the pins that have been raised.
+
+        Storing a pin costs Valkey about as much as a message. So a raised pin waits while nothing could be trimmed.
+        """
+        for followed in [each for each in self._unnamed if self._is_spent(each)]:
+            self._remove(followed)
+        if self._to_store:
+            return
+        now, wait_s = monotonic(), min(PIN_WAIT_S, self._dispatcher.fabric_config.history_age / 8)
+        if room_is_short or now >= self._all_pins_stored_at + wait_s:
+            self._to_store, self._all_pins_stored_at = [*self._raised], now
+            self._raised.clear()
+        self._to_store += self._raised_on_large
+        self._raised_on_large.clear()
 
     def _add(self, log: ops.LogId) -> Followed:
-        followed = Followed(log, self._partitions, self._rings, self.listener)
+        followed = begin(log, self._partitions, self._rings, self.listener)
         self.logs[followed.name] = followed
         self.map_count += followed.ring is not None
         return followed
@@ -167,7 +179,7 @@ class Following:
     def _leave(self, followed: Followed) -> None:
         if followed.subscribed:
             self._channels.unsubscribe(followed.home, followed.name)
-        for tail in followed.tails.values() if followed.registered else ():
+        for tail in followed.tails if followed.registered else ():
             self.pins.leave(tail.partition, followed.name)
         followed.subscribed = followed.registered = False
         followed.stored_pin = None
@@ -177,17 +189,15 @@ class Following:
         del self.logs[followed.name]
         self.map_count -= followed.ring is not None
         self._unnamed.pop(followed, None)
+        self._raised.discard(followed)
         followed.close()
-
-    def _matched(self, followed: Followed) -> bool:
-        return not followed.ring and self.patterns.match(followed.log[1])
 
     def _is_spent(self, followed: Followed) -> bool:
         """Whether a log that only patterns hear can be dropped: a new tail would start exactly where this one is."""
         tail = followed.tail
         if followed.openers or followed.pin is not None or self.repair.is_busy(tail):
             return False
-        return not self._matched(followed) or tail.stamp <= self.patterns.polled[tail.partition.index]
+        return not self.is_matched(followed) or tail.stamp <= self.patterns.polled[tail.partition.index]
 
     def _heard_of(self, name: bytes) -> Followed | None:
         """Returns the followed log of this name. A topic that matches a pattern is added if it is new."""
@@ -199,53 +209,27 @@ class Following:
 
     # Announcements
 
-    def _confirmed(self, news: News) -> None:
+    def _confirmed(self, news: list[News]) -> None:
         """Announces this node's confirmed writes to the other nodes, and hands them to its own followed logs."""
-        by_log: dict[bytes, list[Announced]] = defaultdict(list)
-        for_others: dict[bytes, None] = {}
-        messages = []
-        for partition, era, rows in news:
-            for followers, name, birth, *entry in rows:
-                by_log[name].append((partition.index, birth, era, Entry(*entry)))
-                if followers > (name in self.logs and self.logs[name].by_name):
-                    for_others[name] = None
-            if partition.pattern_nodes > bool(self.patterns):
-                heads = {row[1]: row[3] + row[4] for row in rows if row[1].startswith(b"t:")}
-                messages += [(partition, PATTERNS_CHANNEL, _encode(heads))] if heads else []
-        for name in for_others:
-            home = self._partitions[partition_of(name.partition(b":")[2])]
-            messages.append((home, name, _encode(_within(by_log[name], ANNOUNCED_BYTES))))
+        by_log, messages = self._announcements.sort(news, bool(self.patterns))
         self._channels.publish(messages)
-        for name, announced in by_log.items():
-            if followed := self._heard_of(name):
-                self._hear(followed, announced)
+        self._announcements.hear_own(by_log, self._dispatcher.now())
+        self._rings.enforce_cap()
+        for each in news:
+            for row in each.trimmed:
+                self.changed(each.partition, Report(*row))
 
-    def _announced(self, followed: Followed, message: bytes) -> None:
-        self._hear(followed, _decode_announcement(message))
+    def _announced(self, name: bytes, message: bytes) -> None:
+        self._announcements.hear_other(self.logs[name], message, self._dispatcher.now())
+        self._rings.enforce_cap()
 
-    def _heads_announced(self, partition: Partition, message: bytes) -> None:
+    def _heads_announced(self, channel: bytes, message: bytes) -> None:
         for name, head in _decode_heads(message).items():
             if (followed := self._heard_of(name)) and not followed.by_name:
                 self.want(followed.tail, head)
 
-    def _hear(self, followed: Followed, announced: list[Announced]) -> None:
-        now = self._dispatcher.now()
-        for index, birth, era, entry in announced:
-            tail = followed.tails[index]
-            if era == tail.partition.era:
-                tail.partition.confirmed = max(tail.partition.confirmed, entry.stamp)
-            if entry.after == tail.number and entry.body and birth == tail.birth and era == tail.era:
-                followed.take(tail, entry, now)
-            elif birth >= tail.birth:
-                self.want(tail, entry.after + entry.count)
-        followed.flush()
-        self._rings.enforce_cap()
-
-
-def _within(announced: list[Announced], room: int) -> list[Announced]:
-    """Strips the bodies of the entries that come after the first `room` bytes."""
-    kept = []
-    for index, birth, era, entry in announced:
-        room -= len(entry.body or b"")
-        kept.append((index, birth, era, entry if room >= 0 else msgspec.structs.replace(entry, body=None)))
-    return kept
+    def _missed(self, tail: Tail, birth: int, head: int) -> None:
+        """Handles word that a log reaches `head`. If it is a newer log than the tail's, the repair finds that out."""
+        if 0 < tail.birth < birth:
+            self.repair.catch_up(tail)
+        self.want(tail, head)

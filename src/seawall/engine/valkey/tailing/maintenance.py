@@ -55,9 +55,7 @@ class Keeper:
             self._start(self._dispatcher.order, b"node_lease", self.lease(), then)
             self._has_ticked = True
         if now >= self.asked_at + self.poll_every and self._leased:
-            since = self._following.patterns.polled[self.partition.index]
-            if self._start(self._dispatcher.ask, b"poll", (since,), lambda reply: self._polled(reply, now)):
-                self.asked_at = now
+            self._poll(now)
         if now >= self._cleanup_at and self.partition.due <= self._dispatcher.now() + self.partition.skew:
             self._start(self._dispatcher.order, b"cleanup", (self.sweep_keys,), self._cleanup_done)
 
@@ -80,6 +78,21 @@ class Keeper:
         self._following.patterns.polled[self.partition.index] = 0
         self._leased, self._renew_at = False, 0
         self.tick(monotonic())  # queue the lease before any log is followed again
+
+    def _poll(self, now: float) -> None:
+        """Asks what has changed, unless the replies to this node's own writes have told it that recently enough.
+
+        Its lease is then safe too, since only another node's call could have dropped that.
+        """
+        own, since = self.partition.own_writes, self._following.patterns.polled[self.partition.index]
+        if own.continues(since):
+            since, sent_at = own.last, now - (self._dispatcher.now() - own.sent_at) / 1e6
+            if self.asked_at and now < sent_at + self.poll_every and b"poll" not in self._under_way:
+                self.asked_at = sent_at
+                self._polled([since], sent_at)
+                return
+        if self._start(self._dispatcher.ask, b"poll", (since,), lambda reply: self._polled(reply, now)):
+            self.asked_at = now
 
     def _start(self, run: Callable[..., None], step: bytes, arguments: Any, then: Callable[[Any], None]) -> bool:
         """Submits the step, unless one of its kind is in flight. Returns whether it did. An error is ignored."""

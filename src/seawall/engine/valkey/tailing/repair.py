@@ -104,7 +104,7 @@ class Repair:
         report, followed, now = Report(*reply[0]), tail.followed, self._dispatcher.now()
         if tail.number < report.start:
             return FELL_BEHIND
-        tail.era = max(tail.era, reply[1])
+        tail.enter_era(reply[1])
         if len(reply) == 2 and report.head < tail.wanted <= self._behind[tail][0]:
             tail.wanted = report.head  # the hint was about another log of this name
         for row in reply[2:]:
