@@ -8,6 +8,7 @@ from itertools import count
 
 import hiredis
 
+from seawall.base.names import TOPICS
 from seawall.base.records import Record, weights
 from seawall.client.codec import codec_for
 from seawall.client.feeds.inbox import Inbox
@@ -16,10 +17,12 @@ from seawall.client.udp.tuner import Tuner
 from seawall.errors import TooSlow
 from seawall.events import Loss
 from seawall.feeds.batch import Cursor
-from seawall.feeds.feed import Feed
 from seawall.feeds.hub import TICK_S, Hub
 from seawall.feeds.link import Link
 from seawall.feeds.options import EffectiveOptions
+from seawall.node.subscriptions.following import Followed
+from seawall.node.subscriptions.rules import RequestedOptions
+from seawall.node.subscriptions.subscription import Caller, Start
 from seawall.server.udp.channel import Channel, Shared
 from seawall.server.udp.member import Member
 from seawall.server.udp.pump import Packer
@@ -87,7 +90,14 @@ class App:
 
         framing, options = NativeFraming(1), EffectiveOptions(policy=policy, max_lag=max_lag)
         cursor = Cursor(self.start, world.offsets[self.start], world.stamp())
-        self.member = Member(world.feed, Link(world.hub, self, False), options, cursor, framing, framing)
+        self.member = Member(
+            Start(world.feed, options, cursor),
+            Caller(Link(world.hub, self, False), ""),
+            RequestedOptions(),
+            framing,
+            framing,
+            None,
+        )
         self.own = Path(world, [self], Seal.new())
         self.channel = world.group_for(self) if multicast else Channel(self.member, self.own, False, world.shared)
         seq = self.channel.join(self.member, self.own)
@@ -208,7 +218,7 @@ class World:
         self.limits = Limits(rate, repair_rate, repair_age, memory, self.counts)
         self.shared = Shared(self.limits, Packer(PACKET_SIZE), self)
         self.hub = Hub(10**7, self.stamp, lambda call: self.call_later(0.00005, call), self)
-        self.feed = Feed(self.hub, self, False, Cursor(0, 0, 0), Cursor(0, 0, self.stamp()))
+        self.feed = Followed(self.hub, self, (TOPICS, b"t"), self.epoch, Cursor(0, 0, self.stamp()))
         self.group, self._channel = Path(self, [], Seal.new()), None
         self._every(TICK_S, self.hub.tick)
         self._every(0.1, self._work)
@@ -223,6 +233,7 @@ class World:
 
     def fail_over(self):
         self.failovers.append(self.head)
+        self.feed.epoch = self.epoch
         for app in self.apps:
             if not app.ended:
                 app.member.link.say(app.member.notices.epoch(self.epoch))
@@ -291,10 +302,10 @@ class World:
         heappush(self._due, (self.now + delay, next(self._order), timer := Timer(call)))
         return timer
 
-    def read(self, after, size, done):
+    def read(self, log, after, size, done):
         done(self._record(after, min(self.head, after + 50)))
 
-    def pin(self, after): ...
+    def pin(self, log, after): ...
 
     def state_changed(self, receiver, previous): ...
 

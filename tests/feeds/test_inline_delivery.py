@@ -4,6 +4,7 @@ from unittest.mock import Mock
 import hiredis
 import pytest
 
+from seawall.base.names import TOPICS
 from seawall.base.records import Record
 from seawall.feeds.batch import Cursor
 from seawall.feeds.feed import Feed
@@ -22,10 +23,8 @@ def subscriber():
     link = Link(hub, Mock(send=lambda frames: reader.feed(b"".join(frames)) or True, direct=lambda: None), True)
     receivers = {}
     for topic in "abc":
-        feed = Feed(hub, Mock(), False, Cursor(0, 0, 0), Cursor(0, 0, 0))
-        receivers[topic] = Receiver(
-            feed, link, EffectiveOptions(policy="spool"), feed.head, RedisFraming(2, topic.encode())
-        )
+        feed = Feed(hub, Mock(), (TOPICS, topic.encode()), Cursor(0, 0, 0), Cursor(0, 0, 0))
+        receivers[topic] = Receiver(feed, link, EffectiveOptions(policy="spool"), feed.head, RedisFraming(2))
 
     def append(topic, *stamps):
         feed, values = receivers[topic].feed, [b"%d" % stamp for stamp in stamps]

@@ -1,5 +1,5 @@
-from seawall.feeds.options import Thresholds
 from seawall.feeds.slowness import Sample, Slowness
+from seawall.feeds.thresholds import Thresholds
 
 CALM = Sample(0, 0, 0.0, 0.0, False, False)
 

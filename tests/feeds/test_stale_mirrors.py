@@ -10,7 +10,6 @@ import pytest
 import seawall
 import seawall.sync
 from seawall.engine import contract as ops
-from seawall.feeds.link import Link
 from tests.support.raw import Raw
 from tests.support.waiting import TIMEOUT_S, until, wait_until
 
@@ -38,7 +37,7 @@ async def test_it_is_stale_while_the_node_is_too_busy_to_send_its_changes(serve,
         await fabric.map("m").set("k", 1)
         mirror = await fabric.map("m").mirror()
         with monkeypatch.context() as busy:
-            busy.setattr(Link, "can_gather", lambda link: False)
+            busy.setattr(served.node.hub.budget, "tight", True)  # so that nothing is delivered inline
             busy.setattr(served.node.hub, "live", deque(maxlen=0))  # nobody's turn comes
             await fabric.map("m").delete("k")
             await until(lambda: mirror.stale, SOONER_THAN_A_HEARTBEAT_S)

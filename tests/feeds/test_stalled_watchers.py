@@ -17,7 +17,7 @@ WATCHERS = 20
 class Source:
     """An endless map. As with Valkey, each read makes new objects."""
 
-    def snapshot(self, cursor, count, done):
+    def snapshot(self, log, cursor, count, done):
         keys = [b"%050d" % n for n in range(cursor, cursor + count)]
         done(Page(cursor + count, keys, [key + b"!" for key in keys]))
 
@@ -26,7 +26,7 @@ def watch(budget):
     """The snapshot of a watcher that has a map to itself, and a full socket."""
     hub = SimpleNamespace(budget=budget)
     receiver = SimpleNamespace(
-        feed=SimpleNamespace(hub=hub, source=Source(), head=Cursor(0, 0, 0)),
+        feed=SimpleNamespace(hub=hub, source=Source(), log=(0, b"m"), head=Cursor(0, 0, 0)),
         policy=SimpleNamespace(blocks=False),
         framing=SimpleNamespace(format=b"keys"),
         notices=SimpleNamespace(encode_entries=lambda keys, values: keys, entries_header=lambda count: b""),

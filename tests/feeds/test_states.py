@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from seawall.base.names import TOPICS
 from seawall.base.records import Record
 from seawall.events import State
 from seawall.feeds.batch import Cursor
@@ -22,9 +23,9 @@ WAY_TO = {"live": "catch up", "slow": "fall behind", "paused": "pause", "gone": 
 
 def receiver_in(state):
     hub = Hub(1 << 20, lambda: 100, Mock(), Mock())
-    feed = Feed(hub, Mock(), False, Cursor(0, 0, 0), Cursor(0, 0, 0))
+    feed = Feed(hub, Mock(), (TOPICS, b"t"), Cursor(0, 0, 0), Cursor(0, 0, 0))
     link = Link(hub, NoOutlet(), ordered=False)
-    receiver = Receiver(feed, link, EffectiveOptions(policy="spool"), feed.head, RedisFraming(2, b"t"))
+    receiver = Receiver(feed, link, EffectiveOptions(policy="spool"), feed.head, RedisFraming(2))
     receiver.health.fire(WAY_TO[state], "")
     assert receiver.state == state
     hub.observer.reset_mock()
@@ -66,7 +67,7 @@ def test_resuming_a_slow_receiver_that_was_not_paused_leaves_it_slow():
 @pytest.mark.parametrize("paused", [False, True])
 def test_during_a_snapshot_max_lag_applies_to_a_watcher_that_keeps_up_only_if_it_pauses(paused):
     hub = Hub(1 << 20, lambda: 100, Mock(), Mock())
-    feed = Feed(hub, Mock(), True, Cursor(0, 0, 0), Cursor(0, 0, 0))
+    feed = Feed(hub, Mock(), (0, b"m"), Cursor(0, 0, 0), Cursor(0, 0, 0))
     link, framing = Link(hub, NoOutlet(), ordered=False), NativeFraming(1)
     options = EffectiveOptions(policy="disconnect", max_lag=2)
     watcher = Receiver(feed, link, options, feed.head, framing, framing, Window(2))

@@ -2,7 +2,7 @@ import pytest
 
 import seawall
 from seawall import Denied
-from seawall.feeds.options import Thresholds
+from seawall.feeds.thresholds import Thresholds
 from seawall.node.subscriptions.rules import RequestedOptions, Rule, Rules
 from tests.node.watching import in_state
 from tests.support.raw import Raw, info

@@ -130,7 +130,7 @@ def http_status(node, credential, request):
 def test_the_tables_leave_nothing_out():
     words = [request.lower().split() for _, request in rows(REDIS)]
     tried = {each[0] for each in words} | {"|".join(each[:2]) for each in words} | {"auth", "sw.hello"}
-    assert {spec.name for spec in table.SPECS} <= tried
+    assert {spec.name for spec in table.TABLE.specs} <= tried
     native = {f"SW.{request.split()[0]}".encode() for _, request in rows(NATIVE)}
     assert {*native_requests.PARSERS, *native_waits.WAITS} <= native
     for start, routes in ROUTES.items():

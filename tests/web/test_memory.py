@@ -6,6 +6,7 @@ import gc
 import json
 import re
 import socket
+from unittest.mock import Mock
 
 import pytest
 import uvloop
@@ -122,11 +123,12 @@ async def test_a_websocket_that_pings_and_never_reads_gets_a_bounded_number_of_p
 async def test_a_body_counts_as_input_for_as_long_as_its_write_waits(tmp_path, monkeypatch):
     async with serving(tmp_path) as (server, ask):
         waiting = []
-        monkeypatch.setattr(server.node, "write", lambda batch, done, timeout: waiting.append(done))
+        monkeypatch.setattr(server.node, "engine", Mock(write=lambda batch, done, *_: waiting.append(done)))
         _, writer = await ask(request("PUT", "/maps/m/k", VALUE))
         await until(lambda: waiting)
         writer.close()
         held = server.port.input
+        monkeypatch.undo()
         waiting[0]([1])
         await until(lambda: server.port.input == 0)
     assert held == len(VALUE)

@@ -4,8 +4,8 @@ import tracemalloc
 import pytest
 
 from seawall.base.limits import MAX_REQUEST_BEFORE_AUTH_BYTES
-from seawall.wire.resp.commands import CommandReader, HttpRequest
-from seawall.wire.resp.parser import Parser
+from seawall.wire.resp.commands import CommandReader
+from seawall.wire.resp.inline import HttpRequest
 from tests.support.raw import packed
 
 AWKWARD = [
@@ -22,11 +22,10 @@ AWKWARD = [
     b"%20000",
     b"\0\xff",
 ]
-PARSER = Parser()  # shared, as a node's connections share one
 
 
 def read_in_pieces(data, rng, reader=None):
-    reader, commands, at = reader or CommandReader(PARSER), [], 0
+    reader, commands, at = reader or CommandReader(), [], 0
     while at < len(data) and not reader.failure:
         size = rng.choice([1, 2, 7, 50, len(data)]) if rng else len(data)
         commands += reader.read(data[at : at + size])
@@ -55,7 +54,7 @@ def test_damaged_bytes_give_the_same_commands_and_fault_whole_as_byte_by_byte():
             data[at : at + rng.choice([0, 1, 1, 3])] = rng.choice(
                 [b"", *(bytes([c]) for c in b'*$:+-%~>_#(=|\r\n019"x')]
             )
-        slow, commands = CommandReader(PARSER), []
+        slow, commands = CommandReader(), []
         for byte in data:
             commands += [] if slow.failure else slow.read(bytes([byte]))
         assert read_in_pieces(bytes(data), None) == (commands, slow.failure and str(slow.failure)), seed
@@ -97,11 +96,11 @@ def test_inline_commands_are_split_and_unquoted():
 
 @pytest.mark.parametrize("first_line", [b"GET / HTTP/1.1", b"POST /x HTTP/1.0", b"OPTIONS * HTTP/1.1", b"Host: a"])
 def test_nothing_after_an_http_line_is_a_command(first_line):
-    reader = CommandReader(PARSER)
+    reader = CommandReader()
     assert reader.read(first_line + b"\r\n\r\nFLUSHALL\r\n") == []
     assert isinstance(reader.failure, HttpRequest)
 
 
 def test_before_auth_a_request_must_be_small():
-    reader = CommandReader(PARSER, MAX_REQUEST_BEFORE_AUTH_BYTES)
+    reader = CommandReader(MAX_REQUEST_BEFORE_AUTH_BYTES)
     assert "before AUTH" in read_in_pieces(b"*2\r\n$4\r\nAUTH\r\n$20000\r\n", None, reader)[1]

@@ -7,6 +7,10 @@ from typing import Final
 
 from seawall.errors import Invalid
 
+TOPICS: Final = -1
+LogId = tuple[int, bytes]
+"""`(TOPICS, name)` for a topic, and `(database, name)` for a map's changes."""
+
 SYSTEM_PREFIX: Final = b"__seawall__:"
 CACHED_PREFIX: Final = SYSTEM_PREFIX + b"cached:"
 """What the keys of cached functions' results begin with. They are evicted when room runs out."""

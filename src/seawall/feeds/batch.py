@@ -1,20 +1,26 @@
 """Batches of events, encoded once for each wire format, and the spans of them that one write carries."""
 
-from array import array
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
-from itertools import accumulate
-from typing import Any, Final
+# mypyc: compile
 
-from seawall.base.records import Record, weights
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from typing import Any, Final, final
+
+from librt.strings import BytesWriter
+from librt.vecs import append, vec
+from mypy_extensions import i64, mypyc_attr
+
+from seawall.base.records import EVENT_OVERHEAD_BYTES, Record
 from seawall.feeds.budget import Budget
 from seawall.wire.resp.framing import Framing
 
 BATCH_OVERHEAD_BYTES: Final = 700
-NEVER: Final = 1 << 62
+NEVER: Final = (1 << 62) - 1
 """Stands for no limit, on a count or on a stamp."""
 
 
+@final
+@mypyc_attr(acyclic=True)
 class Cursor:
     """The position after event `number`.
 
@@ -41,21 +47,64 @@ def between(start: Cursor, end: Cursor, number: int) -> Cursor:
     return Cursor(number, start.offset + int(share * (end.offset - start.offset)), start.stamp)
 
 
+@final
+class _Encoding:
+    """A record's events in one wire format, and the index in those bytes at which each event starts."""
+
+    __slots__ = ("frame", "starts")
+
+    def __init__(self, framing: Framing, name: bytes, record: Record) -> None:
+        count: i64 = len(record.values)
+        out, starts = BytesWriter(), vec[i64]([0], capacity=count + 1)
+        for index in range(count):
+            framing.write(out, name, record.after + index + 1, record, index)
+            starts = append(starts, len(out))
+        self.frame, self.starts = out.getvalue(), starts
+
+
+@final
 class Batch:
     """A record in a feed's cache. It holds nothing particular to a receiver, and can be cut at any event."""
 
-    __slots__ = ("_budget", "_cuts", "_frames", "_offsets", "_on_evict", "after", "count", "end", "record")
+    __slots__ = (
+        "_budget",
+        "_encodings",
+        "_offsets",
+        "_on_evict",
+        "_owns_record",
+        "after",
+        "count",
+        "end",
+        "record",
+        "used",
+    )
 
     def __init__(self, record: Record, end: Cursor, budget: Budget, on_evict: Callable[["Batch"], None]) -> None:
         self.record = record
-        self.after = record.after
+        self.after: int = record.after
         self.count = len(record.values)
         self.end = end
+        self.used = False
+        """Whether any receiver has been offered its events. Until then it may be extended."""
+        self._owns_record = False
         self._budget: Budget | None = budget
         self._on_evict = on_evict
-        self._frames: dict[bytes, bytes] = {}
-        self._cuts: dict[bytes, Sequence[int]] = {}
-        self._offsets: Sequence[int] | None = None
+        self._encodings: dict[bytes, _Encoding] = {}
+        self._offsets = vec[i64]()
+
+    def extend(self, more: Record, end: Cursor) -> None:
+        """Adds the log's next record."""
+        record = self.record
+        if not self._owns_record:
+            record = Record(
+                record.after, record.offset, record.size, [*record.stamps], [*record.keys], [*record.values]
+            )
+            self.record, self._owns_record = record, True
+        record.stamps.extend(more.stamps)
+        record.keys.extend(more.keys)
+        record.values.extend(more.values)
+        record.size += more.size
+        self.count, self.end = len(record.values), end
 
     def evict(self) -> None:
         if self._budget:
@@ -63,30 +112,22 @@ class Batch:
             self._budget = None
             self._on_evict(self)
 
-    def frame(self, framing: Framing, start: int, stop: int) -> bytes:
-        """The encoded events from index `start` to before `stop`."""
-        whole = stop - start == self.count
-        frame = self._frames.get(framing.format)
-        if frame is None or not (whole or framing.format in self._cuts):
-            numbers = range(self.after + 1, self.end.number + 1)
-            pieces = framing.encode(numbers, self.record.stamps, self.record.keys, self.record.values)
-            if not whole:
-                starts = array("q", accumulate(map(len, pieces), initial=0))
-                self._cuts[framing.format] = starts[:: len(pieces) // self.count]  # an event may have several pieces
-            if frame is None:
-                frame = self._frames[framing.format] = b"".join(pieces)
-                if self._budget:
-                    self._budget.charge(self, len(frame))
-        if whole:
-            return frame
-        cuts = self._cuts[framing.format]
-        return frame[cuts[start] : cuts[stop]]
+    def frame(self, framing: Framing, name: bytes, start: int, stop: int) -> bytes:
+        """The encoded events from index `start` to before `stop`. `name` is that of their topic or map."""
+        encoding = self._encodings.get(framing.format)
+        if encoding is None:
+            encoding = self._encodings[framing.format] = _Encoding(framing, name, self.record)
+            if self._budget:
+                self._budget.charge(self, len(encoding.frame) + 8 * self.count)
+        if stop - start == self.count:
+            return encoding.frame
+        return encoding.frame[encoding.starts[start] : encoding.starts[stop]]
 
     def offset(self, index: int) -> int:
         """The weight of all the log's events before the one at `index`."""
         if index == 0:
             return self.record.offset
-        return self.end.offset if index == self.count else self._all_offsets()[index]
+        return self.end.offset if index == self.count else int(self._all_offsets()[index])
 
     def cursor_at(self, index: int) -> Cursor:
         """The place before the event at `index`."""
@@ -99,7 +140,7 @@ class Batch:
 
         None of them is later than the stamp `until`.
         """
-        stop = min(self.count, start + count)
+        stop = start + min(self.count - start, count)
         if self.record.stamps[stop - 1] > until:
             stop = bisect_right(self.record.stamps, until, start, stop)
         if stop - start > 1 and self.record.size > 2 * room:
@@ -107,13 +148,19 @@ class Batch:
             stop = bisect_left(offsets, offsets[start] + room, start, stop)
         return stop
 
-    def _all_offsets(self) -> Sequence[int]:
-        if self._offsets is None:
+    def _all_offsets(self) -> vec[i64]:
+        if not len(self._offsets):
             record = self.record
-            self._offsets = array("q", accumulate(weights(record.keys, record.values), initial=record.offset))
+            offset = record.offset
+            offsets = vec[i64]([offset], capacity=self.count + 1)
+            for index, value in enumerate(record.values):
+                offset += len(record.keys[index] or b"") + len(value or b"") + EVENT_OVERHEAD_BYTES
+                offsets = append(offsets, offset)
+            self._offsets = offsets
         return self._offsets
 
 
+@final
 class Span:
     """Consecutive events from one or more batches, for one write.
 
@@ -132,16 +179,18 @@ class Span:
         self.size = self.end.offset - first.offset(start)
         self._frames: dict[bytes, bytes] = {}
 
-    def frame(self, framing: Framing) -> bytes:
+    def frame(self, framing: Framing, name: bytes) -> bytes:
         frame = self._frames.get(framing.format)
         if frame is None:
-            frame = b"".join([batch.frame(framing, start, stop) for batch, start, stop in self.parts])
+            frame = b"".join([batch.frame(framing, name, start, stop) for batch, start, stop in self.parts])
             self._frames[framing.format] = frame
         return frame
 
     def columns(self) -> tuple[list[int], list[bytes | None], list[Any]]:
         """The events' stamps, keys and values."""
-        stamps, keys, values = list[int](), list[bytes | None](), list[Any]()
+        stamps: list[int] = []
+        keys: list[bytes | None] = []
+        values: list[Any] = []
         for batch, start, stop in self.parts:
             stamps += batch.record.stamps[start:stop]
             keys += batch.record.keys[start:stop]

@@ -4,22 +4,26 @@ It serves a receiver that is plain, alone on its connection, at the broadcast's 
 woken, and goes by the general path through its link, which costs several times as much.
 """
 
+# mypyc: compile
+
 from collections.abc import Callable
+from typing import Final, final
 
 from seawall.feeds.batch import NEVER, Cursor, Span
 from seawall.feeds.budget import SMALL_WRITE_BYTES
 from seawall.feeds.cached_log import CachedLog
 from seawall.feeds.faults import log_fault
 from seawall.feeds.hub import Task
-from seawall.feeds.reader import Reader, advance
+from seawall.feeds.reader import Reader
 from seawall.feeds.totals import bucket
 
-BROADCAST_RECEIVERS = 32
+BROADCAST_RECEIVERS: Final = 32
 """The most receivers in one broadcast. The hub looks at the clock between broadcasts."""
-_COPIED_BELOW_BYTES = 64 * 1024
+_COPIED_BELOW_BYTES: Final = 64 * 1024
 """Adding a header copies the frame, so receivers with a window get any larger span through their links."""
 
 
+@final
 class Broadcast(Task):
     """A task that sends the events after `cursor` to some receivers, and passes those that reach the head to `rest`."""
 
@@ -41,11 +45,7 @@ class Broadcast(Task):
     def _step(self, now: int) -> None:
         feed, served = self._feed, self._receivers
         if span := feed.shared_span(self._cursor.number):
-            served = []
-            try:
-                self._send(span, served, now)
-            finally:  # even after a fault, or those already served would be sent the span again
-                advance(served, feed.hub.totals, span.end, span.count, span.size, span.stamp, now)
+            served = self._send(span, now)
             feed.hub.totals.delays[bucket(now - span.stamp)] += span.count * len(served)
         if span and span.end is feed.head:
             self._rest(served)
@@ -55,13 +55,14 @@ class Broadcast(Task):
             for receiver in served:
                 receiver.wake()
 
-    def _send(self, span: Span, served: list[Reader], now: int) -> None:
-        """Writes `span` to each receiver that can take it, and appends that one to `served`. Wakes the others."""
+    def _send(self, span: Span, now: int) -> list[Reader]:
+        """Writes `span` to each receiver that can take it, and returns those. Wakes the others."""
+        served: list[Reader] = []
         cursor, size, count = self._cursor, span.size, span.count
         large = size > SMALL_WRITE_BYTES
         wary = large and self._feed.hub.budget.tight
         needed = count if size <= _COPIED_BELOW_BYTES else NEVER
-        format, frame = None, b""
+        format, frame = b"", b""
         for receiver in self._receivers:
             if (
                 receiver.cursor is not cursor
@@ -72,14 +73,16 @@ class Broadcast(Task):
             ):
                 receiver.wake()
                 continue
-            if receiver.framing.format != format:
-                format, frame = receiver.framing.format, span.frame(receiver.framing)
+            if not served or receiver.framing.format != format:
+                format, frame = receiver.framing.format, span.frame(receiver.framing, self._feed.name)
             data = receiver.notices.header(now, span.numbers, count) + frame if receiver.notices else frame
             try:
                 if (taken := send(data)) < len(data):
                     receiver.link.send_rest(data, taken)
             except OSError:
                 receiver.link.send_rest(data, 0)
+            receiver.advance(span.end, count, size, span.stamp, now)
             served.append(receiver)
-        for receiver in served if large else ():
-            receiver.link.sent += size
+            if large:
+                receiver.link.sent += size
+        return served

@@ -7,9 +7,10 @@
 | `unsent`  | Frames that a full socket has not taken  | Cannot be freed, so new writes are kept small |
 """
 
+# mypyc: compile
+
 from collections import OrderedDict
-from collections.abc import Iterable
-from typing import Final, Protocol
+from typing import Final, Protocol, final
 
 QUANTUM_BYTES: Final = 384 * 1024
 """About the most that one connection is sent in one turn."""
@@ -32,6 +33,7 @@ class Index(Protocol):
         """Uses less memory, if need be by forgetting everything."""
 
 
+@final
 class Budget:
     """Counts the bytes that feeds hold, and evicts the least recently used entries to stay within `limit`."""
 
@@ -79,7 +81,7 @@ class Budget:
             max(self._indexes, key=lambda index: index.size).shrink()
         self._make_room()
 
-    def hold(self, frames: Iterable[bytes]) -> None:
+    def hold(self, frames: list[bytes]) -> None:
         """Counts frames that a full socket has not taken. A frame that many sockets share is counted once."""
         for frame in frames:
             holders = self._frames.get(id(frame), 0)
@@ -88,7 +90,7 @@ class Budget:
         self.tight = self.unsent > self.limit // 4
         self._make_room()
 
-    def let_go(self, frames: Iterable[bytes]) -> None:
+    def let_go(self, frames: list[bytes]) -> None:
         for frame in frames:
             self._frames[id(frame)] -= 1
             if not self._frames[id(frame)]:

@@ -1,9 +1,13 @@
 """A feed's events by number: from the cache if they are there, and otherwise read from the source into the cache."""
 
+# mypyc: compile
+
 from bisect import bisect_right
 from collections.abc import Callable
-from typing import Final, Protocol
+from functools import partial
+from typing import Final, Protocol, final
 
+from seawall.base.names import TOPICS, LogId
 from seawall.base.records import EVENT_OVERHEAD_BYTES, Gap, Page, Record, weight
 from seawall.errors import Error, Unavailable
 from seawall.feeds.batch import BATCH_OVERHEAD_BYTES, NEVER, Batch, Cursor, Span
@@ -15,21 +19,41 @@ from seawall.feeds.link import Producer
 _QUANTUM_EVENTS: Final = QUANTUM_BYTES // EVENT_OVERHEAD_BYTES  # the most that a quantum can hold
 
 
+@final
 class Cache:
     """A feed's batches, sorted by event number so that the one after any cursor is found by bisection.
 
     They never overlap, and there are holes wherever the budget made room.
     """
 
-    __slots__ = ("_afters", "_batches", "_budget")
+    __slots__ = ("_afters", "_batches", "_budget", "gap", "reading")
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self._batches: list[Batch] = []
         self._afters: list[int] = []
+        self.reading: dict[int, list[Producer]] = {}
+        """Who waits for each read of the source, by the event that it starts after."""
+        self.gap: tuple[int, Gap | Error] | None = None
+        """Where the last failed read began, and why it failed."""
+
+    @property
+    def empty(self) -> bool:
+        return not (self._batches or self.reading or self.gap)
 
     def append(self, record: Record, end: Cursor) -> None:
-        self._insert(len(self._batches), record, end)
+        """Adds the log's newest record. Small ones that come before the receivers' next turn share a batch."""
+        last = self._batches[-1] if self._batches else None
+        if (
+            last
+            and not last.used
+            and last.end.number == record.after
+            and last.record.size + record.size < QUANTUM_BYTES
+        ):
+            last.extend(record, end)
+            self._budget.charge(last, record.size)
+        else:
+            self._insert(len(self._batches), record, end)
 
     def fill(self, record: Record, after: int, head: Cursor) -> None:
         """Caches the part of a record from the source that fits the hole at event `after + 1`, if there is one."""
@@ -55,7 +79,9 @@ class Cache:
         if index < 0 or after >= batches[index].end.number:
             return None
         batch = batches[index]
-        parts, start, enough = [], after - batch.after, room // 4
+        batch.used = True
+        parts: list[tuple[Batch, int, int]] = []
+        start, enough = after - batch.after, room // 4
         while (stop := batch.stop_for(start, room, count, until)) > start:
             parts.append((batch, start, stop))
             self._budget.touch(batch)
@@ -63,17 +89,19 @@ class Cache:
             count -= stop - start
             index += 1
             full = stop < batch.count or room <= enough or not count
-            if full or self._afters[index : index + 1] != [batch.end.number]:  # the next events are not cached
+            if full or index == len(batches) or batches[index].after != batch.end.number:  # the next are not cached
                 break
             batch, start = batches[index], 0
+            batch.used = True
         return Span(parts) if parts else batch.cursor_at(start)
 
     def drop_through(self, number: int) -> None:
         """Lets go of the batches that end at or before this event."""
-        if self._batches:
-            count = bisect_right(self._batches, number, key=lambda batch: batch.end.number)
-            for batch in reversed(self._batches[:count]):
-                batch.evict()
+        count = 0
+        while count < len(self._batches) and self._batches[count].end.number <= number:
+            count += 1
+        for batch in reversed(self._batches[:count]):
+            batch.evict()
 
     def _insert(self, index: int, record: Record, end: Cursor) -> None:
         batch = Batch(record, end, self._budget, self._remove)
@@ -87,34 +115,50 @@ class Cache:
 
 
 class Source(Protocol):
-    """A log that can be read from any position. Callbacks may come at once or later. See the engine's contract."""
+    """The logs, which can be read from any position. Callbacks may come at once or later. See the engine's contract."""
 
-    def read(self, after: int, size: int, done: Callable[[Record | Gap | Error], None]) -> None: ...
+    def read(self, log: LogId, after: int, size: int, done: Callable[[Record | Gap | Error], None]) -> None: ...
 
-    def snapshot(self, cursor: int, count: int, done: Callable[[Page | Error], None]) -> None: ...
+    def snapshot(self, log: LogId, cursor: int, count: int, done: Callable[[Page | Error], None]) -> None: ...
 
-    def pin(self, after: int) -> None:
+    def pin(self, log: LogId, after: int) -> object:
         """Asks the source to keep the events after this number."""
 
 
 class CachedLog(Task):
-    """The half of a `Feed` that holds its events. It knows nothing of policies, or of who is subscribed."""
+    """The half of a `Feed` that holds its events. It knows nothing of policies, or of who is subscribed.
 
-    __slots__ = ("_cache", "_gap", "_pinned", "_reading", "head", "hub", "is_map", "source", "start")
+    A node may have a feed for each of its users, so an idle one is small: it has a cache only while it needs one.
+    """
 
-    def __init__(self, hub: Hub, source: Source, is_map: bool, start: Cursor, head: Cursor) -> None:
-        self.hub, self.source, self.is_map = hub, source, is_map
+    __slots__ = ("_cache", "_pinned", "head", "hub", "name", "source", "space", "start")
+
+    def __init__(self, hub: Hub, source: Source, log: LogId, start: Cursor, head: Cursor) -> None:
+        self.hub, self.source = hub, source
+        self.space, self.name = log
         self.start, self.head = start, head
         """The source holds the events after `start`, up to `head`."""
-        self._cache = Cache(hub.budget)
-        self._reading: dict[int, list[Producer]] = {}  # who waits for each read, by the event that it starts after
-        self._gap: tuple[int, Gap | Error] | None = None  # where the last failed read began, and why it failed
+        self._cache: Cache | None = None
+        self._pinned = NEVER
         self._pin(head.number)
+
+    @property
+    def log(self) -> LogId:
+        return self.space, self.name
+
+    @property
+    def is_map(self) -> bool:
+        return self.space != TOPICS
+
+    def activate(self) -> None:
+        """Has the hub check this feed after its next tick."""
+        self.hub.active[self] = None
 
     def trimmed(self, start: int, offset: int) -> None:
         """Notes that the source has dropped the events up to number `start`."""
-        self.start = Cursor(start, offset, self.start.stamp)
-        self.hub.active[self] = None
+        if start != self.start.number:
+            self.start = Cursor(start, offset, self.start.stamp)
+            self.activate()
 
     def span(self, receiver: Producer, room: int, count: int, until: int) -> Span | Cursor | Gap | Error | None:
         """The events after the receiver's cursor, within the limits of `Batch.stop_for`.
@@ -132,44 +176,53 @@ class CachedLog(Task):
             shared = self.shared_span(after)
             if shared and shared.count <= count:
                 return shared
-        span = self._cache.span(after, room, count, until)
+        cache = self._open_cache()
+        span = cache.span(after, room, count, until)
         if span is None:
-            if not (self._gap and self._gap[0] == after) and not self._read(after, receiver):
+            if not (cache.gap and cache.gap[0] == after) and not self._read(cache, after, receiver):
                 return None
-            if self._gap and self._gap[0] == after:
-                return self._gap[1]
-            span = self._cache.span(after, room, count, until)
+            if cache.gap and cache.gap[0] == after:
+                return cache.gap[1]
+            span = cache.span(after, room, count, until)
         return span
 
     def shared_span(self, after: int) -> Span | None:
         """A quantum of the cached events after number `after`, if any. All callers in a slice get the same object."""
         span = self.hub.spans.get((self, after))
-        if span is None and isinstance(found := self._cache.span(after, QUANTUM_BYTES, NEVER, NEVER), Span):
-            span = self.hub.spans[self, after] = found
+        if span is None and self._cache is not None:
+            found = self._cache.span(after, QUANTUM_BYTES, NEVER, NEVER)
+            if isinstance(found, Span):
+                span = self.hub.spans[self, after] = found
         return span
 
-    def _read(self, after: int, receiver: Producer) -> bool:
-        """Starts or joins a read. Returns whether the source answered at once; if not, `receiver` is woken later."""
-        if after not in self._reading:
-            self._reading[after] = []
-            self.source.read(after, QUANTUM_BYTES, lambda result: self._was_read(after, result))
-        if after in self._reading:
-            self._reading[after].append(receiver)
-        return after not in self._reading
+    def _open_cache(self) -> Cache:
+        if self._cache is None:
+            self._cache = Cache(self.hub.budget)
+        return self._cache
 
-    def _was_read(self, after: int, result: Record | Gap | Error) -> None:
+    def _read(self, cache: Cache, after: int, receiver: Producer) -> bool:
+        """Starts or joins a read. Returns whether the source answered at once; if not, `receiver` is woken later."""
+        if after not in cache.reading:
+            cache.reading[after] = []
+            self.source.read(self.log, after, QUANTUM_BYTES, partial(self._was_read, cache, after))
+        if after in cache.reading:
+            cache.reading[after].append(receiver)
+        return after not in cache.reading
+
+    def _was_read(self, cache: Cache, after: int, result: Record | Gap | Error) -> None:
         if isinstance(result, Record):
             try:
-                self._cache.fill(result, after, self.head)
+                cache.fill(result, after, self.head)
             except Exception:
                 log_fault("reading a feed's log")
-                self._gap = after, Unavailable(FAILED)
+                cache.gap = after, Unavailable(FAILED)
         else:
-            self._gap = after, result
-        self.hub.active[self] = None
-        for receiver in self._reading.pop(after):
+            cache.gap = after, result
+        self.activate()
+        for receiver in cache.reading.pop(after):
             receiver.wake()
 
     def _pin(self, after: int) -> None:
-        self._pinned = after
-        self.source.pin(after)
+        if after != self._pinned:
+            self._pinned = after
+            self.source.pin(self.log, after)

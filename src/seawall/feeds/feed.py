@@ -2,20 +2,26 @@
 
 | Receivers at the head                   | Schedule                                                 |
 |-----------------------------------------|----------------------------------------------------------|
-| All of a few, and the record is small   | Inline delivery: encoded at once, and never cached       |
+| A few, and the record is small          | Inline delivery: encoded at once, and left with the link |
 | Each that is alone on its connection    | A broadcast: one shared frame, written to each socket    |
 | Any other                               | The general path: its link calls `Receiver.take`         |
 
-An append costs nothing for a receiver that is behind.
+A record is cached only for receivers that inline delivery did not serve. It costs nothing for one that is behind.
 """
 
-from collections.abc import Container, Iterator
+# mypyc: compile
 
+from collections.abc import Container
+from typing import Final
+
+from mypy_extensions import i64
+
+from seawall.base.names import LogId
 from seawall.base.records import Record
 from seawall.errors import Error
 from seawall.feeds.batch import NEVER, Cursor
 from seawall.feeds.broadcast import BROADCAST_RECEIVERS, Broadcast
-from seawall.feeds.budget import QUANTUM_BYTES
+from seawall.feeds.budget import QUANTUM_BYTES, SMALL_WRITE_BYTES
 from seawall.feeds.cached_log import CachedLog, Source
 from seawall.feeds.faults import log_fault
 from seawall.feeds.hub import Hub
@@ -24,21 +30,23 @@ from seawall.feeds.latest import Latest
 from seawall.feeds.reader import Reader
 from seawall.feeds.turns import Turns
 
-MAX_DEBT_BYTES = 2 * QUANTUM_BYTES
+MAX_DEBT_BYTES: Final = 2 * QUANTUM_BYTES
 """A pass offers each receiver one quantum. Publishers who get this far ahead wait, or healthy receivers would lag."""
+
+_GONE: Final = -1  # the place of a receiver that was removed
+_NOBODY: Final[dict[Reader, None]] = {}  # shared by the feeds that have no `block` receiver, so it must stay empty
 
 
 class Feed(CachedLog):
     """One topic's messages or one map's changes, for all of a node's receivers."""
 
-    __slots__ = ("_conflating", "_stuck", "_turns", "blockers", "debt", "idle", "latest", "receivers")
+    __slots__ = ("_conflating", "_idle", "_stuck", "_turns", "_unchecked", "blockers", "debt", "latest", "receivers")
 
-    def __init__(self, hub: Hub, source: Source, is_map: bool, start: Cursor, head: Cursor) -> None:
-        super().__init__(hub, source, is_map, start, head)
-        self.receivers: dict[Reader, None] = {}
-        self.idle: dict[Reader, None] = {}
-        """The receivers that have been sent everything, and wait at the head."""
-        self.blockers: dict[Reader, None] = {}
+    def __init__(self, hub: Hub, source: Source, log: LogId, start: Cursor, head: Cursor) -> None:
+        self.receivers: list[Reader] = []
+        """The idle ones come first: those that have been sent everything, and wait at the head."""
+        self._idle: i64 = 0
+        self.blockers = _NOBODY
         """The receivers whose policy is `block`."""
         self.latest: Latest | None = None
         """The newest event of each key, kept only while some receiver's policy is `conflate`."""
@@ -46,22 +54,29 @@ class Feed(CachedLog):
         """The weight in bytes that was appended, and that the hub has not yet offered to the receivers that keep up."""
         self._conflating = self._stuck = 0
         self._turns: Turns | None = None  # only while snapshots are under way
+        self._unchecked: list[Reader] | None = None  # only while a check is under way
+        super().__init__(hub, source, log, start, head)
 
     def add(self, receiver: Reader) -> None:
-        self.receivers[receiver] = None
+        receiver.place = len(self.receivers)
+        self.receivers.append(receiver)
         if receiver.policy.blocks:
+            self.blockers = self.blockers or {}
             self.blockers[receiver] = None
             self.hub.gated.add(self)
         if receiver.policy.conflates:
             self._conflating += 1
             self.latest = self.latest or Latest(self.hub.budget, self.head.number)
-        self.hub.active[self] = None
+        if receiver.cursor is not self.head or self.is_map:
+            self.activate()
         if receiver.cursor.number < self._pinned:
             self._pin(receiver.cursor.number)
 
     def remove(self, receiver: Reader) -> None:
-        del self.receivers[receiver]
-        self.idle.pop(receiver, None)
+        self.stir(receiver)
+        receiver.move_to(self.receivers, len(self.receivers) - 1)
+        self.receivers.pop()
+        receiver.place = _GONE
         if receiver.policy.blocks:
             del self.blockers[receiver]
             self.release_writers()
@@ -70,44 +85,69 @@ class Feed(CachedLog):
             if self.latest and not self._conflating:
                 self.latest.clear()
                 self.latest = None
-        self.hub.active[self] = None
+        self.activate()
 
     def append(self, record: Record) -> None:
         """Takes the log's next record, and delivers it to the idle receivers or schedules them."""
-        start = self.head
+        start, hub, receivers, idle = self.head, self.hub, self.receivers, self._idle
         start.stamp = record.stamps[0]
         self.head = Cursor(record.after + len(record.values), record.offset + record.size, record.stamps[-1])
-        self.hub.active[self] = None
-        if not self.receivers:
-            return
-        if self.latest:
+        if self.latest is not None:
             self.latest.add(record)
-        if len(self.idle) == len(self.receivers) <= FEW_RECEIVERS and deliver_inline(self, self.receivers, record):
+            self.activate()
+        served: i64 = 0
+        if 0 < idle <= FEW_RECEIVERS and record.size <= SMALL_WRITE_BYTES and not hub.budget.tight:
+            served = deliver_inline(receivers, idle, record)
+        self._idle = served
+        if served == len(receivers):
+            self._pin(self.head.number)
             return
-        self._cache.append(record, self.head)
+        self.activate()
+        if served and served == idle and served + self._stuck >= len(receivers):
+            return  # those that are left will have to read the log anyway
+        self._open_cache().append(record, self.head)
         self.debt += record.size
-        self.hub.owed[self] = None
+        hub.owed[self] = None
         if self.debt >= MAX_DEBT_BYTES:
-            self.hub.gated.add(self)
-        self.hub.start()
-        idle, self.idle = self.idle, {}
-        alone = [receiver for receiver in idle if receiver.link.raw_send]
-        for receiver in idle if len(alone) < len(idle) else ():
-            if not receiver.link.raw_send:
+            hub.gated.add(self)
+        hub.start()
+        if served < idle:
+            self._schedule(receivers[served:idle], start)
+
+    def _schedule(self, receivers: list[Reader], start: Cursor) -> None:
+        """Has the hub send the events after `start` to receivers that were idle there."""
+        alone: list[Reader] = []
+        for receiver in receivers:
+            if receiver.link.raw_send is not None and not receiver.link.unsent:
+                alone.append(receiver)
+            else:
                 receiver.link.wake(receiver, True)
         for first in range(0, len(alone), BROADCAST_RECEIVERS):
-            self.hub.live.append(Broadcast(self, start, alone[first : first + BROADCAST_RECEIVERS], self.rest))
+            self.hub.live.append(Broadcast(self, start, alone[first : first + BROADCAST_RECEIVERS], self.rest_all))
 
-    def rest(self, receivers: list[Reader]) -> None:
-        """Marks `receivers` as idle.
+    def is_idle(self, receiver: Reader) -> bool:
+        return 0 <= receiver.place < self._idle
+
+    def stir(self, receiver: Reader) -> None:
+        """Marks a receiver as not idle."""
+        if self.is_idle(receiver):
+            self._idle -= 1
+            receiver.move_to(self.receivers, self._idle)
+
+    def rest(self, receiver: Reader) -> None:
+        """Marks a receiver as idle.
 
         Once all but the stuck ones are, the cache is emptied, so that its memory is reused while the CPU has it cached.
         """
-        idle = self.idle
-        for receiver in receivers:
-            idle[receiver] = None
-        if len(idle) + self._stuck >= len(self.receivers):
+        if receiver.place >= self._idle:
+            receiver.move_to(self.receivers, self._idle)
+            self._idle += 1
+        if self._cache is not None and self._idle + self._stuck >= len(self.receivers):
             self._cache.drop_through(self.head.number)
+
+    def rest_all(self, receivers: list[Reader]) -> None:
+        for receiver in receivers:
+            self.rest(receiver)
 
     def room(self, stretched: Container[Reader] = ()) -> int:
         """How many more events publishers may add now, given the feed's debt and its `block` receivers.
@@ -116,7 +156,7 @@ class Feed(CachedLog):
         """
         if self.debt >= MAX_DEBT_BYTES:
             return 0
-        return min((each.room(each in stretched) for each in self.blockers), default=NEVER)
+        return min([each.room(each in stretched) for each in self.blockers], default=NEVER)
 
     def release_writers(self) -> None:
         """Tells the node that waiting publishers may have room now, unless the feed's debt still holds them."""
@@ -147,21 +187,26 @@ class Feed(CachedLog):
             self._turns = None
             del self.hub.ticking[self]
 
-    def check(self) -> Iterator[None]:
+    def check(self, pieces: int, now: int) -> int:
         """Checks each receiver that is not at rest. Once all are, the feed is not checked again until it changes."""
-        for receiver in list(self.receivers):
-            if not receiver.at_rest():
-                self.hub.active[self] = None
+        unchecked = self.receivers.copy() if self._unchecked is None else self._unchecked
+        while unchecked and pieces > 0:
+            pieces -= 1
+            if not (receiver := unchecked.pop()).at_rest():
+                self.activate()
                 try:
-                    receiver.check(self.hub.now())
+                    receiver.check(now)
                 except Exception:
                     receiver.fail()
-            yield
+        if pieces <= 1:
+            self._unchecked = unchecked
+            return 0
+        self._unchecked = None
         try:
-            self._tidy(self.hub.now())
+            self._tidy(now)
         except Exception:
             log_fault("tidying a feed")
-        yield
+        return pieces - 1
 
     def _tidy(self, now: int) -> None:
         """Releases the events that no receiver needs, in memory and at the source.
@@ -180,9 +225,12 @@ class Feed(CachedLog):
                     self._stuck += 1
                 else:
                     lowest_moving = min(lowest_moving, number)
-        self._cache.drop_through(lowest_moving)
+        if cache := self._cache:
+            cache.drop_through(lowest_moving)
+            if cache.gap and (isinstance(cache.gap[1], Error) or lowest > cache.gap[0]):
+                cache.gap = None  # the read may not fail next time, or nobody is left to ask for it
+            if cache.empty:
+                self._cache = None
         if self.latest:
             self.latest.drop_through(lowest_conflating)
-        if self._gap and isinstance(self._gap[1], Error):
-            self._gap = None  # it may not fail next time
         self._pin(lowest)

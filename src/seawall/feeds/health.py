@@ -1,8 +1,11 @@
 """A receiver's state machine. Each change of state is reported to the receiver's client and to the node."""
 
-from typing import Final, Literal
+# mypyc: compile
+
+from typing import Final, Literal, final
 
 from seawall.events import State
+from seawall.feeds.faults import CutOff
 from seawall.feeds.reader import Reader
 from seawall.feeds.slowness import CALM_FOR_US, Sample, Slowness
 from seawall.wire.resp.framing import LATE_AFTER_S
@@ -20,14 +23,12 @@ TRANSITIONS: Final[dict[State, dict[Trigger, State]]] = {
 _REPORT_EVERY_US: Final = 1_000_000
 
 
-class CutOff(str):
-    """The reason for closing a receiver or its connection, when the node chose to end it. Alerts count these."""
-
-
+@final
 class Health:
     """One receiver's state and the reason for it. Only `fire` changes the state."""
 
     __slots__ = ("_checked", "_fell_at", "_receiver", "_reported", "cut_off", "late", "reason", "slowness", "state")
+    __deletable__ = ("_receiver",)
 
     def __init__(self, receiver: Reader) -> None:
         self.state: State = "live"
@@ -48,7 +49,7 @@ class Health:
         self.state, self.reason, self.cut_off = state, str(reason), isinstance(reason, CutOff)
         receiver.plain = state == "live" and receiver.may_be_plain()
         hub = receiver.feed.hub
-        hub.active[receiver.feed] = None
+        receiver.feed.activate()
         if state == "gone":
             del self._receiver  # breaks a reference cycle that would keep its connection in memory
         else:
@@ -99,8 +100,8 @@ class Health:
         lag_s = receiver.lag_seconds(now)
         if not receiver.feed.is_map:
             return lag_s
-        overdue = receiver.lag_events and now - lag_s * 1e6 <= hub.caught_up_at
-        return max(lag_s, hub.source_lag_s, LATE_AFTER_S if overdue else 0)
+        overdue = receiver.lag_events > 0 and now - lag_s * 1e6 <= hub.caught_up_at
+        return max(lag_s, hub.source_lag_s, LATE_AFTER_S if overdue else 0.0)
 
     def _sample(self, now: int, waited: bool) -> Sample:
         receiver = self._receiver
@@ -110,7 +111,7 @@ class Health:
         entries = bool(window and window.holds_entries)
         if window and entries:
             for_credit = max(for_credit, (now - window.moved) / 1e6)
-        own = waited or (window and window.events)
+        own = waited or bool(window and window.events)
         lag = (receiver.lag_events, receiver.lag_bytes, receiver.lag_seconds(now)) if own else (0, 0, 0.0)
         blocks_writers = receiver.policy.blocks and receiver.room() <= 0
         return Sample(*lag, max(for_socket, for_credit), for_credit > for_socket, blocks_writers, entries)

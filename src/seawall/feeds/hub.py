@@ -7,10 +7,11 @@ A pass serves each task that was in the live queue when the pass began, and may 
 during one pass go out together in the next, so batches grow under load with no timer.
 """
 
+# mypyc: compile
+
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
-from typing import Final, Protocol
+from collections.abc import Callable, Iterable
+from typing import Final, Protocol, final
 
 from seawall.events import State
 from seawall.feeds.batch import Batch, Span
@@ -30,9 +31,9 @@ _CHECKS_PER_STEP: Final = 200
 class Observer(Protocol):
     """The node, as its feeds call it. `Receiver` and `Feed` are layers above the hub, so the node narrows the types."""
 
-    def state_changed(self, receiver: object, previous: State) -> None: ...
+    def state_changed(self, receiver: object, previous: State) -> object: ...
 
-    def room_freed(self, feed: object) -> None:
+    def room_freed(self, feed: object) -> object:
         """The feed may have room for publishers again."""
 
 
@@ -50,19 +51,24 @@ class Task:
 
     __slots__ = ()
 
-    def step_live(self, now: int) -> None: ...
+    def step_live(self, now: int) -> None:
+        pass
 
-    def end_pass(self) -> None: ...
+    def end_pass(self) -> None:
+        pass
 
-    def step_background(self, now: int) -> None: ...
+    def step_background(self, now: int) -> None:
+        pass
 
-    def check(self) -> Iterator[None]:
-        """Yields after each small piece of work, so that the hub can spread the rest over later slices."""
-        return iter(())
+    def check(self, pieces: int, now: int) -> int:
+        """Does up to `pieces` small pieces of work. Returns how many are left over: for 0, it is called again later."""
+        return pieces
 
-    def tick(self) -> None: ...
+    def tick(self) -> None:
+        pass
 
 
+@final
 class Hub:
     """Runs the tasks of a node's feeds in time slices. There is one for each node.
 
@@ -96,7 +102,7 @@ class Hub:
         self._call_soon = call_soon
         self._deferred: dict[Callable[[], None], None] = {}
         self._left_in_pass = 0
-        self._checks: Iterator[None] | None = None
+        self._checks: list[Task] = []  # the tasks that were active at the last tick, and have yet to be checked
         self._ticks = 0
 
     def start(self) -> None:
@@ -109,7 +115,8 @@ class Hub:
         """Records the engine's lag. When that first makes watchers late, the next tick checks `maps` and tells them."""
         was_late, self.source_lag_s = self.source_lag_s, lag_s if lag_s >= LATE_AFTER_S else 0.0
         if self.source_lag_s and not was_late:
-            self.active.update(dict.fromkeys(maps))
+            for feed in maps:
+                self.active[feed] = None
         elif was_late and not self.source_lag_s:
             self.caught_up_at = self.now()
 
@@ -133,7 +140,7 @@ class Hub:
         for task in list(self.ticking):
             task.tick()
         if self.active and not self._checks:
-            self._checks = self._check_feeds()
+            self._checks, self.active = list(self.active), {}
             self.start()
 
     def _run(self) -> None:
@@ -175,11 +182,9 @@ class Hub:
             if (now := self.now()) >= deadline:
                 break
         deadline = now + BACKGROUND_SLICE_US
-        while self._checks and self.now() < deadline:
-            if len(list(islice(self._checks, _CHECKS_PER_STEP))) < _CHECKS_PER_STEP:
-                self._checks = None
-
-    def _check_feeds(self) -> Iterator[None]:
-        feeds, self.active = self.active, {}
-        for feed in feeds:
-            yield from feed.check()
+        while self._checks and (now := self.now()) < deadline:
+            left = _CHECKS_PER_STEP
+            while left > 0 and self._checks:
+                left = self._checks[-1].check(left, now)
+                if left > 0:
+                    self._checks.pop()

@@ -1,44 +1,55 @@
 """Inline delivery: the fast path to a feed's few receivers.
 
 A small record is encoded at once, and left with their links. With many topics and few receivers on each, there is
-nothing to share or to batch. Caching a record and scheduling its receivers would then cost several times as much as
+little to share or to batch. Caching a record and scheduling its receivers would then cost several times as much as
 sending it.
 """
 
-from collections.abc import Collection
+# mypyc: compile
+
+from typing import Final
+
+from librt.strings import BytesWriter
+from mypy_extensions import i64
 
 from seawall.base.records import Record
-from seawall.feeds.budget import SMALL_WRITE_BYTES
-from seawall.feeds.cached_log import CachedLog
-from seawall.feeds.reader import Reader, advance
+from seawall.feeds.reader import Reader
+from seawall.wire.resp.framing import Framing
 
-FEW_RECEIVERS = 4
+FEW_RECEIVERS: Final = 64
 
 
-def deliver_inline(feed: CachedLog, receivers: Collection[Reader], record: Record) -> bool:
-    """Sends `record` to every receiver without caching it. All must be caught up.
+def deliver_inline(receivers: list[Reader], idle: i64, record: Record) -> i64:
+    """Sends `record` to those of the first `idle` receivers that can take it now. They must all be caught up.
 
-    Returns false, having sent nothing, if any cannot take it now.
+    Moves those to the front of the list, and returns how many they are.
     """
-    hub, stamps, now = feed.hub, record.stamps, 0
-    count, size, stamp = len(record.values), record.size, stamps[0]
-    if size > SMALL_WRITE_BYTES or (count > 1 and stamp != stamps[-1]) or hub.budget.tight:
-        return False  # with two stamps, an ordered link might have to put another feed's events between them
-    for receiver in receivers:
-        if not (receiver.plain and receiver.link.can_gather()):
-            return False
-        if receiver.window:  # a Redis subscriber has none, and so needs no reading of the clock
-            if receiver.window.credit < count:
-                return False
-            now = now or hub.now()
-    first, format, frame = record.after + 1, None, b""
-    numbers = (first,) if count == 1 else range(first, first + count)  # a tuple costs far less to make
-    for receiver in receivers:
-        framing = receiver.framing
-        if format is None or framing.format != format:
-            format = framing.format
-            frame = b"".join(framing.encode(numbers, stamps, record.keys, record.values))
-        data = receiver.notices.header(now or hub.now(), first, count) + frame if receiver.notices else frame
-        receiver.link.gather(data, count, size, stamp)
-    advance(receivers, hub.totals, feed.head, count, size, stamp, now)
-    return True
+    feed = receivers[0].feed
+    count, size, stamp = len(record.values), record.size, record.stamps[0]
+    one_stamp = count == 1 or stamp == record.stamps[-1]
+    served: i64 = 0
+    now, format, frame = 0, b"", b""
+    for place in range(idle):
+        receiver = receivers[place]
+        link, window, framing = receiver.link, receiver.window, receiver.framing
+        if not (receiver.plain and link.can_gather(one_stamp)) or (window is not None and window.credit < count):
+            continue
+        if not served or framing.format != format:
+            format, frame = framing.format, _encoded(framing, feed.name, record)
+        if window is not None or receiver.notices is not None:  # a Redis subscriber needs no reading of the clock
+            now = now or feed.hub.now()
+            feed.activate()
+        if receiver.notices is not None:
+            link.gather(receiver.notices.header(now, record.after + 1, count), 0, 0, stamp)
+        link.gather(frame, count, size, stamp)
+        receiver.advance(feed.head, count, size, stamp, now)
+        receiver.move_to(receivers, served)
+        served += 1
+    return served
+
+
+def _encoded(framing: Framing, name: bytes, record: Record) -> bytes:
+    out = BytesWriter()
+    for index in range(i64(len(record.values))):
+        framing.write(out, name, record.after + index + 1, record, index)
+    return out.getvalue()

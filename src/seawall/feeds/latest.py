@@ -5,11 +5,14 @@ hot key, since each update moves that key to the end. A receiver may leave a rou
 has passed over has a newer one ahead of its cursor.
 """
 
+# mypyc: compile
+
 from bisect import bisect_left, bisect_right
-from functools import reduce
 from itertools import count as numbered
-from operator import attrgetter, iadd, itemgetter
-from typing import Any, Final
+from operator import itemgetter
+from typing import Final, final
+
+from librt.strings import BytesWriter
 
 from seawall.base.records import EVENT_OVERHEAD_BYTES, Record, weight
 from seawall.feeds.batch import Cursor, Span, between
@@ -22,33 +25,36 @@ Event = tuple[int, int, bytes | None, bytes | None]
 ROUND_SHARED_FOR_US: Final = 250_000
 _INDEX_OVERHEAD_BYTES: Final = 250
 _MAX_PENDING_BYTES: Final = 8 * 1024 * 1024
-_COLUMNS = attrgetter("stamps"), attrgetter("keys"), attrgetter("values")
-_number = itemgetter(0)
+_number: Final = itemgetter(0)
 
 
+@final
 class Digest:
     """The events of a round for one write.
 
     Each event left out has a newer one with its key, no later than `whole_at`.
     """
 
-    __slots__ = ("_keys", "_stamps", "_values", "count", "end", "numbers", "size", "stamp", "whole_at")
+    __slots__ = ("_record", "count", "end", "numbers", "size", "stamp", "whole_at")
 
     def __init__(self, events: list[Event], end: Cursor, whole_at: int) -> None:
+        keys, values = [event[2] for event in events], [event[3] for event in events]
         self.numbers = [event[0] for event in events]
-        self._stamps = [event[1] for event in events]
-        self._keys = [event[2] for event in events]
-        self._values = [event[3] for event in events]
         self.count = len(events)
-        self.size = weight(self._keys, self._values)
-        self.stamp = self._stamps[0]
+        self.size = weight(keys, values)
+        self.stamp = events[0][1]
         self.end = end
         self.whole_at = whole_at
+        self._record = Record(0, 0, self.size, [event[1] for event in events], keys, values)
 
-    def frame(self, framing: Framing) -> bytes:
-        return b"".join(framing.encode(self.numbers, self._stamps, self._keys, self._values))
+    def frame(self, framing: Framing, name: bytes) -> bytes:
+        out = BytesWriter()
+        for index, number in enumerate(self.numbers):
+            framing.write(out, name, number, self._record, index)
+        return out.getvalue()
 
 
+@final
 class Round:
     """Each key's newest event after number `after` and up to `end`. It is empty once the budget has evicted it."""
 
@@ -89,6 +95,7 @@ class Round:
         return Digest(events[start:stop], end, self.end.number)
 
 
+@final
 class Latest:
     """The index, which covers the events after number `after`.
 
@@ -124,17 +131,20 @@ class Latest:
     def _index(self) -> None:
         if not (records := self._pending):
             return
-        columns: list[list[Any]] = [reduce(iadd, map(column, records), []) for column in _COLUMNS]
-        stamps, keys, values = columns
-        events, first, change = self._events, records[0].after + 1, -self._pending_size
+        events, change = self._events, -self._pending_size
         self._pending, self._pending_size = [], 0
-        for at in sorted(dict(zip(keys, numbered())).values()):
-            key, value = keys[at], values[at]
+        newest: dict[bytes | None, Event] = {}  # the newest first
+        for record in reversed(records):
+            for at in range(len(record.values) - 1, -1, -1):
+                if (key := record.keys[at]) not in newest:
+                    newest[key] = record.after + at + 1, record.stamps[at], key, record.values[at]
+        for event in reversed(newest.values()):
+            key, value = event[2], event[3]
             if old := events.pop(key, None):
                 change += len(value or b"") - len(old[3] or b"")
             else:
                 change += len(key or b"") + len(value or b"") + EVENT_OVERHEAD_BYTES + _INDEX_OVERHEAD_BYTES
-            events[key] = first + at, stamps[at], key, value
+            events[key] = event
         self._resize(change)
 
     def round(self, number: int, head: Cursor, now: int) -> Round:

@@ -4,11 +4,14 @@ No events are written to a link whose socket is full. So a stalled connection co
 receivers only a cursor.
 """
 
-from abc import ABC, abstractmethod
+# mypyc: compile
+
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from heapq import heappop, heappush
-from typing import Final, Protocol
+from typing import Final, Protocol, final
+
+from mypy_extensions import i64
 
 from seawall.feeds.batch import NEVER, Cursor
 from seawall.feeds.budget import QUANTUM_BYTES, SMALL_WRITE_BYTES
@@ -51,13 +54,16 @@ class NoOutlet:
         pass
 
 
-class Producer(ABC):
+class Producer:
     """A receiver as its link sees it: something that produces frames when its turn comes."""
 
-    __slots__ = ("cursor", "due")
-    cursor: Cursor
-    due: bool
-    """Whether it is in its link's queue."""
+    __slots__ = ("cursor", "due", "place_in_link")
+
+    def __init__(self, cursor: Cursor) -> None:
+        self.cursor = cursor
+        self.due = False
+        """Whether it is in its link's queue."""
+        self.place_in_link: i64 = 0
 
     @property
     @abstractmethod
@@ -81,42 +87,64 @@ class Producer(ABC):
         """Ends it because of the exception that is being handled, which may have cost it events or its wake-up."""
 
 
-@dataclass(slots=True, eq=False, repr=False)
+@final
 class Link(Task):
     """Collects frames from one connection's receivers, and writes about a quantum of them in each step."""
 
-    _hub: Hub
-    _outlet: Outlet
-    ordered: bool
-    """Whether it merges its receivers' events by stamp. If not, the receivers take turns."""
-    blocked_since: int = 0
-    """The stamp at which the socket filled, or 0 while it has room."""
-    unblocked_at: int = 0
-    last_wait: int = 0
-    """For how many microseconds the socket was full before `unblocked_at`."""
-    raw_send: Callable[[bytes], int] | None = None
-    """`Outlet.direct`, while the link has one receiver and room. Pass what it does not take to `send_rest`."""
-    sent: int = 0
-    """The bytes written since its last long stall, not counting the fast paths' small writes."""
-    _receivers: dict[Producer, None] = field(default_factory=dict)
-    _due: list[tuple[int, int, Producer]] = field(default_factory=list)  # a heap of the queued receivers
-    _turns: int = 0
-    _frames: list[bytes] = field(default_factory=list)
-    _gathered: int = 0  # the count of the inline events in `_frames`
-    _gathered_size: int = 0
-    _gathered_since: int = 0
-    _held: list[bytes] = field(default_factory=list)  # the frames that the full socket has not taken
-    _in_live: bool = False  # whether it is in the hub's live queue
-    _in_background: bool = False
-    _closed: bool = False
+    __slots__ = (
+        "_closed",
+        "_due",
+        "_frames",
+        "_gathered",
+        "_gathered_since",
+        "_gathered_size",
+        "_held",
+        "_hub",
+        "_in_background",
+        "_in_live",
+        "_outlet",
+        "_receivers",
+        "_turns",
+        "blocked_since",
+        "last_wait",
+        "ordered",
+        "raw_send",
+        "sent",
+        "unblocked_at",
+    )
+
+    def __init__(self, hub: Hub, outlet: Outlet, ordered: bool) -> None:
+        self._hub, self._outlet = hub, outlet
+        self.ordered = ordered
+        """Whether it merges its receivers' events by stamp. If not, the receivers take turns."""
+        self.blocked_since = 0
+        """The stamp at which the socket filled, or 0 while it has room."""
+        self.unblocked_at = self.last_wait = 0
+        """`last_wait` is for how many microseconds the socket was full before `unblocked_at`."""
+        self.raw_send: Callable[[bytes], int] | None = None
+        """`Outlet.direct`, while the link has one receiver and room. Pass what it does not take to `send_rest`."""
+        self.sent = 0
+        """The bytes written since its last long stall, not counting the fast paths' small writes."""
+        self._receivers: list[Producer] = []
+        self._due: list[tuple[int, int, Producer]] = []  # a heap of the queued receivers
+        self._turns = 0
+        self._frames: list[bytes] = []
+        self._gathered = self._gathered_size = self._gathered_since = 0  # of the inline events in `_frames`
+        self._held: list[bytes] = []  # the frames that the full socket has not taken
+        self._in_live = self._in_background = False  # whether it is in these queues of the hub
+        self._closed = False
 
     def add(self, receiver: Producer) -> None:
         self._leave_broadcast()  # which would not merge the first receiver's events with the new one's
-        self._receivers[receiver] = None
+        receiver.place_in_link = len(self._receivers)
+        self._receivers.append(receiver)
         self._open_raw_send()
 
     def remove(self, receiver: Producer) -> None:
-        del self._receivers[receiver]
+        last = self._receivers.pop()
+        if last is not receiver:
+            last.place_in_link = receiver.place_in_link
+            self._receivers[last.place_in_link] = last
         if self._gathered:
             self._flush()
         self._open_raw_send()
@@ -126,9 +154,14 @@ class Link(Task):
         """How many events inline delivery has left here to be written in the next step."""
         return self._gathered
 
-    def can_gather(self) -> bool:
-        """Whether `gather` may be called: no receiver is queued, the socket has room, and little is gathered."""
-        return not (self._due or self.blocked_since) and self._gathered_size < _GATHERED_BYTES
+    def can_gather(self, one_stamp: bool) -> bool:
+        """Whether `gather` may be called: no receiver is queued, the socket has room, and little is gathered.
+
+        Events with several stamps will not do if another feed's events might belong between them.
+        """
+        if self._due or self.blocked_since or self._gathered_size >= _GATHERED_BYTES:
+            return False
+        return one_stamp or not self.ordered
 
     def gather(self, frame: bytes, count: int, size: int, stamp: int) -> None:
         """Keeps a frame of `count` events from inline delivery, to be written first in the next step."""
@@ -170,7 +203,7 @@ class Link(Task):
 
     def step(self, now: int) -> None:
         """Takes about a quantum from the queued receivers, and writes it."""
-        due, frames = self._due, self._frames
+        due = self._due
         in_live, self._in_live = self._in_live, True  # a receiver with more to send must not queue the link just yet
         left = QUANTUM_BYTES
         write = SMALL_WRITE_BYTES if self._hub.budget.tight and not self.trusted() else QUANTUM_BYTES
@@ -182,15 +215,15 @@ class Link(Task):
                     receiver.due = False
                     until = due[0][0] if due and self.ordered else NEVER
                     try:
-                        room -= receiver.take(frames, room, until, now) + _LEAST_COST_BYTES
+                        room -= receiver.take(self._frames, room, until, now) + _LEAST_COST_BYTES
                     except Exception:
                         room -= _LEAST_COST_BYTES
                         receiver.fail()
                 left -= write - room
                 self.sent += write - room
-                if frames:
+                if self._frames:
                     self._flush()
-            if frames:
+            if self._frames:
                 self._flush()
         except Exception:  # what was being written is lost, whichever receivers it was for
             log_fault("writing to a connection")
@@ -208,7 +241,7 @@ class Link(Task):
 
     def take_frames(self) -> list[bytes]:
         """Removes and returns the frames that are ready to be written. The caller must send them."""
-        frames = self._frames.copy()
+        frames = self._frames.copy()  # a receiver that is in `take` still holds the list
         self._frames.clear()
         if self._gathered:
             self._hub.totals.delays[bucket(self._hub.now() - self._gathered_since)] += self._gathered
@@ -275,8 +308,8 @@ class Link(Task):
 
     def _leave_broadcast(self) -> None:
         """Queues a lone receiver here if it has events to send, so that any broadcast that holds it passes it over."""
-        if len(self._receivers) == 1 and (only := next(iter(self._receivers))).unsent:
-            only.wake()
+        if len(self._receivers) == 1 and self._receivers[0].unsent:
+            self._receivers[0].wake()
 
     def _open_raw_send(self) -> None:
         self.raw_send = self._outlet.direct() if len(self._receivers) == 1 and not self.blocked_since else None

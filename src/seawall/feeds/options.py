@@ -1,23 +1,26 @@
 """A receiver's effective options: what it requested, after the operator's rules have been applied."""
 
-from msgspec import Struct
+# mypyc: compile
+
+from typing import Final, final
 
 from seawall.events import Policy
+from seawall.feeds.policies import POLICIES, Spool
+from seawall.feeds.thresholds import Thresholds
 
 
-class Thresholds(Struct, frozen=True, kw_only=True):
-    """A receiver is slow past any of these: its lag in seconds, events or bytes (`size`), or the time a send takes."""
+@final
+class EffectiveOptions:
+    """`max_lag` is in events and `max_age` in seconds. For both, 0 means no limit. Receivers share these objects."""
 
-    seconds: float = 1.0
-    send_seconds: float = 0.5
-    events: int = 1_000_000
-    size: int = 64 * 1024 * 1024
+    __slots__ = ("decider", "max_age", "max_lag", "policy", "thresholds")
 
-
-class EffectiveOptions(Struct, frozen=True, kw_only=True):
-    """`max_lag` is in events and `max_age` in seconds. For both, 0 means no limit."""
-
-    policy: Policy
-    max_lag: int = 0
-    max_age: float = 0
-    thresholds: Thresholds = Thresholds()
+    def __init__(
+        self, policy: Policy, max_lag: int = 0, max_age: float = 0.0, thresholds: Thresholds | None = None
+    ) -> None:
+        self.policy: Final = policy
+        self.max_lag: Final = max_lag
+        self.max_age: Final = max_age
+        self.thresholds: Final = thresholds or Thresholds()
+        self.decider: Final[Spool] = POLICIES[policy](max_lag)
+        """What applies the policy."""

@@ -13,7 +13,7 @@ from itertools import accumulate
 from seawall.base.records import Page, weight, weights
 from seawall.errors import Error
 from seawall.feeds.budget import Budget
-from seawall.feeds.cached_log import Source
+from seawall.feeds.cached_log import CachedLog
 from seawall.wire.resp.framing import Notices
 
 FIRST_CURSOR = 0
@@ -85,13 +85,13 @@ class Cut:
     A page leaves out the entries that changed between the cut and its reading, since watchers get those as changes.
     """
 
-    __slots__ = ("_budget", "_pages", "_reading", "_source", "number", "readers")
+    __slots__ = ("_budget", "_log", "_pages", "_reading", "_source", "number", "readers")
 
-    def __init__(self, source: Source, budget: Budget, number: int) -> None:
-        """`number` is the feed's head, and the first page must be asked for before that moves."""
-        self.number = number
+    def __init__(self, feed: CachedLog) -> None:
+        """The cut is at the feed's head, and the first page must be asked for before that moves."""
+        self.number = feed.head.number
         self.readers = 0
-        self._source, self._budget = source, budget
+        self._source, self._log, self._budget = feed.source, feed.log, feed.hub.budget
         self._pages: dict[int, SharedPage] = {}  # by cursor
         self._reading: dict[int, list[Callable[[SharedPage | Error], None]]] = {}
 
@@ -114,7 +114,7 @@ class Cut:
             self._reading[cursor].append(done)
         else:
             self._reading[cursor] = [done]
-            self._source.snapshot(cursor, count, partial(self._was_read, cursor))
+            self._source.snapshot(self._log, cursor, count, partial(self._was_read, cursor))
 
     def clear(self) -> None:
         for page in list(self._pages.values()):

@@ -1,25 +1,26 @@
-"""The five policies for a receiver that falls behind. Each receiver has a policy object of its own.
+"""The five policies for a receiver that falls behind.
 
 A policy only decides. `Receiver` acts on the decision in the node, and `Backlog` in a client that receives by UDP.
 """
 
-from typing import ClassVar
+# mypyc: compile
 
-MAX_BLOCKED_BYTES = 64 * 1024 * 1024
+from typing import ClassVar, Final
+
+MAX_BLOCKED_BYTES: Final = 64 * 1024 * 1024
 
 
 class Spool:
     """The receiver is sent every event, in order, for as long as the log holds its place. The base of all policies."""
 
-    __slots__ = ("max_lag",)
-    default_max_lag: ClassVar[int] = 0
-    blocks: ClassVar[bool] = False
-    conflates: ClassVar[bool] = False
-    skips: ClassVar[bool] = False
+    blocks: bool = False
+    conflates: bool = False
+    skips: bool = False
     """Whether a receiver that cannot be told of a loss may be skipped, rather than cut off."""
-    disconnects: ClassVar[bool] = False
-    limits_lag: ClassVar[bool] = False
+    disconnects: bool = False
+    limits_lag: bool = False
     """Whether a receiver that passes `max_lag` loses events or is disconnected."""
+    default_max_lag: ClassVar[int] = 0
 
     def __init__(self, max_lag: int) -> None:
         self.max_lag = max_lag
@@ -51,7 +52,6 @@ class Spool:
 class Conflate(Spool):
     """While the receiver is behind, it gets only the newest event of each key."""
 
-    __slots__ = ()
     conflates = True
 
     def excess(self, unsent: int, lag: int, grace: int) -> int:
@@ -61,9 +61,9 @@ class Conflate(Spool):
 class Drop(Spool):
     """The receiver skips the events that are more than `max_lag` behind the head."""
 
-    __slots__ = ()
-    default_max_lag = 10_000
-    skips = limits_lag = True
+    default_max_lag: ClassVar[int] = 10_000
+    skips = True
+    limits_lag = True
 
     def excess(self, unsent: int, lag: int, grace: int) -> int:
         return unsent - self.max_lag
@@ -72,8 +72,7 @@ class Drop(Spool):
 class Block(Spool):
     """Publishers wait while the receiver is `max_lag` events behind."""
 
-    __slots__ = ()
-    default_max_lag = 1000
+    default_max_lag: ClassVar[int] = 1000
     blocks = True
 
 
@@ -83,15 +82,15 @@ class Disconnect(Spool):
     One that resumes from further back may catch up first.
     """
 
-    __slots__ = ()
-    default_max_lag = 10_000
-    disconnects = limits_lag = True
+    default_max_lag: ClassVar[int] = 10_000
+    disconnects = True
+    limits_lag = True
 
     def excess(self, unsent: int, lag: int, grace: int) -> int:
         return lag - self.max_lag - grace
 
 
-POLICIES: dict[str, type[Spool]] = {
+POLICIES: Final[dict[str, type[Spool]]] = {
     "spool": Spool,
     "conflate": Conflate,
     "drop": Drop,

@@ -1,7 +1,10 @@
-"""A receiver's cursor and counts, and `advance`, the one step that moves them when events are sent."""
+"""A receiver's cursor and counts, and the one step that moves them when events are sent."""
+
+# mypyc: compile
 
 from abc import abstractmethod
-from collections.abc import Collection
+
+from mypy_extensions import i64
 
 from seawall.base.records import EVENT_OVERHEAD_BYTES
 from seawall.errors import Error
@@ -9,8 +12,6 @@ from seawall.feeds.batch import Cursor
 from seawall.feeds.cached_log import CachedLog
 from seawall.feeds.link import Link, Producer
 from seawall.feeds.options import EffectiveOptions
-from seawall.feeds.policies import POLICIES
-from seawall.feeds.totals import Totals
 from seawall.feeds.window import Window
 from seawall.wire.resp.framing import Framing, Notices
 
@@ -30,24 +31,49 @@ class Reader(Producer):
         "link",
         "notices",
         "options",
+        "place",
         "plain",
         "policy",
         "window",
     )
-    framing: Framing
-    notices: Notices | None
-    plain: bool
-    """Whether it is live and takes events just as they come, so that inline delivery or a broadcast may serve it."""
 
     def __init__(
-        self, feed: CachedLog, link: Link, options: EffectiveOptions, cursor: Cursor, window: Window | None
+        self,
+        feed: CachedLog,
+        link: Link,
+        options: EffectiveOptions,
+        cursor: Cursor,
+        framing: Framing,
+        notices: Notices | None,
+        window: Window | None,
     ) -> None:
-        self.feed, self.link, self.options, self.window = feed, link, options, window
-        self.cursor = feed.head if cursor.number == feed.head.number else cursor
-        self.policy = POLICIES[options.policy](options.max_lag)
-        self.due, self.plain = False, self.may_be_plain()
+        super().__init__(feed.head if cursor.number == feed.head.number else cursor)
+        self.feed, self.link, self.window, self.framing, self.notices = feed, link, window, framing, notices
+        self.options, self.policy = options, options.decider
+        self.place: i64 = 0
+        """Its index among its feed's receivers."""
         self.conflated = self._lost = 0
         self._start = cursor.number
+        self.plain = self.may_be_plain()
+        """Whether it is live and takes events as they come, so that inline delivery or a broadcast may serve it."""
+
+    def advance(self, end: Cursor, count: int, size: int, stamp: int, now: int) -> None:
+        """Records that it has been sent `count` events, which take it to the cursor `end`.
+
+        Inline delivery, a broadcast and `Receiver.take` all end in this step. `size` is the events' weight in bytes,
+        and `stamp` the time of the first.
+        """
+        self.cursor = end
+        self.feed.hub.totals.sent += count
+        if self.window is not None:
+            self.window.spend(count, size, stamp, now)
+
+    def move_to(self, receivers: list["Reader"], place: i64) -> None:
+        """Changes places with another of its feed's receivers."""
+        if place != self.place:
+            other = receivers[place]
+            receivers[self.place], receivers[place] = other, self
+            other.place, self.place = self.place, place
 
     @property
     def offered(self) -> int:
@@ -77,7 +103,7 @@ class Reader(Producer):
 
     def lag_seconds(self, now: int) -> float:
         """The age of the oldest event that its application has not yet taken, or 0 if there is none."""
-        oldest = self.window and self.window.oldest
+        oldest = self.window.oldest if self.window else None
         if not oldest and self.cursor is not self.feed.head:
             oldest = self.cursor.stamp
         return max(0, now - oldest) / 1e6 if oldest else 0.0
@@ -109,18 +135,3 @@ class Reader(Producer):
     @abstractmethod
     def pass_over_all(self) -> None:
         """Moves a watcher's cursor to the head. Its snapshot has not begun, and will include the changes skipped."""
-
-
-def advance(
-    receivers: Collection[Reader], totals: Totals, end: Cursor, count: int, size: int, stamp: int, now: int
-) -> None:
-    """Records that each of `receivers` has been sent the same `count` events, which take it to the cursor `end`.
-
-    Inline delivery, a broadcast and `Receiver.take` all end in this step. `size` is the events' weight in bytes, and
-    `stamp` the time of the first. It takes many receivers at once, so that a broadcast makes no call for each.
-    """
-    for receiver in receivers:
-        receiver.cursor = end
-        if receiver.window:
-            receiver.window.spend(count, size, stamp, now)
-    totals.sent += count * len(receivers)

@@ -3,29 +3,33 @@
 Its cursor only moves forward. Every event that the cursor passes is sent, counted as conflated, or reported as lost.
 """
 
+# mypyc: compile
+
+from typing import Final
+
 from seawall.base.records import Gap
 from seawall.errors import Error, TooSlow, Unavailable
 from seawall.events import State
 from seawall.feeds.batch import NEVER, Cursor, Span, between
 from seawall.feeds.budget import QUANTUM_BYTES
-from seawall.feeds.faults import FAILED, log_fault
+from seawall.feeds.faults import FAILED, CutOff, log_fault
 from seawall.feeds.feed import Feed
-from seawall.feeds.health import CutOff, Health
+from seawall.feeds.health import Health
 from seawall.feeds.latest import Digest, Round
 from seawall.feeds.link import Link
 from seawall.feeds.options import EffectiveOptions
-from seawall.feeds.reader import Reader, advance
+from seawall.feeds.reader import Reader
 from seawall.feeds.snapshot import Snapshot
 from seawall.feeds.totals import bucket
 from seawall.feeds.window import Window
 from seawall.wire.resp.framing import Framing, Notices
 
-NOT_HELD = "the log no longer holds them"
-DEAD_AFTER_US = 10_000_000
+NOT_HELD: Final = "the log no longer holds them"
+DEAD_AFTER_US: Final = 10_000_000
 """A `block` receiver with no window is disconnected once its socket has been full for this long."""
-AMPLE_BYTES = 32 * 1024
+AMPLE_BYTES: Final = 32 * 1024
 """A stuck receiver whose client has this much untaken is sent no more, even if it has credit."""
-STUCK_AFTER_US = 250_000
+STUCK_AFTER_US: Final = 250_000
 """A receiver that takes nothing for this long is stuck. A working client reports progress within 100 ms."""
 
 
@@ -39,13 +43,23 @@ class Receiver(Reader):
     | Place                                       | It leaves when                                     |
     |---------------------------------------------|----------------------------------------------------|
     | In its link's queue (`due`)                 | The link's turn comes, and its socket has room     |
-    | At the head (`feed.idle`, or a `Broadcast`) | An event is appended, or the broadcast runs        |
+    | At the head (idle, or in a `Broadcast`)     | An event is appended, or the broadcast runs        |
     | Out of credit, or paused                    | Its client sends credit (`grant`), or resumes      |
     | Waiting for the source, or for a snapshot   | The read is answered, or its snapshot's turn comes |
     """
 
-    __slots__ = ("_age_check", "_behind", "_loss", "_max_age", "_round", "_snapshot", "_waited", "backlog", "health")
-    feed: Feed
+    __slots__ = (
+        "_age_check",
+        "_behind",
+        "_feed",
+        "_health",
+        "_loss",
+        "_max_age",
+        "_round",
+        "_snapshot",
+        "_waited",
+        "backlog",
+    )
 
     def __init__(
         self,
@@ -62,11 +76,11 @@ class Receiver(Reader):
         A receiver without `notices` cannot be told of a loss. For one without a `window`, an event counts as delivered
         once the socket has taken it.
         """
-        super().__init__(feed, link, options, cursor, window)
-        self.health = Health(self)
+        super().__init__(feed, link, options, cursor, framing, notices, window)
+        self._feed = feed  # `feed` with its whole type, which a compiled subclass cannot narrow
+        self._health: Health | None = None
         self.backlog = feed.head.number - cursor.number
         """How many events behind it began. This shrinks as it catches up, and `disconnect` does not count it."""
-        self.framing, self.notices = framing, notices
         self._max_age = int(options.max_age * 1e6)
         self._waited = bool(self.backlog)  # whether it has made the node wait since it was last at the head
         self._behind = False  # whether it has also been slow or paused, which allows conflation
@@ -76,11 +90,30 @@ class Receiver(Reader):
         self._age_check: tuple[Cursor, int] | None = None
         link.add(self)
         feed.add(self)
-        self.wake()
+        if self.plain and not self.backlog:
+            feed.rest(self)
+        else:
+            self.wake()
+
+    @property
+    def health(self) -> Health:
+        """It is made on first use, so a receiver that has always kept up is smaller."""
+        if self._health is None:
+            self._health = Health(self)
+        return self._health
 
     @property
     def state(self) -> State:
-        return self.health.state
+        return "live" if self._health is None else self._health.state
+
+    @property
+    def reason(self) -> str:
+        """Why it is in its state."""
+        return "" if self._health is None else self._health.reason
+
+    @property
+    def send_seconds(self) -> float:
+        return 0.0 if self._health is None else self._health.slowness.trend
 
     @property
     def in_line(self) -> bool:
@@ -91,28 +124,30 @@ class Receiver(Reader):
 
     def start_afresh(self, reason: str) -> None:
         """Starts with no known position: a watcher gets a snapshot, and a subscriber a loss of unknown size."""
-        if self.feed.is_map:
+        if self._feed.is_map:
             self._replace_snapshot(Snapshot(self, reason, opens_feed=True))
         else:
             self._loss = None, reason
+        self._feed.activate()
+        self.wake()
 
     def grant(self, taken: int, window: int, stale: int) -> None:
         """Takes credit from the client. `Window.grant` describes the arguments."""
         assert self.window
         discarded = stale - self.window.stale
-        self.window.grant(taken, window, stale, self.feed.hub.now())
+        self.window.grant(taken, window, stale, self._feed.hub.now())
         if discarded:
-            self.feed.hub.totals.lost += discarded
+            self._feed.hub.totals.lost += discarded
             self.health.fell_behind("its client discarded events older than max_age")
         if self.policy.blocks:
-            self.feed.release_writers()
-        if self not in self.feed.idle:
+            self._feed.release_writers()
+        if not self._feed.is_idle(self):
             self.wake()
 
     def resync(self) -> None:
         """Gives a new snapshot to a watcher whose client discarded changes as too old, unless one is on its way."""
-        if self.feed.is_map and not self._snapshot and not (self.window and self.window.holds_notices):
-            self.skip(self.feed.head, self._too_old())
+        if self._feed.is_map and not self._snapshot and not (self.window and self.window.holds_notices):
+            self.skip(self._feed.head, self._too_old())
             self.wake()
 
     def pause(self) -> None:
@@ -131,7 +166,7 @@ class Receiver(Reader):
     def close(self, reason: str) -> None:
         """Removes it from its feed and its link. Its client is not told: `end` does that."""
         if self.state != "gone":
-            self.feed.remove(self)
+            self._feed.remove(self)
             self.link.remove(self)
             self._round = None
             self._replace_snapshot(None)
@@ -155,11 +190,11 @@ class Receiver(Reader):
     # Sending
 
     def wake(self) -> None:
-        self.feed.idle.pop(self, None)
+        self._feed.stir(self)
         self.link.wake(self, self.keeps_up())
 
     def keeps_up(self) -> bool:
-        feed = self.feed
+        feed = self._feed
         return feed.head.offset - self.cursor.offset <= feed.debt + 2 * QUANTUM_BYTES and not self._snapshot
 
     def take(self, frames: list[bytes], room: int, until: int, now: int) -> int:
@@ -167,12 +202,12 @@ class Receiver(Reader):
 
         Afterwards it is back in its link's queue, or else waits at the head, for credit, for a read or for `resume`.
         """
-        feed, window, health = self.feed, self.window, self.health
-        if self._waited and not self._snapshot and health.state != "gone":
+        feed, window = self._feed, self.window
+        if self._waited and not self._snapshot and self.state != "gone":
             self._apply_policy()
         credit = window.credit if window else NEVER
-        has_ample = window and window.size > AMPLE_BYTES and self.is_stuck(now)
-        if credit <= 0 or has_ample or health.state in ("paused", "gone"):
+        has_ample = window is not None and window.size > AMPLE_BYTES and self.is_stuck(now)
+        if credit <= 0 or has_ample or self.state in ("paused", "gone"):
             self._waited = True
             return 0
         if (self._loss or self._snapshot) and (size := self._take_notice(frames, credit, room, now)) is not None:
@@ -197,7 +232,7 @@ class Receiver(Reader):
         self._emit(frames, events, now)
         if isinstance(events, Digest):
             self._count_conflated(events)
-        advance((self,), feed.hub.totals, events.end, events.count, events.size, events.stamp, now)
+        self.advance(events.end, events.count, events.size, events.stamp, now)
         if not self._waited:
             feed.hub.totals.delays[bucket(now - events.stamp)] += events.count
         if self.policy.blocks and not window:
@@ -209,7 +244,9 @@ class Receiver(Reader):
         return events.size
 
     def _emit(self, frames: list[bytes], events: Span | Digest, now: int) -> None:
-        frame = events.frame(self.framing)  # encode first, so that a failure leaves no header without events
+        frame = events.frame(
+            self.framing, self._feed.name
+        )  # encode first, so that a failure leaves no header without events
         if self.notices:
             frames.append(self.notices.header(now, events.numbers, events.count))
         frames.append(frame)
@@ -218,7 +255,7 @@ class Receiver(Reader):
         """Waits at the head, having been sent everything."""
         self._waited = self._behind = False
         self._round = None
-        self.feed.rest([self])
+        self._feed.rest(self)
 
     def _take_notice(self, frames: list[bytes], credit: int, room: int, now: int) -> int | None:
         """Appends the notice or snapshot entries that must come before any more events.
@@ -231,7 +268,7 @@ class Receiver(Reader):
             frames.append(notices.loss(self._loss[0], self.cursor.number, self._loss[1]))
             self._loss = None
         elif snapshot and not snapshot.announced:
-            snapshot.ask_for_turn(self.feed.turns())
+            snapshot.ask_for_turn(self._feed.turns())
             if not snapshot.begun:
                 return 0
             frames.append(notices.reset(self.cursor.number, snapshot.reason))
@@ -265,7 +302,7 @@ class Receiver(Reader):
 
     def _conflate(self, room: int, credit: int, now: int) -> Digest | Cursor | Gap | Error | None:
         """Gives the next events of its round, starting a new round if need be. Other results are for `_miss`."""
-        feed, number = self.feed, self.cursor.number
+        feed, number = self._feed, self.cursor.number
         if self._round and self._round.covers(number):
             feed.hub.budget.touch(self._round)
         elif feed.latest and number >= feed.latest.after:
@@ -282,7 +319,7 @@ class Receiver(Reader):
     def _count_conflated(self, digest: Digest) -> None:
         if passed_over := digest.end.number - self.cursor.number - digest.count:
             self.conflated += passed_over
-            self.feed.hub.totals.conflated += passed_over
+            self._feed.hub.totals.conflated += passed_over
             self.health.slowness.disturb()
         if self._snapshot and self._snapshot.whole_at is not None and passed_over:
             self._snapshot.whole_at = max(self._snapshot.whole_at, digest.whole_at)
@@ -303,16 +340,16 @@ class Receiver(Reader):
         elif policy.disconnects:
             self.end(TooSlow(f"the receiver fell {lag:,} events behind, and its max_lag is {policy.max_lag:,}"))
         else:
-            self.skip(between(self.cursor, self.feed.head, self.cursor.number + excess), policy.reason)
+            self.skip(between(self.cursor, self._feed.head, self.cursor.number + excess), policy.reason)
 
     def skip(self, cursor: Cursor, reason: str) -> None:
         """Moves the cursor forward to `cursor`, and queues a notice of the loss.
 
         A watcher has no use for only some of the changes, so it moves to the head and gets a new snapshot instead.
         """
-        if self.feed.is_map:
+        if self._feed.is_map:
             self._replace_snapshot(Snapshot(self, reason, opens_feed=False))
-            self._pass_over(self.feed.head)
+            self._pass_over(self._feed.head)
         else:
             count = cursor.number - self.cursor.number
             if self.notices:
@@ -322,7 +359,7 @@ class Receiver(Reader):
         self.health.fell_behind(f"it lost events: {reason}")
 
     def pass_over_all(self) -> None:
-        self._pass_over(self.feed.head)
+        self._pass_over(self._feed.head)
 
     def _replace_snapshot(self, snapshot: Snapshot | None) -> None:
         if self._snapshot:
@@ -336,10 +373,10 @@ class Receiver(Reader):
             self._start += cursor.number - self.cursor.number
         else:
             self._lost += cursor.number - self.cursor.number
-            self.feed.hub.totals.lost += cursor.number - self.cursor.number
-        self.cursor = self.feed.head if cursor.number == self.feed.head.number else cursor
+            self._feed.hub.totals.lost += cursor.number - self.cursor.number
+        self.cursor = self._feed.head if cursor.number == self._feed.head.number else cursor
         if self.policy.blocks:
-            self.feed.release_writers()
+            self._feed.release_writers()
 
     def _lose_to(self, cursor: Cursor, reason: str) -> None:
         """Handles the source no longer having the events up to `cursor`.
@@ -347,7 +384,7 @@ class Receiver(Reader):
         A conflating receiver loses only those that the feed's index does not cover. A receiver that cannot be told of a
         loss is disconnected, unless its policy is to skip.
         """
-        latest = self.feed.latest
+        latest = self._feed.latest
         if self.policy.conflates and latest and latest.after < cursor.number:
             self._behind = True
             if latest.after <= self.cursor.number or (self._round and self._round.covers(self.cursor.number)):
@@ -369,18 +406,20 @@ class Receiver(Reader):
     # Periodic checks
 
     def is_stuck(self, now: int) -> bool:
-        since = self.link.blocked_since or (self.window and self.window.size and self.window.moved)
-        return bool(since and now - since > STUCK_AFTER_US) or self.health.state == "paused"
+        window, since = self.window, self.link.blocked_since
+        if not since and window is not None and window.size:
+            since = window.moved
+        return (since > 0 and now - since > STUCK_AFTER_US) or self.state == "paused"
 
     def at_rest(self) -> bool:
-        health = self.health
-        if health.state != "live":
-            return health.state == "gone"
+        health = self._health
+        if self.state != "live":
+            return self.state == "gone"
         if self._snapshot or (self.window and self.window.size):
             return False
-        if self.feed.is_map and (health.late or self.feed.hub.source_lag_s):
+        if self._feed.is_map and ((health and health.late) or self._feed.hub.source_lag_s):
             return False
-        return self.cursor.number == self.feed.head.number and not (health.slowness.trend or self.link.blocked_since)
+        return self.cursor.number == self._feed.head.number and not (self.send_seconds or self.link.blocked_since)
 
     def check(self, now: int) -> None:
         snapshot = self._snapshot
@@ -394,7 +433,7 @@ class Receiver(Reader):
         if self.policy.blocks and not self.window and blocked_for > DEAD_AFTER_US:
             # With no heartbeat, a frozen process looks just like this.
             self.end(TooSlow(f"the receiver held up publishers, and read nothing for {DEAD_AFTER_US / 1e6:g} s"))
-        elif self.cursor is not self.feed.head:
+        elif self.cursor is not self._feed.head:
             self._waited |= bool(blocked_for)
             if self._waited:
                 self._shed(now)
@@ -411,7 +450,7 @@ class Receiver(Reader):
 
         The events' stamps may not be cached. So for `max_age` it notes the head, and skips to there that much later.
         """
-        feed, snapshot = self.feed, self._snapshot
+        feed, snapshot = self._feed, self._snapshot
         if snapshot and not snapshot.begun:
             self.pass_over_all()
             return

@@ -4,13 +4,15 @@ It takes two bad samples in a row to become slow, and one second below half of e
 that is absorbed marks nobody as slow, and a receiver near a threshold does not flap.
 """
 
-from typing import NamedTuple
+# mypyc: compile
+
+from typing import Final, NamedTuple, final
 
 from seawall.base.quantities import format_size
-from seawall.feeds.options import Thresholds
+from seawall.feeds.thresholds import Thresholds
 
-CALM_FOR_US = 1_000_000
-_BAD_SAMPLES = 2
+CALM_FOR_US: Final = 1_000_000
+_BAD_SAMPLES: Final = 2
 
 
 class Sample(NamedTuple):
@@ -29,6 +31,7 @@ class Sample(NamedTuple):
     """Whether it has yet to take entries of a snapshot, which are not lag."""
 
 
+@final
 class Slowness:
     """One receiver's recent samples, reduced to what the next verdict needs."""
 

@@ -1,8 +1,13 @@
 """Counts of events over all of a node's receivers, including those that have gone."""
 
-BUCKETS = 32
+# mypyc: compile
+
+from typing import Final, final
+
+BUCKETS: Final = 32
 
 
+@final
 class Totals:
     """How many events were sent, conflated and lost, and how long they waited in the node."""
 

@@ -146,7 +146,7 @@ class Turns:
         feed, cut = self._feed, self._cut
         if not (cut and cut.is_current(feed.head.number)):
             self._drop_unused_cut()
-            cut = self._cut = Cut(feed.source, feed.hub.budget, feed.head.number)
+            cut = self._cut = Cut(feed)
         self._slow_ticks.clear()
         if not self._turn:
             self._ticks = 0

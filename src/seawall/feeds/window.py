@@ -1,16 +1,21 @@
 """Credit-based flow control for one receiver."""
 
-from collections import deque
-from dataclasses import dataclass, field
+# mypyc: compile
+
+from typing import Final, final
+
+from mypy_extensions import mypyc_attr
 
 from seawall.base.limits import MAX_UNTAKEN_BYTES, MAX_WINDOW
 from seawall.errors import Invalid
 
-_MERGE_WITHIN_US = 50_000
-_MERGE_BELOW_BYTES = 32 * 1024
-_FEW_FLIGHTS = 32
+_MERGE_WITHIN_US: Final = 50_000
+_MERGE_BELOW_BYTES: Final = 32 * 1024
+_FEW_FLIGHTS: Final = 32
 
 
+@final
+@mypyc_attr(acyclic=True)
 class _Flight:
     """Items that were sent together and are not yet taken.
 
@@ -23,7 +28,8 @@ class _Flight:
         self.count, self.size, self.stamp = count, size, stamp
 
 
-@dataclass(slots=True, eq=False)
+@final
+@mypyc_attr(acyclic=True)
 class Window:
     """A receiver's credit, and the items that it has been sent but has not yet handed to its application.
 
@@ -31,28 +37,38 @@ class Window:
     flight, which bounds the memory and makes `oldest` approximate.
     """
 
-    credit: int
-    """How many items may be sent now."""
-    events: int = 0
-    """How many events are not yet taken."""
-    size: int = 0
-    """The weight in bytes of all the items that are not yet taken."""
-    stale: int = 0
-    """The events that the client discarded for their age."""
-    full_since: int = 0
-    """The stamp at which it began to wait for credit, or 0 if it has some."""
-    wait_ended: int = 0
-    last_wait: int = 0
-    """For how many microseconds it waited for credit before `wait_ended`."""
-    moved: int = 0
-    """The stamp of the last progress: when the client took an item, or was sent one with none outstanding."""
-    _sent: int = 0
-    _taken: int = 0
-    _limit: int = 0  # how far `_sent` may go
-    _flights: deque[_Flight] = field(default_factory=deque)
+    __slots__ = (
+        "_flights",
+        "_limit",
+        "_sent",
+        "_taken",
+        "credit",
+        "events",
+        "full_since",
+        "last_wait",
+        "moved",
+        "size",
+        "stale",
+        "wait_ended",
+    )
 
-    def __post_init__(self) -> None:
-        self.credit = self._limit = min(self.credit, MAX_WINDOW)
+    def __init__(self, credit: int) -> None:
+        self.credit = self._limit = min(credit, MAX_WINDOW)
+        """`credit` is how many items may be sent now, and `_limit` how far `_sent` may go."""
+        self.events = 0
+        """How many events are not yet taken."""
+        self.size = 0
+        """The weight in bytes of all the items that are not yet taken."""
+        self.stale = 0
+        """The events that the client discarded for their age."""
+        self.full_since = 0
+        """The stamp at which it began to wait for credit, or 0 if it has some."""
+        self.wait_ended = self.last_wait = 0
+        """`last_wait` is for how many microseconds it waited for credit before `wait_ended`."""
+        self.moved = 0
+        """The stamp of the last progress: when the client took an item, or was sent one with none outstanding."""
+        self._sent = self._taken = 0
+        self._flights: list[_Flight] = []
 
     @property
     def oldest(self) -> int | None:
@@ -107,8 +123,9 @@ class Window:
             self.moved = now
         if newly and self.full_since:
             self.last_wait, self.wait_ended, self.full_since = now - self.full_since, now, now
+        landed = 0
         while newly:
-            flight = self._flights[0]
+            flight = self._flights[landed]
             count = min(newly, flight.count)
             size = flight.size * count // flight.count
             flight.count -= count
@@ -117,7 +134,9 @@ class Window:
             self.events -= count if flight.stamp else 0
             newly -= count
             if not flight.count:
-                self._flights.popleft()
+                landed += 1
+        if landed:
+            self._flights = self._flights[landed:]
         self._taken, self._limit, self.stale = taken, taken + min(window, MAX_WINDOW), stale
         self.credit = self._limit - self._sent if self.size < MAX_UNTAKEN_BYTES else 0
         self.full_since = 0 if self.credit > 0 else self.full_since or now

@@ -1,7 +1,7 @@
 """Lets a coroutine await an engine's operations, whose results come by callback."""
 
 from asyncio import Future, get_running_loop
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,12 +9,10 @@ from seawall.base.futures import checked, resolve
 from seawall.engine.contract import TIMEOUT_S, Done, Op, R
 
 
-async def call(
-    submit: Callable[[Sequence[Op], Done, float], object], *ops: Op[R], timeout: float = TIMEOUT_S
-) -> list[R]:
+async def call(submit: Callable[[list[Op], Done, float], object], *ops: Op[R], timeout: float = TIMEOUT_S) -> list[R]:
     """Submits the operations as one batch, and returns their results. Raises the first error among them."""
     answer: Future[list[Any]] = get_running_loop().create_future()
-    submit(ops, partial(resolve, answer), timeout)
+    submit(list(ops), partial(resolve, answer), timeout)
     return checked(await answer)
 
 

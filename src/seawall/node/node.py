@@ -1,10 +1,11 @@
 """Joins an engine to the feeds. Writes go down to the engine, and come back as records for the receivers."""
 
+# mypyc: compile
+
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-
-from msgspec import Struct
+from typing import final
 
 from seawall.base.names import UNKNOWN_POSITION, parse_position, shown
 from seawall.base.polling import Poll
@@ -16,7 +17,6 @@ from seawall.events import State
 from seawall.feeds.batch import Cursor
 from seawall.feeds.faults import FAILED, log_fault
 from seawall.feeds.hub import TICK_S
-from seawall.feeds.options import EffectiveOptions
 from seawall.feeds.receiver import Receiver
 from seawall.feeds.window import Window
 from seawall.node.backpressure.wait_queues import Waiter
@@ -27,7 +27,7 @@ from seawall.node.parts import Parts
 from seawall.node.subscriptions.following import Followed
 from seawall.node.subscriptions.patterns import PatternSubscription
 from seawall.node.subscriptions.rules import RequestedOptions, Rules
-from seawall.node.subscriptions.subscription import Caller, Subscription, kind_of
+from seawall.node.subscriptions.subscription import Caller, Start, Subscription, kind_of
 from seawall.wire.resp.framing import Framing, Notices
 
 MAX_RECEIVERS = 1_000_000
@@ -35,22 +35,7 @@ MAX_RECEIVERS = 1_000_000
 _log = logging.getLogger("seawall")
 
 
-class Start(Struct, frozen=True):
-    """Where a new receiver begins, as `Node.prepare` found it.
-
-    With no `cursor`, it begins at the feed's head. `afresh` is set if it cannot resume from a position: it is the
-    reason to tell the receiver, or empty for a watcher that gave no position. `claim` fences a durable receiver's
-    cursor.
-    """
-
-    feed: Followed
-    options: EffectiveOptions
-    cursor: Cursor | None = None
-    afresh: str | None = None
-    durable: bytes | None = None
-    claim: int = 0
-
-
+@final
 class Node(Parts):
     """Reads, writes and subscriptions over one engine. It knows no protocol.
 
@@ -77,7 +62,7 @@ class Node(Parts):
         return bool(self.hub.gated or self.wait_queues.queues or self.remote_credits.by_log)
 
     def read(
-        self, batch: Sequence[ops.Op], done: ops.Done, timeout: float = ops.TIMEOUT_S, early: ops.Early | None = None
+        self, batch: list[ops.Op], done: ops.Done, timeout: float = ops.TIMEOUT_S, early: ops.Early | None = None
     ) -> None:
         """Counts the reads for the statistics, and passes them to `Engine.read`. `timeout` is in seconds."""
         try:
@@ -90,7 +75,7 @@ class Node(Parts):
 
     def write(
         self,
-        batch: Sequence[ops.Op],
+        batch: list[ops.Op],
         done: ops.Done,
         timeout: float,
         caller: Caller | None = None,
@@ -115,10 +100,8 @@ class Node(Parts):
 
     def audience(self, topic: bytes) -> int:
         """How many of this node's receivers a message on the topic is for."""
-        feed = self.following.feeds.get((ops.TOPICS, topic))
-        return (feed.source.direct if feed else 0) + (
-            len(self.patterns.matching(topic)) if self.patterns.by_pattern else 0
-        )
+        feed = self.following.feeds.topics.get(topic)
+        return (feed.direct if feed else 0) + (len(self.patterns.matching(topic)) if self.patterns.by_pattern else 0)
 
     def add_pattern(self, subscription: PatternSubscription) -> None:
         """Starts a pattern subscription. The caller must first await `patterns.prepare`."""
@@ -148,7 +131,7 @@ class Node(Parts):
 
         The caller must pass the result to `attach` with no `await` in between, or the feed may have moved on or closed.
         """
-        position = None if since is None else parse_position(since)
+        position: tuple[bytes, int] | None = None if since is None else parse_position(since)
         options = self.rules.options(kind_of(log), log[1], requested, durable is not None)
         if durable is not None and log[0] != ops.TOPICS:
             raise Invalid("only a topic can have a durable receiver: a watcher gets the whole map when it starts")
@@ -157,11 +140,12 @@ class Node(Parts):
         afresh: str | None = None
         known = self.following.feeds.get(log)
         (feed,) = await self.following.open([log], timeout)
-        if feed.is_map and (not position or position[0] != feed.source.epoch):
+        if feed.is_map and (not position or position[0] != feed.epoch):
             # The watcher may have seen newer values on another node than this one has heard of.
             if feed is known:
                 await self.following.catch_up(log, timeout)
-            position, afresh = None, UNKNOWN_POSITION if position else ""
+            afresh = UNKNOWN_POSITION if position else ""
+            position = None
         if options.policy == "block":
             await self.remote_credits.reserve(feed, options.max_lag)
         saved = None if durable is None else await self.durables.claim(log[1], durable, claim, timeout)
@@ -198,17 +182,18 @@ class Node(Parts):
     ) -> Subscription:
         """Creates a receiver. Nothing is sent to it before the loop's next turn, so a reply can go first."""
         feed = start.feed
-        receiver = kind(feed, caller.link, start.options, start.cursor or feed.head, framing, notices, window)
-        receiver.log, receiver.caller, receiver.requested = feed.source.log, caller, requested
-        receiver.durable, receiver.claim, receiver.pattern = start.durable, start.claim, pattern
-        receiver.answered = 0
+        receiver = kind(start, caller, requested, framing, notices, window)
+        receiver.pattern = pattern
         if pattern is None:
             self.roster.add(receiver)
-            feed.source.direct += 1
+            feed.direct += 1
         else:
-            receiver.id = next(self.roster.ids)
+            receiver.id = self.roster.next_id()
+        if not feed.is_map:  # a map's feed must also linger for the near caches that have just asked for it
+            self.following.mark_used(feed)
         self.subscriptions[receiver.id] = receiver
-        self.remote_credits.room_freed(feed)
+        if feed.blockers:
+            self.remote_credits.room_freed(feed)
         if start.afresh is not None:
             receiver.start_afresh(start.afresh)
         return receiver
@@ -221,8 +206,10 @@ class Node(Parts):
         poll = Poll(0.01, timeout_s)
         while await poll.again():
             self.wait_queues.close()
-            live = (each for each in self.subscriptions.values() if each.state == "live")
-            if drained() and not any(each.unsent or each.link.unsent for each in live):
+            receivers = self.subscriptions.values()
+            if drained() and not any(
+                each.state == "live" and bool(each.unsent or each.link.unsent) for each in receivers
+            ):
                 break
 
     async def close(self) -> None:
@@ -255,10 +242,10 @@ class Node(Parts):
             if self.patterns.by_pattern and log[0] == ops.TOPICS:
                 feed = self._attach_patterns(log, epoch, record) or feed
             if feed:
-                if epoch != feed.source.epoch:
+                if epoch != feed.epoch:
                     feed.use_epoch(epoch)
                 feed.append(record)
-                if self.invalidations.by_log:
+                if feed.is_map and self.invalidations.by_log:
                     self.invalidations.appended(log, record)
         except Exception:
             log_fault(f"the feed of {shown(log[1])}")
@@ -266,23 +253,24 @@ class Node(Parts):
 
     def _attach_patterns(self, log: ops.LogId, epoch: bytes, record: Record) -> Followed | None:
         """Gives the matching patterns receivers on the topic. Returns its feed, if any match."""
-        feed, matching = None, None
+        feed: Followed | None = None
+        matching: list[PatternSubscription] = []
         try:
             if matching := self.patterns.matching(log[1]):
-                feed = self.following.heard_of(log, epoch, record.after, record.offset)
+                feed = self.following.heard_of(log, epoch, Cursor(record.after, record.offset, 0))
                 feed.head.stamp = record.stamps[0]  # an ordered link sorts its receivers by this stamp
                 self.patterns.attach(feed, matching)
         except Exception:  # the topic's other receivers still get the record
             log_fault(f"matching patterns to {shown(log[1])}")
             self.patterns.cut_off(log[1] if matching else None, FAILED)
             if feed:
-                self.following.mark_unused(feed)
+                self.following.mark_unused(feed, self.hub.now())
         return feed
 
     def _not_next(self, feed: Followed, record: Record) -> None:
         """Handles a record that does not follow the feed's head. A repeat is ignored, and a gap ends the feed."""
         if record.after + len(record.values) > feed.head.number:  # otherwise the feed already has all its events
-            log, message = feed.source.log, "the feed of %s was at event %d and heard what follows %d; it starts again"
+            log, message = feed.log, "the feed of %s was at event %d and heard what follows %d; it starts again"
             self._gaps.error(message, shown(log[1]), feed.head.number, record.after)
             self._end_feed(log, "the node missed some of this feed's events")
 
@@ -308,9 +296,11 @@ class Node(Parts):
     # As the feeds' observer
 
     def state_changed(self, receiver: object, previous: State) -> None:
-        assert isinstance(receiver, Receiver) and isinstance(receiver.feed, Followed)
-        if not receiver.feed.receivers:
-            self.following.mark_unused(receiver.feed)
+        assert isinstance(receiver, Receiver)
+        feed = receiver.feed
+        assert isinstance(feed, Followed)
+        if not feed.receivers:
+            self.following.mark_unused(feed, self.hub.now())
         if not isinstance(receiver, Subscription):  # such as a UDP group's pump, whose members are listed instead
             return
         bookkeeping.record(self._report_change, receiver, previous)
@@ -318,10 +308,11 @@ class Node(Parts):
             del self.subscriptions[receiver.id]
             if receiver.pattern is None:
                 self.roster.remove(receiver)
-                receiver.feed.source.direct -= 1
+                feed.direct -= 1
             if receiver.durable is not None:
                 self.durables.let_go(receiver, receiver.durable)
-            receiver.caller.on_gone(receiver)
+            if receiver.caller.on_gone:
+                receiver.caller.on_gone(receiver)
 
     def _report_change(self, receiver: Subscription, previous: State) -> None:
         self.overview.state_changed(receiver)
@@ -331,5 +322,5 @@ class Node(Parts):
     def room_freed(self, feed: object) -> None:
         """A feed's `block` receivers have advanced, so writers that wait for it may go on."""
         assert isinstance(feed, Followed)
-        self.wait_queues.release_writers(feed.source.log)
+        self.wait_queues.release_writers(feed.log)
         self.remote_credits.room_freed(feed)

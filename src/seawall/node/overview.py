@@ -136,7 +136,7 @@ class Overview:
     def _here(self) -> _Part:
         node, now = self._node, self._node.engine.now()
         worst = heapq.nlargest(LISTED, self._troubled, lambda each: (each.state == "slow", each.lag_events))
-        busiest = heapq.nlargest(FEEDS, node.following.feeds.items(), lambda each: len(each[1].receivers))
+        busiest = heapq.nlargest(FEEDS, node.following.feeds.all(), lambda feed: len(feed.receivers))
         return _Part(
             self._gauges(),
             list(self._timeline.points),
@@ -144,8 +144,8 @@ class Overview:
             + [each.info(node.engine.node, now) for each in worst],
             list(node.alerts.notable),
             [
-                FeedInfo(kind_of(log), readable(log[1][:256]), _listed(feed.receivers))
-                for log, feed in busiest
+                FeedInfo(kind_of(feed.log), readable(feed.name[:256]), _listed(feed.receivers))
+                for feed in busiest
                 if feed.receivers
             ],
         )

@@ -1,5 +1,7 @@
 """Builds the parts of a node, and connects them to each other."""
 
+# mypyc: compile
+
 import asyncio
 from time import monotonic
 

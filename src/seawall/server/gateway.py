@@ -10,9 +10,12 @@ Rates are a step of their own because they come before parsing, and also cover r
 protocol that never takes that step fails in `Gateway.check`.
 """
 
+# mypyc: compile
+
 from collections.abc import Callable, Sequence
-from operator import attrgetter
-from typing import Any, Final, Generic, TypeVar, final
+from typing import Any, Generic, TypeVar, final
+
+from mypy_extensions import mypyc_attr
 
 from seawall.engine.contract import Done, Early, Op
 from seawall.node.backpressure.wait_queues import Waiter
@@ -24,24 +27,21 @@ from seawall.server.rate_limits import RateLimits
 
 R = TypeVar("R", covariant=True)
 
-_writes: Final = attrgetter("traits.writes")
-
 
 @final
 class Plan(Generic[R]):
     """The operations that carry out a request, and the function that encodes their results as its reply.
 
-    `encode` gets one argument for each operation. It is not called if any of them failed: the protocol then encodes the
-    first error instead. `requests` is above 1 when one plan stands for a run of pipelined commands, each of which is
-    owed that error.
+    `encode` gets one argument for each operation. If any of them failed, the protocol encodes the first error instead.
+    A plan for a run of pipelined commands sets `takes_errors`, since each of those is owed a reply of its own.
     """
 
-    __slots__ = ("encode", "ops", "requests")
+    __slots__ = ("encode", "ops", "takes_errors")
 
-    def __init__(self, ops: Sequence[Op], encode: Callable[..., R], requests: int = 1) -> None:
+    def __init__(self, ops: list[Op], encode: Callable[..., R], takes_errors: bool = False) -> None:
         self.ops = ops
         self.encode = encode
-        self.requests = requests
+        self.takes_errors = takes_errors
 
 
 @final
@@ -85,16 +85,13 @@ class Gateway:
             for op in plan.ops:
                 self.rights.check(op)
 
-    def shortcut(self) -> Node | None:
-        """The node itself, if the caller has every right, so that a single hot operation can do without a `Batch`."""
-        return self.node if self.rights.unlimited else None
-
     async def run(self, plan: Plan[R]) -> R:
         """Runs one plan and returns its reply. Raises the first error among its results."""
         self.check(plan)
-        return plan.encode(*await call(self.node.write if any(map(_writes, plan.ops)) else self.node.read, *plan.ops))
+        return plan.encode(*await call(self.node.write if _any_writes(plan.ops) else self.node.read, *plan.ops))
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Batch:
     """Operations that the caller is allowed, gathered to go to the node in one call. Sending empties it."""
 
@@ -116,7 +113,7 @@ class Batch:
         The results go to `written` in the first case, and to `read` in the second.
         """
         ops, self.ops = self.ops, []
-        if any(map(_writes, ops)):
+        if _any_writes(ops):
             self.gateway.node.write(ops, written, timeout_s)
         else:
             self.gateway.node.read(ops, read, timeout_s)
@@ -132,3 +129,7 @@ class Batch:
         """Sends the batch behind earlier writes, whatever is in it. `Node.write` explains the arguments and result."""
         ops, self.ops = self.ops, []
         return self.gateway.node.write(ops, done, timeout_s, caller, handlers, early)
+
+
+def _any_writes(ops: list[Op]) -> bool:
+    return any(op.traits.writes for op in ops)

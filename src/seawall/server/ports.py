@@ -1,6 +1,5 @@
 """A node's ports: RESP, HTTP, UDP, and HAProxy's agent check."""
 
-import asyncio
 import contextlib
 import logging
 import socket
@@ -8,7 +7,7 @@ import ssl
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
-from typing import Literal
+from typing import Any, Literal
 
 from seawall.admission.balancer import OneLine, Readiness, Report
 from seawall.server.config.settings import Settings
@@ -32,7 +31,7 @@ class Listeners:
         settings: Settings,
         tls: ssl.SSLContext | None,
         port: Port,
-        connection: Callable[[socket.socket], asyncio.Protocol],
+        connection: Callable[[socket.socket], Any],
         readiness: Readiness,
     ) -> None:
         self._readiness = readiness

@@ -3,12 +3,12 @@
 import asyncio
 import socket
 import ssl
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from seawall.admission.balancer import Readiness
 from seawall.engine.contract import Engine
 from seawall.errors import Invalid
-from seawall.feeds.options import Thresholds
+from seawall.feeds.thresholds import Thresholds
 from seawall.node.node import Node
 from seawall.node.subscriptions.rules import Rules
 from seawall.server.access import Access
@@ -67,7 +67,8 @@ class Server:
 
     async def adopt(self, sock: socket.socket) -> None:
         """Serves a socket that is already connected."""
-        await asyncio.get_running_loop().connect_accepted_socket(lambda: self._connection(sock), sock)
+        protocol = cast(asyncio.Protocol, self._connection(sock))  # a compiled class cannot inherit from that
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: protocol, sock)
 
     async def close(self) -> None:
         """Takes no more requests, answers those it has taken, and makes the data safe.

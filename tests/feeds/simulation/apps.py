@@ -187,7 +187,7 @@ class RedisApp:
 
     def connect(self, wire):
         self.wire, name = wire, b"%d" % self.world.logs.index(self.log)
-        self.receiver = Receiver(self.log.feed, wire.link, self.options, self.log.feed.head, RedisFraming(2, name))
+        self.receiver = Receiver(self.log.feed, wire.link, self.options, self.log.feed.head, RedisFraming(2))
         wire.apps[name], self.referee = self, Referee(self)
         self.last, self.delivered = self.log.head, 0
 

@@ -41,10 +41,10 @@ class Log:
         state = {key: value for _, key, value in self.events[:number]}
         return {key: value for key, value in state.items() if value is not None}
 
-    def pin(self, after):
+    def pin(self, log, after):
         self.pinned = after
 
-    def read(self, after, size, done):
+    def read(self, log, after, size, done):
         def answer():
             if after < self.start:
                 return done(Gap(self.start, self.offsets[self.start], "trimmed"))
@@ -55,7 +55,7 @@ class Log:
 
         self.world.now_or_later(answer)
 
-    def snapshot(self, cursor, count, done):
+    def snapshot(self, log, cursor, count, done):
         """A page may end early, as the engines' do when they are full, and at another place each time it is read."""
         cut, place = divmod(cursor - 1, 1 << 20) if cursor else (self.head, 0)
         self.world.seen["page read again"] += (self.feed, cursor) in self._pages_read

@@ -4,6 +4,7 @@ import random
 from collections import Counter, deque
 
 from seawall.base.limits import MAX_UNTAKEN_BYTES
+from seawall.base.names import TOPICS
 from seawall.feeds.batch import Cursor
 from seawall.feeds.feed import Feed
 from seawall.feeds.hub import TICK_S, Hub
@@ -105,7 +106,7 @@ class World:
         self.hub = Hub(self.budget, self._read_clock, self._soon.append, self)
         for log in self.logs:
             start, head = (Cursor(number, log.offsets[number], self.time) for number in (log.start, log.head))
-            log.feed = Feed(self.hub, log, log.is_map, start, head)
+            log.feed = Feed(self.hub, log, (0 if log.is_map else TOPICS, b"%d" % self.logs.index(log)), start, head)
 
     def _read_clock(self):
         return self.time

@@ -13,13 +13,11 @@ from typing import Any, Final, Generic, Literal, final
 from mypy_extensions import i64
 from typing_extensions import TypeVar
 
+from seawall.base.names import TOPICS as TOPICS
+from seawall.base.names import LogId as LogId
 from seawall.base.names import map_of
 
 R = TypeVar("R", default=Any)  # so that a bare `Op` is one with any result
-
-TOPICS: Final = -1
-LogId = tuple[int, bytes]
-"""`(TOPICS, name)` for a topic, and `(database, name)` for a map's changes."""
 
 ANY: Final = -2
 PRESENT: Final = -1

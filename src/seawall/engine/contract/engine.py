@@ -117,13 +117,13 @@ class Engine(Protocol):
     def tell(self, message: bytes, node: str = "") -> None:
         """Sends a message to one node, or to all. It may be lost, or arrive out of order."""
 
-    def read(self, ops: Sequence[Op], done: Done, timeout: float = TIMEOUT_S, early: Early | None = None) -> None:
+    def read(self, ops: list[Op], done: Done, timeout: float = TIMEOUT_S, early: Early | None = None) -> None:
         """Runs reads. They see every acknowledged write, and none that may yet be undone.
 
         Identical reads that wait at the same time are merged and share one result, so do not modify a result.
         """
 
-    def write(self, ops: Sequence[Op], done: Done, timeout: float = TIMEOUT_S, early: Early | None = None) -> None:
+    def write(self, ops: list[Op], done: Done, timeout: float = TIMEOUT_S, early: Early | None = None) -> None:
         """Runs writes, and any reads among them. Each partition runs its share in order, after earlier batches.
 
         Nothing comes between the operations of a batch that share a partition. `done` is the acknowledgement: it is

@@ -322,15 +322,19 @@ class Place(NamedTuple):
     stamp: int
 
 
-@dataclass
+@final
 class Extent:
     """A log holds the events numbered after `start`, up to `head`. The offsets are in bytes."""
 
-    epoch: bytes
-    start: int
-    start_offset: int
-    head: int
-    head_offset: int
+    def __init__(self, epoch: bytes, start: int, start_offset: int, head: int, head_offset: int) -> None:
+        self.epoch, self.start, self.start_offset = epoch, start, start_offset
+        self.head, self.head_offset = head, head_offset
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Extent) and self._fields() == other._fields()
+
+    def _fields(self) -> tuple[bytes, int, int, int, int]:
+        return self.epoch, self.start, self.start_offset, self.head, self.head_offset
 
 
 @final

@@ -62,7 +62,7 @@ class RemoteCredits:
 
     async def reserve(self, feed: Followed, room: int) -> None:
         """Tells the other nodes of a new `block` receiver's room. Await it before confirming the subscription."""
-        rooms = [(feed.source.log, feed.head.number, min(room, feed.room()))]
+        rooms = [(feed.log, feed.head.number, min(room, feed.room()))]
         await self._peers.ask_others("room", (next(self._serials), rooms), None)
 
     def room_freed(self, feed: Followed) -> None:
@@ -123,4 +123,4 @@ class RemoteCredits:
 
 
 def _room_of(feed: Followed) -> Room:
-    return feed.source.log, feed.head.number, feed.room() if feed.blockers else None
+    return feed.log, feed.head.number, feed.room() if feed.blockers else None

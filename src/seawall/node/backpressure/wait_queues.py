@@ -15,10 +15,10 @@ from typing import Any
 from seawall.engine import contract as ops
 from seawall.errors import Overloaded
 from seawall.feeds.batch import NEVER
-from seawall.feeds.feed import Feed
 from seawall.feeds.hub import Hub
 from seawall.feeds.receiver import Receiver
 from seawall.node.backpressure.remote_credit import RemoteCredit
+from seawall.node.subscriptions.following import FeedTable
 from seawall.node.subscriptions.subscription import Caller, Subscription
 
 
@@ -26,7 +26,7 @@ from seawall.node.subscriptions.subscription import Caller, Subscription
 class Waiter:
     """A batch of writes that may have to wait. `deadline` is on the event loop's clock."""
 
-    batch: Sequence[ops.Op]
+    batch: list[ops.Op]
     done: ops.Done
     deadline: float
     logs: dict[ops.LogId, int]
@@ -43,7 +43,7 @@ class WaitQueues:
         self,
         engine: ops.Engine,
         hub: Hub,
-        feeds: Mapping[ops.LogId, Feed],
+        feeds: FeedTable,
         remote_credits: Mapping[ops.LogId, RemoteCredit],
     ) -> None:
         self.queues: dict[ops.LogId, dict[Waiter, None]] = {}
@@ -55,7 +55,7 @@ class WaitQueues:
 
     def write(
         self,
-        batch: Sequence[ops.Op],
+        batch: list[ops.Op],
         done: ops.Done,
         timeout: float,
         caller: Caller | None,
@@ -132,7 +132,7 @@ class WaitQueues:
         return min(feed.room(stretched) if feed else NEVER, credit.room() if credit else NEVER) - self._incoming[log]
 
     def _is_blocked(self, log: ops.LogId) -> bool:
-        return log in self._remote_credits or (log in self._feeds and bool(self._feeds[log].blockers))
+        return log in self._remote_credits or bool((feed := self._feeds.get(log)) and feed.blockers)
 
     def _release(self, log: ops.LogId) -> None:
         self._to_release.discard(log)
@@ -166,7 +166,7 @@ class WaitQueues:
         cause = "a receiver with on_slow='block' is behind" if blocked else "the node is behind"
         waiter.done([Overloaded(f"{cause}, and did not make room in time: nothing was written")] * len(waiter.batch))
 
-    def _tight_logs(self, batch: Sequence[ops.Op]) -> dict[ops.LogId, int]:
+    def _tight_logs(self, batch: list[ops.Op]) -> dict[ops.LogId, int]:
         """How many events the batch may add to each log that is under backpressure."""
         tight: dict[ops.LogId, int] = {}
         for op in batch:

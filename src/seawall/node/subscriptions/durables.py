@@ -124,7 +124,7 @@ class Durables:
 
     def _write(self, saves: list[ops.SaveCursor]) -> None:
         if saves:
-            self._engine.write(saves, partial(self._written, saves))
+            self._engine.write([*saves], partial(self._written, saves))
 
     def _written(self, saves: list[ops.SaveCursor], results: list[Any]) -> None:
         for save, result in zip(saves, results, strict=True):

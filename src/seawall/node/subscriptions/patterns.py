@@ -3,12 +3,13 @@
 The receiver is made just before the topic's feed takes a record, so a new topic's first message is caught.
 """
 
+# mypyc: compile
+
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, final
 
 from seawall.base import glob
 from seawall.base.glob_index import GlobIndex
@@ -27,21 +28,24 @@ MAX_TOPICS = 200_000
 QUIET_FOR_US = 1_000_000
 
 
-@dataclass(slots=True, eq=False, repr=False)
+@final
 class PatternSubscription:
     """One connection's subscription to one pattern, with its receivers on the topics that are busy."""
 
-    pattern: bytes
-    caller: Caller
-    _requested: RequestedOptions
-    _policy: Policy
-    attach: Callable[[Followed], Subscription]
-    """Creates its receiver on a topic."""
-    id: int = 0
-    receivers: dict[Followed, Subscription] = field(default_factory=dict)
-    _delivered: int = 0  # this and the next two are the counts of its retired receivers
-    _conflated: int = 0
-    _lost: int = 0
+    def __init__(
+        self,
+        pattern: bytes,
+        caller: Caller,
+        requested: RequestedOptions,
+        policy: Policy,
+        attach: Callable[[Followed], Subscription],
+    ) -> None:
+        """`attach` creates its receiver on a topic."""
+        self.pattern, self.caller, self.attach = pattern, caller, attach
+        self.id = 0
+        self.receivers: dict[Followed, Subscription] = {}
+        self._requested, self._policy = requested, policy
+        self._delivered = self._conflated = self._lost = 0  # the counts of its retired receivers
 
     def retire(self, feed: Followed) -> None:
         """Closes its receiver on a quiet topic, and keeps the counts."""
@@ -72,7 +76,7 @@ class PatternSubscription:
             durable=None,
             policy=worst.options.policy if worst else self._policy,
             state="slow" if slow else "live",
-            reason=f"on {shown(slow.log[1])}, {slow.health.reason}" if slow else "",
+            reason=f"on {shown(slow.log[1])}, {slow.reason}" if slow else "",
             offered=delivered + conflated + lost + lag_events,
             delivered=delivered,
             conflated=conflated,
@@ -80,10 +84,11 @@ class PatternSubscription:
             lag_events=lag_events,
             lag_bytes=sum(each.lag_bytes for each in busy),
             lag_seconds=round(max((each.lag_seconds(now) for each in busy), default=0.0), 3),
-            send_seconds=round(worst.health.slowness.trend, 3) if worst else 0.0,
+            send_seconds=round(worst.send_seconds, 3) if worst else 0.0,
         )
 
 
+@final
 class Patterns:
     """All of a node's pattern subscriptions."""
 
@@ -144,8 +149,8 @@ class Patterns:
 
     def cut_off(self, topic: bytes | None, reason: str) -> None:
         """Disconnects the subscriptions that may have missed messages of `topic`. With `None`, that is all of them."""
-        everyone = (each for subscriptions in self.by_pattern.values() for each in subscriptions)
-        for subscription in list(everyone) if topic is None else self.matching(topic):
+        everyone = [each for subscriptions in self.by_pattern.values() for each in subscriptions]
+        for subscription in everyone if topic is None else self.matching(topic):
             subscription.caller.link.cut_off(reason)
 
     def attach(self, feed: Followed, subscriptions: list[PatternSubscription]) -> None:

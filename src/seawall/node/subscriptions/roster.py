@@ -1,6 +1,6 @@
 """The list of a fabric's receivers. Each node has its own part, and asks the others for theirs."""
 
-from itertools import count, islice
+from itertools import islice
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -61,14 +61,18 @@ class Roster:
     """Lists this node's receivers, and fetches the other nodes' lists a page at a time."""
 
     def __init__(self, engine: ops.Engine, peers: Peers) -> None:
-        self.ids = count(1)
+        self._last_id = 0
         self._engine, self._peers = engine, peers
         self._listed: dict[int, Listed] = {}  # by id, rising
         peers.handle("receivers", int, lambda sender, after: self._own(after))
 
+    def next_id(self) -> int:
+        self._last_id += 1
+        return self._last_id
+
     def add(self, receiver: Listed) -> None:
-        receiver.id = next(self.ids)
-        self._listed[receiver.id] = receiver
+        receiver.id = id = self.next_id()
+        self._listed[id] = receiver
 
     def remove(self, receiver: Listed) -> None:
         del self._listed[receiver.id]

@@ -9,13 +9,15 @@ from seawall.base import glob
 from seawall.base.names import shown
 from seawall.errors import Denied, Invalid
 from seawall.events import Policy, Transport
-from seawall.feeds.options import EffectiveOptions, Thresholds
+from seawall.feeds.options import EffectiveOptions
 from seawall.feeds.policies import POLICIES
+from seawall.feeds.thresholds import Thresholds
 from seawall.wire.web.requests import BROWSER
 
 Kind = Literal["topic", "map"]
 
 DEFAULT_POLICY: dict[Kind, Policy] = {"topic": "spool", "map": "conflate"}
+_KNOWN = 1024  # how many effective options are kept, for receivers that ask for the same to share
 _GRANTS = ("allow_block", True), ("allow_durable", True), ("on_slow", "block")
 _TCP_ONLY = "spool", "block"
 _BINDING = "on_slow", "max_lag", "max_age"
@@ -67,13 +69,34 @@ class Rules:
             for rule in rules
         ]
         self._thresholds = thresholds
+        self._known: dict[tuple[Kind, RequestedOptions, bool, tuple[Rule, ...]], EffectiveOptions] = {}
+        self.vary_by_feed = any(rule.feed != "*" for rule in rules)
+        """Whether two receivers that ask for the same may get different options on different topics."""
 
     def options(self, kind: Kind, feed: bytes, requested: RequestedOptions, durable: bool = False) -> EffectiveOptions:
         """A receiver's effective options.
 
         Raises `Denied` or `Invalid` if it asks for something that it may not have.
         """
-        said = self._said(kind, feed, requested)
+        rules = self._matching(kind, feed, requested) if self._rules else ()
+        if not (options := self._known.get(key := (kind, requested, durable, rules))):
+            if len(self._known) >= _KNOWN:
+                self._known.clear()
+            options = self._known[key] = self._apply(rules, kind, feed, requested, durable)
+        return options
+
+    def _matching(self, kind: Kind, feed: bytes, requested: RequestedOptions) -> tuple[Rule, ...]:
+        names = feed, *map(_bytes, (requested.name, requested.role, requested.token))
+        return tuple(
+            rule
+            for rule, matchers in self._rules
+            if rule.kind in (None, kind) and all(matches(name) for matches, name in zip(matchers, names, strict=True))
+        )
+
+    def _apply(
+        self, rules: tuple[Rule, ...], kind: Kind, feed: bytes, requested: RequestedOptions, durable: bool
+    ) -> EffectiveOptions:
+        said = _said(rules, requested)
         policy = _policy(said, kind, feed, requested, durable)
         max_lag = requested.max_lag or said.get("max_lag") or POLICIES[policy].default_max_lag
         base = self._thresholds
@@ -84,32 +107,30 @@ class Rules:
             size=said.get("slow_bytes", base.size),
         )
         max_age = requested.max_age or said.get("max_age", 0)
-        return EffectiveOptions(policy=policy, max_lag=max_lag, max_age=max_age, thresholds=thresholds)
+        return EffectiveOptions(policy=policy, max_lag=max_lag, max_age=float(max_age), thresholds=thresholds)
 
-    def _said(self, kind: Kind, feed: bytes, requested: RequestedOptions) -> dict[str, Any]:
-        """The settings of the rules that match a receiver.
 
-        For a browser, `on_slow`, `max_lag` and `max_age` in a rule for browsers are limits and not just defaults.
-        Raises `Denied` if it asks for more.
-        """
-        said: dict[str, Any] = {}
-        binding: dict[str, Any] = {}
-        names = feed, *map(_bytes, (requested.name, requested.role, requested.token))
-        for rule, matchers in reversed(self._rules):
-            if rule.kind in (None, kind) and all(matches(name) for matches, name in zip(matchers, names, strict=True)):
-                # Only a rule for browsers can give a browser these permissions.
-                unsaid = _GRANTS if requested.role == BROWSER and rule.role != BROWSER else ()
-                fields = structs.asdict(rule).items()
-                said |= {field: it for field, it in fields if it is not None and (field, it) not in unsaid}
-                if rule.role == BROWSER:
-                    binding |= {field: it for field in _BINDING if (it := getattr(rule, field)) is not None}
-        for field, bound in binding.items():
-            said[field] = bound if field == "on_slow" else min(said[field], bound)
-            asked = getattr(requested, field)
-            if asked and (asked not in (said[field], "block") if field == "on_slow" else asked > said[field]):
-                raise Denied(f"a rule holds browsers here to {field}={said[field]}")
+def _said(rules: tuple[Rule, ...], requested: RequestedOptions) -> dict[str, Any]:
+    """The settings of the rules that match a receiver.
 
-        return said
+    For a browser, `on_slow`, `max_lag` and `max_age` in a rule for browsers are limits and not just defaults. Raises
+    `Denied` if it asks for more.
+    """
+    said: dict[str, Any] = {}
+    binding: dict[str, Any] = {}
+    for rule in reversed(rules):
+        # Only a rule for browsers can give a browser these permissions.
+        unsaid = _GRANTS if requested.role == BROWSER and rule.role != BROWSER else ()
+        fields = structs.asdict(rule).items()
+        said |= {field: it for field, it in fields if it is not None and (field, it) not in unsaid}
+        if rule.role == BROWSER:
+            binding |= {field: it for field in _BINDING if (it := getattr(rule, field)) is not None}
+    for field, bound in binding.items():
+        said[field] = bound if field == "on_slow" else min(said[field], bound)
+        asked = getattr(requested, field)
+        if asked and (asked not in (said[field], "block") if field == "on_slow" else asked > said[field]):
+            raise Denied(f"a rule holds browsers here to {field}={said[field]}")
+    return said
 
 
 def _policy(said: dict[str, Any], kind: Kind, feed: bytes, requested: RequestedOptions, durable: bool) -> Policy:

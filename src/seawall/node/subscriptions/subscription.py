@@ -1,43 +1,87 @@
 """A receiver as its node knows it: who it is, and what it follows."""
 
-from collections.abc import Callable
+# mypyc: compile
 
-from msgspec import Struct
+from collections.abc import Callable
+from typing import Final, final
 
 from seawall.base.names import readable
 from seawall.engine.contract import TOPICS, LogId
 from seawall.events import ReceiverInfo
+from seawall.feeds.batch import Cursor
 from seawall.feeds.link import Link
+from seawall.feeds.options import EffectiveOptions
 from seawall.feeds.receiver import Receiver
+from seawall.feeds.window import Window
+from seawall.node.subscriptions.following import Followed
 from seawall.node.subscriptions.rules import Kind, RequestedOptions
+from seawall.wire.resp.framing import Framing, Notices
 
-IN_LINE = "it is waiting for its turn to take a snapshot"
+IN_LINE: Final = "it is waiting for its turn to take a snapshot"
 
 
-class Caller(Struct):
-    """The connection that a subscription is for."""
+@final
+class Caller:
+    """The connection that a subscription is for. `on_gone` is called when one of its subscriptions ends."""
 
-    link: Link
-    address: str
-    on_gone: Callable[["Subscription"], None] = lambda subscription: None
+    __slots__ = ("address", "link", "on_gone")
+
+    def __init__(self, link: Link, address: str, on_gone: Callable[["Subscription"], None] | None = None) -> None:
+        self.link, self.address, self.on_gone = link, address, on_gone
+
+
+@final
+class Start:
+    """Where a new receiver begins, as `Node.prepare` found it.
+
+    With no `cursor`, it begins at the feed's head. `afresh` is set if it cannot resume from a position: it is the
+    reason to tell the receiver, or empty for a watcher that gave no position. `claim` fences a durable receiver's
+    cursor.
+    """
+
+    __slots__ = ("afresh", "claim", "cursor", "durable", "feed", "options")
+
+    def __init__(
+        self,
+        feed: Followed,
+        options: EffectiveOptions,
+        cursor: Cursor | None = None,
+        afresh: str | None = None,
+        durable: bytes | None = None,
+        claim: int = 0,
+    ) -> None:
+        self.feed, self.options, self.cursor, self.afresh = feed, options, cursor, afresh
+        self.durable, self.claim = durable, claim
 
 
 class Subscription(Receiver):
-    """A receiver with what the node needs to list it, resume it and route to it. The node sets these attributes."""
+    """A receiver with what the node needs to list it, resume it and route to it."""
 
-    __slots__ = ("answered", "caller", "claim", "durable", "id", "log", "pattern", "requested")
+    __slots__ = ("answered", "caller", "claim", "durable", "id", "pattern", "requested")
 
-    caller: Caller
-    id: int
-    log: LogId
-    requested: RequestedOptions
-    durable: bytes | None
-    claim: int
-    """For a durable receiver, the number of its claim on the durable id. A higher claim takes the id over."""
-    pattern: bytes | None
-    """The pattern, if this receiver serves a pattern subscription on one topic while that topic is busy."""
-    answered: int
-    """How many of its delivered events have been used up by `answer`."""
+    def __init__(
+        self,
+        start: Start,
+        caller: Caller,
+        requested: RequestedOptions,
+        framing: Framing,
+        notices: Notices | None,
+        window: Window | None,
+    ) -> None:
+        self.caller, self.requested, self.durable = caller, requested, start.durable
+        self.id = 0
+        self.claim = start.claim
+        """For a durable receiver, the number of its claim on the durable id. A higher claim takes the id over."""
+        self.pattern: bytes | None = None
+        """The pattern, if this receiver serves a pattern subscription on one topic while that topic is busy."""
+        self.answered = 0
+        """How many of its delivered events have been used up by `answer`."""
+        cursor = start.cursor or start.feed.head
+        super().__init__(start.feed, caller.link, start.options, cursor, framing, notices, window)
+
+    @property
+    def log(self) -> LogId:
+        return self.feed.log
 
     def answer(self, count: int) -> bool:
         """Counts a write of `count` events by this receiver's handler. Returns whether it may skip the wait queue.
@@ -64,7 +108,7 @@ class Subscription(Receiver):
             durable=None if self.durable is None else readable(self.durable),
             policy=self.options.policy,
             state=self.state,
-            reason=self.health.reason or (IN_LINE if self.in_line else ""),
+            reason=self.reason or (IN_LINE if self.in_line else ""),
             offered=self.offered,
             delivered=self.delivered,
             conflated=self.conflated,
@@ -72,7 +116,7 @@ class Subscription(Receiver):
             lag_events=self.lag_events,
             lag_bytes=self.lag_bytes,
             lag_seconds=round(self.lag_seconds(now), 3),
-            send_seconds=round(self.health.slowness.trend, 3),
+            send_seconds=round(self.send_seconds, 3),
         )
 
 

@@ -12,12 +12,11 @@ from seawall.base.names import readable, shown
 from seawall.engine.contract import TIMEOUT_S, TOPICS
 from seawall.errors import Closed, Denied, Invalid
 from seawall.events import Policy, Transport
-from seawall.feeds.health import CutOff
+from seawall.feeds.faults import CutOff
 from seawall.feeds.policies import POLICIES
 from seawall.feeds.window import Window
-from seawall.node.node import Start
 from seawall.node.subscriptions.rules import RequestedOptions
-from seawall.node.subscriptions.subscription import Caller, Subscription, kind_of
+from seawall.node.subscriptions.subscription import Caller, Start, Subscription, kind_of
 from seawall.server.native.requests import MAX_TTL_MS, Scope, exactly, map_name, number
 from seawall.server.resp.connection import Connection
 from seawall.server.udp.member import Member
@@ -107,7 +106,7 @@ class NativeFeeds:
         leaving, dismissals = list(self._ids), list(self._dismissals.values())
         for table in (self._by_id, self._ids, self._awaited, self._dismissals, self.requests):
             table.clear()
-        self.caller.on_gone = lambda subscription: None  # breaks a reference cycle, as clearing `requests` does
+        self.caller.on_gone = None  # breaks a reference cycle, as clearing `requests` does
         self._node.departures.add(leaving, reason)
         for dismiss in dismissals:
             dismiss()
@@ -156,7 +155,7 @@ class NativeFeeds:
     ) -> resp.Value:
         start = await prepare()
         feed = start.feed
-        framing = RelayedFraming(id, cast(Style, style), feed.is_map, feed.source.epoch) if style else NativeFraming(id)
+        framing = RelayedFraming(id, cast(Style, style), feed.is_map, feed.epoch) if style else NativeFraming(id)
         return self._keep(id, self._node.attach(start, self.caller, requested, framing, framing, window), start)
 
     async def _by_datagram(
@@ -187,7 +186,7 @@ class NativeFeeds:
         """Records an open feed, and returns the reply to the request that opened it."""
         self._by_id[id], self._ids[subscription] = subscription, id
         return {
-            "epoch": start.feed.source.epoch,
+            "epoch": start.feed.epoch,
             "after": subscription.cursor.number,
             "head": start.feed.head.number,
             "afresh": int(start.afresh is not None),
@@ -244,7 +243,7 @@ def _read_requested_options(options: dict[bytes, bytes]) -> RequestedOptions:
         transport=cast(Transport, transport),
         name=name,
         role=role or "client",
-        on_slow=cast(Policy, on_slow) or None,
+        on_slow=cast(Policy, on_slow) if on_slow else None,
         max_lag=number(options.get(b"max_lag", b"0")),
         max_age=number(options.get(b"max_age", b"0"), high=MAX_TTL_MS) / 1000,
     )

@@ -32,11 +32,11 @@ from seawall.server.native.requests import PARSERS, Scope, number
 from seawall.server.native.unmade import Answer, Unmade
 from seawall.server.native.waits import WAITS, NativeWaits
 from seawall.server.resp.arguments import Refusal, integer
-from seawall.server.resp.connection import ARGUMENT_OVERHEAD_BYTES, REPLY_CHUNK_BYTES, Connection, Session
+from seawall.server.resp.connection import REPLY_CHUNK_BYTES, Connection, Session
 from seawall.server.resp.replies import Reply
 from seawall.wire import resp
 from seawall.wire.resp import failures
-from seawall.wire.resp.parser import Command
+from seawall.wire.resp.commands import ARGUMENT_OVERHEAD_BYTES, Command
 
 MAX_OPEN_REQUESTS = 50_000
 MAX_OPEN_BYTES = 2 * MAX_REQUEST_BYTES
@@ -330,7 +330,8 @@ class NativeSession(Session):
     def _bye(self) -> None:
         self._connection.finish("its client closed")
         # If this fails, the client's receipts expire in time, like those of a client that dies.
-        self._loop.call_soon(self._node.engine.write, [ops.Retire(self._client)], ignore)
+        retire: list[ops.Op] = [ops.Retire(self._client)]
+        self._loop.call_soon(self._node.engine.write, retire, ignore)
 
     def _break_off(self, fault: str) -> None:
         self._connection.write(resp.error(f"ERR Protocol error: {fault}"))

@@ -9,6 +9,8 @@ Frames that cannot be put off, such as refusals and notices, are still queued, u
 connection is cut off.
 """
 
+# mypyc: compile
+
 import asyncio
 import contextlib
 import socket
@@ -16,17 +18,19 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Final, cast
 
+from mypy_extensions import mypyc_attr
+
 from seawall.base.limits import KIB, MIB
-from seawall.feeds.health import CutOff
+from seawall.feeds.faults import CutOff
 from seawall.feeds.hub import Hub
 from seawall.feeds.link import Link
 from seawall.server.net.states import STATES, Event, State
 
-MAX_BUFFERED_BYTES: Final = 1024 * MIB
+MAX_BUFFERED_BYTES = 1024 * MIB
 """The bound on `BufferTotals.input`, and separately on `BufferTotals.output`."""
-MAX_OUTBOX_BYTES: Final = 32 * MIB
+MAX_OUTBOX_BYTES = 32 * MIB
 """A connection whose outbox holds more than this is backed up."""
-MAX_EXCESS_BYTES: Final = 32 * MIB
+MAX_EXCESS_BYTES = 32 * MIB
 """How much more may be queued for a connection that is backed up, before it is cut off."""
 MAX_EXCESS_WHEN_FULL_BYTES: Final = MIB
 """Replaces `MAX_EXCESS_BYTES` while all connections together have `MAX_BUFFERED_BYTES` unsent."""
@@ -35,7 +39,7 @@ JOIN_BELOW_BYTES: Final = 64 * KIB
 MAX_PIECE_BYTES: Final = 4 * JOIN_BELOW_BYTES
 """A larger frame is written in parts. TLS would encrypt, and so copy, all of it at once."""
 MAX_FRAMES_PER_WRITE: Final = 64
-STUCK_SECONDS: Final = 30
+STUCK_SECONDS = 30.0
 """How long a peer may leave its replies unread, when they hold up its input or its closing, before it is dropped."""
 
 UNSENT_IN_KERNEL_BYTES = 128 * KIB
@@ -48,10 +52,11 @@ class BufferTotals:
         self.input = self.output = 0
 
 
-class BufferedSocket(asyncio.Protocol):
+@mypyc_attr(allow_interpreted_subclasses=True)
+class BufferedSocket:
     """A connection that sends frames in order, bounds what is unsent, and closes after its last byte.
 
-    It is also the `Outlet` of a feed's link. A subclass reads the input, and fills in the hooks at the end.
+    It is an asyncio protocol, and the `Outlet` of a feed's link. A subclass fills in the hooks at the end.
     `open`, `blocked` and `_direct` are copies of the current row of `STATES`, and only `_move` changes them.
     """
 
@@ -232,6 +237,13 @@ class BufferedSocket(asyncio.Protocol):
                 self.connection_lost(None)
 
     # Hooks
+
+    def data_received(self, data: bytes) -> None:
+        """Takes bytes from the peer."""
+
+    def eof_received(self) -> bool | None:
+        """The peer has shut down its side. Returns whether to keep this side open."""
+        return False
 
     def busy(self) -> bool:
         """Whether a node that is stopping should wait for this connection to answer its peer."""

@@ -14,7 +14,7 @@ import ssl
 from collections import deque
 from collections.abc import Callable
 from errno import EADDRINUSE, EADDRNOTAVAIL
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from seawall.base.tasks import spawn
 from seawall.base.throttled_log import ThrottledLog
@@ -71,7 +71,7 @@ class Service(NamedTuple):
     arriving: set[object]
     """The connections that are being set up. They count toward the limit before they are connected."""
     has_room: Callable[[], bool]
-    protocol: Callable[[socket.socket], asyncio.Protocol]
+    protocol: Callable[[socket.socket], Any]
     refusal: Callable[[], bytes]
     """Makes the bytes that tell a client, in this port's protocol, that the node is full."""
 

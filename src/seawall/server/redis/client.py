@@ -1,12 +1,14 @@
 """What the commands of a Redis connection can see and change."""
 
+# mypyc: compile
+
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import final
 
 from seawall.base.limits import MAX_REQUEST_BEFORE_AUTH_BYTES, MAX_REQUEST_BYTES
 from seawall.errors import Error
-from seawall.node.node import Node
 from seawall.node.subscriptions.rules import RequestedOptions
 from seawall.server.access import Rights
 from seawall.server.gateway import Plan
@@ -16,12 +18,13 @@ from seawall.server.resp.arguments import Refusal
 from seawall.server.resp.connection import Connection
 from seawall.server.resp.replies import Reply
 from seawall.wire import resp
-from seawall.wire.resp.parser import Command
+from seawall.wire.resp.commands import Command
 
 Handler = Callable[["RedisClient", Command], Plan[Reply] | None]
 """Parses a command and returns its plan. One that needs no operations calls `say` or `wait_for`, and returns None."""
 
 
+@final
 class Transaction:
     """The commands queued since MULTI. `failed` means that one was refused, so EXEC will run none."""
 
@@ -36,13 +39,13 @@ class Transaction:
 class RedisClient(Pipeline):
     """A Redis connection's state: its rights, database, name, RESP version, subscriptions and open transaction."""
 
-    __slots__ = ("_shortcut", "_subscriber", "authenticated", "db", "id", "name", "null", "transaction", "version")
+    __slots__ = ("_subscriber", "_unrestricted", "authenticated", "db", "id", "name", "null", "transaction", "version")
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self.id = next(self.port.ids)
         self._subscriber: Subscriber | None = None
-        self._shortcut: Node | None = None  # set while no command can be denied, queued or out of place
+        self._unrestricted = False  # true while no command must be queued, or can be out of place
         self.reset()
 
     @property
@@ -108,7 +111,7 @@ class RedisClient(Pipeline):
         """Must follow each change of the rights, the transaction or the subscriptions."""
         if not self.transaction:
             self.connection.retain(0)
-        self._shortcut = None if self.transaction or self.only_subscribing else self.gateway.shortcut()
+        self._unrestricted = self.authenticated and not (self.transaction or self.only_subscribing)
 
     def _requested(self) -> RequestedOptions:
         return self.rights.requested(RequestedOptions(name=self.name.decode(), role="redis"))

@@ -17,10 +17,10 @@ from seawall.server.resp import arguments
 from seawall.server.resp.arguments import Refusal, syntax_error, text, wrong_arity
 from seawall.server.resp.replies import Reply
 from seawall.wire import resp
-from seawall.wire.resp.parser import Command
+from seawall.wire.resp.commands import Command
 from seawall.wire.web import tickets
 
-TABLE = Table()
+TABLE: Table = Table()
 
 REDIS_VERSION = "7.2.4"
 """The version that clients are told, which is the one that Valkey reports. They choose their commands by it."""

@@ -4,12 +4,15 @@ To add one, write a function that parses its arguments and returns a `Plan`, and
 Rights, statistics and backpressure follow from the plan's operations. Raise `Refusal` for a bad argument.
 """
 
+# mypyc: compile
+
 import asyncio
-from typing import Any
+from typing import Any, Final
 
 from seawall.base import glob
 from seawall.base.limits import MAX_KEY_BYTES, MIB
 from seawall.engine import contract as ops
+from seawall.errors import Error
 from seawall.server.gateway import Plan
 from seawall.server.redis.client import RedisClient
 from seawall.server.redis.spec import Table, Trait
@@ -17,9 +20,9 @@ from seawall.server.resp import arguments, replies
 from seawall.server.resp.arguments import Refusal, syntax_error, wrong_arity
 from seawall.server.resp.replies import Reply
 from seawall.wire import resp
-from seawall.wire.resp.parser import Command
+from seawall.wire.resp.commands import Command
 
-TABLE = Table()
+TABLE: Final[Table] = Table()
 
 MAX_SCAN_COUNT = 100_000
 KEYS_PER_PAGE = 1000
@@ -28,9 +31,13 @@ MAX_KEYS_REPLY_BYTES = 256 * MIB
 _TYPES = (b"string", b"list", b"set", b"zset", b"hash", b"stream")
 
 
-def _get_run(client: RedisClient, keys: list[bytes]) -> list[Plan[Reply]]:
-    null = client.null
-    return [Plan([ops.Get(client.db, keys)], lambda found: replies.values(found, null), len(keys))]
+def _get_run(client: RedisClient, commands: list[Command]) -> Plan[Reply]:
+    null, count = client.null, len(commands)
+
+    def reply(found: list[bytes | None] | Error) -> Reply:
+        return client.failure(found) * count if isinstance(found, Error) else replies.values(found, null)
+
+    return Plan([ops.Get(client.db, [command[1] for command in commands])], reply, takes_errors=True)
 
 
 @TABLE.command("get", 2, run=_get_run)
@@ -45,33 +52,50 @@ def mget(client: RedisClient, command: Command) -> Plan[Reply]:
     return Plan([ops.Get(client.db, command[1:])], lambda found: replies.array(found, null))
 
 
-def _set_run(client: RedisClient, keys: list[bytes], values: list[bytes]) -> list[Plan[Reply]]:
-    if max(map(len, keys)) > MAX_KEY_BYTES:
-        return []
-    return [Plan([ops.Set(client.db, keys, values)], lambda _: resp.OK * len(keys), len(keys))]
+def _set_run(client: RedisClient, commands: list[Command]) -> Plan[Reply] | None:
+    keys, values, count = [command[1] for command in commands], [command[2] for command in commands], len(commands)
+
+    def reply(version: int | Error) -> Reply:
+        return (client.failure(version) if isinstance(version, Error) else resp.OK) * count
+
+    if any(len(key) > MAX_KEY_BYTES for key in keys):
+        return None
+    return Plan([ops.Set(client.db, keys, values)], reply, takes_errors=True)
 
 
 @TABLE.command("set", -3, run=_set_run)
 def set_(client: RedisClient, command: Command) -> Plan[Reply]:
-    _, key, value, *options = command
-    given: dict[bytes, bytes] = {}
-    while options:
-        option = options.pop(0).upper()
-        if option in (b"EX", b"PX") and options:
-            given[option] = options.pop(0)
-        elif option in (b"NX", b"XX", b"GET", b"KEEPTTL"):
-            given[option] = b""
+    if len(command) > 3:
+        return _set_with_options(client, command[1], command[2], command[3:])
+    return Plan([ops.Set(client.db, [command[1]], [command[2]])], replies.ok)
+
+
+def _set_with_options(client: RedisClient, key: bytes, value: bytes, options: list[bytes]) -> Plan[Reply]:
+    expect, with_old, expiry, amount = ops.ANY, False, b"", b""
+    at = 0
+    while at < len(options):
+        option = options[at].upper()
+        if option == b"NX" and expect != ops.PRESENT:
+            expect = ops.ABSENT
+        elif option == b"XX" and expect != ops.ABSENT:
+            expect = ops.PRESENT
+        elif option == b"GET":
+            with_old = True
+        elif expiry and option != expiry:
+            raise syntax_error()
+        elif option == b"KEEPTTL":
+            expiry = option
+        elif option in (b"EX", b"PX") and at + 1 < len(options):
+            at += 1
+            expiry, amount = option, options[at]
         else:
             raise syntax_error()
-        if given.keys() >= {b"NX", b"XX"} or len(given.keys() & {b"EX", b"PX", b"KEEPTTL"}) > 1:
-            raise syntax_error()
-    ttl = ops.KEEP_TTL if b"KEEPTTL" in given else 0
-    for option, unit in ((b"EX", 1000), (b"PX", 1)):
-        if option in given:
-            ttl = arguments.ttl(given[option], unit, "set")
-    expect = ops.ABSENT if b"NX" in given else ops.PRESENT if b"XX" in given else ops.ANY
+        at += 1
+    ttl = ops.KEEP_TTL if expiry == b"KEEPTTL" else 0
+    if expiry in (b"EX", b"PX"):
+        ttl = arguments.ttl(amount, 1000 if expiry == b"EX" else 1, "set")
     swap, null = ops.Swap(client.db, key, value, expect, ttl), client.null
-    if b"GET" in given:
+    if with_old:
         return Plan([ops.Get(client.db, [key]), swap], lambda old, _: replies.values(old, null))
     return Plan([swap], lambda version: resp.OK if version else null)
 
@@ -127,7 +151,7 @@ def increment(client: RedisClient, command: Command) -> Plan[Reply]:
     amount = arguments.integer(command[2]) if len(command) > 2 else 1
     if command[0].lower().startswith(b"decr"):
         amount = -amount
-        if amount not in arguments.INT64:
+        if not arguments.fits_64_bits(amount):
             raise Refusal("ERR decrement would overflow")
     return Plan([ops.Increment(client.db, command[1], amount)], resp.integer)
 

@@ -1,9 +1,10 @@
 """Sends a Redis connection's operations to the node a batch at a time, and its replies in the order of its commands."""
 
+# mypyc: compile
+
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from functools import partial
-from itertools import chain
 from typing import Any, Final, cast
 
 from seawall.base.tasks import spawn
@@ -28,9 +29,7 @@ class Pipeline(Session):
     batch is under way at a time: the connection passes on no more commands until its replies are sent.
     """
 
-    __slots__ = ("_on_drained", "_task", "batch", "busy", "connection", "gateway", "node", "pending", "port")
-
-    busy: bool
+    __slots__ = ("_on_drained", "_task", "batch", "connection", "gateway", "node", "pending", "port", "working")
 
     def __init__(self, connection: Connection) -> None:
         port = connection.port
@@ -39,9 +38,13 @@ class Pipeline(Session):
         self.batch = Batch(self.gateway)
         self.pending: list[bytes | Plan[Reply]] = []
         """In the order of the commands: each one's reply, or the plan that will make it."""
-        self.busy = False
+        self.working = False
         self._task: asyncio.Task[None] | None = None
         self._on_drained: Callable[[], None] | None = None  # resumes what paused for the outbox to empty
+
+    @property
+    def busy(self) -> bool:
+        return self.working
 
     def say(self, reply: bytes) -> None:
         self.pending.append(reply)
@@ -70,7 +73,7 @@ class Pipeline(Session):
         """The outbox has emptied: resumes whatever paused for that, or else lets the connection read again."""
         if self._on_drained:
             self._go_on()
-        elif self.connection.holding and not self.busy:
+        elif self.connection.holding and not self.working:
             self.connection.answer([])
 
     def _go_on(self) -> None:
@@ -78,10 +81,13 @@ class Pipeline(Session):
         if go_on:
             go_on()
 
+    def failure(self, error: Error) -> bytes:
+        """Counts an error, and returns it as a reply."""
+        self.node.meter.failed(error)
+        return replies.failure(error)
+
     def _refuse(self, error: Refusal | Error) -> None:
-        if isinstance(error, Error):
-            self.node.meter.failed(error)
-        self.say(replies.failure(error) if isinstance(error, Error) else resp.error(str(error)))
+        self.say(self.failure(error) if isinstance(error, Error) else resp.error(str(error)))
 
     async def _await(self, work: Coroutine[Any, Any, None], commands: int = 1) -> None:
         try:
@@ -102,15 +108,15 @@ class Pipeline(Session):
 
     def _finish(self, results: list[Any]) -> None:
         pending, self.pending = self.pending, []
-        self._reply(iter(pending), results, 0, False)
+        self._reply(pending, 0, results, 0, False)
 
     def _finish_writes(self, results: list[Any]) -> None:
         """Like `_finish`, but the replies go at once: the commit has already gathered those of many connections."""
         pending, self.pending = self.pending, []
-        self._reply(iter(pending), results, 0, True)
+        self._reply(pending, 0, results, 0, True)
 
-    def _reply(self, pending: Iterator[bytes | Plan[Reply]], results: list[Any], at: int, urgent: bool) -> None:
-        """Encodes and sends the pending replies, starting with the result at index `at`.
+    def _reply(self, pending: list[bytes | Plan[Reply]], start: int, results: list[Any], at: int, urgent: bool) -> None:
+        """Encodes and sends the pending replies from index `start`, whose first result is at index `at`.
 
         It pauses while the connection is backed up, and `drained` resumes it. A pause can fall inside one array, so no
         pub/sub message may be sent during it. Messages that the link already holds are therefore moved behind the
@@ -118,22 +124,15 @@ class Pipeline(Session):
         """
         connection, size = self.connection, 0
         frames: list[bytes] = []
-        for item in pending:
+        for index in range(start, len(pending)):
+            item = pending[index]
             if isinstance(item, bytes):
                 reply: Reply = item
             else:
-                own = results[at : (at := at + len(item.ops))]
-                for result in own:
-                    if isinstance(result, Error):
-                        self.node.meter.failed(result)
-                        reply = replies.failure(result) * item.requests
-                        break
-                else:
-                    try:
-                        reply = item.encode(*own)
-                    except Exception:
-                        connection.cut_off(_FAULT)  # otherwise its client would wait for ever
-                        raise
+                reply = self._encode(
+                    item, results if len(item.ops) == len(results) else results[at : at + len(item.ops)]
+                )
+                at += len(item.ops)
             if isinstance(reply, bytes):
                 frames.append(reply)
                 size += len(reply)
@@ -146,14 +145,25 @@ class Pipeline(Session):
                 if not connection.open:
                     break
                 if connection.backed_up:
-                    if connection.link and (messages := connection.link.take_frames()):
-                        pending = chain(pending, messages)
-                    self._on_drained = partial(self._reply, pending, results, at, urgent)
+                    if connection.link:
+                        pending += connection.link.take_frames()
+                    self._on_drained = partial(self._reply, pending, index + 1, results, at, urgent)
                     return
         if urgent or size >= COPIED_BYTES:
             self.answer(frames)
         else:
             self._answer_read(frames)
+
+    def _encode(self, plan: Plan[Reply], results: list[Any]) -> Reply:
+        if not plan.takes_errors:
+            for result in results:
+                if isinstance(result, Error):
+                    return self.failure(result)
+        try:
+            return plan.encode(results[0]) if len(results) == 1 else plan.encode(*results)
+        except Exception:
+            self.connection.cut_off(_FAULT)  # otherwise its client would wait for ever
+            raise
 
     def _answer_read(self, frames: list[bytes]) -> None:
         """Leaves a small reply to be sent with those of other connections, at the end of the loop's turn.
@@ -168,5 +178,5 @@ class Pipeline(Session):
 
     def answer(self, frames: list[bytes]) -> None:
         """Sends the last replies of a batch, and lets the connection pass on more commands."""
-        self.busy = False
+        self.working = False
         self.connection.answer(frames)

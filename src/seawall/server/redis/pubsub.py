@@ -1,12 +1,16 @@
 """The Redis pub/sub commands. A channel is a topic."""
 
+# mypyc: compile
+
 import asyncio
-from itertools import compress
-from operator import ne
+from typing import Final
+
+from librt.strings import BytesWriter
 
 from seawall.base import glob
 from seawall.base.names import SYSTEM_PREFIX
 from seawall.engine import contract as ops
+from seawall.errors import Error
 from seawall.server.gateway import Plan
 from seawall.server.redis.client import RedisClient
 from seawall.server.redis.spec import Table, Trait
@@ -14,9 +18,9 @@ from seawall.server.resp import replies
 from seawall.server.resp.arguments import Refusal, text
 from seawall.server.resp.replies import Reply
 from seawall.wire import resp
-from seawall.wire.resp.parser import Command
+from seawall.wire.resp.commands import Command
 
-TABLE = Table()
+TABLE: Final[Table] = Table()
 
 LISTED_PER_TURN = 5000
 """How many feeds PUBSUB CHANNELS looks through before it lets other connections run."""
@@ -24,25 +28,37 @@ LISTED_PER_TURN = 5000
 _SUBSCRIBING = Trait.ALONE | Trait.WHILE_SUBSCRIBED | Trait.NOT_IN_MULTI
 
 
-def _publish_run(client: RedisClient, topics: list[bytes], messages: list[bytes]) -> list[Plan[Reply]]:
-    """One plan for each stretch of messages to the same topic."""
-    plans, start = [], 0
-    for end in compress(range(1, len(topics)), map(ne, topics, topics[1:])):
-        plans.append(_publish(client, topics[start], messages[start:end]))
-        start = end
-    return [*plans, _publish(client, topics[start], messages[start:])]
+def _publish_run(client: RedisClient, commands: list[Command]) -> Plan[Reply] | None:
+    """One operation for each stretch of messages to the same topic."""
+    batch: list[ops.Op] = []
+    topic = b""
+    messages: list[bytes] = []
+    for command in commands:
+        if batch and command[1] == topic:
+            messages.append(command[2])
+            continue
+        topic, messages = command[1], [command[2]]
+        if topic.startswith(SYSTEM_PREFIX):
+            return None
+        batch.append(ops.Publish(topic, messages, with_position=False))
 
+    def reply(*results: object) -> Reply:
+        out = BytesWriter()
+        for at, op in enumerate(batch):
+            assert isinstance(op, ops.Publish)
+            result = results[at]
+            each = client.failure(result) if isinstance(result, Error) else resp.integer(client.node.audience(op.topic))
+            out.write(each if len(op.values) == 1 else each * len(op.values))
+        return out.getvalue()
 
-def _publish(client: RedisClient, topic: bytes, messages: list[bytes]) -> Plan[Reply]:
-    count, audience = len(messages), client.node.audience
-    if topic.startswith(SYSTEM_PREFIX):
-        return Plan([], lambda: resp.error(f"ERR only the node publishes to {text(topic)}") * count)
-    return Plan([ops.Publish(topic, messages)], lambda _: b":%d\r\n" % audience(topic) * count, count)
+    return Plan(batch, reply, takes_errors=True)
 
 
 @TABLE.command("publish", 3, run=_publish_run)
 def publish(client: RedisClient, command: Command) -> Plan[Reply]:
-    return _publish(client, command[1], command[2:])
+    if not (plan := _publish_run(client, [command])):
+        raise Refusal(f"ERR only the node publishes to {text(command[1])}")
+    return plan
 
 
 @TABLE.command("subscribe", -2, _SUBSCRIBING)
@@ -74,7 +90,7 @@ def channels(client: RedisClient, command: Command) -> Plan[Reply] | None:
     if len(command) > 3:
         raise Refusal(f"ERR unknown subcommand or wrong number of arguments for '{text(command[1])}'. Try PUBSUB HELP.")
     matches = glob.matcher(command[2] if len(command) > 2 else b"*")
-    feeds = client.node.following.feeds
+    feeds = client.node.following.feeds.topics
     if client.may_wait:
         client.wait_for(_list_channels(client, list(feeds), matches))
         return None
@@ -82,10 +98,10 @@ def channels(client: RedisClient, command: Command) -> Plan[Reply] | None:
     return Plan([], lambda: replies.array(_heard(client, list(feeds), matches), b""))
 
 
-async def _list_channels(client: RedisClient, logs: list[ops.LogId], matches: glob.Matcher) -> None:
+async def _list_channels(client: RedisClient, topics: list[bytes], matches: glob.Matcher) -> None:
     count, frames = 0, []
-    for start in range(0, len(logs), LISTED_PER_TURN):
-        names = _heard(client, logs[start : start + LISTED_PER_TURN], matches)
+    for start in range(0, len(topics), LISTED_PER_TURN):
+        names = _heard(client, topics[start : start + LISTED_PER_TURN], matches)
         count += len(names)
         frames.append(b"".join(map(resp.bulk, names)))
         await asyncio.sleep(0)
@@ -93,11 +109,16 @@ async def _list_channels(client: RedisClient, logs: list[ops.LogId], matches: gl
         client.say(frame)
 
 
-def _heard(client: RedisClient, logs: list[ops.LogId], matches: glob.Matcher) -> list[bytes]:
-    """The topics among `logs` that match, have a subscriber by name, and may be read by the client."""
-    feeds = client.node.following.feeds
-    topics = [log[1] for log in logs if log[0] == ops.TOPICS and (feed := feeds.get(log)) and feed.source.direct]
-    return [topic for topic in topics if matches(topic) and client.rights.has("read", topic)]
+def _heard(client: RedisClient, topics: list[bytes], matches: glob.Matcher) -> list[bytes]:
+    """The topics that match, have a subscriber by name, and may be read by the client."""
+    return [
+        topic for topic in topics if _subscribers(client, topic) and matches(topic) and client.rights.has("read", topic)
+    ]
+
+
+def _subscribers(client: RedisClient, topic: bytes) -> int:
+    feed = client.node.following.feeds.topics.get(topic)
+    return feed.direct if feed else 0
 
 
 @TABLE.command("pubsub|numsub", -2)
@@ -105,8 +126,7 @@ def numsub(client: RedisClient, command: Command) -> None:
     counts: list[bytes | int] = []
     for topic in command[2:]:
         client.rights.require("read", topic)
-        feed = client.node.following.feeds.get((ops.TOPICS, topic))
-        counts += topic, feed.source.direct if feed else 0
+        counts += topic, _subscribers(client, topic)
     client.say(resp.encode(counts))
 
 

@@ -1,33 +1,29 @@
 """The loop of a Redis connection: decides how each command that arrives is to be run.
 
-All the commands of one read make one batch. A run of GETs, SETs or PUBLISHes becomes one operation, so that little
-Python runs for each command.
+All the commands of one read make one batch. A run of GETs, SETs or PUBLISHes becomes one plan, so that little work is
+done for each command.
 """
 
-import asyncio
-from itertools import groupby
-from operator import itemgetter
-from typing import Any, Final, final
+# mypyc: compile
 
-from seawall.engine.contract import TIMEOUT_S, Get, Set
-from seawall.errors import Overloaded
-from seawall.server.gateway import Plan
+import asyncio
+from typing import Final, final
+
+from seawall.engine.contract import TIMEOUT_S
+from seawall.errors import Denied, Overloaded
 from seawall.server.redis import transactions
 from seawall.server.redis.client import RedisClient
-from seawall.server.redis.pipeline import COPIED_BYTES
 from seawall.server.redis.spec import Spec, Trait
 from seawall.server.redis.subscriber import NAMES_PER_TURN
-from seawall.server.redis.table import RUNS, look_up
+from seawall.server.redis.table import COMMON, look_up
 from seawall.server.resp import replies
 from seawall.server.resp.arguments import Refusal
 from seawall.server.resp.connection import Connection
 from seawall.wire import resp
-from seawall.wire.resp.parser import Command
+from seawall.wire.resp.commands import Command
 
 MAX_BATCH_OPS: Final = 4096
 """Once a batch has this many operations, the remaining commands of the read wait for the next batch."""
-
-_name = itemgetter(0)
 
 
 @final
@@ -41,25 +37,13 @@ class RedisSession(RedisClient):
         self._paid = 0  # how many of the commands that were put back are already counted against the rate limits
 
     def received(self, commands: list[Command]) -> None:
-        self.busy = self.connection.holding = True  # until `answer`
-        command = commands[0]
-        if self.port.rate_limits and not (commands := self._apply_rate_limits(commands)):
+        self.working = self.connection.holding = True  # until `answer`
+        if self.port.rate_limits is not None and not (commands := self._apply_rate_limits(commands)):
             return
         if self.port.stopping:
-            self.pending.append(replies.failure(Overloaded("the node is stopping", retry_after=1)) * len(commands))
-        elif len(commands) > 1:
-            if command[0] != commands[-1][0] or not self._plan_run(commands):
-                self._plan_all(commands)
-        # Most clients send one command and wait. For a lone GET or SET, making a plan costs more than the work.
-        elif self._shortcut and command[0] in (b"GET", b"get") and len(command) == 2:
-            self._shortcut.read((Get(self.db, [command[1]]),), self._got)
-            return
-        elif self._shortcut and command[0] in (b"SET", b"set") and len(command) == 3:
-            self._shortcut.write((Set(self.db, [command[1]], [command[2]]),), self._stored, TIMEOUT_S)
-            return
+            self.say(replies.failure(Overloaded("the node is stopping", retry_after=1)) * len(commands))
         else:
-            self._plan(command)
-
+            self._plan_all(commands)
         if not self._task:
             self.batch.submit(self._finish, self._finish_writes, TIMEOUT_S)
 
@@ -88,45 +72,51 @@ class RedisSession(RedisClient):
 
     def _plan_all(self, commands: list[Command]) -> None:
         """Takes as many of the commands as can go in one batch, and puts back the rest."""
-        planned = 0
-        for name, group in groupby(commands, _name):
-            if self._plan_run(same := list(group)):
-                planned += len(same)
+        start = 0
+        while start < len(commands):
+            stop = _end_of_run(commands, start)
+            if stop - start > 1 and self._plan_run(commands if stop - start == len(commands) else commands[start:stop]):
+                start = stop
                 continue
-            if name in (b"SUBSCRIBE", b"subscribe") and (run := self._subscribing_as_one(same)):
+            if commands[start][0] in (b"SUBSCRIBE", b"subscribe") and (
+                run := self._subscribing_as_one(commands[start:stop])
+            ):
                 topics = [topic for command in run for topic in command[1:]]
                 self.subscriber().catch_up()
                 self.wait_for(self.subscriber().subscribe(topics), len(run))
-                self._put_back(commands[planned + len(run) :])
+                self._put_back(commands[start + len(run) :])
                 return
-            for command in same:
-                taken = len(self.batch.ops) < MAX_BATCH_OPS and self._plan(command)
-                planned += taken
+            while start < stop:
+                taken = len(self.batch.ops) < MAX_BATCH_OPS and self._plan(commands[start])
+                start += taken
                 if not taken or self._task or self.connection.session is not self or not self.connection.open:
-                    self._put_back(commands[planned:])
+                    self._put_back(commands[start:])
                     return
 
     def _plan_run(self, commands: list[Command]) -> bool:
-        """Takes the commands together if they are all the same command and it has a `Run`. Returns whether it did."""
-        run = RUNS.get(commands[0][0])
-        if not (run and self._shortcut and set(map(len, commands)) == {run[0]}):
+        """Takes commands of one name and length together, if they have a `Run`. Returns whether it did."""
+        spec = COMMON.get(commands[0][0])
+        if not (spec and spec.run and self._unrestricted and len(commands[0]) == abs(spec.arity)):
             return False
-        names, *columns = zip(*commands)  # noqa: B905  (a keyword makes zip slower)
-        if names.count(names[0]) != len(names) or not (plans := run[1](self, *map(list, columns))):
+        if (plan := spec.run(self, commands)) is None:
             return False
-        for plan in plans:
+        try:
             self.batch.add(plan)
-        self.pending += plans
+        except Denied:  # some of them may be allowed
+            return False
+        self.pending.append(plan)
         return True
 
     def _subscribing_as_one(self, subscribes: list[Command]) -> list[Command]:
         """Returns the leading SUBSCRIBEs whose channels can be opened in one call to the engine, not one each."""
-        if not self.rights.unlimited or self.transaction or self.pending:
+        if not self.authenticated or self.transaction or self.pending:
             return []
-        channels = 0
+        channels, rights = 0, self.rights
         for count, command in enumerate(subscribes):
             channels += len(command) - 1
             if len(command) == 1 or channels > NAMES_PER_TURN:
+                return subscribes[:count]
+            if self.gateway.checks and not all(rights.has("read", topic) for topic in command[1:]):
                 return subscribes[:count]
         return subscribes
 
@@ -138,7 +128,7 @@ class RedisSession(RedisClient):
             traits = spec.traits
             if traits is not Trait.NONE and Trait.ALONE in traits and self.pending:
                 return False
-            if not self._shortcut:
+            if not self._unrestricted:
                 self._check_mode(spec)
             if transaction and Trait.NOT_QUEUED not in traits:
                 transactions.queue(self, transaction, spec, command)
@@ -172,20 +162,11 @@ class RedisSession(RedisClient):
                 "are allowed in this context"
             )
 
-    def _got(self, results: list[Any]) -> None:
-        """Answers a lone GET. An error or a large value takes the general path, under a plan made for the purpose."""
-        found = results[0]
-        if type(found) is list and len(found[0] or b"") < COPIED_BYTES:
-            self._answer_read([self.null if found[0] is None else b"$%d\r\n%b\r\n" % (len(found[0]), found[0])])
-        else:
-            self.pending.append(Plan([Get(self.db, [])], lambda found: replies.values(found, self.null)))
-            self._finish(results)
 
-    def _stored(self, results: list[Any]) -> None:
-        """Answers a lone SET."""
-        if type(results[0]) is int:
-            self.busy = False
-            self.connection.answer([resp.OK])
-        else:
-            self._refuse(results[0])
-            self._finish([])
+def _end_of_run(commands: list[Command], start: int) -> int:
+    """The index after the commands from `start` that have one name and as many words, up to a batch's worth."""
+    name, words = commands[start][0], len(commands[start])
+    stop, limit = start + 1, min(len(commands), start + MAX_BATCH_OPS)
+    while stop < limit and len(commands[stop]) == words and commands[stop][0] == name:
+        stop += 1
+    return stop

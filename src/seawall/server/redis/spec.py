@@ -1,18 +1,20 @@
 """How a Redis command is declared."""
 
+# mypyc: compile
+
 from collections.abc import Callable
 from enum import Flag, auto
-from typing import NamedTuple
+from typing import final
 
 from seawall.server.gateway import Plan
-from seawall.server.redis.client import Handler
+from seawall.server.redis.client import Handler, RedisClient
 from seawall.server.resp.replies import Reply
+from seawall.wire.resp.commands import Command
 
-Run = Callable[..., list[Plan[Reply]]]
-"""Plans a run of pipelined commands that are all the same command, with no optional arguments.
+Run = Callable[[RedisClient, list[Command]], Plan[Reply] | None]
+"""Plans together some pipelined commands that are all the same command, with no optional arguments.
 
-It gets the client, and then one sequence for each argument: all the keys, all the values. If it returns no plans, the
-commands are taken one by one.
+If it returns no plan, the commands are taken one by one.
 """
 
 
@@ -32,20 +34,24 @@ class Trait(Flag):
     """It is refused after MULTI."""
 
 
-class Spec(NamedTuple):
+@final
+class Spec:
     """Everything that the node knows about one Redis command."""
 
-    name: str
-    """In lower case. A subcommand follows its command after a bar, as in `client|id`."""
-    arity: int
-    """The number of words, with the name. As in Redis, a negative arity means at least that many."""
-    handler: Handler
-    traits: Trait
-    run: Run | None
+    def __init__(self, name: str, arity: int, handler: Handler, traits: Trait, run: Run | None) -> None:
+        self.name = name
+        """In lower case. A subcommand follows its command after a bar, as in `client|id`."""
+        self.arity = arity
+        """The number of words, with the name. As in Redis, a negative arity means at least that many."""
+        self.handler, self.traits, self.run = handler, traits, run
 
 
-class Table(list[Spec]):
+@final
+class Table:
     """The commands that one module declares."""
+
+    def __init__(self, *others: "Table") -> None:
+        self.specs: list[Spec] = [spec for other in others for spec in other.specs]
 
     def command(
         self, name: str, arity: int, traits: Trait = Trait.NONE, run: Run | None = None
@@ -53,7 +59,7 @@ class Table(list[Spec]):
         """A decorator that declares its function as the handler of a command."""
 
         def declare(handler: Handler) -> Handler:
-            self.append(Spec(name, arity, handler, traits, run))
+            self.specs.append(Spec(name, arity, handler, traits, run))
             return handler
 
         return declare

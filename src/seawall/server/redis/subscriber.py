@@ -1,15 +1,18 @@
 """A Redis connection's subscriptions. A channel is a topic, and each subscription is an ordinary receiver."""
 
+# mypyc: compile
+
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from functools import lru_cache, partial
+from collections.abc import Callable
+from functools import partial
+from typing import final
 
 from seawall.engine import contract as ops
-from seawall.node.node import Start
+from seawall.feeds.options import EffectiveOptions
 from seawall.node.subscriptions.following import Followed
 from seawall.node.subscriptions.patterns import PatternSubscription
 from seawall.node.subscriptions.rules import RequestedOptions
-from seawall.node.subscriptions.subscription import Caller, Subscription
+from seawall.node.subscriptions.subscription import Caller, Start, Subscription
 from seawall.server.redis.pipeline import Pipeline
 from seawall.wire import resp
 from seawall.wire.resp.framing import RedisFraming
@@ -17,9 +20,8 @@ from seawall.wire.resp.framing import RedisFraming
 NAMES_PER_TURN = 250
 """How many channels or patterns one connection subscribes to, or leaves, before it lets other connections run."""
 
-_framing = lru_cache(256)(RedisFraming)  # shared by a topic's subscribers, so that it stays in the CPU's cache
 
-
+@final
 class Subscriber:
     """One connection's channels and patterns. Its length is their number, as Redis reports it in confirmations."""
 
@@ -28,6 +30,7 @@ class Subscriber:
         self.patterns: dict[bytes, PatternSubscription] = {}
         self._ending: list[PatternSubscription] = []  # dropped, but their receivers are not all closed yet
         self._pipeline, self._node, self._version, self._requested = pipeline, pipeline.node, version, requested
+        self._framing = RedisFraming(version)
         self._caller = Caller(pipeline.connection.open_link(self._node.hub, ordered=True), pipeline.connection.address)
 
     def __len__(self) -> int:
@@ -39,18 +42,31 @@ class Subscriber:
 
     async def subscribe(self, topics: list[bytes]) -> None:
         self._node.check_room(len(topics))
-        async for some in self._in_turns(topics):
+        done = 0
+        while some := await self._next_turn(topics, done):
+            done += len(some)
             self._node.check_room(len(some))
             feeds = await self._node.following.open([(ops.TOPICS, topic) for topic in some])
             if self._pipeline.connection.open:
-                for topic, feed in zip(some, feeds, strict=True):
-                    if topic not in self.channels:
-                        self.channels[topic] = self._attach(None, feed)
-                    self._confirm(b"subscribe", topic)
+                self._join(feeds)
+
+    def _join(self, feeds: list[Followed]) -> None:
+        requested, rules = self._requested(), self._node.rules
+        options: EffectiveOptions | None = None
+        for feed in feeds:
+            if feed.name not in self.channels:
+                if options is None or rules.vary_by_feed:
+                    options = rules.options("topic", feed.name, requested)
+                self.channels[feed.name] = self._node.attach(
+                    Start(feed, options), self._caller, requested, self._framing
+                )
+            self._confirm(b"subscribe", feed.name)
 
     async def psubscribe(self, patterns: list[bytes]) -> None:
         self._node.patterns.check(patterns)
-        async for some in self._in_turns(patterns):
+        done = 0
+        while some := await self._next_turn(patterns, done):
+            done += len(some)
             await self._node.patterns.prepare(some)
             for pattern in some:
                 if pattern not in self.patterns and self._pipeline.connection.open:
@@ -67,10 +83,13 @@ class Subscriber:
         await self._leave(b"punsubscribe", patterns or list(self.patterns), self._drop_pattern)
 
     def use(self, version: int) -> None:
-        self._version = version
-        by_pattern = [receiver for each in self.patterns.values() for receiver in each.receivers.values()]
-        for receiver in (*self.channels.values(), *by_pattern):
-            receiver.framing = _framing(version, receiver.log[1], receiver.pattern)
+        self._version, self._framing = version, RedisFraming(version)
+        for receiver in self.channels.values():
+            receiver.framing = self._framing
+        for pattern, subscription in self.patterns.items():
+            framing = RedisFraming(version, pattern)
+            for receiver in subscription.receivers.values():
+                receiver.framing = framing
 
     def close(self, reason: str) -> None:
         """Ends the subscriptions of a connection that has closed. If there are many, it takes several loop turns."""
@@ -106,24 +125,25 @@ class Subscriber:
                 self._ending.pop()
         return limit
 
-    async def _in_turns(self, names: list[bytes]) -> AsyncIterator[list[bytes]]:
-        """Yields the names a few at a time. Each group's confirmations are sent before any of its messages can be."""
-        for start in range(0, len(names), NAMES_PER_TURN):
-            if start:
-                await self._pipeline.flush()
-            if not self._pipeline.connection.open:
-                return
-            yield names[start : start + NAMES_PER_TURN]
+    async def _next_turn(self, names: list[bytes], done: int) -> list[bytes]:
+        """The next few names after the first `done`, or none if the connection has closed.
 
-    def _attach(self, pattern: bytes | None, feed: Followed) -> Subscription:
-        topic, requested = feed.source.log[1], self._requested()
-        start = Start(feed, self._node.rules.options("topic", topic, requested))
-        framing = _framing(self._version, topic, pattern)
-        return self._node.attach(start, self._caller, requested, framing, pattern=pattern)
+        The confirmations so far are sent first, so that they come before any message on those channels.
+        """
+        if 0 < done < len(names):
+            await self._pipeline.flush()
+        return names[done : done + NAMES_PER_TURN] if self._pipeline.connection.open else []
+
+    def _attach(self, pattern: bytes, feed: Followed) -> Subscription:
+        requested = self._requested()
+        start = Start(feed, self._node.rules.options("topic", feed.name, requested))
+        return self._node.attach(start, self._caller, requested, RedisFraming(self._version, pattern), pattern=pattern)
 
     async def _leave(self, kind: bytes, names: list[bytes], drop: Callable[[bytes, str], None]) -> None:
         reason = "it unsubscribed"
-        async for some in self._in_turns(names):
+        done = 0
+        while some := await self._next_turn(names, done):
+            done += len(some)
             for name in some:
                 drop(name, reason)
                 while self._ending and not self._close_ending(reason, NAMES_PER_TURN):

@@ -6,11 +6,10 @@ from seawall.server.redis.client import RedisClient, Transaction
 from seawall.server.redis.spec import Spec, Table, Trait
 from seawall.server.resp import replies
 from seawall.server.resp.arguments import Refusal
-from seawall.server.resp.connection import ARGUMENT_OVERHEAD_BYTES
 from seawall.wire import resp
-from seawall.wire.resp.parser import Command
+from seawall.wire.resp.commands import ARGUMENT_OVERHEAD_BYTES, Command
 
-TABLE = Table()
+TABLE: Table = Table()
 
 
 @TABLE.command("multi", 1, Trait.NOT_IN_MULTI)

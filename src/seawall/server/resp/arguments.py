@@ -1,11 +1,14 @@
 """Parses the arguments of Redis commands. A bad one is refused with the same error text as Valkey's."""
 
+# mypyc: compile
+
 import re
 import time
+from typing import Final
 
-_INTEGER = re.compile(rb"0|-?[1-9]\d{0,18}")
+_INTEGER: Final = re.compile(rb"0|-?[1-9]\d{0,18}")
 INT64 = range(-(2**63), 2**63)
-_DAY_MS = 86_400_000
+_DAY_MS: Final = 86_400_000
 
 
 class Refusal(Exception):
@@ -26,15 +29,20 @@ def text(argument: bytes) -> str:
 
 
 def integer(argument: bytes, fault: str = "value is not an integer or out of range") -> int:
-    if not _INTEGER.fullmatch(argument) or int(argument) not in INT64:
+    number = int(argument) if _INTEGER.fullmatch(argument) else None
+    if number is None or not fits_64_bits(number):
         raise Refusal(f"ERR {fault}")
-    return int(argument)
+    return number
+
+
+def fits_64_bits(number: int) -> bool:
+    return -(1 << 63) <= number < 1 << 63
 
 
 def ttl(argument: bytes, unit: int, command: str, positive: bool = True) -> int:
     """Parses a TTL and returns it in milliseconds. `unit` is the milliseconds in one unit of the argument."""
     milliseconds = integer(argument) * unit
     deadline = milliseconds + time.time_ns() // 1_000_000 + _DAY_MS  # the engine's clock may be ahead of this one
-    if (positive and milliseconds <= 0) or milliseconds not in INT64 or deadline not in INT64:
+    if (positive and milliseconds <= 0) or not (fits_64_bits(milliseconds) and fits_64_bits(deadline)):
         raise Refusal(f"ERR invalid expire time in '{command}' command")
     return milliseconds

@@ -4,6 +4,8 @@ While the session is working on commands it "holds" the connection, and new inpu
 is too large, the socket is no longer read. Output and closing are in `net/buffered.py`.
 """
 
+# mypyc: compile
+
 from __future__ import annotations
 
 import asyncio
@@ -12,7 +14,9 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Final
+from typing import Final, final
+
+from mypy_extensions import mypyc_attr
 
 from seawall.base.limits import KIB, MAX_REQUEST_BEFORE_AUTH_BYTES, MAX_REQUEST_BYTES, MIB
 from seawall.errors import ProtocolError
@@ -21,13 +25,11 @@ from seawall.server.net.listener import HANDSHAKE_SECONDS
 from seawall.server.net.states import INPUT_STATES, InputEvent, InputState
 from seawall.server.resp.port import Port
 from seawall.wire import resp
-from seawall.wire.resp.commands import CommandReader, HttpRequest
-from seawall.wire.resp.parser import Command
+from seawall.wire.resp.commands import Command, CommandReader
+from seawall.wire.resp.inline import HttpRequest
 
 REPLY_CHUNK_BYTES: Final = MIB
 """Each time a session has made this many bytes of replies, it sends them and checks `backed_up`."""
-ARGUMENT_OVERHEAD_BYTES: Final = 48
-"""About how many bytes a parsed argument takes beyond its own."""
 
 MAX_BATCH_BYTES: Final = 256 * KIB
 """The most bytes of the backlog that are joined and parsed in one turn of the loop."""
@@ -39,6 +41,7 @@ _NOT_HTTP = (
 )
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Session:
     """What runs a connection's commands. The Redis session and the native one extend it.
 
@@ -63,6 +66,7 @@ class Session:
         """The connection is closing. This may be called twice: by `finish`, and when the socket closes."""
 
 
+@final
 class Connection(BufferedSocket):
     """Feeds a session with commands, in the order in which they came.
 
@@ -91,9 +95,7 @@ class Connection(BufferedSocket):
     def __init__(self, port: Port, sock: socket.socket, start_session: Callable[[Connection], Session]) -> None:
         super().__init__(sock, port, LINGER_SECONDS)
         self.port = port
-        self.reader = CommandReader(
-            port.parser, MAX_REQUEST_BEFORE_AUTH_BYTES if port.access.needs_token else MAX_REQUEST_BYTES
-        )
+        self.reader = CommandReader(MAX_REQUEST_BEFORE_AUTH_BYTES if port.access.needs_token else MAX_REQUEST_BYTES)
         self.holding = False
         """Set by the session while it wants no more commands. The session releases it by calling `answer`."""
         self.heard = True
@@ -221,6 +223,9 @@ class Connection(BufferedSocket):
         if commands:
             self.session.received(commands)
         self._after_partial_read()
+        self._after_backlog()
+
+    def _after_backlog(self) -> None:
         if not self.open:
             return
         if self._input == "paused" and self._unread_size <= self._unread_limit():

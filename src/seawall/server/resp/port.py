@@ -1,12 +1,14 @@
 """The state that a node's connections share."""
 
+# mypyc: compile
+
 from __future__ import annotations
 
 import asyncio
 import time
 from collections.abc import Coroutine
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, final
 
 from seawall.base.polling import Poll
 from seawall.base.tasks import spawn
@@ -16,12 +18,12 @@ from seawall.server.net.buffered import BufferedSocket, BufferTotals
 from seawall.server.net.descriptors import Room
 from seawall.server.rate_limits import RateLimits
 from seawall.server.resp.turns import Burst, Turns
-from seawall.wire.resp.parser import Parser
 
 if TYPE_CHECKING:
     from seawall.server.udp.port import UdpPort
 
 
+@final
 class Port(BufferTotals):
     """The RESP port's connections, and what any connection needs of the node: access, limits and buffer totals.
 
@@ -32,7 +34,6 @@ class Port(BufferTotals):
         super().__init__()
         self.node, self.access, self.room, self.rate_limits = node, access, room, rate_limits
         self.turns = Turns(node.loop_lag)
-        self.parser = Parser()
         self.burst = Burst()
         self.number = 0
         """The TCP port's number, or 0 until the node listens."""

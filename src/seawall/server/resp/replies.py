@@ -1,7 +1,13 @@
 """Encodes an engine's results as RESP replies."""
 
-from collections.abc import Sequence
+# mypyc: compile
 
+from typing import Final
+
+from librt.strings import BytesWriter
+from mypy_extensions import i64
+
+from seawall.base.records import Column
 from seawall.errors import Denied, Error, Full, Overloaded
 from seawall.wire import resp
 from seawall.wire.resp import failures
@@ -9,10 +15,8 @@ from seawall.wire.resp import failures
 Reply = bytes | list[bytes]
 """One frame, or for a large reply a list of frames that refer to the values without copying them."""
 
-_CODES: dict[type[Error], str] = {Full: "OOM", Denied: "NOPERM"}
-_COPY_BELOW_BYTES = 256 * 1024
-_LISTED = 1024
-_HEADERS = [b"$%d\r\n" % length for length in range(_LISTED)]  # formatting one costs more than the rest of a reply
+_CODES: Final[dict[type[Error], str]] = {Full: "OOM", Denied: "NOPERM"}
+_COPY_BELOW_BYTES: Final = 256 * 1024
 
 
 def ok(result: object) -> bytes:
@@ -26,18 +30,27 @@ def failure(error: Error) -> bytes:
     return resp.error(f"{_CODES.get(type(error), 'ERR')} {error}")
 
 
-def values(found: Sequence[bytes | None], null: bytes, before: bytes = b"") -> Reply:
+def values(found: Column, null: bytes, before: bytes = b"") -> Reply:
     """Encodes each value as a bulk string, or as `null` if it is absent. `before` is put in front of them all."""
-    frames, size = [before], 0
+    size: i64 = 0
+    for value in found:
+        if value is not None:
+            size += len(value)
+    if size >= _COPY_BELOW_BYTES:
+        frames = [before]
+        for value in found:
+            frames += [null] if value is None else [resp.bulk_header(len(value)), value, b"\r\n"]
+        return frames
+    out = BytesWriter()
+    out.write(before)
     for value in found:
         if value is None:
-            frames.append(null)
+            out.write(null)
         else:
-            size += (length := len(value))
-            frames += _HEADERS[length] if length < _LISTED else b"$%d\r\n" % length, value, b"\r\n"
-    return b"".join(frames) if size < _COPY_BELOW_BYTES else frames
+            resp.write_bulk(out, value)
+    return out.getvalue()
 
 
-def array(found: Sequence[bytes | None], null: bytes, before: bytes = b"") -> Reply:
+def array(found: Column, null: bytes, before: bytes = b"") -> Reply:
     """Like `values`, but with the header of an array."""
     return values(found, null, b"%b*%d\r\n" % (before, len(found)))

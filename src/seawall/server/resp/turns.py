@@ -1,14 +1,17 @@
 """The work that all connections share in one turn of the loop: timing the turn, and sending its small replies."""
 
+# mypyc: compile
+
 import asyncio
 from time import monotonic
-from typing import Protocol
+from typing import Final, Protocol, final
 
 from seawall.admission.concurrency.loop_lag import LoopLag
 
-MAX_WAITING = 256
+MAX_WAITING: Final = 256
 
 
+@final
 class Turns:
     """Times the turns in which native clients ask how much they may send.
 
@@ -40,6 +43,7 @@ class Answerer(Protocol):
     def answer(self, frames: list[bytes]) -> None: ...
 
 
+@final
 class Burst:
     """Delays small replies to lookups until the end of the turn, and sends them together.
 

@@ -45,9 +45,7 @@ class Channel:
         self._path, self._is_group, self._clock = path, is_group, shared.clock
         feed, limits = cast(Followed, first.feed), shared.limits
         cursor = _within(first.cursor, feed.head, limits.rate * REPLAY_SECONDS) if is_group else first.cursor
-        self.sender = Sender(
-            path, cursor.number, limits, lambda: (feed.hub.now(), epoch_tag(feed.source.epoch)), is_group
-        )
+        self.sender = Sender(path, cursor.number, limits, lambda: (feed.hub.now(), epoch_tag(feed.epoch)), is_group)
         self._pump = Pump(feed, cursor, self, limits, shared.packer)
         self._alarm = Alarm(shared.clock)
         self._flush_at = self._rekey_at = math.inf

@@ -1,34 +1,49 @@
 """The node's record of a UDP receiver. The client applies the policy, and reports its counts to the node."""
 
-from typing import Any
+# mypyc: compile
 
-from msgspec import structs
+from typing import final
 
 from seawall.errors import Invalid
 from seawall.feeds.batch import Cursor, between
-from seawall.feeds.feed import Feed
-from seawall.feeds.link import Link
 from seawall.feeds.options import EffectiveOptions
-from seawall.node.subscriptions.subscription import Subscription
-from seawall.wire.resp.framing import NativeFraming
+from seawall.feeds.window import Window
+from seawall.node.subscriptions.rules import RequestedOptions
+from seawall.node.subscriptions.subscription import Caller, Start, Subscription
+from seawall.wire.resp.framing import Framing, NativeFraming, Notices
 
 
+@final
 class Member(Subscription):
     """A receiver that is sent no events itself: its channel sends them, and its link carries only notices.
 
     Its cursor is after the last message that its client has reported as delivered, conflated or lost.
     """
 
-    __slots__ = ("_complaint", "_complaint_ends", "_oldest", "_passed", "held")
-    notices: NativeFraming
+    __slots__ = ("_complaint", "_complaint_ends", "_native", "_oldest", "_passed", "held")
 
-    def __init__(self, feed: Feed, link: Link, options: EffectiveOptions, *rest: Any) -> None:
+    def __init__(
+        self,
+        start: Start,
+        caller: Caller,
+        requested: RequestedOptions,
+        framing: Framing,
+        notices: Notices | None,
+        window: Window | None,
+    ) -> None:
+        assert isinstance(notices, NativeFraming)
+        self._native = notices
         self.held = self._passed = 0
         """`held` is how many messages of an earlier subscription waited in the client when this one began."""
         self._oldest = 0  # the stamp of the first message that waits in its client
         self._complaint, self._complaint_ends = "", 0
-        super().__init__(feed, link, structs.replace(options, policy="drop"), *rest)  # `drop` needs no conflation index
+        options = start.options
+        dropping = EffectiveOptions("drop", options.max_lag, options.max_age, options.thresholds)  # it needs no index
+        super().__init__(Start(start.feed, dropping, start.cursor), caller, requested, framing, notices, window)
         self.options = options
+
+    def may_be_plain(self) -> bool:
+        return False
 
     @property
     def offered(self) -> int:
@@ -61,7 +76,7 @@ class Member(Subscription):
         self._passed, self.conflated, self._lost, self._oldest = passed, conflated, lost, oldest
         feed.hub.totals.conflated += newly_conflated
         feed.hub.totals.lost += newly_lost
-        feed.hub.active[feed] = None
+        feed.activate()
         if newly_lost:
             self.health.fell_behind(self._current_complaint or "it lost events, on the network or by falling behind")
         elif newly_conflated:
@@ -71,11 +86,11 @@ class Member(Subscription):
         self._complain(reason, 0.5)
 
     def muted(self, seconds: float, reason: str) -> None:
-        self.link.say(self.notices.muted(seconds))
+        self.link.say(self._native.muted(seconds))
         self._complain(reason, seconds)
 
     def rekey(self, id: bytes, key: bytes) -> None:
-        self.link.say(self.notices.key(id, key))
+        self.link.say(self._native.key(id, key))
 
     def wake(self) -> None:
         """Does nothing, since its channel does the sending."""

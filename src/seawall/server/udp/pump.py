@@ -3,12 +3,15 @@
 It waits only for the stream's rate limit. If that leaves it further behind than any member allows, it skips events.
 """
 
-from typing import Protocol, cast
+# mypyc: compile
+
+from typing import Final, Protocol, cast, final
 
 from seawall.base.limits import KIB, MIB
 from seawall.errors import Error
 from seawall.feeds.batch import NEVER, Cursor, Span
 from seawall.feeds.budget import SMALL_WRITE_BYTES
+from seawall.feeds.cached_log import CachedLog
 from seawall.feeds.feed import Feed
 from seawall.feeds.latest import Digest
 from seawall.feeds.link import Link, NoOutlet
@@ -20,9 +23,9 @@ from seawall.wire.udp.packets import Piece
 from seawall.wire.udp.packing import pack
 from seawall.wire.udp.sender import Sender
 
-QUEUED_SECONDS = 0.02
+QUEUED_SECONDS: Final = 0.02
 """How much sending time is queued at once. It is short, since no policy can skip what is already queued."""
-LARGE_BYTES = 64 * KIB
+LARGE_BYTES: Final = 64 * KIB
 """While the streams' queues fill their memory limit, a message above this size waits. Smaller ones go on."""
 
 
@@ -31,9 +34,9 @@ class Packer:
 
     def __init__(self, packet_size: int) -> None:
         self._packet_size = packet_size
-        self._last: tuple[tuple[Feed, int, int], list[Piece]] | None = None
+        self._last: tuple[tuple[CachedLog, int, int], list[Piece]] | None = None
 
-    def pieces(self, feed: Feed, span: Span) -> list[Piece]:
+    def pieces(self, feed: CachedLog, span: Span) -> list[Piece]:
         if self._last and self._last[0] == (feed, span.numbers, span.count):
             return self._last[1]
         pieces = pack(span.numbers - 1, span.columns(), self._packet_size)
@@ -55,6 +58,7 @@ class Stream(Protocol):
     def fail(self, error: Error) -> None: ...
 
 
+@final
 class Pump(Receiver):
     """A receiver that gives its events to a `Sender` as pieces, and writes nothing to its link."""
 

@@ -17,9 +17,9 @@ from seawall.base.names import format_position
 from seawall.engine import contract as ops
 from seawall.errors import Denied, Error, Invalid
 from seawall.feeds.window import Window
-from seawall.node.node import Node, Start
+from seawall.node.node import Node
 from seawall.node.subscriptions.rules import RequestedOptions
-from seawall.node.subscriptions.subscription import Caller, Subscription
+from seawall.node.subscriptions.subscription import Caller, Start, Subscription
 from seawall.server.web.call import Call
 from seawall.server.web.connection import WebConnection
 from seawall.server.web.messages import CLOSE, Refused, head
@@ -78,11 +78,11 @@ class Browser:
         feed, connection = start.feed, self._connection
         position = None
         if start.afresh is None:
-            position = format_position(feed.source.epoch, (start.cursor or feed.head).number).decode()
+            position = format_position(feed.epoch, (start.cursor or feed.head).number).decode()
         opening = web_events.opening(self.style, position, start.options.policy, start.options.max_lag)
         link = connection.become_stream(self, self._greeting + opening)
         self._greeting = b""
-        framing = WebFraming(self.style, feed.is_map, feed.source.epoch, tells_state=bool(asked.credit))
+        framing = WebFraming(self.style, feed.is_map, feed.epoch, tells_state=bool(asked.credit))
         window = Window(min(asked.credit, start.options.max_lag or asked.credit)) if asked.credit else None
         self._receiver = node.attach(
             start, Caller(link, connection.address, self._gone), requested, framing, framing, window

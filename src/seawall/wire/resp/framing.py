@@ -1,121 +1,121 @@
 """How a feed's events and notices look on the wire, for Redis subscribers and for Seawall's own clients."""
 
-from collections.abc import Iterator, Sequence
-from typing import Protocol, cast
+# mypyc: compile
 
+from abc import abstractmethod
+from typing import Final, final
+
+from librt.strings import BytesWriter
+from mypy_extensions import i64, mypyc_attr
+
+from seawall.base.records import Record
 from seawall.errors import Error
 from seawall.wire import resp
 from seawall.wire.resp import failures
 
-LATE_AFTER_S = 0.5
+LATE_AFTER_S: Final = 0.5
 """A watcher that lags by this much gets a `state` notice while it is still live, and treats its copy as stale."""
 
 
-class Framing(Protocol):
+@mypyc_attr(allow_interpreted_subclasses=True)
+class Framing:
     """Encodes a feed's events for one protocol."""
 
-    format: bytes
-    """The key for caching encoded events. Framings with equal formats must encode an event to the same bytes."""
+    __slots__ = ("format",)
 
-    def encode(
-        self, numbers: Sequence[int], stamps: list[int], keys: list[bytes | None], values: list[bytes | None]
-    ) -> list[bytes]:
-        """Returns pieces to be joined. Every event has as many pieces, so the list can be sliced by event."""
+    def __init__(self, format: bytes) -> None:
+        self.format = format
+        """The key for caching encoded events. Framings with equal formats must encode an event to the same bytes."""
+
+    @abstractmethod
+    def write(self, out: BytesWriter, name: bytes, number: i64, record: Record, index: i64) -> None:
+        """Writes the event at `index` of the record. It is event `number` of the topic or map `name`."""
 
 
-class Notices(Protocol):
-    """Encodes what a receiver is told besides events. Redis's pub/sub has no such messages. Each call returns bytes."""
+@mypyc_attr(allow_interpreted_subclasses=True)
+class Notices(Framing):
+    """A framing that also encodes what a receiver is told besides events. Redis's pub/sub has no such messages."""
 
-    def header(self, now: int, numbers: int | Sequence[int], count: int) -> bytes:
+    __slots__ = ()
+
+    @abstractmethod
+    def header(self, now: int, numbers: int | list[int], count: int) -> bytes:
         """What goes before `count` encoded events. `numbers` is the first event's number, or else all of them."""
 
+    @abstractmethod
     def loss(self, count: int | None, after: int, reason: str) -> bytes:
         """`count` events were skipped, or an unknown number if it is `None`. The feed goes on after event `after`."""
 
+    @abstractmethod
     def reset(self, after: int, reason: str) -> bytes:
         """The watcher must discard its copy of the map, since a snapshot follows."""
 
+    @abstractmethod
     def encode_entries(self, keys: list[bytes], values: list[bytes]) -> list[bytes]:
         """One piece for each entry of a snapshot. Watchers whose framings have the same format share them."""
 
+    @abstractmethod
     def entries_header(self, count: int) -> bytes:
         """What goes before `count` encoded entries."""
 
+    @abstractmethod
     def synced(self, number: int) -> bytes:
         """The snapshot is complete, and the watcher's copy is the map as of event `number`."""
 
+    @abstractmethod
     def state(self, state: str, reason: str, events: int, size: int, seconds: float) -> bytes:
         """The receiver's state, and its lag in events, bytes and seconds."""
 
+    @abstractmethod
     def epoch(self, epoch: bytes) -> bytes:
         """Later event numbers belong to this epoch of the log."""
 
+    @abstractmethod
     def end(self, error: Error) -> bytes:
         """The feed has ended, because of this error."""
 
 
-class RedisFraming:
-    """Events as Redis's `message` or `pmessage`. Its `format` is also the bytes that start each message."""
+@final
+class RedisFraming(Framing):
+    """Events as Redis's `message`, or for a pattern `pmessage`. Its `format` is the bytes that start each message."""
 
-    __slots__ = ("format",)
+    __slots__ = ()
 
-    def __init__(self, version: int, topic: bytes, pattern: bytes | None = None) -> None:
-        words = (b"message", topic) if pattern is None else (b"pmessage", pattern, topic)
-        self.format = resp.push(*words, None, version=version).removesuffix(resp.NULL[version])
+    def __init__(self, version: int, pattern: bytes | None = None) -> None:
+        words = [b"message"] if pattern is None else [b"pmessage", pattern]
+        super().__init__(resp.push(*words, None, None, version=version).removesuffix(2 * resp.NULL[version]))
 
-    def encode(
-        self, numbers: Sequence[int], stamps: list[int], keys: list[bytes | None], values: list[bytes | None]
-    ) -> list[bytes]:
-        messages = cast(list[bytes], values)  # a topic has no deletes
-        if len(messages) == 1:
-            return [b"%b$%d\r\n%b\r\n" % (self.format, len(messages[0]), messages[0])]
-        pieces = [b"\r\n"] * (3 * len(messages))
-        pieces[::3] = _each(list(map(len, messages)), b"$%d\r\n", self.format)
-        pieces[1::3] = messages
-        return pieces
+    def write(self, out: BytesWriter, name: bytes, number: i64, record: Record, index: i64) -> None:
+        out.write(self.format)
+        resp.write_bulk(out, name)
+        _write_bulk_or_null(out, record.values[index])
 
 
-class NativeFraming:
-    """The `Framing` and the `Notices` of the native protocol, as docs/protocol.md describes them."""
+@final
+class NativeFraming(Notices):
+    """The events and notices of the native protocol, as docs/protocol.md describes them."""
 
-    __slots__ = ("_feed", "_header")
-    format = b""
+    __slots__ = ("_feed",)
 
     def __init__(self, feed: int) -> None:
+        super().__init__(b"")
         self._feed = feed
-        self._header = b">5\r\n+events\r\n:%d\r\n" % feed
 
-    def encode(
-        self, numbers: Sequence[int], stamps: list[int], keys: list[bytes | None], values: list[bytes | None]
-    ) -> list[bytes]:
-        if len(values) > 8 and all(values):
-            messages = cast(list[bytes], values)
-            if all(keys):
-                names = cast(list[bytes], keys)
-                pieces = [b"\r\n"] * (6 * len(messages))
-                pieces[::6] = _each(stamps, b":%d\r\n")
-                pieces[1::6] = _each(list(map(len, names)), b"$%d\r\n")
-                pieces[2::6] = names
-                pieces[3::6] = _each(list(map(len, messages)), b"\r\n$%d\r\n")
-                pieces[4::6] = messages
-                return pieces
-            if keys.count(None) == len(keys):
-                pieces = [b"\r\n"] * (4 * len(messages))
-                pieces[::4] = _each(stamps, b":%d\r\n_\r\n")
-                pieces[1::4] = _each(list(map(len, messages)), b"$%d\r\n")
-                pieces[2::4] = messages
-                return pieces
-        return [
-            b":%d\r\n_\r\n$%d\r\n%b\r\n" % (stamp, len(value), value)
-            if key is None and value is not None
-            else b":%d\r\n%b%b" % (stamp, resp.encode(key), resp.encode(value))
-            for stamp, key, value in zip(stamps, keys, values, strict=True)
-        ]
+    def write(self, out: BytesWriter, name: bytes, number: i64, record: Record, index: i64) -> None:
+        resp.write_header(out, b":", record.stamps[index])
+        _write_bulk_or_null(out, record.keys[index])
+        _write_bulk_or_null(out, record.values[index])
 
-    def header(self, now: int, numbers: int | Sequence[int], count: int) -> bytes:
+    def header(self, now: int, numbers: int | list[int], count: int) -> bytes:
+        out = BytesWriter()
+        resp.write_header(out, b">5\r\n+events\r\n:", self._feed)
+        resp.write_header(out, b":", now)
         if isinstance(numbers, int):
-            return b"%b:%d\r\n:%d\r\n*%d\r\n" % (self._header, now, numbers, 3 * count)
-        return b"%b:%d\r\n%b*%d\r\n" % (self._header, now, resp.encode(numbers), 3 * count)
+            resp.write_header(out, b":", numbers)
+        else:
+            out.write(resp.encode(numbers))
+        resp.write_header(out, b"*", 3 * count)
+        return out.getvalue()
 
     def loss(self, count: int | None, after: int, reason: str) -> bytes:
         return resp.push("loss", self._feed, count, after, reason)
@@ -124,8 +124,7 @@ class NativeFraming:
         return resp.push("reset", self._feed, after, reason)
 
     def encode_entries(self, keys: list[bytes], values: list[bytes]) -> list[bytes]:
-        entries = zip(map(len, keys), keys, map(len, values), values, strict=True)
-        return [b"$%d\r\n%b\r\n$%d\r\n%b\r\n" % entry for entry in entries]
+        return [resp.bulk(key) + resp.bulk(values[at]) for at, key in enumerate(keys)]
 
     def entries_header(self, count: int) -> bytes:
         return b">3\r\n+entries\r\n:%d\r\n*%d\r\n" % (self._feed, 2 * count)
@@ -152,6 +151,8 @@ class NativeFraming:
         return resp.push("muted", self._feed, round(seconds * 1000))
 
 
-def _each(numbers: list[int], template: bytes, before: bytes = b"") -> Iterator[bytes]:
-    """Yields `before` plus the template for each number. A batch repeats its numbers, so each is formatted once."""
-    return map({number: before + template % number for number in set(numbers)}.__getitem__, numbers)
+def _write_bulk_or_null(out: BytesWriter, value: bytes | None) -> None:
+    if value is None:
+        out.write(b"_\r\n")
+    else:
+        resp.write_bulk(out, value)

@@ -6,17 +6,19 @@ An event's frame holds nothing particular to a receiver, so a batch is encoded o
 import base64
 import json
 import struct
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, Literal
 
 import msgspec
+from librt.strings import BytesWriter
+from mypy_extensions import i64
 
 from seawall.base.backoff import jitter
 from seawall.base.names import NO_POSITION
+from seawall.base.records import Record
 from seawall.errors import Error
 from seawall.wire import resp
-from seawall.wire.resp.framing import NativeFraming
+from seawall.wire.resp.framing import NativeFraming, Notices
 from seawall.wire.web.responses import SSE_HEADERS, Response
 
 Style = Literal["sse", "websocket", "json"]
@@ -90,31 +92,30 @@ def framed(style: Style, event: bytes, position: bytes = b"") -> bytes:
     return text_frame(event) if style == "websocket" else event
 
 
-class WebFraming:
-    """The `Framing` and the `Notices` for one browser.
+class WebFraming(Notices):
+    """The events and notices for one browser.
 
     `_whole` is false between `reset` and `synced`. SSE events then have no id, so that a browser that reconnects cannot
     resume with half of a snapshot.
     """
 
-    __slots__ = ("_epoch", "_is_map", "_style", "_tells_state", "_whole", "ended_by", "format")
+    __slots__ = ("_epoch", "_is_map", "_style", "_tells_state", "_whole", "ended_by")
 
     def __init__(self, style: Style, is_map: bool, epoch: bytes, tells_state: bool = False) -> None:
+        super().__init__(b"")
         self._style, self._is_map, self._tells_state, self._whole = style, is_map, tells_state, True
         self.ended_by: Error | None = None
         self.epoch(epoch)
 
-    def encode(
-        self, numbers: Sequence[int], stamps: list[int], keys: list[bytes | None], values: list[bytes | None]
-    ) -> list[bytes]:
-        kind, epoch, style, whole = b"put" if self._is_map else b"message", self._epoch, self._style, self._whole
-        positions = [b"%b-%d" % (epoch, number) for number in numbers]
-        return [
-            framed(style, _event(kind, key, value, position), position if whole else b"")
-            for position, key, value in zip(positions, keys, values, strict=True)
-        ]
+    def write(self, out: BytesWriter, name: bytes, number: i64, record: Record, index: i64) -> None:
+        out.write(self._framed(number, record.keys[index], record.values[index]))
 
-    def header(self, now: int, numbers: int | Sequence[int], count: int) -> bytes:
+    def _framed(self, number: int, key: bytes | None, value: bytes | None) -> bytes:
+        position = b"%b-%d" % (self._epoch, number)
+        event = _event(b"put" if self._is_map else b"message", key, value, position)
+        return framed(self._style, event, position if self._whole else b"")
+
+    def header(self, now: int, numbers: int | list[int], count: int) -> bytes:
         return b""
 
     def loss(self, count: int | None, after: int, reason: str) -> bytes:
@@ -171,15 +172,13 @@ class RelayedFraming(WebFraming):
         self._feed, self._native = feed, NativeFraming(feed)
         super().__init__(style, is_map, epoch)
 
-    def encode(
-        self, numbers: Sequence[int], stamps: list[int], keys: list[bytes | None], values: list[bytes | None]
-    ) -> list[bytes]:
-        return list(map(resp.bulk, super().encode(numbers, stamps, keys, values)))
+    def write(self, out: BytesWriter, name: bytes, number: i64, record: Record, index: i64) -> None:
+        resp.write_bulk(out, self._framed(number, record.keys[index], record.values[index]))
 
     def encode_entries(self, keys: list[bytes], values: list[bytes]) -> list[bytes]:
         return list(map(resp.bulk, super().encode_entries(keys, values)))
 
-    def header(self, now: int, numbers: int | Sequence[int], count: int) -> bytes:
+    def header(self, now: int, numbers: int | list[int], count: int) -> bytes:
         return b">3\r\n+frames\r\n:%d\r\n*%d\r\n" % (self._feed, count)
 
     def state(self, state: str, reason: str, events: int, size: int, seconds: float) -> bytes:
