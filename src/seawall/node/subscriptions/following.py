@@ -87,6 +87,9 @@ class FeedTable:
     def __len__(self) -> int:
         return len(self.topics) + len(self.maps)
 
+    def __bool__(self) -> bool:
+        return len(self) > 0
+
 
 @final
 class _EngineSource:

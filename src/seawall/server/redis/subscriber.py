@@ -36,6 +36,9 @@ class Subscriber:
     def __len__(self) -> int:
         return len(self.channels) + len(self.patterns)
 
+    def __bool__(self) -> bool:  # compiled code does not fall back on `__len__`
+        return len(self) > 0
+
     def catch_up(self) -> None:
         """Sends the messages that are ready, so that they come before the reply to a command that followed them."""
         self._caller.link.send_now()
