@@ -62,9 +62,9 @@ def node(busy_messages: int) -> Figures:
 
 @contextlib.contextmanager
 def _nats(server: Server) -> Iterator[tuple[socket.socket, BinaryIO]]:
-    """A connection that is subscribed to `reply` and to `inbox`."""
+    """A connection that is subscribed to `reply`, and to an inbox that no earlier server's consumer sends to."""
     with socket.create_connection((LOOPBACK, server.port), TIMEOUT_S) as sock, sock.makefile("rb") as stream:
-        sock.sendall(b'CONNECT {"verbose":false}\r\nSUB reply 1\r\nSUB inbox 2\r\n')
+        sock.sendall(b'CONNECT {"verbose":false}\r\nSUB reply 1\r\nSUB inbox%d 2\r\n' % server.pid)
         yield sock, stream
 
 
@@ -95,7 +95,7 @@ def jetstream() -> Figures:
                 _next_message(stream, "reply")
 
     def read(server: Server) -> tuple[float, list[bytes]]:
-        consumer = {"deliver_subject": "inbox", "filter_subject": QUIET, "ack_policy": "none"}
+        consumer = {"deliver_subject": f"inbox{server.pid}", "filter_subject": QUIET, "ack_policy": "none"}
         with _nats(server) as (sock, stream):
             start = time.monotonic()
             sock.sendall(_request("CONSUMER.CREATE.S", stream_name="S", config=consumer))
