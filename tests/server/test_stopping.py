@@ -62,7 +62,8 @@ def test_sigterm_ends_a_node_whose_valkey_never_answers(serve, workers):
         node = serve("none", "--engine", f"valkey://127.0.0.1:{silent.getsockname()[1]}", "--workers", workers)
         with silent.accept()[0]:
             node.terminate()
-            assert [line["message"] for line in ended(node, 0)] == ["stopped cleanly"]
+            first, *rest = [line["message"] for line in ended(node, 0)]
+            assert first.startswith("this is Seawall") and rest == ["stopped cleanly"]
 
 
 def test_a_node_that_cannot_stop_in_order_says_where_it_is_stuck_and_exits(serve):
