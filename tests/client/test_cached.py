@@ -428,3 +428,38 @@ async def test_a_type_that_json_cannot_give_is_refused_before_anything_is_comput
 
     with pytest.raises(seawall.Invalid, match=r"Loader.* cannot be read from JSON"):
         await load()
+
+
+@pytest.mark.parametrize("steps", range(1, 8))
+async def test_cancelling_the_first_caller_at_any_step_leaves_the_others_their_result(fabric, steps):
+    load = Loader().on(fabric)
+    for _ in ("a miss", "a hit"):
+        first, *others = [asyncio.create_task(load()) for _ in range(3)]
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        first.cancel()
+        assert len({*await asyncio.gather(*others), await load()}) == 1
+
+
+async def test_callers_that_hit_together_share_one_read_and_no_object(fabric, sent):
+    @fabric.cached(60)
+    async def load() -> list[int]:
+        return [1]
+
+    await load()
+    del sent[:]
+    results = await asyncio.gather(*(load() for _ in range(20)))
+    assert results == [[1]] * 20 and len(set(map(id, results))) == 20 and len(sent) <= 2
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs"),
+    [((), {"c": 1}), ((1,), {}), ((1, 2, 3), {}), ((1,), {"a": 1, "c": 1}), ((1,), {"c": 1, "d": 1})],
+)
+def test_a_call_that_does_not_fit_the_signature_has_no_key(args, kwargs):
+    keys = CallKeys(lambda a, b=2, *, c: None, "f", ())
+    assert keys.of((1,), {"c": 3}) == keys.of((), {"c": 3, "b": 2, "a": 1}) and keys.of((1,), {"c": 3}).endswith(
+        b"(a=1,b=2,c=3)"
+    )
+    with pytest.raises(TypeError):
+        keys.of(args, kwargs)

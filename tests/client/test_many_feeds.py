@@ -1,0 +1,68 @@
+"""One client with a feed for each of many topics, and many tasks on one feed."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+import seawall
+from seawall.client.connection.stream import Stream
+from seawall.node.subscriptions.rules import Rule
+from tests.support.in_process import serving
+from tests.support.processes import free_port
+from tests.support.waiting import take, until
+
+
+async def test_each_feed_gets_its_own_messages_and_their_credit_shares_writes(fabric, monkeypatch):
+    topics = [fabric.topic(f"t{n}") for n in range(500)]
+    feeds = await asyncio.gather(*(topic.subscribe() for topic in topics))
+    await asyncio.gather(*(topic.publish(topic.name) for topic in topics))
+    await until(lambda: all(feed.stats.buffered for feed in feeds))
+    credits, write = [], Stream.write
+
+    def noted(stream, pieces):
+        credits.append(b"".join(pieces).count(b"SW.CREDIT"))
+        write(stream, pieces)
+
+    async def all_reported():
+        return [row.delivered for row in await fabric.receivers()] == [1] * len(feeds)
+
+    monkeypatch.setattr(Stream, "write", noted)
+    assert [(await anext(feed)).value for feed in feeds] == [topic.name for topic in topics]
+    await until(all_reported)
+    assert sum(credits) == len(feeds) and sum(map(bool, credits)) < len(feeds) / 5
+
+
+async def test_of_feeds_that_open_together_one_that_is_refused_or_cancelled_spoils_no_other(tmp_path):
+    port = free_port()
+    async with (
+        serving(tmp_path, None, port=port, http_port=free_port(), rules=(Rule(allow_block=False),)),
+        seawall.connect(f"seawall://127.0.0.1:{port}") as fabric,
+    ):
+        topic = fabric.topic("t")
+        opening = [asyncio.ensure_future(topic.subscribe(on_slow=each)) for each in ("drop", "block", None, "spool")]
+        for _ in range(2):
+            await asyncio.sleep(0)
+        opening[2].cancel()
+        first, refused, cancelled, last = await asyncio.gather(*opening, return_exceptions=True)
+        assert (type(refused), type(cancelled)) == (seawall.Denied, asyncio.CancelledError)
+        await topic.publish(1)
+        assert [event.value for feed in (first, last) for event in await take(feed, 1)] == [1, 1]
+        assert [row.policy for row in await fabric.receivers()] == ["drop", "spool"]
+
+
+async def test_tasks_that_share_a_feed_get_each_message_once_whoever_gave_up_waiting(fabric):
+    topic = fabric.topic("t")
+    async with topic.subscribe() as feed:
+        waiting = [asyncio.create_task(feed.next()) for _ in range(5)]
+        for _ in range(20):
+            with contextlib.suppress(TimeoutError):
+                await feed.next(0.001)
+        await topic.publish_many(range(5))
+        assert sorted(event.value for event in await asyncio.gather(*waiting)) == list(range(5))
+
+
+@pytest.mark.parametrize("option", ["name", "role", "on_slow", "max_lag", "max_age", "since", "durable", "transport"])
+async def test_an_option_of_the_wrong_type_is_invalid(fabric, option):
+    with pytest.raises(seawall.Invalid, match=option):
+        fabric.topic("t").subscribe(**{option: [1]})
