@@ -103,7 +103,14 @@ async def test_setting_valkeys_clock_back_neither_adds_to_a_debt_nor_stops_its_p
 @pytest.mark.parametrize(("rate", "is_whole"), [("3/min", True), ("7/h", False)])
 async def test_a_limit_stays_shared_on_a_node_that_refuses_fractions(fabric, monkeypatch, caplog, rate, is_whole):
     monkeypatch.setattr(limiter_module, "TIMEOUT_S", 30)
-    monkeypatch.setattr(native_requests, "_microseconds", native_requests.number)
+    take = native_requests.PARSERS[b"SW.TAKE"]
+
+    def take_whole_numbers(scope, arguments):
+        for amount in arguments[2:]:
+            native_requests.number(amount)
+        return take(scope, arguments)
+
+    monkeypatch.setitem(native_requests.PARSERS, b"SW.TAKE", take_whole_numbers)
     verdicts = [await fabric.limiter("api", rate, burst=2).check("ann") for _ in range(3)]
     assert [(verdict.allowed, verdict.local) for verdict in verdicts] == [(True, False), (True, False), (False, False)]
     assert ("upgrade its node" in caplog.text) != is_whole

@@ -7,12 +7,11 @@ from typing import Any, Final, final
 from librt.strings import BytesWriter
 from mypy_extensions import i64
 
+from seawall.wire import resp
+
 LARGE_BYTES: Final = 64 * 1024
 """An argument of this size is sent as it is, since copying it would cost more than a write of its own."""
 
-_LISTED: Final = 512
-_ARRAY_HEADERS: Final = [b"*%d\r\n" % count for count in range(_LISTED)]
-_BULK_HEADERS: Final = [b"$%d\r\n" % length for length in range(_LISTED)]
 _FED_AT_ONCE_BYTES: Final = 16 * 1024
 
 
@@ -32,19 +31,17 @@ class Packer:
 
     def begin(self, name: bytes, arguments: i64) -> None:
         """Starts a command. Add that many arguments next."""
-        words = arguments + 1
-        self._writer.write(_ARRAY_HEADERS[words] if words < _LISTED else b"*%d\r\n" % words)
+        resp.write_header(self._writer, b"*", arguments + 1)
         self.add_bytes(name)
 
     def add_bytes(self, argument: bytes) -> None:
         writer = self._writer
-        length: i64 = len(argument)
-        writer.write(_BULK_HEADERS[length] if length < _LISTED else b"$%d\r\n" % length)
-        if length < LARGE_BYTES:
-            writer.write(argument)
-        else:
-            self._large.append((len(writer), argument))
-            self._large_bytes += length
+        if len(argument) < LARGE_BYTES:
+            resp.write_bulk(writer, argument)
+            return
+        resp.write_header(writer, b"$", len(argument))
+        self._large.append((len(writer), argument))
+        self._large_bytes += len(argument)
         writer.write(b"\r\n")
 
     def add_number(self, argument: int) -> None:

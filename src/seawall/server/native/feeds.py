@@ -1,18 +1,21 @@
-"""A native connection's feeds, and its requests about receivers."""
+"""A native connection's feeds."""
+
+# mypyc: compile
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable
 from functools import partial
-from typing import Any, cast, get_args
+from typing import Final, cast, final, get_args
 
 import msgspec
 
 from seawall.base.limits import MAX_LABEL_BYTES
-from seawall.base.names import readable, shown
-from seawall.engine.contract import TIMEOUT_S, TOPICS
-from seawall.errors import Closed, Denied, Invalid
+from seawall.base.names import LogId, shown
+from seawall.engine.contract import TOPICS
+from seawall.errors import Closed, Denied, Error, Invalid
 from seawall.events import Policy, Transport
 from seawall.feeds.faults import CutOff
+from seawall.feeds.options import EffectiveOptions
 from seawall.feeds.policies import POLICIES
 from seawall.feeds.window import Window
 from seawall.node.subscriptions.rules import RequestedOptions
@@ -24,42 +27,71 @@ from seawall.wire import resp
 from seawall.wire.resp.framing import NativeFraming
 from seawall.wire.web.events import RelayedFraming, Style
 
-_LABELS = (b"name", b"role", b"durable")
-_DELIVERY_OPTIONS = (b"on_slow", b"max_lag", b"max_age", b"transport")
-_OPTIONS = (*_LABELS, *_DELIVERY_OPTIONS, b"since", b"claim", b"paused", b"window", b"frames", b"held")
+_LABELS: Final = (b"name", b"role", b"durable")
+_DELIVERY_OPTIONS: Final = (b"on_slow", b"max_lag", b"max_age", b"transport")
+_OPTIONS: Final = (*_LABELS, *_DELIVERY_OPTIONS, b"since", b"claim", b"paused", b"window", b"frames", b"held")
+_TRANSPORTS: Final = get_args(Transport)
 
-Answer = Coroutine[Any, Any, resp.Value]
-Prepare = Callable[[], Awaitable[Start]]
-"""Waits for all that a new feed needs, and returns where it starts."""
+TOGETHER_TIMEOUT_S: Final = 0.25
+"""Feeds that have not opened together by then are opened one by one, so a shard that is down holds up only its own."""
 
 
+@final
+class FeedOptions:
+    """The options of a request to subscribe or watch. Raises `Invalid` for a bad one."""
+
+    __slots__ = ("claim", "durable", "held", "paused", "requested", "since", "style", "window", "words")
+
+    def __init__(self, words: list[bytes], scope: Scope) -> None:
+        options = dict(zip(words[::2], words[1::2], strict=True))
+        self.words = words
+        self.requested = scope.rights.requested(_read_requested_options(options))
+        self.window = number(options.get(b"window", b"0"))
+        self.claim, self.held = number(options.get(b"claim", b"0")), number(options.get(b"held", b"0"), 0, 2**32)
+        self.style = options.get(b"frames", b"").decode(errors="replace")
+        if self.style not in ("", "sse", "json"):
+            raise Invalid("frames must be sse or json")
+        self.since, self.paused = options.get(b"since"), options.get(b"paused") == b"1"
+        durable = options.get(b"durable")
+        self.durable = scope.rights.durable(durable) if durable else durable
+
+
+@final
+class Opening:
+    """A request to subscribe or watch that has been checked."""
+
+    __slots__ = ("effective", "id", "log", "options", "requested")
+
+    def __init__(
+        self, id: int, log: LogId, options: FeedOptions, requested: RequestedOptions, effective: EffectiveOptions
+    ) -> None:
+        self.id, self.log, self.options, self.requested, self.effective = id, log, options, requested, effective
+
+    def is_plain(self) -> bool:
+        """Whether it starts at a topic's head, and so waits for nothing but the engine to follow that topic."""
+        options = self.options
+        at_head = self.log[0] == TOPICS and options.since is None and options.durable is None
+        return at_head and self.requested.transport == "tcp" and self.effective.policy != "block"
+
+
+@final
 class NativeFeeds:
     """Opens, steers and closes the feeds of one native connection, each known by its request's id."""
 
     def __init__(self, connection: Connection, scope: Scope) -> None:
-        self._connection, self._node, self._rights = connection, scope.node, scope.rights
-        self.caller = Caller(connection.open_link(scope.node.hub, ordered=False), connection.address, self._gone)
+        self._connection, self._scope, self._node, self._rights = connection, scope, scope.node, scope.rights
         self._by_id: dict[int, Subscription] = {}
         self._ids: dict[Subscription, int] = {}
         self._opening: dict[int, bool] = {}  # feeds not yet answered, and whether each is to start paused
         self._awaited: dict[Subscription, int] = {}  # the id of the write that each receiver's handler waits for
         self._proving: dict[int, asyncio.Event] = {}  # set to stop waiting for a UDP feed's proof of its path
         self._dismissals: dict[Subscription, Callable[[], None]] = {}  # each removes a receiver from the UDP port
-        self.timeout = TIMEOUT_S
-        """In seconds. The session sets it before it calls one of `requests`."""
-        self.requests: dict[bytes, Callable[[int, list[bytes]], Answer]] = {
-            b"SW.SUBSCRIBE": lambda id, arguments: self._open(id, TOPICS, arguments),
-            b"SW.WATCH": lambda id, arguments: self._open(id, scope.db, arguments),
-            b"SW.PAUSE": lambda id, arguments: self._tell(Subscription.pause, arguments),
-            b"SW.RESUME": lambda id, arguments: self._tell(Subscription.resume, arguments),
-            b"SW.RECEIVERS": lambda id, arguments: self._receivers(arguments),
-            b"SW.DURABLES": lambda id, arguments: self._durables(),
-            b"SW.TRAFFIC": lambda id, arguments: self._traffic(),
-            b"SW.FORGET": lambda id, arguments: self._forget(*exactly(2, arguments)),
-        }
+        self._last_options: FeedOptions | None = None  # shared, since a client's feeds tend to have the same
+        self.caller = Caller(connection.open_link(scope.node.hub, ordered=False), connection.address, self._gone)
 
     def credit(self, id: int, taken: int, window: int, stale: int) -> None:
-        if (subscription := self._by_id.get(id)) and subscription.window:
+        subscription = self._by_id.get(id)
+        if subscription is not None and subscription.window is not None:
             subscription.grant(taken, window, stale)
 
     def tally(self, id: int, passed: int, conflated: int, lost: int, oldest: int) -> None:
@@ -104,81 +136,98 @@ class NativeFeeds:
         for proved in self._proving.values():
             proved.set()
         leaving, dismissals = list(self._ids), list(self._dismissals.values())
-        for table in (self._by_id, self._ids, self._awaited, self._dismissals, self.requests):
+        for table in (self._by_id, self._ids, self._awaited, self._dismissals):
             table.clear()
-        self.caller.on_gone = None  # breaks a reference cycle, as clearing `requests` does
+        self.caller.on_gone = None  # breaks a reference cycle
         self._node.departures.add(leaving, reason)
         for dismiss in dismissals:
             dismiss()
 
-    def _open(self, id: int, space: int, arguments: list[bytes]) -> Answer:
-        """Checks a request to subscribe or watch, and returns the coroutine that opens the feed."""
+    def check(self, id: int, space: int, arguments: list[bytes]) -> Opening:
+        """Checks a request to subscribe or watch. Pass the result to `open`, or if it is plain to `open_together`."""
         if len(arguments) % 2 == 0:
             raise Invalid("the request takes a name, and then a value for each option")
         if id in self._opening or id in self._by_id or id in self._proving:
             raise Invalid(f"feed {id} is already open")
-        log = space, arguments[0] if space == TOPICS else map_name(arguments[0])
-        self._rights.require("read", log[1])
-        options = dict(zip(arguments[1::2], arguments[2::2], strict=True))
-        requested = self._rights.requested(_read_requested_options(options))
-        window = Window(number(options.get(b"window", b"0")))
-        claim, held = number(options.get(b"claim", b"0")), number(options.get(b"held", b"0"), high=2**32)
-        if (style := options.get(b"frames", b"").decode(errors="replace")) not in ("", "sse", "json"):
-            raise Invalid("frames must be sse or json")
-        since, durable = options.get(b"since"), options.get(b"durable")
-        durable = durable and self._rights.durable(durable)
+        name = arguments[0] if space == TOPICS else map_name(arguments[0])
+        self._rights.require("read", name)
+        options = self._last_options
+        if options is None or options.words != arguments[1:]:
+            options = self._last_options = FeedOptions(arguments[1:], self._scope)
+        log, requested = (space, name), options.requested
         if requested.transport != "tcp":
-            requested = msgspec.structs.replace(requested, may_write=self._rights.has("write", log[1]))
-            # Raises now if the rules forbid it, rather than after the wait for the proof.
-            self._node.rules.options(kind_of(log), log[1], requested, durable is not None)
-        prepare = partial(self._prepare, id, log, requested, since, durable, claim, self.timeout)
-        self._opening[id] = options.get(b"paused") == b"1"
-        if requested.transport == "tcp":
-            return self._opened(id, self._by_tcp(id, requested, window, style, prepare))
-        return self._opened(id, self._by_datagram(id, requested, log[1], held, self.timeout, prepare))
+            requested = msgspec.structs.replace(requested, may_write=self._rights.has("write", name))
+        effective = self._node.rules.options(kind_of(log), name, requested, options.durable is not None)
+        self._opening[id] = options.paused
+        return Opening(id, log, options, requested, effective)
 
-    async def _opened(self, id: int, opening: Answer) -> resp.Value:
+    async def open(self, opening: Opening, timeout: float) -> resp.Value:
+        """Opens a feed, and returns the reply. Send that, and call `answered`, with no `await` in between."""
         try:
-            return await opening
+            if opening.requested.transport == "tcp":
+                return self._by_tcp(opening, await self._prepare(opening, timeout))
+            return await self._by_datagram(opening, timeout)
         except BaseException:
-            self._opening.pop(id, None)
+            self._opening.pop(opening.id, None)
             raise
 
-    async def _prepare(self, id: int, *request: Any) -> Start:
-        start = await self._node.prepare(*request) if id in self._opening else None
-        if not start or id not in self._opening:
+    async def open_together(self, openings: list[Opening], timeout: float) -> list[resp.Value | Error] | None:
+        """Like `open` for many plain feeds, in one call of the engine. If that fails, it opens none: `None`."""
+        try:
+            feeds = await self._node.following.open([opening.log for opening in openings], timeout)
+        except Error:
+            return None
+        return [self._open_plain(opening, Start(feeds[at], opening.effective)) for at, opening in enumerate(openings)]
+
+    def _open_plain(self, opening: Opening, start: Start) -> resp.Value | Error:
+        try:
+            self._check_wanted(opening)
+            self._node.check_room(1)
+        except Error as error:
+            self._opening.pop(opening.id, None)
+            return error.detached()
+        return self._by_tcp(opening, start)
+
+    def _check_wanted(self, opening: Opening) -> None:
+        if opening.id not in self._opening:
             raise Closed("the feed was ended before it was open")
+
+    async def _prepare(self, opening: Opening, timeout: float) -> Start:
+        """Waits for all that a new feed needs, and returns where it starts."""
+        options = opening.options
+        self._check_wanted(opening)
+        start = await self._node.prepare(
+            opening.log, opening.requested, options.since, options.durable, options.claim, timeout
+        )
+        self._check_wanted(opening)
         return start
 
-    async def _by_tcp(
-        self, id: int, requested: RequestedOptions, window: Window, style: str, prepare: Prepare
-    ) -> resp.Value:
-        start = await prepare()
-        feed = start.feed
+    def _by_tcp(self, opening: Opening, start: Start) -> resp.Value:
+        id, style, feed = opening.id, opening.options.style, start.feed
         framing = RelayedFraming(id, cast(Style, style), feed.is_map, feed.epoch) if style else NativeFraming(id)
-        return self._keep(id, self._node.attach(start, self.caller, requested, framing, framing, window), start)
+        window = Window(opening.options.window)
+        return self._keep(id, self._node.attach(start, self.caller, opening.requested, framing, framing, window), start)
 
-    async def _by_datagram(
-        self, id: int, requested: RequestedOptions, topic: bytes, held: int, timeout: float, prepare: Prepare
-    ) -> resp.Value:
+    async def _by_datagram(self, opening: Opening, timeout: float) -> resp.Value:
         """Opens a feed over UDP. The client must first prove that datagrams reach it."""
+        id, requested = opening.id, opening.requested
         udp, notices = self._connection.port.udp, NativeFraming(id)
         if not udp:
             raise Denied(f"transport={requested.transport!r} is off: the node's settings have no udp_port")
-        guest, path = udp.invite(topic, multicast=requested.transport == "multicast")
+        guest, path = udp.invite(opening.log[1], multicast=requested.transport == "multicast")
         self._proving[id] = guest.proved
         try:
             if id in self._opening:
                 self._connection.write(notices.path(path))
                 await udp.wait_for_proof(guest, timeout)
-            start = await prepare()
+            start = await self._prepare(opening, timeout)
         except BaseException:
             udp.dismiss(guest)
-            raise
-        finally:
             self._proving.pop(id, None)
+            raise
+        self._proving.pop(id, None)
         member = cast(Member, self._node.attach(start, self.caller, requested, notices, notices, kind=Member))
-        member.held = held if start.afresh is None else 0
+        member.held = opening.options.held if start.afresh is None else 0
         self._dismissals[member] = partial(udp.dismiss, guest)
         return self._keep(id, member, start) | udp.admit(guest, member)
 
@@ -202,28 +251,15 @@ class NativeFeeds:
         if dismiss := self._dismissals.pop(subscription, None):
             dismiss()
 
-    async def _tell(self, action: Callable[[Subscription], None], arguments: list[bytes]) -> int:
+    async def set_paused(self, paused: bool, arguments: list[bytes]) -> int:
         subscription = self._by_id.get(number(exactly(1, arguments)[0]))
-        if subscription:
-            action(subscription)
-        return int(subscription is not None)
-
-    async def _receivers(self, arguments: list[bytes]) -> bytes:
-        self._rights.require_all("admin")
-        node, after = exactly(2, arguments)
-        return msgspec.json.encode(await self._node.roster.page(readable(node), number(after)))
-
-    async def _traffic(self) -> bytes:
-        self._rights.require_all("admin")
-        return msgspec.json.encode(await self._node.traffic.report())
-
-    async def _durables(self) -> bytes:
-        self._rights.require_all("admin")
-        return msgspec.json.encode(await self._node.durables.all())
-
-    async def _forget(self, topic: bytes, name: bytes) -> int:
-        self._rights.require("admin", topic)
-        return await self._node.durables.remove(topic, name)
+        if subscription is None:
+            return 0
+        if paused:
+            subscription.pause()
+        else:
+            subscription.resume()
+        return 1
 
 
 def _read_requested_options(options: dict[bytes, bytes]) -> RequestedOptions:
@@ -232,13 +268,13 @@ def _read_requested_options(options: dict[bytes, bytes]) -> RequestedOptions:
             raise Invalid(f"{shown(option)} is not an option of a feed")
         if option in _LABELS and len(value) > MAX_LABEL_BYTES:
             raise Invalid(f"{option.decode()} may have {MAX_LABEL_BYTES} bytes")
-    name, role, on_slow = (
+    name, role, on_slow = [
         options.get(key, b"").decode(errors="surrogateescape") for key in (b"name", b"role", b"on_slow")
-    )
+    ]
     if b"on_slow" in options and on_slow not in POLICIES:
         raise Invalid(f"on_slow={shown(on_slow)} is not a policy: choose one of {', '.join(POLICIES)}")
-    if (transport := options.get(b"transport", b"tcp").decode(errors="replace")) not in get_args(Transport):
-        raise Invalid(f"transport={shown(transport)} is not one of {', '.join(get_args(Transport))}")
+    if (transport := options.get(b"transport", b"tcp").decode(errors="replace")) not in _TRANSPORTS:
+        raise Invalid(f"transport={shown(transport)} is not one of {', '.join(_TRANSPORTS)}")
     return RequestedOptions(
         transport=cast(Transport, transport),
         name=name,

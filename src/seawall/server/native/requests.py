@@ -1,9 +1,12 @@
 """Parses the native requests that are one operation of the engine each. docs/protocol.md lists their arguments."""
 
-from collections.abc import Callable
-from itertools import chain
+# mypyc: compile
+
+from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import NamedTuple
+from typing import Final, final
+
+from mypy_extensions import i64
 
 from seawall.base.limits import MAX_CALLER_BYTES, MAX_KEY_BYTES, MAX_LIMITER_NAME_BYTES
 from seawall.base.names import SYSTEM_PREFIX, map_of, parse_position, prefix_of, shown
@@ -17,26 +20,47 @@ from seawall.server.resp import replies
 from seawall.server.resp.replies import Reply
 from seawall.wire import resp
 
-SCAN_PLACES = 1000
+SCAN_PLACES: Final = 1000
 """The `count` of each `Scan`: about how many entries one page looks at."""
-MAX_TTL_MS = 2**53
-MAX_DEBT_US = 2**50
+MAX_TTL_MS: Final = 2**53
+MAX_DEBT_US: Final = 2**50
 
-_NULL = resp.NULL[3]
+_NULL: Final = resp.NULL[3]
+_MAX_INT64: Final = 2**63 - 1
 
 
-class Scope(NamedTuple):
+@final
+class Scope:
     """What all the requests of one connection share. `opened_at` is on the monotonic clock."""
 
-    node: Node
-    db: int
-    rights: Rights
-    opened_at: float
+    __slots__ = ("db", "node", "opened_at", "rights")
+
+    def __init__(self, node: Node, db: int, rights: Rights, opened_at: float) -> None:
+        self.node, self.db, self.rights, self.opened_at = node, db, rights, opened_at
 
 
-def number(argument: bytes, low: int = 0, high: int = 2**63 - 1) -> int:
-    if len(argument) > 20 or not argument.removeprefix(b"-").isdigit() or not low <= int(argument) <= high:
-        raise Invalid(f"{shown(argument)} is not a whole number from {low} to {high}")
+def digits(argument: bytes) -> i64:
+    """The value of 1 to 18 decimal digits, or -1 for anything else."""
+    size: i64 = len(argument)
+    if not 0 < size <= 18:
+        return -1
+    value: i64 = 0
+    for at in range(size):
+        digit: i64 = argument[at] - 48
+        if not 0 <= digit <= 9:
+            return -1
+        value = 10 * value + digit
+    return value
+
+
+def number(argument: bytes, low: int = 0, high: int | None = None) -> int:
+    """Raises `Invalid` unless it is a whole number within the bounds. With no `high`, it must fit 64 bits."""
+    value: int = digits(argument)
+    if value >= 0 and value >= low and (high is None or value <= high):
+        return value
+    most = _MAX_INT64 if high is None else high
+    if len(argument) > 20 or not argument.removeprefix(b"-").isdigit() or not low <= int(argument) <= most:
+        raise Invalid(f"{shown(argument)} is not a whole number from {low} to {most}")
     return int(argument)
 
 
@@ -55,17 +79,30 @@ def map_name(name: bytes) -> bytes:
 def _pairs(arguments: list[bytes]) -> tuple[list[bytes], list[bytes]]:
     if len(arguments) < 3 or len(arguments) % 2 == 0:
         raise Invalid("the request needs a value for each key, and at least one key")
-    return arguments[1::2], arguments[2::2]
+    keys: list[bytes] = []
+    values: list[bytes] = []
+    for at in range(1, len(arguments), 2):
+        keys.append(arguments[at])
+        values.append(arguments[at + 1])
+    return keys, values
 
 
 def _values(found: list[bytes | None]) -> Reply:
-    if len(found) == 1 and (value := found[0]) is not None and len(value) < 16_384:
-        return b"*1\r\n$%d\r\n%b\r\n" % (len(value), value)
-    return replies.array(found, _NULL)
+    return replies.values(found, _NULL, b"*1\r\n") if len(found) == 1 else replies.array(found, _NULL)
 
 
 def _entry(entry: ops.Entry | None) -> Reply:
-    return [b"*3\r\n$%d\r\n" % len(entry.value), entry.value, b"\r\n:%d\r\n:%d\r\n" % entry[1:]] if entry else _NULL
+    if entry is None:
+        return _NULL
+    value = entry.value
+    return [
+        b"*3\r\n",
+        resp.bulk_header(len(value)),
+        value,
+        b"\r\n",
+        resp.integer(entry.version),
+        resp.integer(entry.ttl),
+    ]
 
 
 def _fetch(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
@@ -92,8 +129,11 @@ def _scan(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
     skip = len(prefix_of(name))
 
     def reply(page: Page) -> Reply:
-        entries = chain.from_iterable(zip([key[skip:] for key in page.keys], page.values, strict=True))
-        return replies.array(list(entries), _NULL, b"*2\r\n:%d\r\n" % page.cursor)
+        entries: list[bytes] = []
+        for at, key in enumerate(page.keys):
+            entries.append(key[skip:])
+            entries.append(page.values[at])
+        return replies.array(entries, _NULL, b"*2\r\n:%d\r\n" % page.cursor)
 
     return Plan([ops.Scan(scope.db, map_name(name), number(cursor), SCAN_PLACES)], reply)
 
@@ -115,7 +155,8 @@ def _keys(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
 
 
 def _set(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
-    return Plan([ops.Set(scope.db, *_pairs(arguments), number(arguments[0], high=MAX_TTL_MS))], resp.integer)
+    keys, values = _pairs(arguments)
+    return Plan([ops.Set(scope.db, keys, values, number(arguments[0], 0, MAX_TTL_MS))], resp.integer)
 
 
 def _swap(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
@@ -145,10 +186,10 @@ def _revoke(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
     return Plan([ops.Revoke(scope.db, key)], _waking(scope, key))
 
 
-def _waking(scope: Scope, key: bytes) -> Callable[[ops.Outcome], Reply]:
+def _waking(scope: Scope, key: bytes) -> Callable[[Sequence[int]], Reply]:
     """Returns an encoder that also wakes those who wait for the lease on `key`, if the operation ended it."""
 
-    def reply(outcome: ops.Outcome) -> Reply:
+    def reply(outcome: Sequence[int]) -> Reply:
         done, awaited = outcome  # a result that was stored comes back as a list
         if awaited:
             scope.node.leases.ended((scope.db, key, awaited))
@@ -162,9 +203,9 @@ def _publish(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
     topic = arguments[0]
     if topic.startswith(SYSTEM_PREFIX):
         raise Invalid(f"only the node publishes to {shown(topic)}")
-    if not any(keys):
+    if not any(len(key) for key in keys):
         return Plan([ops.Publish(topic, values)], resp.bulk)
-    if max(map(len, keys)) > MAX_KEY_BYTES:
+    if any(len(key) > MAX_KEY_BYTES for key in keys):
         raise Invalid(f"a message's key may have {MAX_KEY_BYTES:,} bytes")
     return Plan([ops.Publish(topic, values, [key or None for key in keys])], resp.bulk)
 
@@ -191,7 +232,7 @@ def _take(scope: Scope, arguments: list[bytes]) -> Plan[Reply]:
     return Plan([op], lambda result: b"*2\r\n:%d\r\n:%d\r\n" % result)
 
 
-PARSERS: dict[bytes, Callable[[Scope, list[bytes]], Plan[Reply]]] = {
+PARSERS: Final[dict[bytes, Callable[[Scope, list[bytes]], Plan[Reply]]]] = {
     b"SW.GET": lambda scope, keys: Plan([ops.Get(scope.db, keys)], _values),
     b"SW.ENTRY": lambda scope, arguments: Plan([ops.Inspect(scope.db, exactly(1, arguments)[0])], _entry),
     b"SW.FETCH": _fetch,

@@ -4,13 +4,17 @@ Requests have ids and are answered in any order. The connection is never paused,
 through even while its requests wait.
 """
 
+# mypyc: compile
+
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable
-from functools import partial
+from collections.abc import Coroutine
 from time import monotonic
-from typing import Any
+from typing import Any, Final, final
+
+from librt.strings import BytesWriter
+from mypy_extensions import i64
 
 from seawall.base.limits import (
     DATABASES,
@@ -27,9 +31,10 @@ from seawall.errors import Error, Invalid, Overloaded
 from seawall.node.backpressure.wait_queues import Waiter
 from seawall.node.calls import ignore
 from seawall.server.gateway import Batch, Gateway, Plan
-from seawall.server.native.feeds import NativeFeeds
-from seawall.server.native.requests import PARSERS, Scope, number
-from seawall.server.native.unmade import Answer, Unmade
+from seawall.server.native.admin import ADMIN
+from seawall.server.native.feeds import TOGETHER_TIMEOUT_S, NativeFeeds, Opening
+from seawall.server.native.requests import PARSERS, Scope, digits, number
+from seawall.server.native.unmade import Unmade
 from seawall.server.native.waits import WAITS, NativeWaits
 from seawall.server.resp.arguments import Refusal, integer
 from seawall.server.resp.connection import REPLY_CHUNK_BYTES, Connection, Session
@@ -38,27 +43,43 @@ from seawall.wire import resp
 from seawall.wire.resp import failures
 from seawall.wire.resp.commands import ARGUMENT_OVERHEAD_BYTES, Command
 
-MAX_OPEN_REQUESTS = 50_000
-MAX_OPEN_BYTES = 2 * MAX_REQUEST_BYTES
-_BEATS = 4
+MAX_OPEN_REQUESTS: Final = 50_000
+MAX_OPEN_BYTES: Final = 2 * MAX_REQUEST_BYTES
+_BEATS: Final = 4
 """The heartbeats in one period of allowed silence."""
-_NONE: frozenset[int] = frozenset()
-_EXEMPT_FROM_RATES = frozenset([b"SW.ACK", b"SW.PAUSE", b"SW.RESUME", b"SW.TAKE", b"SW.CHANGES"])
-_BEHIND_AFTER_S = 1.0
+_SIGNALS: Final = {
+    b"SW.CREDIT": 4,
+    b"SW.DONE": 1,
+    b"SW.MARK": 1,
+    b"SW.PING": 0,
+    b"SW.UNSUBSCRIBE": 1,
+    b"SW.AHEAD": 2,
+    b"SW.RESYNC": 1,
+    b"SW.TALLY": 5,
+    b"SW.TOOSLOW": 1,
+    b"SW.CANCEL": 1,
+    b"SW.BYE": 0,
+}
+"""How many numbers each takes."""
+_COPY_BELOW_BYTES: Final = 16 * 1024
+_EXEMPT_FROM_RATES: Final = frozenset([b"SW.ACK", b"SW.PAUSE", b"SW.RESUME", b"SW.TAKE", b"SW.CHANGES"])
+_FAILED: Final = "the node failed on one of its requests: see the log"
+_BEHIND_AFTER_S: Final = 1.0
 _PING, _BEHIND, _CUT_OFF = map(resp.push, ("ping", "behind", "cut-off"))
+
+
+def _size(command: Command) -> int:
+    return sum(len(word) for word in command)
 
 
 def _held_size(command: Command) -> int:
     """Roughly the bytes of memory that a parsed command takes."""
-    return sum(map(len, command)) + ARGUMENT_OVERHEAD_BYTES * len(command)
+    return _size(command) + ARGUMENT_OVERHEAD_BYTES * len(command)
 
 
 def _is_exempt_from_rates(command: Command) -> bool:
     """A client over its rate must still be able to keep or end a lease, though not to store a value with it."""
-    match command:
-        case [b"SW.RENEW", _id, _timeout, _key, _token, _length]:
-            return True
-    return command[0] in _EXEMPT_FROM_RATES
+    return command[0] in _EXEMPT_FROM_RATES or (command[0] == b"SW.RENEW" and len(command) == 6)
 
 
 def take_over(connection: Connection, gateway: Gateway, client: bytes, db: bytes, silence_ms: bytes) -> bytes:
@@ -75,21 +96,25 @@ def take_over(connection: Connection, gateway: Gateway, client: bytes, db: bytes
     return resp.encode(limits | {"cut_off": int(gateway.node.peers.engine_health.cut_off)})
 
 
+@final
 class NativeSession(Session):
     """Takes one native connection's commands, gathers its requests into batches, and sends their replies.
 
     A command is either a signal, which has no id and no reply, or a request. A request is one operation of the engine
-    (`requests`), a long poll (`waits`), or about feeds and receivers (`feeds`).
+    (`requests`), a long poll (`waits`), about a feed (`feeds`), or an operator's (`admin`).
     """
 
     def __init__(self, connection: Connection, gateway: Gateway, client: bytes, db: int, silence: float) -> None:
         scope = Scope(gateway.node, db, gateway.rights, monotonic())
-        self._gateway, self._reads, self._writes = gateway, _Requests(gateway), _Requests(gateway)
+        self._gateway = gateway
+        self._reads: _Requests | None = None  # these three gather the requests of one read
+        self._writes: _Requests | None = None
+        self._openings: list[Opening] = []
         self._connection, self._port, self._node = connection, connection.port, connection.port.node
         self._client, self._scope, self._silence = client, scope, silence
         self._feeds, self._waits = NativeFeeds(connection, scope), NativeWaits(self._scope, connection.send)
         self._lowest_open = self._retired = 0
-        self._timeout, self._timeout_text = MAX_TIMEOUT_S, b""  # in seconds, and as the client last wrote it
+        self._timeout = MAX_TIMEOUT_S
         self._open = self._open_bytes = 0  # requests taken and not yet answered
         self._deferred: list[tuple[float, Command]] = []  # requests waiting for the outbox to empty, and since when
         self._unmade = Unmade(copies=bool(self._node.engine.node))  # results waiting for the outbox to empty
@@ -101,19 +126,6 @@ class NativeSession(Session):
         self._quiet_beats = 0
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(silence / _BEATS, self._beat)
-        self._signals: dict[bytes, Callable[..., None]] = {
-            b"SW.PING": lambda: None,
-            b"SW.MARK": self._probes.append,
-            b"SW.DONE": self._raise_lowest_open,
-            b"SW.BYE": self._bye,
-            b"SW.CANCEL": self._waits.cancel,
-            b"SW.CREDIT": self._feeds.credit,
-            b"SW.TALLY": self._feeds.tally,
-            b"SW.TOOSLOW": self._feeds.too_slow,
-            b"SW.AHEAD": self._feeds.ahead,
-            b"SW.RESYNC": self._feeds.resync,
-            b"SW.UNSUBSCRIBE": self._feeds.unsubscribe,
-        }
         if older := self._port.clients.get(client):
             older.finish("its client reconnected")
         self._port.clients[client] = connection
@@ -123,17 +135,12 @@ class NativeSession(Session):
         return bool(self._open)
 
     def received(self, commands: list[Command]) -> None:
-        began = monotonic()
+        began: float = monotonic()
         for command in commands:
-            if signal := self._signals.get(command[0]):
-                self._signal(signal, command)
-            elif len(command) < 3 or not (command[1].isdigit() and command[2].isdigit()) or len(command[1]) > 15:
-                self._break_off(f"{shown(command[0])} is not followed by a request's id and timeout")
+            if command[0] in _SIGNALS:
+                self._signal(command)
             else:
-                try:
-                    self._take(command)
-                except Error as error:
-                    self._answer(int(command[1]), error)
+                self._request(command)
             if not self._connection.open:
                 break
         self._submit()
@@ -158,7 +165,9 @@ class NativeSession(Session):
         if self._unmade.answers:
             unmade = self._unmade.take()
             self._open -= len(unmade)
-            self._reply(unmade)
+            self.reply(
+                [id for (id, _), _ in unmade], [plan for (_, plan), _ in unmade], [result for _, result in unmade]
+            )
         if self._deferred and not self._connection.backed_up:
             deferred, self._deferred = self._deferred, []
             self._open -= len(deferred)
@@ -181,121 +190,139 @@ class NativeSession(Session):
         self._waiters.clear()
         self._deferred.clear()
         self._unmade.take()
-        self._signals.clear()  # they refer back to this session
         if self._port.clients.get(self._client) is self._connection:
             del self._port.clients[self._client]
 
-    def _take(self, command: Command) -> None:
+    def _request(self, command: Command) -> None:
+        id: i64 = -1
+        if len(command) >= 3 and len(command[1]) <= 15 and (digits(command[2]) >= 0 or command[2].isdigit()):
+            id = digits(command[1])
+        if id < 0:
+            self._break_off(f"{shown(command[0])} is not followed by a request's id and timeout")
+            return
+        try:
+            self._take(id, command)
+        except Error as error:
+            self._answer(id, error)
+
+    def _take(self, id: int, command: Command) -> None:
         """Starts one request, or defers it while the connection is backed up. Raises the error that refuses it."""
-        name, id = command[0], int(command[1])
         if self._port.stopping:
             return  # unanswered, so its client sends it again to the next node
         if self._open >= MAX_OPEN_REQUESTS or self._open_bytes > MAX_OPEN_BYTES:
             raise Overloaded("this connection has too many requests under way")
-        if command[2] != self._timeout_text:
-            self._set_timeout(command[2])
-        if self._deferred or (self._connection.outbox_size and self._connection.backed_up):
-            if not self._connection.may_retain_more:
-                raise Overloaded("the node has too many large requests under way")
-            self._deferred.append((monotonic(), command))
-            self._open += 1
-            self._open_bytes += _held_size(command)
-            self._connection.retain(self._open_bytes)
+        timeout = min(number(command[2]) / 1000, MAX_TIMEOUT_S)
+        if abs(timeout - self._timeout) > min(timeout / 20, 0.1):
+            self._submit()  # a batch has a single timeout, so a noticeably different one starts a new batch
+            self._timeout = timeout
+        if self._deferred or self._is_backed_up():
+            self._defer(command)
             return
-        if self._port.rate_limits:
+        if self._gateway.checks:
             self._gateway.charge(_is_exempt_from_rates(command))
-        if parse := PARSERS.get(name):
-            plan = parse(self._scope, command[3:])
-            op = plan.ops[0]
-            # A read that arrives with an earlier write joins that write's batch, and so sees it.
-            writes = op.traits.writes
-            batch = self._writes if writes or (self._has_written and not self._node.may_queue_writes) else self._reads
-            batch.add(plan)
-            batch.plans.append((id, plan))
-            if writes and op.traits.on != "limiter":  # a limiter's debts are not stored, so a charge gets no receipt
-                batch.ops[-1] = ops.Once(self._client, id, self._lowest_open, op)
-                batch.size_bytes += sum(map(len, command))
-                self._has_written = True
-                if self._node.may_queue_writes:
-                    self._submit_writes()
+        name, arguments = command[0], command[3:]
+        if (parse := PARSERS.get(name)) is not None:
+            self._gather(id, parse(self._scope, arguments), command)
+        elif name == b"SW.SUBSCRIBE" or name == b"SW.WATCH":
+            opening = self._feeds.check(id, ops.TOPICS if name == b"SW.SUBSCRIBE" else self._scope.db, arguments)
+            if opening.is_plain():
+                self._openings.append(opening)
+                self._open += 1
+            else:
+                self._start(id, self._feeds.open(opening, self._timeout))
         elif name in WAITS:
-            self._waits.start(name, id, command[3:], self._timeout)
-        elif request := self._feeds.requests.get(name):
-            self._feeds.timeout = self._timeout
-            task = spawn(self._await(id, request(id, command[3:])), "a native request")
-            self._open += 1
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            self._waits.start(name, id, arguments, self._timeout)
+        elif name == b"SW.PAUSE" or name == b"SW.RESUME":
+            self._start(id, self._feeds.set_paused(name == b"SW.PAUSE", arguments))
+        elif name in ADMIN:
+            self._start(id, ADMIN[name](self._scope, arguments))
         else:
             raise Invalid(f"unknown command {shown(name)}")
 
-    def _set_timeout(self, text: bytes) -> None:
-        """A batch has a single timeout, so a request with a noticeably different one starts a new batch."""
-        timeout = min(number(text) / 1000, MAX_TIMEOUT_S)
-        if abs(timeout - self._timeout) > min(timeout / 20, 0.1):
-            self._submit()
-            self._timeout = timeout
-        self._timeout_text = text
+    def _is_backed_up(self) -> bool:
+        return self._connection.outbox_size > 0 and self._connection.backed_up
+
+    def _defer(self, command: Command) -> None:
+        if not self._connection.may_retain_more:
+            raise Overloaded("the node has too many large requests under way")
+        self._deferred.append((monotonic(), command))
+        self._open += 1
+        self._open_bytes += _held_size(command)
+        self._connection.retain(self._open_bytes)
+
+    def _gather(self, id: int, plan: Plan[Reply], command: Command) -> None:
+        """Adds a request to a batch. A read that arrives with an earlier write joins that write's, and so sees it."""
+        op = plan.ops[0]
+        writes = op.traits.writes
+        if writes or (self._has_written and not self._node.may_queue_writes):
+            batch = self._writes = self._writes or _Requests(self._gateway, self)
+        else:
+            batch = self._reads = self._reads or _Requests(self._gateway, self)
+        batch.add(plan)
+        batch.ids.append(id)
+        batch.plans.append(plan)
+        if writes and op.traits.on != "limiter":  # a limiter's debts are not stored, so a charge gets no receipt
+            batch.ops[-1] = ops.Once(self._client, id, self._lowest_open, op)
+            batch.size_bytes += _size(command)
+            self._has_written = True
+            if self._node.may_queue_writes:
+                self._submit_writes()
 
     def _submit(self) -> None:
-        if self._reads.plans:
-            batch, self._reads = self._reads, _Requests(self._gateway)
-            self._open += len(batch.plans)
-            batch.read(partial(self._finish, batch), self._timeout, partial(self._answer_early, batch))
-        if self._writes.plans:
-            self._submit_writes()
+        batch, self._reads = self._reads, None
+        if batch is not None and batch.ids:
+            self._open += len(batch.ids)
+            batch.read(batch.finish, self._timeout, batch.answer_early)
+        self._submit_writes()
+        if self._openings:
+            self._spawn(self._open_together(self._openings, self._timeout))
+            self._openings = []
 
     def _submit_writes(self) -> None:
-        batch, self._writes = self._writes, _Requests(self._gateway)
-        self._open += len(batch.plans)
+        batch, self._writes = self._writes, None
+        if batch is None or not batch.ids:
+            return
+        self._open += len(batch.ids)
         self._open_bytes += batch.size_bytes
-        handlers = self._feeds.handlers(batch.plans[-1][0]) if self._node.may_queue_writes else ()
-        done, early = partial(self._finish, batch), partial(self._answer_early, batch)
-        if waiter := batch.write(done, self._timeout, self._feeds.caller, handlers, early):
-            self._waiters[batch.plans[0][0]] = waiter
+        handlers = self._feeds.handlers(batch.ids[-1]) if self._node.may_queue_writes else []
+        if waiter := batch.write(batch.finish, self._timeout, self._feeds.caller, handlers, batch.answer_early):
+            self._waiters[batch.ids[0]] = waiter
 
-    def _finish(self, batch: _Requests, results: list[Any]) -> None:
-        self._open -= len(results)
+    def finished(self, batch: _Requests) -> None:
+        """Stops counting a batch's requests as open."""
+        self._open -= len(batch.ids)
         self._open_bytes -= batch.size_bytes
         if self._waiters:
-            self._waiters.pop(batch.plans[0][0], None)
-        if batch.answered:
-            self._answer_early(batch, dict(enumerate(results)))
-        else:
-            self._reply(zip(batch.plans, results, strict=True))
+            self._waiters.pop(batch.ids[0], None)
 
-    def _answer_early(self, batch: _Requests, results: dict[int, Any]) -> None:
-        """Answers the requests at these indexes of the batch, except those that are already answered."""
-        news = results.keys() - batch.answered
-        batch.answered = batch.answered | news
-        self._reply((batch.plans[at], results[at]) for at in sorted(news))
-
-    def _reply(self, answers: Iterable[Answer]) -> None:
+    def reply(self, ids: list[int], plans: list[Plan[Reply]], results: list[Any]) -> None:
         """Encodes and sends replies. While the connection is backed up, the results of reads are kept for later.
 
         Replies to writes are small, so they are always sent.
         """
-        connection, size = self._connection, 0
-        backed_up = connection.outbox_size and connection.backed_up
-        frames: list[bytes] = []
-        for (id, plan), result in answers:
+        connection, frames, backed_up = self._connection, _Frames(), self._is_backed_up()
+        for at, plan in enumerate(plans):
+            result = results[at]
             if backed_up and not plan.ops[0].traits.writes:
                 if connection.open:
-                    self._unmade.add(id, plan, result)
+                    self._unmade.add(ids[at], plan, result)
                     self._open += 1
                 continue
-            reply = self._failure(result) if isinstance(result, Error) else plan.encode(result)
-            if isinstance(reply, bytes):
-                frames.append(b"*2\r\n:%d\r\n%b" % (id, reply))
-                size += len(reply)
-            else:
-                frames += b"*2\r\n:%d\r\n" % id, *reply
-                size += sum(map(len, reply))
-            if size >= REPLY_CHUNK_BYTES:
-                connection.send(frames)
-                frames, size, backed_up = [], 0, connection.backed_up or not connection.open
-        if frames:
-            connection.send(frames)
+            frames.add_reply(ids[at], self._failure(result) if isinstance(result, Error) else plan.encode(result))
+            if frames.size_bytes >= REPLY_CHUNK_BYTES:
+                connection.send(frames.joined())
+                frames, backed_up = _Frames(), connection.backed_up or not connection.open
+        if frames.size_bytes:
+            connection.send(frames.joined())
+
+    def _start(self, id: int, work: Coroutine[Any, Any, resp.Value]) -> None:
+        self._open += 1
+        self._spawn(self._await(id, work))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = spawn(work, "a native request")
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     async def _await(self, id: int, work: Coroutine[Any, Any, resp.Value]) -> None:
         try:
@@ -304,28 +331,73 @@ class NativeSession(Session):
         except Error as error:
             self._answer(id, error)
         except Exception:
-            self._connection.cut_off("the node failed on one of its requests: see the log")
+            self._connection.cut_off(_FAILED)
             raise
         finally:
             self._open -= 1
 
+    async def _open_together(self, openings: list[Opening], timeout: float) -> None:
+        """Opens the plain subscriptions of one read, and answers them in one write."""
+        began = monotonic()
+        try:
+            results = await self._feeds.open_together(openings, min(timeout, TOGETHER_TIMEOUT_S))
+            if results is None:
+                for opening in openings:
+                    self._start(opening.id, self._feeds.open(opening, max(0.0, timeout - (monotonic() - began))))
+                return
+            frames = _Frames()
+            for at, result in enumerate(results):
+                frames.add_reply(openings[at].id, self._encoded(result))
+            self._connection.send(frames.joined())
+            for opening in openings:
+                self._feeds.answered(opening.id)
+        except Exception:
+            self._connection.cut_off(_FAILED)
+            raise
+        finally:
+            self._open -= len(openings)
+
     def _answer(self, id: int, result: resp.Value | Error) -> None:
-        reply = self._failure(result) if isinstance(result, Error) else resp.encode(result)
-        self._connection.write(b"*2\r\n:%d\r\n%b" % (id, reply))
+        self._connection.write(b"*2\r\n%b%b" % (resp.integer(id), self._encoded(result)))
+
+    def _encoded(self, result: resp.Value | Error) -> bytes:
+        return self._failure(result) if isinstance(result, Error) else resp.encode(result)
 
     def _failure(self, error: Error) -> bytes:
         self._node.meter.failed(error)
         return resp.error(failures.to_text(error))
 
-    def _signal(self, signal: Callable[..., None], command: Command) -> None:
+    def _signal(self, command: Command) -> None:
+        name = command[0]
         try:
-            signal(*map(number, command[1:]))
-        except (Invalid, TypeError) as error:
-            self._break_off(f"bad {command[0].decode()}: {error if isinstance(error, Invalid) else 'wrong arguments'}")
+            if len(command) != 1 + _SIGNALS[name]:
+                raise Invalid("wrong arguments")
+            self._obey(name, [number(command[at]) for at in range(1, len(command))])
+        except Invalid as error:
+            self._break_off(f"bad {name.decode()}: {error}")
 
-    def _raise_lowest_open(self, lowest_open: int) -> None:
-        """The client will never again send a write with a lower id, so the next heartbeat drops those receipts."""
-        self._lowest_open = max(self._lowest_open, lowest_open)
+    def _obey(self, name: bytes, numbers: list[int]) -> None:
+        feeds = self._feeds
+        if name == b"SW.CREDIT":
+            feeds.credit(numbers[0], numbers[1], numbers[2], numbers[3])
+        elif name == b"SW.DONE":  # no write with a lower id will be sent again, so the next beat drops those receipts
+            self._lowest_open = max(self._lowest_open, numbers[0])
+        elif name == b"SW.MARK":
+            self._probes.append(numbers[0])
+        elif name == b"SW.UNSUBSCRIBE":
+            feeds.unsubscribe(numbers[0])
+        elif name == b"SW.AHEAD":
+            feeds.ahead(numbers[0], numbers[1])
+        elif name == b"SW.RESYNC":
+            feeds.resync(numbers[0])
+        elif name == b"SW.TALLY":
+            feeds.tally(*numbers)
+        elif name == b"SW.TOOSLOW":
+            feeds.too_slow(numbers[0])
+        elif name == b"SW.CANCEL":
+            self._waits.cancel(numbers[0])
+        elif name == b"SW.BYE":
+            self._bye()
 
     def _bye(self) -> None:
         self._connection.finish("its client closed")
@@ -361,14 +433,65 @@ class NativeSession(Session):
             self._retired = 0  # the next beat tries again
 
 
+@final
 class _Requests(Batch):
     """A batch, with the request id and the plan of each operation. It keeps those from its sending to its answer."""
 
-    __slots__ = ("answered", "plans", "size_bytes")
+    __slots__ = ("_answered", "_session", "ids", "plans", "size_bytes")
 
-    def __init__(self, gateway: Gateway) -> None:
-        self.gateway, self.ops = gateway, []  # as `Batch` does, without the cost of a call for each batch
-        self.plans: list[tuple[int, Plan[Reply]]] = []
+    def __init__(self, gateway: Gateway, session: NativeSession) -> None:
+        super().__init__(gateway)
+        self.ids: list[int] = []
+        self.plans: list[Plan[Reply]] = []
         self.size_bytes = 0
-        self.answered = _NONE
-        """The indexes of the requests that were answered ahead of the rest."""
+        self._session = session
+        self._answered: set[int] | None = None  # the indexes of the requests that were answered ahead of the rest
+
+    def finish(self, results: list[Any]) -> None:
+        self._session.finished(self)
+        if self._answered:
+            self.answer_early(dict(enumerate(results)))
+        else:
+            self._session.reply(self.ids, self.plans, results)
+
+    def answer_early(self, results: dict[int, Any]) -> None:
+        """Answers the requests at these indexes, except those that are already answered."""
+        answered = self._answered = self._answered or set()
+        news = sorted([at for at in results if at not in answered])
+        answered.update(news)
+        self._session.reply(
+            [self.ids[at] for at in news], [self.plans[at] for at in news], [results[at] for at in news]
+        )
+
+
+@final
+class _Frames:
+    """Replies on their way to one write. Small pieces are joined, and large ones are not copied."""
+
+    __slots__ = ("_frames", "_writer", "size_bytes")
+
+    def __init__(self) -> None:
+        self.size_bytes: i64 = 0
+        self._frames: list[bytes] = []
+        self._writer = BytesWriter()
+
+    def add_reply(self, id: int, reply: Reply) -> None:
+        resp.write_header(self._writer, b"*2\r\n:", id)
+        if isinstance(reply, bytes):
+            self._add(reply)
+        else:
+            for piece in reply:
+                self._add(piece)
+
+    def _add(self, piece: bytes) -> None:
+        self.size_bytes += len(piece)
+        if len(piece) < _COPY_BELOW_BYTES:
+            self._writer.write(piece)
+        else:
+            self.joined().append(piece)
+
+    def joined(self) -> list[bytes]:
+        if len(self._writer):
+            self._frames.append(self._writer.getvalue())
+            self._writer.truncate(0)
+        return self._frames
