@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from typing import get_args
 
 import pytest
@@ -90,6 +91,17 @@ async def test_finishing_sends_the_outbox_and_nothing_later(pair):
     assert await reader.read() == LARGE
     assert connection.states[:3] == ["open", "blocked", "flushing"]
     assert connection.states[-2:] == ["closing", "lingering"]
+
+
+async def test_only_the_last_deadline_counts_whether_it_is_earlier_or_later(pair):
+    connection, fired, began = pair[0], [], time.monotonic()
+    connection.arm(1000, fired.append, "replaced by an earlier one")
+    connection.arm(0.001, fired.append, "cleared")
+    connection.arm(None)
+    connection.arm(0.002, fired.append, "replaced by a later one")
+    connection.arm(0.05, lambda: fired.append(time.monotonic()))
+    await until(lambda: fired)
+    assert len(fired) == 1 and fired[0] > began + 0.04
 
 
 async def test_cutting_off_drops_the_outbox_and_keeps_the_first_reason(pair):

@@ -61,7 +61,7 @@ class ByHand:
 
     def rest(self):
         """All that the node sends before its goodbye."""
-        plain = b""
+        plain = bytearray()
         while data := self.wire.recv(65536):
             self.incoming.write(data)
             with contextlib.suppress(ssl.SSLWantReadError):
@@ -116,6 +116,27 @@ def test_what_one_connection_leaves_unfinished_does_not_reach_another(node, trus
         assert leaving.rest() == b"" and other.call("PING") == b"PONG"
         halting.wire.sendall(records[-5:])
         assert halting.rest() == b"$5\r\nwhole\r\n+OK\r\n"
+
+
+@pytest.mark.parametrize("last", ["PING", "QUIT"])
+@pytest.mark.parametrize("ending", ["close_notify", "FIN"])
+def test_a_client_that_ends_its_side_gets_every_reply_and_a_goodbye(node, trusting, ending, last):
+    value = bytes(range(251)) * 200
+    with contextlib.closing(ByHand(node.port, trusting)) as client:
+        client.send(packed([b"SET", b"k", value], *["GET k"] * 200, last), goodbye=ending == "close_notify")
+        if ending == "FIN":
+            client.wire.shutdown(socket.SHUT_WR)
+        replies = b"+OK\r\n" + b"$%d\r\n%b\r\n" % (len(value), value) * 200
+        assert client.rest() == replies + (b"+PONG\r\n" if last == "PING" else b"+OK\r\n")
+
+
+@pytest.mark.parametrize("connection", [b"close", b"keep-alive"])
+def test_an_https_caller_that_ends_its_side_gets_the_whole_response(node, trusting, connection):
+    value = bytes(range(251)) * 40_000
+    with secured(node.port, trusting) as raw, contextlib.closing(ByHand(node.http_port, trusting)) as client:
+        raw.call([b"SET", b"m:k", value])
+        client.send(b"GET /maps/m/k HTTP/1.1\r\nConnection: %b\r\n\r\n" % connection, goodbye=True)
+        assert client.rest().partition(b"\r\n\r\n")[2] == value
 
 
 def test_a_client_without_tls_is_closed_and_others_are_served(node, trusting):

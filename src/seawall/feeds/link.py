@@ -35,7 +35,7 @@ class Outlet(Protocol):
         """
 
     def direct(self) -> Callable[[bytes], int] | None:
-        """The socket's own `send`. `None` if bytes are buffered, or if they must be transformed, as for TLS."""
+        """A raw send, which returns how many bytes it took, and may block the link. `None` if bytes are buffered."""
 
     def cut_off(self, reason: str) -> None:
         """Ends the connection."""

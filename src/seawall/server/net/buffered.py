@@ -1,7 +1,7 @@
 """The output side and the closing of one TCP connection, for both RESP and HTTP.
 
-The transport is given one write at a time and keeps no queue of its own. While the socket is full, frames wait in the
-outbox, by reference, and feeds stop writing.
+While the socket has room, frames go past the transport by a raw send. Once it is full, the transport holds one write,
+later frames wait in the outbox, by reference, and feeds stop writing.
 
 Every frame that has to wait passes through `BufferedSocket.send`, which counts it. Once the count passes
 `MAX_OUTBOX_BYTES`, the connection is "backed up", and its session makes no more replies until the outbox is empty.
@@ -16,15 +16,17 @@ import contextlib
 import socket
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Final, cast
+from time import monotonic
+from typing import Any, Final, cast
 
-from mypy_extensions import mypyc_attr
+from mypy_extensions import i64, mypyc_attr
 
 from seawall.base.limits import KIB, MIB
 from seawall.feeds.faults import CutOff
 from seawall.feeds.hub import Hub
 from seawall.feeds.link import Link
 from seawall.server.net.states import STATES, Event, State
+from seawall.server.net.tls import TlsLayer
 
 MAX_BUFFERED_BYTES = 1024 * MIB
 """The bound on `BufferTotals.input`, and separately on `BufferTotals.output`."""
@@ -37,12 +39,14 @@ MAX_EXCESS_WHEN_FULL_BYTES: Final = MIB
 JOIN_BELOW_BYTES: Final = 64 * KIB
 """Copying less than this into one write costs less than a write for each frame."""
 MAX_PIECE_BYTES: Final = 4 * JOIN_BELOW_BYTES
-"""A larger frame is written in parts. TLS would encrypt, and so copy, all of it at once."""
+"""A larger frame leaves the outbox in parts, since the transport may copy what it is given."""
 MAX_FRAMES_PER_WRITE: Final = 64
 STUCK_SECONDS = 30.0
 """How long a peer may leave its replies unread, when they hold up its input or its closing, before it is dropped."""
 
 UNSENT_IN_KERNEL_BYTES = 128 * KIB
+
+_NOTHING: Final[Sequence[bytes]] = ()
 
 
 class BufferTotals:
@@ -61,15 +65,18 @@ class BufferedSocket:
     """
 
     __slots__ = (
+        "_deadline",
         "_direct",
         "_excess",
         "_linger_s",
+        "_on_deadline",
         "_outbox",
         "_reason",
         "_send",
         "_socket",
         "_state",
         "_timer",
+        "_timer_due",
         "_totals",
         "_transport",
         "address",
@@ -77,44 +84,45 @@ class BufferedSocket:
         "link",
         "open",
         "outbox_size",
-        "tls",
     )
 
     def __init__(self, sock: socket.socket, totals: BufferTotals, linger_s: float) -> None:
         """`linger_s` is how long the peer has to close its side, once the last byte is written."""
         sock.setblocking(False)
-        # A raw send skips the transport. It is safe after the transport has closed, since that also closes `sock`.
-        self._socket, self._send, self._totals, self._linger_s = sock, sock.send, totals, linger_s
+        self._socket, self._totals, self._linger_s = sock, totals, linger_s
+        # The raw send. It is safe after the transport has closed, since that also closes `sock`.
+        self._send: Callable[[bytes | memoryview], int] = sock.send
         self._state: State = "connecting"
-        self.open = self.blocked = self._direct = self.tls = False
+        self.open = self.blocked = self._direct = False
         self.link: Link | None = None
         self.outbox_size = 0
         self._excess = 0  # the bytes queued since it became backed up
         self._outbox: deque[bytes | memoryview] | None = None
         self._reason = ""  # why it is closing
+        self._on_deadline: tuple[Any, ...] | None = None  # a callback and its arguments
         self._timer: asyncio.TimerHandle | None = None
+        self._deadline = self._timer_due = 0.0
 
     def _move(self, event: Event) -> bool:
         """Follows the table. Returns false, having changed nothing, if the state does not list the event."""
         if (state := STATES[self._state].moves.get(event)) is None:
             return False
         self._state = state
-        self.open, self.blocked, direct, _ = STATES[state]
-        self._direct = direct and not self.tls  # under TLS, every byte must pass through the transport
+        self.open, self.blocked, self._direct, _ = STATES[state]
         return True
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self.tls = transport.get_extra_info("sslcontext") is not None
-        # A TLS transport with a limit of zero would never call `resume_writing`.
-        self._transport.set_write_buffer_limits(*((64 * KIB, 1) if self.tls else (0, 0)))
+        self._transport.set_write_buffer_limits(0, 0)
+        if (layer := _tls_layer(transport)) is not None:
+            self._send = layer.send
         peer = transport.get_extra_info("peername")
         self.address = f"{peer[0]}:{peer[1]}" if peer else "memory"
         self._move("made")
 
     def connection_lost(self, error: Exception | None) -> None:
         self._end("its connection closed")
-        self.arm(None)
+        self.disarm()
         self._totals.output -= self.outbox_size
         self._outbox, self.outbox_size = None, 0
         self._on_lost(self._reason)
@@ -122,11 +130,39 @@ class BufferedSocket:
             self.link.close()
             self.link = None
 
+    # The deadline
+
     def arm(self, delay_s: float | None, *call: object) -> None:
-        """Sets the connection's one timer to a callback and its arguments. A delay of `None` clears the timer."""
-        if self._timer:
+        """Sets the connection's one deadline, with a callback and its arguments. A delay of `None` clears it.
+
+        An HTTP request moves the deadline several times. So a timer that is due no later is kept, and starts another.
+        """
+        self._on_deadline = None if delay_s is None else call
+        if delay_s is not None:
+            self._deadline = monotonic() + delay_s
+            if self._timer is None or self._deadline < self._timer_due:
+                self._start_timer(delay_s)
+
+    def disarm(self) -> None:
+        """Clears the deadline, and frees its timer."""
+        if self._timer is not None:
             self._timer.cancel()
-        self._timer = None if delay_s is None else asyncio.get_running_loop().call_later(delay_s, *call)  # type: ignore[arg-type]
+        self._timer = self._on_deadline = None
+
+    def _start_timer(self, delay_s: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._timer_due = asyncio.get_running_loop().call_later(delay_s, self._timer_fired), self._deadline
+
+    def _timer_fired(self) -> None:
+        self._timer = None
+        if (call := self._on_deadline) is None:
+            return
+        if self._deadline > self._timer_due:
+            self._start_timer(self._deadline - monotonic())
+        else:
+            self._on_deadline = None
+            call[0](*call[1:])
 
     # Output
 
@@ -135,7 +171,7 @@ class BufferedSocket:
         self.link = Link(hub, self, ordered)
         if self.blocked:
             self.link.block()
-        fit_for_feeds(self._transport)
+        fit_for_feeds(self._socket)
         return self.link
 
     @property
@@ -144,7 +180,7 @@ class BufferedSocket:
         return self.outbox_size > (MAX_OUTBOX_BYTES if self._totals.output < MAX_BUFFERED_BYTES else 0)
 
     def direct(self) -> Callable[[bytes], int] | None:
-        """The socket's own `send`, or `None` if bytes may not bypass the transport now."""
+        """The raw send, or `None` if bytes may not bypass the transport now."""
         return self._send if self._direct else None
 
     def write(self, frame: bytes) -> bool:
@@ -156,19 +192,13 @@ class BufferedSocket:
 
         Once the connection is no longer open, it discards them and returns true.
         """
-        if self._direct or (self.tls and STATES[self._state].direct and not self._transport.is_closing()):
-            if len(frames) == 1 and len(frames[0]) <= MAX_PIECE_BYTES:
-                self._transport.write(frames[0])
+        if self._direct:
+            frames = self._send_raw(frames)
+            if not frames:
                 return not self.blocked
-            if sum(map(len, frames)) < JOIN_BELOW_BYTES:
-                self._transport.write(b"".join(frames))
-                return not self.blocked
-            may_gather = self._direct and len(frames) < MAX_FRAMES_PER_WRITE
-            if may_gather and not (frames := send_what_fits(self._socket, frames)):
-                return True
         if not self.open:
             return True
-        size, totals = sum(map(len, frames)), self._totals
+        size, totals = _size_of(frames), self._totals
         self._excess = self._excess + size if self.backed_up else 0
         if self._excess > (MAX_EXCESS_BYTES if totals.output < MAX_BUFFERED_BYTES else MAX_EXCESS_WHEN_FULL_BYTES):
             self.cut_off("it sends requests and reads no replies")
@@ -181,6 +211,22 @@ class BufferedSocket:
         totals.output += size
         self._write_outbox()
         return not self.blocked
+
+    def _send_raw(self, frames: Sequence[bytes | memoryview]) -> Sequence[bytes | memoryview]:
+        """Sends what it can without copying large frames, and returns the rest."""
+        if len(frames) == 1:
+            data = frames[0]
+        elif _size_of(frames) < JOIN_BELOW_BYTES:
+            data = b"".join(frames)
+        elif len(frames) < MAX_FRAMES_PER_WRITE and _tls_layer(self._transport) is None:
+            return send_what_fits(self._socket, frames)
+        else:
+            return frames
+        try:
+            taken = self._send(data)
+        except OSError:  # the socket is full; or it is broken, which the transport will find and handle
+            taken = 0
+        return _NOTHING if taken == len(data) else [memoryview(data)[taken:]]
 
     def pause_writing(self) -> None:
         self._move("full")
@@ -202,6 +248,8 @@ class BufferedSocket:
             self.outbox_size -= (size := len(data))
             self._totals.output -= size
             self._transport.write(data)
+        if not outbox:
+            self._outbox = None
 
     # Closing
 
@@ -228,7 +276,7 @@ class BufferedSocket:
     def _shut(self) -> None:
         """Half-closes, and waits for the peer. A close with input unread sends a reset, which can lose the reply."""
         self.arm(self._linger_s, self._transport.close)
-        if self._transport.can_write_eof() and not self._transport.is_closing():
+        if not self._transport.is_closing():
             try:
                 self._transport.write_eof()
             except OSError:
@@ -257,6 +305,17 @@ class BufferedSocket:
 
     def _on_lost(self, reason: str) -> None:
         """The socket has closed, whether or not `_on_finish` was called. The link is closed just after this."""
+
+
+def _tls_layer(transport: object) -> TlsLayer | None:
+    return transport if isinstance(transport, TlsLayer) else None
+
+
+def _size_of(frames: Sequence[bytes | memoryview]) -> int:
+    size: i64 = 0
+    for frame in frames:
+        size += len(frame)
+    return size
 
 
 def _take_piece(outbox: deque[bytes | memoryview]) -> bytes | memoryview:
@@ -288,12 +347,11 @@ def send_what_fits(sock: socket.socket, frames: Sequence[bytes | memoryview]) ->
     return []
 
 
-def fit_for_feeds(transport: asyncio.Transport) -> None:
+def fit_for_feeds(sock: socket.socket) -> None:
     """Limits the kernel's unsent bytes, and turns on TCP keepalive, which finds a dead peer in about 30 s.
 
     Events that are already in the kernel's buffer cannot be dropped or conflated by a receiver's policy.
     """
-    sock = transport.get_extra_info("socket")
     with contextlib.suppress(OSError, AttributeError):  # not TCP, or not on this system
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_IN_KERNEL_BYTES)

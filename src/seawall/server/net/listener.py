@@ -89,7 +89,7 @@ class LastWord(asyncio.Protocol):
         transport = cast(asyncio.Transport, transport)
         self._timer = asyncio.get_running_loop().call_later(LINGER_SECONDS, transport.abort)
         transport.write(self._words)
-        if transport.can_write_eof() and not transport.is_closing():
+        if not transport.is_closing():
             with contextlib.suppress(OSError):
                 transport.write_eof()
 

@@ -306,9 +306,6 @@ class TlsLayer:
             goodbye = self._port.outgoing.read()
         self._put(goodbye)
 
-    def can_write_eof(self) -> bool:
-        return True
-
     def write_eof(self) -> None:
         """Half-closes. From now on, input is discarded, and the connection closes when the peer does."""
         self._end_output()
@@ -340,4 +337,4 @@ class TlsLayer:
         """Does nothing, since the protocol is always paused as soon as a byte has to wait."""
 
     def get_extra_info(self, name: str) -> Any:
-        return self._port.context if name == "sslcontext" else self._transport.get_extra_info(name)
+        return self._transport.get_extra_info(name)

@@ -168,10 +168,9 @@ class Pipeline(Session):
     def _answer_read(self, frames: list[bytes]) -> None:
         """Leaves a small reply to be sent with those of other connections, at the end of the loop's turn.
 
-        It is sent at once if the connection has feeds, since a message could overtake it. It is also sent at once under
-        TLS, which can send nothing after the client has closed its side.
+        It is sent at once if the connection has feeds, since a message could overtake it.
         """
-        if self.connection.link is not None or self.connection.tls:
+        if self.connection.link is not None:
             self.answer(frames)
         else:
             self.port.burst.add(self, frames)

@@ -165,9 +165,9 @@ class Connection(BufferedSocket):
         self._move_input("eof")
         if self.open:
             self._read_later()
-        else:
+        elif not self.blocked:
             self._transport.close()
-        return not self.tls
+        return True
 
     def put_back(self, commands: list[Command]) -> None:
         """Takes back commands that must wait for the session's answer to those before them."""
@@ -188,14 +188,7 @@ class Connection(BufferedSocket):
 
     def answer(self, frames: list[bytes]) -> None:
         """Sends replies and releases `holding`. If that backs the connection up, it stays held until a later call."""
-        if len(frames) == 1 and self._direct:  # the hottest path, so it skips the transport
-            try:
-                taken = self._send(frames[0])
-            except OSError:  # the socket is full; or it is broken, which the transport will find and handle
-                taken = 0
-            if taken < len(frames[0]):
-                self.send([memoryview(frames[0])[taken:]])
-        elif frames:
+        if frames:
             self.send(frames)
         if not (self.outbox_size and self.backed_up):
             self.holding = False
@@ -318,8 +311,8 @@ class Connection(BufferedSocket):
         self.session.closed(reason)
 
     def _shut(self) -> None:
-        """Does not linger if the peer has already ended, or if the transport cannot half-close, as under TLS."""
-        if self._input == "ended" or self._transport.is_closing() or not self._transport.can_write_eof():
+        """Does not linger if the peer has already ended."""
+        if self._input == "ended" or self._transport.is_closing():
             self._transport.close()
         else:
             super()._shut()

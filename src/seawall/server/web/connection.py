@@ -1,10 +1,12 @@
 """One connection of the HTTP port. It carries requests and responses, or else one feed."""
 
+# mypyc: compile
+
 from __future__ import annotations
 
 import asyncio
 import socket
-from typing import Protocol
+from typing import Protocol, final
 
 from seawall.feeds.link import Link
 from seawall.server.net.buffered import STUCK_SECONDS, BufferedSocket, BufferTotals
@@ -37,6 +39,7 @@ class Stream(Protocol):
         """The connection is closing. This may be called twice: by `finish`, and when the socket closes."""
 
 
+@final
 class WebConnection(BufferedSocket):
     """Serves requests one at a time through its reader, until one of them opens a feed. It then has a `stream`."""
 
@@ -59,9 +62,9 @@ class WebConnection(BufferedSocket):
     def eof_received(self) -> bool:
         """A caller that has sent all of its request still gets the response."""
         if not (reader := self._reader):
-            return False
+            return self.blocked and not self.stream
         reader.keep_alive = False
-        return reader.busy and not self.tls
+        return reader.busy
 
     def data_received(self, data: bytes) -> None:
         if self.stream:
@@ -102,6 +105,7 @@ class WebConnection(BufferedSocket):
     def become_stream(self, stream: Stream, first: bytes) -> Link:
         """Stops reading requests, and sends `first`. Returns the link by which the stream's receiver is to send."""
         self._drop_input()
+        self.disarm()
         self.stream, link = stream, self.open_link(self._site.port.node.hub, ordered=False)
         self._site.stream_opened(self)
         self.send([first])
@@ -111,7 +115,7 @@ class WebConnection(BufferedSocket):
         super().resume_writing()
         if self.blocked and not self.stream:
             self.arm(STUCK_SECONDS, self._transport.abort)
-        elif self._reader and self._reader.busy and self._timer:  # the response that was waiting has gone out
+        elif self._reader and self._reader.busy and self._on_deadline:  # the response that was waiting has gone out
             self._next_request() if self._reader.keep_alive else self.finish("it was answered")
 
     # Closing

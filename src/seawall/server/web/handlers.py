@@ -3,6 +3,8 @@
 A handler for a key or a message parses its request to a `Plan`.
 """
 
+# mypyc: compile
+
 import codecs
 import math
 from functools import cache

@@ -3,14 +3,15 @@
 An event's frame holds nothing particular to a receiver, so a batch is encoded once for all receivers of a style.
 """
 
+# mypyc: compile
+
 import base64
 import json
-import struct
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Final, Literal, final
 
 import msgspec
-from librt.strings import BytesWriter
+from librt.strings import BytesWriter, write_i64_be
 from mypy_extensions import i64
 
 from seawall.base.backoff import jitter
@@ -23,15 +24,18 @@ from seawall.wire.web.responses import SSE_HEADERS, Response
 
 Style = Literal["sse", "websocket", "json"]
 
-RETRY_MS = 500, 3000
+RETRY_MS: Final = 500, 3000
 """The range from which a stream's delay before reconnecting is drawn."""
 HEARTBEAT_EVERY_S = 15
-SSE_HEARTBEAT = b":\n\n"
-PING = b'{"type":"ping"}'
+SSE_HEARTBEAT: Final = b":\n\n"
+PING: Final = b'{"type":"ping"}'
 
-_encode = msgspec.json.Encoder().encode
-_skim = msgspec.json.Decoder(msgspec.Raw).decode
-_NO_BREAKS = bytes.maketrans(b"\r\n", b"  ")
+_encode: Final = msgspec.json.Encoder().encode
+_skim: Final = msgspec.json.Decoder(msgspec.Raw).decode
+_NO_BREAKS: Final = bytes.maketrans(b"\r\n", b"  ")
+_NO_POSITION: Final = NO_POSITION.encode()
+_CR: Final = 13
+_LF: Final = 10
 
 
 def why_not_json(value: bytes) -> str | None:
@@ -47,9 +51,7 @@ def why_not_json(value: bytes) -> str | None:
 
 def text_frame(payload: bytes) -> bytes:
     """A WebSocket text frame. A server's frames are not masked, so all WebSockets can be sent the same bytes."""
-    if (size := len(payload)) < 126:
-        return b"\x81%c%b" % (size, payload)
-    return (struct.pack(">HH", 0x817E, size) if size < 65_536 else struct.pack(">HQ", 0x817F, size)) + payload
+    return framed("websocket", payload)
 
 
 def _sse_retry(wait_s: float = 0) -> bytes:
@@ -87,9 +89,39 @@ def position_of(event: bytes) -> bytes:
 
 def framed(style: Style, event: bytes, position: bytes = b"") -> bytes:
     """Wraps an event's JSON for the style. In SSE, `position` becomes the id from which an EventSource resumes."""
-    if style == "sse":
-        return b"id: %b\ndata: %b\n\n" % (position, event) if position else b"data: %b\n\n" % event
-    return text_frame(event) if style == "websocket" else event
+    out = BytesWriter()
+    _write_framed(out, style, event, position)
+    return out.getvalue()
+
+
+def _write_framed(out: BytesWriter, style: Style, event: bytes, position: bytes) -> None:
+    if style == "websocket":
+        _write_text_header(out, len(event))
+        out.write(event)
+    elif style == "sse":
+        if position:
+            out.write(b"id: ")
+            out.write(position)
+            out.write(b"\n")
+        out.write(b"data: ")
+        out.write(event)
+        out.write(b"\n\n")
+    else:
+        out.write(event)
+
+
+def _write_text_header(out: BytesWriter, size: i64) -> None:
+    """Writes the header of an unfragmented text frame, with the shortest form of its length (RFC 6455, 5.2)."""
+    out.append(0x81)
+    if size < 126:
+        out.append(size)
+    elif size < 65_536:
+        out.append(126)
+        out.append(size >> 8)
+        out.append(size & 0xFF)
+    else:
+        out.append(127)
+        write_i64_be(out, size)
 
 
 class WebFraming(Notices):
@@ -108,12 +140,16 @@ class WebFraming(Notices):
         self.epoch(epoch)
 
     def write(self, out: BytesWriter, name: bytes, number: i64, record: Record, index: i64) -> None:
-        out.write(self._framed(number, record.keys[index], record.values[index]))
+        position = BytesWriter()
+        position.write(self._epoch)
+        position.write(b"-")
+        resp.write_digits(position, number)
+        self._write_item(out, record.keys[index], record.values[index], position.getvalue(), self._whole)
 
-    def _framed(self, number: int, key: bytes | None, value: bytes | None) -> bytes:
-        position = b"%b-%d" % (self._epoch, number)
-        event = _event(b"put" if self._is_map else b"message", key, value, position)
-        return framed(self._style, event, position if self._whole else b"")
+    def _write_item(
+        self, out: BytesWriter, key: bytes | None, value: bytes | None, position: bytes, has_id: bool
+    ) -> None:
+        _write_framed(out, self._style, _event(self._is_map, key, value, position), position if has_id else b"")
 
     def header(self, now: int, numbers: int | list[int], count: int) -> bytes:
         return b""
@@ -127,8 +163,12 @@ class WebFraming(Notices):
         return self._notice(NO_POSITION, type="reset", reason=_valid(reason))
 
     def encode_entries(self, keys: list[bytes], values: list[bytes]) -> list[bytes]:
-        events = (_event(b"put", key, value, NO_POSITION.encode()) for key, value in zip(keys, values, strict=True))
-        return [framed(self._style, event) for event in events]
+        entries = []
+        for at, key in enumerate(keys):
+            out = BytesWriter()
+            self._write_item(out, key, values[at], _NO_POSITION, False)
+            entries.append(out.getvalue())
+        return entries
 
     def entries_header(self, count: int) -> bytes:
         return self.header(0, 0, count)
@@ -163,6 +203,7 @@ class WebFraming(Notices):
         self.format = _format(type(self).__name__, self._style, self._epoch, whole or self._style != "sse")
 
 
+@final
 class RelayedFraming(WebFraming):
     """Wraps a browser's frames as the strings of a native push, for an application that forwards them unchanged."""
 
@@ -172,14 +213,18 @@ class RelayedFraming(WebFraming):
         self._feed, self._native = feed, NativeFraming(feed)
         super().__init__(style, is_map, epoch)
 
-    def write(self, out: BytesWriter, name: bytes, number: i64, record: Record, index: i64) -> None:
-        resp.write_bulk(out, self._framed(number, record.keys[index], record.values[index]))
-
-    def encode_entries(self, keys: list[bytes], values: list[bytes]) -> list[bytes]:
-        return list(map(resp.bulk, super().encode_entries(keys, values)))
+    def _write_item(
+        self, out: BytesWriter, key: bytes | None, value: bytes | None, position: bytes, has_id: bool
+    ) -> None:
+        frame = BytesWriter()
+        super()._write_item(frame, key, value, position, has_id)
+        resp.write_bulk(out, frame.getvalue())
 
     def header(self, now: int, numbers: int | list[int], count: int) -> bytes:
-        return b">3\r\n+frames\r\n:%d\r\n*%d\r\n" % (self._feed, count)
+        out = BytesWriter()
+        resp.write_header(out, b">3\r\n+frames\r\n:", self._feed)
+        resp.write_header(out, b"*", count)
+        return out.getvalue()
 
     def state(self, state: str, reason: str, events: int, size: int, seconds: float) -> bytes:
         return self._native.state(state, reason, events, size, seconds)
@@ -196,14 +241,25 @@ def state_event(style: Style, state: str, reason: str, events: int, seconds: flo
     return framed(style, _encode({"type": "state", **fields}))
 
 
-def _event(kind: bytes, key: bytes | None, value: bytes | None, position: bytes) -> bytes:
-    named = b"" if key is None else b'"key":%b,' % _key(key)
-    if value is None:
-        return b'{"type":"deleted",%b"position":"%b"}' % (named, position)
-    if why_not_json(value):
-        return b'{"type":"%b",%b%b,"position":"%b"}' % (kind, named, _other_value(value), position)
-    # In JSON a line break can only be white space, and in SSE it would end the field.
-    return b'{"type":"%b",%b"value":%b,"position":"%b"}' % (kind, named, value.translate(_NO_BREAKS), position)
+def _event(is_map: bool, key: bytes | None, value: bytes | None, position: bytes) -> bytes:
+    out = BytesWriter()
+    out.write(b'{"type":"deleted",' if value is None else b'{"type":"put",' if is_map else b'{"type":"message",')
+    if key is not None:
+        out.write(b'"key":')
+        out.write(_key(key))
+        out.write(b",")
+    if value is not None:
+        if why_not_json(value) is None:
+            out.write(b'"value":')
+            # In JSON a line break can only be white space, and in SSE it would end the field.
+            out.write(value.translate(_NO_BREAKS) if _LF in value or _CR in value else value)
+        else:
+            out.write(_other_value(value))
+        out.write(b",")
+    out.write(b'"position":"')
+    out.write(position)
+    out.write(b'"}')
+    return out.getvalue()
 
 
 def _other_value(value: bytes) -> bytes:
