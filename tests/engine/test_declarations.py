@@ -9,7 +9,7 @@ import pytest
 from seawall.engine import contract as ops
 from seawall.engine.ordering import UNORDERED, order_key
 from seawall.errors import Denied, Error, TakenOver
-from seawall.server.access import Rights
+from seawall.server.rights import Rights
 
 OPERATIONS = [kind for kind in ops.Op.__subclasses__() if kind.__module__.startswith("seawall.")]
 ARGUMENTS = {"db": 0, "key": b"m:k", "keys": [b"m:k"], "value": b"v", "values": [b"v"], "suffix": b"v"}

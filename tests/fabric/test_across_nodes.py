@@ -71,6 +71,18 @@ async def test_block_holds_the_other_nodes_writers_until_it_reads_or_its_node_di
     await asyncio.gather(*(a.topic("t").publish(n, timeout=30) for n in range(50)))
 
 
+async def test_block_holds_a_redis_publisher_on_the_other_node_too(nodes, b):
+    feed = await b.topic("t").subscribe(on_slow="block", max_lag=10)
+    with Raw(nodes[0].port) as raw:
+        for n in range(10):
+            assert await asyncio.to_thread(raw.call, f"PUBLISH t {n}") == 0
+        held = asyncio.create_task(asyncio.to_thread(raw.call, "PUBLISH t 10"))
+        await until(lambda: feed.stats.state == "slow", timeout=10)
+        assert not held.done()
+        assert [event.value for event in await take(feed, 11)] == list(range(11))
+        assert await held == 0
+
+
 async def test_receivers_are_listed_from_every_node_and_a_frozen_node_is_a_slow_one(nodes, a, b):
     alerts = await a.topic(seawall.ALERTS, type=seawall.Alert).subscribe(name="alerts")
     await asyncio.gather(*(b.topic("t").subscribe(name="far") for _ in range(1200)))

@@ -6,10 +6,10 @@ import pytest
 
 from seawall.base.names import TOPICS
 from seawall.base.records import Record
-from seawall.feeds.batch import Cursor
+from seawall.feeds.batch import BATCH_OVERHEAD_BYTES, Cursor
 from seawall.feeds.feed import Feed
 from seawall.feeds.hub import Hub
-from seawall.feeds.link import Link
+from seawall.feeds.link import Link, NoOutlet
 from seawall.feeds.options import EffectiveOptions
 from seawall.feeds.receiver import Receiver
 from seawall.wire.resp.framing import RedisFraming
@@ -56,3 +56,23 @@ def test_a_paused_receiver_is_sent_nothing(subscriber):
     assert subscriber.heard() == [2]
     subscriber.receivers["a"].resume()
     assert subscriber.heard() == [1]
+
+
+def test_a_receiver_that_keeps_up_is_served_inline_beside_one_that_does_not(subscriber):
+    first = subscriber.receivers["a"]
+    stalled = Receiver(
+        first.feed, Link(subscriber.hub, NoOutlet(), True), first.options, first.feed.head, first.framing
+    )
+    stalled.link.block()
+    subscriber.append("a", 1), subscriber.append("a", 2)
+    assert (first.unsent, stalled.unsent) == (0, 2) and subscriber.heard() == [1, 2]
+    stalled.link.unblock()
+    assert subscriber.heard() == [] and stalled.delivered == 2
+
+
+def test_small_records_that_wait_for_the_same_turn_are_cached_as_one(subscriber):
+    subscriber.hub.budget.tight = True  # so that nothing is delivered inline
+    for stamp in range(1, 101):
+        subscriber.append("ab"[stamp % 2], stamp)
+    assert subscriber.hub.budget.used == 100 * 99 + 2 * BATCH_OVERHEAD_BYTES
+    assert subscriber.heard() == list(range(1, 101))

@@ -9,9 +9,9 @@ import seawall.server
 from seawall.admission.rate.rates import parse_rate
 from seawall.engine import contract as ops
 from seawall.errors import Denied
-from seawall.server.access import Rights
 from seawall.server.gateway import Batch, Gateway, Plan
 from seawall.server.rate_limits import RateLimits
+from seawall.server.rights import Rights
 from tests.support.in_process import serving
 from tests.support.waiting import until
 

@@ -145,6 +145,15 @@ def test_redis_commands(guarded, caller):
     assert {request for request, reply in replies.items() if str(reply).startswith("NOPERM")} == refused_by(REDIS, has)
 
 
+@pytest.mark.parametrize("form", ["GET {}:k", "SET {}:k 1", "PUBLISH {} 1", "SUBSCRIBE {}"])
+def test_only_the_forbidden_commands_of_a_pipeline_are_refused(guarded, form):
+    names = ["shop1", "shop2", "secret", "shop3"]
+    with Raw(guarded.port) as raw:
+        raw.call(["AUTH", secret("both")])
+        raw.send(*(form.format(name) for name in names))
+        assert [str(raw.reply()).startswith("NOPERM") for _ in names] == [False, False, True, False]
+
+
 @pytest.mark.parametrize("caller", CALLERS)
 def test_native_requests(guarded, caller):
     (credential, has), refused, ids = CALLERS[caller], set(), itertools.count(1)

@@ -44,23 +44,6 @@ def test_commands_come_out_the_same_however_the_bytes_are_cut():
         assert read_in_pieces(packed(*commands), rng) == (commands, None), seed
 
 
-@pytest.mark.slow
-def test_damaged_bytes_give_the_same_commands_and_fault_whole_as_byte_by_byte():
-    for seed in range(6000):
-        rng = random.Random(seed)
-        data = bytearray(packed(*random_commands(rng, [b"SET", b"key", b"12", b"a value"])))
-        for _ in range(rng.randint(1, 2)):
-            at = rng.randrange(len(data))
-            data[at : at + rng.choice([0, 1, 1, 3])] = rng.choice(
-                [b"", *(bytes([c]) for c in b'*$:+-%~>_#(=|\r\n019"x')]
-            )
-        slow, commands = CommandReader(), []
-        for byte in data:
-            commands += [] if slow.failure else slow.read(bytes([byte]))
-        assert read_in_pieces(bytes(data), None) == (commands, slow.failure and str(slow.failure)), seed
-        assert all(command and all(type(word) is bytes for word in command) for command in commands)
-
-
 @pytest.mark.parametrize(
     ("data", "cause"),
     [

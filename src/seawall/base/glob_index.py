@@ -7,15 +7,17 @@ The start is preferred, since it takes one look-up. If that place is crowded, as
 the pattern goes to another. A pattern with no literal text, such as `*` or `[0-9]*`, is tried on every name.
 """
 
+# mypyc: compile
+
 from collections.abc import Iterator
-from typing import Literal
+from typing import Final, Literal, final
 
 from seawall.base import glob
 
-MAX_EDGE_BYTES = 64
-MAX_INNER_BYTES = 8
+MAX_EDGE_BYTES: Final = 64
+MAX_INNER_BYTES: Final = 8
 """The longest text that a pattern is filed under. Each length in use costs a look-up, or for inner text a pass."""
-CROWDED_AT = 4
+CROWDED_AT: Final = 4
 """How many patterns share a place before the next one looks for another."""
 
 _Shape = tuple[Literal["start", "end", "inner"], int]
@@ -25,6 +27,7 @@ _Bucket = dict[bytes, glob.Matcher | None]
 """Patterns, each with its matcher once it has been tried. Compiling one costs far more than filing it."""
 
 
+@final
 class GlobIndex:
     """A set of patterns. Adding or removing one takes the same time however many there are."""
 
@@ -73,7 +76,7 @@ class GlobIndex:
     def _choose_place(self, pattern: bytes) -> _Place:
         """The first place that is not crowded, or else the least crowded."""
         best: _Place = ("start", 0), b""
-        fewest = None
+        fewest: int | None = None
         for shape, text in _places_for(pattern):
             sharing = len(self._tables.get(shape, {}).get(text, ()))
             if sharing < CROWDED_AT:

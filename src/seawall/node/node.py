@@ -101,7 +101,7 @@ class Node(Parts):
     def audience(self, topic: bytes) -> int:
         """How many of this node's receivers a message on the topic is for."""
         feed = self.following.feeds.topics.get(topic)
-        return (feed.direct if feed else 0) + (len(self.patterns.matching(topic)) if self.patterns.by_pattern else 0)
+        return (feed.direct if feed else 0) + (self.patterns.audience(topic, feed) if self.patterns.by_pattern else 0)
 
     def add_pattern(self, subscription: PatternSubscription) -> None:
         """Starts a pattern subscription. The caller must first await `patterns.prepare`."""
@@ -239,7 +239,7 @@ class Node(Parts):
             if feed and feed.head.number != record.after:
                 self._not_next(feed, record)
                 return
-            if self.patterns.by_pattern and log[0] == ops.TOPICS:
+            if self.patterns.by_pattern and log[0] == ops.TOPICS and not (feed and self.patterns.keep_busy(feed)):
                 feed = self._attach_patterns(log, epoch, record) or feed
             if feed:
                 if epoch != feed.epoch:

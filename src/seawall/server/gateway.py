@@ -22,8 +22,8 @@ from seawall.node.backpressure.wait_queues import Waiter
 from seawall.node.calls import call
 from seawall.node.node import Node
 from seawall.node.subscriptions.subscription import Caller, Subscription
-from seawall.server.access import Rights
 from seawall.server.rate_limits import RateLimits
+from seawall.server.rights import Rights
 
 R = TypeVar("R", covariant=True)
 

@@ -15,7 +15,7 @@ from seawall.engine.contract.declarations import LogId, Op
 TIMEOUT_S: Final = 5.0
 """The timeout of a batch whose caller gives none."""
 
-Done = Callable[[list[Any]], None]
+Done = Callable[[list[Any]], object]
 """Gets a result for each operation of a batch, in order. That of a failed operation is its `Error`."""
 Early = Callable[[dict[int, Any]], None]
 """Gets some of a batch's results, by index, while the rest are held up. `done` still gets them all."""

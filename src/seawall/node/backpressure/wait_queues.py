@@ -6,11 +6,12 @@ A `block` receiver's handler frees no room while it waits for a write of its own
 goes ahead of the queue, behind only the earlier writes of its own connection.
 """
 
+# mypyc: compile
+
 import asyncio
-from collections import Counter
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Container, Sequence
+from functools import partial
+from typing import Any, final
 
 from seawall.engine import contract as ops
 from seawall.errors import Overloaded
@@ -22,20 +23,21 @@ from seawall.node.subscriptions.following import FeedTable
 from seawall.node.subscriptions.subscription import Caller, Subscription
 
 
-@dataclass(slots=True, eq=False, repr=False)
+@final
 class Waiter:
     """A batch of writes that may have to wait. `deadline` is on the event loop's clock."""
 
-    batch: list[ops.Op]
-    done: ops.Done
-    deadline: float
-    logs: dict[ops.LogId, int]
-    """How many events it would add to each log that is short of room."""
-    caller: Caller | None
-    queued_on: ops.LogId | None = None
-    timer: asyncio.TimerHandle | None = None
+    def __init__(
+        self, batch: list[ops.Op], done: ops.Done, deadline: float, logs: dict[ops.LogId, int], caller: Caller | None
+    ) -> None:
+        self.batch, self.done, self.deadline, self.caller = batch, done, deadline, caller
+        self.logs = logs
+        """How many events it would add to each log that is short of room."""
+        self.queued_on: ops.LogId | None = None
+        self.timer: asyncio.TimerHandle | None = None
 
 
+@final
 class WaitQueues:
     """A first-in, first-out queue of writers for each log that is short of room. Room is counted in events."""
 
@@ -44,11 +46,11 @@ class WaitQueues:
         engine: ops.Engine,
         hub: Hub,
         feeds: FeedTable,
-        remote_credits: Mapping[ops.LogId, RemoteCredit],
+        remote_credits: dict[ops.LogId, RemoteCredit],
     ) -> None:
         self.queues: dict[ops.LogId, dict[Waiter, None]] = {}
         self._engine, self._hub, self._feeds, self._remote_credits = engine, hub, feeds, remote_credits
-        self._incoming: Counter[ops.LogId] = Counter()  # events sent to the engine and not yet acknowledged
+        self._incoming: dict[ops.LogId, int] = {}  # events sent to the engine and not yet acknowledged
         self._ahead: dict[ops.LogId, dict[Subscription, Waiter]] = {}  # each handler's latest write in that queue
         self._to_release: set[ops.LogId] = set()
         self._loop = asyncio.get_running_loop()
@@ -107,17 +109,20 @@ class WaitQueues:
                 self.queues.setdefault(log, {})[waiter] = None
                 return False
 
-        def written(results: list[Any]) -> None:
-            self._incoming -= Counter(waiter.logs)
-            for log, events in waiter.logs.items():
-                if credit := self._remote_credits.get(log):
-                    credit.wrote(events, waiter.batch, results)
-                self.release_writers(log)
-            waiter.done(results)
-
-        self._incoming.update(waiter.logs)
-        self._engine.write(waiter.batch, written if waiter.logs else waiter.done, waiter.deadline - self._loop.time())
+        for log, events in waiter.logs.items():
+            self._incoming[log] = self._incoming.get(log, 0) + events
+        done = partial(self._written, waiter) if waiter.logs else waiter.done
+        self._engine.write(waiter.batch, done, waiter.deadline - self._loop.time())
         return True
+
+    def _written(self, waiter: Waiter, results: list[Any]) -> None:
+        for log, events in waiter.logs.items():
+            if left := self._incoming.pop(log, 0) - events:
+                self._incoming[log] = left
+            if credit := self._remote_credits.get(log):
+                credit.wrote(events, waiter.batch, results)
+            self.release_writers(log)
+        waiter.done(results)
 
     def _leave_queue(self, waiter: Waiter) -> None:
         if log := waiter.queued_on:
@@ -129,7 +134,9 @@ class WaitQueues:
 
     def _room(self, log: ops.LogId, stretched: Container[Receiver] = ()) -> int:
         feed, credit = self._feeds.get(log), self._remote_credits.get(log)
-        return min(feed.room(stretched) if feed else NEVER, credit.room() if credit else NEVER) - self._incoming[log]
+        return min(feed.room(stretched) if feed else NEVER, credit.room() if credit else NEVER) - self._incoming.get(
+            log, 0
+        )
 
     def _is_blocked(self, log: ops.LogId) -> bool:
         return log in self._remote_credits or bool((feed := self._feeds.get(log)) and feed.blockers)
@@ -170,7 +177,15 @@ class WaitQueues:
         """How many events the batch may add to each log that is under backpressure."""
         tight: dict[ops.LogId, int] = {}
         for op in batch:
-            for log, count in op.events().items():
-                if self._feeds.get(log) in self._hub.gated or log in self.queues or log in self._remote_credits:
+            write = op.op if isinstance(op, ops.Once) else op
+            if isinstance(write, ops.Publish):
+                if not self._is_tight((ops.TOPICS, write.topic)):
+                    continue
+                write.with_position = True  # remote credit follows a topic's head by its positions
+            for log, count in write.events().items():
+                if self._is_tight(log):
                     tight[log] = tight.get(log, 0) + count
         return tight
+
+    def _is_tight(self, log: ops.LogId) -> bool:
+        return self._feeds.get(log) in self._hub.gated or log in self.queues or log in self._remote_credits

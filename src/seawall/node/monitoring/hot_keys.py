@@ -11,7 +11,6 @@ has been written or sampled on this node.
 # mypyc: compile
 
 import heapq
-from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any, Final, final
 
@@ -61,7 +60,7 @@ class HotKeys:
         self._room: i64 = BURST_SAMPLES
         self._paced_at, self._paced_total = now, 0
 
-    def count_writes(self, batch: Sequence[ops.Op]) -> None:
+    def count_writes(self, batch: list[ops.Op]) -> None:
         for op in batch:
             if isinstance(op, ops.Once):
                 op = op.op
@@ -77,7 +76,7 @@ class HotKeys:
                     if values:
                         self._count_sampled_bytes(op, at, values[at], weight)
 
-    def count_reads(self, batch: Sequence[ops.Op], done: ops.Done) -> ops.Done:
+    def count_reads(self, batch: list[ops.Op], done: ops.Done) -> ops.Done:
         """Returns the callback to use in place of `done`. A batch whose results need no look gets `done` itself."""
         samples: list[_Sample] | None = None
         total: i64 = 0
@@ -92,7 +91,7 @@ class HotKeys:
             return done
         return _Weigher(self, batch, samples or [], done).weigh
 
-    def count_results(self, batch: Sequence[ops.Op], samples: list[_Sample], results: list[Any]) -> None:
+    def count_results(self, batch: list[ops.Op], samples: list[_Sample], results: list[Any]) -> None:
         """Counts the bytes that a batch has read."""
         taken = 0
         for place, op in enumerate(batch):
@@ -140,7 +139,7 @@ class HotKeys:
         self._gap = self._stride + self._random.randint(-(self._stride // 2), self._stride // 2)
         return self._gap
 
-    def _names_large(self, batch: Sequence[ops.Op]) -> bool:
+    def _names_large(self, batch: list[ops.Op]) -> bool:
         return any(key in self._large for op in batch for key in op.keys)
 
     def _count_sampled_bytes(self, op: ops.Op, at: i64, value: bytes | None, weight: int) -> None:
@@ -172,7 +171,7 @@ class _Weigher:
 
     __slots__ = ("_batch", "_done", "_hot_keys", "_samples")
 
-    def __init__(self, hot_keys: HotKeys, batch: Sequence[ops.Op], samples: list[_Sample], done: ops.Done) -> None:
+    def __init__(self, hot_keys: HotKeys, batch: list[ops.Op], samples: list[_Sample], done: ops.Done) -> None:
         self._hot_keys, self._batch, self._samples, self._done = hot_keys, batch, samples, done
 
     def weigh(self, results: list[Any]) -> None:

@@ -8,8 +8,7 @@ The receiver is made just before the topic's feed takes a record, so a new topic
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from itertools import takewhile
-from typing import Any, final
+from typing import Any, Final, final
 
 from seawall.base import glob
 from seawall.base.glob_index import GlobIndex
@@ -26,6 +25,7 @@ from seawall.node.subscriptions.subscription import Caller, Subscription
 MAX_PATTERNS = 10_000
 MAX_TOPICS = 200_000
 QUIET_FOR_US = 1_000_000
+_LEAST_PER_TICK: Final = 1000  # how many busy topics a tick looks at, or an eighth of them if that is more
 
 
 @final
@@ -89,6 +89,18 @@ class PatternSubscription:
 
 
 @final
+class _Busy:
+    """A topic on which pattern subscriptions have receivers."""
+
+    def __init__(self, since: int) -> None:
+        self.attached: dict[PatternSubscription, None] = {}
+        self.version = -1
+        """The version of the subscriptions for which `attached` is exactly those that match."""
+        self.since, self.heard = since, False
+        """`heard` is whether it has had a message after the stamp `since`."""
+
+
+@final
 class Patterns:
     """All of a node's pattern subscriptions."""
 
@@ -96,7 +108,8 @@ class Patterns:
         self.by_pattern: dict[bytes, dict[PatternSubscription, None]] = {}
         self._index = GlobIndex()
         self._engine, self._hub = engine, hub
-        self._busy: dict[Followed, tuple[int, dict[PatternSubscription, None]]] = {}  # longest quiet first
+        self._busy: dict[Followed, _Busy] = {}  # in the order of their `since`
+        self._version = 0  # rises whenever the subscriptions change
         self._coming: Counter[bytes] = Counter()  # the patterns that `prepare` is waiting for
         self._maybe_unused: set[bytes] = set()  # the engine follows these, though nobody may have them any more
 
@@ -119,11 +132,13 @@ class Patterns:
             self._maybe_unused.update(patterns)
 
     def add(self, subscription: PatternSubscription) -> None:
+        self._version += 1
         self._index.add(subscription.pattern)
         self.by_pattern.setdefault(subscription.pattern, {})[subscription] = None
 
     def remove(self, subscription: PatternSubscription) -> None:
         """Stops attaching receivers to it. Then call `close_receivers` until it has none."""
+        self._version += 1
         subscriptions = self.by_pattern[subscription.pattern]
         del subscriptions[subscription]
         if not subscriptions:
@@ -136,7 +151,7 @@ class Patterns:
         count = min(limit, len(subscription.receivers))
         for _ in range(count):
             feed, receiver = subscription.receivers.popitem()
-            del self._busy[feed][1][subscription]
+            del self._busy[feed].attached[subscription]
             receiver.close("" if receiver.at_rest() else reason)
         return count
 
@@ -153,18 +168,35 @@ class Patterns:
         for subscription in everyone if topic is None else self.matching(topic):
             subscription.caller.link.cut_off(reason)
 
+    def audience(self, topic: bytes, feed: Followed | None) -> int:
+        """How many subscriptions match a topic."""
+        busy = None if feed is None else self._busy.get(feed)
+        return len(busy.attached) if busy and busy.version == self._version else len(self.matching(topic))
+
+    def keep_busy(self, feed: Followed) -> bool:
+        """Notes a message on the topic. Returns whether each subscription that matches it already has a receiver."""
+        busy = self._busy.get(feed)
+        if busy is None:
+            return False
+        busy.heard = True
+        return busy.version == self._version
+
     def attach(self, feed: Followed, subscriptions: list[PatternSubscription]) -> None:
-        """Marks the topic as busy, and gives each subscription a receiver on it unless it has one."""
-        _, attached = self._busy.pop(feed, (0, {}))
-        self._busy[feed] = self._hub.now(), attached
+        """Marks the topic as busy, and gives a receiver on it to each of the matching subscriptions that has none."""
+        busy = self._busy.get(feed)
+        if busy is None:
+            busy = self._busy[feed] = _Busy(self._hub.now())
+        attached = 0
         for subscription in subscriptions:
-            if subscription in attached:
-                continue
-            if len(subscription.receivers) >= MAX_TOPICS:
-                subscription.caller.link.cut_off(f"its pattern is behind on {MAX_TOPICS:,} topics")
-            else:
+            if subscription not in busy.attached:
+                if len(subscription.receivers) >= MAX_TOPICS:
+                    subscription.caller.link.cut_off(f"its pattern is behind on {MAX_TOPICS:,} topics")
+                    continue
                 subscription.receivers[feed] = subscription.attach(feed)
-                attached[subscription] = None
+                busy.attached[subscription] = None
+            attached += 1
+        if attached == len(subscriptions) == len(busy.attached):
+            busy.version = self._version
 
     def tick(self) -> None:
         self._drop_unused()
@@ -181,12 +213,20 @@ class Patterns:
             self._maybe_unused.update(patterns)  # the next tick tries again
 
     def _retire_quiet(self) -> None:
-        """Closes the receivers that are at rest on topics with no message for `QUIET_FOR_US`."""
+        """Closes the receivers that are at rest on topics with no message for one to two times `QUIET_FOR_US`."""
         now = self._hub.now()
-        for feed in list(takewhile(lambda feed: now - self._busy[feed][0] >= QUIET_FOR_US, self._busy)):
-            _, attached = self._busy.pop(feed)
-            for subscription in [each for each in attached if each.receivers[feed].at_rest()]:
-                del attached[subscription]
-                subscription.retire(feed)
-            if attached:
-                self._busy[feed] = now, attached
+        due: list[Followed] = []
+        for feed, busy in self._busy.items():
+            if now - busy.since < QUIET_FOR_US or len(due) >= max(_LEAST_PER_TICK, len(self._busy) // 8):
+                break
+            due.append(feed)
+        for feed in due:
+            busy = self._busy.pop(feed)
+            if not busy.heard:
+                for subscription in [each for each in busy.attached if each.receivers[feed].at_rest()]:
+                    del busy.attached[subscription]
+                    busy.version = -1
+                    subscription.retire(feed)
+            if busy.attached:
+                busy.since, busy.heard = now, False
+                self._busy[feed] = busy

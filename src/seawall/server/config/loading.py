@@ -11,10 +11,11 @@ from typing import Any, get_args
 
 from seawall.base import build, variables
 from seawall.base.names import shown
+from seawall.engine.contract import Right
 from seawall.errors import Invalid
 from seawall.events import Policy
 from seawall.node.subscriptions.rules import Kind, Rule
-from seawall.server.access import Right, Token
+from seawall.server.access import Token
 from seawall.server.config import parsers
 from seawall.server.config.parsers import Parser
 from seawall.server.config.settings import FLAGS, Settings

@@ -14,10 +14,10 @@ from seawall.base.records import Page
 from seawall.engine import contract as ops
 from seawall.errors import Invalid
 from seawall.node.node import Node
-from seawall.server.access import Rights
 from seawall.server.gateway import Plan
 from seawall.server.resp import replies
 from seawall.server.resp.replies import Reply
+from seawall.server.rights import Rights
 from seawall.wire import resp
 
 SCAN_PLACES: Final = 1000

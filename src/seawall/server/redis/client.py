@@ -10,13 +10,13 @@ from typing import final
 from seawall.base.limits import MAX_REQUEST_BEFORE_AUTH_BYTES, MAX_REQUEST_BYTES
 from seawall.errors import Error
 from seawall.node.subscriptions.rules import RequestedOptions
-from seawall.server.access import Rights
 from seawall.server.gateway import Plan
 from seawall.server.redis.pipeline import Pipeline
 from seawall.server.redis.subscriber import Subscriber
 from seawall.server.resp.arguments import Refusal
 from seawall.server.resp.connection import Connection
 from seawall.server.resp.replies import Reply
+from seawall.server.rights import Rights
 from seawall.wire import resp
 from seawall.wire.resp.commands import Command
 

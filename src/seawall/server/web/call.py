@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Final, final
 
 from seawall.admission.concurrency.latency_classes import Permit
-from seawall.server.access import Right
+from seawall.engine.contract import Right
 from seawall.server.gateway import Gateway, Plan
 from seawall.server.resp.port import Port
 from seawall.server.web.connection import WebConnection

@@ -5,8 +5,9 @@ from functools import lru_cache
 
 from seawall.base.names import shown
 from seawall.errors import Denied, Invalid
-from seawall.server.access import Access, Rights
+from seawall.server.access import Access
 from seawall.server.config.settings import is_loopback
+from seawall.server.rights import Rights
 from seawall.server.web.messages import Refused, Request
 from seawall.wire.web.requests import ORIGIN_HEADERS, checked_origin, host_name, why_foreign
 from seawall.wire.web.responses import ANY_ORIGIN, Headers

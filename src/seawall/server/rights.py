@@ -1,0 +1,130 @@
+"""What a caller may do. Every protocol asks here, about the engine's own operations."""
+
+# mypyc: compile
+
+import math
+from collections.abc import Callable, Sequence
+from hashlib import sha256
+from typing import Final, final
+
+from msgspec.structs import replace
+
+from seawall.base import glob
+from seawall.base.names import CACHED_PREFIX, SYSTEM_PREFIX, map_of, shown
+from seawall.engine.contract import Op, Right
+from seawall.errors import Denied
+from seawall.events import ALERTS
+from seawall.node.subscriptions.rules import RequestedOptions
+from seawall.wire.web import tickets
+from seawall.wire.web.requests import BROWSER, own_durable
+
+EVERYTHING: Final = "*"
+_REMEMBERED: Final = 1024
+_ALERTS: Final = ALERTS.encode()
+
+
+@final
+class Rights:
+    """What one token or ticket may do. A ticket's rights never exceed those of the token that signed it."""
+
+    def __init__(self, token: str, allowed: dict[Right, Sequence[str]], exact: bool = False) -> None:
+        self.token = token
+        """The name of the token that these rights come from. Empty if there is none."""
+        self.subject: str | None = None
+        """The user that a ticket was issued to. `None` if these rights are not a ticket's."""
+        self.expires = math.inf
+        self._texts = {right: set(map(_bytes, allowed.get(right, ()))) for right in ("read", "write", "admin")}
+        self._texts["read"] |= self._texts["admin"]
+        self._texts["write"] |= self._texts["admin"]
+        self._matchers: dict[str, list[tuple[bool, Callable[[bytes], object]]]] = {
+            right: [(True, texts.__contains__)] if exact else [(_reaches_system(t), glob.matcher(t)) for t in texts]
+            for right, texts in self._texts.items()
+        }
+        self._exact = exact
+        self._within: Rights | None = None
+        self._known: dict[str, set[bytes]] = {right: set() for right in self._texts}  # names that were found to match
+        self.unlimited = self.covers("admin", _bytes(EVERYTHING))
+
+    def for_ticket(self, claims: tickets.Claims) -> "Rights":
+        rights = Rights(self.token, {"read": claims.read, "write": claims.write}, exact=not claims.patterns)
+        rights.subject, rights.expires, rights._within = claims.sub, claims.exp, self
+        return rights
+
+    def own(self, client: bytes) -> bytes:
+        """Scopes a client's id to its token, so that another token cannot take over its connection or its results."""
+        return sha256(b"%b\0%b" % (_bytes(self.token), client)).digest()[:16] if self.token else client
+
+    def durable(self, id: bytes) -> bytes:
+        """Scopes a durable receiver's id to the ticket's user. Under a token, the id is unchanged."""
+        return id if self.subject is None else _bytes(own_durable(self.subject, id.decode(errors="surrogateescape")))
+
+    def requested(self, own: RequestedOptions) -> RequestedOptions:
+        """A receiver's options, with the fields that it may not choose: its token, and a ticket's role and name."""
+        if self.subject is None:
+            return replace(own, token=self.token)
+        return replace(own, token=self.token, role=BROWSER, name=self.subject or own.name)
+
+    def has(self, right: Right, name: bytes) -> bool:
+        if self.unlimited or name in self._known[right]:
+            return True
+        # Alerts describe other callers. So they need `admin`, unless the right names their topic exactly.
+        needed = "admin" if name == _ALERTS and name not in self._texts[right] else right
+        ordinary = not name.startswith(SYSTEM_PREFIX)
+        if not any((ordinary or reaches) and bool(matches(name)) for reaches, matches in self._matchers[needed]):
+            return False
+        if self._within and not self._within.has(right, name):
+            return False
+        if len(self._known[right]) < _REMEMBERED and len(name) < 256:
+            self._known[right].add(name)
+        return True
+
+    def covers(self, right: Right, pattern: bytes) -> bool:
+        """Whether the caller has the right on every name that the glob matches.
+
+        Only `*` and the identical glob count. There is no test of whether one glob contains another.
+        """
+        if pattern.startswith(SYSTEM_PREFIX):  # only such a pattern can match the alerts topic
+            right = "admin"
+        own = not self._exact and not self._texts[right].isdisjoint((b"*", pattern))
+        return own and (not self._within or self._within.covers(right, pattern))
+
+    def require(self, right: Right, name: bytes) -> None:
+        if not self.has(right, name):
+            raise Denied(f"{self._who} has no {right} right on {shown(name)}")
+
+    def require_all(self, right: Right, pattern: bytes = b"*") -> None:
+        if not self.covers(right, pattern):
+            raise Denied(f"{self._who} needs the {right} right on the pattern {shown(pattern)} for this")
+
+    def check(self, op: Op) -> None:
+        """Raises `Denied` unless the caller has the right that the operation declares, on all that it acts on."""
+        traits = op.traits
+        if traits.on == "keys":
+            self.require_on_keys(traits.right, op.keys)
+        elif traits.on == "fabric" or op.subject is None:
+            self.require_all(traits.right)
+        else:
+            self.require(traits.right, op.subject)
+
+    def require_on_keys(self, right: Right, keys: list[bytes]) -> None:
+        """Requires the right on each key's map.
+
+        Cached functions and jobs all share the system map, so a right on the function's or job's own name also serves.
+        """
+        for key in keys:
+            if not self.has(right, name := map_of(key)):
+                own = key.partition(b"(")[0] if key.startswith(CACHED_PREFIX) else key
+                self.require(right, own if key.startswith(SYSTEM_PREFIX) else name)
+
+    @property
+    def _who(self) -> str:
+        return f"the token {shown(self.token)}" if self.subject is None else "the ticket"
+
+
+def _reaches_system(pattern: bytes) -> bool:
+    """Whether a glob may match system names. `*.prices` must not grant the cached function `billing.prices`."""
+    return pattern == b"*" or pattern.startswith(SYSTEM_PREFIX)
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
