@@ -9,6 +9,9 @@
 | shape    | 3     | The key's length, shifted left by `FLAG_BITS`, and the flags     |
 
 Numbers are little-endian. A value longer than `INLINE_BYTES` is an object of its own, so that no read copies it.
+
+Two habits in this package are for the compiler. It boxes an `i64` in a conditional expression whose other side is an
+`int`, so those are written as statements. And `if len(entry)` is inlined, while `if entry` is a call.
 """
 
 # mypyc: compile
@@ -39,7 +42,8 @@ APART_OVERHEAD_BYTES: Final = 70
 
 def pack(scratch: BytesWriter, key: bytes, value: bytes | None, version: i64, deadline: i64) -> bytes:
     """Makes an entry, or for a value of `None` a tombstone. A deadline of 0 is none."""
-    shape: i64 = len(key) << FLAG_BITS
+    shape: i64 = len(key)
+    shape <<= FLAG_BITS
     scratch.truncate(0)
     scratch.write(key)
     if value is None:
@@ -53,15 +57,16 @@ def pack(scratch: BytesWriter, key: bytes, value: bytes | None, version: i64, de
         shape |= EXPIRES
         write_i64_le(scratch, deadline)
     write_i64_le(scratch, version)
-    scratch.append(shape & 0xFF)
+    scratch.append(int(shape & 0xFF))
     write_u16_le(scratch, int(shape >> 8))
     return scratch.getvalue()
 
 
 def shape_of(entry: bytes) -> i64:
     """A free slot has the shape of a tombstone."""
-    size: i64 = len(entry)
-    return read_i64_le(entry, size - 8) >> 40 if size else DELETED
+    if size := len(entry):
+        return read_i64_le(entry, size - 8) >> 40
+    return DELETED
 
 
 def has_key(entry: bytes, key: bytes) -> bool:
@@ -78,7 +83,9 @@ def version_of(entry: bytes) -> i64:
 
 def deadline_of(entry: bytes) -> i64:
     """The deadline in milliseconds, or 0 for none."""
-    return read_i64_le(entry, len(entry) - TRAILER_BYTES - 8) if shape_of(entry) & EXPIRES else 0
+    if shape_of(entry) & EXPIRES:
+        return read_i64_le(entry, len(entry) - TRAILER_BYTES - 8)
+    return 0
 
 
 def is_live(entry: bytes, now_ms: i64) -> bool:
@@ -96,7 +103,9 @@ def inline_value(entry: bytes, shape: i64) -> bytes:
 
 def apart_bytes(entry: bytes, shape: i64) -> i64:
     """The length of the value if it is apart, and otherwise 0."""
-    return read_i64_le(entry, shape >> FLAG_BITS) if shape & APART else 0
+    if shape & APART:
+        return read_i64_le(entry, shape >> FLAG_BITS)
+    return 0
 
 
 def memory_of(entry: bytes) -> i64:
@@ -123,7 +132,9 @@ def memory_for(key: bytes, value: bytes, expires: bool) -> i64:
 def row_bytes(entry: bytes) -> i64:
     """The bytes that an entry takes in a page, with its value. A tombstone takes none."""
     shape = shape_of(entry)
-    return 0 if shape & DELETED else ROW_HEADER_BYTES + len(entry) + apart_bytes(entry, shape)
+    if shape & DELETED:
+        return 0
+    return ROW_HEADER_BYTES + len(entry) + apart_bytes(entry, shape)
 
 
 def is_well_formed(entry: bytes) -> bool:

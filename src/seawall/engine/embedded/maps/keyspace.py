@@ -12,7 +12,7 @@ from librt.strings import BytesWriter
 from librt.vecs import append, pop, vec
 from mypy_extensions import i32, i64
 
-from seawall.base.names import map_of
+from seawall.base.names import SYSTEM_PREFIX, map_of
 from seawall.engine.embedded.maps.deadlines import Deadlines
 from seawall.engine.embedded.maps.entries import (
     APART,
@@ -46,7 +46,7 @@ class Keyspace:
     """The entries of one database. A transaction's `put` calls end with either `settle` or `undo`."""
 
     __slots__ = (
-        *("_apart", "_bytes", "_free", "_is_changed", "_old_apart", "_old_entries", "_scratch", "_tombstones"),
+        *("_apart", "_bytes", "_fetched", "_free", "_is_changed", "_old_apart", "_old_entries", "_scratch", "_tombstones"),
         *("changed", "entries", "evictable", "evictable_size", "expiring", "index", "members"),
     )
 
@@ -67,6 +67,7 @@ class Keyspace:
         self._free = vec[i32]()
         self._tombstones: i64 = 0
         self._bytes: i64 = 0
+        self._fetched: i64 = 0
         self._scratch = BytesWriter()
 
     @property
@@ -81,7 +82,9 @@ class Keyspace:
     def find(self, key: bytes, now_ms: i64) -> i64:
         """The key's slot, or `NO_SLOT` if it is absent or expired."""
         slot = self.index.find(key)
-        return slot if is_live(self.entries[slot], now_ms) else NO_SLOT
+        if is_live(self.entries[slot], now_ms):
+            return slot
+        return NO_SLOT
 
     def value(self, slot: i64) -> bytes:
         """The value in a slot. It is empty if the slot has none."""
@@ -95,10 +98,11 @@ class Keyspace:
         found = self._fetch(slots)
         for at in range(len(slots)):
             key, entry = keys[at], found[at]
-            if shape_of(entry) == len(key) << FLAG_BITS and entry.startswith(key):  # the key, with no flags
-                values.append(entry[len(key) : -TRAILER_BYTES])
+            key_bytes: i64 = len(key)
+            if shape_of(entry) == key_bytes << FLAG_BITS and entry.startswith(key):  # the key, with no flags
+                values.append(entry[key_bytes:-TRAILER_BYTES])
                 continue
-            slot = slots[at] if not entry or has_key(entry, key) else self.index.find(key)
+            slot = slots[at] if not len(entry) or has_key(entry, key) else self.index.find(key)
             values.append(self.value(slot) if is_live(self.entries[slot], now_ms) else None)
 
     def put_run(self, keys: list[bytes], values: list[bytes], first_version: i64, deadline: i64) -> None:
@@ -106,14 +110,22 @@ class Keyspace:
         slots = self.index.guess(keys)
         found = self._fetch(slots)
         for at in range(len(slots)):
-            key, entry = keys[at], found[at]
-            slot = slots[at] if entry and has_key(entry, key) else self._slot_for(key)
+            key, slot = keys[at], slots[at]
+            if slot == NO_SLOT or not has_key(found[at], key):
+                slot = self._slot_for(key)
             self.put_at(slot, key, values[at], first_version + at, deadline)
 
     def _fetch(self, slots: vec[i64]) -> list[bytes]:
-        """The entries in these slots. This is a loop of its own, so that its cache misses overlap."""
+        """The entries in these slots, brought into the processor's cache by short loops whose misses overlap."""
         entries = self.entries
-        return [entries[slot] for slot in slots]
+        found = [entries[slot] for slot in slots]
+        total: i64 = 0
+        for entry in found:
+            size: i64 = len(entry)
+            if size:
+                total += entry[size // 3] + entry[size - 1]  # with the header, a typical entry's three cache lines
+        self._fetched = total  # or the C compiler would drop the loop
+        return found
 
     def put(self, key: bytes, value: bytes, version: i64, deadline: i64) -> None:
         self.put_at(self._slot_for(key), key, value, version, deadline)
@@ -127,7 +139,7 @@ class Keyspace:
             self._old_entries.append(old)
             if shape_of(old) & APART:
                 self._old_apart.append(self._apart[slot])
-        self._replace(slot, pack(self._scratch, key, value, version, deadline), value or EMPTY)
+        self._replace(slot, pack(self._scratch, key, value, version, deadline), EMPTY if value is None else value)
         if deadline and not 0 < deadline_of(old) <= deadline:
             self.expiring.add(slot, deadline)
 
@@ -136,11 +148,14 @@ class Keyspace:
         old = self.entries[slot]
         self.entries[slot] = entry
         shape, old_shape = shape_of(entry), shape_of(old)
-        if not shape & APART and not old_shape & APART and shape == old_shape and old and entry:
+        if shape == old_shape and not shape & (APART | DELETED):
             self._bytes += len(entry) - len(old)
             return
         self._bytes += memory_of(entry) - memory_of(old)
-        self._tombstones += (shape & DELETED if entry else 0) - (old_shape & DELETED if old else 0)
+        if len(entry):
+            self._tombstones += shape & DELETED
+        if len(old):
+            self._tombstones -= old_shape & DELETED
         if shape & APART:
             while len(self._apart) <= slot:
                 self._apart.append(EMPTY)
@@ -185,7 +200,7 @@ class Keyspace:
             self._is_changed[slot] = 0
             new_bytes = row_bytes(entry)
             pages.changed(slot, row_bytes(old), new_bytes)
-            if (self.evictable.count and self.evictable.used(slot)) or (not old and _is_evictable(entry)):
+            if (self.evictable.count and self.evictable.used(slot)) or (not len(old) and _is_evictable(entry)):
                 self._settle_evictable(slot, old, entry)
             if not new_bytes:
                 self._release(slot)
@@ -243,18 +258,18 @@ class Keyspace:
         """Indexes the slots that `restore` has filled. Raises `ValueError` if two of them have the same key."""
         entries, evictable = self.entries, []
         for slot in range(self.slot_count - 1, -1, -1):
-            if not entries[slot]:
+            if not len(entries[slot]):
                 self._free = append(self._free, int(slot))
         self.index.reserve(self.count(None))
         for slot in range(self.slot_count):
-            if entry := entries[slot]:
+            if len(entry := entries[slot]):
                 key = key_of(entry)
                 if self.index.find_or_add(key, slot) != slot:
                     raise ValueError("two entries have the same key")
                 self.members.add(key, slot)
                 if deadline := deadline_of(entry):
                     self.expiring.add(slot, deadline)
-                if is_evictable(key):
+                if _is_evictable(entry):
                     evictable.append((int(version_of(entry)), int(slot)))
                     self.evictable_size += memory_of(entry)
         for version, oldest in sorted(evictable):  # only the times of writes survive a restart
@@ -262,5 +277,5 @@ class Keyspace:
 
 
 def _is_evictable(entry: bytes) -> bool:
-    """The first test spares most entries the copy of their key. It alone could be misled by the value."""
-    return is_evictable(entry) and is_evictable(key_of(entry))
+    """Only the system's keys can be. Testing that first spares most entries the copy of their key."""
+    return entry.startswith(SYSTEM_PREFIX) and is_evictable(key_of(entry))

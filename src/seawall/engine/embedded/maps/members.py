@@ -78,7 +78,7 @@ class Members:
         return vec[i32]() if members is None else members.slots
 
     def _map_of(self, key: bytes) -> _Map:
-        if self._last_prefix and key.startswith(self._last_prefix):
+        if len(self._last_prefix) and key.startswith(self._last_prefix):
             return self._last
         name = map_of(key)
         members = self._maps.get(name)

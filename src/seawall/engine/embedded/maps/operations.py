@@ -113,10 +113,8 @@ class Maps:
         if with_value and space.evictable.used(slot):
             space.evictable.touch(slot, self._clock.now())
         entry = space.entries[slot]
-        deadline = deadline_of(entry)
-        return ops.Entry(
-            space.value(slot) if with_value else b"", version_of(entry), deadline - now if deadline else -1
-        )
+        ttl = int(deadline - now) if (deadline := deadline_of(entry)) else -1
+        return ops.Entry(space.value(slot) if with_value else b"", version_of(entry), ttl)
 
     def version(self, db: i64, key: bytes) -> int:
         """The key's version, or `ABSENT`."""
@@ -158,7 +156,7 @@ class Maps:
         values: list[bytes] = []
         size: i64 = 0
         while place < end and not (room and size >= room):
-            slot: i64 = place if name is None else int(members[place])
+            slot: i64 = int(place) if name is None else int(members[place])
             place += 1
             if slot >= 0 and is_live(entry := space.entries[slot], now) and int(version_of(entry)) <= newest:
                 key, value = key_of(entry), space.value(slot)
@@ -323,7 +321,8 @@ class Maps:
     def _put(self, db: i64, key: bytes, value: bytes, deadline: i64) -> i64:
         """Returns the key's new version."""
         self.changed.add(db)
-        self._clock.stamp = version = self._clock.stamp + 1
+        version: i64 = self._clock.stamp + 1
+        self._clock.stamp = version
         self.spaces[db].put(key, value, version, deadline)
         if self._followed[db]:
             self._log(db, key, value, version)
@@ -340,7 +339,8 @@ class Maps:
 
     def _delete(self, db: i64, slot: i64, key: bytes) -> None:
         self.changed.add(db)
-        self._clock.stamp = version = self._clock.stamp + 1
+        version: i64 = self._clock.stamp + 1
+        self._clock.stamp = version
         self.spaces[db].put_at(slot, key, None, version, 0)
         if self._followed[db]:
             self._log(db, key, None, version)
@@ -399,7 +399,7 @@ def _check_lengths(keys: list[bytes]) -> None:
 
 
 def _version(space: Keyspace, slot: i64) -> int:
-    return ops.ABSENT if slot == NO_SLOT else version_of(space.entries[slot])
+    return ops.ABSENT if slot == NO_SLOT else int(version_of(space.entries[slot]))
 
 
 def _as_expected(op: ops.Op, space: Keyspace, slot: i64) -> bool:

@@ -19,7 +19,9 @@ ALONE: Final = 1 << 32
 
 
 def page_of(slot: i64, row_bytes: i64) -> i64:
-    return ALONE + slot if row_bytes > SHARED_ROW_BYTES else slot >> PAGE_BITS
+    if row_bytes > SHARED_ROW_BYTES:
+        return ALONE + slot
+    return slot >> PAGE_BITS
 
 
 @final

@@ -26,7 +26,9 @@ class Recency:
 
     def used(self, slot: i64) -> i64:
         """The stamp of the slot's last use, or 0 if it is not in the list."""
-        return self._used[slot] if slot < len(self._used) else 0
+        if slot < len(self._used):
+            return self._used[slot]
+        return 0
 
     def after(self, slot: i64) -> i64:
         """The slot that was used next after this one, or `END`."""
@@ -42,7 +44,7 @@ class Recency:
             self._used = append(self._used, 0)
         self._link(self._newest, slot)
         self._link(slot, END)
-        self._used[slot] = stamp or 1
+        self._used[slot] = max(stamp, 1)
         self.count += 1
 
     def remove(self, slot: i64) -> None:

@@ -77,7 +77,7 @@ class StoredMaps:
         end = first + (1 if number >= ALONE else PAGE_SLOTS)
         out, slot = BytesWriter(), first
         for entry in space.entries[first:end]:  # the copy's short loop overlaps the cache misses
-            if entry and page_of(slot, row_bytes(entry)) == number:
+            if len(entry) and page_of(slot, row_bytes(entry)) == number:
                 _write_row(out, space, slot)
             slot += 1
         self._maps.pages[page_id >> _NUMBER_BITS].mark_clean(number)
@@ -100,7 +100,7 @@ class StoredMaps:
         rows = _Rows(data)
         while rows.at < len(data):
             rows.read(_MAX_SLOTS)
-            if not rows.entry or page_of(rows.slot, row_bytes(rows.entry)) != number:
+            if not len(rows.entry) or page_of(rows.slot, row_bytes(rows.entry)) != number:
                 raise ValueError("an entry is in the wrong page")
             if rows.slot < space.slot_count and (old := space.entries[rows.slot]):
                 # The row moved to or from a page of its own during the checkpoint. The replay will set it right.
@@ -185,7 +185,7 @@ class _Rows:
         header = self.read_number()
         self.slot = header >> 32
         self.entry = entry = self._read_bytes(header & _LOW_HALF)
-        if not 0 <= self.slot < slot_count or (entry and not is_well_formed(entry)):
+        if not 0 <= self.slot < slot_count or (len(entry) and not is_well_formed(entry)):
             raise ValueError("an entry is malformed")
         if size := apart_bytes(entry, shape_of(entry)):
             self.value = self._read_bytes(size)
