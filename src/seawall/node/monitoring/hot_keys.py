@@ -85,8 +85,8 @@ class HotKeys:
             total += count
             self._skip -= count
             if self._skip < 0:
-                samples = samples or []
-                samples += self._sample(place, op, count)
+                samples = [] if samples is None else samples
+                samples.extend(self._sample(place, op, count))
         if samples is None and total <= MANY_KEYS and not (self._large and self._names_large(batch)):
             return done
         return _Weigher(self, batch, samples or [], done).weigh

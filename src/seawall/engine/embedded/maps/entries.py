@@ -29,6 +29,9 @@ DELETED: Final = 1
 EXPIRES: Final = 2
 APART: Final = 4
 FLAG_BITS: Final = 3
+FLAGS: Final = (1 << FLAG_BITS) - 1
+FLAGS_AT: Final = -3
+"""The byte of an entry that has the flags. Uncompiled, reading it is several times quicker than `shape_of`."""
 
 INLINE_BYTES: Final = 256
 TRAILER_BYTES: Final = 11  # the version and the shape
@@ -70,7 +73,8 @@ def shape_of(entry: bytes) -> i64:
 
 
 def has_key(entry: bytes, key: bytes) -> bool:
-    return shape_of(entry) >> FLAG_BITS == len(key) and entry.startswith(key)
+    """The slot must not be free."""
+    return read_i64_le(entry, len(entry) - 8) >> (40 + FLAG_BITS) == len(key) and entry.startswith(key)
 
 
 def key_of(entry: bytes) -> bytes:
@@ -83,17 +87,19 @@ def version_of(entry: bytes) -> i64:
 
 def deadline_of(entry: bytes) -> i64:
     """The deadline in milliseconds, or 0 for none."""
-    if shape_of(entry) & EXPIRES:
+    if len(entry) and entry[FLAGS_AT] & EXPIRES:
         return read_i64_le(entry, len(entry) - TRAILER_BYTES - 8)
     return 0
 
 
 def is_live(entry: bytes, now_ms: i64) -> bool:
     """Whether this is an entry that is neither deleted nor expired."""
-    shape = shape_of(entry)
-    if shape & EXPIRES:
+    if not len(entry):
+        return False
+    flags: i64 = entry[FLAGS_AT]
+    if flags & EXPIRES:
         return read_i64_le(entry, len(entry) - TRAILER_BYTES - 8) > now_ms
-    return not shape & DELETED
+    return not flags & DELETED
 
 
 def inline_value(entry: bytes, shape: i64) -> bytes:
@@ -113,11 +119,11 @@ def memory_of(entry: bytes) -> i64:
     size: i64 = len(entry)
     if not size:
         return 0
-    shape = read_i64_le(entry, size - 8) >> 40
-    if shape & EXPIRES:
+    flags: i64 = entry[FLAGS_AT]
+    if flags & EXPIRES:
         size += EXPIRES_OVERHEAD_BYTES - 8
-    if shape & APART:
-        size += APART_OVERHEAD_BYTES - 8 + apart_bytes(entry, shape)
+    if flags & APART:
+        size += APART_OVERHEAD_BYTES - 8 + apart_bytes(entry, shape_of(entry))
     return size + ENTRY_OVERHEAD_BYTES - TRAILER_BYTES
 
 
@@ -131,10 +137,15 @@ def memory_for(key: bytes, value: bytes, expires: bool) -> i64:
 
 def row_bytes(entry: bytes) -> i64:
     """The bytes that an entry takes in a page, with its value. A tombstone takes none."""
-    shape = shape_of(entry)
-    if shape & DELETED:
+    size: i64 = len(entry)
+    if not size:
         return 0
-    return ROW_HEADER_BYTES + len(entry) + apart_bytes(entry, shape)
+    flags: i64 = entry[FLAGS_AT]
+    if flags & DELETED:
+        return 0
+    if flags & APART:
+        size += apart_bytes(entry, shape_of(entry))
+    return ROW_HEADER_BYTES + size
 
 
 def is_well_formed(entry: bytes) -> bool:

@@ -19,6 +19,8 @@ from seawall.engine.embedded.maps.entries import (
     DELETED,
     EMPTY,
     FLAG_BITS,
+    FLAGS,
+    FLAGS_AT,
     TRAILER_BYTES,
     deadline_of,
     has_key,
@@ -46,7 +48,17 @@ class Keyspace:
     """The entries of one database. A transaction's `put` calls end with either `settle` or `undo`."""
 
     __slots__ = (
-        *("_apart", "_bytes", "_fetched", "_free", "_is_changed", "_old_apart", "_old_entries", "_scratch", "_tombstones"),
+        *(
+            "_apart",
+            "_bytes",
+            "_fetched",
+            "_free",
+            "_is_changed",
+            "_old_apart",
+            "_old_entries",
+            "_scratch",
+            "_tombstones",
+        ),
         *("changed", "entries", "evictable", "evictable_size", "expiring", "index", "members"),
     )
 
@@ -123,7 +135,7 @@ class Keyspace:
         for entry in found:
             size: i64 = len(entry)
             if size:
-                total += entry[size // 3] + entry[size - 1]  # with the header, a typical entry's three cache lines
+                total += entry[size >> 1] + entry[size - 1]  # with the header, a typical entry's three cache lines
         self._fetched = total  # or the C compiler would drop the loop
         return found
 
@@ -132,14 +144,21 @@ class Keyspace:
 
     def put_at(self, slot: i64, key: bytes, value: bytes | None, version: i64, deadline: i64) -> None:
         """Rewrites the key that has this slot, or for `None` deletes it."""
-        old = self.entries[slot]
+        old, entry = self.entries[slot], pack(self._scratch, key, value, version, deadline)
+        flags: i64 = DELETED
+        if len(old):
+            flags = old[FLAGS_AT]
         if not self._is_changed[slot]:
             self._is_changed[slot] = 1
             self.changed = append(self.changed, slot)
             self._old_entries.append(old)
-            if shape_of(old) & APART:
+            if flags & APART:
                 self._old_apart.append(self._apart[slot])
-        self._replace(slot, pack(self._scratch, key, value, version, deadline), EMPTY if value is None else value)
+        if not (flags ^ entry[FLAGS_AT]) & FLAGS and not flags & (APART | DELETED):  # only its length can differ
+            self.entries[slot] = entry
+            self._bytes += len(entry) - len(old)
+        else:
+            self._replace(slot, entry, EMPTY if value is None else value)
         if deadline and not 0 < deadline_of(old) <= deadline:
             self.expiring.add(slot, deadline)
 
@@ -147,20 +166,15 @@ class Keyspace:
         """Puts an entry in a slot. `value` is needed only if it is apart."""
         old = self.entries[slot]
         self.entries[slot] = entry
-        shape, old_shape = shape_of(entry), shape_of(old)
-        if shape == old_shape and not shape & (APART | DELETED):
-            self._bytes += len(entry) - len(old)
-            return
+        flags: i64 = entry[FLAGS_AT] if len(entry) else 0
+        old_flags: i64 = old[FLAGS_AT] if len(old) else 0
         self._bytes += memory_of(entry) - memory_of(old)
-        if len(entry):
-            self._tombstones += shape & DELETED
-        if len(old):
-            self._tombstones -= old_shape & DELETED
-        if shape & APART:
+        self._tombstones += (flags & DELETED) - (old_flags & DELETED)
+        if flags & APART:
             while len(self._apart) <= slot:
                 self._apart.append(EMPTY)
             self._apart[slot] = value
-        elif old_shape & APART:
+        elif old_flags & APART:
             self._apart[slot] = EMPTY
 
     def _slot_for(self, key: bytes) -> i64:

@@ -40,8 +40,12 @@ class Pages:
     def changed(self, slot: i64, old_bytes: i64, new_bytes: i64) -> None:
         """Notes a change to a slot, given the lengths of its row before and after. An empty slot has no row."""
         if old_bytes <= SHARED_ROW_BYTES and new_bytes <= SHARED_ROW_BYTES:
-            if old_bytes or new_bytes:
-                self.mark(slot >> PAGE_BITS, new_bytes - old_bytes)
+            number, growth = slot >> PAGE_BITS, new_bytes - old_bytes
+            if number < len(self._shared) and self._shared[number] & 1:  # the usual case, without the calls
+                self._shared[number] += 2 * growth
+                self.dirty_bytes += growth
+            elif old_bytes or new_bytes:
+                self.mark(number, growth)
             return
         if old_bytes:
             self.mark(page_of(slot, old_bytes), -old_bytes)

@@ -18,6 +18,7 @@ from seawall.engine.embedded.maps.entries import (
     APART,
     DELETED,
     EMPTY,
+    FLAGS_AT,
     ROW_HEADER_BYTES,
     apart_bytes,
     is_well_formed,
@@ -159,13 +160,13 @@ class StoredMaps:
 
 def _write_row(out: BytesWriter, space: Keyspace, slot: i64) -> None:
     entry = space.entries[slot]
-    shape = shape_of(entry)
-    if shape & DELETED:
+    flags: i64 = entry[FLAGS_AT]
+    if flags & DELETED:
         write_i64_le(out, slot << 32)
         return
     write_i64_le(out, slot << 32 | len(entry))
     out.write(entry)
-    if shape & APART:
+    if flags & APART:
         out.write(space.value(slot))
 
 
