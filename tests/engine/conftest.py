@@ -8,8 +8,8 @@ async def open_embedded(tmp_path):
     """Opens an embedded engine on the test's folder, or on another."""
     opened = []
 
-    def start(folder=tmp_path / "data", **bounds):
-        opened.append(embedded(folder, **bounds))
+    def start(folder=tmp_path / "data", **options):
+        opened.append(embedded(folder, **options))
         return opened[-1]
 
     yield start

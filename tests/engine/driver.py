@@ -45,7 +45,7 @@ class Driver:
     async def _submit(self, submit, batch, timeout):
         """The results, or the only one."""
         answer = asyncio.get_running_loop().create_future()
-        submit(batch, answer.set_result, timeout)
+        submit(list(batch), answer.set_result, timeout)
         return (await answer)[0] if len(batch) == 1 else await answer
 
     async def contents(self, db=0):
@@ -68,8 +68,10 @@ class Driver:
             await self.engine.close()
 
 
-def embedded(folder, **bounds):
-    return Driver(EmbeddedEngine(folder, Bounds(**ROOMY | bounds)))
+def embedded(folder, tuning=None, **bounds):
+    driver = Driver(EmbeddedEngine(folder, Bounds(**ROOMY | bounds), tuning))
+    driver.folder = folder
+    return driver
 
 
 async def on_valkey(url, **asked):

@@ -1,20 +1,21 @@
 """Damage to the embedded engine's files is refused or reported, and never passes for less data."""
 
-import contextlib
+import asyncio
+import errno
 import random
 import shutil
-import sqlite3
 
 import pytest
 
 from seawall import StorageError
 from seawall.base.records import Gap
 from seawall.engine import contract as ops
-from seawall.engine.embedded import journal
+from seawall.engine.embedded import Tuning
+from seawall.engine.embedded.data_file import SQLITE_PAGE_BYTES
 from seawall.engine.embedded.integrity import SyncFile
-from seawall.engine.embedded.store import PAGE_BYTES
+from seawall.engine.embedded.segments.files import DiskFiles
 from tests.engine.driver import TOPIC
-from tests.engine.test_storage import alter, crash_copy
+from tests.engine.folders import EAGER, alter, checkpointed, contents, crash_copy, segments, size_of
 from tests.support.waiting import until
 
 ENTRIES = {b"m:%d" % n: b"v" * 60 for n in range(300)}
@@ -43,69 +44,126 @@ async def assert_whole_or_reported(engine):
             after = found.after + len(found.values)
 
 
-@pytest.mark.slow
-async def test_no_flipped_bit_goes_unreported(tmp_path, open_embedded, monkeypatch):
-    engine = open_embedded()
+async def stopped_folder(open_embedded, replayed=False):
+    engine = open_embedded(tuning=None if replayed else EAGER)
     await fill(engine)
-    with monkeypatch.context() as patch:
-        patch.setattr(journal, "MAP_CHECKPOINT_AFTER_US", 0)
-        await until(lambda: alter(tmp_path, "SELECT count(*) FROM journal") == [(1,)])
+    if not replayed:
+        await checkpointed(engine)
     await engine.close()
-    good, rng = (tmp_path / "data/seawall.db").read_bytes(), random.Random(1)
-    headers = [page + place for page in range(PAGE_BYTES, len(good), PAGE_BYTES) for place in range(14)]
-    content = [place for place, byte in enumerate(good) if byte not in b"\0v"]
-    for place in headers + rng.sample(content, 300):
-        damaged, folder = bytearray(good), tmp_path / str(place)
+    return engine.folder
+
+
+async def flip_each(folder, places, open_embedded):
+    """Flips one bit at each of these files' places, in a copy of the folder."""
+    rng = random.Random(1)
+    for path, place in places:
+        copy = shutil.copytree(folder, folder.with_name("copy"))
+        damaged = bytearray(path.read_bytes())
         damaged[place] ^= 1 << rng.randrange(8)
-        folder.mkdir()
-        (folder / "seawall.db").write_bytes(damaged)
-        with contextlib.suppress(StorageError):
-            engine = open_embedded(folder)
+        (copy / path.name).write_bytes(damaged)
+        before = contents(copy)
+        try:
+            engine = open_embedded(copy)
+        except StorageError:
+            assert contents(copy) == before
+        else:
             await assert_whole_or_reported(engine)
             await engine.close()
-        shutil.rmtree(folder)
+        shutil.rmtree(copy)
+
+
+@pytest.mark.slow
+async def test_no_flipped_bit_in_the_data_file_goes_unreported(open_embedded):
+    path = await stopped_folder(open_embedded) / "seawall.db"
+    good, size = path.read_bytes(), SQLITE_PAGE_BYTES
+    headers = [page + place for page in range(size, len(good), size) for place in range(14)]
+    content = random.Random(1).sample([place for place, byte in enumerate(good) if byte not in b"\0v"], 300)
+    await flip_each(path.parent, [(path, place) for place in headers + content], open_embedded)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("replayed", [True, False])
+async def test_no_flipped_bit_in_a_segment_goes_unreported(replayed, open_embedded):
+    folder = await stopped_folder(open_embedded, replayed)
+    places = [(path, place) for path in segments(folder) for place in range(path.stat().st_size)]
+    await flip_each(folder, places[:30] + places[-30:] + random.Random(1).sample(places, 100), open_embedded)
 
 
 @pytest.mark.parametrize(
     "statement",
     [
-        "DELETE FROM records WHERE last = 300",
-        "UPDATE records SET stamp = NULL WHERE last = 300",
-        "UPDATE cursors SET number = 8",
-        "UPDATE logs SET name = x'75'",
-        "UPDATE runs SET id = 3",
-        "DELETE FROM meta",
+        *(f"DELETE FROM pages WHERE id >> 40 = {kind}" for kind in (0, 1, 2, 4, 5)),
+        "UPDATE pages SET id = 7 WHERE id = 1",
+        "UPDATE pages SET body = NULL WHERE id = 1",
+        "UPDATE state SET reflects = 0",
+        "DELETE FROM state",
+        "DROP TABLE state",
     ],
 )
-async def test_a_changed_row_is_refused(statement, tmp_path, open_embedded):
-    engine = open_embedded()
-    await fill(engine)
-    await engine.close()
-    alter(tmp_path, statement)
+async def test_a_changed_row_is_refused(statement, open_embedded):
+    alter(await stopped_folder(open_embedded), statement)
     with pytest.raises(StorageError, match=r"seawall\.db is damaged"):
         open_embedded()
 
 
-async def test_a_wal_that_lost_synced_writes_is_refused_and_kept_until_the_loss_is_accepted(tmp_path, open_embedded):
-    engine = open_embedded()
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda folder: segments(folder)[0].unlink(), r"0\.log is missing"),
+        (lambda folder: segments(folder)[-1].unlink(), r"\.log is missing"),
+        (lambda folder: segments(folder)[0].write_bytes(b"short"), r"0\.log is damaged"),
+        (lambda folder: (folder / "seawall.db").unlink(), r"seawall\.db is missing"),
+    ],
+    ids=["history", "the last segment", "cut short", "the data file"],
+)
+async def test_a_folder_that_lacks_a_part_is_refused_and_left_as_it_is(harm, message, open_embedded):
+    folder = await stopped_folder(open_embedded)
+    harm(folder)
+    before = contents(folder)
+    with pytest.raises(StorageError, match=message):
+        open_embedded()
+    assert contents(folder) == before
+
+
+async def test_a_log_that_lost_synced_writes_is_refused_and_kept_until_the_loss_is_accepted(tmp_path, open_embedded):
+    engine = open_embedded(tuning=Tuning(sync_every_s=0.01))
     await fill(engine)
-    await until(lambda: SyncFile(tmp_path / "data").read() > 1)
-    folder = crash_copy(tmp_path, "crash")
-    wal = bytearray((folder / "seawall.db-wal").read_bytes())
-    wal[wal.index(b"m:0")] ^= 1
-    (folder / "seawall.db-wal").write_bytes(wal)
+    await until(lambda: SyncFile(engine.folder).read() == size_of(segments(engine.folder)))
+    folder = crash_copy(engine, tmp_path / "crash")
+    (path,) = segments(folder)
+    path.write_bytes(path.read_bytes().replace(b"m:0v", b"m:0w"))
+    before = contents(folder)
     for _ in range(2):
-        with pytest.raises(StorageError, match=r"-wal is damaged.*delete .*seawall\.synced to accept the loss"):
+        with pytest.raises(StorageError, match=r"\.log is damaged.*delete .*seawall\.synced to accept the loss"):
             open_embedded(folder)
-        assert (folder / "seawall.db-wal").read_bytes() == wal
+        assert contents(folder) == before
     (folder / "seawall.synced").unlink()
     assert await open_embedded(folder).contents() == {}
 
 
-async def test_closing_says_if_the_wal_is_left(tmp_path, open_embedded):
-    engine = open_embedded()
-    await fill(engine)
-    with contextlib.closing(sqlite3.connect(tmp_path / "data/seawall.db")) as other:
-        other.execute("SELECT * FROM meta").fetchall()
-        with pytest.raises(StorageError, match="keep the whole folder"):
-            await engine.close()
+async def test_history_behind_a_damaged_index_is_a_gap_and_is_still_trimmed(open_embedded):
+    folder = await stopped_folder(open_embedded)
+    for path in segments(folder)[:-1]:
+        path.write_bytes(path.read_bytes()[:-4] + b"oops")
+    engine = open_embedded(tuning=EAGER, history_age=0.01)
+    gap = await engine.read(ops.Read(TOPIC, 0, 1))
+    assert gap.after == len(ENTRIES) and "damaged" in gap.reason
+    await engine.write(ops.DropCursor(b"t", b"d"))
+    await until(lambda: size_of(segments(folder)) == 0)
+
+
+async def test_after_a_failed_sync_no_write_is_taken_and_closing_says_so(open_embedded, monkeypatch):
+    def fail(self, name):
+        raise OSError(errno.EIO, "Input/output error")
+
+    async def refused():
+        await asyncio.sleep(0.01)
+        return isinstance(await engine.write(ops.Set(0, [b"k"], [b"v"])), StorageError)
+
+    engine = open_embedded(tuning=Tuning(sync_every_s=0.01))
+    with monkeypatch.context() as patch:
+        patch.setattr(DiskFiles, "sync", fail)
+        await until(refused)
+    assert await refused() and await engine.read(ops.Get(0, [b"k"])) == [b"v"]
+    with pytest.raises(StorageError, match="failed to sync"):
+        await engine.close()

@@ -59,12 +59,6 @@ def test_an_operation_needs_the_right_that_it_declares(kind):
         Rights("t", {other: ["*"] for other in ("read", "write") if other != right} | {right: ["n"]}).check(op)
 
 
-async def test_the_embedded_engine_has_a_handler_for_each_operation(open_embedded):
-    engine = open_embedded().engine
-    assert set(engine._handlers) == set(OPERATIONS)
-    assert set(engine._reads) >= {kind for kind in OPERATIONS if not example(kind).traits.writes}
-
-
 async def test_the_valkey_engine_has_a_planner_for_each_operation(standalone_url, open_valkey):
     engine = (await open_valkey(standalone_url)).engine
     assert {*engine._planners, ops.Once} == set(OPERATIONS)  # a batch unwraps `Once`
@@ -72,7 +66,7 @@ async def test_the_valkey_engine_has_a_planner_for_each_operation(standalone_url
 
 @for_each_operation
 async def test_each_engine_runs_the_operation(kind, engine):
-    """On Valkey this finds a planner whose Lua step is missing."""
+    """This finds a handler that the embedded engine lacks, and on Valkey a planner whose Lua step is missing."""
     await engine.write(ops.Follow((0, b"m")), ops.Set(0, [b"m:k"], [b"1"]), ops.Publish(b"m", [b"v"]))
     result = await (engine.write if example(kind).traits.writes else engine.read)(example(kind))
     assert not isinstance(result, Error) or isinstance(result, TakenOver), result

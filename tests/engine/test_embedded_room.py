@@ -9,7 +9,7 @@ from seawall import ALERTS, Full
 from seawall.base.names import parse_position
 from seawall.engine import contract as ops
 from tests.engine.driver import TOPIC
-from tests.engine.test_storage import crash_copy
+from tests.engine.folders import crash_copy
 from tests.support.waiting import until
 
 KB = bytes(1024 - 64)
@@ -92,7 +92,7 @@ async def test_the_size_of_cached_results_stays_exact(seed, open_embedded):
 
 
 async def test_idle_topics_give_way_and_never_cost_a_write(open_embedded):
-    engine = open_embedded(max_memory=300_000)
+    engine = open_embedded(max_memory=150_000)
     await engine.write(ops.Follow(TOPIC), ops.ClaimCursor(b"durable", b"d", 60_000))
     wanted = {name: await engine.write(ops.Publish(name, [b"m"])) for name in (b"t", b"durable", ALERTS.encode())}
     first = await engine.write(ops.Publish(b"first", [b"m"]))
@@ -114,11 +114,11 @@ async def test_idle_topics_give_way_and_never_cost_a_write(open_embedded):
 
 async def test_a_crash_while_topics_are_evicted_never_revives_a_position_that_would_skip(tmp_path, open_embedded):
     engine, positions = open_embedded(max_memory=1), []
-    for turn in range(4):  # too little to start a checkpoint, during which the files could not be copied
+    for turn in range(4):
         positions.append(parse_position(await engine.write(ops.Publish(b"t", [bytes(300_000)] * 8))))
         await engine.write(*[ops.Publish(b"%d.%d" % (turn, number), [b"m"]) for number in range(101)])
         await until(lambda turn=turn: engine.engine.describe()["evicted_topics"] == 102 * turn + 2)
-        recovered = open_embedded(crash_copy(tmp_path, f"crash{turn}"))
+        recovered = open_embedded(crash_copy(engine, tmp_path / f"crash{turn}"))
         for earlier in positions[:-1]:
             assert await recovered.read(ops.Locate(TOPIC, *earlier)) is None
         await recovered.close()

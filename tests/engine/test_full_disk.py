@@ -1,7 +1,5 @@
 """The embedded engine on a disk that is small, or that something else fills."""
 
-import contextlib
-import sqlite3
 from types import SimpleNamespace
 
 import pytest
@@ -9,8 +7,10 @@ import pytest
 from seawall import Full
 from seawall.base.limits import MIB
 from seawall.engine import contract as ops
-from seawall.engine.embedded import disk, store
+from seawall.engine.embedded import disk
+from seawall.engine.embedded.segments.files import DiskFiles
 from tests.engine.driver import TOPIC
+from tests.engine.folders import no_space, size_of
 from tests.support.waiting import until
 
 
@@ -23,10 +23,7 @@ class SmallDisk:
     @property
     def free(self):
         used = self.reserve.reserve if self.reserve and not self.reserve.full else 0
-        for path in self.folder.iterdir():
-            with contextlib.suppress(FileNotFoundError):
-                used += path.stat().st_size
-        return max(0, self.size - used)
+        return max(0, self.size - used - size_of(self.folder.iterdir()))
 
     def fill(self):
         self.size -= self.free
@@ -37,21 +34,20 @@ class SmallDisk:
 
 @pytest.fixture
 def small_disk(tmp_path, monkeypatch):
-    small, commit, start = SmallDisk(tmp_path / "data", 40 * MIB), store.Store.commit, store.Store.start_run
+    small, write, refill = SmallDisk(tmp_path / "data", 40 * MIB), DiskFiles.write, disk.Disk.refill
 
-    def commit_if_room(self):
-        if not small.free:
-            error = sqlite3.OperationalError("database or disk is full")
-            error.sqlite_errorname = "SQLITE_FULL"
-            raise error
-        commit(self)
+    def write_if_room(self, name, at, data):
+        room = small.free
+        write(self, name, at, data[:room])
+        if room < len(data):
+            raise no_space()
 
-    def start_run(self, appended):
-        small.reserve = self.disk
-        start(self, appended)
+    def note_reserve(self, needed):
+        small.reserve = self
+        refill(self, needed)
 
-    monkeypatch.setattr(store.Store, "commit", commit_if_room)
-    monkeypatch.setattr(store.Store, "start_run", start_run)
+    monkeypatch.setattr(DiskFiles, "write", write_if_room)
+    monkeypatch.setattr(disk.Disk, "refill", note_reserve)
     monkeypatch.setattr(disk.shutil, "disk_usage", lambda folder: SimpleNamespace(free=small.free))
     return small
 
@@ -124,3 +120,16 @@ async def test_leases_and_alerts_work_on_a_disk_that_maps_filled(small_disk, ope
     token = await engine.write(ops.Acquire(0, job, ops.ANY, 60_000))
     assert (await engine.write(ops.Renew(0, job, token, 0, b"ran at noon"))).done
     assert (await engine.write(ops.Publish(b"__seawall__:alerts", [b"{}"]))).endswith(b"-1")
+
+
+async def test_subscribing_writes_nothing_and_works_with_no_room_at_all(small_disk, open_embedded):
+    engine = open_embedded()
+    before = size_of(engine.folder.iterdir())
+    assert (await engine.write(ops.Follow(TOPIC))).head == 0
+    assert size_of(engine.folder.iterdir()) == before
+    small_disk.size = 0
+    refused, extent = await engine.write(ops.Publish(b"t", [b"m"]), ops.Follow((ops.TOPICS, b"new")))
+    assert isinstance(refused, Full) and extent.head == 0
+    small_disk.size = 40 * MIB
+    await engine.write(ops.Publish(b"new", [b"m"]))
+    assert engine.heard[ops.TOPICS, b"new"] == [(1, None, b"m")]

@@ -1,14 +1,10 @@
 """A write that was refused, and is sent again, is not applied after its client's later writes."""
 
-import sqlite3
-from contextlib import closing
-
 import pytest
 
 from seawall import Full, Invalid, Overloaded
 from seawall.engine import contract as ops
-from seawall.engine.embedded import journal, store
-from tests.support.waiting import until
+from tests.engine.folders import EAGER, checkpointed, failing_commits
 
 
 def once(request, op, start=1, client=b"client"):
@@ -65,38 +61,30 @@ async def test_the_order_is_kept_when_older_results_are_dropped(engine):
     assert isinstance(await engine.write(once(50, put(b"m:k"), start=50)), Overloaded)
 
 
-@pytest.mark.parametrize("folded", [False, True])
-async def test_the_order_is_kept_across_a_restart(open_embedded, tmp_path, monkeypatch, folded):
-    engine = open_embedded()
+@pytest.mark.parametrize("replayed", [True, False])
+async def test_the_order_is_kept_across_a_restart(open_embedded, replayed):
+    engine = open_embedded(tuning=None if replayed else EAGER)
     await engine.write(DELETE)
-    if folded:
-        monkeypatch.setattr(journal, "MAP_CHECKPOINT_AFTER_US", 0)
-        with closing(sqlite3.connect(tmp_path / "data" / "seawall.db")) as db:
-            await until(lambda: db.execute("SELECT min(id) FROM journal").fetchone()[0] > 1)
+    if not replayed:
+        await checkpointed(engine)
     await engine.close()
     assert isinstance(await open_embedded().write(PUT), Overloaded)
 
 
 async def fail_to_commit(engine, op, monkeypatch):
-    def full(self):
-        error = sqlite3.OperationalError("database or disk is full")
-        error.sqlite_errorname = "SQLITE_FULL"
-        raise error
-
-    with monkeypatch.context() as patch:
-        patch.setattr(store.Store, "commit", full)
+    with failing_commits(monkeypatch):
         assert isinstance(await engine.write(op), Full)
 
 
 async def test_a_set_whose_commit_failed_is_not_applied_after_a_later_delete(open_embedded, monkeypatch):
-    engine = open_embedded(None)
+    engine = open_embedded()
     await fail_to_commit(engine, PUT, monkeypatch)
     assert await engine.write(DELETE) == 0
     assert isinstance(await engine.write(PUT), Overloaded)
 
 
 async def test_a_write_whose_commit_failed_passes_nothing(open_embedded, monkeypatch):
-    engine = open_embedded(None)
+    engine = open_embedded()
     await fail_to_commit(engine, DELETE, monkeypatch)
     version, deleted = await engine.write(PUT, DELETE)
     assert isinstance(version, int) and deleted == 1

@@ -8,7 +8,7 @@ from seawall import Full
 from seawall.base.names import parse_position
 from seawall.base.records import Gap
 from seawall.engine import contract as ops
-from seawall.engine.embedded import cursors
+from seawall.engine.embedded import Tuning
 from seawall.engine.valkey.partitions import Partition, partition_of
 from tests.engine.driver import TOPIC
 from tests.support.waiting import until
@@ -83,11 +83,11 @@ async def test_an_expired_cursor_keeps_its_place_in_an_idle_topic_but_no_events(
     assert len(await engine.read(ops.ListCursors())) == 5
 
 
-async def test_an_expired_cursor_that_is_set_aside_outlasts_a_restart(open_embedded):
+async def test_an_expired_cursor_outlasts_a_restart(open_embedded):
     engine = open_embedded()
     saved, *_ = await engine.write(*[ops.ClaimCursor(b"t", name, 0) for name in (b"a", b"b", b"c")])
     await publish(engine, 3)
-    for _ in range(2):  # a node sets them aside as it starts
+    for _ in range(2):
         await engine.close()
         engine = open_embedded(history_age=0.05)
         await until(lambda engine=engine: engine.engine.describe()["log_bytes"] == 0)
@@ -117,16 +117,16 @@ async def check_the_limit_of_three_cursors(engine, expired):
     assert isinstance(first, Full)
 
 
-async def test_a_new_cursor_takes_the_room_of_the_first_to_expire(open_embedded, monkeypatch):
-    monkeypatch.setattr(cursors, "MAX_CURSORS", 3)
-    engine = open_embedded()
+async def test_a_new_cursor_takes_the_room_of_the_first_to_expire(open_embedded):
+    engine = open_embedded(tuning=Tuning(max_cursors=3))
 
     async def expired():
         return len(await engine.read(ops.ListCursors())) == 1
 
     await check_the_limit_of_three_cursors(engine, expired)
     await engine.write(ops.DropCursor(b"t", b"new"))
-    await check_its_place_is_unknown_until_it_is_moved(engine, b"first", 0)
+    await engine.close()
+    await check_its_place_is_unknown_until_it_is_moved(open_embedded(), b"first", 0)
 
 
 async def test_on_valkey_a_new_cursor_takes_the_room_of_the_first_to_expire(valkey, open_valkey):

@@ -1,28 +1,18 @@
-"""The embedded engine's file: what survives, and what is refused."""
+"""The embedded engine's data folder: what survives, and what is refused."""
 
-import contextlib
 import random
 import shutil
-import sqlite3
 
 import pytest
 
-from seawall import Full, StorageError
+from seawall import ALERTS, Full, StorageError
+from seawall.base.limits import MIB
 from seawall.base.names import parse_position
 from seawall.engine import contract as ops
-from seawall.engine.embedded import journal, store
+from seawall.engine.embedded import Tuning
 from tests.engine.driver import TOPIC
+from tests.engine.folders import EAGER, alter, checkpointed, crash_copy, failing_commits, manifest, segments, size_of
 from tests.support.waiting import until
-
-
-def crash_copy(tmp_path, name):
-    """The data folder as a killed node would leave it."""
-    return shutil.copytree(tmp_path / "data", tmp_path / name, ignore=shutil.ignore_patterns("*-shm"))
-
-
-def alter(tmp_path, statement):
-    with contextlib.closing(sqlite3.connect(tmp_path / "data/seawall.db", isolation_level=None)) as db:
-        return db.execute(statement).fetchall()
 
 
 def random_write(rng, model):
@@ -43,25 +33,20 @@ def random_write(rng, model):
 
 
 @pytest.mark.parametrize("seed", range(4))
-async def test_a_crash_at_any_point_of_a_map_checkpoint_leaves_the_same_maps(
-    seed, tmp_path, open_embedded, monkeypatch
-):
-    monkeypatch.setattr(journal, "MAP_CHECKPOINT_AT_BYTES", 5000)
-    monkeypatch.setattr(journal, "STEP_ROWS", 1)
-    monkeypatch.setattr("seawall.engine.embedded.engine.TICK_S", 0.001)
-    rng, model, engine = random.Random(seed), {0: {}, 3: {}}, open_embedded()
+async def test_a_crash_at_any_point_of_a_checkpoint_leaves_the_same_maps(seed, tmp_path, open_embedded):
+    tuning = Tuning(tick_s=0.001, min_segment_bytes=1200, max_segment_bytes=1200, batch_bytes=1)
+    rng, model, engine = random.Random(seed), {0: {}, 3: {}}, open_embedded(tuning=tuning)
     for step in range(400):
         await engine.write(*(random_write(rng, model) for _ in range(rng.randint(1, 3))))
         if rng.random() < 0.05:
-            recovered = open_embedded(crash_copy(tmp_path, f"crash{step}"))
+            recovered = open_embedded(crash_copy(engine, tmp_path / f"crash{step}"))
             assert {db: await recovered.contents(db) for db in model} == model
             await recovered.close()
         if step == 200:
             await engine.close()
-            engine = open_embedded()
+            engine = open_embedded(tuning=tuning)
     await engine.close()
-    assert alter(tmp_path, "SELECT count(*) FROM entries")[0][0] > 0
-    assert alter(tmp_path, "SELECT count(*) FROM journal")[0][0] < 200
+    assert manifest(engine.folder).replay_from > size_of(segments(engine.folder))
 
 
 async def test_ttls_versions_results_positions_and_cursors_survive_a_crash(tmp_path, open_embedded):
@@ -70,7 +55,7 @@ async def test_ttls_versions_results_positions_and_cursors_survive_a_crash(tmp_p
     version, position, cursor = await engine.write(
         ops.Set(0, [b"k"], [b"v"], ttl=60_000), publish, ops.ClaimCursor(b"t", b"d", 60_000)
     )
-    recovered = open_embedded(crash_copy(tmp_path, "crash"))
+    recovered = open_embedded(crash_copy(engine, tmp_path / "crash"))
     entry = await recovered.read(ops.Inspect(0, b"k"))
     assert entry.version == version and 0 < entry.ttl <= 60_000
     assert await recovered.write(publish) == position
@@ -84,7 +69,7 @@ async def test_a_position_that_a_power_cut_took_back_is_not_mistaken_for_the_eve
 ):
     engine = open_embedded()
     kept = await engine.write(ops.Publish(b"t", [b"synced"]))
-    after_the_cut = crash_copy(tmp_path, "cut")
+    after_the_cut = crash_copy(engine, tmp_path / "cut")
     taken_back = await engine.write(ops.Publish(b"t", [b"never synced"]))
     recovered = open_embedded(after_the_cut)
     await recovered.write(ops.Publish(b"t", [b"another", b"and another"]))
@@ -93,19 +78,14 @@ async def test_a_position_that_a_power_cut_took_back_is_not_mistaken_for_the_eve
 
 
 async def test_a_commit_that_fails_is_undone_whole_and_unheard(open_embedded, monkeypatch):
-    def full(self):
-        error = sqlite3.OperationalError("database or disk is full")
-        error.sqlite_errorname = "SQLITE_FULL"
-        raise error
-
     rng, model, engine = random.Random(5), {0: {}, 3: {}}, open_embedded()
     await engine.write(ops.Follow((0, b"1")))
     for request in range(1, 200):
         await engine.write(random_write(rng, model))
         heard = len(engine.heard[0, b"1"])
         doomed = [random_write(rng, dict(model)) for _ in range(4)]
-        with monkeypatch.context() as patch:
-            patch.setattr(store.Store, "commit", full)
+        doomed.append(ops.Publish(ALERTS.encode(), [b"{}"]))  # this may use the reserve, so the second try fails too
+        with failing_commits(monkeypatch):
             *results, count = await engine.write(
                 *doomed, ops.Once(b"c", request, 1, ops.Publish(b"t", [b"x"])), ops.Count(0)
             )
@@ -142,7 +122,7 @@ async def test_a_position_from_after_a_restored_backup_is_not_held(tmp_path, ope
     engine = open_embedded()
     kept = await engine.write(ops.Publish(b"t", [b"first"]))
     await engine.close()
-    backup = crash_copy(tmp_path, "backup")
+    backup = shutil.copytree(engine.folder, tmp_path / "backup")
     taken_back = await open_embedded().write(ops.Publish(b"t", [b"old"] * 5))
     restored = open_embedded(backup)
     await restored.write(ops.Publish(b"t", [b"new"] * 7))
@@ -170,8 +150,9 @@ async def test_the_folder_is_private_and_takes_one_node(tmp_path, open_embedded)
     ids=["emptied", "cut short", "overwritten", "one bit", "zeroed"],
 )
 async def test_a_damaged_file_is_named_and_left_as_it_is(damage, tmp_path, open_embedded):
-    engine = open_embedded()
+    engine = open_embedded(tuning=EAGER)
     await engine.write(ops.Set(0, [b"k%d" % n for n in range(2000)], [b"precious"] * 2000))
+    await checkpointed(engine)
     await engine.close()
     path = tmp_path / "data/seawall.db"
     path.write_bytes(damaged := damage(path.read_bytes()))
@@ -180,13 +161,16 @@ async def test_a_damaged_file_is_named_and_left_as_it_is(damage, tmp_path, open_
     assert path.read_bytes() == damaged
 
 
-async def test_damaged_history_is_a_gap_with_its_cause_and_the_rest_is_read(tmp_path, open_embedded):
-    engine = open_embedded()
+@pytest.mark.parametrize("replayed", [True, False])
+async def test_damaged_history_is_a_gap_with_its_cause_and_the_rest_is_read(replayed, open_embedded):
+    engine = open_embedded(tuning=None if replayed else EAGER)
     for value in (b"one", b"precious", b"three"):
         await engine.write(ops.Publish(b"t", [value]))
+    if not replayed:
+        await checkpointed(engine)
     await engine.close()
-    path = tmp_path / "data/seawall.db"
-    path.write_bytes(path.read_bytes().replace(b"precious", b"pRecious"))
+    for path in segments(engine.folder):
+        path.write_bytes(path.read_bytes().replace(b"precious", b"pRecious"))
     engine = open_embedded()
     assert await engine.messages() == {1: b"one", 3: b"three"}
     assert "damaged" in (await engine.read(ops.Read(TOPIC, 1, 1))).reason
@@ -194,14 +178,14 @@ async def test_damaged_history_is_a_gap_with_its_cause_and_the_rest_is_read(tmp_
 
 async def test_a_newer_format_is_refused(tmp_path, open_embedded):
     await open_embedded().close()
-    alter(tmp_path, "PRAGMA user_version = 2")
-    with pytest.raises(StorageError, match="has format 2"):
+    alter(tmp_path / "data", "PRAGMA user_version = 3")
+    with pytest.raises(StorageError, match="has format 3"):
         open_embedded()
 
 
 @pytest.mark.slow
-async def test_the_wal_is_emptied_under_steady_writes(tmp_path, open_embedded):
-    engine = open_embedded(history_bytes=1 << 20)
+async def test_old_segments_are_deleted_under_steady_writes(open_embedded):
+    engine = open_embedded(log_bytes=32 * MIB, history_bytes=MIB)
     for _ in range(1500):
         await engine.write(ops.Publish(b"t", [bytes(100_000)]))
-    await until(lambda: sum(path.stat().st_size for path in (tmp_path / "data").iterdir()) < 60_000_000)
+    await until(lambda: size_of(engine.folder.iterdir()) < 15 * MIB)

@@ -15,7 +15,6 @@ from seawall.engine.embedded.maps.deadlines import Deadlines
 from seawall.engine.embedded.maps.entries import INLINE_BYTES
 from seawall.engine.embedded.maps.pages import SHARED_ROW_BYTES
 from seawall.engine.embedded.receipts import NOT_APPLIED, Receipts
-from seawall.engine.embedded.store import Store
 from seawall.errors import Invalid
 
 DAY_MS = 86_400_000
@@ -26,9 +25,7 @@ class Rig:
 
     def __init__(self):
         self.clock, self.receipts = Clock(), Receipts()
-        store = Store(None)
-        self.maps = Maps(self.clock, Logs(store, self.clock))
-        store.close()  # no map is followed, so nothing is logged
+        self.maps = Maps(self.clock, Logs(self.clock, b"", 0))
         self.stored = StoredMaps(self.maps, self.receipts)
 
     @classmethod

@@ -85,7 +85,8 @@ def test_sigterm_answers_what_it_took_delivers_it_and_exits_cleanly(node):
                     replies.append(writer.reply())
         listener.join()
     assert node.process.wait(30) == 0 and "stopped cleanly" in node.log
-    assert sorted(path.name for path in node.data.iterdir()) == ["lock", "seawall.db"]
+    others = sorted(path.name for path in node.data.iterdir() if path.suffix != ".log")
+    assert others == ["lock", "seawall.db", "seawall.synced"]
     applied = sum(isinstance(reply, list) for reply in replies)
     with Raw(node.start().port) as raw:
         assert int(raw.call("GET n")) == applied == len(heard)
@@ -118,10 +119,10 @@ async def test_a_full_disk_refuses_writes_by_name_loses_nothing_and_is_recovered
 
 
 @pytest.mark.slow
-def test_a_node_that_cannot_empty_its_wal_says_so_as_it_stops(node):
+def test_a_node_needs_no_room_to_stop(node):
     with Raw(node.port) as raw:
         raw.call([b"SET", b"k", bytes(1 << 20)])
     resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (1 << 19, resource.RLIM_INFINITY))
-    assert node.stop() == 1 and "keep the whole folder" in node.log and "cleanly" not in node.log
+    assert node.stop() == 0 and "stopped cleanly" in node.log
     with Raw(node.start().port) as raw:
         assert raw.call("GET k") == bytes(1 << 20)

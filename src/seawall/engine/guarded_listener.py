@@ -1,20 +1,24 @@
 """Contains failures of the node's listener, so that other logs still get their events and writers their answers."""
 
+# mypyc: compile
+
 import logging
 from collections.abc import Callable
+from typing import Final, final
 
 from seawall.base.names import shown
 from seawall.base.records import Record
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.contract import Listener, LogId
 
-FEED_FAILED = "the node failed on this feed: see its log"
+FEED_FAILED: Final = "the node failed on this feed: see its log"
 
 
+@final
 class GuardedListener:
     """Wraps a listener so that it never raises. If it fails on a log, that log's feed is made to start again."""
 
-    def __init__(self, listener: Listener, break_off: Callable[[LogId, str], None]) -> None:
+    def __init__(self, listener: Listener, break_off: Callable[[LogId, str], object]) -> None:
         self._listener, self._break_off = listener, break_off
         logger = logging.getLogger("seawall.engine")
         self._feed_failures, self._message_failures = ThrottledLog(logger), ThrottledLog(logger)

@@ -1,6 +1,6 @@
 """The room on the data folder's disk, and a reserve of it for when that runs out.
 
-In SQLite even a delete needs room before it gives any back. So the node reserves some in an unlinked file, and
+Even a delete is a commit, and needs room before it gives any back. So the node reserves some in an unlinked file, and
 releases it when the disk fills. Until it can reserve that space again, nothing that adds data may be written.
 """
 
@@ -29,7 +29,7 @@ class Disk:
         self._file = tempfile.TemporaryFile(dir=folder, buffering=0) if folder else None  # noqa: SIM115
         if folder:
             self.measure()
-            held = sum(path.stat().st_size for path in folder.glob("seawall.db*"))
+            held = sum(path.stat().st_size for path in folder.iterdir())
             self.reserve = min(max((self.free + held) // 8, MIN_RESERVE_BYTES), MAX_RESERVE_BYTES)
 
     def measure(self) -> None:
@@ -46,9 +46,9 @@ class Disk:
         return self.spare < self.reserve
 
     def share(self, most: int) -> int:
-        """How large the WAL or the journal may grow: a quarter of the spare room, from 512 KiB up to `most`.
+        """How much may wait for a checkpoint or a sync: a quarter of the spare room, from 512 KiB up to `most`.
 
-        Both must be copied before they can be freed, so they cannot be allowed to fill the disk.
+        Commits must be copied into the data file before they can be freed, so they cannot be allowed to fill the disk.
         """
         return min(max(self.spare // 4, 512 * KIB), most)
 

@@ -4,6 +4,7 @@ Memory holds entries, and a few numbers for each topic. The disk holds those too
 in short steps between commits. A step runs longer only if the writers have got well past a limit.
 """
 
+import heapq
 import logging
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,11 +13,10 @@ from seawall.base.limits import MIB
 from seawall.base.names import shown
 from seawall.base.quantities import format_size
 from seawall.base.throttled_log import ThrottledLog
-from seawall.engine import contract as ops
-from seawall.engine.embedded.cursors import Cursors
-from seawall.engine.embedded.logs import Log, Logs
+from seawall.engine.embedded.log import NEVER, Log, SlotSet
+from seawall.engine.embedded.logs import Logs
 from seawall.engine.embedded.maps import Maps
-from seawall.engine.embedded.retention import STEP_BYTES, STEP_LOGS, Cut, Retention
+from seawall.engine.embedded.retention import Retention
 from seawall.engine.embedded.store import Store
 from seawall.engine.room import EVICTING_LOG_INTERVAL_S, Bounds, Evictions
 from seawall.events import ALERTS
@@ -24,13 +24,53 @@ from seawall.events import ALERTS
 logger = logging.getLogger("seawall.engine")
 
 STEP_ITEMS = 1000
+STEP_BYTES = 2 * MIB
 MIN_CAP_BYTES = MIB
 SPARED_TOPICS = 100
 """This many of the most recently used idle topics stay even in a full node, so that a new topic has some history."""
 OVERRUN = 17 / 16
 """Past this multiple of a limit, a step goes on until the excess is gone."""
 
-_ALERTS = ops.TOPICS, ALERTS.encode()
+_ALERTS = ALERTS.encode()
+_SLOT_BITS = 32
+
+
+class IdleTopics:
+    """Finds the least recently used idle topics.
+
+    They are put in a heap only once memory has run out. Using a topic does not move it there. It is put in its right
+    place when it comes to the top.
+    """
+
+    def __init__(self, logs: Logs) -> None:
+        self._logs = logs
+        self._heap: list[int] = []  # a stamp, no later than the topic's last use, and a slot
+        self._in_heap = SlotSet()
+
+    def gather(self, most: int) -> bool:
+        """Puts topics that may have become idle in the heap. Returns whether that was all of them."""
+        for slot in self._logs.maybe_idle.first(most):
+            self._logs.maybe_idle.discard(slot)
+            self.put(self._logs.at(slot))
+        return not self._logs.maybe_idle.count
+
+    def put(self, topic: Log) -> None:
+        if topic.idle and topic.name != _ALERTS and not self._in_heap.has(topic.slot):
+            self._in_heap.add(topic.slot)
+            heapq.heappush(self._heap, topic.used << _SLOT_BITS | topic.slot)
+
+    def take(self) -> Iterator[Log]:
+        """Takes topics out of the heap and yields them. One that is in use is listed again when that ends."""
+        while len(self._heap) > SPARED_TOPICS:
+            used, slot = divmod(heapq.heappop(self._heap), 1 << _SLOT_BITS)
+            self._in_heap.discard(slot)
+            log = self._logs.slots[slot]
+            if log is None or self._logs.topics.get(log.name) is not log:
+                continue
+            if log.used != used:
+                self.put(log)
+            elif log.idle:
+                yield log
 
 
 class Eviction:
@@ -41,7 +81,6 @@ class Eviction:
         store: Store,
         maps: Maps,
         logs: Logs,
-        cursors: Cursors,
         retention: Retention,
         bounds: Bounds,
         commit: Callable[[Callable[[], object]], object],
@@ -52,8 +91,8 @@ class Eviction:
         """The bytes that all logs together may hold."""
         self.disk_shortage = 0
         """The bytes that the disk lacked when it was last measured."""
-        self._store, self._maps, self._logs, self._cursors, self._retention = store, maps, logs, cursors, retention
-        self._bounds, self._commit = bounds, commit
+        self._store, self._maps, self._logs, self._retention = store, maps, logs, retention
+        self._bounds, self._commit, self._idle = bounds, commit, IdleTopics(logs)
         self._owed_to_disk = 0  # bytes of evictable entries still to be deleted for the disk's sake
         self._evicting, self._losing = ThrottledLog(logger, EVICTING_LOG_INTERVAL_S), ThrottledLog(logger)
 
@@ -64,21 +103,21 @@ class Eviction:
     @property
     def due(self) -> bool:
         """Whether a limit is passed and there may be something to evict."""
-        total = self._retention.total
-        if total > self.cap and (self._logs.with_history or total > self._spool_cap):
+        logs = self._logs
+        if logs.total > self.cap and (logs.with_history.count or logs.total > self._spool_cap):
             return True
-        return self._maps.size + self._logs.size > self._bounds.max_memory and (
-            self._maps.evictable_size > 0 or len(self._logs.maybe_idle) > SPARED_TOPICS
+        return self.used_memory > self._bounds.max_memory and (
+            self._maps.evictable_size > 0 or logs.count > SPARED_TOPICS
         )
 
-    def fit_to_disk(self) -> None:
-        """Sets the logs' cap from the disk's free space.
+    def fit_to_disk(self, held_bytes: int) -> None:
+        """Sets the logs' cap from the disk's free space. `held_bytes` is what the logs take there, or did.
 
         Logs may grow to a quarter of the space that is free or already theirs. If they hold more than that, they are
         trimmed only as the disk runs out.
         """
-        disk, total = self._store.disk, self._retention.total
-        room = disk.spare + self._store.reusable_bytes()
+        disk, total = self._store.disk, self._logs.total
+        room = disk.spare + self._store.reusable_bytes + max(0, held_bytes - total)
         self.disk_shortage = max(0, disk.reserve - room)
 
         def cap_for(room: int) -> int:
@@ -103,7 +142,9 @@ class Eviction:
         # Going a little below the limit spares the next few writes an eviction each.
         wanted = excess + min(limit // 64, MIB) if excess > 0 else 0
         urgent = self.used_memory - limit * OVERRUN
-        entries, topics = self._maps.least_recently_used(), self._idle_topics()
+        if wanted and not self._idle.gather(NEVER if urgent > 0 else STEP_ITEMS):
+            return True
+        entries, topics = self._maps.least_recently_used(), self._idle.take()
         entry, topic = next(entries, None), next(topics, None) if wanted else None
         keys: dict[int, list[bytes]] = {}
         idle: list[Log] = []
@@ -119,9 +160,8 @@ class Eviction:
                 freed += entry.size
                 entry = next(entries, None)
         if topic:
-            self._logs.put_back(topic)
-        for log in idle:
-            self._forget(log)
+            self._idle.put(topic)
+        self._forget(idle)
         if keys:
             self._commit(partial(self._maps.evict, keys))
             self.counts.evicted_keys += count - len(idle)
@@ -131,65 +171,37 @@ class Eviction:
             self._evicting.warning("%s is full: evicting the least recently used cached results and idle topics", what)
         return bool(count)
 
-    def _idle_topics(self) -> Iterator[Log]:
-        """Takes topics off `maybe_idle`, and yields those that are idle. One in use is listed again when that ends."""
-        candidates = self._logs.maybe_idle
-        while len(candidates) > SPARED_TOPICS:
-            log, _ = candidates.popitem(last=False)
-            if not (log.followed or log.pin is not None or log.key == _ALERTS or self._cursors.remembers(log)):
-                yield log
-
-    def _forget(self, topic: Log) -> None:
-        self._logs.forget(topic)
-        self._retention.drop(topic)
-        self.counts.evicted_topics += 1
+    def _forget(self, topics: list[Log]) -> None:
+        try:
+            self._retention.forget(topics)
+        finally:
+            for topic in topics:
+                if self._logs.alive(topic):
+                    self._idle.put(topic)
+                else:
+                    self.counts.evicted_topics += 1
 
     def enforce_cap(self) -> bool:
         """Trims history that nobody waits for, and only then spools. Returns whether there is more to do."""
-        retention, candidates = self._retention, self._logs.with_history
-        while retention.total > self.cap:
-            if not retention.bury():
-                if not candidates:
-                    break
-                self._trim_history()
-            if self.cap < retention.total <= self.cap * OVERRUN:
+        logs = self._logs
+        while logs.total > self.cap and logs.with_history.count:
+            self.counts.evicted_history_events += self._retention.evict_history(self._wanted(self.cap), self.cap // 64)
+            if self.cap < logs.total <= int(self.cap * OVERRUN):
                 return True
-        while retention.total > self._spool_cap:
+        while logs.total > self._spool_cap:
             self._trim_spool()
         return False
 
     def _wanted(self, cap: int) -> int:
-        return self._retention.total - cap + min(STEP_BYTES, cap // 64)
-
-    def _trim_history(self) -> None:
-        """Trims a step's worth of events that no receiver waits for, from the least recently used logs.
-
-        A log with no more of those leaves `with_history`. It is listed again when it grows or a receiver moves on.
-        """
-        candidates, wanted = self._logs.with_history, min(self._wanted(self.cap), STEP_BYTES)
-        cuts: dict[Log, Cut] = {}
-        spent = []
-        for log in candidates:
-            pins = (log.head, log.pin, self._cursors.lowest(log))
-            cut = self._retention.cut_oldest(log, wanted, min(pin for pin in pins if pin is not None))
-            cuts[log] = cut
-            wanted -= cut.offset - log.start_offset
-            if log.start < cut.start < log.head:  # it may have more history to trim
-                break
-            spent.append(log)
-            if wanted <= 0 or len(cuts) >= STEP_LOGS:
-                break
-        self.counts.evicted_history_events += self._retention.apply(cuts)
-        for log in spent:
-            candidates.pop(log, None)
+        return self._logs.total - cap + min(STEP_BYTES, cap // 64)
 
     def _trim_spool(self) -> None:
         """Trims the largest log, so that one stalled receiver does not cost the others their few unread events."""
         log = self._retention.largest()
-        cut = self._retention.cut_oldest(log, min(self._wanted(self._spool_cap), log.size // 2 + 1), log.head)
-        self.counts.evicted_spool_events += self._retention.apply({log: cut})
+        wanted = min(self._wanted(self._spool_cap), log.size // 2 + 1)
+        self.counts.evicted_spool_events += self._retention.evict_spool(log, wanted)
         cure = "raise log_bytes" if self._spool_cap == self._bounds.log_bytes else "free some disk space"
         self._losing.warning(
             "the logs are full at %s, so receivers of %s lose unread events: %s, or remove receivers that are gone",
-            *(format_size(self._spool_cap), shown(log.key[1]), cure),
+            *(format_size(self._spool_cap), shown(log.name), cure),
         )

@@ -1,193 +1,139 @@
-"""How maps reach the data file, and come back from it.
+"""Writes each transaction to the commit log as one frame, and replays the frames at start.
 
-A transaction's changes are one row of the journal, which is far cheaper than a row for each. In the background they are
-checkpointed into the table of entries, and the journal rows that this covers are dropped. A change gives a slot's whole
-new state, so replaying any tail of the journal over the table gives the same maps, however far a map checkpoint had
-come.
+A frame is a header, the blocks of the transaction's events, and its *changes*: those to maps, receipts, topics and
+cursors, and the entries of its runs. The header's checksum covers the changes, and each block has its own. So a frame
+with a damaged block can still be replayed, and that damage costs only the block's events.
 """
 
-from array import array
-from zlib import crc32
+# mypyc: compile
 
-import msgspec
-from msgspec import Struct
+from typing import Final, final
+
+from librt.strings import BytesWriter, read_i64_le, write_i64_le
+from mypy_extensions import i64
 
 from seawall.engine.clock import Clock
-from seawall.engine.embedded.maps import Maps, StoredMaps, entries
-from seawall.engine.embedded.maps.keyspace import Keyspace
-from seawall.engine.embedded.receipts import Latest, Receipt, Receipts
-from seawall.engine.embedded.store import Store
+from seawall.engine.embedded.cursors import Cursors
+from seawall.engine.embedded.logs import Logs
+from seawall.engine.embedded.maps.stored import StoredMaps
+from seawall.engine.embedded.segments.commit_log import CommitLog
+from seawall.engine.embedded.segments.runs import (
+    CRC_BYTES,
+    ENTRY_BYTES,
+    BlockWriter,
+    checked,
+    checksum,
+    emptied,
+    unpack,
+)
+from seawall.engine.embedded.stored_topics import StoredTopics
 
-MAP_CHECKPOINT_AT_BYTES = 64 * 1024 * 1024
-MAP_CHECKPOINT_AFTER_US = 60_000_000
-MAP_CHECKPOINT_AFTER_WHEN_FULL_US = 1_000_000
-STEP_ROWS = 500
-STEP_BYTES = 1024 * 1024
-_SLOT_BITS = 32
-
-Row = tuple[bytes, bytes | None, int, int]
-
-
-class _Changes(Struct, array_like=True):
-    db: int
-    cleared: bool
-    slots: list[int]
-    rows: list[Row]
+_HEADER_BYTES: Final = 16 + CRC_BYTES  # the sizes of the blocks and of the changes, and the checksum
+_TRAILER_BYTES: Final = 32  # the end of the changes: where their first three parts end, and the clock's stamp
 
 
-class _Transaction(Struct, array_like=True):
-    stamp: int
-    changes: list[_Changes]
-    receipts: list[Receipt]
-    latest: Latest = {}  # format 1 is valid without it
-
-
-_encode = msgspec.msgpack.Encoder().encode
-
-
+@final
 class Journal:
-    """Writes each transaction's changes to the maps, checkpoints them, and replays them at start."""
+    """Call `prepare` for the open transaction, and then `append` if that gave a size."""
 
-    def __init__(self, store: Store, clock: Clock, maps: Maps, receipts: Receipts) -> None:
-        self._store, self._clock, self._maps, self._receipts = store, clock, maps, receipts
-        self._dirty = [bytearray() for _ in maps.spaces]  # by slot, 1 where the table is out of date
-        self._bytes = 0  # written since the last map checkpoint began
-        self._began = clock.now()
-        self._covers = 0  # the map checkpoint in progress covers the journal rows below this one
-        self._db = self._slot = 0  # how far it has come
-        self._owed_rows = self._owed_bytes = 0  # written since its last step
+    def __init__(
+        self, clock: Clock, commit_log: CommitLog, logs: Logs, maps: StoredMaps, cursors: Cursors, durable: bool
+    ) -> None:
+        """Unless it is `durable`, nothing will be replayed, and frames hold only events."""
+        self.maps, self.topics, self.cursors = maps, StoredTopics(logs), cursors
+        self.map_bytes: i64 = 0
+        """The size of all changes to maps that were replayed or appended. Checkpoints need about as much room."""
+        self.new_map_bytes: i64 = 0
+        """The size of those in the prepared frame."""
+        self._clock, self._commit_log, self._logs, self._durable = clock, commit_log, logs, durable
+        self._blocks, self._changes, self._header = BlockWriter(), BytesWriter(), BytesWriter()
+        self._entries = b""
 
-    def write(self) -> int:
-        """Adds the open transaction's changes, if it has any. Returns their size in bytes."""
-        before = self._bytes
-        changes = []
-        for db in self._maps.changed:
-            space = self._maps.spaces[db]
-            slots = list(space.changed)
-            changes.append(_Changes(db, db in self._maps.cleared, slots, [_row(space, slot) for slot in slots]))
-            self._mark(changes[-1], space.slot_count)
-        if (receipts := self._receipts.encode_new()) or changes:
-            self._insert(changes, *_receipts(receipts))
-        return self._bytes - before
+    def prepare(self) -> i64:
+        """Encodes the open transaction. Returns the size of its frame, or 0 if there is nothing to store."""
+        active, blocks, out = self._commit_log.active, self._blocks, self._changes
+        blocks.begin(active.start, active.size + _HEADER_BYTES)
+        self._logs.write(blocks)
+        self._entries = blocks.finish()
+        out.truncate(0)
+        if self._durable:
+            self.maps.write_changes(out)
+        maps_end = topics_end = self.new_map_bytes = len(out)
+        if self._durable:
+            self.topics.write_changes(out)
+            topics_end = len(out)
+            if self.cursors.before:
+                out.write(self.cursors.changes())
+        cursors_end = len(out)
+        out.write(self._entries)
+        if not len(out):
+            return 0
+        write_i64_le(out, maps_end)
+        write_i64_le(out, topics_end)
+        write_i64_le(out, cursors_end)
+        write_i64_le(out, self._clock.stamp)
+        return blocks.end - active.size + len(out)
 
-    def _mark(self, changes: _Changes, slot_count: int) -> None:
-        dirty = self._dirty[changes.db]
-        if changes.cleared:
-            dirty[:] = b"\1" * len(dirty)
-        if len(dirty) < slot_count:
-            dirty += bytes(slot_count - len(dirty))
-        for slot in changes.slots:
-            dirty[slot] = 1
-        self._owed_rows += len(changes.slots)
+    def append(self) -> None:
+        active, header = self._commit_log.active, self._header
+        changes = self._changes.getvalue()
+        self._changes = emptied(self._changes)
+        header.truncate(0)
+        write_i64_le(header, self._blocks.end - active.size - _HEADER_BYTES)
+        write_i64_le(header, len(changes))
+        header.write(checksum(changes, active.start + self._blocks.end))
+        parts = self._blocks.take_parts()
+        parts.insert(0, header.getvalue())
+        parts.append(changes)
+        self._commit_log.append(b"".join(parts), self._entries)
+        self.map_bytes += self.new_map_bytes
 
-    def _insert(self, changes: list[_Changes], receipts: list[Receipt], latest: Latest) -> int:
-        body = _encode(_Transaction(self._clock.stamp, changes, receipts, latest))
-        self._bytes += len(body)
-        self._owed_bytes += len(body)
-        return self._store.db.execute("INSERT INTO journal VALUES (NULL, ?, ?)", (crc32(body), body)).lastrowid or 0
+    def replay(self, data: bytes, synced: i64) -> None:
+        """Applies the frames in `data`, which is the active segment's content, up to the first that is not whole.
 
-    def checkpoint_maps(self) -> bool:
-        """Does a step of a map checkpoint, if one is due. Returns whether there is more to do.
-
-        A step covers twice what was written since the last step, so the checkpoint outruns the writers.
+        After position `synced`, a power cut may have taken any of a frame's bytes, so its blocks are checked too.
         """
-        rows, size = STEP_ROWS + 2 * self._owed_rows, STEP_BYTES + 2 * self._owed_bytes
-        self._owed_rows = self._owed_bytes = 0
-        disk = self._store.disk
-        if not self._covers:
-            now, wait = self._clock.now(), MAP_CHECKPOINT_AFTER_WHEN_FULL_US if disk.full else MAP_CHECKPOINT_AFTER_US
-            if self._bytes < disk.share(MAP_CHECKPOINT_AT_BYTES) and not (self._bytes and now - self._began > wait):
-                return False
-            self._covers = self._insert([], *_receipts(self._receipts.encode_all()))
-            self._began = now
-            self._bytes = self._db = self._slot = 0
-        elif self._db < len(self._dirty):
-            return self._checkpoint_entries(rows, disk.share(size))
-        else:
-            self._drop_rows(rows, size)
-        return bool(self._covers)
+        log, active, now = self._commit_log, self._commit_log.active, self._clock.now()
+        while active.size + _HEADER_BYTES <= len(data):
+            blocks_at = active.size + _HEADER_BYTES
+            blocks_bytes, size = read_i64_le(data, active.size), read_i64_le(data, active.size + 8)
+            if not (0 <= blocks_bytes < len(data) and _TRAILER_BYTES <= size <= len(data) - blocks_at - blocks_bytes):
+                return
+            at = blocks_at + blocks_bytes
+            changes = data[at : at + size]
+            if checksum(changes, active.start + at) != data[blocks_at - CRC_BYTES : blocks_at]:
+                return
+            trailer = size - _TRAILER_BYTES
+            entries = changes[read_i64_le(changes, trailer + 16) : trailer]
+            if active.start + at + size > synced and not _blocks_are_whole(data, active.start, entries):
+                return
+            self._apply(changes, trailer, now)
+            self.topics.replay_runs(entries)
+            active.took(at + size - active.size, entries)
+            log.end = active.start + active.size
 
-    def _checkpoint_entries(self, max_rows: int, room: int) -> bool:
-        """Copies some changed entries into the table. Returns false if it must wait for disk space.
-
-        On a full disk, half of the reserve is kept for deletes and expiry.
-        """
-        space, dirty, slot = self._maps.spaces[self._db], self._dirty[self._db], self._slot - 1
-        slots, stored, deleted = array("i"), [], []
-        while len(slots) < max_rows and room > 0 and (slot := dirty.find(1, slot + 1)) >= 0:
-            slots.append(slot)
-            row_id = self._db << _SLOT_BITS | slot
-            if slot < space.slot_count and space.entries[slot]:
-                body = _encode(_row(space, slot))
-                stored.append((row_id, _crc(row_id, body), body))
-                room -= len(body)
-            else:
-                deleted.append((row_id,))
-        disk = self._store.disk
-        if stored and disk.full and disk.free + self._store.reusable_bytes() < disk.reserve // 2:
-            return False
-        if slots:
-            with self._store.transaction() as db:
-                db.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", stored)
-                db.executemany("DELETE FROM entries WHERE id = ?", deleted)
-        for written in slots:
-            dirty[written] = 0
-        self._db, self._slot = (self._db + 1, 0) if slot < 0 else (self._db, slot + 1)
-        return True
-
-    def _drop_rows(self, max_rows: int, room: int) -> None:
-        db, last = self._store.db, 0
-        query = "SELECT id, length(body) FROM journal WHERE id < ? ORDER BY id LIMIT ?"
-        for row_id, size in db.execute(query, (self._covers, max_rows)).fetchall():
-            last, room = row_id, room - size
-            if room <= 0:
-                break
-        if last:
-            db.execute("DELETE FROM journal WHERE id <= ?", (last,))
-        else:
-            self._covers = 0
-
-    def load(self) -> None:
-        spaces, stored = self._maps.spaces, StoredMaps(self._maps, self._receipts)
-        decode_row = msgspec.msgpack.Decoder(Row).decode
-        for row_id, crc, body in self._store.db.execute("SELECT id, crc, body FROM entries"):
-            row = decode_row(self._checked(crc, body, row_id))
-            stored.restore(row_id >> _SLOT_BITS, row_id % (1 << _SLOT_BITS), *row)
-        self._dirty = [bytearray(space.slot_count) for space in spaces]
-
-        decode = msgspec.msgpack.Decoder(_Transaction).decode
-        for crc, body in self._store.db.execute("SELECT crc, body FROM journal ORDER BY id"):
-            transaction = decode(self._checked(crc, body))
-            self._bytes += len(body)
-            self._clock.saw(transaction.stamp)
+    def _apply(self, changes: bytes, trailer: i64, now: int) -> None:
+        maps_end, topics_end = read_i64_le(changes, trailer), read_i64_le(changes, trailer + 8)
+        cursors_end, stamp = read_i64_le(changes, trailer + 16), read_i64_le(changes, trailer + 24)
+        self._clock.saw(stamp)
+        if maps_end:
             # If the wall clock was set back, the node's is about to jump to the last stamp.
-            self._receipts.restore(transaction.receipts, transaction.latest, max(self._began, transaction.stamp))
-            for changes in transaction.changes:
-                if changes.cleared:
-                    stored.restore_clear(changes.db)
-                for slot, row in zip(changes.slots, changes.rows, strict=True):
-                    stored.restore(changes.db, slot, *row)
-                self._mark(changes, spaces[changes.db].slot_count)
-
-        stored.finish_loading()
-
-    def _checked(self, crc: int, body: object, row_id: int = 0) -> bytes:
-        if not isinstance(body, bytes) or _crc(row_id, body) != crc:
-            raise self._store.damaged("an entry fails its checksum")
-        return body
+            self.maps.replay(changes[:maps_end], max(now, self._clock.stamp))
+            self.map_bytes += maps_end
+        if topics_end > maps_end:
+            self.topics.replay_changes(changes[maps_end:topics_end])
+        if cursors_end > topics_end:
+            self.cursors.replay(changes[topics_end:cursors_end])
 
 
-def _row(space: Keyspace, slot: int) -> Row:
-    entry = space.entries[slot]
-    value = space.value(slot) if entries.is_live(entry, 0) else None
-    return entries.key_of(entry), value, entries.version_of(entry), entries.deadline_of(entry)
-
-
-def _receipts(encoded: bytes) -> tuple[list[Receipt], Latest]:
-    *columns, latest = msgspec.msgpack.decode(encoded) if encoded else ({},)
-    return list(zip(*columns, strict=True)), latest
-
-
-def _crc(row_id: int, body: bytes) -> int:
-    """The checksum of a row. It covers the id too, which holds an entry's database and slot."""
-    return crc32(body, row_id % 0xFFFFFFFF)
+def _blocks_are_whole(data: bytes, segment_start: i64, entries: bytes) -> bool:
+    at: i64 = 0
+    while at < len(entries):
+        run = unpack(entries, at)
+        at += ENTRY_BYTES
+        is_first_of_block = run.at == 0
+        if is_first_of_block:
+            stored = data[run.block_at : run.block_at + run.block_bytes]
+            if checked(stored, segment_start + run.block_at) is None:
+                return False
+    return True

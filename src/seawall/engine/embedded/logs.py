@@ -1,285 +1,349 @@
-"""The logs of topics, and of the maps that are followed: appending and reading.
+"""The logs of topics, and of the maps that are followed, and what the open transaction adds to them.
 
-All that a transaction adds to one log is one row, or a few if it is large. Memory holds a few numbers for each log, and
-changes them only once the transaction is committed.
+Following a topic creates its log in memory only. The topic is *saved*, which means named in a commit, with its first
+message or stored cursor. `History.locate` says how position 0 of a topic that was never saved outlasts a restart.
 """
 
-import logging
-from bisect import bisect_left
-from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
-from zlib import crc32
+# mypyc: compile
 
-import msgspec
+from typing import Final, cast, final
+
+from mypy_extensions import i64
 
 from seawall.base.limits import DATABASES, MAX_KEY_BYTES
-from seawall.base.names import format_position, shown
-from seawall.base.records import Gap, Record, weight, weights
-from seawall.engine import contract as ops
+from seawall.base.names import format_position
+from seawall.base.records import Record, weight, weights
 from seawall.engine.clock import Clock
-from seawall.engine.embedded.integrity import RECORD_INTACT, checksum
-from seawall.engine.embedded.store import Store
+from seawall.engine.contract.declarations import TOPICS, LogId
+from seawall.engine.contract.operations import LEASES, Extent, Follow, Publish
+from seawall.engine.embedded.log import NEVER, Log, SlotSet
+from seawall.engine.embedded.segments.runs import BlockWriter, Run
 from seawall.errors import Invalid
 
-logger = logging.getLogger("seawall.engine")
+RECORD_BYTES: Final = 384 * 1024
+PAGE_SHIFT: Final = 7
+"""The data file stores topics in pages of 128 slots."""
 
-RECORD_BYTES = 384 * 1024
-LOG_OVERHEAD_BYTES = 600
-
-_encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(tuple[list[int], list[bytes | None], list[bytes | None]]).decode
-
-
-@dataclass(slots=True, eq=False)
-class Log:
-    """A log that holds the events numbered after `start`, up to `head`. Offsets are in bytes, and `used` is a stamp."""
-
-    id: int
-    key: ops.LogId
-    epoch: bytes
-    used: int
-    start: int = 0
-    start_offset: int = 0
-    head: int = 0
-    head_offset: int = 0
-    followed: bool = False
-    pin: int | None = None
-    rank: int = 0  # the bit length of the size, kept by `Retention`
-
-    @property
-    def size(self) -> int:
-        return self.head_offset - self.start_offset
-
-    @property
-    def memory(self) -> int:
-        return LOG_OVERHEAD_BYTES + len(self.key[1])
+_Column = list[bytes | None]
+_NO_KEY: Final[_Column] = [None]
+_NO_VALUES: Final[_Column] = []
 
 
-class Logs:
-    """All the logs, and the events that the open transaction adds to them."""
+@final
+class Draft:
+    """The events that the open transaction adds, as one record for each run of consecutive events of one log."""
 
-    def __init__(self, store: Store, clock: Clock) -> None:
-        self.by_key: dict[ops.LogId, Log] = {}
-        self.followed_maps: list[dict[bytes, Log]] = [{} for _ in range(ops.LEASES + DATABASES)]
-        self.created: list[Log] = []
-        """The logs that the open transaction has created."""
-        self.size = 0
-        """The bytes of memory that the logs take."""
-        self.appended = 0
-        """How many events all logs have ever had. Each record stores this, so the loss of a last record is noticed."""
-        self.with_history: OrderedDict[Log, None] = OrderedDict()
-        """Every log that may hold events which nobody waits for, the least recently used first."""
-        self.maybe_idle: OrderedDict[Log, None] = OrderedDict()
-        """Every topic that may have no receiver, in the same order. `Eviction` takes logs off both lists."""
-        self._store, self._clock = store, clock
-        self._drafts: dict[Log, Record] = {}  # what the open transaction adds; `write` sets the sizes
-        self._opened: list[tuple[Log, ops.Extent]] = []
+    __slots__ = ("_keys", "_owned", "_stamps", "_values", "log", "logs", "records", "stamp")
 
-    def load(self) -> list[Log]:
-        """Returns every log in the file. A map's log is of no use after a restart, and is only to be deleted."""
-        db, now, logs = self._store.db, self._clock.now(), []
-        stamps: dict[Log, int] = {}
-        columns = f"last, offset + size, stamp, {RECORD_INTACT}"
-        newest = f"SELECT {columns} FROM records WHERE log = ? ORDER BY last DESC LIMIT 1"
-        rows = db.execute("SELECT id, db, name, floor, offset FROM logs ORDER BY id").fetchall()
-        for id, space, name, start, offset in rows:
-            log = Log(id, (space, name), self._epoch(id), now, start, offset)
-            log.head, log.head_offset, stamp, intact = db.execute(newest, (id,)).fetchone() or (start, offset, id, True)
-            if not intact:
-                raise self._store.damaged(f"the last record of {shown(name)} fails its checksum")
-            self._clock.saw(stamp)
-            logs.append(log)
-            stamps[log] = stamp
-            if space == ops.TOPICS:
-                if evicted := self.by_key.get(log.key):  # it was evicted and created again before being deleted
-                    self.forget(evicted)
-                self._register(log)
-        for log in sorted(self.by_key.values(), key=stamps.__getitem__):
-            self.touch(log)
-        trimmed_at, forgotten = db.execute("SELECT appended, forgotten FROM meta").fetchone()
-        (written_at,) = db.execute("SELECT appended FROM records ORDER BY rowid DESC LIMIT 1").fetchone() or (0,)
-        self.appended = max(trimmed_at, written_at)
-        if self.appended != forgotten + sum(log.head for log in logs):
-            raise self._store.damaged("the end of a topic's history is missing")
-        return logs
+    def __init__(self) -> None:
+        self.logs: list[Log] = []
+        self.records: list[Record] = []
+        """The runs that have ended, each beside its log. Their `after` and `offset` are not yet set."""
+        self.log: Log | None = None
+        """The log of the open run."""
+        self.stamp = 0
+        """The stamp of the last event."""
+        self._values = _NO_VALUES
+        self._keys: _Column | None = None  # until some event has a key
+        self._stamps: list[int] | None = None  # until two events' stamps differ
+        self._owned = False  # whether the lists are copies. At first they are the caller's
 
-    def ensure(self, key: ops.LogId) -> Log:
-        log = self.by_key.get(key)
+    def add(self, log: Log, stamp: int, keys: _Column | None, values: _Column) -> None:
+        if log is self.log:
+            self._extend(stamp, keys, values)
+        else:
+            self.end_run()
+            self.log, self._keys, self._values, self._owned = log, keys, values, False
+        self.stamp = stamp
+        log.pending += len(values)
+
+    def _extend(self, stamp: int, keys: _Column | None, values: _Column) -> None:
+        if not self._owned:
+            self._values, self._owned = self._values.copy(), True
+            if self._keys is not None:
+                self._keys = self._keys.copy()
+        if keys is not None and self._keys is None:
+            self._keys = _NO_KEY * len(self._values)
+        if self._keys is not None:
+            self._keys.extend(_NO_KEY * len(values) if keys is None else keys)
+        if self._stamps is None and stamp != self.stamp:
+            self._stamps = [self.stamp] * len(self._values)
+        if self._stamps is not None:
+            self._stamps.extend([stamp] * len(values))
+        if len(values) == 1:
+            self._values.append(values[0])
+        else:
+            self._values.extend(values)
+
+    def end_run(self) -> None:
+        log, stamps, keys, values = self.log, self._stamps, self._keys, self._values
         if log is None:
-            if len(key[1]) > MAX_KEY_BYTES:
-                raise Invalid(f"a name may have {MAX_KEY_BYTES:,} bytes, and this one has {len(key[1]):,}")
-            self._clock.stamp += 1
-            log = Log(self._clock.stamp, key, self._epoch(self._clock.stamp), self._clock.stamp)
-            self._register(log)
-            self.created.append(log)
+            return
+        self.log, self._stamps, self._keys, self._values = None, None, None, _NO_VALUES
+        single = len(values) == 1
+        if stamps is None:
+            stamps = [self.stamp] if single else [self.stamp] * len(values)
+        if keys is None:
+            keys = _NO_KEY if single else _NO_KEY * len(values)
+        record = Record(0, 0, weight(keys, values), stamps, keys, values)
+        if record.size <= RECORD_BYTES:
+            self.logs.append(log)
+            self.records.append(record)
+        else:
+            self._split(log, record)
+
+    def _split(self, log: Log, whole: Record) -> None:
+        first: i64 = 0
+        size: i64 = 0
+        for end, each in enumerate(weights(whole.keys, whole.values), 1):
+            size += each
+            if size >= RECORD_BYTES or end == len(whole.values):
+                self.logs.append(log)
+                self.records.append(
+                    Record(0, 0, size, whole.stamps[first:end], whole.keys[first:end], whole.values[first:end])
+                )
+                first, size = end, 0
+
+    def clear(self) -> None:
+        """Call it after `end_run`."""
+        if self.records:
+            self.logs, self.records = [], []
+
+
+@final
+class Logs:
+    """All the logs. A transaction's changes to them go through `write`, and end with either `settle` or `undo`."""
+
+    def __init__(self, clock: Clock, opening: bytes, history_bytes: int) -> None:
+        """`opening` is the random name of this opening of the data folder, which positions carry."""
+        self.topics: dict[bytes, Log] = {}
+        self.followed_maps: list[dict[bytes, Log]] = [{} for _ in range(LEASES + DATABASES)]
+        self.slots: list[Log | None] = []
+        self.count: i64 = 0
+        self.size: i64 = 0
+        """The bytes of memory that the logs take."""
+        self.total: i64 = 0
+        """The weight of all the events that they hold."""
+        self.forgotten_through: i64 = 0
+        """The highest stamp of any message whose topic has been forgotten."""
+
+        self.with_history = SlotSet()
+        """Every log that may hold events which nobody waits for."""
+        self.oversized = SlotSet()
+        """Every log that is past `history_bytes`, and has changed since `Retention` last looked at it."""
+        self.maybe_idle = SlotSet()
+        """The topics that may have become idle since `Eviction` last looked."""
+        self.by_rank = [SlotSet() for _ in range(64)]
+        self.unsaved = SlotSet()
+        """The topics that are not saved."""
+        self.dirty_pages = SlotSet()
+
+        self.draft = Draft()
+        self.saving: list[Log] = []
+        self.forgetting: list[Log] = []
+        """The topics that the open transaction saves, and the saved ones that it forgets."""
+        self._clock, self._opening = clock, opening
+        self._history_bytes: i64 = min(history_bytes, NEVER)
+        self._free: list[int] = []
+        self._follows: list[tuple[LogId, Extent]] = []
+        self._written: i64 = 0  # how many of the draft's records have moved their log's head
+
+    def find(self, key: LogId) -> Log | None:
+        return self._named(key[0]).get(key[1])
+
+    def _named(self, db: i64) -> dict[bytes, Log]:
+        return self.topics if db == TOPICS else self.followed_maps[db]
+
+    def at(self, slot: i64) -> Log:
+        log = self.slots[slot]
+        assert log is not None
         return log
 
-    def _epoch(self, id: int) -> bytes:
-        return b"%x.%b" % (id, self._store.run_name)
+    def alive(self, log: Log) -> bool:
+        return self.slots[log.slot] is log
+
+    def holds(self, run: Run) -> bool:
+        """Whether a stored run is still part of some log."""
+        log = self.slots[run.slot] if run.slot < len(self.slots) else None
+        return log is not None and run.stamp >= log.id and run.last > log.start
+
+    def epoch(self, log: Log) -> bytes:
+        if not log.epoch:
+            log.epoch = b"%x.%b" % (log.id, self._opening)
+        return log.epoch
+
+    def head(self, log: Log) -> i64:
+        """The log's last event, counting those of the open transaction."""
+        return log.head + log.pending
+
+    def ensure(self, db: i64, name: bytes) -> Log:
+        """Finds a log or creates it. A log that is created stays if the transaction is undone, empty and not saved."""
+        log = self._named(db).get(name)
+        if log is not None:
+            return log
+        if len(name) > MAX_KEY_BYTES:
+            raise Invalid(f"a name may have {MAX_KEY_BYTES:,} bytes, and this one has {len(name):,}")
+        if not self._free:
+            self._free.append(len(self.slots))
+            self.slots.append(None)
+        self._clock.stamp += 1
+        log = Log(self._free.pop(), self._clock.stamp, db, name)
+        self.slots[log.slot] = log
+        self._register(log)
+        return log
 
     def _register(self, log: Log) -> None:
-        self.by_key[log.key] = log
+        self._named(log.db)[log.name] = log
+        self.count += 1
         self.size += log.memory
-        if log.key[0] != ops.TOPICS:
-            self.followed_maps[log.key[0]][log.key[1]] = log
+        if log.db == TOPICS:
+            self.maybe_idle.add(log.slot)
+            if not log.saved:
+                self.unsaved.add(log.slot)
 
-    def forget(self, log: Log) -> None:
-        del self.by_key[log.key]
+    def finish_loading(self) -> None:
+        """Builds the look-up tables, once `slots` has been filled from the data folder."""
+        for slot, log in enumerate(self.slots):
+            if log is None:
+                self._free.append(slot)
+                continue
+            if log.name in self.topics:
+                raise ValueError("a topic is in two slots")
+            self._register(log)
+            self.resized(log, log.size)
+            self._note_history(log)
+
+    def save(self, topic: Log) -> None:
+        """Makes the open transaction save a topic, unless it is saved."""
+        if not topic.saved:
+            topic.saved = True
+            self.saving.append(topic)
+
+    def remove(self, log: Log) -> None:
+        """Forgets a log, in memory. A saved topic must go through `forgetting` instead."""
+        del self._named(log.db)[log.name]
+        self.slots[log.slot] = None
+        self._free.append(log.slot)
+        self.count -= 1
         self.size -= log.memory
-        self.with_history.pop(log, None)
-        self.maybe_idle.pop(log, None)
-        if log.key[0] != ops.TOPICS:
-            del self.followed_maps[log.key[0]][log.key[1]]
+        self.total -= log.size
+        for members in [self.with_history, self.oversized, self.maybe_idle, self.unsaved, self.by_rank[log.rank]]:
+            members.discard(log.slot)
 
     def touch(self, log: Log) -> None:
-        """Notes that the log has grown, or that a receiver has moved on or left."""
+        """Notes that a receiver of the log has moved on or left."""
+        self._note_history(log)
+        if not log.followed and log.db == TOPICS:
+            self.maybe_idle.add(log.slot)
+
+    def _note_history(self, log: Log) -> None:
         if log.head > log.start:
-            self.with_history[log] = None
-            self.with_history.move_to_end(log)
-        if not log.followed and log.key[0] == ops.TOPICS:
-            self.maybe_idle[log] = None
-            self.maybe_idle.move_to_end(log)
+            self.with_history.add(log.slot)
+            if log.size > self._history_bytes:
+                self.oversized.add(log.slot)
 
-    def put_back(self, topic: Log) -> None:
-        """Returns a topic to the front of `maybe_idle`."""
-        self.maybe_idle[topic] = None
-        self.maybe_idle.move_to_end(topic, last=False)
+    def resized(self, log: Log, change: i64) -> None:
+        """Notes that the log's size has changed by this much."""
+        self.total += change
+        size, rank = log.size, log.rank
+        while size >> rank:
+            rank += 1
+        while rank and not size >> (rank - 1):
+            rank -= 1
+        if rank != log.rank:
+            self.by_rank[log.rank].discard(log.slot)
+            log.rank = rank
+            if rank:
+                self.by_rank[rank].add(log.slot)
 
-    def add(self, log: Log, stamp: int, keys: Sequence[bytes | None], values: Sequence[bytes | None]) -> int:
-        """Adds events to the open transaction. Returns the number of the last one."""
-        if draft := self._drafts.get(log):
-            draft.stamps += [stamp] * len(values)
-            draft.keys += keys
-            draft.values += values
-        else:
-            draft = self._drafts[log] = Record(log.head, log.head_offset, 0, [stamp] * len(values), [*keys], [*values])
-        return log.head + len(draft.values)
+    def mark_dirty(self, log: Log) -> None:
+        if log.saved:
+            self.dirty_pages.add(log.slot >> PAGE_SHIFT)
 
-    def head(self, log: Log) -> int:
-        """The log's last event, counting those of the open transaction."""
-        return log.head + (len(self._drafts[log].values) if log in self._drafts else 0)
+    def add(self, log: Log, stamp: int, keys: _Column, values: _Column) -> None:
+        """Adds changes of a map to the open transaction. It keeps the lists, so do not change them."""
+        self.draft.add(log, stamp, keys, values)
 
-    def publish(self, op: ops.Publish) -> bytes:
-        log = self.ensure((ops.TOPICS, op.topic))
-        self._clock.stamp += 1
-        last = self.add(log, self._clock.stamp, op.message_keys or [None] * len(op.values), op.values)
-        return format_position(log.epoch, last)
+    def publish(self, op: Publish) -> bytes:
+        draft, clock = self.draft, self._clock
+        log = draft.log
+        # Messages that follow each other directly share a stamp. Between topics, the stamps show the order.
+        if log is None or draft.stamp != clock.stamp or log.name != op.topic or log.db != TOPICS:
+            log = self.ensure(TOPICS, op.topic)
+            self.save(log)
+            clock.stamp += 1
+        if op.values:
+            draft.add(log, clock.stamp, op.message_keys or None, cast(_Column, op.values))
+        return format_position(self.epoch(log), self.head(log)) if op.with_position else b""
 
-    def follow(self, op: ops.Follow) -> ops.Extent:
-        """Returns an extent whose numbers `settle` fills in, once the transaction is committed."""
-        log = self.ensure(op.log)
-        self._opened.append((log, ops.Extent(log.epoch, 0, 0, 0, 0)))
-        return self._opened[-1][1]
+    def follow(self, op: Follow) -> Extent:
+        """Returns an extent that `start_following` fills in, once the transaction is committed."""
+        self.ensure(op.log[0], op.log[1])
+        extent = Extent(b"", 0, 0, 0, 0)
+        self._follows.append((op.log, extent))
+        return extent
 
-    def write(self) -> list[tuple[Log, Record]]:
-        """Adds the open transaction's logs and events to the file."""
-        db, run = self._store.db, self._store.run
-        if self.created:
-            new = [(log.id, *log.key, 0, 0, 0) for log in self.created]
-            db.executemany("INSERT INTO logs VALUES (?, ?, ?, ?, ?, ?, ?)", [(*row, checksum(*row)) for row in new])
-        written, rows, appended = [], [], self.appended
-        for log, draft in self._drafts.items():
-            draft.size = weight(draft.keys, draft.values)
-            for record in (draft,) if draft.size <= RECORD_BYTES else _split(draft):
-                body, count = _encode((record.stamps, record.keys, record.values)), len(record.values)
-                header = log.id, record.after + count, count, record.offset, record.size, record.stamps[-1], run
-                appended += count
-                rows.append((*header, checksum(*header), appended, crc32(body), body))
-                written.append((log, record))
-        if rows:
-            db.executemany("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
-        return written
-
-    def settle(self, written: list[tuple[Log, Record]]) -> None:
-        for log, record in written:
-            self.appended += len(record.values)
-            log.head += len(record.values)
-            log.head_offset += record.size
-            log.used = record.stamps[-1]
-            self.touch(log)
-        for log, extent in self._opened:
+    def start_following(self) -> None:
+        if not self._follows:
+            return
+        for key, extent in self._follows:
+            log = self.ensure(key[0], key[1])
             log.followed = True
+            self.maybe_idle.discard(log.slot)
+            extent.epoch = self.epoch(log)
             extent.start, extent.start_offset = log.start, log.start_offset
             extent.head, extent.head_offset = log.head, log.head_offset
-        self._end_transaction()
+        self._follows.clear()
+
+    def write(self, blocks: BlockWriter) -> None:
+        """Numbers the open transaction's events, and lays them out."""
+        draft = self.draft
+        draft.end_run()
+        for record in draft.records:
+            log = draft.logs[self._written]
+            record.after, record.offset = log.head, log.head_offset
+            log.head += len(record.values)
+            log.head_offset += record.size
+            log.pending = 0
+            self._written += 1
+            blocks.add(log.slot, record)
+
+    def settle(self) -> None:
+        """Makes the transaction final. The draft's records remain, for the caller to announce and clear."""
+        draft = self.draft
+        for index in range(self._written):
+            log, record = draft.logs[index], draft.records[index]
+            log.used = log.newest = record.stamps[-1]
+            if record.after == log.start:
+                log.oldest = log.newest
+            self.resized(log, record.size)
+            self._note_history(log)
+            self.mark_dirty(log)
+        self._written = 0
+        if self.saving or self.forgetting:
+            self._settle_topics()
+
+    def _settle_topics(self) -> None:
+        for log in self.saving:
+            self.unsaved.discard(log.slot)
+            self.mark_dirty(log)
+        for log in self.forgetting:
+            if log.head:
+                self.forgotten_through = max(self.forgotten_through, log.newest)
+            self.mark_dirty(log)
+            self.remove(log)
+        self.saving, self.forgetting = [], []
 
     def undo(self) -> None:
-        for log in self.created:
-            self.forget(log)
-        self._end_transaction()
-
-    def _end_transaction(self) -> None:
-        self._drafts.clear()
-        self._opened.clear()
-        self.created.clear()
-
-    def read(self, op: ops.Read) -> Record | Gap:
-        log = self.by_key.get(op.log)
-        if log is None or op.after >= log.head:
-            raise Invalid(f"the log of {shown(op.log[1])} has no event after {op.after}")
-        if op.after < log.start:
-            return Gap(log.start, log.start_offset, ops.TRIMMED)
-        query = (
-            f"SELECT last, count, offset, size, crc, body FROM records WHERE log = ? AND last > ? AND {RECORD_INTACT}"
-        )
-        rows = self._store.db.execute(f"{query} ORDER BY last", (log.id, op.after))
-        whole, resume = Record(0, 0, 0, [], [], []), (log.head, log.head_offset)
-        for last, count, offset, size, crc, body in rows:
-            reached = whole.after + len(whole.values) if whole.size else op.after
-            if last <= reached:  # only a damaged index gives rows out of order
-                continue
-            if last - count > reached:
-                resume = last - count, offset
-                break
-            if not isinstance(body, bytes) or crc32(body) != crc:
-                resume = last, offset + size
-                break
-            if not whole.size:
-                whole.after, whole.offset = last - count, offset
-            stamps, keys, values = _decode(body)
-            whole.stamps += stamps
-            whole.keys += keys
-            whole.values += values
-            whole.size += size
-            if whole.size >= op.size:
-                break
-        rows.close()
-        if whole.size:
-            return whole
-        logger.error("%s", self._store.damaged(f"events {op.after + 1} to {resume[0]} of {shown(op.log[1])}"))
-        return Gap(*resume, "the node's data file is damaged")
-
-    def locate(self, op: ops.Locate) -> ops.Place | None:
-        """Finds a position, and checks that it still means the same event.
-
-        A power cut or a restored backup takes back the last events, and their numbers are then used again. So an epoch
-        names the run (one opening of the file) that gave the position out. The position is valid only if that is one
-        of this file's runs, and the event was not written by a later run.
-        """
-        log = self.by_key.get(op.log)
-        id, _, name = op.epoch.partition(b".")
-        run = self._store.runs.get(name)
-        if log is None or id != b"%x" % log.id or op.number > log.head or not run:
-            return None
-        db = self._store.db
-        rows = f"records WHERE log = ? AND last >= ? AND {RECORD_INTACT}"
-        query = f"SELECT run, offset, stamp FROM {rows} ORDER BY last LIMIT 1"
-        if op.number > log.start:
-            written_in = db.execute(query, (log.id, op.number)).fetchone()
-        else:
-            written_in = db.execute("SELECT run FROM logs WHERE id = ? AND floor = ?", (log.id, op.number)).fetchone()
-        if written_in and written_in[0] > run:
-            return None
-        following = db.execute(query, (log.id, op.number + 1)).fetchone()
-        return ops.Place(*following[1:]) if following else ops.Place(log.head_offset, self._clock.now())
-
-
-def _split(whole: Record) -> Iterator[Record]:
-    offsets, start = list(accumulate(weights(whole.keys, whole.values), initial=whole.offset)), 0
-    while start < len(whole.values):
-        end = min(bisect_left(offsets, offsets[start] + RECORD_BYTES, start), len(whole.values))
-        columns = whole.stamps[start:end], whole.keys[start:end], whole.values[start:end]
-        yield Record(whole.after + start, offsets[start], offsets[end] - offsets[start], *columns)
-        start = end
+        draft = self.draft
+        draft.end_run()
+        while self._written:
+            self._written -= 1
+            log, record = draft.logs[self._written], draft.records[self._written]
+            log.head, log.head_offset = record.after, record.offset
+        for log in draft.logs:
+            log.pending = 0
+        for log in self.saving:
+            log.saved = False
+        draft.clear()
+        self.saving, self.forgetting, self._follows = [], [], []

@@ -2,217 +2,281 @@
 
 A log keeps its history, by age and bytes. Beyond that it keeps what a lagging receiver pins, up to the spool's age, and
 what a stored cursor pins. All logs also share one cap, which `Eviction` enforces.
+
+Trimming moves a log's start, and writes nothing. Logs are visited in the order of their slots, which is the order of
+the segments' indexes, so a pass over many logs reads each page of an index once.
 """
 
-import heapq
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+# mypyc: compile
+
+from collections.abc import Callable
+from functools import partial
+from typing import Final, final
+
+from mypy_extensions import i64
 
 from seawall.engine.clock import Clock
 from seawall.engine.embedded.cursors import Cursors
-from seawall.engine.embedded.integrity import RECORD_INTACT, checksum
-from seawall.engine.embedded.logs import Log, Logs
-from seawall.engine.embedded.store import Store
+from seawall.engine.embedded.log import NEVER, Log
+from seawall.engine.embedded.logs import Logs
+from seawall.engine.embedded.segments.commit_log import CommitLog
+from seawall.engine.embedded.segments.runs import Run
 from seawall.engine.room import LogBounds
 
-STEP_ROWS = 500
-STEP_BYTES = 2 * 1024 * 1024
-STEP_LOGS = 100
-_SECOND_US = 1_000_000
+STEP_WORK: Final = 2000
+"""How many logs and runs one step looks at."""
+_SECOND_US: Final = 1_000_000
+_US_BETWEEN_VISITS: Final = 20  # for each log, so that visiting very many takes a small share of the time
+_FEW_LOGS: Final = 100
 
 
-class Cut(NamedTuple):
-    """Where to trim a log: its new start, and the run that wrote the last event removed.
+@final
+class Cut:
+    """Says which of a log's oldest runs may go."""
 
-    `again` is the stamp at which to look at the log again, or 0 for at once.
-    """
+    __slots__ = ("horizon", "offset", "pin", "pin_horizon", "through")
 
-    start: int
-    offset: int
-    run: int
-    again: int
+    def __init__(self, horizon: i64, offset: i64, through: i64, pin: i64, pin_horizon: i64) -> None:
+        self.horizon, self.offset = horizon, offset
+        """A run is due if its stamp is at most `horizon`, or if it begins before `offset`."""
+        self.through = through
+        """No event after this number may go."""
+        self.pin, self.pin_horizon = pin, pin_horizon
+        """An event after `pin` may go only if its stamp is at most `pin_horizon`."""
+
+    def due(self, log: Log, stamp: i64) -> bool:
+        return stamp <= self.horizon or log.start_offset < self.offset
+
+    def allows(self, run: Run) -> bool:
+        return run.last <= self.through and (run.last <= self.pin or run.stamp <= self.pin_horizon)
 
 
+@final
 class Retention:
-    """Trims and deletes logs in small steps. A heap says when each log is next to be looked at: its next visit."""
+    """Trims and forgets logs, in small steps."""
 
     def __init__(
         self,
-        store: Store,
         clock: Clock,
         logs: Logs,
+        commit_log: CommitLog,
         cursors: Cursors,
         bounds: LogBounds,
-        on_trim: Callable[[Log], None],
+        commit: Callable[[Callable[[], object]], object],
+        on_trim: Callable[[Log], object],
     ) -> None:
-        self.total = 0
-        """The bytes in all logs."""
-        self._store, self._clock, self._logs, self._cursors, self._on_trim = store, clock, logs, cursors, on_trim
-        self._history_bytes = bounds.history_bytes
-        self._history_age = int(bounds.history_age * _SECOND_US)
-        self._spool_age = int(bounds.spool_age * _SECOND_US)
-        self._by_rank: list[set[Log]] = [set() for _ in range(64)]  # logs by the bit length of their size
-        self._visits: list[tuple[int, int, Log]] = []  # each log is in this heap once, or in `_dead`
-        self._dead: OrderedDict[Log, None] = OrderedDict()
-        self._newly_dead = 0
-        self._oversized: dict[Log, int] = {}  # logs past `history_bytes`, and when to look at each
+        """`commit` runs changes as one transaction, and raises the reason if that fails."""
+        self._clock, self._logs, self._commit_log, self._cursors = clock, logs, commit_log, cursors
+        self._commit, self._on_trim = commit, on_trim
+        self._history_bytes: i64 = min(bounds.history_bytes, NEVER)
+        self._history_age: i64 = int(min(bounds.history_age * _SECOND_US, NEVER))
+        self._spool_age: i64 = int(min(bounds.spool_age * _SECOND_US, NEVER))
+        self._work: i64 = 0  # what is left of this step's
 
-    def load(self, logs: list[Log]) -> None:
+        self._started: i64 = 0  # when the first visit was made. No log has been idle for longer
+        self._next_round: i64 = 0
+        self._visiting: i64 = 0  # the next slot of this round of visits
+        self._next_oversized: i64 = 0
+
+        # A pass of `evict_history`: the next slot, or -1 between passes; the newest stamp that it takes; the weight
+        # that it aims at and has freed; and the oldest stamp that it has left.
+        self._evicting: i64 = -1
+        self._horizon: i64 = 0
+        self._aim: i64 = 0
+        self._freed: i64 = 0
+        self._oldest_left: i64 = NEVER
+
+    def step(self) -> bool:
+        """Does one step of the trimming and forgetting that the bounds ask for. Returns whether there is more."""
         now = self._clock.now()
-        for log in logs:
-            self.grew(log, log.size)
-            if self._alive(log):
-                heapq.heappush(self._visits, (now, log.id, log))
-            else:
-                self.drop(log)
+        self._work = STEP_WORK
+        self._trim_oversized(now)
+        if now >= self._next_round:
+            self._visit(now)
+        return self._work <= 0
 
-    def created(self, log: Log) -> None:
-        heapq.heappush(self._visits, (log.used + self._history_age, log.id, log))
+    def _trim_oversized(self, now: i64) -> None:
+        oversized = self._logs.oversized
+        while self._work > 0 and oversized.count:
+            slot = oversized.first_from(self._next_oversized)
+            self._next_oversized = slot + 1
+            if slot >= 0:
+                self._trim_to_bounds(self._logs.at(slot), now)
+                if self._work > 0:
+                    oversized.discard(slot)
 
-    def drop(self, log: Log) -> None:
-        """Deletes, in the background, a log that is already forgotten."""
-        self._dead[log] = None
-        self._newly_dead += 1
-        if len(self._visits) > 2 * len(self._logs.by_key) + 1000:
-            self._visits = sorted(visit for visit in self._visits if self._alive(visit[2]))
+    def _visit(self, now: i64) -> None:
+        """Goes on with a round of all the logs, which finds what time alone has made due."""
+        logs, slot = self._logs, self._visiting
+        self._started = self._started or now
+        unwanted: list[Log] = []
+        while self._work > 0 and slot < len(logs.slots):
+            log = logs.slots[slot]
+            self._work -= 1
+            if log is not None:
+                if log.start < log.head and (log.oldest <= now - self._history_age or log.size > self._history_bytes):
+                    self._trim_to_bounds(log, now)
+                    if self._work <= 0:
+                        break
+                if log.has_cursors:
+                    logs.touch(log)  # one of them may have expired
+                if log.start == log.head and log.idle and now - max(log.used, self._started) >= self._history_age:
+                    unwanted.append(log)
+            slot += 1
+        visited_from, self._visiting = self._visiting, slot  # if the commit fails, these logs wait for the next round
+        if unwanted and not self.forget(unwanted):
+            self._visiting, self._work = visited_from, 0
+        elif slot == len(logs.slots):
+            often = max(min(self._history_age, _SECOND_US), self._history_age // 60)
+            self._visiting, self._next_round = 0, now + max(min(often, 60 * _SECOND_US), slot * _US_BETWEEN_VISITS)
 
-    def grew(self, log: Log, size: int) -> None:
-        self.total += size
-        rank = log.size.bit_length()
-        if rank != log.rank:
-            self._by_rank[log.rank].discard(log)
-            log.rank = rank
-            if rank:
-                self._by_rank[rank].add(log)
-        if size > 0 and log.size > self._history_bytes:
-            self._oversized.setdefault(log, 0)
+    def _trim_to_bounds(self, log: Log, now: i64) -> None:
+        offset = log.head_offset - self._history_bytes
+        self._trim(log, Cut(now - self._history_age, offset, self._stored(log), log.pin, now - self._spool_age))
+
+    def _stored(self, log: Log) -> i64:
+        return self._cursors.lowest(log) if log.has_cursors else NEVER
+
+    def forget(self, idle: list[Log]) -> bool:
+        """Forgets logs, and whatever they hold. Returns false if some must wait for another call.
+
+        Forgetting a topic's messages casts doubt on position 0 of every topic that is not saved: see `History.locate`.
+        So those are saved first.
+        """
+        logs = self._logs
+        saved: list[Log] = []
+        for log in idle:
+            if log.saved:
+                saved.append(log)
+            elif logs.alive(log):
+                logs.remove(log)
+        if not saved:
+            return True
+        unsaved = logs.unsaved.first(STEP_WORK + 1) if any(log.head for log in saved) else []
+        ready = len(unsaved) <= STEP_WORK
+        self._commit(partial(self._save_and_forget, unsaved, saved if ready else []))
+        return ready
+
+    def _save_and_forget(self, slots: list[int], topics: list[Log]) -> None:
+        for slot in slots:
+            self._logs.save(self._logs.at(slot))
+        self._logs.forgetting.extend(topics)
+
+    def evict_history(self, wanted: i64, least_pass: i64) -> int:
+        """Trims up to a step's worth of the oldest events that nobody waits for. Returns how many it trimmed.
+
+        A pass takes from every log the events up to one stamp, so the oldest segments are emptied whole. That stamp is
+        chosen for the pass to free `least_pass` bytes or more. A log with nothing more to take leaves `with_history`.
+        """
+        logs, events = self._logs, 0
+        self._work = STEP_WORK
+        while wanted > 0 and self._work > 0 and logs.with_history.count:
+            if self._evicting < 0:
+                self._begin_pass(max(wanted, least_pass))
+            slot = self._evicting = logs.with_history.first_from(self._evicting)
+            if slot < 0:
+                continue
+            log = logs.at(slot)
+            start, size = log.start, log.size
+            held = self._trim(log, Cut(self._horizon, 0, min(log.pin, self._stored(log)), NEVER, 0), wanted)
+            events += log.start - start
+            wanted -= size - log.size
+            self._freed += size - log.size
+            if held or log.start == log.head:
+                logs.with_history.discard(slot)
+            elif log.oldest > self._horizon:
+                self._oldest_left = min(self._oldest_left, log.oldest)
+                self._evicting += 1
+        return events
+
+    def _begin_pass(self, weight: i64) -> None:
+        """If the last pass found mostly events that are waited for, this one reaches twice as far."""
+        self._aim = min(max(weight, 2 * self._aim), NEVER) if 2 * self._freed < min(self._aim, weight) else weight
+        since = 0 if self._oldest_left == NEVER else self._oldest_left
+        self._evicting, self._freed, self._oldest_left = 0, 0, NEVER
+        self._horizon = self._clock.stamp
+        left = self._aim
+        for segment in self._commit_log.segments[self._commit_log.first_since(since) :]:
+            if segment.live >= left:
+                begins = max(since, segment.oldest)
+                self._horizon = begins + int(int(segment.newest - begins) * (int(left) / int(segment.live)))
+                return
+            left -= segment.live
 
     def largest(self) -> Log:
         """The largest log, or among very many one that is at least half as large."""
-        largest = next(logs for logs in reversed(self._by_rank) if logs)
-        return max(largest, key=lambda log: log.size) if len(largest) < 100 else next(iter(largest))
+        logs, rank = self._logs, 63
+        while not logs.by_rank[rank].count:
+            rank -= 1
+        largest = logs.at(logs.by_rank[rank].first_from(0))
+        if logs.by_rank[rank].count < _FEW_LOGS:
+            for slot in logs.by_rank[rank].first(_FEW_LOGS):
+                if logs.at(slot).size > largest.size:
+                    largest = logs.at(slot)
+        return largest
 
-    def bury(self) -> bool:
-        """Deletes forgotten logs from the file, faster than eviction adds more. Returns whether there were any.
+    def evict_spool(self, log: Log, wanted: i64) -> int:
+        """Trims up to a step's worth of a log's oldest events, whoever waits for them. Returns how many."""
+        start, self._work = log.start, STEP_WORK
+        self._trim(log, Cut(0, log.start_offset + wanted, NEVER, NEVER, 0))
+        return log.start - start
 
-        They are deleted in order. Otherwise a crash could bring back an earlier log of some name without the later one,
-        and a receiver would resume in it and not learn what it had missed.
+    def _trim(self, log: Log, cut: Cut, wanted: i64 = NEVER) -> bool:
+        """Trims whole runs, until it has freed `wanted` bytes or the step's work is done.
+
+        Returns whether it stopped at a run that a receiver waits for.
         """
-        cuts: dict[Log, Cut] = {}
-        room, most, self._newly_dead = STEP_BYTES, STEP_LOGS + self._newly_dead, 0
-        for log in self._dead:
-            cut = cuts[log] = self.cut_oldest(log, log.size, log.head)
-            room -= cut.offset - log.start_offset
-            if cut.start < log.head or room <= 0 or len(cuts) >= most:
-                break
-        self.apply(cuts, [log for log, cut in cuts.items() if cut.start == log.head])
-        return bool(cuts)
-
-    def step(self) -> bool:
-        """Does one step of the trimming and deleting that is due. Returns whether there may be more."""
-        now = self._clock.now()
-        if self.bury():
+        self._work -= 1
+        if cut.through <= log.start:
             return True
-        for log, due in self._oversized.items():
-            if due <= now:
-                self._trim_oversized(log, now)
-                return True
-        return self._visit(now)
-
-    def _trim_oversized(self, log: Log, now: int) -> None:
-        cut = self._cut_by_bounds(log)
-        self.apply({log: cut})
-        del self._oversized[log]
-        if log.size > self._history_bytes:
-            self._oversized[log] = cut.again and now + _SECOND_US
-
-    def _visit(self, now: int) -> bool:
-        cuts: dict[Log, Cut] = {}
-        room = STEP_BYTES
-        while self._visits and self._visits[0][0] <= now and len(cuts) < STEP_LOGS and room > 0:
-            log = self._visits[0][2]
-            if self._alive(log):
-                cuts[log] = self._cut_by_bounds(log)
-                room -= cuts[log].offset - log.start_offset
-            heapq.heappop(self._visits)
-        idle = [log for log, cut in cuts.items() if cut.start == log.head and self._unwanted(log, now)]
+        if not cut.due(log, log.oldest):
+            return False
+        offset = log.start_offset
         try:
-            self.apply(cuts, idle)
+            return self._walk(log, cut, offset + wanted)
         finally:
-            for log, cut in cuts.items():
-                if self._alive(log):
-                    heapq.heappush(self._visits, (cut.again, log.id, log))
-        return bool(cuts)
+            if log.start_offset > offset:
+                self._logs.resized(log, offset - log.start_offset)
+                self._logs.mark_dirty(log)
+                if log.followed or log.pin != NEVER:
+                    self._on_trim(log)
 
-    def _alive(self, log: Log) -> bool:
-        return self._logs.by_key.get(log.key) is log
+    def _walk(self, log: Log, cut: Cut, enough: i64) -> bool:
+        segments = self._commit_log.segments
+        place = self._commit_log.first_since(log.oldest)
+        most: i64 = 8
+        while log.start < log.head and place < len(segments):
+            segment = segments[place]
+            if segment.may_hold(log):
+                if not cut.due(log, segment.oldest):
+                    log.oldest = max(log.oldest, segment.oldest)
+                    return False
+                runs = segment.runs(log, log.start, most)
+                self._work -= 1 + len(runs)
+                for run in runs:
+                    log.oldest = run.stamp
+                    if not cut.due(log, run.stamp) or log.start_offset >= enough:
+                        return False
+                    if not cut.allows(run):
+                        return True
+                    _move_start(log, run)
+                    segment.live -= run.size
+                if runs and self._work <= 0:
+                    return False
+                if len(runs) == most:
+                    most = min(8 * most, STEP_WORK)
+                    continue
+            place += 1
+        if log.start < log.head:  # damage has hidden the last runs, so only the head is a place to cut at
+            rest = Run(log.slot, 0, log.head, 0, log.head_offset, log.newest)
+            log.oldest = rest.stamp
+            if not cut.due(log, rest.stamp):
+                return False
+            if not cut.allows(rest):
+                return True
+            _move_start(log, rest)
+        return False
 
-    def _unwanted(self, log: Log, now: int) -> bool:
-        wanted = log.followed or log.pin is not None or now - log.used < self._history_age
-        return not wanted and not self._cursors.remembers(log)
 
-    def _oldest_records(self, log: Log) -> Iterator[tuple[int, int, int, int]]:
-        """Yields the last event, end offset, stamp and run of each of the oldest records, up to a step's limits."""
-        rows = f"records WHERE log = ? AND {RECORD_INTACT}"
-        query = f"SELECT last, offset + size, stamp, run FROM {rows} ORDER BY last LIMIT ?"
-        for row in self._store.db.execute(query, (log.id, STEP_ROWS)):
-            yield row
-            if row[1] - log.start_offset >= STEP_BYTES:
-                return
-
-    def cut_oldest(self, log: Log, size: int, through: int) -> Cut:
-        """Plans to trim the oldest `size` bytes in whole records, within one step and not past event `through`."""
-        cut = Cut(log.start, log.start_offset, 0, 0)
-        if through <= log.start:
-            return cut
-        for last, end, _, run in self._oldest_records(log):
-            if last > through or cut.offset - log.start_offset >= size:
-                return cut
-            cut = Cut(last, end, run, 0)
-        # With no intact record left, only the head is a place to cut at.
-        return cut if cut.start > log.start or through < log.head else Cut(log.head, log.head_offset, 0, 0)
-
-    def _cut_by_bounds(self, log: Log) -> Cut:
-        """Plans to trim, within one step, the records that are past the log's history and are not pinned."""
-        now, start, offset, run = self._clock.now(), log.start, log.start_offset, 0
-        stored = self._cursors.lowest(log)
-        soon = now + max(_SECOND_US, self._history_age // 60)
-        for last, end, stamp, written_in in self._oldest_records(log):
-            if now - stamp < self._history_age and log.head_offset - offset <= self._history_bytes:
-                return Cut(start, offset, run, max(soon, stamp + self._history_age))
-            if (stored is not None and last > stored) or (
-                log.pin is not None and last > log.pin and now - stamp < self._spool_age
-            ):
-                return Cut(start, offset, run, soon)
-            start, offset, run = last, end, written_in
-        if log.start < start < log.head:
-            return Cut(start, offset, run, 0)
-        since = log.used if now - log.used < self._history_age else now  # an idle log that stays needs few visits
-        return Cut(log.head, log.head_offset, run, max(soon, since + self._history_age))
-
-    def apply(self, cuts: dict[Log, Cut], gone: Sequence[Log] = ()) -> int:
-        """Trims the logs, and deletes those that are `gone`. Returns how many events that removed."""
-        cuts = {log: cut for log, cut in cuts.items() if cut.start > log.start}
-        if not cuts and not gone:
-            return 0
-        events = sum(cut.start - log.start for log, cut in cuts.items())
-        with self._store.transaction() as db:
-            for log, cut in cuts.items():
-                db.execute("DELETE FROM records WHERE log = ? AND last <= ?", (log.id, cut.start))
-                row = (*cut[:3], checksum(log.id, *log.key, *cut[:3]), log.id)
-                db.execute("UPDATE logs SET floor = ?, offset = ?, run = ?, crc = ? WHERE id = ?", row)
-            db.executemany("DELETE FROM logs WHERE id = ?", [(log.id,) for log in gone])
-            counts = self._logs.appended, sum(log.head for log in gone)
-            db.execute("UPDATE meta SET appended = ?, forgotten = forgotten + ?", counts)
-        for log, cut in cuts.items():
-            freed = cut.offset - log.start_offset
-            log.start, log.start_offset = cut.start, cut.offset
-            self.grew(log, -freed)
-            if self._alive(log):
-                self._on_trim(log)
-        for log in gone:
-            self._dead.pop(log, None)
-            if self._alive(log):
-                self._logs.forget(log)
-        return events
+def _move_start(log: Log, past: Run) -> None:
+    log.start, log.start_offset, log.start_stamp = past.last, past.end_offset, past.stamp

@@ -1,122 +1,85 @@
-"""Takes commits from SQLite's WAL to the disk, on a thread, so that the loop never waits for an fsync.
-
-The WAL is synced twice a second. When it has grown, it is copied into the data file while commits go on. SQLite reuses
-a WAL only if a copy leaves nothing behind, so commits wait for a second, shorter pass; reads and feeds do not.
-
-SQLite before 3.51.3 can corrupt the file if a commit restarts the WAL just as a checkpoint begins (its "WAL-reset
-bug"). A commit restarts only a WAL that is wholly copied. So a pass runs beside commits only while the WAL is known to
-end with a commit that has not been copied.
-"""
+"""Takes commits from the page cache to the disk, on a thread, so that the loop never waits for an fsync."""
 
 import contextlib
-import logging
-import os
-import sqlite3
+import errno
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
-from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.embedded.integrity import SyncFile
-from seawall.engine.embedded.store import connect, wal_of
-
-log = logging.getLogger("seawall.engine")
-
-SYNC_EVERY_S = 0.5
-WAL_BYTES = 16 * 1024 * 1024  # on a roomy disk, the size to which the WAL is cut back, and past which it is emptied
-MAX_WAL_BYTES = 16 * WAL_BYTES
-RETRY_AFTER_S = 0.25
+from seawall.engine.embedded.segments.commit_log import CommitLog
+from seawall.engine.embedded.segments.files import DiskFiles
 
 
 class Syncer:
-    """Owns two threads: one that syncs the WAL, and one that checkpoints it."""
+    """Syncs the commit log every `every_s` seconds, and when asked. Its thread calls `on_synced` after each time."""
 
-    def __init__(self, path: Path, seal: int, writing: threading.Lock, on_free: Callable[[], object]) -> None:
-        """Whoever writes to the file holds `writing`. The checkpoint thread calls `on_free` after releasing it."""
-        self.unsynced = False
-        """Set by the engine after each commit."""
-        self.seal = seal
-        """The last seal committed, which the engine sets. `integrity.py` says what a seal is."""
-        self.stuck = False
-        """Whether the last checkpoint failed."""
-        self.failure: OSError | None = None
-        """After a failed fsync, the system may have dropped the pages: no later write can be trusted."""
-        self._writing = writing
-        self._on_free = on_free
-        self._failures = ThrottledLog(log)
-        self._db = connect(path)
-        self._wal = os.open(wal_of(path), os.O_RDONLY)
-        os.fsync(self._wal)  # positions carry this run's name, so it must be on the disk before any is given out
-        self._sync_file, self._recorded_seal = SyncFile(path.parent), 0
-        self._write_sync_file(seal)
-        self._wal_bytes = WAL_BYTES
-        self._checkpoint_due = threading.Event()
-        self._closing = threading.Event()
-        self._threads = [threading.Thread(target=work, daemon=True) for work in (self._syncs, self._checkpoints)]
-        for thread in self._threads:
-            thread.start()
+    def __init__(
+        self, commit_log: CommitLog, files: DiskFiles, every_s: float, on_synced: Callable[[], object]
+    ) -> None:
+        """The commit log must be on the disk already."""
+        self.synced = commit_log.end
+        """The position up to which the commit log is on the disk."""
+        self._commit_log, self._files, self._every_s, self._on_synced = commit_log, files, every_s, on_synced
+        self._sync_file, self._recorded = SyncFile(files.folder), -1
+        self._record()
+        self._syncing = threading.Lock()
+        self._due, self._closing = threading.Event(), False
+        self._thread = threading.Thread(target=self._run, name="seawall-sync", daemon=True)
+        self._thread.start()
 
-    def wal_size(self) -> int:
-        return os.fstat(self._wal).st_size
+    def keeping_up(self, limit_bytes: int) -> bool:
+        """Starts a sync early if much is unsynced. False if that is past the limit, and commits should wait."""
+        unsynced = self._commit_log.end - self.synced
+        if unsynced > limit_bytes // 4:
+            self._due.set()
+        return unsynced < limit_bytes or self._commit_log.failure is not None
 
-    def keeping_up(self, limit: int) -> bool:
-        """Starts a checkpoint if one is due. False if the WAL is past `limit`, and commits should wait for that."""
-        size, self._wal_bytes = self.wal_size(), min(WAL_BYTES, limit // 4)
-        if size > self._wal_bytes:
-            self.checkpoint_soon()
-        return size < limit or self.stuck
+    def sync(self) -> None:
+        """Returns once all that was written before the call is on the disk, or raises `OSError`. It is thread-safe.
 
-    def checkpoint_soon(self) -> None:
-        self._checkpoint_due.set()
-
-    def _syncs(self) -> None:
-        while not self._closing.wait(SYNC_EVERY_S):
-            seal = self.seal
-            if (self.unsynced or seal > self._recorded_seal) and not self.failure:
-                self.unsynced = False
-                try:
-                    os.fsync(self._wal)
-                except OSError as error:
-                    self.failure = error
-                else:
-                    self._write_sync_file(seal)
-
-    def _write_sync_file(self, seal: int) -> None:
-        with contextlib.suppress(OSError):  # an older sync file is still true, and the next sync tries again
-            self._sync_file.write(seal)
-            self._recorded_seal = seal
-
-    def _checkpoints(self) -> None:
-        while self._checkpoint_due.wait() and not self._closing.is_set():
+        After a failed fsync the system may have dropped the pages, and a second fsync would not say so. So the failure
+        is final.
+        """
+        log = self._commit_log
+        with self._syncing:
+            if log.failure:
+                raise log.failure
+            # The loop goes on meanwhile. Read in this order, the names cover every byte before `end`.
+            end = log.end
+            active = log.active.name
+            closed = log.unsynced[:]
             try:
-                self._checkpoint()
-                self.stuck = False
-            except sqlite3.Error as error:
-                self._failures.warning("cannot copy the WAL into the data file, so the WAL keeps growing: %s", error)
-                self.stuck = True
-            self._checkpoint_due.clear()
-            self._on_free()
-            if self._closing.wait(RETRY_AFTER_S if self.stuck else 0):
-                return
+                if closed or end > self.synced:
+                    for name in dict.fromkeys([*closed, active]):
+                        self._files.sync(name)
+                if closed:
+                    self._files.sync_names()
+            except OSError as error:
+                if error.errno not in (errno.EMFILE, errno.ENFILE):  # with these, no fsync was tried
+                    log.failure = error
+                raise
+            del log.unsynced[: len(closed)]
+            self.synced = end
+            self._record()
 
-    def _checkpoint(self) -> None:
-        self._db.execute(f"PRAGMA journal_size_limit = {self._wal_bytes}")
-        if not self.stuck:  # the WAL ends with the commit below, or with the one that opened the store
-            self._copy()
-        with self._writing:
-            self._copy()
-            # This also moves a cost off the loop: the first write to an emptied WAL syncs its header.
-            self._db.execute("UPDATE meta SET checkpoints = checkpoints + 1")
+    def _record(self) -> None:
+        if self.synced != self._recorded:
+            with contextlib.suppress(OSError):  # an older sync file is still true, and the next sync tries again
+                self._sync_file.write(self.synced)
+                self._recorded = self.synced
 
-    def _copy(self) -> None:
-        self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+    def _run(self) -> None:
+        while not self._closing:
+            asked = self._due.wait(self._every_s)
+            self._due.clear()
+            with contextlib.suppress(OSError):
+                self.sync()
+                if asked:
+                    self._on_synced()
 
     def close(self) -> None:
-        self._closing.set()
-        self._checkpoint_due.set()
-        for thread in self._threads:
-            thread.join()
-        with contextlib.suppress(OSError):  # closing the store copies and syncs it all once more
-            os.fsync(self._wal)
-        self._db.close()
-        os.close(self._wal)
+        """Stops the thread, and syncs once more."""
+        self._closing = True
+        self._due.set()
+        self._thread.join()
+        self.sync()

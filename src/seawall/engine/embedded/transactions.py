@@ -1,49 +1,56 @@
-"""Commits changes to the maps and logs as one SQLite transaction, or undoes all of them in memory."""
+"""Commits changes to the maps, logs and cursors as one frame of the commit log, or undoes all of them in memory.
+
+A commit is a write to the page cache, so it survives the process and takes microseconds. `Syncer` takes it on to
+the disk.
+"""
+
+# mypyc: compile
 
 import logging
-import sqlite3
 from collections.abc import Callable
-from typing import Final, TypeVar
+from typing import TypeVar, final
+
+from mypy_extensions import i64
 
 from seawall.base.quantities import format_size
-from seawall.base.records import Record
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.clock import Clock
-from seawall.engine.contract import Listener
 from seawall.engine.embedded.journal import Journal
-from seawall.engine.embedded.logs import Log, Logs
-from seawall.engine.embedded.maps import Maps
+from seawall.engine.embedded.logs import Logs
+from seawall.engine.embedded.maps.operations import Maps
 from seawall.engine.embedded.receipts import Receipts
-from seawall.engine.embedded.retention import Retention
+from seawall.engine.embedded.segments.commit_log import CommitLog
 from seawall.engine.embedded.store import Store
-from seawall.engine.embedded.syncer import Syncer
+from seawall.engine.guarded_listener import GuardedListener
 from seawall.errors import Error, Full, StorageError
-
-COMMIT_BYTES: Final = 32 * 1024  # about what a commit adds to the WAL beyond its data
 
 T = TypeVar("T")
 
 
+@final
 class Transactions:
     """Runs one transaction at a time. After a commit, it tells `listener` of the new records."""
 
-    listener: Listener
-
     def __init__(
-        self, store: Store, clock: Clock, maps: Maps, logs: Logs, receipts: Receipts, retention: Retention
+        self,
+        store: Store,
+        clock: Clock,
+        commit_log: CommitLog,
+        journal: Journal,
+        maps: Maps,
+        logs: Logs,
+        receipts: Receipts,
     ) -> None:
-        self.journal = Journal(store, clock, maps, receipts)
-        self.syncer: Syncer | None = None
-        """`None` until the engine starts, and always if it has no folder."""
+        self.listener: GuardedListener | None = None
+        """`None` until the engine starts."""
         self.announce_all = False
         """Whether the records of logs that are not followed are announced too, for patterns to match."""
-        self.write_budget_bytes = 0
+        self.write_budget_bytes: i64 = 0
         """How much more may be written before the disk's free space is measured again."""
-        self.last_commit = 0  # a stamp
         self.failures = ThrottledLog(logging.getLogger("seawall.engine"))
-        self._store, self._disk, self._clock, self._maps, self._logs = store, store.disk, clock, maps, logs
-        self._receipts, self._retention = receipts, retention
-        self._unsealed = False
+        self._store, self._disk, self._clock, self._commit_log = store, store.disk, clock, commit_log
+        self._journal, self._cursors, self._maps, self._logs = journal, journal.cursors, maps, logs
+        self._receipts = receipts
 
     def run(self, work: Callable[[], T]) -> T:
         """Commits what `work` changes, or undoes all of it and raises the reason.
@@ -59,67 +66,59 @@ class Transactions:
                 raise
         return self._attempt(work)
 
-    def seal(self) -> None:
-        """Adds a seal after the commits since the last one, if there are any. `integrity.py` says what a seal is."""
-        if self.syncer and self._unsealed:
-            self._store.add_seal(self._logs.appended)
-            self.syncer.seal, self._unsealed = self._store.seal, False
-
-    def failed(self, error: sqlite3.Error) -> Error:
-        """Logs a failure of SQLite, frees what disk space it can, and returns the error for the caller."""
-        failure = self._store.explain(error)
+    def failed(self, failure: Error) -> Error:
+        """Logs a failure of the storage, and releases the disk's reserve if it was for lack of room. Returns it."""
         if isinstance(failure, Full):
             self._disk.release()
         self.failures.error("%s", str(failure))
-        if self.syncer:
-            self.syncer.checkpoint_soon()  # an emptied WAL has room without growing
         return failure
 
     def _attempt(self, work: Callable[[], T]) -> T:
-        if self.syncer and self.syncer.failure:
-            raise StorageError(f"the disk failed to sync {self._store.path} ({self.syncer.failure}): restart the node")
+        failure = self._commit_log.failure
+        if failure is not None:
+            raise StorageError(f"the disk failed to sync {self._store.folder} ({failure}): restart the node")
         self._clock.saw(self._clock.now())
         try:
-            self._store.db.execute("BEGIN")
             result = work()
-            size = self.journal.write()
-            written = self._logs.write()
-            for _, record in written:
-                size += record.size
-            self.write_budget_bytes -= size + COMMIT_BYTES
-            if self.write_budget_bytes < 0:
-                self._check_room(size)
-            self._store.commit()
+            self._write()
         except BaseException as error:
             self._maps.undo()
             self._logs.undo()
             self._receipts.undo()
-            self._store.db.rollback()
-            if isinstance(error, sqlite3.Error):
-                raise self.failed(error) from error
+            self._cursors.undo()
+            if isinstance(error, OSError):
+                raise self.failed(self._store.explain(error)) from None
             raise
-        self._settle(written)
+        self._settle()
         return result
 
-    def _check_room(self, size: int) -> None:
-        """A commit that fits in the WAL but not also in the file would leave the WAL stuck, and the disk full."""
-        self._disk.measure()
-        if not self._disk.full and 2 * size > self._disk.free + self._store.reusable_bytes():
-            self._disk.release()
-            raise self._store.no_room(f"{format_size(size)} must fit twice")
+    def _write(self) -> None:
+        size = self._journal.prepare()
+        if size:
+            self.write_budget_bytes -= size
+            if self.write_budget_bytes < 0:
+                self._check_room(size, self._journal.new_map_bytes)
+            self._journal.append()
 
-    def _settle(self, written: list[tuple[Log, Record]]) -> None:
-        """Makes a committed transaction final in memory, and announces its records."""
-        if self.syncer:
-            self.syncer.unsynced = self._unsealed = True
-        self.last_commit = self._clock.stamp
+    def _check_room(self, size: int, map_bytes: int) -> None:
+        """Entries that fit in the commit log but not also in the data file would leave the log stuck."""
+        self._disk.measure()
+        if not self._disk.full and size + max(0, map_bytes - self._store.reusable_bytes) > self._disk.free:
+            self._disk.release()
+            raise self._store.no_room(f"{format_size(size)} must fit{' twice' if map_bytes else ''}")
+
+    def _settle(self) -> None:
+        """Makes a committed transaction final in memory, and announces its records in the order of their events."""
+        logs, listener = self._logs, self.listener
         self._maps.settle()
         self._receipts.settle()
-        for log in self._logs.created:
-            self._retention.created(log)
-        heard = [(log, record) for log, record in written if log.followed or self.announce_all]
-        self._logs.settle(written)
-        for log, record in written:
-            self._retention.grew(log, record.size)
-        for log, record in heard:
-            self.listener.appended(log.key, log.epoch, record)
+        if self._cursors.before:
+            self._cursors.settle()
+        logs.settle()
+        written, records = logs.draft.logs, logs.draft.records
+        logs.draft.clear()
+        if listener is not None:
+            for index, log in enumerate(written):
+                if log.followed or (self.announce_all and logs.alive(log)):
+                    listener.appended(log.key, logs.epoch(log), records[index])
+        logs.start_following()

@@ -13,7 +13,8 @@ from seawall.base.names import map_of, prefix_of
 from seawall.base.records import Page
 from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
-from seawall.engine.embedded.logs import Log, Logs
+from seawall.engine.embedded.log import Log
+from seawall.engine.embedded.logs import Logs
 from seawall.engine.embedded.maps import long_double
 from seawall.engine.embedded.maps.entries import (
     ENTRY_OVERHEAD_BYTES,
