@@ -1,5 +1,6 @@
 """The embedded engine's maps agree with a plain dict through undo, checkpoints and replay, and refuse bad bytes."""
 
+import itertools
 import random
 import tracemalloc
 
@@ -231,3 +232,20 @@ def test_slots_come_due_in_the_order_of_their_earliest_deadlines():
         assert due == sorted(slot for slot, deadline in earliest.items() if deadline <= now)
         taken = [earliest.pop(slot) for slot in deadlines.take_due(now, 1000)]
         assert taken == sorted(taken) and len(taken) == len(due) and deadlines.count == len(earliest)
+
+
+def test_keys_whose_hashes_collide_are_told_apart():
+    """The index keeps 39 bits of a hash, so it takes about a million keys to find two that agree in all of them."""
+    seen = {}
+    for n in itertools.count():
+        key = b"%d" % n
+        if (other := seen.setdefault(hash(key) & 0x7FFFFFFF000000FF, key)) != key:
+            break
+    rig = Rig()
+    rig.maps.set(ops.Set(0, [key], [b"first"]))
+    assert rig.values([other, key]) == [None, b"first"]
+    rig.maps.set(ops.Set(0, [other, b"k"], [b"second", b""]))
+    assert rig.values([other, key]) == [b"second", b"first"]
+    rig.maps.delete(ops.Delete(0, [key]))
+    rig.commit()
+    assert rig.values([other, key]) == [b"second", None] and rig.values([other]) == [b"second"]

@@ -8,7 +8,7 @@ and is looked at again when its old deadline comes. So the heap grows with the k
 
 from typing import Final, final
 
-from librt.vecs import append, vec
+from librt.vecs import append, extend, vec
 from mypy_extensions import i32, i64
 
 _CHILDREN: Final = 4  # their deadlines share a cache line, and the heap is half as deep as a binary one
@@ -28,8 +28,8 @@ class Deadlines:
 
     def add(self, slot: i64, deadline: i64) -> None:
         """Makes sure that `take_due` returns the slot no later than this deadline."""
-        while len(self._places) <= slot:
-            self._places = append(self._places, -1)
+        if slot >= len(self._places):
+            self._places = extend(self._places, vec[i32]([-1] * (slot + 1024 - len(self._places))))
         place: i64 = int(self._places[slot])
         if place < 0:
             place = self.count

@@ -75,7 +75,7 @@ class Keyspace:
         self._old_entries: list[bytes] = []  # what each of those held before
         self._old_apart: list[bytes] = []  # and the values that were apart, in the same order
         self._is_changed = bytearray()  # by slot
-        self._apart: list[bytes] = []  # by slot, up to the highest that ever had a value apart
+        self._apart: list[bytes] = []  # by slot; it grows only when a value is apart
         self._free = vec[i32]()
         self._tombstones: i64 = 0
         self._bytes: i64 = 0
@@ -171,8 +171,8 @@ class Keyspace:
         self._bytes += memory_of(entry) - memory_of(old)
         self._tombstones += (flags & DELETED) - (old_flags & DELETED)
         if flags & APART:
-            while len(self._apart) <= slot:
-                self._apart.append(EMPTY)
+            if slot >= len(self._apart):
+                self._apart.extend([EMPTY] * (slot + 1024 - len(self._apart)))
             self._apart[slot] = value
         elif old_flags & APART:
             self._apart[slot] = EMPTY

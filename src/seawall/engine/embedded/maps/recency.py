@@ -4,7 +4,7 @@
 
 from typing import Final, final
 
-from librt.vecs import append, vec
+from librt.vecs import extend, vec
 from mypy_extensions import i32, i64
 
 END: Final = -1
@@ -12,7 +12,7 @@ END: Final = -1
 
 @final
 class Recency:
-    """`count` slots, from `oldest` to the most recently used. Its columns reach only to the highest slot ever in it."""
+    """`count` slots, from `oldest` to the most recently used. Its columns grow only when it is used."""
 
     __slots__ = ("_newer", "_newest", "_older", "_used", "count", "oldest")
 
@@ -38,10 +38,11 @@ class Recency:
         """Adds or moves a slot to the recent end."""
         if self.used(slot):
             self.remove(slot)
-        while len(self._used) <= slot:
-            self._older = append(self._older, END)
-            self._newer = append(self._newer, END)
-            self._used = append(self._used, 0)
+        if slot >= len(self._used):
+            more = slot + 1024 - len(self._used)
+            self._older = extend(self._older, vec[i32]([END] * more))
+            self._newer = extend(self._newer, vec[i32]([END] * more))
+            self._used = extend(self._used, vec[i64]([0] * more))
         self._link(self._newest, slot)
         self._link(slot, END)
         self._used[slot] = max(stamp, 1)
