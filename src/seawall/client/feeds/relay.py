@@ -8,6 +8,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+from seawall.base.futures import resolve
 from seawall.base.names import parse_position
 from seawall.client.codec import to_text
 from seawall.client.connection.core import Receiver
@@ -35,7 +36,9 @@ class Relay(Receiver):
         """Called once, when the feed ends."""
         self._session, self._options, self._style = session, options, style
         self._frames: list[bytes] = []
-        self._news = asyncio.Event()
+        self._news: asyncio.Future[None] | None = None  # what `take` waits for
+        self._timer: asyncio.TimerHandle | None = None
+        self._wait_ends = 0.0
         self._id = self._claim = self._passed = self._max_lag = 0
         self._window, self._taken = min(credit or FIRST_WINDOW, MAX_WINDOW), 0 if credit else None
         self._handed_at = 0.0
@@ -59,18 +62,30 @@ class Relay(Receiver):
         return reply
 
     async def take(self, timeout: float) -> list[bytes]:
-        """Waits for frames. Returns none after a timeout, an error or a new state. Call `passed` once they are sent."""
+        """Waits for frames. Returns none after a timeout, an error or a new state. Call `passed` once they are sent.
+
+        Give the same `timeout`, in seconds, each time.
+        """
         if not (self._frames or self.error or self.state):
-            self._news.clear()
-            timer = self._session.loop.call_later(timeout, self._news.set)
-            try:
-                await self._news.wait()
-            finally:
-                timer.cancel()
+            self._news, self._wait_ends = self._session.loop.create_future(), monotonic() + timeout
+            if not self._timer:  # one timer serves many waits, since a new one costs as much as passing on a frame
+                self._timer = self._session.loop.call_later(timeout, self._check_wait)
+            await self._news
         frames, self._frames, self._handed_at = self._frames, [], monotonic()
         if frames and self._acks:
             self._last_handed = parse_position(position_of(frames[-1]))[1]
         return frames
+
+    def _check_wait(self) -> None:
+        self._timer = None
+        if (left_s := self._wait_ends - monotonic()) > 0:
+            self._timer = self._session.loop.call_later(left_s, self._check_wait)
+        else:
+            self._wake()
+
+    def _wake(self) -> None:
+        if self._news:
+            resolve(self._news, None)
 
     def passed(self, count: int) -> None:
         """Returns credit for `count` frames, and adapts the window to how long they took to send."""
@@ -100,7 +115,10 @@ class Relay(Receiver):
 
     def end(self, error: Error) -> None:
         self.error = self.error or error
-        self._news.set()
+        self._wake()
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
         self._session.dependents.discard(self)
         if self._id:
             self._session.feeds.pop(self._id, None)
@@ -119,7 +137,7 @@ class Relay(Receiver):
             self.state = frame[2:]
         else:
             return
-        self._news.set()
+        self._wake()
 
     def disconnected(self) -> None:
         """Ends the feed. The browser knows its position, and resumes by itself."""
