@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 
 import pytest
+import redis
 
 import seawall
 from seawall.client.connection.stream import Stream
 from seawall.node.subscriptions.rules import Rule
+from seawall.server.native.feeds import TOGETHER_TIMEOUT_S
 from tests.support.in_process import serving
 from tests.support.processes import free_port
 from tests.support.waiting import take, until
@@ -66,3 +68,17 @@ async def test_tasks_that_share_a_feed_get_each_message_once_whoever_gave_up_wai
 async def test_an_option_of_the_wrong_type_is_invalid(fabric, option):
     with pytest.raises(seawall.Invalid, match=option):
         fabric.topic("t").subscribe(**{option: [1]})
+
+
+async def test_feeds_that_the_engine_is_slow_to_open_together_still_open(tmp_path, shared_standalone, standalone_url):
+    port = free_port()
+    async with (
+        serving(tmp_path, standalone_url, port=port, http_port=free_port()),
+        seawall.connect(f"seawall://127.0.0.1:{port}") as fabric,
+    ):
+        topics = [fabric.topic(f"t{n}") for n in range(5)]
+        with redis.Redis.from_url(shared_standalone.url.replace("valkey://", "redis://")) as valkey:
+            valkey.client_pause(int(3000 * TOGETHER_TIMEOUT_S))
+        feeds = await asyncio.gather(*(topic.subscribe() for topic in topics))
+        await asyncio.gather(*(topic.publish(topic.name) for topic in topics))
+        assert [event.value for feed in feeds for event in await take(feed, 1)] == [topic.name for topic in topics]

@@ -16,6 +16,7 @@ from msgspec import Struct
 
 from seawall.base.futures import optional
 from seawall.base.limits import MIB
+from seawall.base.names import map_of, prefix_of
 from seawall.client.connection.address import Address
 from seawall.client.connection.dialer import Dialer
 from seawall.client.connection.session import Arguments, Session
@@ -77,13 +78,26 @@ class Databases:
         while True:
             cursor, sized = await self._call(db, b"SW.KEYS", (cursor,) if map is None else (cursor, map))
             for keys in _batches(sized[::2], sized[1::2]):
-                yield [
-                    Entry(db, key, found[0], None if found[2] < 0 else _now() + found[2])
-                    async for (key,), found in self._call_each(db, b"SW.ENTRY", [(key,) for key in keys], False)
-                    if found
-                ]
+                yield await self._entries(db, keys)
             if not cursor:
                 return
+
+    async def _entries(self, db: int, keys: list[bytes]) -> list[Entry]:
+        """Reads those of the keys that are still there, with one request for each map."""
+        by_map: dict[bytes, list[bytes]] = defaultdict(list)
+        for key in keys:
+            name = map_of(key)
+            by_map[name].append(key.removeprefix(prefix_of(name)))
+        fetches: list[Arguments] = [(name, 0, *own) for name, own in by_map.items()]
+        entries = []
+        async for (name, _, *own), (_, _, ttls, values) in self._call_each(db, b"SW.FETCH", fetches, False):
+            prefix, now = prefix_of(name), _now()
+            entries += [
+                Entry(db, prefix + key, value, None if ttl < 0 else now + ttl)
+                for key, ttl, value in zip(own, ttls, values, strict=True)
+                if value is not None
+            ]
+        return entries
 
     async def write(self, entries: Iterable[Entry], keep_existing: bool) -> None:
         """Stores the entries that have not expired. Of two with the same key, the later wins."""

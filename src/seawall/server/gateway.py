@@ -15,8 +15,6 @@ protocol that never takes that step fails in `Gateway.check`.
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar, final
 
-from mypy_extensions import mypyc_attr
-
 from seawall.engine.contract import Done, Early, Op
 from seawall.node.backpressure.wait_queues import Waiter
 from seawall.node.calls import call
@@ -91,7 +89,6 @@ class Gateway:
         return plan.encode(*await call(self.node.write if _any_writes(plan.ops) else self.node.read, *plan.ops))
 
 
-@mypyc_attr(allow_interpreted_subclasses=True)
 class Batch:
     """Operations that the caller is allowed, gathered to go to the node in one call. Sending empties it."""
 

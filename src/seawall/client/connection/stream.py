@@ -13,6 +13,7 @@ from seawall.errors import Denied, Error, Overloaded, Unavailable
 from seawall.wire.resp.failures import NO_ROOM_TO_CONNECT
 
 _BEATS = 4
+_KEPT_BUFFER_BYTES = 16 * 1024
 _PING = packed(b"SW.PING", [])
 
 
@@ -66,6 +67,8 @@ class Stream(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._quiet_beats, self._heard = 0, monotonic()
+        if len(data) > _KEPT_BUFFER_BYTES:
+            self._reader.setmaxbuf(0)  # until the next beat, or each large value would have to grow the buffer afresh
         try:
             frames = parsed(self._reader, data)
         except hiredis.ProtocolError:
@@ -131,6 +134,7 @@ class Stream(asyncio.Protocol):
 
         Silence is counted in beats, not time, so a pause of this process is not blamed on the node.
         """
+        self._reader.setmaxbuf(_KEPT_BUFFER_BYTES)
         self._quiet_beats += 1
         if self._quiet_beats > self._max_quiet_beats:
             self.abort(f"the node was silent for {self._silence * self._max_quiet_beats / _BEATS:g} s")

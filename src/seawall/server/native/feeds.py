@@ -37,7 +37,7 @@ TOGETHER_TIMEOUT_S: Final = 0.25
 
 
 @final
-class FeedOptions:
+class FeedRequest:
     """The options of a request to subscribe or watch. Raises `Invalid` for a bad one."""
 
     __slots__ = ("claim", "durable", "held", "paused", "requested", "since", "style", "window", "words")
@@ -63,7 +63,7 @@ class Opening:
     __slots__ = ("effective", "id", "log", "options", "requested")
 
     def __init__(
-        self, id: int, log: LogId, options: FeedOptions, requested: RequestedOptions, effective: EffectiveOptions
+        self, id: int, log: LogId, options: FeedRequest, requested: RequestedOptions, effective: EffectiveOptions
     ) -> None:
         self.id, self.log, self.options, self.requested, self.effective = id, log, options, requested, effective
 
@@ -86,7 +86,7 @@ class NativeFeeds:
         self._awaited: dict[Subscription, int] = {}  # the id of the write that each receiver's handler waits for
         self._proving: dict[int, asyncio.Event] = {}  # set to stop waiting for a UDP feed's proof of its path
         self._dismissals: dict[Subscription, Callable[[], None]] = {}  # each removes a receiver from the UDP port
-        self._last_options: FeedOptions | None = None  # shared, since a client's feeds tend to have the same
+        self._last_options: FeedRequest | None = None  # shared, since a client's feeds tend to have the same
         self.caller = Caller(connection.open_link(scope.node.hub, ordered=False), connection.address, self._gone)
 
     def credit(self, id: int, taken: int, window: int, stale: int) -> None:
@@ -153,7 +153,7 @@ class NativeFeeds:
         self._rights.require("read", name)
         options = self._last_options
         if options is None or options.words != arguments[1:]:
-            options = self._last_options = FeedOptions(arguments[1:], self._scope)
+            options = self._last_options = FeedRequest(arguments[1:], self._scope)
         log, requested = (space, name), options.requested
         if requested.transport != "tcp":
             requested = msgspec.structs.replace(requested, may_write=self._rights.has("write", name))

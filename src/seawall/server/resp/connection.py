@@ -16,8 +16,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Final, final
 
-from mypy_extensions import mypyc_attr
-
 from seawall.base.limits import KIB, MAX_REQUEST_BEFORE_AUTH_BYTES, MAX_REQUEST_BYTES, MIB
 from seawall.errors import ProtocolError
 from seawall.server.net.buffered import JOIN_BELOW_BYTES, MAX_BUFFERED_BYTES, STUCK_SECONDS, BufferedSocket
@@ -41,7 +39,6 @@ _NOT_HTTP = (
 )
 
 
-@mypyc_attr(allow_interpreted_subclasses=True)
 class Session:
     """What runs a connection's commands. The Redis session and the native one extend it.
 
