@@ -77,8 +77,19 @@ async def test_feeds_that_the_engine_is_slow_to_open_together_still_open(tmp_pat
         seawall.connect(f"seawall://127.0.0.1:{port}") as fabric,
     ):
         topics = [fabric.topic(f"t{n}") for n in range(5)]
-        with redis.Redis.from_url(shared_standalone.url.replace("valkey://", "redis://")) as valkey:
+        with redis.Redis(port=shared_standalone.port) as valkey:
             valkey.client_pause(int(3000 * TOGETHER_TIMEOUT_S))
         feeds = await asyncio.gather(*(topic.subscribe() for topic in topics))
         await asyncio.gather(*(topic.publish(topic.name) for topic in topics))
         assert [event.value for feed in feeds for event in await take(feed, 1)] == [topic.name for topic in topics]
+
+
+async def test_a_handler_whose_read_waited_in_a_task_of_its_own_may_write_to_its_full_block_feed(fabric):
+    topic = fabric.topic("t")
+    async with topic.subscribe(on_slow="block", max_lag=3) as feed:
+        reading = asyncio.create_task(feed.next())
+        await asyncio.sleep(0)
+        await topic.publish_many(range(5))
+        await reading
+        await topic.publish(5)
+        assert [event.value for event in await take(feed, 5)] == [1, 2, 3, 4, 5]

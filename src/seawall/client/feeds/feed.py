@@ -97,10 +97,10 @@ class Feed(Generic[E]):
         """Waits until an event is at hand. It raises as `next` does."""
         reader, limit = self._reader, None if timeout is None else seconds(timeout, "timeout")
         try:
-            if not reader.prepare():
+            if not reader.prepare(False):
                 async with _NO_LIMIT if limit is None else asyncio.timeout(limit):
                     await reader.pause()
-                    while not reader.prepare():
+                    while not reader.prepare(True):
                         await reader.pause()
         except StopAsyncIteration:
             raise Closed("the feed is closed") from None
@@ -160,8 +160,10 @@ class Feed(Generic[E]):
                 yield event
 
     async def __anext__(self) -> E:
-        while (event := self._reader.take()) is None:
+        event = self._reader.take(False)
+        while event is None:
             await self._reader.pause()
+            event = self._reader.take(True)
         return event  # type: ignore[no-any-return]
 
 

@@ -10,7 +10,7 @@ from typing import Any, Final, final
 from seawall.client.connection.session import Session
 from seawall.client.feeds.acks import Acks
 from seawall.client.feeds.subscription import Subscription
-from seawall.errors import Invalid
+from seawall.errors import Invalid, Overloaded
 
 REPORT_EVERY_S: Final = 0.1
 YIELD_EVERY_S: Final = 0.02
@@ -51,7 +51,7 @@ class Reader:
     """The application's place in a feed.
 
     To read, call `take`, and after each `None` await `pause`. Another thread calls `poll` instead, and after `None` has
-    the loop alternate `prepare` and `pause`.
+    the loop alternate `prepare` and `pause`. `after_pause` is false for the first try of each read.
     """
 
     __slots__ = (
@@ -60,7 +60,6 @@ class Reader:
         "_finished",
         "_handed",
         "_inbox",
-        "_paused",
         "_ready",
         "_report_due",
         "_session",
@@ -79,7 +78,6 @@ class Reader:
         self._handed: Any = None  # the last event handed to the application
         self._finished: Any = None  # the last event that the application has finished with
         self._yield_at = 0.0
-        self._paused = False  # whether the loop has had a turn since `_yield_at` was set
         self._report_due = False
 
     def poll(self) -> Any:
@@ -97,26 +95,27 @@ class Reader:
         self._handed = event
         return event
 
-    def take(self) -> Any:
+    def take(self, after_pause: bool) -> Any:
         """Like `poll`, but it decodes more events if need be. It raises as `prepare` does."""
         event = self.poll()
-        if event is None and self.prepare():
+        if event is None and self.prepare(after_pause):
             self._handed = event = self._ready.pop()
         return event
 
-    def prepare(self) -> bool:
+    def prepare(self, after_pause: bool) -> bool:
         """Returns whether an event is at hand. Raises the feed's error, or `StopAsyncIteration` once it is closed."""
         if not self.started:
             raise Invalid("the feed is not open: use it in `async with`, or await it")
         if self.closed:
             raise StopAsyncIteration
         subscription, inbox = self._subscription, self._inbox
-        subscription.note_handler()
         now: float = monotonic()
-        if self._paused:
-            self._paused, self._yield_at = False, now + YIELD_EVERY_S
-        elif now > self._yield_at and self._has_news():
-            return False
+        if after_pause:
+            self._yield_at = now + YIELD_EVERY_S
+        else:
+            subscription.note_handler()
+            if now > self._yield_at and self._has_news():
+                return False
         if now > inbox.expires:
             inbox.put_back()
         credits = subscription.credits
@@ -133,7 +132,6 @@ class Reader:
 
     def pause(self) -> Awaitable[None]:
         """What to await after `prepare` has returned false: the node's next push, or else one turn of the loop."""
-        self._paused = True
         if self._has_news():
             return asyncio.sleep(0)
         if self._acks is not None:
@@ -169,7 +167,10 @@ class Reader:
         subscription = self._subscription
         again = self._inbox.unreported and len(self._ready) > 0  # another thread may be taking one right now
         if self._acks is not None and subscription.error is None and not self._session.closed:
-            again = self._acks.keep_up(subscription.claim, self.position()) or again
+            try:
+                again = self._acks.keep_up(subscription.claim, self.position()) or again
+            except Overloaded:  # the client has too many calls waiting
+                again = True
         if again:
             self._report_later(now)
         self._inbox.report(now)
