@@ -27,6 +27,13 @@ def test_a_text_frame_has_the_shortest_header_for_its_size(size, header_size):
     assert len(frame) == size + header_size
 
 
+@pytest.mark.parametrize("number", [1, 9, 10, 999, 1000, 10**15])
+def test_a_websocket_frame_is_as_long_as_its_event(number):
+    framing, bare = (WebFraming(style, True, b"epoch") for style in ("websocket", "json"))
+    assert written(framing, number, b"k", b"1") == text_frame(written(bare, number, b"k", b"1"))
+    assert framing.encode_entries([b"k"], [b"1"]) == [text_frame(*bare.encode_entries([b"k"], [b"1"]))]
+
+
 @pytest.mark.parametrize(
     ("key", "value", "fields"),
     [

@@ -32,8 +32,13 @@ PING: Final = b'{"type":"ping"}'
 
 _encode: Final = msgspec.json.Encoder().encode
 _skim: Final = msgspec.json.Decoder(msgspec.Raw).decode
+_is_ascii: Final = bytes.isascii
 _NO_BREAKS: Final = bytes.maketrans(b"\r\n", b"  ")
 _NO_POSITION: Final = NO_POSITION.encode()
+_BEFORE_POSITION: Final = b',"position":"'
+_AFTER_POSITION: Final = b'"}'
+_ENTRY: Final = -1
+"""Stands for the number of a snapshot's entry, which has none."""
 _CR: Final = 13
 _LF: Final = 10
 
@@ -42,7 +47,7 @@ def why_not_json(value: bytes) -> str | None:
     """Returns `None` if the value is JSON in UTF-8, and otherwise the parser's error."""
     try:
         _skim(value)
-        if not value.isascii():
+        if not _is_ascii(value):
             value.decode()
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         return str(error)
@@ -90,24 +95,24 @@ def position_of(event: bytes) -> bytes:
 def framed(style: Style, event: bytes, position: bytes = b"") -> bytes:
     """Wraps an event's JSON for the style. In SSE, `position` becomes the id from which an EventSource resumes."""
     out = BytesWriter()
-    _write_framed(out, style, event, position)
+    if position and style == "sse":
+        out.write(b"id: %b\n" % position)
+    _begin_frame(out, style, len(event))
+    out.write(event)
+    _end_frame(out, style)
     return out.getvalue()
 
 
-def _write_framed(out: BytesWriter, style: Style, event: bytes, position: bytes) -> None:
+def _begin_frame(out: BytesWriter, style: Style, event_size: i64) -> None:
     if style == "websocket":
-        _write_text_header(out, len(event))
-        out.write(event)
+        _write_text_header(out, event_size)
     elif style == "sse":
-        if position:
-            out.write(b"id: ")
-            out.write(position)
-            out.write(b"\n")
         out.write(b"data: ")
-        out.write(event)
+
+
+def _end_frame(out: BytesWriter, style: Style) -> None:
+    if style == "sse":
         out.write(b"\n\n")
-    else:
-        out.write(event)
 
 
 def _write_text_header(out: BytesWriter, size: i64) -> None:
@@ -140,16 +145,51 @@ class WebFraming(Notices):
         self.epoch(epoch)
 
     def write(self, out: BytesWriter, name: bytes, number: i64, record: Record, index: i64) -> None:
-        position = BytesWriter()
-        position.write(self._epoch)
-        position.write(b"-")
-        resp.write_digits(position, number)
-        self._write_item(out, record.keys[index], record.values[index], position.getvalue(), self._whole)
+        self._write_item(out, record.keys[index], record.values[index], number)
 
-    def _write_item(
-        self, out: BytesWriter, key: bytes | None, value: bytes | None, position: bytes, has_id: bool
-    ) -> None:
-        _write_framed(out, self._style, _event(self._is_map, key, value, position), position if has_id else b"")
+    def _write_item(self, out: BytesWriter, key: bytes | None, value: bytes | None, number: i64) -> None:
+        """Writes an event, or for `_ENTRY` an entry of a snapshot. It adds up the parts, to copy each only once."""
+        kind = b'{"type":"deleted"' if value is None else b'{"type":"put"' if self._is_map else b'{"type":"message"'
+        named = b"" if key is None else b',"key":' + _key(key)
+        if value is None:
+            field, shown = b"", b""
+        elif why_not_json(value) is None:
+            # In JSON a line break can only be white space, and in SSE it would end the field.
+            field, shown = b',"value":', value.translate(_NO_BREAKS) if _LF in value or _CR in value else value
+        else:
+            field, shown = b",", _other_value(value)
+        if self._style == "sse" and self._whole and number != _ENTRY:
+            out.write(b"id: ")
+            self._write_position(out, number)
+            out.write(b"\n")
+        size: i64 = len(kind) + len(named) + len(field) + len(shown) + self._position_size(number)
+        _begin_frame(out, self._style, size + len(_BEFORE_POSITION) + len(_AFTER_POSITION))
+        out.write(kind)
+        out.write(named)
+        out.write(field)
+        out.write(shown)
+        out.write(_BEFORE_POSITION)
+        self._write_position(out, number)
+        out.write(_AFTER_POSITION)
+        _end_frame(out, self._style)
+
+    def _write_position(self, out: BytesWriter, number: i64) -> None:
+        if number == _ENTRY:
+            out.write(_NO_POSITION)
+        else:
+            out.write(self._epoch)
+            out.write(b"-")
+            resp.write_digits(out, number)
+
+    def _position_size(self, number: i64) -> i64:
+        """How many bytes `_write_position` writes."""
+        if number == _ENTRY:
+            return len(_NO_POSITION)
+        size: i64 = len(self._epoch) + 2
+        while number >= 10:
+            number //= 10
+            size += 1
+        return size
 
     def header(self, now: int, numbers: int | list[int], count: int) -> bytes:
         return b""
@@ -166,7 +206,7 @@ class WebFraming(Notices):
         entries = []
         for at, key in enumerate(keys):
             out = BytesWriter()
-            self._write_item(out, key, values[at], _NO_POSITION, False)
+            self._write_item(out, key, values[at], _ENTRY)
             entries.append(out.getvalue())
         return entries
 
@@ -213,11 +253,9 @@ class RelayedFraming(WebFraming):
         self._feed, self._native = feed, NativeFraming(feed)
         super().__init__(style, is_map, epoch)
 
-    def _write_item(
-        self, out: BytesWriter, key: bytes | None, value: bytes | None, position: bytes, has_id: bool
-    ) -> None:
+    def _write_item(self, out: BytesWriter, key: bytes | None, value: bytes | None, number: i64) -> None:
         frame = BytesWriter()
-        super()._write_item(frame, key, value, position, has_id)
+        super()._write_item(frame, key, value, number)
         resp.write_bulk(out, frame.getvalue())
 
     def header(self, now: int, numbers: int | list[int], count: int) -> bytes:
@@ -239,27 +277,6 @@ class RelayedFraming(WebFraming):
 def state_event(style: Style, state: str, reason: str, events: int, seconds: float) -> bytes:
     fields = {"state": state, "reason": _valid(reason), "lag_events": events, "lag_seconds": round(seconds, 3)}
     return framed(style, _encode({"type": "state", **fields}))
-
-
-def _event(is_map: bool, key: bytes | None, value: bytes | None, position: bytes) -> bytes:
-    out = BytesWriter()
-    out.write(b'{"type":"deleted",' if value is None else b'{"type":"put",' if is_map else b'{"type":"message",')
-    if key is not None:
-        out.write(b'"key":')
-        out.write(_key(key))
-        out.write(b",")
-    if value is not None:
-        if why_not_json(value) is None:
-            out.write(b'"value":')
-            # In JSON a line break can only be white space, and in SSE it would end the field.
-            out.write(value.translate(_NO_BREAKS) if _LF in value or _CR in value else value)
-        else:
-            out.write(_other_value(value))
-        out.write(b",")
-    out.write(b'"position":"')
-    out.write(position)
-    out.write(b'"}')
-    return out.getvalue()
 
 
 def _other_value(value: bytes) -> bytes:
