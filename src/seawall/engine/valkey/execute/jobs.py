@@ -103,7 +103,7 @@ class Job:
         An `urgent` job overtakes other writes, so its steps cannot have receipts: add them with `read`.
         """
         self.writes, self.began, self.deadline, self.urgent = writes, monotonic(), deadline, urgent
-        self.done: Callable[[list[Any]], None] = _ignore
+        self.done: Callable[[list[Any]], object] = _ignore
         self.used: list[tuple[int, bytes, int]] = []
         """The evictable entries that it writes: each one's database, key, and value's size."""
         self.groups: dict[Partition, Group] = {}

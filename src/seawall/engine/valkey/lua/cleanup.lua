@@ -21,12 +21,14 @@ local function trim_through(log, entry)
   list_as_spare(log)
 end
 
+local leased = {} -- the nodes that this call has found to have a lease
+
 -- Drops the followers whose leases have ended, and returns the lowest pin of the rest.
 local function lowest_pin(log)
   local pins, lowest, dropped = pins_of(log), NEVER, false
   for follower, pin in pairs(pins) do
-    if call('HEXISTS', PREFIX .. 'nodes', follower) == 1 then
-      lowest = math.min(lowest, pin)
+    if leased[follower] or call('HEXISTS', PREFIX .. 'nodes', follower) == 1 then
+      lowest, leased[follower] = math.min(lowest, pin), true
     else
       pins[follower], dropped = nil, true
     end

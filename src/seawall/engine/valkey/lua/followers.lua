@@ -67,7 +67,7 @@ end
 
 -- The arguments are pairs: a log, and the number after which the node pins it. An empty number stops following it.
 function steps.pin(at, stop)
-  load_logs(at, stop, 2)
+  load_logs(ARGV, at, stop, 2)
   for i = at, stop, 2 do
     local log = find_log(ARGV[i])
     if log then
@@ -111,11 +111,18 @@ function steps.poll(at)
   for _, name in ipairs(unlisted_at > tonumber(ARGV[at]) and cmsgpack.unpack(unlisted) or {}) do
     changed[#changed + 1], changed[#changed + 2] = name, unlisted_at
   end
-  for i = 1, #changed, 2 do
-    local log, stamp = find_log(changed[i]), tonumber(changed[i + 1])
-    if log and ((has_patterns and is_topic(log.name)) or pins_of(log)[node]) then
-      found[1], found[#found + 1] = math.max(found[1], stamp), report_of(log)
-      see(stamp)
+  local names, stamps = {}, {}
+  for i, pins in ipairs(get_all(PREFIX .. 'followers', changed, 1, #changed, 2)) do
+    local name = changed[2 * i - 1]
+    if (has_patterns and is_topic(name)) or (pins and cmsgpack.unpack(pins)[node]) then
+      names[#names + 1], stamps[#stamps + 1] = name, tonumber(changed[2 * i])
+    end
+  end
+  load_logs(names, 1, #names, 1)
+  for i, name in ipairs(names) do
+    if logs[name] then
+      found[1], found[#found + 1] = math.max(found[1], stamps[i]), report_of(logs[name])
+      see(stamps[i])
     end
   end
   return found

@@ -50,19 +50,29 @@ local function find_log(name)
   return log
 end
 
--- Loads the logs that every `stride`th argument names, with one command for many.
-local function load_logs(at, stop, stride)
+-- Reads the fields of a hash that every `stride`th item of a list names, with one command for many.
+local function get_all(key, list, at, stop, stride)
+  local values
   for first = at, stop, stride * MOST_ITEMS do
-    local names = {}
+    local fields = {}
     for i = first, math.min(first + stride * MOST_ITEMS - 1, stop), stride do
-      names[#names + 1] = ARGV[i]
+      fields[#fields + 1] = list[i]
     end
-    local states = call('HMGET', LOGS_KEY, unpack(names))
-    for i = 1, #names do
-      local name, state = names[i], states[i]
-      if logs[name] == nil then
-        logs[name] = state and log_from(name, unpack_struct(LOG, state))
-      end
+    local more = call('HMGET', key, unpack(fields))
+    for i = 1, values and #more or 0 do
+      values[#values + 1] = more[i]
+    end
+    values = values or more
+  end
+  return values or {}
+end
+
+local function load_logs(list, at, stop, stride)
+  local states = get_all(LOGS_KEY, list, at, stop, stride)
+  for i = 1, #states do
+    local name, state = list[at + (i - 1) * stride], states[i]
+    if logs[name] == nil then
+      logs[name] = state and log_from(name, unpack_struct(LOG, state))
     end
   end
 end
@@ -187,7 +197,7 @@ local function save_recent()
       names[#names + 1] = recent[i].name
     end
   end
-  if #names < LEAST_UNLISTED or #names > MOST_ITEMS or pattern_nodes > 0 then
+  if #names < LEAST_UNLISTED or pattern_nodes > 0 then
     listed = names
   else
     local earlier_stamp, earlier = unlisted_logs()
@@ -196,7 +206,7 @@ local function save_recent()
         listed[#listed + 1] = find_log(name) and name or nil
       end
     end
-    local unlisted, all_pins = {}, call('HMGET', PREFIX .. 'followers', unpack(names))
+    local unlisted, all_pins = {}, get_all(PREFIX .. 'followers', names, 1, #names, 1)
     local own_name = cmsgpack.pack(node)
     for i = 1, #names do
       local is_own = all_pins[i] and logs[names[i]].followers == 1 and all_pins[i]:find(own_name, 2, true) == 2
@@ -240,7 +250,7 @@ end
 -- of the last message.
 function steps.publish(at, stop)
   if stop > at + 2 then
-    load_logs(at, stop, 3)
+    load_logs(ARGV, at, stop, 3)
   end
   local log
   for i = at, stop, 3 do

@@ -63,8 +63,11 @@ end
 -- `cutoff`. Also returns the stamp up to which that list is complete, not counting what is in transit.
 local function candidates(only_history, limit, cutoff)
   local found, complete_to = {}, NEVER
-  local function gather(set, check)
+  local function gather(set, check, lists_logs)
     local rows = call('ZRANGEBYSCORE', PREFIX .. set, 0, cutoff, 'WITHSCORES', 'LIMIT', 0, limit)
+    if lists_logs then
+      load_logs(rows, 1, #rows, 2)
+    end
     for i = 1, #rows, 2 do
       local stamp = tonumber(rows[i + 1])
       local candidate = check(rows[i], stamp)
@@ -78,9 +81,9 @@ local function candidates(only_history, limit, cutoff)
       end
     end
   end
-  gather('spare', history_candidate)
+  gather('spare', history_candidate, true)
   if not only_history then
-    gather('idle', topic_candidate)
+    gather('idle', topic_candidate, true)
     for number = 0, DATA_DATABASES - 1 do
       local db = tostring(number)
       gather('used:' .. db, function(key)
@@ -97,9 +100,11 @@ end
 -- Trims about `bytes` of the events up to number `pin` and stamp `newest`, and updates its score in `spare`.
 local function trim_history(log, pin, newest, bytes)
   local to = log.start_offset + bytes
-  local unwanted = last_entry_that(log, function(entry)
+  local function may_go(entry)
     return entry.offset < to and entry.last <= pin and entry.stamp <= newest
-  end)
+  end
+  local final = to >= log.head_offset and log.head > log.start and entry_at(log, log.head) -- a small log goes whole
+  local unwanted = final and may_go(final) and final or last_entry_that(log, may_go)
   if unwanted then
     trim_through(log, unwanted)
   end
