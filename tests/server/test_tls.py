@@ -202,3 +202,13 @@ async def test_a_client_that_never_finishes_its_handshake_is_dropped(tmp_path, a
         with Raw(server.port.number) as raw:
             assert await asyncio.to_thread(raw.rest) == b""
         await until(lambda: not server.port.room.arriving)
+
+
+def test_a_full_node_gives_its_refusal_under_tls(start_node, tmp_path, authority, trusting):
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "node.pem")
+    node = start_node("--tls-cert", tmp_path / "node.pem", "--max-connections", "2")
+    with secured(node.port, trusting) as first, secured(node.port, trusting) as second:
+        assert first.call("PING") == second.call("PING") == b"PONG"
+        with contextlib.closing(ByHand(node.port, trusting)) as third:
+            third.send(packed("PING"))
+            assert third.rest().startswith(b"-ERR max number of clients reached")
