@@ -107,7 +107,7 @@ class Copy:
                 blocks.copy(run, block)
         entries = blocks.finish()
         if entries:
-            self.target.append(b"".join(blocks.take_parts()), entries)
+            self.target.append(blocks.take_parts(), entries)
 
 
 @final

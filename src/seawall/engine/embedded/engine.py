@@ -238,6 +238,8 @@ class EmbeddedEngine:
 
     def _apply_all(self, batches: list[list[ops.Op]]) -> list[list[Any]]:
         self._may_refuse = self._refusals.possible
+        for batch in batches:
+            self._logs.warm(batch)
         return [[self._apply(op) for op in batch] for batch in batches]
 
     def _trimmed(self, log: Log) -> None:

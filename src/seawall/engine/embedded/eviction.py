@@ -47,6 +47,11 @@ class IdleTopics:
         self._heap: list[int] = []  # a stamp, no later than the topic's last use, and a slot
         self._in_heap = SlotSet()
 
+    @property
+    def count(self) -> int:
+        """How many topics may be idle."""
+        return len(self._heap) + self._logs.maybe_idle.count
+
     def gather(self, most: int) -> bool:
         """Puts topics that may have become idle in the heap. Returns whether that was all of them."""
         for slot in self._logs.maybe_idle.first(most):
@@ -107,7 +112,7 @@ class Eviction:
         if logs.total > self.cap and (logs.with_history.count or logs.total > self._spool_cap):
             return True
         return self.used_memory > self._bounds.max_memory and (
-            self._maps.evictable_size > 0 or logs.count > SPARED_TOPICS
+            self._maps.evictable_size > 0 or self._idle.count > SPARED_TOPICS
         )
 
     def fit_to_disk(self, held_bytes: int) -> None:

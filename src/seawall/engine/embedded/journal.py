@@ -85,7 +85,7 @@ class Journal:
         parts = self._blocks.take_parts()
         parts.insert(0, header.getvalue())
         parts.append(changes)
-        self._commit_log.append(b"".join(parts), self._entries)
+        self._commit_log.append(parts, self._entries)
         self.map_bytes += self.new_map_bytes
 
     def replay(self, data: bytes, synced: i64) -> None:

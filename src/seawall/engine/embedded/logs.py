@@ -14,7 +14,7 @@ from seawall.base.limits import DATABASES, MAX_KEY_BYTES
 from seawall.base.names import format_position
 from seawall.base.records import Record, weight, weights
 from seawall.engine.clock import Clock
-from seawall.engine.contract.declarations import TOPICS, LogId
+from seawall.engine.contract.declarations import TOPICS, LogId, Op
 from seawall.engine.contract.operations import LEASES, Extent, Follow, Publish
 from seawall.engine.embedded.log import NEVER, Log, SlotSet
 from seawall.engine.embedded.segments.runs import BlockWriter, Run
@@ -23,6 +23,8 @@ from seawall.errors import Invalid
 RECORD_BYTES: Final = 384 * 1024
 PAGE_SHIFT: Final = 7
 """The data file stores topics in pages of 128 slots."""
+
+_CACHED_TOPICS: Final = 4096
 
 _Column = list[bytes | None]
 _NO_KEY: Final[_Column] = [None]
@@ -168,7 +170,7 @@ class Logs:
         return log is not None and run.stamp >= log.id and run.last > log.start
 
     def epoch(self, log: Log) -> bytes:
-        if not log.epoch:
+        if not len(log.epoch):
             log.epoch = b"%x.%b" % (log.id, self._opening)
         return log.epoch
 
@@ -263,6 +265,21 @@ class Logs:
     def add(self, log: Log, stamp: int, keys: _Column, values: _Column) -> None:
         """Adds changes of a map to the open transaction. It keeps the lists, so do not change them."""
         self.draft.add(log, stamp, keys, values)
+
+    def warm(self, batch: list[Op]) -> i64:
+        """Brings the topics of a batch's publishes into the processor's cache, if there are too many to stay there.
+
+        Cache misses are most of what a publish to such a topic costs, and they overlap only in short loops. The result
+        means nothing. It keeps the compiler from removing the reads.
+        """
+        total: i64 = 0
+        if self.count < _CACHED_TOPICS:
+            return total
+        found = [self.topics.get(op.topic) for op in batch if isinstance(op, Publish)]
+        for log in found:
+            if log is not None:
+                total ^= log.head ^ log.start_stamp ^ len(log.epoch)
+        return total
 
     def publish(self, op: Publish) -> bytes:
         draft, clock = self.draft, self._clock

@@ -92,7 +92,7 @@ class Maintenance:
         except OSError as error:
             self._transactions.failed(self._store.explain(error))
         except Error as error:
-            self._transactions.failed(error)
+            self._transactions.failed(error.detached())
         return False
 
     def look_at_disk(self) -> None:

@@ -305,7 +305,7 @@ class _Migration:
 
 def _append(blocks: BlockWriter, segment: Segment) -> None:
     entries = blocks.finish()
-    segment.append(b"".join(blocks.take_parts()), entries)
+    segment.append(blocks.take_parts(), entries)
 
 
 def _checked(crc: int, body: object, row_id: int) -> bytes:

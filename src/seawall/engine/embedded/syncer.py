@@ -43,7 +43,7 @@ class Syncer:
         log = self._commit_log
         with self._syncing:
             if log.failure:
-                raise log.failure
+                raise log.failure.with_traceback(None)
             # The loop goes on meanwhile. Read in this order, the names cover every byte before `end`.
             end = log.end
             active = log.active.name

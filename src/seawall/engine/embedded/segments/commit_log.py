@@ -45,7 +45,7 @@ class CommitLog:
         """Whether commits should wait for `step`, because too many indexes are in memory."""
         return len(self.unsealed) > _MAX_UNSEALED
 
-    def append(self, frame: bytes, entries: bytes) -> None:
+    def append(self, frame: list[bytes], entries: bytes) -> None:
         """Adds a commit, or raises `OSError` and leaves none of it."""
         active = self.active
         try:
@@ -53,7 +53,7 @@ class CommitLog:
         except OSError:
             self._cut_off(active)
             raise
-        self.end += len(frame)
+        self.end = active.start + active.size
 
     def _cut_off(self, segment: Segment) -> None:
         try:

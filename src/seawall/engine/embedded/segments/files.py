@@ -10,6 +10,7 @@ from seawall.base.files import sync_folder
 
 SUFFIX = ".log"
 MAX_OPEN_FILES = 16
+_MAX_PARTS = 1024  # IOV_MAX
 
 
 class Files(Protocol):
@@ -17,8 +18,8 @@ class Files(Protocol):
 
     def create(self, name: str) -> None: ...
 
-    def write(self, name: str, at: int, data: bytes) -> None:
-        """Writes all of `data`. If it fails, it may have written a part."""
+    def write(self, name: str, at: int, parts: list[bytes]) -> None:
+        """Writes the parts one after another. If it fails, it may have written some of their bytes."""
 
     def read(self, name: str, at: int, size: int) -> bytes:
         """Returns fewer bytes if the file ends first, and none if the device cannot read them."""
@@ -45,11 +46,13 @@ class DiskFiles:
         self.close(name)
         self._descriptor(name, os.O_CREAT | os.O_TRUNC)
 
-    def write(self, name: str, at: int, data: bytes) -> None:
+    def write(self, name: str, at: int, parts: list[bytes]) -> None:
         file = self._open.get(name) or self._descriptor(name)
-        written = os.pwrite(file, data, at)
-        while written < len(data):
-            written += os.pwrite(file, memoryview(data)[written:], at + written)
+        written = os.pwritev(file, parts[:_MAX_PARTS], at)
+        if written < sum(map(len, parts)):
+            data = memoryview(b"".join(parts))
+            while written < len(data):
+                written += os.pwrite(file, data[written:], at + written)
 
     def read(self, name: str, at: int, size: int) -> bytes:
         file = self._open.get(name) or self._descriptor(name)
@@ -98,7 +101,8 @@ class MemoryFiles:
     def create(self, name: str) -> None:
         self._contents[name] = bytearray()
 
-    def write(self, name: str, at: int, data: bytes) -> None:
+    def write(self, name: str, at: int, parts: list[bytes]) -> None:
+        data = b"".join(parts)
         self._contents[name][at : at + len(data)] = data
 
     def read(self, name: str, at: int, size: int) -> bytes:

@@ -65,8 +65,10 @@ class MemoryIndex:
         return not precedes(self._chunks[address >> 32], address & 0xFFFFFFFF, slot, created, after)
 
     def runs(self, slot: i64, created: i64, after: i64, most: i64) -> list[Run]:
-        chain = self.chain(slot, created, after)
         found: list[Run] = []
+        if slot >= len(self._last):
+            return found
+        chain = self.chain(slot, created, after)
         left: i64 = len(chain)
         while left and len(found) < most:
             left -= 1
@@ -74,12 +76,12 @@ class MemoryIndex:
         return found
 
     def chain(self, slot: i64, created: i64, after: i64) -> vec[i64]:
-        """The addresses of a log's entries after event `after`, the newest first."""
+        """The addresses of a log's entries after `after`, the newest first. For `created` 0, of all in the slot."""
         addresses = vec[i64]()
-        link = self._last[slot] if slot < len(self._last) else _NONE
+        link = self._last[slot]
         while link != _NONE:
             address = self._links[link]
-            if precedes(self._chunks[address >> 32], address & 0xFFFFFFFF, slot, created, after):
+            if created and precedes(self._chunks[address >> 32], address & 0xFFFFFFFF, slot, created, after):
                 break
             addresses = append(addresses, address)
             link = self._links[link + 1]
@@ -132,15 +134,19 @@ class IndexWriter:
         return out.getvalue()
 
     def _next_page(self) -> bytes:
-        page = BytesWriter()
-        while self._left and len(page) < PAGE_ENTRIES * ENTRY_BYTES:
+        """Copies the entries in a loop of their own, so that the processor overlaps their cache misses."""
+        addresses = vec[i64](capacity=PAGE_ENTRIES)
+        while self._left and len(addresses) < PAGE_ENTRIES:
             if not self._chain_left:
                 self._slot = self._index.next_slot(self._slot)
                 self._chain = self._index.chain(self._slot, 0, 0)
                 self._chain_left = len(self._chain)
             self._chain_left -= 1
             self._left -= 1
-            self._index.copy_entry(self._chain[self._chain_left], page)
+            addresses = append(addresses, self._chain[self._chain_left])
+        page = BytesWriter()
+        for address in addresses:
+            self._index.copy_entry(address, page)
         return page.getvalue()
 
     def _put(self, data: bytes, out: BytesWriter) -> None:
@@ -200,7 +206,8 @@ class StoredIndex:
 def _first_at(entries: bytes, slot: i64, created: i64, after: i64) -> i64:
     """Where the first of these sorted entries lies that does not precede the run sought, or their end."""
     low: i64 = 0
-    high: i64 = len(entries) // ENTRY_BYTES
+    size: i64 = len(entries)
+    high = size // ENTRY_BYTES
     while low < high:
         middle = (low + high) >> 1
         if precedes(entries, middle * ENTRY_BYTES, slot, created, after):

@@ -135,7 +135,9 @@ class BlockWriter:
         one_stamp = stamps[0] == stamp
         for index in range(count):
             key, value = keys[index], values[index]
-            word = _IS_DELETE if value is None else len(value)
+            word: int = _IS_DELETE
+            if value is not None:
+                word = len(value)
             if key is not None:
                 word |= _HAS_KEY
             if one_stamp or stamps[index] == stamp:
@@ -237,16 +239,17 @@ def decode(run: Run, block: bytes, into: Record) -> None:
     """Adds the run's events to the end of a record."""
     stamps, keys, values = into.stamps, into.keys, into.values
     at = run.at
-    stamp: object = run.stamp  # one object, which the events share
+    stamp = [int(run.stamp)]  # in a list, so that the events share one object
     for _ in range(run.count):
-        word = int(read_i32_le(block, at))
+        word: int = read_i32_le(block, at)
         at += 4
         if word & _HAS_STAMP:
-            stamp = read_i64_le(block, at)
+            stamp = [int(read_i64_le(block, at))]
             at += 8
-        stamps.append(stamp)  # type: ignore[arg-type]
+        stamps.extend(stamp)
         if word & _HAS_KEY:
-            end: i64 = at + 4 + int(read_i32_le(block, at))
+            key_bytes: int = read_i32_le(block, at)
+            end: i64 = at + 4 + key_bytes
             keys.append(block[at + 4 : end])
             at = end
         else:

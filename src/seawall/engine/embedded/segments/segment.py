@@ -61,15 +61,18 @@ class Segment:
         """About what `size` will be once the index is stored."""
         return self.size if self.sealed else self.size + self.index.count * ENTRY_BYTES
 
-    def append(self, data: bytes, entries: bytes) -> None:
-        """Writes `data` at the end, and indexes the runs in it. If the write fails, the index is as it was."""
-        self._files.write(self.name, self.size, data)
-        self.took(len(data), entries)
+    def append(self, parts: list[bytes], entries: bytes) -> None:
+        """Writes `parts` at the end, and indexes the runs in them. If the write fails, the index is as it was."""
+        self._files.write(self.name, self.size, parts)
+        size: i64 = 0
+        for part in parts:
+            size += len(part)
+        self.took(size, entries)
 
     def took(self, size: i64, entries: bytes) -> None:
         """Notes that the file has `size` more bytes, with these runs in them."""
         self.size += size
-        if not entries:
+        if not len(entries):
             return
         assert isinstance(self.index, MemoryIndex)
         self.index.add(entries)
@@ -86,7 +89,7 @@ class Segment:
         assert isinstance(index, MemoryIndex)
         writer, self._sealing = self._sealing or IndexWriter(index, self.start + self.size), None
         at = self.size + writer.written
-        self._files.write(self.name, at, writer.take(_STEP_PAGES))
+        self._files.write(self.name, at, [writer.take(_STEP_PAGES)])
         if writer.done:
             self.index = StoredIndex(self._files, self.name, self.start, self.size, index.count)
             self.size += writer.written
