@@ -72,8 +72,9 @@ def failing_commits(monkeypatch):
     """Each write to a segment stores half of its bytes, and then finds the disk full."""
     write = DiskFiles.write
 
-    def write_half(self, name, at, data):
-        write(self, name, at, data[: len(data) // 2])
+    def write_half(self, name, at, parts):
+        data = b"".join(parts)
+        write(self, name, at, [data[: len(data) // 2]])
         raise no_space()
 
     with monkeypatch.context() as patch:

@@ -36,9 +36,9 @@ class SmallDisk:
 def small_disk(tmp_path, monkeypatch):
     small, write, refill = SmallDisk(tmp_path / "data", 40 * MIB), DiskFiles.write, disk.Disk.refill
 
-    def write_if_room(self, name, at, data):
-        room = small.free
-        write(self, name, at, data[:room])
+    def write_if_room(self, name, at, parts):
+        room, data = small.free, b"".join(parts)
+        write(self, name, at, [data[:room]])
         if room < len(data):
             raise no_space()
 
