@@ -8,6 +8,7 @@ import runpy
 import subprocess
 import sys
 import threading
+import time
 from decimal import Decimal
 
 import msgspec
@@ -188,6 +189,18 @@ async def test_with_the_fabric_down_each_process_computes_once_and_shares_again_
         proxy.refusing = False
         await until(lambda: fabric.connected)
         assert await load() == 1
+
+
+async def test_a_caller_that_loops_through_an_outage_lets_the_fabric_reconnect(node):
+    async with Proxy(node.port) as proxy, seawall.connect(proxy.url) as fabric:
+        load = Loader().on(fabric)
+        proxy.refusing = True
+        proxy.cut()
+        await until(lambda: not fabric.connected)
+        proxy.refusing = False
+        deadline = time.monotonic() + 20
+        while not fabric.connected:
+            assert await load() == 1 and time.monotonic() < deadline
 
 
 class Deal(msgspec.Struct):

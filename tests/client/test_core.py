@@ -1,5 +1,6 @@
 """The session's core, with no event loop and no socket."""
 
+import math
 from concurrent.futures import Future
 from time import monotonic
 
@@ -36,6 +37,15 @@ def test_only_unanswered_requests_are_sent_again_and_they_keep_their_ids(core):
     assert written(core) == [(b"SW.DONE", 2), (b"SW.DEL", 2)]
     core.received([[2, 8]])
     assert (first.result(0), second.result(0)) == (7, 8)
+
+
+def test_a_request_that_waits_does_not_make_the_node_keep_the_results_of_later_writes(core):
+    core.request(b"SW.CHANGES", [], False, math.inf, monotonic(), False)
+    core.call(b"SW.DEL", [b"k"], True, None)
+    assert written(core) == [(b"SW.CHANGES", 1), (b"SW.DONE", 2), (b"SW.DEL", 2)]
+    core.received([[2, 0]])
+    core.heartbeat()
+    assert written(core) == [(b"SW.DONE", 3)]
 
 
 def test_signals_go_ahead_of_requests_and_pass_a_full_socket(core):

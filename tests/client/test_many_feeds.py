@@ -2,11 +2,15 @@
 
 import asyncio
 import contextlib
+import gc
+import sys
+import tracemalloc
 
 import pytest
 import redis
 
 import seawall
+from seawall.base.limits import MIB
 from seawall.client.connection.stream import Stream
 from seawall.node.subscriptions.rules import Rule
 from seawall.server.native.feeds import TOGETHER_TIMEOUT_S
@@ -51,6 +55,27 @@ async def test_of_feeds_that_open_together_one_that_is_refused_or_cancelled_spoi
         await topic.publish(1)
         assert [event.value for feed in (first, last) for event in await take(feed, 1)] == [1, 1]
         assert [row.policy for row in await fabric.receivers()] == ["drop", "spool"]
+
+
+async def test_a_node_with_no_room_for_a_receiver_does_not_follow_its_topic(tmp_path, monkeypatch):
+    monkeypatch.setattr("seawall.node.node.MAX_RECEIVERS", 0)
+    port = free_port()
+    async with serving(tmp_path, port=port) as server, seawall.connect(f"seawall://127.0.0.1:{port}") as fabric:
+        with pytest.raises(seawall.Overloaded, match="limit of 0 receivers"):
+            await fabric.topic("t").subscribe()
+        assert b"t" not in server.node.following.feeds.topics
+
+
+async def test_a_connection_keeps_nothing_of_a_huge_option_that_was_refused(fabric):
+    tracemalloc.start()
+    try:
+        with pytest.raises(seawall.Invalid, match="not a position"):
+            await fabric.session().call(b"SW.SUBSCRIBE", [b"t", b"since", bytes(8 * MIB)], False, None)
+        await fabric.map("m").get("k")
+        gc.collect()
+        assert not [trace for trace in tracemalloc.take_snapshot().traces if trace.size == sys.getsizeof(b"") + 8 * MIB]
+    finally:
+        tracemalloc.stop()
 
 
 async def test_tasks_that_share_a_feed_get_each_message_once_whoever_gave_up_waiting(fabric):

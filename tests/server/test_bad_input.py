@@ -135,6 +135,12 @@ def test_random_native_requests_are_each_answered_and_never_upset_the_node(node)
                 raw.send(["SW.CREDIT", id, 0, 5, 0], *[["SW.UNSUBSCRIBE", id]] * rng.choice([0, 1, 1, 1]))
 
 
+def test_a_feeds_id_that_is_used_again_within_one_read_opens_one_feed(node):
+    with Raw(node.port) as raw:
+        raw.go_native().send("SW.SUBSCRIBE 1 1000 t", "SW.UNSUBSCRIBE 1", "SW.SUBSCRIBE 1 1000 t")
+        assert sorted(isinstance(raw.reply()[1], dict) for _ in range(2)) == [False, True]
+
+
 @pytest.mark.parametrize("command", ["GET k", "SW.GET x 1 k", "SW.CREDIT 1", "SW.CREDIT 1 7 1 0", "SW.DONE soon"])
 def test_breaking_the_native_protocol_ends_that_connection_with_the_reason(node, command):
     with Raw(node.port) as raw:

@@ -246,6 +246,7 @@ class Loading:
             raise
         except Error as error:
             self._failed(error)
+            await asyncio.sleep(0)  # nothing may have waited, and a caller in a loop must let the session reconnect
             raw = self._fallback.get(key, monotonic())
             found = _Miss(_Place(key, self._options.tag), None) if raw is None else Result(raw, monotonic())
         else:

@@ -31,6 +31,8 @@ _LABELS: Final = (b"name", b"role", b"durable")
 _DELIVERY_OPTIONS: Final = (b"on_slow", b"max_lag", b"max_age", b"transport")
 _OPTIONS: Final = (*_LABELS, *_DELIVERY_OPTIONS, b"since", b"claim", b"paused", b"window", b"frames", b"held")
 _TRANSPORTS: Final = get_args(Transport)
+_MAX_SHARED_BYTES: Final = 1024
+"""Larger options are not kept for the next request, since no budget counts them."""
 
 TOGETHER_TIMEOUT_S: Final = 0.25
 """Feeds that have not opened together by then are opened one by one, so a shard that is down holds up only its own."""
@@ -153,7 +155,9 @@ class NativeFeeds:
         self._rights.require("read", name)
         options = self._last_options
         if options is None or options.words != arguments[1:]:
-            options = self._last_options = FeedRequest(arguments[1:], self._scope)
+            options = FeedRequest(arguments[1:], self._scope)
+            if sum(len(word) for word in options.words) <= _MAX_SHARED_BYTES:
+                self._last_options = options
         log, requested = (space, name), options.requested
         if requested.transport != "tcp":
             requested = msgspec.structs.replace(requested, may_write=self._rights.has("write", name))
@@ -174,6 +178,7 @@ class NativeFeeds:
     async def open_together(self, openings: list[Opening], timeout: float) -> list[resp.Value | Error] | None:
         """Like `open` for many plain feeds, in one call of the engine. If that fails, it opens none: `None`."""
         try:
+            self._node.check_room(1)
             feeds = await self._node.following.open([opening.log for opening in openings], timeout)
         except Error:
             return None
@@ -189,7 +194,7 @@ class NativeFeeds:
         return self._by_tcp(opening, start)
 
     def _check_wanted(self, opening: Opening) -> None:
-        if opening.id not in self._opening:
+        if opening.id not in self._opening or opening.id in self._by_id:
             raise Closed("the feed was ended before it was open")
 
     async def _prepare(self, opening: Opening, timeout: float) -> Start:
