@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any, Final, final
 
 from hiredis import ReplyError
+from librt.strings import BytesWriter, write_f64_be
 
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.valkey.execute.jobs import PENDING, Call, Group, Job, Trailer
@@ -22,7 +23,6 @@ from seawall.wire.resp import failures
 
 log = logging.getLogger("seawall.engine")
 
-_header: Final = Struct(">dddddddd").pack
 _NO_ROOM: Final = "NOROOM "  # two error codes that only the scripts use
 _NO_MEMORY: Final = "NOMEMORY "
 
@@ -61,9 +61,17 @@ class Backlog:
 
     def header(self, run: int, call: Call, fullness: int = 0) -> bytes:
         """Packs a call's header, which lua/call.lua reads. `run` is `Shard.run`, or 0 for a replica."""
-        partition, first, own = call.partition, call.groups[0].first, call.partition.own_writes
-        start: bytes = _header(run, partition.confirmed, partition.era, first, call.room, fullness, own.after, own.last)
-        return start + self._header_end
+        partition, own, out = call.partition, call.partition.own_writes, BytesWriter()
+        write_f64_be(out, float(run))
+        write_f64_be(out, float(partition.confirmed))
+        write_f64_be(out, float(partition.era))
+        write_f64_be(out, float(call.groups[0].first))
+        write_f64_be(out, float(call.room))
+        write_f64_be(out, float(fullness))
+        write_f64_be(out, float(own.after))
+        write_f64_be(out, float(own.last))
+        out.write(self._header_end)
+        return out.getvalue()
 
     def queue(self, job: Job, divert: Callable[[Group], bool]) -> None:
         """Queues the job's groups. Those that a replica may answer are first offered to `divert`."""

@@ -19,12 +19,15 @@ from seawall.engine.ordering import order_key
 from seawall.engine.valkey.net.connection import Argument, pack
 from seawall.engine.valkey.partitions import Partition
 from seawall.engine.valkey.scripts import MAX_REPLY_BYTES
+from seawall.wire.resp.encoding import write_bulk, write_header
 
 PENDING: Final[Any] = object()
 """Stands in `Job.results` for a step that has no result yet."""
 STEP_OVERHEAD_BYTES: Final = 200
 NEVER_REFUSED: Final = 255
 """As `Job.refused_from`: a fullness that no shard reaches."""
+
+_SMALL_NUMBERS: Final = [b"%d" % number for number in range(32)]  # such as databases and flags
 
 
 @final
@@ -228,12 +231,19 @@ class Call:
         return max(sizes, default=0)
 
     def command(self, name: bytes, sha: bytes, header: bytes) -> bytes:
-        words: list[Any] = [name, sha, b"1", self.partition.prefix, header]
+        """The call in RESP. `name` is that of the command which runs the script."""
+        out, count = BytesWriter(), 5
         for step in self.steps:
-            words.append(step.name)
-            words.append(step.header())
-            words.extend(step.arguments)
-        return pack(tuple(words))
+            count += 2 + len(step.arguments)
+        write_header(out, b"*", count)
+        for word in (name, sha, b"1", self.partition.prefix, header):
+            write_bulk(out, word)
+        for step in self.steps:
+            write_bulk(out, step.name)
+            write_bulk(out, step.header())
+            for argument in step.arguments:
+                _write_argument(out, argument)
+        return out.getvalue()
 
     def results(self, replies: list[Any]) -> list[Any]:
         """Returns one result for each step of each group, repeating the replies to reads that were merged."""
@@ -249,6 +259,15 @@ class Call:
                 self.steps.append(step)
             sources.append(at)
         self._sources = sources
+
+
+def _write_argument(out: BytesWriter, argument: object) -> None:
+    if isinstance(argument, bytes):
+        write_bulk(out, argument)
+    elif isinstance(argument, int) and 0 <= argument < len(_SMALL_NUMBERS):
+        write_bulk(out, _SMALL_NUMBERS[argument])
+    else:
+        out.write(pack((argument,))[len(b"*1\r\n") :])
 
 
 @final

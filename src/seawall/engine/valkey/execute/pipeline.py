@@ -98,15 +98,14 @@ class Pipeline:
             connection.send(commands, self._answered)
 
     def _commands(self, now: float) -> list[bytes]:
-        commands = []
+        commands, run, is_rationed = [], self._shard.run, self._headroom.is_rationed(now)
         for queue, call in self._round:
             if queue.needs_room:
-                admission = self._headroom.admit(call.size, call.reserved, now)
+                admission = self._headroom.admit(call.size, call.reserved, now) if is_rationed else USUAL
             else:
                 admission = ADMITTED if self._writes else USUAL
             script = WRITE_WHEN_FULL if admission.past_limit else self._script
-            header = self._backlog.header(self._shard.run, call, admission.fullness)
-            commands.append(call.command(b"EVALSHA", script.sha, header))
+            commands.append(call.command(b"EVALSHA", script.sha, self._backlog.header(run, call, admission.fullness)))
         return commands
 
     def _hurry(self, delay: float) -> None:

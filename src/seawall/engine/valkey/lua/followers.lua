@@ -79,7 +79,7 @@ function steps.pin(at, stop)
   return 0
 end
 
--- Renews the node's lease, or with a length of 0 ends it, and drops those that have run out.
+-- Renews the node's lease, or with a length of 0 ends it, and drops those that have run out, with their unlisted logs.
 -- Returns whether the node still had a lease, the partition's last stamp, and about how many nodes there are.
 function steps.node_lease(at)
   local nodes, length = PREFIX .. 'nodes', tonumber(ARGV[at])
@@ -92,6 +92,11 @@ function steps.node_lease(at)
       call('HDEL', nodes, leases[i])
     else
       pattern_nodes = pattern_nodes + has_patterns
+    end
+  end
+  for _, name in ipairs(call('HKEYS', PREFIX .. 'unlisted')) do
+    if call('HEXISTS', nodes, name) == 0 then
+      call('HDEL', PREFIX .. 'unlisted', name)
     end
   end
   return { had, last, #leases / 2 }

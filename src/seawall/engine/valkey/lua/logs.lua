@@ -34,7 +34,7 @@ local function log_from(name, birth, head, head_offset, start, start_offset, sta
     name = name, birth = birth, head = head, head_offset = head_offset, start = start, start_offset = start_offset,
     start_era = start_era, start_stamp = start_stamp, used = used, visit = visit, followers = followers,
     held = 0, touched = false,
-    count = 0, size = 0, bodies = false, -- the events that are not yet in an entry
+    count = 0, size = 0, bodies = false, -- the events that are not yet in an entry: one body, or a list of several
   }
   log.held = cost_of(log)
   return log
@@ -109,7 +109,7 @@ end
 
 local function write_entry(log)
   local stamp, bodies = next_stamp(), log.bodies
-  local body = bodies[2] and table.concat(bodies) or bodies[1]
+  local body = type(bodies) == 'table' and table.concat(bodies) or bodies
   local header = pack(ENTRY, log.head, log.head_offset, log.size, stamp, era)
   call('XADD', PREFIX .. 'log:' .. log.name, format('%d-0', log.head + log.count), 'h', header, 'b', body)
   if log.followers > 0 or pattern_nodes > 0 then
@@ -132,10 +132,13 @@ end
 local function add_events(log, count, size, body)
   touch(log)
   log.count, log.size = log.count + count, log.size + size
-  if log.bodies then
-    log.bodies[#log.bodies + 1] = body
+  local bodies = log.bodies
+  if not bodies then
+    log.bodies = body
+  elseif type(bodies) == 'table' then
+    bodies[#bodies + 1] = body
   else
-    log.bodies = { body }
+    log.bodies = { bodies, body }
   end
   if log.size >= ENTRY_BYTES then
     write_entry(log)
@@ -178,7 +181,7 @@ end
 
 -- Returns the stamp and the names that `save_recent` last set aside for this node. The names are still packed.
 local function unlisted_logs()
-  local packed = call('GET', PREFIX .. 'unlisted:' .. node)
+  local packed = call('HGET', PREFIX .. 'unlisted', node)
   if packed then
     return unpack_struct('>d', packed), packed:sub(9)
   end
@@ -188,8 +191,8 @@ end
 -- Lists the changed logs in `recent`, for the nodes' polls.
 --
 -- A log that only this node hears needs that only if this call's reply is lost. So a call that has many sets their
--- names aside, in one key of the node's own, where its poll looks too. The next such call replaces them, and first
--- lists them if the node did not get that reply.
+-- names aside, in the node's own field of `unlisted`, where its poll looks too. The next such call replaces them, and
+-- first lists them if the node did not get that reply. They last as long as the node's lease.
 local function save_recent()
   local names, listed, stamp = {}, {}, next_stamp()
   for i = 1, #recent do
@@ -213,7 +216,7 @@ local function save_recent()
       local list = is_own and unlisted or listed
       list[#list + 1] = names[i]
     end
-    call('SET', PREFIX .. 'unlisted:' .. node, pack('>d', stamp) .. cmsgpack.pack(unlisted), 'PX', KEPT_MS)
+    call('HSET', PREFIX .. 'unlisted', node, pack('>d', stamp) .. cmsgpack.pack(unlisted))
   end
   local members, score = {}, format('%d', stamp)
   for i = 1, #listed do
@@ -224,7 +227,7 @@ local function save_recent()
 end
 
 -- Stores what the call has changed, with one command for all logs wherever Valkey has one. Returns the new entries and
--- a report of each trimmed log, or false if there are neither.
+-- a report of each trimmed log, or false if there are neither. If a stream could not be written, also returns why.
 function save_logs()
   if not touched[1] then
     return false
@@ -235,7 +238,7 @@ function save_logs()
     save_recent()
   end
   if not written then
-    error(failure)
+    return false, failure
   end
   local reports = {}
   for log in pairs(trimmed) do

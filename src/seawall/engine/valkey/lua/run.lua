@@ -28,13 +28,18 @@ while at <= argument_count do
   at = stop + 1
 end
 
-local news = false
+local news, failure = false, nil
 if WRITES then
-  news = save_logs ~= nil and save_logs()
-  save_receipts()
+  if save_logs then
+    news, failure = save_logs()
+  end
   -- Written even if nothing else was: a WAIT covers what came before only on a connection that has just written.
   local state = pack(STATE, last, born, gone, safe, era, era_run, due, log_bytes, watched, pattern_nodes, cursor_count)
   call('SET', STATE_KEY, state)
+  if failure then -- only now, since a node skips its polls unless the state shows that another call has written
+    error(failure)
+  end
+  save_receipts()
   seen = last
 elseif seen <= safe then
   seen = 0

@@ -110,13 +110,17 @@ class Headroom:
         reserve = max(LEAST_RESERVE_BYTES, memory.limit // 64) + memory.slack
         self._reserve_bytes = max(0, reserve - max(0, data - self._reserve_starts_at))
 
+    def is_rationed(self, now: float) -> bool:
+        """Whether the room that was last shared out still decides how calls are sent."""
+        return now < self._decided_until
+
     def most_call_bytes(self, now: float) -> float:
         """The size limit for a call. It makes a write that cannot fit go alone, so that no other is refused with it."""
-        return self._room_bytes if now < self._decided_until and 0 < self._room_bytes < self.wanted_bytes else math.inf
+        return self._room_bytes if self.is_rationed(now) and 0 < self._room_bytes < self.wanted_bytes else math.inf
 
     def admit(self, size: int, reserved_bytes: int, now: float) -> Admission:
         """Decides how to send a call of `size` bytes, of which `reserved_bytes` may come from the reserve."""
-        if now >= self._decided_until:
+        if not self.is_rationed(now):
             return USUAL
         if size <= self._left_bytes:
             self._left_bytes -= size

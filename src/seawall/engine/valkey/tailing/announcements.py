@@ -90,14 +90,20 @@ class Announcements:
                 self._hear(followed, announced, now)
 
     def hear_other(self, followed: Followed, message: bytes, now: int) -> None:
+        """Like a reply from Valkey, an announcement also shows how far its partition has got."""
         rows: list[Any] = _decode(message)
-        self._hear(followed, [Announced(row[0], row[1], row[2], Entry(*row[3])) for row in rows], now)
+        announced = [Announced(row[0], row[1], row[2], Entry(*row[3])) for row in rows]
+        for each in announced:
+            tail = followed.tail_in(each.index)
+            if each.era == tail.partition.era:
+                tail.partition.confirmed = max(tail.partition.confirmed, each.entry.stamp)
+            if each.era == tail.era:
+                tail.partition.least_version.saw((each.era, each.entry.stamp))
+        self._hear(followed, announced, now)
 
     def _hear(self, followed: Followed, announced: list[Announced], now: int) -> None:
         for each in announced:
             tail, entry = followed.tail_in(each.index), each.entry
-            if each.era == tail.partition.era:
-                tail.partition.confirmed = max(tail.partition.confirmed, entry.stamp)
             if entry.after == tail.number and entry.body and each.birth == tail.birth and each.era == tail.era:
                 followed.take(tail, entry, now)
             elif each.birth >= tail.birth:

@@ -148,7 +148,6 @@ class Followed:
             self._draft = Record(entry.after, entry.offset, 0, [], [], [])
         entries.extend(self._draft, entry, self._stamp)
         tail.number, tail.offset, tail.stamp = entry.after + entry.count, entry.offset + entry.size, entry.stamp
-        tail.partition.least_version.saw((tail.era, entry.stamp))
         tail.wake()
 
     def flush(self) -> None:
