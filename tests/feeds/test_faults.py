@@ -43,9 +43,11 @@ class Faulty(Notices):
 @contextlib.contextmanager
 def deaf(node, topic):
     """Meanwhile, the node does not find the topic's feed when it hears of a record."""
-    feed = node.following.feeds.topics.pop(topic)
+    feed = node.following.feeds.topics[topic]
+    node.following.feeds.remove(feed)
     yield
-    node.following.feeds.topics[topic] = feed
+    node.following.feeds.add(feed)
+    feed.released = False
 
 
 async def values(feed, count):

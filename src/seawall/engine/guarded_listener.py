@@ -27,13 +27,27 @@ class GuardedListener:
         try:
             self._listener.appended(log, epoch, record)
         except Exception:
-            self._start_again(log)
+            self._failed(log)
+
+    def appended_for(self, follower: object, record: Record) -> bool | None:
+        """Returns `None` if the listener failed. The caller must then call `start_again`."""
+        try:
+            return self._listener.appended_for(follower, record)
+        except Exception:
+            self._feed_failures.exception("a feed failed, and starts again")
+            return None
+
+    def expect(self, followers: list[object]) -> None:
+        try:
+            self._listener.expect(followers)
+        except Exception:
+            self._message_failures.exception("the node failed on a hint")
 
     def trimmed(self, log: LogId, start: int, offset: int) -> None:
         try:
             self._listener.trimmed(log, start, offset)
         except Exception:
-            self._start_again(log)
+            self._failed(log)
 
     def broken(self, log: LogId | None, reason: str) -> None:
         try:
@@ -47,6 +61,9 @@ class GuardedListener:
         except Exception:
             self._message_failures.exception("the node failed on a message from a node")
 
-    def _start_again(self, log: LogId) -> None:
-        self._feed_failures.exception("the feed of %s failed, and starts again", shown(log[1]))
+    def start_again(self, log: LogId) -> None:
         self._break_off(log, FEED_FAILED)
+
+    def _failed(self, log: LogId) -> None:
+        self._feed_failures.exception("the feed of %s failed, and starts again", shown(log[1]))
+        self.start_again(log)

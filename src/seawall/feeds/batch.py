@@ -20,7 +20,7 @@ NEVER: Final = (1 << 62) - 1
 
 
 @final
-@mypyc_attr(acyclic=True)
+@mypyc_attr(acyclic=True, free_list_len=1)  # a new head takes the memory of one that was just read
 class Cursor:
     """The position after event `number`.
 

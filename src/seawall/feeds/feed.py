@@ -89,6 +89,17 @@ class Feed(CachedLog):
 
     def append(self, record: Record) -> None:
         """Takes the log's next record, and delivers it to the idle receivers or schedules them."""
+        if self._deliver(record):
+            self._pin(self.head.number)
+
+    def append_for_source(self, record: Record) -> bool:
+        """As `append`, but returns whether the source must move the pin to the new head, rather than asking it to."""
+        if done := self._deliver(record):
+            self._pinned = self.head.number
+        return done
+
+    def _deliver(self, record: Record) -> bool:
+        """Returns whether every receiver has been sent the record."""
         start, hub, receivers, idle = self.head, self.hub, self.receivers, self._idle
         start.stamp = record.stamps[0]
         self.head = Cursor(record.after + len(record.values), record.offset + record.size, record.stamps[-1])
@@ -100,11 +111,10 @@ class Feed(CachedLog):
             served = deliver_inline(receivers, idle, record)
         self._idle = served
         if served == len(receivers):
-            self._pin(self.head.number)
-            return
+            return True
         self.activate()
         if served and served == idle and served + self._stuck >= len(receivers):
-            return  # those that are left will have to read the log anyway
+            return False  # those that are left will have to read the log anyway
         self._open_cache().append(record, self.head)
         self.debt += record.size
         hub.owed[self] = None
@@ -113,6 +123,7 @@ class Feed(CachedLog):
         hub.start()
         if served < idle:
             self._schedule(receivers[served:idle], start)
+        return False
 
     def _schedule(self, receivers: list[Reader], start: Cursor) -> None:
         """Has the hub send the events after `start` to receivers that were idle there."""

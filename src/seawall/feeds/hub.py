@@ -1,10 +1,14 @@
 """The scheduler that all of a node's feeds share, with their memory budget, totals and clock.
 
-Work is done in slices of a few milliseconds, with a turn of the event loop between them. A slice serves the live queue
+Work is done in short slices, with a turn of the event loop between them. A slice serves the live queue
 first, which holds the connections that keep up, so receivers that are catching up never starve them.
 
 A pass serves each task that was in the live queue when the pass began, and may take several slices. Events appended
 during one pass go out together in the next, so batches grow under load with no timer.
+
+The shorter a slice, the sooner new messages are read and join the writes that still wait their turn, and the fewer
+writes there are. But a slice may last a quarter as long as the loop's turn before it, so that a flood of requests
+cannot starve the feeds.
 """
 
 # mypyc: compile
@@ -22,7 +26,9 @@ from seawall.wire.resp.framing import LATE_AFTER_S
 TICK_S: Final = 0.2
 """Seconds between calls of `Hub.tick`."""
 
-LIVE_SLICE_US: Final = 3000
+MIN_SLICE_US: Final = 100
+MAX_SLICE_US: Final = 3000
+"""The bounds on a slice's live work. While that work lasts, the rest gets a turn after each `MAX_SLICE_US` of it."""
 BACKGROUND_SLICE_US: Final = 1000
 _TICKS_CACHED: Final = 3
 _CHECKS_PER_STEP: Final = 200
@@ -102,6 +108,8 @@ class Hub:
         self._call_soon = call_soon
         self._deferred: dict[Callable[[], None], None] = {}
         self._left_in_pass = 0
+        self._yielded_at = 0  # when the last slice ended, if it left live work
+        self._live_us = 0  # the time spent on live work since the rest last had a turn
         self._checks: list[Task] = []  # the tasks that were active at the last tick, and have yet to be checked
         self._ticks = 0
 
@@ -149,8 +157,11 @@ class Hub:
             self._serve_live()
             while self._deferred:
                 self._deferred.popitem()[0]()
-            self._serve_background()
+            if not self.live or self._live_us >= MAX_SLICE_US:
+                self._live_us = 0
+                self._serve_background()
         finally:
+            self._yielded_at = self.now() if self.live else 0
             self.spans.clear()
             self.running = False
             if self.live or self.background or self.owed or self._checks or self._deferred:
@@ -158,8 +169,9 @@ class Hub:
 
     def _serve_live(self) -> None:
         live, clock = self.live, self.now
-        now = clock()
-        deadline = now + LIVE_SLICE_US
+        began = now = clock()
+        turn_us = now - self._yielded_at if self._yielded_at else 0
+        deadline = now + min(max(turn_us // 4, MIN_SLICE_US), MAX_SLICE_US)
         left = self._left_in_pass or len(live)
         try:
             while left and now < deadline:
@@ -168,6 +180,7 @@ class Hub:
                 now = clock()
         finally:
             self._left_in_pass = left
+            self._live_us += now - began
         if not left:
             owed, self.owed = self.owed, {}
             for task in owed:

@@ -26,6 +26,7 @@ from seawall.node.overview import Overview
 from seawall.node.parts import Parts
 from seawall.node.subscriptions.following import Followed
 from seawall.node.subscriptions.patterns import PatternSubscription
+from seawall.node.subscriptions.prefetch import prefetch
 from seawall.node.subscriptions.rules import RequestedOptions, Rules
 from seawall.node.subscriptions.subscription import Caller, Start, Subscription, kind_of
 from seawall.wire.resp.framing import Framing, Notices
@@ -98,9 +99,14 @@ class Node(Parts):
         self.engine.write(batch, done, timeout, early)
         return None
 
-    def audience(self, topic: bytes) -> int:
-        """How many of this node's receivers a message on the topic is for."""
-        feed = self.following.feeds.topics.get(topic)
+    def audience(self, op: ops.Publish) -> int:
+        """How many of this node's receivers the messages of a publish are for."""
+        feed = op.follower
+        if not isinstance(feed, Followed) or feed.released:
+            return self._audience(op.topic, self.following.feeds.topics.get(op.topic))
+        return self._audience(op.topic, feed)
+
+    def _audience(self, topic: bytes, feed: Followed | None) -> int:
         return (feed.direct if feed else 0) + (self.patterns.audience(topic, feed) if self.patterns.by_pattern else 0)
 
     def add_pattern(self, subscription: PatternSubscription) -> None:
@@ -191,7 +197,7 @@ class Node(Parts):
             receiver.id = self.roster.next_id()
         if not feed.is_map:  # a map's feed must also linger for the near caches that have just asked for it
             self.following.mark_used(feed)
-        self.subscriptions[receiver.id] = receiver
+        self.subscriptions.add(receiver.id, receiver)
         if feed.blockers:
             self.remote_credits.room_freed(feed)
         if start.afresh is not None:
@@ -251,6 +257,19 @@ class Node(Parts):
             log_fault(f"the feed of {shown(log[1])}")
             self._end_feed(log, FAILED)
 
+    def appended_for(self, follower: object, record: Record) -> bool:
+        """Passes a record straight to the feed of a topic, if nothing else has to be done for it."""
+        assert isinstance(follower, Followed)
+        feed = follower
+        simple = not (feed.is_map or feed.released) and feed.head.number == record.after
+        if simple and (not self.patterns.by_pattern or self.patterns.keep_busy(feed)):
+            return feed.append_for_source(record)  # if this fails, the engine breaks the log off
+        self.appended(feed.log, feed.epoch, record)
+        return False
+
+    def expect(self, followers: list[object]) -> None:
+        prefetch(followers)
+
     def _attach_patterns(self, log: ops.LogId, epoch: bytes, record: Record) -> Followed | None:
         """Gives the matching patterns receivers on the topic. Returns its feed, if any match."""
         feed: Followed | None = None
@@ -305,7 +324,7 @@ class Node(Parts):
             return
         bookkeeping.record(self._report_change, receiver, previous)
         if receiver.state == "gone":
-            del self.subscriptions[receiver.id]
+            self.subscriptions.remove(receiver.id)
             if receiver.pattern is None:
                 self.roster.remove(receiver)
                 feed.direct -= 1

@@ -6,6 +6,7 @@ import asyncio
 from time import monotonic
 
 from seawall.admission.concurrency.loop_lag import LoopLag
+from seawall.base.by_id import ById
 from seawall.engine import contract as ops
 from seawall.feeds.hub import Hub, Observer
 from seawall.node.backpressure.remote_credit import RemoteCredits
@@ -52,6 +53,6 @@ class Parts:
         self.roster = Roster(engine, peers)
         self.peer_lag = PeerLag(engine, peers, self.roster, self.alerts)
         remote_credits.on_room_freed = self.wait_queues.release_writers
-        self.subscriptions: dict[int, Subscription] = {}
+        self.subscriptions: ById[Subscription] = ById()
         self.departures = Departures()
         self.meter = Meter()

@@ -73,6 +73,15 @@ class Listener(Protocol):
         The epoch changes after a failover. The new epoch is also valid in the positions of earlier events.
         """
 
+    def appended_for(self, follower: object, record: Record) -> bool:
+        """Stands in for `appended`, if the log has a follower and the same epoch. See `Engine.set_follower`.
+
+        Returns true in place of a call of `Engine.pin`, to move the log's pin to the record's end.
+        """
+
+    def expect(self, followers: list[object]) -> None:
+        """A hint that the next few records are for these followers. `None` stands for a log that has none."""
+
     def trimmed(self, log: LogId, start: int, offset: int) -> None:
         """A log that is followed or pinned no longer holds the events up to `start`."""
 
@@ -134,6 +143,13 @@ class Engine(Protocol):
         """Keeps the log's events after this number for a receiver that lags, even once they are past its history.
 
         They are still bounded by the spool's age, and by the cap that all logs share.
+        """
+
+    def set_follower(self, log: LogId, follower: object) -> None:
+        """Gives a followed log an object of the listener's, until `release`. An engine may ignore this.
+
+        With very many topics, finding one by name is much of a message's cost. An engine that keeps the object saves
+        the listener a search of its own, by handing it back to `Listener.appended_for` and in `Publish.follower`.
         """
 
     def release(self, log: LogId) -> None:

@@ -351,6 +351,8 @@ class Publish(Op[bytes]):
     ) -> None:
         self.subject = self.topic = topic
         self.values, self.message_keys, self.with_position = values, keys, with_position
+        self.follower: object = None
+        """Set by an engine that keeps followers, as it applies this. See `Engine.set_follower`."""
 
 
 @final

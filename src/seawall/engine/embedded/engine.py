@@ -153,10 +153,15 @@ class EmbeddedEngine:
             found.pin = after
             self._logs.touch(found)
 
+    def set_follower(self, log: ops.LogId, follower: object) -> None:
+        if found := self._logs.find(log):
+            found.follower = follower
+
     def release(self, log: ops.LogId) -> None:
         found = self._logs.find(log)
         if found is None:
             return
+        found.follower = None
         found.followed, found.pin, found.used, found.epoch = False, NEVER, self.now(), b""
         if found.db == ops.TOPICS:
             self._logs.touch(found)
@@ -239,7 +244,7 @@ class EmbeddedEngine:
     def _apply_all(self, batches: list[list[ops.Op]]) -> list[list[Any]]:
         self._may_refuse = self._refusals.possible
         for batch in batches:
-            self._logs.warm(batch)
+            self._logs.topics.prefetch(batch)
         return [[self._apply(op) for op in batch] for batch in batches]
 
     def _trimmed(self, log: Log) -> None:

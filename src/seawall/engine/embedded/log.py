@@ -5,7 +5,7 @@
 from typing import Final, final
 
 from librt.vecs import append, vec
-from mypy_extensions import i64, mypyc_attr
+from mypy_extensions import i64
 
 from seawall.engine.contract.declarations import LogId
 
@@ -18,7 +18,6 @@ _WORD_MASK: Final = 31
 
 
 @final
-@mypyc_attr(acyclic=True)
 class Log:
     """A topic, or a followed map's changes. It holds the events numbered after `start`, up to `head`."""
 
@@ -26,6 +25,7 @@ class Log:
         "db",
         "epoch",
         "followed",
+        "follower",
         "has_cursors",
         "head",
         "head_offset",
@@ -53,6 +53,8 @@ class Log:
         self.slot = slot
         """Its place in `Logs.slots`, by which stored runs name it."""
         self.followed = False
+        self.follower: object = None
+        """See `Engine.set_follower`."""
         self.saved = False
         """Whether it is a topic that the commit log or the data file has."""
         self.has_cursors = False

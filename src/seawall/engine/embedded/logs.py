@@ -14,17 +14,17 @@ from seawall.base.limits import DATABASES, MAX_KEY_BYTES
 from seawall.base.names import format_position
 from seawall.base.records import Record, weight, weights
 from seawall.engine.clock import Clock
-from seawall.engine.contract.declarations import TOPICS, LogId, Op
+from seawall.engine.contract.declarations import TOPICS, LogId
 from seawall.engine.contract.operations import LEASES, Extent, Follow, Publish
 from seawall.engine.embedded.log import NEVER, Log, SlotSet
 from seawall.engine.embedded.segments.runs import BlockWriter, Run
+from seawall.engine.embedded.topics import Topics
 from seawall.errors import Invalid
 
 RECORD_BYTES: Final = 384 * 1024
 PAGE_SHIFT: Final = 7
 """The data file stores topics in pages of 128 slots."""
 
-_CACHED_TOPICS: Final = 4096
 
 _Column = list[bytes | None]
 _NO_KEY: Final[_Column] = [None]
@@ -118,9 +118,9 @@ class Logs:
 
     def __init__(self, clock: Clock, opening: bytes, history_bytes: int) -> None:
         """`opening` is the random name of this opening of the data folder, which positions carry."""
-        self.topics: dict[bytes, Log] = {}
         self.followed_maps: list[dict[bytes, Log]] = [{} for _ in range(LEASES + DATABASES)]
-        self.slots: list[Log | None] = []
+        self.slots: Final[list[Log | None]] = []
+        self.topics = Topics(self.slots)
         self.count: i64 = 0
         self.size: i64 = 0
         """The bytes of memory that the logs take."""
@@ -151,10 +151,7 @@ class Logs:
         self._written: i64 = 0  # how many of the draft's records have moved their log's head
 
     def find(self, key: LogId) -> Log | None:
-        return self._named(key[0]).get(key[1])
-
-    def _named(self, db: i64) -> dict[bytes, Log]:
-        return self.topics if db == TOPICS else self.followed_maps[db]
+        return self.topics.get(key[1]) if key[0] == TOPICS else self.followed_maps[key[0]].get(key[1])
 
     def at(self, slot: i64) -> Log:
         log = self.slots[slot]
@@ -180,7 +177,7 @@ class Logs:
 
     def ensure(self, db: i64, name: bytes) -> Log:
         """Finds a log or creates it. A log that is created stays if the transaction is undone, empty and not saved."""
-        log = self._named(db).get(name)
+        log = self.find((db, name))
         if log is not None:
             return log
         if len(name) > MAX_KEY_BYTES:
@@ -195,13 +192,15 @@ class Logs:
         return log
 
     def _register(self, log: Log) -> None:
-        self._named(log.db)[log.name] = log
         self.count += 1
         self.size += log.memory
         if log.db == TOPICS:
+            self.topics.find_or_add(log.name, log.slot)
             self.maybe_idle.add(log.slot)
             if not log.saved:
                 self.unsaved.add(log.slot)
+        else:
+            self.followed_maps[log.db][log.name] = log
 
     def finish_loading(self) -> None:
         """Builds the look-up tables, once `slots` has been filled from the data folder."""
@@ -209,7 +208,7 @@ class Logs:
             if log is None:
                 self._free.append(slot)
                 continue
-            if log.name in self.topics:
+            if self.topics.get(log.name):
                 raise ValueError("a topic is in two slots")
             self._register(log)
             self.resized(log, log.size)
@@ -223,7 +222,10 @@ class Logs:
 
     def remove(self, log: Log) -> None:
         """Forgets a log, in memory. A saved topic must go through `forgetting` instead."""
-        del self._named(log.db)[log.name]
+        if log.db == TOPICS:
+            self.topics.remove(log.name, log.slot)
+        else:
+            del self.followed_maps[log.db][log.name]
         self.slots[log.slot] = None
         self._free.append(log.slot)
         self.count -= 1
@@ -266,21 +268,6 @@ class Logs:
         """Adds changes of a map to the open transaction. It keeps the lists, so do not change them."""
         self.draft.add(log, stamp, keys, values)
 
-    def warm(self, batch: list[Op]) -> i64:
-        """Brings the topics of a batch's publishes into the processor's cache, if there are too many to stay there.
-
-        Cache misses are most of what a publish to such a topic costs, and they overlap only in short loops. The result
-        means nothing. It keeps the compiler from removing the reads.
-        """
-        total: i64 = 0
-        if self.count < _CACHED_TOPICS:
-            return total
-        found = [self.topics.get(op.topic) for op in batch if isinstance(op, Publish)]
-        for log in found:
-            if log is not None:
-                total ^= log.head ^ log.start_stamp ^ len(log.epoch)
-        return total
-
     def publish(self, op: Publish) -> bytes:
         draft, clock = self.draft, self._clock
         log = draft.log
@@ -289,6 +276,7 @@ class Logs:
             log = self.ensure(TOPICS, op.topic)
             self.save(log)
             clock.stamp += 1
+        op.follower = log.follower
         if op.values:
             draft.add(log, clock.stamp, op.message_keys or None, cast(_Column, op.values))
         return format_position(self.epoch(log), self.head(log)) if op.with_position else b""

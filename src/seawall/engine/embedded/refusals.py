@@ -8,9 +8,9 @@ from seawall.base.quantities import format_size
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine import contract as ops
 from seawall.engine.embedded.eviction import Eviction
+from seawall.engine.embedded.index import NO_SLOT
 from seawall.engine.embedded.maps import Maps
 from seawall.engine.embedded.maps.entries import memory_for
-from seawall.engine.embedded.maps.index import NO_SLOT
 from seawall.engine.embedded.store import Store
 from seawall.engine.room import is_evictable
 from seawall.errors import Full

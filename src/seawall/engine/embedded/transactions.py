@@ -8,21 +8,26 @@ the disk.
 
 import logging
 from collections.abc import Callable
-from typing import TypeVar, final
+from typing import Final, TypeVar, final
 
 from mypy_extensions import i64
 
 from seawall.base.quantities import format_size
+from seawall.base.records import Record
 from seawall.base.throttled_log import ThrottledLog
 from seawall.engine.clock import Clock
 from seawall.engine.embedded.journal import Journal
+from seawall.engine.embedded.log import Log
 from seawall.engine.embedded.logs import Logs
 from seawall.engine.embedded.maps.operations import Maps
 from seawall.engine.embedded.receipts import Receipts
 from seawall.engine.embedded.segments.commit_log import CommitLog
 from seawall.engine.embedded.store import Store
+from seawall.engine.embedded.topics import CACHED_TOPICS
 from seawall.engine.guarded_listener import GuardedListener
 from seawall.errors import Error, Full, StorageError
+
+_EXPECTED: Final = 128  # how many records the listener is told of ahead: few enough for their feeds to stay cached
 
 T = TypeVar("T")
 
@@ -118,7 +123,20 @@ class Transactions:
         written, records = logs.draft.logs, logs.draft.records
         logs.draft.clear()
         if listener is not None:
-            for index, log in enumerate(written):
-                if log.followed or (self.announce_all and logs.alive(log)):
-                    listener.appended(log.key, logs.epoch(log), records[index])
+            self._announce(listener, written, records)
         logs.start_following()
+
+    def _announce(self, listener: GuardedListener, written: list[Log], records: list[Record]) -> None:
+        logs = self._logs
+        for index, log in enumerate(written):
+            if logs.count >= CACHED_TOPICS and index % _EXPECTED == 0 and len(written) > index + 1:
+                listener.expect([each.follower for each in written[index : index + _EXPECTED]])
+            record = records[index]
+            if log.follower is not None:
+                taken = listener.appended_for(log.follower, record)
+                if taken is None:
+                    listener.start_again(log.key)
+                elif taken:
+                    log.pin = record.after + len(record.values)
+            elif log.followed or (self.announce_all and logs.alive(log)):
+                listener.appended(log.key, logs.epoch(log), record)

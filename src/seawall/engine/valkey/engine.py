@@ -139,6 +139,9 @@ class ValkeyEngine:
         queues = self._dispatcher.backlog.queues
         return [queues[each].tally.work(str(each.shard.endpoint) if each.shard else "") for each in queues]
 
+    def set_follower(self, log: ops.LogId, follower: object) -> None:
+        """Keeps none, since a search by name costs little beside a call to Valkey."""
+
     def tell(self, message: bytes, node: str = "") -> None:
         """Sends a message to one node, or to all if `node` is empty, through any shard that works. It may be lost."""
         for partition in self._dispatcher.partitions:

@@ -162,6 +162,7 @@ class Following:
                 feed = self.heard_of(logs[at], extent.epoch, Cursor(extent.head, extent.head_offset, now))
                 feed.trimmed(extent.start, extent.start_offset)
                 feed.by_name = True
+                self._engine.set_follower(logs[at], feed)
                 self.mark_unused(feed, now, opening=True)
         done(extents)
 

@@ -1,10 +1,10 @@
 """The list of a fabric's receivers. Each node has its own part, and asks the others for theirs."""
 
-from itertools import islice
 from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from seawall.base.by_id import ById
 from seawall.engine import contract as ops
 from seawall.events import ReceiverInfo, State
 from seawall.node.peers import ANSWER_SECONDS, Peers
@@ -63,7 +63,7 @@ class Roster:
     def __init__(self, engine: ops.Engine, peers: Peers) -> None:
         self._last_id = 0
         self._engine, self._peers = engine, peers
-        self._listed: dict[int, Listed] = {}  # by id, rising
+        self._listed: ById[Listed] = ById()
         peers.handle("receivers", int, lambda sender, after: self._own(after))
 
     def next_id(self) -> int:
@@ -72,10 +72,10 @@ class Roster:
 
     def add(self, receiver: Listed) -> None:
         receiver.id = id = self.next_id()
-        self._listed[id] = receiver
+        self._listed.add(id, receiver)
 
     def remove(self, receiver: Listed) -> None:
-        del self._listed[receiver.id]
+        self._listed.remove(receiver.id)
 
     async def page(self, node: str, after: int) -> list[ReceiverInfo]:
         """The next page of receivers after id `after` on `node`, ordered by node and id. It is empty at the end.
@@ -101,4 +101,4 @@ class Roster:
 
     def _own(self, after: int) -> list[ReceiverInfo]:
         node, now = self._engine.node, self._engine.now()
-        return [self._listed[id].info(node, now) for id in islice(filter(after.__lt__, self._listed), PAGE)]
+        return [receiver.info(node, now) for receiver in self._listed.after(after, PAGE)]

@@ -42,12 +42,12 @@ def _publish_run(client: RedisClient, commands: list[Command]) -> Plan[Reply] | 
             return None
         batch.append(ops.Publish(topic, messages, with_position=False))
 
-    def reply(*results: object) -> Reply:
+    def reply(*results: bytes | Error) -> Reply:
         out = BytesWriter()
         for at, op in enumerate(batch):
             assert isinstance(op, ops.Publish)
             result = results[at]
-            each = client.failure(result) if isinstance(result, Error) else resp.integer(client.node.audience(op.topic))
+            each = resp.integer(client.node.audience(op)) if isinstance(result, bytes) else client.failure(result)
             out.write(each if len(op.values) == 1 else each * len(op.values))
         return out.getvalue()
 

@@ -13,6 +13,7 @@ from librt.vecs import append, pop, vec
 from mypy_extensions import i32, i64
 
 from seawall.base.names import SYSTEM_PREFIX, map_of
+from seawall.engine.embedded.index import NO_SLOT, Index
 from seawall.engine.embedded.maps.deadlines import Deadlines
 from seawall.engine.embedded.maps.entries import (
     APART,
@@ -33,7 +34,6 @@ from seawall.engine.embedded.maps.entries import (
     shape_of,
     version_of,
 )
-from seawall.engine.embedded.maps.index import NO_SLOT, Index
 from seawall.engine.embedded.maps.members import Members
 from seawall.engine.embedded.maps.pages import Pages
 from seawall.engine.embedded.maps.recency import Recency
@@ -41,6 +41,20 @@ from seawall.engine.room import is_evictable
 
 RUN_KEYS: Final = 64
 """How many keys to pass to `get_run` or `put_run` at most. What a run fetches must stay in the processor's cache."""
+
+
+@final
+class _Keys(Index):
+    """Finds keys in a keyspace's list of entries."""
+
+    __slots__ = ("_entries",)
+
+    def __init__(self, entries: list[bytes]) -> None:
+        super().__init__()
+        self._entries = entries
+
+    def holds(self, slot: i64, key: bytes) -> bool:
+        return has_key(self._entries[slot], key)
 
 
 @final
@@ -65,7 +79,7 @@ class Keyspace:
     def __init__(self) -> None:
         self.entries: list[bytes] = [EMPTY]
         """By slot. The last is always empty, so that `NO_SLOT` can be looked up like any other."""
-        self.index = Index(self.entries)
+        self.index = _Keys(self.entries)
         self.members = Members()
         self.expiring = Deadlines()
         self.evictable = Recency()

@@ -13,6 +13,7 @@ from seawall.base.names import map_of, prefix_of
 from seawall.base.records import Page
 from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
+from seawall.engine.embedded.index import NO_SLOT
 from seawall.engine.embedded.log import Log
 from seawall.engine.embedded.logs import Logs
 from seawall.engine.embedded.maps import long_double
@@ -24,7 +25,6 @@ from seawall.engine.embedded.maps.entries import (
     memory_of,
     version_of,
 )
-from seawall.engine.embedded.maps.index import NO_SLOT
 from seawall.engine.embedded.maps.keyspace import RUN_KEYS, Keyspace
 from seawall.engine.embedded.maps.pages import Pages
 from seawall.engine.embedded.maps.recency import END

@@ -7,12 +7,11 @@ is Python's own for bytes, which is keyed anew in each process, so a client cann
 
 # mypyc: compile
 
-from typing import Final, final
+from abc import abstractmethod
+from typing import Final
 
 from librt.vecs import vec
 from mypy_extensions import i64
-
-from seawall.engine.embedded.maps.entries import has_key
 
 NO_SLOT: Final = -1
 
@@ -23,16 +22,18 @@ _SLOT: Final = 0xFFFFFFFF
 """The bits of a cell that hold its slot plus 1. An empty cell is 0."""
 
 
-@final
 class Index:
-    """The slot of each key. The keys themselves are read from `entries`, the keyspace's list."""
+    """The slot of each key. The keys themselves are in the slots, which a subclass reads."""
 
-    __slots__ = ("_counts", "_entries", "_shards")
+    __slots__ = ("_counts", "_shards")
 
-    def __init__(self, entries: list[bytes]) -> None:
-        self._entries = entries
+    def __init__(self) -> None:
         self._shards = vec[vec[i64]]([vec[i64]([0])] * _SHARDS)  # they share one cell, and grow before it is written
         self._counts = vec[i64]([0] * _SHARDS)
+
+    @abstractmethod
+    def holds(self, slot: i64, key: bytes) -> bool:
+        """Whether this slot has this key."""
 
     def find(self, key: bytes) -> i64:
         """The key's slot, or `NO_SLOT`."""
@@ -41,7 +42,7 @@ class Index:
         mask: i64 = len(cells) - 1
         at = code >> 32 & mask
         while cell := cells[at]:
-            if not (cell ^ code) & _TAG and has_key(self._entries[(cell & _SLOT) - 1], key):
+            if not (cell ^ code) & _TAG and self.holds((cell & _SLOT) - 1, key):
                 return (cell & _SLOT) - 1
             at = (at + 1) & mask
         return NO_SLOT
@@ -74,7 +75,7 @@ class Index:
         mask: i64 = len(cells) - 1
         at = code >> 32 & mask
         while cell := cells[at]:
-            if not (cell ^ code) & _TAG and has_key(self._entries[(cell & _SLOT) - 1], key):
+            if not (cell ^ code) & _TAG and self.holds((cell & _SLOT) - 1, key):
                 return (cell & _SLOT) - 1
             at = (at + 1) & mask
         cells[at] = code & _TAG | (free_slot + 1)
