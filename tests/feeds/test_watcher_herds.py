@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,7 +14,6 @@ from seawall.base.records import Page
 from seawall.client.feeds.options import FeedOptions
 from seawall.client.feeds.relay import Relay
 from seawall.engine import contract as ops
-from seawall.node.subscriptions.following import Source
 from tests.node.watching import in_state, read_until
 from tests.support import http
 from tests.support.in_process import serving
@@ -154,27 +154,28 @@ async def test_a_watcher_that_waits_its_turn_is_not_dead_slow_or_cut_off(serve, 
 
 @pytest.mark.parametrize("engine_url", [None])
 @pytest.mark.slow
-async def test_a_watcher_that_waits_for_a_page_is_not_called_slow(serve, monkeypatch):
+async def test_a_watcher_that_waits_for_a_page_is_not_called_slow(serve):
     served, held = await serve(slow_after=0.5), []
-    read = Source.snapshot
+    (feed,) = await served.node.following.open([(0, b"m")])
+    source = feed.source
 
-    def first_page_only(source, cursor, *rest):
-        if cursor:
-            held.append(partial(read, source, cursor, *rest))
+    def first_page_only(log, cursor, *rest):
+        if cursor and not released:
+            held.append(partial(source.snapshot, log, cursor, *rest))
         else:
-            read(source, cursor, *rest)
+            source.snapshot(log, cursor, *rest)
 
+    feed.source, released = SimpleNamespace(read=source.read, pin=source.pin, snapshot=first_page_only), False
     async with seawall.connect(served.url) as fabric:
         m = fabric.map("m")
         await m.set_many(ENTRIES)
-        with monkeypatch.context() as slow_engine:
-            slow_engine.setattr(Source, "snapshot", first_page_only)
-            copying = asyncio.create_task(copy_at_synced(await m.watch()))
-            await until(lambda: held)
-            await m.set("new", 1)
-            (watcher,) = served.node.subscriptions.values()
-            await until(lambda: watcher.lag_seconds(served.node.hub.now()) > 1.5)
-            assert watcher.state == "live"
+        copying = asyncio.create_task(copy_at_synced(await m.watch()))
+        await until(lambda: held)
+        await m.set("new", 1)
+        (watcher,) = served.node.subscriptions.values()
+        await until(lambda: watcher.lag_seconds(served.node.hub.now()) > 1.5)
+        assert watcher.state == "live"
+        released = True
         held.pop()()
         assert await copying == ENTRIES | {"new": 1}
 

@@ -1,7 +1,7 @@
 """Durations and sizes as people type them: `90`, `1.5s`, `10m`, `64MB`, `2 GiB`."""
 
-import math
 import re
+import sys
 from datetime import timedelta
 
 from seawall.errors import Invalid
@@ -18,7 +18,7 @@ _BYTES = {"": 1, "b": 1} | {
 def seconds(duration: Duration, what: str) -> float:
     """A positive, finite duration in seconds. `what` names it in the error."""
     value = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= sys.float_info.max:
         raise Invalid(f"{what} must be a positive number of seconds or a timedelta, not {duration!r}")
     return value
 

@@ -13,6 +13,7 @@ from typing import Any, final
 
 from seawall.base.records import Record
 from seawall.engine import contract as ops
+from seawall.engine.guarded_listener import GuardedListener
 from seawall.engine.valkey.partitions import Partition, log_name, partition_of
 from seawall.engine.valkey.tailing import entries
 from seawall.engine.valkey.tailing.entries import Entry, Report
@@ -91,7 +92,7 @@ class Followed:
         "tails",
     )
 
-    def __init__(self, log: Any, home: Partition, ring: Ring | None, listener: ops.Listener) -> None:
+    def __init__(self, log: Any, home: Partition, ring: Ring | None, listener: GuardedListener) -> None:
         self.log = log
         """Its `LogId`. Compiled code would build a tuple of that type afresh for each record."""
         self.name, self.ring = log_name(log), ring
@@ -174,7 +175,7 @@ class Followed:
             tail.wake()
 
 
-def begin(log: Any, partitions: list[Partition], rings: Rings, listener: ops.Listener) -> Followed:
+def begin(log: Any, partitions: list[Partition], rings: Rings, listener: GuardedListener) -> Followed:
     """Makes the `Followed` for a `LogId`, with tails that have yet to start."""
     home = partitions[partition_of(log[1])]
     ring = None if log[0] == ops.TOPICS else Ring(rings, partial(listener.trimmed, log))

@@ -27,7 +27,7 @@ _decode_heads = msgspec.msgpack.Decoder(dict[bytes, int]).decode
 class Following:
     """The logs that this node follows by name or by pattern."""
 
-    listener: ops.Listener
+    listener: GuardedListener
 
     def __init__(self, dispatcher: Dispatcher, channels: Channels, ring_bytes: int) -> None:
         self.logs: dict[bytes, Followed] = {}
