@@ -1,12 +1,14 @@
 """scripts/compile.py, which `make test` runs, works only when it must, and never hides a failure."""
 
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from seawall.base import build
-from tests.building.projects import COMPILED, MARK, compiler, python, report
+from tests.building.projects import COMPILED, MARK, ROOT, compiler, python, report
 
 pytestmark = pytest.mark.slow
 
@@ -46,3 +48,12 @@ def test_two_builds_at_once_compile_once_despite_warnings_and_keep_another_pytho
     assert silent == "" and "warning" in busy
     assert report(checkout / "src") == ["compiled", "so", "so", '"x"']
     assert other.exists()
+
+
+def test_make_finds_the_compiler_in_a_fresh_clone(tmp_path):
+    """A fresh clone has no .tools until some other program has been installed."""
+    (tmp_path / "scripts").mkdir()
+    (tmp_path / ".venv").symlink_to(sys.prefix)
+    script = shutil.copy(ROOT / "scripts/install-program", tmp_path / "scripts")
+    done = subprocess.run([script, "compiler"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout + done.stderr) == (0, "")
