@@ -1,6 +1,7 @@
 """The tables of a connection's states hold together, and a socket does what its row permits."""
 
 import asyncio
+import contextlib
 import socket
 import time
 from typing import get_args
@@ -111,3 +112,19 @@ async def test_cutting_off_drops_the_outbox_and_keeps_the_first_reason(pair):
     connection.finish("second")
     assert len(await reader.read()) < len(LARGE)
     assert connection.states == ["open", "blocked", "closed"] and connection.lost == "cut off: first"
+
+
+async def test_no_frame_overtakes_an_outbox_that_a_closing_transport_will_not_send():
+    class Eager(Traced):
+        def resume_writing(self):
+            super().resume_writing()
+            self.write(b"a later event")
+
+    (ours, theirs), loop = socket.socketpair(), asyncio.get_running_loop()
+    transport, connection = await loop.connect_accepted_socket(lambda: Eager(ours, BufferTotals()), ours)
+    reader, writer = await asyncio.open_connection(sock=theirs)
+    connection.write(LARGE)
+    writer.write_eof()
+    await until(transport.is_closing)
+    with contextlib.closing(writer):
+        assert LARGE.startswith(await reader.read())

@@ -234,6 +234,8 @@ class BufferedSocket:
             self.link.block()
 
     def resume_writing(self) -> None:
+        if self._transport.is_closing():
+            return  # the outbox will not be sent, so no later frame may be
         self._move("room")
         self._write_outbox()
         if self._move("shut"):
