@@ -2,15 +2,21 @@
 
 import asyncio
 import contextlib
+import json
 import random
 import socket
 import ssl
+import subprocess
 import time
+from http.client import HTTPSConnection
 
 import pytest
 import trustme
+import uvloop
+from websockets.sync.client import connect
 
-from seawall.server.net.tls import HANDSHAKE_SLICE_S, TlsPort
+from seawall.server.net.tls import HANDSHAKE_SLICE_S, TlsLayer, TlsPort
+from tests.support.http import events, told
 from tests.support.in_process import serving
 from tests.support.raw import Raw, packed
 from tests.support.waiting import TIMEOUT_S, until
@@ -60,16 +66,16 @@ class ByHand:
         self.wire.close()
 
     def rest(self):
-        """All that the node sends before its goodbye."""
+        """All that the node sends before its goodbye. Some of it may have come with the end of the handshake."""
         plain = bytearray()
-        while data := self.wire.recv(65536):
-            self.incoming.write(data)
+        while True:
             with contextlib.suppress(ssl.SSLWantReadError):
                 with contextlib.suppress(ssl.SSLZeroReturnError):
                     while record := self.tls.read(16_384):
                         plain += record
                 return plain
-        raise EOFError
+            if not self.incoming.write(self.wire.recv(65536)):
+                raise EOFError
 
 
 def test_a_request_may_come_a_byte_at_a_time(node, trusting):
@@ -212,3 +218,86 @@ def test_a_full_node_gives_its_refusal_under_tls(start_node, tmp_path, authority
         with contextlib.closing(ByHand(node.port, trusting)) as third:
             third.send(packed("PING"))
             assert third.rest().startswith(b"-ERR max number of clients reached")
+
+
+def test_stalled_browsers_get_every_event_over_wss_and_https_and_a_websocket_closes_cleanly(node, trusting):
+    rng = random.Random(1)
+    values = [rng.randbytes(rng.choice([1, 60, 16_350, 40_000, 150_000])).hex() for _ in range(60)]
+    with contextlib.ExitStack() as stack:
+        publisher, sockets = stack.enter_context(secured(node.port, trusting)), []
+        for _ in range(3):
+            url, narrow = f"wss://127.0.0.1:{node.http_port}/subscribe/t", Raw(node.http_port, small_buffer=True).socket
+            sockets.append(stack.enter_context(connect(url, sock=narrow, ssl=trusting, max_queue=1)))
+            assert told(sockets[-1], 1)[0]["type"] == "open"
+        https = HTTPSConnection("127.0.0.1", node.http_port, timeout=TIMEOUT_S, context=trusting)
+        stack.enter_context(contextlib.closing(https)).request("GET", "/subscribe/t")
+        stream = stack.enter_context(https.getresponse())
+        assert {publisher.call(["PUBLISH", "t", json.dumps(value)]) for value in values} == {4}
+        assert [event["value"] for event in events(stream, len(values))] == values
+        for each in sockets:
+            assert [event["value"] for event in told(each, len(values))] == values
+            assert each.ping().wait(TIMEOUT_S)
+            each.close()
+            assert each.close_code == 1000
+
+
+@contextlib.contextmanager
+def openssl_client(port, version):
+    """Gives `say`, which types a line and returns the output up to the text that it is to wait for, or the end."""
+    command = ["timeout", str(TIMEOUT_S), "openssl", "s_client", "-connect", f"127.0.0.1:{port}", "-brief", version]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as client:
+
+        def say(line, awaited):
+            client.stdin.write(line + b"\n")
+            client.stdin.flush()
+            output = b""
+            while awaited not in output and (more := client.stdout.readline()):
+                output += more
+            return output
+
+        yield say
+
+
+def test_a_connection_goes_on_after_key_updates(node):
+    with openssl_client(node.port, "-tls1_3") as say:
+        for update in (b"k", b"K", b"K"):  # the capital asks the node to update its key too
+            assert b"+PONG" in say(b"PING", b"+PONG") and b"KEYUPDATE" in say(update, b"KEYUPDATE")
+        assert b"+PONG" in say(b"PING", b"+PONG")
+
+
+def test_renegotiation_is_refused(node):
+    with openssl_client(node.port, "-tls1_2") as say:
+        assert b"+PONG" in say(b"PING", b"+PONG")
+        assert b"no renegotiation" in say(b"R", b"no renegotiation")
+
+
+class Leaving(asyncio.Protocol):
+    """Keeps its transport, and notes the end of its connection."""
+
+    lost = False
+
+    def connection_made(self, transport):
+        self.transport = transport
+
+    def connection_lost(self, error):
+        self.lost = True
+
+
+@pytest.mark.slow
+def test_a_peer_that_ends_its_side_and_never_reads_the_goodbye_is_dropped(authority, trusting):
+    async def main():
+        loop, context, protocol = asyncio.get_running_loop(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), Leaving()
+        authority.issue_cert("127.0.0.1").configure_cert(context)
+        ours, theirs = socket.socketpair()
+        layer = TlsLayer(TlsPort(context), ours, protocol, 2.0, verdict := loop.create_future())
+        await loop.connect_accepted_socket(lambda: layer, ours)
+        with await asyncio.to_thread(trusting.wrap_socket, theirs, server_hostname="127.0.0.1") as peer:
+            assert await verdict
+            with contextlib.suppress(BlockingIOError):
+                while ours.send(b"x"):  # as if the last response had just filled the socket
+                    pass
+            protocol.transport.write_eof()
+            peer.shutdown(socket.SHUT_WR)
+            await until(lambda: protocol.lost)
+
+    uvloop.run(main())

@@ -35,6 +35,8 @@ class TlsPort:
     __slots__ = ("_queue", "context", "incoming", "outgoing")
 
     def __init__(self, context: ssl.SSLContext) -> None:
+        # OpenSSL 1.1 lets clients renegotiate. Such a handshake would skip the queue, and a write during it would fail.
+        context.options |= ssl.OP_NO_RENEGOTIATION
         self.context = context
         self.incoming, self.outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._queue: deque[Callable[[], None]] = deque()
@@ -119,9 +121,12 @@ class TlsLayer:
         self._untried += data
 
     def eof_received(self) -> bool:
-        if not self._established or self._output_ended:
+        if not self._established:
             return False
-        self._end_input()
+        if self._output_ended:
+            self.close()  # unlike the transport's own close, this has a deadline
+        else:
+            self._end_input()
         return True
 
     def pause_writing(self) -> None:
