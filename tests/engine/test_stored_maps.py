@@ -14,9 +14,11 @@ from seawall.engine.embedded.logs import Logs
 from seawall.engine.embedded.maps import Maps, StoredMaps
 from seawall.engine.embedded.maps.deadlines import Deadlines
 from seawall.engine.embedded.maps.entries import INLINE_BYTES
+from seawall.engine.embedded.maps.operations import SHARE_VALUES_PAST_KEYS
 from seawall.engine.embedded.maps.pages import SHARED_ROW_BYTES
 from seawall.engine.embedded.receipts import NOT_APPLIED, Receipts
 from seawall.errors import Invalid
+from tests.engine.driver import embedded
 
 DAY_MS = 86_400_000
 
@@ -249,3 +251,14 @@ def test_keys_whose_hashes_collide_are_told_apart():
     rig.maps.delete(ops.Delete(0, [key]))
     rig.commit()
     assert rig.values([other, key]) == [b"second", None] and rig.values([other]) == [b"second"]
+
+
+@pytest.mark.parametrize("way", ["read", "write"])
+async def test_a_batch_of_many_reads_shares_its_values_and_the_next_batch_starts_afresh(way):
+    engine = embedded(None)
+    await engine.write(ops.Set(0, [b"k"], [bytes(INLINE_BYTES)]))
+    run, keys = getattr(engine, way), [b"k"] * (SHARE_VALUES_PAST_KEYS // 2)
+    *_, got, fetched = await run(*[ops.Get(0, keys)] * 3, ops.Fetch(0, keys[:10]))
+    assert got[0] == bytes(INLINE_BYTES) and {*map(id, got), *(id(entry.value) for entry in fetched)} == {id(got[0])}
+    assert (await run(ops.Get(0, keys[:2])))[0] is not got[0]
+    await engine.close()

@@ -45,27 +45,34 @@ def test_native_replies_are_made_only_as_they_are_read(node):
     assert node.peak_mb < before + MAX_GROWTH_MB
 
 
-async def test_values_fetched_for_a_native_client_that_does_not_read_are_bounded(monkeypatch, tmp_path, standalone_url):
+@pytest.mark.parametrize("engine", ["embedded", "valkey"])
+async def test_values_fetched_for_a_native_client_that_does_not_read_are_bounded(
+    monkeypatch, tmp_path, request, engine
+):
+    """The embedded engine copies only short values, so there each request reads many of those."""
+    url, values = (
+        (request.getfixturevalue("standalone_url"), [VALUE]) if engine == "valkey" else (None, [b"v" * 250] * 500)
+    )
     monkeypatch.setattr("seawall.server.net.buffered.MAX_OUTBOX_BYTES", 100_000)
-    monkeypatch.setattr("seawall.server.native.unmade.MAX_HELD_BYTES", 5 * len(VALUE))
+    monkeypatch.setattr("seawall.server.native.unmade.MAX_HELD_BYTES", 5 * sum(map(len, values)))
     ids = range(1, 201)
 
     def talk(port):
         with Raw(port, small_buffer=True) as raw:
-            raw.send(*(["SET", id, VALUE] for id in ids))
+            raw.send(*(["SET", id, values[0]] for id in ids))
             assert {raw.reply() for _ in ids} == {b"OK"}
-            raw.go_native().send(*(["SW.GET", id, 60_000, id] for id in ids))
+            raw.go_native().send(*(["SW.GET", id, 60_000, *[id] * len(values)] for id in ids))
             raw.socket.recv(1, socket.MSG_PEEK)
             with Raw(port) as other:
                 other.call("PING")  # by now, the node has done what it will with the results
             replies = dict(raw.reply() for _ in ids)
-            assert raw.call(["SW.GET", 1000, 60_000, 200]) == [1000, [VALUE]]
+            assert raw.call(["SW.GET", 1000, 60_000, 200]) == [1000, values[:1]]
             return [replies[id] for id in ids]
 
-    async with serving(tmp_path, standalone_url) as server:
+    async with serving(tmp_path, url) as server:
         replies = await asyncio.to_thread(talk, server.port.number)
-    assert replies.count([VALUE]) > 5
-    assert {str(reply).split()[0] for reply in replies if reply != [VALUE]} == {"OVERLOADED"}
+    assert replies.count(values) > 5
+    assert {str(reply).split()[0] for reply in replies if reply != values} == {"OVERLOADED"}
 
 
 @pytest.mark.slow

@@ -101,6 +101,9 @@ class Engine(Protocol):
     node: str
     """Names this node among those that share the engine. Empty if the engine cannot be shared."""
 
+    copied_value_bytes: int
+    """A read returns copies of values of up to this size. Longer ones are the stored objects, and take no memory."""
+
     def start(self, listener: Listener) -> None: ...
 
     def now(self) -> int:

@@ -30,6 +30,7 @@ from seawall.engine.embedded.limiters import Limiters
 from seawall.engine.embedded.log import NEVER, Log
 from seawall.engine.embedded.logs import Logs
 from seawall.engine.embedded.maintenance import Maintenance
+from seawall.engine.embedded.maps.entries import INLINE_BYTES
 from seawall.engine.embedded.maps.operations import Maps
 from seawall.engine.embedded.maps.stored import StoredMaps
 from seawall.engine.embedded.migration import migrate
@@ -62,6 +63,7 @@ class EmbeddedEngine:
 
     def __init__(self, folder: Path | None, bounds: Bounds, tuning: Tuning | None = None) -> None:
         self.node = ""
+        self.copied_value_bytes: int = INLINE_BYTES
         self._bounds, self._tuning = bounds, tuning or Tuning()
         self._clock = clock = Clock()
         self._store = store = Store(folder)
@@ -138,7 +140,9 @@ class EmbeddedEngine:
         self._listener.told(message)
 
     def read(self, batch: list[ops.Op], done: ops.Done, timeout: float = 0, early: ops.Early | None = None) -> None:
-        done([self._try_to_read(op) for op in batch])
+        results = [self._try_to_read(op) for op in batch]
+        self._maps.end_reads()
+        done(results)
 
     def write(self, batch: list[ops.Op], done: ops.Done, timeout: float = 0, early: ops.Early | None = None) -> None:
         if not self._batches:

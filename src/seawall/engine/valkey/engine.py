@@ -15,6 +15,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from seawall.base.limits import MAX_VALUE_BYTES
 from seawall.base.tasks import spawn_restarting
 from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
@@ -51,6 +52,7 @@ class ValkeyEngine:
     def __init__(self, address: Address, ring_bytes: int) -> None:
         """`ring_bytes` bounds the map changes that are held for watchers that lag. Await `open` before `start`."""
         self.node = secrets.token_hex(4)
+        self.copied_value_bytes: int = MAX_VALUE_BYTES
         self._clock = Clock()
         self.now = self._clock.now
         self._dispatcher = dispatcher = Dispatcher(address, self.node.encode(), self.now)

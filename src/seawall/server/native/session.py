@@ -117,7 +117,7 @@ class NativeSession(Session):
         self._timeout = MAX_TIMEOUT_S
         self._open = self._open_bytes = 0  # requests taken and not yet answered
         self._deferred: list[tuple[float, Command]] = []  # requests waiting for the outbox to empty, and since when
-        self._unmade = Unmade(copies=bool(self._node.engine.node))  # results waiting for the outbox to empty
+        self._unmade = Unmade(self._node.engine.copied_value_bytes)  # results waiting for the outbox to empty
         self._probes: list[int] = []
         self._cost = 0.0  # a moving average of the seconds that one request takes
         self._waiters: dict[int, Waiter] = {}  # batches held by backpressure, by the id of their first request

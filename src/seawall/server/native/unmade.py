@@ -17,20 +17,19 @@ Answer = tuple[tuple[int, Plan[Reply]], Any]
 class Unmade:
     """Results whose replies have not been encoded yet.
 
-    Any number of batches can be under way when a connection backs up, so the bytes held here need a bound. It applies
-    only if the values are `copies`, as they are from Valkey. The embedded engine returns the map's own values, which
-    take no extra memory.
+    Any number of batches can be under way when a connection backs up, so the bytes held here need a bound. It counts
+    only the values that the engine copies, which are those of up to `copied_bytes`.
     """
 
-    def __init__(self, copies: bool) -> None:
+    def __init__(self, copied_bytes: int) -> None:
         self.answers: list[Answer] = []
-        self._copies = copies
+        self._copied_bytes = copied_bytes
         self._held_bytes = 0
         self._counted: set[int] = set()  # the identities of results, since reads that are alike share one
 
     def add(self, request: int, plan: Plan[Reply], result: Any) -> None:
         """Keeps a result. Past `MAX_HELD_BYTES` its values are dropped, and the read will fail with `Overloaded`."""
-        if self._copies and id(result) not in self._counted and (size := _value_bytes(result)):
+        if id(result) not in self._counted and (size := _value_bytes(result, self._copied_bytes)):
             if self._held_bytes > MAX_HELD_BYTES:
                 result = Overloaded("too much is being read at once: ask for fewer values")
             else:
@@ -44,9 +43,9 @@ class Unmade:
         return answers
 
 
-def _value_bytes(result: object) -> int:
+def _value_bytes(result: object, longest: int) -> int:
+    if isinstance(result, bytes):
+        return len(result) if len(result) <= longest else 0
     if isinstance(result, Page):
-        return _value_bytes(result.values)
-    if isinstance(result, list | tuple):
-        return sum(map(_value_bytes, result))
-    return len(result) if isinstance(result, bytes) else 0
+        return _value_bytes(result.values, longest)
+    return sum(_value_bytes(item, longest) for item in result) if isinstance(result, list | tuple) else 0

@@ -19,6 +19,7 @@ from seawall.engine.embedded.logs import Logs
 from seawall.engine.embedded.maps import long_double
 from seawall.engine.embedded.maps.entries import (
     ENTRY_OVERHEAD_BYTES,
+    INLINE_BYTES,
     deadline_of,
     is_live,
     key_of,
@@ -32,7 +33,10 @@ from seawall.engine.room import check_key_lengths
 from seawall.errors import Invalid, Overloaded
 
 SHARE_VALUES_PAST_KEYS: Final = 100_000
-"""A read copies each short value. One with more keys than this copies it only once, however often its key is named."""
+"""A read copies each short value. Once a batch has read this many keys, equal values share one copy.
+
+Otherwise a batch that names the same keys over and over would take forty times its own size in memory.
+"""
 DISCARD_SLOTS: Final = 10_000
 """How many slots of a cleared database are freed in one step."""
 
@@ -66,6 +70,8 @@ class Maps:
         self.evictable_size = 0
         """The part of that which evictable entries take."""
         self._appended_bytes = 0  # what the open transaction's appends have copied
+        self._keys_read: i64 = 0  # by this batch's operations of several keys
+        self._copies: dict[bytes, bytes] = {}
         self._clock = clock
         self._logs = logs
         self._followed = logs.followed_maps
@@ -88,22 +94,31 @@ class Maps:
         if len(keys) == 1:
             slot = self._find(space, keys[0])
             return [None if slot == NO_SLOT else space.value(slot)]
-        if len(keys) > SHARE_VALUES_PAST_KEYS and len(distinct := list(set(keys))) < len(keys):
-            by_key = dict(zip(distinct, self._get_all(space, distinct), strict=True))
-            return [by_key[key] for key in keys]
-        return self._get_all(space, keys)
-
-    def _get_all(self, space: Keyspace, keys: list[bytes]) -> list[bytes | None]:
         now = self._now_for(space)
+        self._keys_read += len(keys)
         values: list[bytes | None] = []
         for start in range(0, len(keys), RUN_KEYS):
             space.get_run(_run(keys, start), now, values)
+            if self._keys_read > SHARE_VALUES_PAST_KEYS:
+                values[start:] = [None if value is None else self._shared(value) for value in values[start:]]
         return values
+
+    def _shared(self, value: bytes) -> bytes:
+        if self._keys_read <= SHARE_VALUES_PAST_KEYS or len(value) > INLINE_BYTES:
+            return value
+        return self._copies.setdefault(value, value)
+
+    def end_reads(self) -> None:
+        """Call it after each batch of reads. `settle` does so for the reads of a transaction."""
+        if self._keys_read > SHARE_VALUES_PAST_KEYS:
+            self._copies.clear()
+        self._keys_read = 0
 
     def inspect(self, op: ops.Inspect) -> ops.Entry | None:
         return self._entry(self.spaces[op.db], op.key, op.with_value)
 
     def fetch(self, op: ops.Fetch) -> list[ops.Entry | None]:
+        self._keys_read += len(op.keys)
         return [self._entry(self.spaces[op.db], key, True) for key in op.keys]
 
     def _entry(self, space: Keyspace, key: bytes, with_value: bool) -> ops.Entry | None:
@@ -115,7 +130,7 @@ class Maps:
             space.evictable.touch(slot, self._clock.now())
         entry = space.entries[slot]
         ttl = int(deadline - now) if (deadline := deadline_of(entry)) else -1
-        return ops.Entry(space.value(slot) if with_value else b"", version_of(entry), ttl)
+        return ops.Entry(self._shared(space.value(slot)) if with_value else b"", version_of(entry), ttl)
 
     def version(self, db: i64, key: bytes) -> int:
         """The key's version, or `ABSENT`."""
@@ -355,6 +370,7 @@ class Maps:
 
     def settle(self) -> None:
         """Makes the transaction's changes final, and brings the sizes up to date."""
+        self.end_reads()
         if not self.changed:
             return
         for db in self.changed:
