@@ -95,7 +95,8 @@ async def test_no_flipped_bit_in_a_segment_goes_unreported(replayed, open_embedd
         *(f"DELETE FROM pages WHERE id >> 40 = {kind}" for kind in (0, 1, 2, 4, 5)),
         "UPDATE pages SET id = 7 WHERE id = 1",
         "UPDATE pages SET body = NULL WHERE id = 1",
-        "UPDATE state SET reflects = 0",
+        "UPDATE state SET position = 0",
+        "UPDATE state SET version = 0",
         "DELETE FROM state",
         "DROP TABLE state",
     ],
@@ -123,6 +124,16 @@ async def test_a_folder_that_lacks_a_part_is_refused_and_left_as_it_is(harm, mes
     with pytest.raises(StorageError, match=message):
         open_embedded()
     assert contents(folder) == before
+
+
+async def test_a_folder_of_maps_alone_is_not_taken_for_new_without_its_data_file(open_embedded):
+    engine = open_embedded(tuning=EAGER)
+    await engine.write(ops.Set(0, [b"k"], [b"v"]))
+    await checkpointed(engine)
+    await engine.close()
+    (engine.folder / "seawall.db").unlink()
+    with pytest.raises(StorageError, match=r"seawall\.db is missing"):
+        open_embedded()
 
 
 async def test_a_log_that_lost_synced_writes_is_refused_and_kept_until_the_loss_is_accepted(tmp_path, open_embedded):
@@ -167,3 +178,16 @@ async def test_after_a_failed_sync_no_write_is_taken_and_closing_says_so(open_em
     assert await refused() and await engine.read(ops.Get(0, [b"k"])) == [b"v"]
     with pytest.raises(StorageError, match="failed to sync"):
         await engine.close()
+
+
+async def test_writes_go_on_after_a_time_with_no_descriptors(open_embedded, monkeypatch):
+    def fail(*arguments):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    engine = open_embedded()
+    engine.engine._store.files.close_all()  # noqa: SLF001
+    with monkeypatch.context() as patch:
+        patch.setattr("os.open", fail)
+        assert isinstance(await engine.write(ops.Publish(b"t", [b"refused"])), StorageError)
+    await engine.write(ops.Publish(b"t", [b"taken"]))
+    assert await engine.messages() == {1: b"taken"}

@@ -6,6 +6,7 @@ The last release of format 1 wrote `varied`, in two openings. A power cut took t
 import contextlib
 import itertools
 import json
+import re
 import shutil
 import sqlite3
 from pathlib import Path
@@ -19,7 +20,8 @@ from seawall import Full, Overloaded, StorageError
 from seawall.base.names import parse_position
 from seawall.engine import contract as ops
 from seawall.engine.embedded import Tuning, disk
-from seawall.engine.embedded.data_file import DataFile
+from seawall.engine.embedded.data_file import SQLITE_PAGE_BYTES, DataFile
+from seawall.engine.embedded.integrity import checksum
 from seawall.engine.embedded.segments.files import DiskFiles
 from tests.engine.driver import TOPIC
 from tests.engine.folders import alter, contents, no_space, segments
@@ -28,6 +30,7 @@ FORMAT_1 = Path(__file__).parent.parent / "fixtures/format-1"
 GIVEN = json.loads((FORMAT_1 / "varied/expected.json").read_text())
 OPTIONS = {"tuning": Tuning(max_segment_bytes=4000), "history_age": 1e10}
 ROOMY_BYTES, TIGHT_BYTES = 1 << 30, 100_000
+INDEX_LEAF = 10  # the first byte of such a page, in SQLite's file format
 
 each_disk = pytest.mark.parametrize("free_bytes", [ROOMY_BYTES, TIGHT_BYTES], ids=["roomy", "tight"])
 
@@ -106,7 +109,7 @@ async def test_a_kill_at_any_point_leaves_a_folder_that_opens(free_bytes, folder
         return copy_then_call
 
     with disk_with(free_bytes, monkeypatch) as patch:
-        for owner, name in (DiskFiles, "sync"), (DiskFiles, "create"), (DataFile, "write"):
+        for owner, name in (DiskFiles, "sync"), (DiskFiles, "create"), (DataFile, "write"), (DataFile, "reopen"):
             patch.setattr(owner, name, copying_first(getattr(owner, name)))
         engine = open_embedded(**OPTIONS)
     await engine.close()
@@ -168,6 +171,56 @@ async def test_damaged_history_becomes_a_gap(folder, open_embedded):
     engine = open_embedded(**OPTIONS)
     assert set(await engine.messages()) == set(range(1, 63)) - {7}
     assert "damaged" in (await engine.read(ops.Read(TOPIC, 6, 1))).reason
+
+
+def add_long_history(folder, count):
+    """Adds a topic, `long`, with a row for each message, as format 1 would have stored it."""
+    with contextlib.closing(sqlite3.connect(folder / "seawall.db")) as db, db:
+        ((id, run, appended),) = db.execute("SELECT max(stamp) + 1, max(run), max(appended) FROM records")
+        log = id, ops.TOPICS, b"long", 0, 0, 0
+        db.execute("INSERT INTO logs VALUES (?, ?, ?, ?, ?, ?, ?)", (*log, checksum(*log)))
+        for n in range(1, count + 1):
+            header = id, n, 1, 72 * (n - 1), 72, id + n, run
+            body = msgspec.msgpack.encode(([id + n], [None], [b"<%06d>" % n]))
+            row = *header, checksum(*header), appended + n, crc32(body), body
+            db.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+
+
+def zero_pages(folder, chosen):
+    path = folder / "seawall.db"
+    data = path.read_bytes()
+    pages = [data[at : at + SQLITE_PAGE_BYTES] for at in range(0, len(data), SQLITE_PAGE_BYTES)]
+    zeroed = chosen(pages)
+    assert zeroed
+    path.write_bytes(b"".join(bytes(len(page)) if page in zeroed else page for page in pages))
+    return {int(number) for page in zeroed for number in re.findall(rb"<(\d{6})>", page)}
+
+
+def of_the_table(pages):
+    return [page for page in pages if b"<001000>" in page or b"<002000>" in page]
+
+
+def of_the_index(pages):
+    return [page for page in pages if page[0] == INDEX_LEAF][-3:-2]
+
+
+@pytest.mark.parametrize("chosen", [of_the_table, of_the_index])
+async def test_damaged_pages_of_history_cost_only_their_own_messages(chosen, folder, open_embedded, caplog):
+    add_long_history(folder, 3000)
+    lost = zero_pages(folder, chosen)
+    await open_embedded(**OPTIONS).close()
+    assert "seawall.db is damaged" in caplog.text and alter(folder, "PRAGMA integrity_check") == [("ok",)]
+    engine = open_embedded(**OPTIONS)
+    await check_whole(engine)
+    assert await engine.messages((ops.TOPICS, b"long")) == {n: b"<%06d>" % n for n in range(1, 3001) if n not in lost}
+
+
+async def test_a_file_with_damaged_history_is_not_changed_in_place(folder, open_embedded, monkeypatch):
+    add_long_history(folder, 3000)
+    zero_pages(folder, of_the_table)
+    with disk_with(TIGHT_BYTES, monkeypatch), pytest.raises(Full, match=r"must be free.*still of format 1"):
+        open_embedded(**OPTIONS)
+    await check_whole(open_embedded(**OPTIONS))
 
 
 async def test_a_wal_that_lost_synced_writes_is_refused_and_kept(tmp_path, open_embedded):

@@ -32,9 +32,9 @@ class Rig:
         self.stored = StoredMaps(self.maps, self.receipts)
 
     @classmethod
-    def loaded(cls, pages, commits, stamp=2**63 - 1):
+    def loaded(cls, pages, commits, version=2**63 - 1):
         rig = cls()
-        rig.clock.saw(stamp)
+        rig.clock.saw(0, version)
         for page_id, page in pages.items():
             rig.stored.load_page(page_id, page)
         for commit in commits:
@@ -107,7 +107,7 @@ def test_any_tail_over_an_unfinished_checkpoint_gives_the_committed_maps(seed):
             disk[page_id] = rig.stored.take_page(page_id)
         if step % 25 == 24:
             assert_same(rig, committed, keys)
-            before, rig = rig, Rig.loaded(disk, log, rig.clock.stamp)
+            before, rig = rig, Rig.loaded(disk, log, rig.clock.version)
             assert_same(rig, committed, keys)
             assert (rig.maps.size, rig.maps.evictable_size) == (before.maps.size, before.maps.evictable_size)
             evictable = [sorted(entry.key for entry in each.maps.least_recently_used()) for each in (before, rig)]

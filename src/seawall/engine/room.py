@@ -1,7 +1,8 @@
 """How much an engine may hold, and what is evicted when it runs out of memory or disk. Both engines follow one rule.
 
 1. Whatever nobody waits for goes first, the least recently used first: evictable entries, idle topics, and history that
-   no receiver pins. A topic is idle if it has no receiver, durable or connected.
+   no receiver pins. A topic is idle if it has no receiver, durable or connected. An event is used when it is written,
+   so the oldest history of all logs goes first.
 2. Spools go only after that. They are events that a receiver has yet to get. The receiver gets `Loss`.
 3. Entries of ordinary maps never go, so only they can make a write get `Full`.
 

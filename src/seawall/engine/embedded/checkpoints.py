@@ -19,7 +19,7 @@ from typing import Protocol
 from seawall.base.limits import KIB, MIB
 from seawall.engine.clock import Clock
 from seawall.engine.embedded.compaction import SPARE_SEGMENTS, Compaction
-from seawall.engine.embedded.data_file import DataFile, Kind, Manifest, Page, StoredSegment
+from seawall.engine.embedded.data_file import DataFile, Kind, Manifest, Page, Reached, StoredSegment
 from seawall.engine.embedded.journal import Journal
 from seawall.engine.embedded.log import NEVER
 from seawall.engine.embedded.logs import Logs
@@ -205,25 +205,23 @@ class Checkpoints:
         yield pages
 
     def _write(self, taken: list[Page], others: list[Page]) -> Steps:
-        reflects, stamp = self._log.end, self._clock.stamp
+        reached = Reached(self._log.end, self._clock.stamp, self._clock.version)
         try:
-            yield from self._on_thread(lambda: self._write_now(taken + others, reflects, stamp))
+            yield from self._on_thread(lambda: self._write_now(taken + others, reached))
         except Exception:
             for page in taken:
                 self._parts[page.kind].put_back(page.number)
             raise
 
-    def _write_now(self, pages: list[Page], reflects: int, stamp: int) -> None:
+    def _write_now(self, pages: list[Page], reached: Reached) -> None:
         self._syncer.sync()
         if not self._fits(pages):
             with self._data.transaction():
-                self._data.write(
-                    [page for page in pages if page.kind in self._parts and not page.body], reflects, stamp
-                )
+                self._data.write([page for page in pages if page.kind in self._parts and not page.body], reached)
             if not self._fits(pages):
                 raise self._store.no_room("a checkpoint does not fit")
         with self._data.transaction():
-            self._data.write(pages, reflects, stamp)
+            self._data.write(pages, reached)
 
     def _delete_now(self, garbage: list[Segment]) -> None:
         for segment in garbage:

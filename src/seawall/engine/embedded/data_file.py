@@ -26,7 +26,7 @@ SQLITE_PAGE_BYTES = 8192
 
 TABLES = (
     "CREATE TABLE pages (id INTEGER PRIMARY KEY, crc INTEGER, body BLOB)",
-    "CREATE TABLE state (crcs INTEGER, reflects INTEGER, stamp INTEGER, crc INTEGER)",
+    "CREATE TABLE state (crcs INTEGER, position INTEGER, stamp INTEGER, version INTEGER, crc INTEGER)",
 )
 _NUMBER_BITS = 40
 _ROWS_AT_ONCE = 300  # each statement waits for Python's global lock, so there should be few
@@ -64,6 +64,14 @@ class Page(NamedTuple):
         return self.id % (1 << _NUMBER_BITS)
 
 
+class Reached(NamedTuple):
+    """No page shows a commit that ends after `position`, or has a higher stamp or version than these."""
+
+    position: int = 0
+    stamp: int = 0
+    version: int = 0
+
+
 class StoredSegment(Struct, array_like=True, frozen=True):
     """A sealed segment. `Segment` and `StoredIndex` describe the fields."""
 
@@ -93,13 +101,17 @@ class DataFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.reflects = 0
-        """No page shows a commit that ends after this position. The commit log is on the disk up to here."""
-        self.stamp = 0
-        """No page has a higher stamp."""
+        self.reached = Reached()
+        """As `read` found it. The commit log is on the disk up to its position."""
         self.reusable_bytes = 0
         """The size of the file's free pages."""
-        self.db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        self.db = _connect(path)
+
+    def reopen(self) -> None:
+        """Call it once another file has taken this one's place."""
+        self.db.close()
+        self.db = _connect(self.path)
+        self.version()
 
     def version(self) -> int:
         """Reads the file for the first time. Returns its format."""
@@ -127,8 +139,9 @@ class DataFile:
         if not set(self.tables().values()) >= set(TABLES):
             raise ValueError("its tables are not those of its format")
         self.check_tables(("pages", "state"))
-        ((crcs, self.reflects, self.stamp, crc),) = self.db.execute("SELECT * FROM state")
-        if crc != checksum(crcs, self.reflects, self.stamp):
+        ((crcs, *reached, crc),) = self.db.execute("SELECT * FROM state")
+        self.reached = Reached(*reached)
+        if crc != checksum(crcs, *reached):
             raise ValueError("its state fails its checksum")
         for page in map(Page._make, self.db.execute("SELECT * FROM pages")):
             if page != Page.of(page.kind, page.number, page.body):
@@ -143,7 +156,7 @@ class DataFile:
         """Makes this an empty file of the present format."""
         for statement in TABLES:
             self.db.execute(statement)
-        self.db.execute("INSERT INTO state VALUES (0, 0, 0, ?)", (checksum(0, 0, 0),))
+        self.db.execute("INSERT INTO state VALUES (0, 0, 0, 0, ?)", (checksum(0, 0, 0, 0),))
         self.db.execute(f"PRAGMA user_version = {FORMAT}")
 
     @contextlib.contextmanager
@@ -158,17 +171,19 @@ class DataFile:
             raise
         self._count_free_pages()
 
-    def write(self, pages: Sequence[Page], reflects: int, stamp: int) -> None:
+    def write(self, pages: Sequence[Page], reached: Reached) -> None:
         """Call it in a transaction."""
-        ((crcs, reflected, stamped),) = self.db.execute("SELECT crcs, reflects, stamp FROM state")
+        ((crcs, *before, _),) = self.db.execute("SELECT * FROM state")
         crcs += sum(page.crc for page in pages if page.body) - self._sum("crc", pages)
         for some in _groups([page for page in pages if not page.body]):
             self.db.execute(f"DELETE FROM pages WHERE id IN ({_ids(some)})")
         for some in _groups([page for page in pages if page.body]):
             rows = ",".join(["(?, ?, ?)"] * len(some))
             self.db.execute(f"INSERT OR REPLACE INTO pages VALUES {rows}", [value for page in some for value in page])
-        state = crcs, max(reflects, reflected), max(stamp, stamped)
-        self.db.execute("UPDATE state SET crcs = ?, reflects = ?, stamp = ?, crc = ?", (*state, checksum(*state)))
+        state = crcs, *map(max, before, reached)
+        self.db.execute(
+            "UPDATE state SET crcs = ?, position = ?, stamp = ?, version = ?, crc = ?", (*state, checksum(*state))
+        )
 
     def stored_bytes(self, pages: Sequence[Page]) -> int:
         """The size of the rows that these pages would replace."""
@@ -200,9 +215,17 @@ def wal_of(path: Path) -> Path:
     return path.with_name(path.name + "-wal")
 
 
-def create(path: Path) -> None:
-    """The file appears whole or not at all, so one without a schema is damaged and never taken for new."""
-    draft = path.with_suffix(".new")
+def draft_of(path: Path) -> Path:
+    return path.with_suffix(".new")
+
+
+@contextlib.contextmanager
+def drafting(path: Path) -> Iterator[DataFile]:
+    """Yields a new file with no pages, in a transaction. When the block ends, that file takes the place of `path`.
+
+    So a file appears whole or not at all, and one without a schema is damaged and never taken for new.
+    """
+    draft = draft_of(path)
     draft.unlink(missing_ok=True)
     draft.touch(0o600)  # SQLite gives its journal the same mode
     with contextlib.closing(DataFile(draft)) as data:
@@ -212,8 +235,17 @@ def create(path: Path) -> None:
         with data.transaction():
             data.db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
             data.add_tables()
-            data.write([Manifest(0, [], 0).page()], 0, 0)
+            yield data
     draft.rename(path)
+
+
+def is_damage(error: sqlite3.Error) -> bool:
+    name = getattr(error, "sqlite_errorname", "SQLITE_CORRUPT")  # Python raises some itself, on text it cannot read
+    return name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR", "SQLITE_TOOBIG"))
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(path, isolation_level=None, check_same_thread=False)
 
 
 def _groups(pages: Sequence[Page]) -> Iterator[Sequence[Page]]:

@@ -91,7 +91,6 @@ class EmbeddedEngine:
         except BaseException:
             store.close()
             raise
-        clock.follow_wall_clock()
 
         self._batches: list[list[ops.Op]] = []
         self._callbacks: list[ops.Done] = []
@@ -210,7 +209,10 @@ class EmbeddedEngine:
         if self._closed:
             return
         if self._batches and self._keeps_up:
-            self._commit_queue()
+            if self._clock.stamps_are_early:
+                self._turn_soon()
+            else:
+                self._commit_queue()
         budget_spent = self._transactions.write_budget_bytes <= 0
         if self._maintenance_due or budget_spent or self._commit_log.due or self._eviction.due:
             self._maintain()

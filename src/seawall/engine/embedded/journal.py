@@ -29,7 +29,7 @@ from seawall.engine.embedded.segments.runs import (
 from seawall.engine.embedded.stored_topics import StoredTopics
 
 _HEADER_BYTES: Final = 16 + CRC_BYTES  # the sizes of the blocks and of the changes, and the checksum
-_TRAILER_BYTES: Final = 32  # the end of the changes: where their first three parts end, and the clock's stamp
+_TRAILER_BYTES: Final = 40  # the end of the changes: where their first three parts end, and the stamp and version
 
 
 @final
@@ -72,6 +72,7 @@ class Journal:
         write_i64_le(out, topics_end)
         write_i64_le(out, cursors_end)
         write_i64_le(out, self._clock.stamp)
+        write_i64_le(out, self._clock.version)
         return blocks.end - active.size + len(out)
 
     def append(self) -> None:
@@ -115,7 +116,7 @@ class Journal:
     def _apply(self, changes: bytes, trailer: i64, now: int) -> None:
         maps_end, topics_end = read_i64_le(changes, trailer), read_i64_le(changes, trailer + 8)
         cursors_end, stamp = read_i64_le(changes, trailer + 16), read_i64_le(changes, trailer + 24)
-        self._clock.saw(stamp)
+        self._clock.saw(stamp, read_i64_le(changes, trailer + 32))
         if maps_end:
             # If the wall clock was set back, the node's is about to jump to the last stamp.
             self.maps.replay(changes[:maps_end], max(now, self._clock.stamp))

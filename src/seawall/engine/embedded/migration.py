@@ -2,9 +2,10 @@
 
 Format 1 had everything in `seawall.db`. All of it is checked first, so a damaged folder is left as it was found.
 
-If the disk can hold a second copy of the data, the change is one transaction. Whatever stops it, the folder is still of
-format 1. Otherwise the first transaction converts all but the topics' history, and each later one moves a segment's
-worth of that and frees its room. Until the table `records` is gone, the next start goes on from there.
+If the disk can hold a second copy of the data, a new data file is written, and takes the old one's place at the end.
+Whatever stops that, the folder is still of format 1. Otherwise the file is changed in place. The first transaction
+converts all but the topics' history, and each later one moves a segment's worth of that and frees its room. Until the
+table `records` is gone, the next start goes on from there.
 """
 
 import contextlib
@@ -20,17 +21,27 @@ from msgspec import Struct
 
 from seawall.base.names import shown
 from seawall.base.quantities import format_size
-from seawall.base.records import Record
 from seawall.engine import contract as ops
 from seawall.engine.clock import Clock
 from seawall.engine.embedded.checkpoints import paged_parts, stored_segment
 from seawall.engine.embedded.cursors import Cursor, Cursors
-from seawall.engine.embedded.data_file import FORMAT, DataFile, Kind, Manifest, Page, wal_of
+from seawall.engine.embedded.data_file import (
+    FORMAT,
+    DataFile,
+    Kind,
+    Manifest,
+    Page,
+    Reached,
+    draft_of,
+    drafting,
+    wal_of,
+)
 from seawall.engine.embedded.integrity import SyncFile, checksum
 from seawall.engine.embedded.journal import Journal
 from seawall.engine.embedded.log import NEVER, Log
 from seawall.engine.embedded.logs import Logs
 from seawall.engine.embedded.maps import Maps, StoredMaps
+from seawall.engine.embedded.old_history import RECORD_INTACT, OldHistory
 from seawall.engine.embedded.receipts import Receipts
 from seawall.engine.embedded.segments.commit_log import CommitLog
 from seawall.engine.embedded.segments.files import DiskFiles
@@ -55,7 +66,6 @@ _ROW_CHECKSUMS = {
     "logs": "checksum(id, db, name, floor, offset, run)",
     "cursors": "checksum(log, name, number, claim, ttl, expires)",
 }
-_RECORD_INTACT = "header_crc IS checksum(log, last, count, offset, size, stamp, run)"
 
 _Row = tuple[bytes, bytes | None, int, int]  # key, value, version and deadline
 
@@ -72,9 +82,6 @@ class _Transaction(Struct, array_like=True):
     changes: list[_Changes]
     receipts: list[tuple[bytes, int, int, Any]]
     latest: dict[tuple[bytes, int], int] = {}
-
-
-_decode_record = msgspec.msgpack.Decoder(tuple[list[int], list[bytes | None], list[bytes | None]]).decode
 
 
 def migrate(store: Store, tuning: Tuning) -> None:
@@ -96,7 +103,7 @@ class _Migration:
         self._receipts, self._openings = Receipts(), Openings()
         maps = StoredMaps(Maps(clock, logs), self._receipts)
         self._journal = Journal(clock, CommitLog(files), logs, maps, Cursors(clock, logs, NEVER), True)
-        self._manifest = Manifest(_FIRST_POSITION, [], 0)
+        self._history, self._manifest = OldHistory(data), Manifest(_FIRST_POSITION, [], 0)
 
     def run(self) -> None:
         if self._store.format < FORMAT:
@@ -161,9 +168,7 @@ class _Migration:
 
         Returns a stamp for each run that is above those of all records of earlier runs.
         """
-        newest: dict[int, int] = {}
-        for run, stamp in self._db.execute(f"SELECT run, stamp FROM records WHERE {_RECORD_INTACT}"):
-            newest[run] = max(stamp, newest.get(run, 0))
+        newest = self._history.check()
         names = dict(self._db.execute("SELECT id, name FROM runs"))
         began, stamp = {}, 0
         for run in sorted(names.keys() | newest.keys()):
@@ -175,7 +180,7 @@ class _Migration:
 
     def _read_topics(self, began: dict[int, int]) -> None:
         """A map's log is of no use after a restart. Nor is a topic's that was evicted, and has been created again."""
-        newest = f"SELECT last, offset + size, stamp, {_RECORD_INTACT} FROM records WHERE log = ? ORDER BY last DESC"
+        newest = f"SELECT last, offset + size, stamp, {RECORD_INTACT} FROM records WHERE log = ? ORDER BY last DESC"
         topics: dict[bytes, Log] = {}
         heads = 0
         for id, db, name, start, offset, run in self._db.execute(
@@ -219,64 +224,75 @@ class _Migration:
     # Writing
 
     def _convert(self) -> None:
-        """Stores the pages. If there is room, the same transaction also replaces `records` with segments."""
         disk, data = self._store.disk, self._data
         self._remove_unlisted_segments()
-        self._db.execute("PRAGMA journal_mode = DELETE")  # this empties the WAL into the file
+        if self._db.execute("PRAGMA journal_mode = DELETE").fetchone() != ("delete",):  # this empties the WAL
+            raise StorageError(f"cannot convert {data.path} while another program has it open")
         SyncFile(self._files.folder).remove()
-        parts = paged_parts(self._journal)
-        needed = sum(part.dirty_bytes for part in parts.values()) + 256 * len(self._logs.slots)
+        needed = sum(part.dirty_bytes for part in paged_parts(self._journal).values()) + 256 * len(self._logs.slots)
         needed += needed // 8 + 4 * self._segment_bytes
+        for_a_copy = needed + 3 * data.path.stat().st_size // 2
+        if self._history.damaged:
+            logger.error("%s is damaged: the messages that cannot be read will be a loss to receivers", data.path)
+            needed = for_a_copy
         disk.measure()
         if disk.free < needed:
             raise self._store.no_room(f"{format_size(needed)} must be free")
         self._files.create(segment_name(_FIRST_POSITION, 0))
         self._files.sync_names()
-        with data.transaction():
-            data.add_tables()
-            for kind, part in parts.items():
-                for number in part.dirty_pages():
-                    self._write(Page.of(kind, number, part.take_page(number)))
-            self._write(Page.of(Kind.RECEIPTS, 0, self._journal.maps.receipts()))
-            self._write(self._openings.page())
+        if disk.free >= for_a_copy:
+            self._replace_file()
+        else:
+            self._change_file()
+
+    def _replace_file(self) -> None:
+        for _ in self._copy_history():
+            pass
+        with drafting(self._data.path) as draft:
+            self._write_pages(draft)
+        self._data.reopen()
+        self._files.sync_names()
+
+    def _change_file(self) -> None:
+        with self._data.transaction():
+            self._data.add_tables()
+            self._write_pages(self._data)
             for table in (*_TABLES, _OPTIONAL_TABLE):
                 self._db.execute(f"DROP TABLE IF EXISTS {table}")
-            if disk.free > needed + 3 * data.path.stat().st_size // 2:
-                for _ in self._copy_history():
-                    pass
-                self._db.execute("DROP TABLE records")
-            self._write(self._manifest.page())
+
+    def _write_pages(self, target: DataFile) -> None:
+        reached = Reached(stamp=self._clock.stamp)
+        for kind, part in paged_parts(self._journal).items():
+            for number in part.dirty_pages():
+                target.write([Page.of(kind, number, part.take_page(number))], reached)
+        receipts = Page.of(Kind.RECEIPTS, 0, self._journal.maps.receipts())
+        target.write([receipts, self._openings.page(), self._manifest.page()], reached)
 
     def _move_history(self) -> None:
         for last_row in self._copy_history():
             with self._data.transaction():
                 self._db.execute("DELETE FROM records WHERE rowid <= ?", (last_row,))
-                self._write(self._manifest.page())
+                self._data.write([self._manifest.page()], Reached())
             while self._data.reusable_bytes:
                 self._data.shrink(self._segment_bytes)
         with self._data.transaction():
             self._db.execute("DROP TABLE records")
 
-    def _write(self, page: Page) -> None:
-        self._data.write([page], 0, self._clock.stamp)
-
     def _copy_history(self) -> Iterator[int]:
         """Writes and syncs one segment at a time, and adds it to the manifest. Yields the last row that it covers.
 
-        Rows are in the order in which they were written. A damaged one is left out, and is a `Loss` when it is read.
+        A damaged row is left out, and is a `Loss` when it is read.
         """
         slots, listed, last_row = self._slots_by_id(), self._manifest.segments, 0
-        columns = "rowid, log, last - count, offset, size, crc, body"
-        query = f"SELECT {columns} FROM records WHERE rowid > ? AND {_RECORD_INTACT} ORDER BY rowid"
         for start in count(len(listed)):
             segment = Segment(self._files, start, _GENERATION, listed[-1].newest if listed else 0)
             self._files.create(segment.name)
             blocks = BlockWriter()
             blocks.begin(start, 0)
-            with contextlib.closing(self._db.execute(query, (last_row,))) as rows:
-                for last_row, id, after, offset, size, crc, body in rows:  # noqa: B007
-                    if id in slots and isinstance(body, bytes) and crc32(body) == crc:
-                        blocks.add(slots[id], Record(after, offset, size, *_decode_record(body)))
+            with contextlib.closing(self._history.records(last_row)) as records:
+                for last_row, id, record in records:  # noqa: B007
+                    if id in slots:
+                        blocks.add(slots[id], record)
                     if blocks.end - segment.size >= min(_WRITE_BYTES, self._segment_bytes // 4):
                         _append(blocks, segment)
                     if segment.sealed_size >= self._segment_bytes:
@@ -298,6 +314,7 @@ class _Migration:
             self._read_own_pages()
             kept = {segment_name(stored.start, stored.generation) for stored in self._manifest.segments}
             kept.add(segment_name(_FIRST_POSITION, 0))
+        draft_of(self._data.path).unlink(missing_ok=True)
         self._files.close_all()
         for name in set(self._files.names()) - kept:
             self._files.remove(name)

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from seawall.engine.clock import Clock
-from seawall.engine.embedded.data_file import DataFile, Kind, Manifest, StoredSegment
+from seawall.engine.embedded.data_file import DataFile, Kind, Manifest, Reached, StoredSegment
 from seawall.engine.embedded.integrity import SyncFile
 from seawall.engine.embedded.journal import Journal
 from seawall.engine.embedded.logs import Logs
@@ -31,9 +31,9 @@ def recover(store: Store, clock: Clock, commit_log: CommitLog, logs: Logs, journ
     commit_log.segments = [_sealed_segment(store, files, stored) for stored in manifest.segments]
     sync_file = SyncFile(files.folder)
     synced = sync_file.read()
-    _replay(store, files, commit_log, journal, manifest.replay_from, max(synced, data.reflects))
+    _replay(store, files, commit_log, journal, manifest.replay_from, max(synced, data.reached.position))
     last = files.folder / commit_log.active.name
-    if commit_log.end < data.reflects:
+    if commit_log.end < data.reached.position:
         raise store.damaged("commits that the data file depends on are lost", last)
     if commit_log.end < synced:
         raise StorageError(
@@ -45,11 +45,10 @@ def recover(store: Store, clock: Clock, commit_log: CommitLog, logs: Logs, journ
     journal.cursors.finish_loading()
 
     _tidy(files, commit_log)
-    clock.saw(clock.now())
-    clock.stamp += 1
+    clock.resume()
     store.openings.begin(clock.stamp)
     with data.transaction():  # positions carry this opening's name, so it must be on the disk before any is given out
-        data.write([store.openings.page()], 0, clock.stamp)
+        data.write([store.openings.page()], Reached(0, clock.stamp, clock.version))
 
 
 def _load_pages(store: Store, data: DataFile, clock: Clock, journal: Journal) -> Manifest:
@@ -64,7 +63,7 @@ def _load_pages(store: Store, data: DataFile, clock: Clock, journal: Journal) ->
             loaders[page.kind](page.number, page.body)
         else:
             others[page.kind] = page.body
-    clock.saw(data.stamp)
+    clock.saw(data.reached.stamp, data.reached.version)
     journal.maps.replay(others.get(Kind.RECEIPTS, b""), max(clock.now(), clock.stamp))
     if Kind.OPENINGS in others:
         store.openings.load(others[Kind.OPENINGS])

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from seawall.engine.embedded import data_file
-from seawall.engine.embedded.data_file import FORMAT, DataFile, Kind, Page
+from seawall.engine.embedded.data_file import FORMAT, DataFile, Kind, Manifest, Page, Reached
 from seawall.engine.embedded.disk import Disk
 from seawall.engine.embedded.log import NEVER
 from seawall.engine.embedded.segments.files import DiskFiles, Files, MemoryFiles
@@ -110,11 +110,10 @@ class Store:
             if error.errno in _NO_ROOM:
                 return self.no_room(str(error.strerror))
             return StorageError(f"cannot use the data folder {self.folder}: {error}")
-        name = getattr(error, "sqlite_errorname", "SQLITE_CORRUPT")  # Python raises some itself, on text it cannot read
-        if name in ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE"):
-            return self.no_room(str(error))
-        if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")):
+        if data_file.is_damage(error):
             return self.damaged(str(error))
+        if error.sqlite_errorname in ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE"):
+            return self.no_room(str(error))
         return StorageError(f"cannot use the data file {self.path}: {error}")
 
     def close(self) -> None:
@@ -134,10 +133,13 @@ def _lock(folder: Path) -> int:
 
 def _create(path: Path, files: DiskFiles) -> None:
     """The first segment comes first, so a data file whose segments are missing is never taken for a new one."""
-    if data_file.wal_of(path).exists() or any((path.parent / name).stat().st_size for name in files.names()):
+    first = segment_name(0, 0)
+    was_used = any(name != first or (path.parent / name).stat().st_size for name in files.names())
+    if was_used or data_file.wal_of(path).exists():
         raise StorageError(f"the data file {path} is missing, but its log is there: restore the folder from a backup")
     (path.parent / "seawall.synced").unlink(missing_ok=True)
-    files.create(segment_name(0, 0))
+    files.create(first)
     files.sync_names()
-    data_file.create(path)
+    with data_file.drafting(path) as data:
+        data.write([Manifest(0, [], 0).page()], Reached())
     files.sync_names()

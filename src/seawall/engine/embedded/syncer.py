@@ -1,13 +1,12 @@
 """Takes commits from the page cache to the disk, on a thread, so that the loop never waits for an fsync."""
 
 import contextlib
-import errno
 import threading
 from collections.abc import Callable
 
 from seawall.engine.embedded.integrity import SyncFile
 from seawall.engine.embedded.segments.commit_log import CommitLog
-from seawall.engine.embedded.segments.files import DiskFiles
+from seawall.engine.embedded.segments.files import NO_DESCRIPTOR, DiskFiles
 
 
 class Syncer:
@@ -55,7 +54,7 @@ class Syncer:
                 if closed:
                     self._files.sync_names()
             except OSError as error:
-                if error.errno not in (errno.EMFILE, errno.ENFILE):  # with these, no fsync was tried
+                if error.errno not in NO_DESCRIPTOR:
                     log.failure = error
                 raise
             del log.unsynced[: len(closed)]

@@ -82,7 +82,7 @@ class Transactions:
         failure = self._commit_log.failure
         if failure is not None:
             raise StorageError(f"the disk failed to sync {self._store.folder} ({failure}): restart the node")
-        self._clock.saw(self._clock.now())
+        self._clock.begin_transaction()
         try:
             result = work()
             self._write()

@@ -219,7 +219,7 @@ class Keyspace:
                     count -= 1
         return count
 
-    def settle(self, pages: Pages) -> None:
+    def settle(self, pages: Pages, stamp: i64) -> None:
         """Ends a transaction that was committed, and frees the slots of the entries that it deleted."""
         changed, old_entries = self.changed, self._old_entries
         for at in range(len(changed)):
@@ -229,17 +229,17 @@ class Keyspace:
             new_bytes = row_bytes(entry)
             pages.changed(slot, row_bytes(old), new_bytes)
             if (self.evictable.count and self.evictable.used(slot)) or (not len(old) and _is_evictable(entry)):
-                self._settle_evictable(slot, old, entry)
+                self._settle_evictable(slot, old, entry, stamp)
             if not new_bytes:
                 self._release(slot)
         self._forget_changes()
 
-    def _settle_evictable(self, slot: i64, old: bytes, entry: bytes) -> None:
+    def _settle_evictable(self, slot: i64, old: bytes, entry: bytes, stamp: i64) -> None:
         self.evictable_size -= memory_of(old)
         if not shape_of(entry) & DELETED:
             self.evictable_size += memory_of(entry)
             if not old or version_of(entry) != version_of(old):
-                self.evictable.touch(slot, version_of(entry))
+                self.evictable.touch(slot, stamp)
         elif old:
             self.evictable.remove(slot)
 
@@ -282,7 +282,7 @@ class Keyspace:
             self._grow()
         self._replace(slot, entry, value)
 
-    def build_indexes(self) -> None:
+    def build_indexes(self, stamp: int) -> None:
         """Indexes the slots that `restore` has filled. Raises `ValueError` if two of them have the same key."""
         entries, evictable = self.entries, []
         for slot in range(self.slot_count - 1, -1, -1):
@@ -301,7 +301,7 @@ class Keyspace:
                     evictable.append((int(version_of(entry)), int(slot)))
                     self.evictable_size += memory_of(entry)
         for version, oldest in sorted(evictable):  # only the times of writes survive a restart
-            self.evictable.touch(oldest, version)
+            self.evictable.touch(oldest, min(version, stamp))
 
 
 def _is_evictable(entry: bytes) -> bool:

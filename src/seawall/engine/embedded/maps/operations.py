@@ -147,13 +147,13 @@ class Maps:
 
     def scan(self, op: ops.Scan[Any]) -> Page | ops.KeyPage:
         cursor, count, room = (op.cursor, op.count, ops.PAGE_BYTES) if op.count else (0, _PLACES, 0)
-        page = self._page(op.db, op.subject, cursor, count, self._clock.stamp, room, op.with_values)
+        page = self._page(op.db, op.subject, cursor, count, self._clock.version, room, op.with_values)
         return page if op.with_values else ops.KeyPage(page.cursor, page.keys, [len(value) for value in page.values])
 
     def snapshot(self, op: ops.Snapshot) -> Page:
-        """The cursor's low bits are a place in the map. Its high bits are the stamp at which the snapshot was cut."""
+        """The cursor's low bits are a place in the map. Its high bits are the version at which the snapshot was cut."""
         db, name = op.log
-        cut = op.cursor >> _PLACE_BITS if op.cursor else self._clock.stamp
+        cut = op.cursor >> _PLACE_BITS if op.cursor else int(self._clock.version)
         page = self._page(db, name, op.cursor % _PLACES, op.count, cut, ops.PAGE_BYTES, True)
         skip = len(prefix_of(name))
         return Page(page.cursor and cut << _PLACE_BITS | page.cursor, [key[skip:] for key in page.keys], page.values)
@@ -188,14 +188,14 @@ class Maps:
         if len(keys) == 1:
             return self._put(db, keys[0], values[0], deadline)
         self.changed.add(db)
-        first: i64 = self._clock.stamp + 1
+        first = self._clock.version + 1
         for start in range(0, len(keys), RUN_KEYS):
             self.spaces[db].put_run(_run(keys, start), _run(values, start), first + start, deadline)
-        self._clock.stamp = last = first + len(keys) - 1
+        self._clock.version += len(keys)
         if self._followed[db]:
             for at, key in enumerate(keys):
-                self._log(db, key, values[at], first + at)
-        return last
+                self._log(db, key, values[at])
+        return self._clock.version
 
     def swap(self, op: ops.Swap) -> int:
         _check_lengths(op.keys)
@@ -266,8 +266,7 @@ class Maps:
             for name in self._followed[db]:
                 for slot in space.members.slots(name):
                     if slot >= 0 and is_live(entry := space.entries[slot], 0):
-                        self._clock.stamp += 1
-                        self._log(db, key_of(entry), None, self._clock.stamp)
+                        self._log(db, key_of(entry), None)
             self.changed.add(db)
             self.cleared.setdefault(db, space)
             self.spaces[db] = Keyspace()
@@ -337,11 +336,10 @@ class Maps:
     def _put(self, db: i64, key: bytes, value: bytes, deadline: i64) -> i64:
         """Returns the key's new version."""
         self.changed.add(db)
-        version: i64 = self._clock.stamp + 1
-        self._clock.stamp = version
+        self._clock.version = version = self._clock.version + 1
         self.spaces[db].put(key, value, version, deadline)
         if self._followed[db]:
-            self._log(db, key, value, version)
+            self._log(db, key, value)
         return version
 
     def _delete_all(self, db: i64, keys: list[bytes], now_ms: i64) -> i64:
@@ -355,18 +353,17 @@ class Maps:
 
     def _delete(self, db: i64, slot: i64, key: bytes) -> None:
         self.changed.add(db)
-        version: i64 = self._clock.stamp + 1
-        self._clock.stamp = version
+        self._clock.version = version = self._clock.version + 1
         self.spaces[db].put_at(slot, key, None, version, 0)
         if self._followed[db]:
-            self._log(db, key, None, version)
+            self._log(db, key, None)
 
-    def _log(self, db: i64, key: bytes, value: bytes | None, version: i64) -> None:
+    def _log(self, db: i64, key: bytes, value: bytes | None) -> None:
         """Adds a change to its map's log, if that map is followed."""
         name = map_of(key)
         log = self._followed[db].get(name)
         if log is not None:
-            self._logs.add(log, version, [key[len(name) + 1 :] if name else key], [value])
+            self._logs.add(log, self._clock.stamp, [key[len(name) + 1 :] if name else key], [value])
 
     def settle(self) -> None:
         """Makes the transaction's changes final, and brings the sizes up to date."""
@@ -379,7 +376,7 @@ class Maps:
                 self.pages[db].cleared()
                 self._discarded.append(self.cleared.pop(db))
                 self.free_cleared()
-            space.settle(self.pages[db])
+            space.settle(self.pages[db], self._clock.stamp)
             self.size += space.size - self._sizes[db]
             self._sizes[db] = space.size
             if space.evictable_size != self._evictable_sizes[db] and db < ops.LEASES:
@@ -387,6 +384,12 @@ class Maps:
                 self._evictable_sizes[db] = space.evictable_size
         self.changed.clear()
         self._appended_bytes = 0
+
+    def finish_loading(self) -> None:
+        for db, space in enumerate(self.spaces):
+            space.build_indexes(self._clock.stamp)
+            self.changed.add(db)
+        self.settle()
 
     def undo(self) -> None:
         for db in self.changed:

@@ -3,7 +3,8 @@
 A commit's changes give each changed slot's whole new state. So replaying any tail of the changes over a checkpoint
 gives the same maps, however far the checkpoint had come, as long as the tail starts no later than the checkpoint did.
 
-The caller adds framing and checksums, and stores the clock's stamp. Bytes that make no sense raise `ValueError`.
+The caller adds framing and checksums, and stores the clock's stamp and version.
+Bytes that make no sense raise `ValueError`.
 """
 
 # mypyc: compile
@@ -146,10 +147,7 @@ class StoredMaps:
         self._maps.pages[db].cleared()
 
     def finish_loading(self) -> None:
-        for db, space in enumerate(self._maps.spaces):
-            space.build_indexes()
-            self._maps.changed.add(db)
-        self._maps.settle()
+        self._maps.finish_loading()
 
     def _restore(self, db: i64, slot: i64, entry: bytes, value: bytes) -> None:
         space = self._maps.spaces[db]

@@ -6,7 +6,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from seawall.engine.embedded.segments.files import Files
+from seawall.engine.embedded.segments.files import NO_DESCRIPTOR, Files
 from seawall.engine.embedded.segments.segment import Segment
 
 _MAX_UNSEALED: Final = 3
@@ -50,8 +50,9 @@ class CommitLog:
         active = self.active
         try:
             active.append(frame, entries)
-        except OSError:
-            self._cut_off(active)
+        except OSError as error:
+            if error.errno not in NO_DESCRIPTOR:
+                self._cut_off(active)
             raise
         self.end = active.start + active.size
 

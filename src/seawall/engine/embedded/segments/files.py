@@ -10,6 +10,8 @@ from seawall.base.files import sync_folder
 
 SUFFIX = ".log"
 MAX_OPEN_FILES = 16
+NO_DESCRIPTOR = errno.EMFILE, errno.ENFILE
+"""After one of these errors, the file was not touched."""
 _MAX_PARTS = 1024  # IOV_MAX
 
 
