@@ -54,6 +54,12 @@ async def test_publishes_keep_their_order_across_topics_and_wait_for_the_time(st
     await until(lambda: answers)
 
 
+async def test_publishes_that_nobody_receives_use_up_no_time(stopped_time, open_embedded):
+    engine = open_embedded()
+    await engine.write(*[ops.Publish(b"t", [b"m"]), ops.Publish(b"u", [b"m"])] * MAX_STAMP_LEAD_US)
+    assert (await engine.read(ops.Read(TOPIC, MAX_STAMP_LEAD_US - 1, 1))).stamps[-1] < engine.engine.now() + 10
+
+
 @pytest.mark.parametrize("tuning", [None, EAGER], ids=["replayed", "checkpointed"])
 async def test_versions_that_are_far_ahead_go_on_rising_after_a_restart(tuning, tmp_path, open_embedded):
     engine = open_embedded(tuning=tuning)

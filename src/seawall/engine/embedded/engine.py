@@ -362,7 +362,7 @@ class EmbeddedEngine:
     def _follow_patterns(self, op: ops.FollowPatterns) -> None:
         self._patterns.difference_update(op.dropped)
         self._patterns.update(op.patterns)
-        self._transactions.announce_all = bool(self._patterns)
+        self._logs.announce_all = bool(self._patterns)
 
     def _without_disk(self, op: ops.Op, failure: Error) -> Any:
         """The result of an operation whose group was not committed. What needs no disk still works."""

@@ -128,6 +128,8 @@ class Logs:
         """The weight of all the events that they hold."""
         self.forgotten_through: i64 = 0
         """The highest stamp of any message whose topic has been forgotten."""
+        self.announce_all = False
+        """Whether the records of logs that are not followed are announced too, for patterns to match."""
 
         self.with_history = SlotSet()
         """Every log that may hold events which nobody waits for."""
@@ -271,11 +273,11 @@ class Logs:
     def publish(self, op: Publish) -> bytes:
         draft, clock = self.draft, self._clock
         log = draft.log
-        # Messages that follow each other directly share a stamp. Between topics, the stamps show the order.
-        if log is None or draft.stamp != clock.stamp or log.name != op.topic or log.db != TOPICS:
+        if log is None or log.name != op.topic or log.db != TOPICS:
             log = self.ensure(TOPICS, op.topic)
             self.save(log)
-            clock.stamp += 1
+            if log.followed or self.announce_all:  # a connection merges its topics' messages by their stamps
+                clock.stamp += 1
         op.follower = log.follower
         if op.values:
             draft.add(log, clock.stamp, op.message_keys or None, cast(_Column, op.values))

@@ -48,8 +48,6 @@ class Transactions:
     ) -> None:
         self.listener: GuardedListener | None = None
         """`None` until the engine starts."""
-        self.announce_all = False
-        """Whether the records of logs that are not followed are announced too, for patterns to match."""
         self.write_budget_bytes: i64 = 0
         """How much more may be written before the disk's free space is measured again."""
         self.failures = ThrottledLog(logging.getLogger("seawall.engine"))
@@ -136,7 +134,7 @@ class Transactions:
                 taken = listener.appended_for(log.follower, record)
                 if taken is None:
                     listener.start_again(log.key)
-                elif taken:
+                elif taken and log.followed:  # the listener may have released it meanwhile
                     log.pin = record.after + len(record.values)
-            elif log.followed or (self.announce_all and logs.alive(log)):
+            elif log.followed or (logs.announce_all and logs.alive(log)):
                 listener.appended(log.key, logs.epoch(log), record)
