@@ -30,6 +30,8 @@ allow_block = true
 role = "browser"
 allow_block = true
 """
+EMBEDDED_LOG_BYTES = "64MB"
+"""Far more than the logs hold. It makes segments and the gaps between checkpoints a quarter of their usual size."""
 VALKEY = {"repl-backlog-size": "2mb", "auto-aof-rewrite-min-size": "8mb"}
 
 
@@ -82,6 +84,8 @@ def both(folder, seed):
         nodes = []
         for number, engine in enumerate(("embedded", cluster.url, cluster.url)):
             flags = *DATAGRAM_FLAGS, "--multicast-groups", f"239.255.{73 + number}.0/24", "--engine", engine
+            if engine == "embedded":
+                flags += "--log-bytes", EMBEDDED_LOG_BYTES
             nodes.append(NodeProcess(folder / f"node{number}", *flags, config=SETTINGS))
             stack.callback(nodes[-1].kill)
         with ThreadPoolExecutor() as threads:

@@ -55,10 +55,12 @@ def of_fabric(fabric):
         stored["data, MiB"] = sum(int(server.info("memory")["used_memory"]) for server in servers) / 3 / MIB
         stored["keys"] = sum(server.call("DBSIZE") for server in servers) / 3
         stored["connections"] = sum(int(server.info("clients")["connected_clients"]) for server in servers)
-        stored["append files, MiB"] = sum(_size(server.folder) for server in servers) / len(servers)
+        stored["append files, MiB"] = sum(_size(server.folder.rglob("*")) for server in servers) / len(servers)
     else:
         stored["data, MiB"] = figures["seawall_engine_memory_bytes"] / MIB
-        stored["disk, MiB"] = _size(node.data)
+        segments = list(node.data.glob("*.log"))
+        stored["disk, MiB"] = _size(set(node.data.iterdir()).difference(segments))
+        stored["segments, MiB"], stored["segment files"] = _size(segments), len(segments)
     return named(f"{fabric.name} node", own) | named(f"{fabric.name} store", stored)
 
 
@@ -66,9 +68,9 @@ def named(owner, readings):
     return {(owner, quantity): value for quantity, value in readings.items()}
 
 
-def _size(folder):
+def _size(paths):
     total = 0
-    for path in folder.rglob("*"):
+    for path in paths:
         with contextlib.suppress(FileNotFoundError):
             total += path.stat().st_size
     return total / MIB

@@ -16,7 +16,9 @@ ALLOWED = {
     "keys": (30, 0.1),
     "data, MiB": (0.1, 0.15),
     "logs, MiB": (2, 0.25),  # they follow the durable receivers that happen to be absent
-    "disk, MiB": (2, 0.1),
+    "disk, MiB": (2, 0.1),  # all of the data folder but its segments
+    "segments, MiB": (12, 0.1),  # they rise and fall by 16 MiB between checkpoints, and a quarter writes about 50
+    "segment files": (8, 0),
     "append files, MiB": (6, 0),  # Valkey rewrites each at 8 MiB
 }
 

@@ -73,3 +73,12 @@ def test_a_slow_leak_is_a_fault_and_a_warm_up_or_a_mob_is_not():
         mob = 200 * (at > 1150)
         levels.add(at, {("leaky", "memory, MiB"): 60 + at / 100, ("sound", "memory, MiB"): min(at / 10, 50) + mob})
     assert [fault.split(":")[0] for fault in levels.faults()] == ["leaky"]
+
+
+def test_segments_that_rise_and_fall_are_no_fault_unless_some_are_never_deleted():
+    levels = Levels(1200)
+    for at in range(1200):
+        written_mib = at / 6
+        held_mib = 12 + written_mib % 16
+        levels.add(at, {("leaky", "segments, MiB"): held_mib + written_mib / 2, ("sound", "segments, MiB"): held_mib})
+    assert [fault.split(":")[0] for fault in levels.faults()] == ["leaky"]
