@@ -70,7 +70,8 @@ class Platter:
             for name in ("seawall.synced", "seawall.db"):  # first, since the syncer's thread goes on
                 shutil.copy(driver.folder / name, target)
             for path in segments(driver.folder):
-                data, synced = path.read_bytes(), self.sizes.get(path, 0)
+                data = path.read_bytes()
+                synced = min(self.sizes.get(path, 0), len(data))  # a failed write may have been synced, and cut off
                 if power_cut and path not in self.names and rng.random() < 0.2:
                     continue
                 if power_cut and rng.random() < 0.7:
