@@ -17,6 +17,7 @@ class Driver:
     def __init__(self, engine):
         self.engine = engine
         self.heard = defaultdict(list)
+        self.heard_by_followers = []
         self.starts = {}
         self.breaks = []
         self.messages_told = []
@@ -26,6 +27,15 @@ class Driver:
     def appended(self, log, epoch, record):
         events = zip(record.keys, record.values, strict=True)
         self.heard[log] += [(number, *event) for number, event in enumerate(events, record.after + 1)]
+
+    def appended_for(self, follower, record):
+        """A test's follower is the id of its log, and has always delivered the record."""
+        self.appended(follower, None, record)
+        self.heard_by_followers.append(record.after + 1)
+        return True
+
+    def expect(self, followers):
+        pass
 
     def trimmed(self, log, start, offset):
         self.starts[log] = start

@@ -160,3 +160,29 @@ async def test_raised_pins_are_stored_once_room_is_short(standalone_url, open_va
     await engine.write(*publish([b"unread"] * 30, value))
     await until(lambda: engine.engine.describe()["log_bytes"] <= 4 * MIB)
     assert len(await engine.messages((ops.TOPICS, b"unread"))) == 30
+
+
+async def test_a_follower_that_has_had_a_record_moves_the_pin_until_it_is_released(standalone_url, open_valkey):
+    engine, log = await open_valkey(standalone_url, history_bytes=1024), (ops.TOPICS, ROOMS[0])
+    await engine.write(ops.FollowPatterns([b"*"]), *follow(ROOMS[:1]))
+    engine.engine.pin(log, 0)
+    engine.engine.set_follower(log, log)
+    for _ in range(3):
+        await engine.write(*publish(ROOMS, bytes(2000)))
+    await until(lambda: engine.starts.get(log) == 3)
+    assert engine.heard_by_followers == [2, 3]  # the first record came with the epoch
+    engine.engine.release(log)
+    await engine.write(*publish(ROOMS, b"m"))
+    await until(lambda: len(engine.heard[log]) == 4)
+    assert engine.heard_by_followers == [2, 3]
+
+
+async def test_a_follower_that_fails_breaks_off_only_its_own_topic(standalone_url, open_valkey):
+    engine, log = await open_valkey(standalone_url), (ops.TOPICS, ROOMS[0])
+    await engine.write(*follow(ROOMS), *publish(ROOMS, b"1"))
+    await until(lambda: heard(engine, ROOMS) == [[b"1"]] * len(ROOMS))
+    engine.engine.pin(log, 1)
+    engine.engine.set_follower(log, ["no log's id, so the driver fails on it"])
+    await engine.write(*publish(ROOMS, b"2"))
+    assert [broken for broken, _ in engine.breaks] == [log]
+    assert heard(engine, ROOMS[1:]) == [[b"1", b"2"]] * len(ROOMS[1:])

@@ -131,3 +131,18 @@ async def test_a_busy_node_hears_what_another_nodes_failed_call_had_stored(alone
     async with writing_all_the_time(reader):
         assert isinstance((await writer.write(*publish([*ROOMS, damaged], b"m")))[0], OutcomeUnknown)
         await all_hear([reader], b"m")
+
+
+@pytest.mark.slow
+async def test_a_topic_with_a_follower_is_told_its_new_epoch_after_a_failover(trio, open_valkey):
+    engine, log = await open_valkey(trio.url), (ops.TOPICS, ROOMS[0])
+    await engine.write(*follow(ROOMS))
+    engine.engine.pin(log, 0)
+    engine.engine.set_follower(log, log)
+    for value in (b"1", b"2"):
+        await engine.write(*publish(ROOMS, value))
+    await trio.fail_over()
+    await engine.write(*publish(ROOMS, b"3"))
+    await all_hear([engine], b"1", b"2", b"3")
+    await engine.write(*publish(ROOMS, b"4"))
+    assert engine.heard_by_followers == [2, 4]

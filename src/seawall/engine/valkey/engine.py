@@ -67,7 +67,7 @@ class ValkeyEngine:
             | TopicPlans(dispatcher.partitions).planners
             | LogPlans(dispatcher, following, self._maintenance).planners
         )
-        self.pin, self.release = following.pin, following.release
+        self.pin, self.release, self.set_follower = following.pin, following.release, following.set_follower
         self.heard_until = self._maintenance.heard_until
         self._ticks = 0
         self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick)
@@ -140,9 +140,6 @@ class ValkeyEngine:
     def work(self) -> Sequence[ops.Work]:
         queues = self._dispatcher.backlog.queues
         return [queues[each].tally.work(str(each.shard.endpoint) if each.shard else "") for each in queues]
-
-    def set_follower(self, log: ops.LogId, follower: object) -> None:
-        """Keeps none, since a search by name costs little beside a call to Valkey."""
 
     def tell(self, message: bytes, node: str = "") -> None:
         """Sends a message to one node, or to all if `node` is empty, through any shard that works. It may be lost."""

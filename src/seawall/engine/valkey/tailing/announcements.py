@@ -13,6 +13,7 @@ import msgspec
 from librt.strings import read_f64_be
 from mypy_extensions import i64, mypyc_attr
 
+from seawall.engine.guarded_listener import GuardedListener
 from seawall.engine.valkey.execute.backlog import News
 from seawall.engine.valkey.partitions import TOPIC_PREFIX, Partition, partition_of
 from seawall.engine.valkey.tailing.entries import Entry
@@ -20,6 +21,9 @@ from seawall.engine.valkey.tailing.followed import Followed, Tail
 
 ANNOUNCED_BYTES: Final = 64 * 1024
 """The most bytes of entries' bodies in one announcement. Followers read the rest from Valkey, at their own pace."""
+
+_EXPECTED_LOGS: Final = 64
+"""The listener is told of this many logs ahead, so that it can wait for all of their cache misses at once."""
 
 PATTERNS_CHANNEL: Final = b"patterns"
 
@@ -83,11 +87,14 @@ class Announcements:
             messages.append((home, name, _announcement(by_log[name])))
         return by_log, messages
 
-    def hear_own(self, by_log: dict[bytes, list[Announced]], now: int) -> None:
-        for name, announced in by_log.items():
+    def hear_own(self, by_log: dict[bytes, list[Announced]], listener: GuardedListener, now: int) -> None:
+        names = list(by_log)
+        for at, name in enumerate(names):
+            if at % _EXPECTED_LOGS == 0 and at + 1 < len(names):
+                self._expect(names[at : at + _EXPECTED_LOGS], listener)
             followed = self._logs.get(name) or self._heard_of(name)
             if followed is not None:
-                self._hear(followed, announced, now)
+                self._hear(followed, by_log[name], now)
 
     def hear_other(self, followed: Followed, message: bytes, now: int) -> None:
         """Like a reply from Valkey, an announcement also shows how far its partition has got."""
@@ -100,6 +107,10 @@ class Announcements:
             if each.era == tail.era:
                 tail.partition.least_version.saw((each.era, each.entry.stamp))
         self._hear(followed, announced, now)
+
+    def _expect(self, names: list[bytes], listener: GuardedListener) -> None:
+        found = [self._logs.get(name) for name in names]
+        listener.expect([None if followed is None else followed.next_follower() for followed in found])
 
     def _hear(self, followed: Followed, announced: list[Announced], now: int) -> None:
         for each in announced:

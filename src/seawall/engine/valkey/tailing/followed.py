@@ -68,6 +68,16 @@ class Tail:
 
 
 @final
+class RaisedPins:
+    """The topics whose pins have been raised and not yet stored. A large one holds over `large_bytes` of events."""
+
+    def __init__(self) -> None:
+        self.on_small: set[Followed] = set()
+        self.on_large: set[Followed] = set()
+        self.large_bytes = 0
+
+
+@final
 class Followed:
     """One followed log. It merges its tails' entries into records for the listener."""
 
@@ -75,12 +85,16 @@ class Followed:
         "_draft",
         "_listener",
         "_map_epoch",
+        "_raised",
         "_stamp",
         "_start",
         "_start_offset",
+        "_told_era",
         "alive",
         "by_name",
+        "follower",
         "home",
+        "is_raised",
         "log",
         "name",
         "openers",
@@ -89,10 +103,16 @@ class Followed:
         "ring",
         "stored_pin",
         "subscribed",
+        "tail",
         "tails",
     )
 
-    def __init__(self, log: Any, home: Partition, ring: Ring | None, listener: GuardedListener) -> None:
+    tail: Tail
+    """The tail in `home`, which is a topic's only one. `begin` sets it."""
+
+    def __init__(
+        self, log: Any, home: Partition, ring: Ring | None, listener: GuardedListener, raised: RaisedPins
+    ) -> None:
         self.log = log
         """Its `LogId`. Compiled code would build a tuple of that type afresh for each record."""
         self.name, self.ring = log_name(log), ring
@@ -109,19 +129,19 @@ class Followed:
         self.pin: int | None = None
         """Events after this number must be kept for a receiver. `stored_pin` is the last pin sent to Valkey."""
         self.stored_pin: int | None = None
+        self.is_raised = False
+        """Whether its pin already waits for its turn to be stored."""
+        self.follower: object = None
+        """See `Engine.set_follower`. Only a topic keeps one."""
+        self._told_era = 0  # that of the last epoch given to the listener
         self._start = self._start_offset = self._stamp = 0
         self._map_epoch = b"" if ring is None else secrets.token_hex(8).encode()
-        self._listener = listener
+        self._listener, self._raised = listener, raised
         self._draft: Record | None = None
-
-    @property
-    def tail(self) -> Tail:
-        """A topic's only tail."""
-        return self.tails[0]
 
     def tail_in(self, index: int) -> Tail:
         """The tail in the partition with this index."""
-        return self.tails[0 if self.ring is None else index]
+        return self.tail if self.ring is None else self.tails[index]
 
     @property
     def epoch(self) -> bytes:
@@ -131,11 +151,6 @@ class Followed:
         if not tail.epoch:
             tail.epoch = entries.epoch_of(tail.birth, tail.era)
         return tail.epoch
-
-    @property
-    def held_bytes(self) -> int:
-        """The weight of the events that a topic's log holds, as far as the node knows."""
-        return self.tail.offset - self._start_offset
 
     def extent(self) -> ops.Extent:
         if ring := self.ring:
@@ -153,10 +168,33 @@ class Followed:
 
     def flush(self) -> None:
         record, self._draft = self._draft, None
-        if record is not None and self.alive:
+        if record is None or not self.alive:
+            return
+        follower = self.next_follower()
+        if follower is None:
             if self.ring is not None:
                 self.ring.append(record)
+            self._told_era = self.tail.era
             self._listener.appended(self.log, self.epoch, record)
+            return
+        delivered = self._listener.appended_for(follower, record)
+        if delivered is None:
+            self._listener.start_again(self.log)
+        elif delivered and self.follower is follower:  # the listener may have released the log
+            self.raise_pin(self.tail.number)
+
+    def next_follower(self) -> object:
+        """The follower, if the next record may go to it: the listener has the epoch, and there is a pin to raise."""
+        return self.follower if self.tail.era == self._told_era and self.stored_pin is not None else None
+
+    def raise_pin(self, after: int) -> None:
+        """Moves a topic's pin to a number that is no lower than `stored_pin`."""
+        self.pin = after
+        if self.tail.offset - self._start_offset > self._raised.large_bytes:
+            self._raised.on_large.add(self)
+        elif not self.is_raised:
+            self.is_raised = True
+            self._raised.on_small.add(self)
 
     def note_start(self, report: Report) -> None:
         """Tells the listener if the report shows that a topic's log has been trimmed."""
@@ -165,20 +203,24 @@ class Followed:
             self._listener.trimmed(self.log, report.start, report.start_offset)
 
     def close(self) -> None:
-        self.alive = False
+        self.alive, self.follower = False, None
+        self._raised.on_small.discard(self)
         if self.ring:
             self.ring.close()
-        closed = Followed(self.log, self.home, self.ring, self._listener)
+        closed = Followed(self.log, self.home, self.ring, self._listener, self._raised)
         closed.alive = False
         for tail in self.tails:
             tail.followed = closed  # for tails that are still being read. It has none, so there is no reference cycle
             tail.wake()
 
 
-def begin(log: Any, partitions: list[Partition], rings: Rings, listener: GuardedListener) -> Followed:
+def begin(
+    log: Any, partitions: list[Partition], rings: Rings, listener: GuardedListener, raised: RaisedPins
+) -> Followed:
     """Makes the `Followed` for a `LogId`, with tails that have yet to start."""
     home = partitions[partition_of(log[1])]
     ring = None if log[0] == ops.TOPICS else Ring(rings, partial(listener.trimmed, log))
-    followed = Followed(log, home, ring, listener)
+    followed = Followed(log, home, ring, listener, raised)
     followed.tails = [Tail(followed, each) for each in ([home] if ring is None else partitions)]
+    followed.tail = followed.tails[0 if ring is None else home.index]
     return followed

@@ -12,7 +12,7 @@ from seawall.engine.valkey.partitions import Partition, log_name
 from seawall.engine.valkey.routing.channels import Channels
 from seawall.engine.valkey.tailing.announcements import PATTERNS_CHANNEL, Announcements
 from seawall.engine.valkey.tailing.entries import Report
-from seawall.engine.valkey.tailing.followed import Followed, Tail, begin
+from seawall.engine.valkey.tailing.followed import Followed, RaisedPins, Tail, begin
 from seawall.engine.valkey.tailing.patterns import Patterns
 from seawall.engine.valkey.tailing.pins import UPDATES_PER_TICK, Pins
 from seawall.engine.valkey.tailing.repair import Repair
@@ -38,8 +38,7 @@ class Following:
         self.map_count = 0
         self._rings = Rings(ring_bytes)
         self._unnamed: dict[Followed, None] = {}  # heard only for patterns
-        self._raised: set[Followed] = set()  # logs whose raised pins are not yet stored
-        self._raised_on_large: set[Followed] = set()  # the same, for those that are near `history_bytes`
+        self._raised = RaisedPins()
         self._to_store: list[Followed] = []
         self._all_pins_stored_at = monotonic()
         self._announcements = Announcements(self._partitions, self.logs, self._heard_of, self._missed)
@@ -52,6 +51,7 @@ class Following:
                 self.break_off(followed, reason)
 
         self.listener = GuardedListener(listener, break_off)
+        self.tidy(room_is_short=False)  # to learn which topics are large
 
     def find(self, log: ops.LogId) -> Followed | None:
         return self.logs.get(log_name(log))
@@ -91,16 +91,19 @@ class Following:
         if followed.ring:
             followed.ring.trim(HISTORY_BYTES, after)
         elif followed.stored_pin is not None and after >= followed.stored_pin:
-            is_large = 2 * followed.held_bytes > self._dispatcher.fabric_config.history_bytes
-            (self._raised_on_large if is_large else self._raised).add(followed)
+            followed.raise_pin(after)
         elif followed.registered or after < followed.tail.number:
             followed.stored_pin, followed.registered = after, True
             self.pins.store_now(followed.home, followed.name, after)
 
+    def set_follower(self, log: ops.LogId, follower: object) -> None:
+        if (followed := self.find(log)) and not followed.ring:
+            followed.follower = follower
+
     def release(self, log: ops.LogId) -> None:
         """Stops following a log by name. The node still hears it while a pattern matches it."""
         if followed := self.find(log):
-            followed.by_name, followed.pin = False, None
+            followed.by_name, followed.pin, followed.follower = False, None, None
             if followed.openers:
                 return
             if self.is_matched(followed):
@@ -148,6 +151,7 @@ class Following:
     def tick(self) -> None:
         for _ in range(min(len(self._to_store), UPDATES_PER_TICK)):
             followed = self._to_store.pop()
+            followed.is_raised = False
             if followed.alive and followed.pin is not None and followed.pin != followed.stored_pin:
                 followed.stored_pin, followed.registered = followed.pin, True
                 self.pins.store_soon(followed.home, followed.name, followed.pin)
@@ -161,17 +165,19 @@ class Following:
         """
         for followed in [each for each in self._unnamed if self._is_spent(each)]:
             self._remove(followed)
+        config, raised = self._dispatcher.fabric_config, self._raised
+        raised.large_bytes = config.history_bytes // 2
         if self._to_store:
             return
-        now, wait_s = monotonic(), min(PIN_WAIT_S, self._dispatcher.fabric_config.history_age / 8)
+        now, wait_s = monotonic(), min(PIN_WAIT_S, config.history_age / 8)
         if room_is_short or now >= self._all_pins_stored_at + wait_s:
-            self._to_store, self._all_pins_stored_at = [*self._raised], now
-            self._raised.clear()
-        self._to_store += self._raised_on_large
-        self._raised_on_large.clear()
+            self._to_store, self._all_pins_stored_at = [*raised.on_small], now
+            raised.on_small.clear()
+        self._to_store += raised.on_large
+        raised.on_large.clear()
 
     def _add(self, log: ops.LogId) -> Followed:
-        followed = begin(log, self._partitions, self._rings, self.listener)
+        followed = begin(log, self._partitions, self._rings, self.listener, self._raised)
         self.logs[followed.name] = followed
         self.map_count += followed.ring is not None
         return followed
@@ -189,7 +195,6 @@ class Following:
         del self.logs[followed.name]
         self.map_count -= followed.ring is not None
         self._unnamed.pop(followed, None)
-        self._raised.discard(followed)
         followed.close()
 
     def _is_spent(self, followed: Followed) -> bool:
@@ -213,7 +218,7 @@ class Following:
         """Announces this node's confirmed writes to the other nodes, and hands them to its own followed logs."""
         by_log, messages = self._announcements.sort(news, bool(self.patterns))
         self._channels.publish(messages)
-        self._announcements.hear_own(by_log, self._dispatcher.now())
+        self._announcements.hear_own(by_log, self.listener, self._dispatcher.now())
         self._rings.enforce_cap()
         for each in news:
             for row in each.trimmed:
