@@ -9,6 +9,7 @@ from seawall.base.records import Record
 from seawall.feeds.batch import BATCH_OVERHEAD_BYTES, Cursor
 from seawall.feeds.feed import Feed
 from seawall.feeds.hub import Hub
+from seawall.feeds.inline_delivery import FEW_RECEIVERS
 from seawall.feeds.link import Link, NoOutlet
 from seawall.feeds.options import EffectiveOptions
 from seawall.feeds.receiver import Receiver
@@ -76,3 +77,48 @@ def test_small_records_that_wait_for_the_same_turn_are_cached_as_one(subscriber)
         subscriber.append("ab"[stamp % 2], stamp)
     assert subscriber.hub.budget.used == 100 * 99 + 2 * BATCH_OVERHEAD_BYTES
     assert subscriber.heard() == list(range(1, 101))
+
+
+def room_of(count, outlet):
+    """A feed with this many Redis subscribers, and a function that runs its hub until nothing is left to do."""
+    soon = []
+    hub = Hub(1 << 20, lambda: 100, soon.append, Mock())
+    feed = Feed(hub, Mock(), (TOPICS, b"t"), Cursor(0, 0, 0), Cursor(0, 0, 0))
+    for _ in range(count):
+        Receiver(feed, Link(hub, outlet, True), EffectiveOptions("spool"), feed.head, RedisFraming(2))
+
+    def run():
+        while soon:
+            soon.pop()()
+
+    return feed, run
+
+
+def publish(feed, count):
+    for _ in range(count):
+        feed.append(Record(feed.head.number, feed.head.offset, 164, [1], [None], [b"x" * 100]))
+
+
+def test_what_all_links_gather_is_bounded_and_the_rest_comes_from_the_cache():
+    feed, run = room_of(FEW_RECEIVERS, NoOutlet())
+    publish(feed, 100)
+    gathered = sum(receiver.link.unsent for receiver in feed.receivers)
+    assert 0 < 164 * (gathered - FEW_RECEIVERS) < feed.hub.budget.limit // 4
+    run()
+    assert {receiver.delivered for receiver in feed.receivers} == {100}
+    publish(feed, 1)
+    assert {receiver.link.unsent for receiver in feed.receivers} == {1}
+
+
+def test_a_link_that_closes_gives_back_its_room_for_gathering():
+    feed, _ = room_of(1, NoOutlet())
+    publish(feed, 3)
+    feed.receivers[0].link.close()
+    assert feed.hub.budget.gathered == 0
+
+
+def test_the_budget_counts_each_full_sockets_own_copy_of_gathered_frames():
+    feed, run = room_of(10, Mock(send=lambda frames: False, direct=lambda: None))
+    publish(feed, 20)
+    run()
+    assert feed.hub.budget.unsent > 10 * 20 * 100

@@ -5,6 +5,9 @@
 | `cached`  | Batches, snapshot pages and rounds       | Evicted first, since they can be made again   |
 | `indexed` | Conflation's indexes                     | Shrunk to half of the budget                  |
 | `unsent`  | Frames that a full socket has not taken  | Cannot be freed, so new writes are kept small |
+
+Inline delivery's frames wait only for their links' next step. They are counted apart, as `gathered`, and have a bound
+of their own.
 """
 
 # mypyc: compile
@@ -12,10 +15,13 @@
 from collections import OrderedDict
 from typing import Final, Protocol, final
 
+from mypy_extensions import i64
+
 QUANTUM_BYTES: Final = 384 * 1024
 """About the most that one connection is sent in one turn."""
 
 SMALL_WRITE_BYTES: Final = 8 * 1024
+_MOST_GATHERED_BYTES: Final = 16 * 1024 * 1024  # however large the budget: the loop does nothing else as they gather
 
 
 class Cached(Protocol):
@@ -40,6 +46,9 @@ class Budget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.cached = self.indexed = self.unsent = 0
+        self.gathered: i64 = 0
+        """The weight of the events that inline delivery has left with links, counted once for each link."""
+        self._most_gathered: i64 = min(limit // 4, _MOST_GATHERED_BYTES)
         self.tight = False
         """Whether so much is stuck in sockets that further writes must be small."""
         self._entries: OrderedDict[Cached, int] = OrderedDict()  # the least recently used first
@@ -50,6 +59,10 @@ class Budget:
     @property
     def used(self) -> int:
         return self.cached + self.indexed + self.unsent
+
+    def may_gather(self) -> bool:
+        """Whether there is room for inline delivery."""
+        return not self.tight and self.gathered < self._most_gathered
 
     def charge(self, entry: Cached, size: int) -> None:
         """Adds `size` bytes to an entry, new or not. This may evict others."""

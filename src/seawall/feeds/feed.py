@@ -107,7 +107,7 @@ class Feed(CachedLog):
             self.latest.add(record)
             self.activate()
         served: i64 = 0
-        if 0 < idle <= FEW_RECEIVERS and record.size <= SMALL_WRITE_BYTES and not hub.budget.tight:
+        if 0 < idle <= FEW_RECEIVERS and record.size <= SMALL_WRITE_BYTES and hub.budget.may_gather():
             served = deliver_inline(receivers, idle, record)
         self._idle = served
         if served == len(receivers):

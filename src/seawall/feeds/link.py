@@ -170,6 +170,7 @@ class Link(Task):
             self._gathered_since = stamp
         self._gathered += count
         self._gathered_size += size
+        self._hub.budget.gathered += size
         if not self._in_live:
             self._in_live = True
             self._hub.live.append(self)
@@ -207,6 +208,12 @@ class Link(Task):
         in_live, self._in_live = self._in_live, True  # a receiver with more to send must not queue the link just yet
         left = QUANTUM_BYTES
         write = SMALL_WRITE_BYTES if self._hub.budget.tight and not self.trusted() else QUANTUM_BYTES
+        if len(self._frames) > 1:
+            # The outlet would join them anyway. If the socket is full, the budget must count that copy, which is this
+            # link's own, and not the frames that it shares with others.
+            joined = b"".join(self._frames)
+            self._frames.clear()
+            self._frames.append(joined)
         try:
             while due and left > QUANTUM_BYTES // 4 and not self.blocked_since:
                 room = write
@@ -245,7 +252,7 @@ class Link(Task):
         self._frames.clear()
         if self._gathered:
             self._hub.totals.delays[bucket(self._hub.now() - self._gathered_since)] += self._gathered
-            self._gathered = self._gathered_size = 0
+            self._forget_gathered()
         return frames
 
     def say(self, frame: bytes) -> None:
@@ -288,6 +295,7 @@ class Link(Task):
         self._let_go()
         self._due.clear()
         self._frames.clear()
+        self._forget_gathered()
         self._outlet, self._closed = NoOutlet(), True
 
     def tick(self) -> None:
@@ -317,6 +325,10 @@ class Link(Task):
     def _requeue(self) -> None:
         receiver = self._due[0][2]
         self.wake(receiver, receiver.keeps_up())
+
+    def _forget_gathered(self) -> None:
+        self._hub.budget.gathered -= self._gathered_size
+        self._gathered = self._gathered_size = 0
 
     def _flush(self) -> None:
         frames = self.take_frames()

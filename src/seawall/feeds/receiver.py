@@ -244,9 +244,7 @@ class Receiver(Reader):
         return events.size
 
     def _emit(self, frames: list[bytes], events: Span | Digest, now: int) -> None:
-        frame = events.frame(
-            self.framing, self._feed.name
-        )  # encode first, so that a failure leaves no header without events
+        frame = events.frame(self.framing, self._feed.name)  # first, so that a failure leaves no header without events
         if self.notices:
             frames.append(self.notices.header(now, events.numbers, events.count))
         frames.append(frame)

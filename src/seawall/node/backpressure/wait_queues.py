@@ -134,9 +134,8 @@ class WaitQueues:
 
     def _room(self, log: ops.LogId, stretched: Container[Receiver] = ()) -> int:
         feed, credit = self._feeds.get(log), self._remote_credits.get(log)
-        return min(feed.room(stretched) if feed else NEVER, credit.room() if credit else NEVER) - self._incoming.get(
-            log, 0
-        )
+        room = min(feed.room(stretched) if feed else NEVER, credit.room() if credit else NEVER)
+        return room - self._incoming.get(log, 0)
 
     def _is_blocked(self, log: ops.LogId) -> bool:
         return log in self._remote_credits or bool((feed := self._feeds.get(log)) and feed.blockers)
