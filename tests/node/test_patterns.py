@@ -63,3 +63,30 @@ async def test_dropping_one_pattern_leaves_the_others_in_force_and_it_can_be_tak
         await asyncio.to_thread(subscriber.call, "PSUBSCRIBE a.*")
         await asyncio.to_thread(publisher.call, "PUBLISH a.1 again")
         assert (await asyncio.to_thread(subscriber.reply))[2:] == [b"a.1", b"again"]
+
+
+async def test_a_pattern_that_keeps_up_is_not_cut_off_by_a_burst_of_more_topics_than_its_limit(server, monkeypatch):
+    monkeypatch.setattr("seawall.node.subscriptions.patterns.MAX_TOPICS", 100)
+    topics = [b"t.%d" % (number % 350) for number in range(1000)]
+
+    def talk():
+        with Raw(server.port.number) as subscriber, Raw(server.port.number) as publisher:
+            subscriber.call("PSUBSCRIBE t.*")
+            for start in range(0, len(topics), 20):
+                some = [(topic, b"%d" % start) for topic in topics[start : start + 20]]
+                publisher.send(*(["PUBLISH", *message] for message in some))
+                assert [publisher.reply() for _ in some] == [1] * len(some)
+                assert sorted(tuple(subscriber.reply()[2:]) for _ in some) == sorted(some)
+                assert len(server.node.subscriptions) <= 100
+
+    await asyncio.to_thread(talk)
+
+
+async def test_a_pattern_that_is_behind_on_its_limit_of_topics_is_cut_off(server, monkeypatch):
+    monkeypatch.setattr("seawall.node.subscriptions.patterns.MAX_TOPICS", 100)
+    with Raw(server.port.number) as subscriber, Raw(server.port.number) as publisher:
+        await asyncio.to_thread(subscriber.call, "PSUBSCRIBE t.*")
+        (subscription,) = server.node.patterns.by_pattern[b"t.*"]
+        subscription.caller.link.block()
+        publisher.send(*(["PUBLISH", f"t.{number}", "m"] for number in range(101)))
+        await until(lambda: not server.node.patterns.by_pattern)

@@ -276,6 +276,7 @@ class Node(Parts):
         matching: list[PatternSubscription] = []
         try:
             if matching := self.patterns.matching(log[1]):
+                self.patterns.make_room(matching)  # first, since it may release feeds
                 feed = self.following.heard_of(log, epoch, Cursor(record.after, record.offset, 0))
                 feed.head.stamp = record.stamps[0]  # an ordered link sorts its receivers by this stamp
                 self.patterns.attach(feed, matching)

@@ -8,6 +8,7 @@ The receiver is made just before the topic's feed takes a record, so a new topic
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import Any, Final, final
 
 from seawall.base import glob
@@ -26,6 +27,7 @@ MAX_PATTERNS = 10_000
 MAX_TOPICS = 200_000
 QUIET_FOR_US = 1_000_000
 _LEAST_PER_TICK: Final = 1000  # how many busy topics a tick looks at, or an eighth of them if that is more
+_RETIRED_AT_ONCE: Final = 250  # how many receivers `make_room` looks at
 
 
 @final
@@ -48,7 +50,7 @@ class PatternSubscription:
         self._delivered = self._conflated = self._lost = 0  # the counts of its retired receivers
 
     def retire(self, feed: Followed) -> None:
-        """Closes its receiver on a quiet topic, and keeps the counts."""
+        """Closes its receiver on a topic, and keeps the counts."""
         receiver = self.receivers.pop(feed)
         self._delivered += receiver.delivered
         self._conflated += receiver.conflated
@@ -98,6 +100,11 @@ class _Busy:
         """The version of the subscriptions for which `attached` is exactly those that match."""
         self.since, self.heard = since, False
         """`heard` is whether it has had a message after the stamp `since`."""
+
+    def retire(self, subscription: PatternSubscription, feed: Followed) -> None:
+        del self.attached[subscription]
+        self.version = -1
+        subscription.retire(feed)
 
 
 @final
@@ -181,6 +188,17 @@ class Patterns:
         busy.heard = True
         return busy.version == self._version
 
+    def make_room(self, subscriptions: list[PatternSubscription]) -> None:
+        """For any that has `MAX_TOPICS` receivers, closes those of its oldest that have been sent everything."""
+        for subscription in subscriptions:
+            if len(subscription.receivers) >= MAX_TOPICS:
+                for feed, receiver in list(islice(subscription.receivers.items(), _RETIRED_AT_ONCE)):
+                    if receiver.state == "live" and not receiver.unsent:
+                        busy = self._busy[feed]
+                        busy.retire(subscription, feed)
+                        if not busy.attached:
+                            del self._busy[feed]
+
     def attach(self, feed: Followed, subscriptions: list[PatternSubscription]) -> None:
         """Marks the topic as busy, and gives a receiver on it to each of the matching subscriptions that has none."""
         busy = self._busy.get(feed)
@@ -224,9 +242,7 @@ class Patterns:
             busy = self._busy.pop(feed)
             if not busy.heard:
                 for subscription in [each for each in busy.attached if each.receivers[feed].at_rest()]:
-                    del busy.attached[subscription]
-                    busy.version = -1
-                    subscription.retire(feed)
+                    busy.retire(subscription, feed)
             if busy.attached:
                 busy.since, busy.heard = now, False
                 self._busy[feed] = busy
