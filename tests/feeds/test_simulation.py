@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.feeds.simulation.world import HerdWorld, World
+from tests.feeds.simulation.world import HerdWorld, RoomWorld, World
 from tests.support import quick
 
 
@@ -32,3 +32,9 @@ def test_every_event_is_accounted_for_under_stalls_pauses_disconnects_restarts_a
 @pytest.mark.timeout(600)
 def test_watchers_that_share_snapshots_of_a_changing_map_each_end_right_and_never_go_back():
     simulate(HerdWorld, quick.seeds(120, few=6), ("in line", "pages shared", "page read again"))
+
+
+@pytest.mark.timeout(600)
+def test_rooms_of_receivers_lose_nothing_as_they_move_between_inline_delivery_broadcasts_and_the_log():
+    paths = "all inline", "some inline", "not cached for the stuck", "coalesced", "broadcast", "pass cut short"
+    simulate(RoomWorld, quick.seeds(50, few=6), paths)

@@ -29,7 +29,23 @@ class Log:
             self.events.append((self.world.time, key, value))
             self.entries[key] = value, self.head
         self.offsets += list(accumulate(weights(*map(list, zip(*changes, strict=True))), initial=self.offsets[-1]))[1:]
-        self.feed.append(self._record(after, self.head))
+        self._announce(self._record(after, self.head))
+
+    def _announce(self, record):
+        """Hands a record to the feed in either of the engines' ways, and notes what the feed did with it."""
+        feed, budget, seen = self.feed, self.world.hub.budget, self.world.seen
+        idle = [receiver for receiver in feed.receivers if feed.is_idle(receiver)]
+        cached, debt = budget.cached, feed.debt
+        if self.world.answers_at_once and not self.is_map:
+            if feed.append_for_source(record):
+                self.pinned = self.head
+        else:
+            feed.append(record)
+        served = sum(not receiver.unsent for receiver in idle)
+        seen["all inline"] += 0 < served == len(feed.receivers)
+        seen["some inline"] += 0 < served < len(idle)
+        seen["not cached for the stuck"] += served < len(feed.receivers) and feed.debt == debt
+        seen["coalesced"] += budget.cached == cached + record.size
 
     def trim(self, history, cap):
         start = max(self.start, min(self.head - history, self.pinned), self.head - cap)

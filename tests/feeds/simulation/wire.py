@@ -4,6 +4,7 @@ from collections import deque
 
 import hiredis
 
+from seawall.feeds.faults import FAILED
 from seawall.feeds.link import Link
 
 
@@ -21,6 +22,7 @@ class Wire:
         self.cut_off_for = None
 
     def send(self, frames):
+        self.world.time += self.world.write_us
         for frame in frames:
             self._write(frame)
         return not self.link.blocked_since
@@ -29,6 +31,8 @@ class Wire:
         return self._send_what_fits
 
     def _send_what_fits(self, frame):
+        self.world.time += self.world.write_us
+        self.world.seen["broadcast"] += 1
         if (room := self.capacity - len(self.unread)) <= 0:
             raise BlockingIOError
         self._write(frame[:room])
@@ -36,8 +40,17 @@ class Wire:
 
     def cut_off(self, reason):
         self.cut_off_for = reason
+        if reason == FAILED:
+            self.world.faults.append(AssertionError(reason))
 
     def _write(self, frame):
+        try:
+            self._check_and_buffer(frame)
+        except Exception as fault:
+            self.world.faults.append(fault)  # the feeds catch it, and would carry on
+            raise
+
+    def _check_and_buffer(self, frame):
         assert not (self.link.blocked_since and len(frame) > 300 and self._was_blocked), "events for a full socket"
         self.unread += frame
         self.tap.feed(frame)
@@ -49,7 +62,8 @@ class Wire:
 
     @property
     def _was_blocked(self):
-        return self.link.blocked_since < self.world.time
+        """Whether the socket was full before this step, in which a few notices may already have been written."""
+        return self.link.blocked_since < self.world.time - 5 * self.world.write_us
 
     def carry(self, size):
         """Moves up to `size` bytes to the client, and all its credit to the node."""

@@ -6,8 +6,11 @@ from collections import Counter, deque
 from seawall.base.limits import MAX_UNTAKEN_BYTES
 from seawall.base.names import TOPICS
 from seawall.feeds.batch import Cursor
+from seawall.feeds.budget import SMALL_WRITE_BYTES
 from seawall.feeds.feed import Feed
 from seawall.feeds.hub import TICK_S, Hub
+from seawall.feeds.inline_delivery import FEW_RECEIVERS
+from seawall.feeds.options import EffectiveOptions
 from tests.feeds.simulation.apps import NativeApp, RedisApp
 from tests.feeds.simulation.log import Log
 from tests.feeds.simulation.wire import Wire
@@ -19,11 +22,14 @@ LONGEST_WAIT_US = 3_000_000
 
 class World:
     connections = 1, 5
+    write_us = 0
+    """How long a write to a socket takes. At 0, a slice always finishes its pass."""
 
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.time = self._ticked = 1_000_000
         self.seen = Counter()
+        self.faults = []
         self.answers_at_once = rng.random() < 0.5
         self.budget = rng.choice([2_000, 50_000, 1_000_000, 64_000_000])
         self.history = rng.choice([0, 50, NO_LIMIT])
@@ -80,7 +86,7 @@ class World:
 
     def publish(self, log):
         rng, changes = self.rng, []
-        count = min(rng.choice([1, 1, 1, 2, 5, 10, 60]), log.feed.room())
+        count = min(self._batch_size(), log.feed.room())
         padding = 20_000 if rng.random() < 0.04 else rng.choice([0, 100])
         for number in range(log.head + 1, log.head + 1 + count):
             key = b"k%d" % rng.randrange(self.keys) if log.is_map or rng.random() < 0.9 else None
@@ -97,6 +103,9 @@ class World:
 
     def room_freed(self, feed):
         pass
+
+    def _batch_size(self):
+        return self.rng.choice([1, 1, 1, 2, 5, 10, 60])
 
     def _new_logs(self):
         return [Log(self, is_map) for is_map in self.rng.choice([[False], [True], [False, False, True]])]
@@ -187,10 +196,13 @@ class World:
                 assert log.feed.room() > 0, "publishers are held without cause"
 
     def _check_bounds(self):
+        if self.faults:
+            raise self.faults[0]
         budget = self.hub.budget
         assert 0 <= budget.indexed <= budget.limit // 2
         assert 0 <= budget.cached <= budget.limit or len(budget._entries) == 1  # noqa: SLF001
         assert 0 <= budget.unsent <= len(self.wires) * 3 * LARGEST_BATCH
+        assert 0 <= budget.gathered <= budget.limit // 4 + FEW_RECEIVERS * SMALL_WRITE_BYTES
         for receiver in [app.receiver for app in self.apps]:
             assert min(receiver.delivered, receiver.conflated, receiver.lost, receiver.lag_events) >= 0
             if receiver.window:
@@ -199,6 +211,8 @@ class World:
 
     def _check_accounts(self):
         for group, wire in zip(self.groups, self.wires, strict=True):
+            if wire.link.unsent:
+                wire.link.send_now()
             wire.carry(NO_LIMIT)
             wire.carry(NO_LIMIT)
             for app in group:
@@ -230,7 +244,7 @@ class World:
             wire.drop()
         for _ in range(130):
             self.hub.tick()
-        assert self.hub.budget.used == 0 and not self.hub.ticking
+        assert self.hub.budget.used == self.hub.budget.gathered == 0 and not self.hub.ticking
 
 
 class HerdWorld(World):
@@ -265,3 +279,36 @@ class HerdWorld(World):
     def _finish(self):
         super()._finish()
         self.seen["pages shared"] += self.logs[0].entries_sent > 1.5 * self.logs[0].entries_read
+
+
+class RoomWorld(World):
+    """Topics whose receivers mostly keep up, on both sides of the limit for inline delivery. Writes come in bursts."""
+
+    write_us = 20
+
+    @property
+    def connections(self):
+        return self.rng.choice([(4, 12), (4, 12), (4, 12), (FEW_RECEIVERS, FEW_RECEIVERS + 6)])
+
+    def publish(self, log):
+        for _ in range(self.rng.choice([1, 1, 3, 8])):
+            super().publish(self.rng.choice(self.logs))
+
+    def _new_logs(self):
+        return [Log(self, is_map=False) for _ in range(self.rng.choice([1, 2, 3]))]
+
+    def _new_group(self):
+        group = super()._new_group()
+        for app in group:
+            if self.rng.random() < 0.9:
+                app.options = EffectiveOptions("spool")
+        return group
+
+    def _batch_size(self):
+        return self.rng.choice([1, 1, 1, 1, 2, 5])
+
+    def _turn(self, elapsed):
+        super()._turn(elapsed)
+        self.seen["pass cut short"] += bool(self.hub.live)
+        while self.hub.live and self.rng.random() < 0.9:
+            self._soon.popleft()()
