@@ -25,13 +25,13 @@ def engine_url(request):
 
 @pytest.fixture
 async def serve(tmp_path, engine_url):
-    """Starts a node in the test's own loop, with these settings."""
+    """Starts a node in the test's own loop, with these settings. Its engine's methods can be patched."""
     async with contextlib.AsyncExitStack() as stack:
 
         async def start(**settings):
             port, http_port = free_port(), free_port()
             server = await stack.enter_async_context(
-                serving(tmp_path, engine_url, port=port, http_port=http_port, **settings)
+                serving(tmp_path, engine_url, patchable=True, port=port, http_port=http_port, **settings)
             )
             return Served(server.node, port, http_port)
 

@@ -29,7 +29,7 @@ class Refusing:
 @pytest.fixture(params=["embedded", "valkey"])
 async def server(request, tmp_path):
     engine = request.getfixturevalue("standalone_url") if request.param == "valkey" else None
-    async with serving(tmp_path, engine) as server:
+    async with serving(tmp_path, engine, patchable=True) as server:
         yield server
 
 
@@ -78,7 +78,10 @@ async def test_past_the_bound_an_alert_says_how_many_were_dropped(server, fabric
 
 
 async def test_a_node_that_stops_logs_the_alerts_that_it_could_not_store(tmp_path, caplog):
-    async with serving(tmp_path) as server, seawall.connect(f"seawall://127.0.0.1:{server.port.number}") as fabric:
+    async with (
+        serving(tmp_path, patchable=True) as server,
+        seawall.connect(f"seawall://127.0.0.1:{server.port.number}") as fabric,
+    ):
         Refusing(server.node.engine).error = Full("no room")
         await fabric.topic("t").subscribe()
     assert "1 alerts may not have reached" in caplog.text

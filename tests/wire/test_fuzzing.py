@@ -105,7 +105,8 @@ def test_the_parser_agrees_with_the_grammar_on_damaged_input_however_it_is_cut()
     assert outcomes == {"whole", "incomplete", "failed"}
 
 
-def value(rng, depth):
+def value(rng, depth, name):
+    """`name` turns a map's key from text into the type that is wanted."""
     match rng.randrange(5 if depth else 3):
         case 0:
             return rng.choice([-1, 1]) * rng.choice([*NUMBERS[:-2], rng.getrandbits(rng.randint(1, 63))])
@@ -114,13 +115,12 @@ def value(rng, depth):
         case 2:
             return None
         case 3:
-            return [value(rng, depth - 1) for _ in range(rng.randrange(4))]
-    return {b"k%d" % key: value(rng, depth - 1) for key in range(rng.randrange(4))}
+            return [value(rng, depth - 1, name) for _ in range(rng.randrange(4))]
+    return {name(f"k{key}"): value(rng, depth - 1, name) for key in range(rng.randrange(4))}
 
 
 def test_hiredis_reads_back_whatever_is_encoded():
     reader = hiredis.Reader()
     for seed in range(3000):
-        original = value(random.Random(seed), 3)
-        reader.feed(resp.encode(original))
-        assert reader.gets() == original and not reader.has_data(), seed
+        reader.feed(resp.encode(value(random.Random(seed), 3, str)))
+        assert reader.gets() == value(random.Random(seed), 3, str.encode) and not reader.has_data(), seed

@@ -102,7 +102,8 @@ class Referee:
             self.clear_at = self.world.time
 
     def check_published(self):
-        self.was_behind |= 0 < self.options.max_lag < self.lag
+        gathered = self.app.receiver.cursor.number - self.sent  # passed to its link, and not yet written
+        self.was_behind |= 0 < self.options.max_lag < self.lag + gathered
         assert self.options.policy != "block" or self.lag <= self.options.max_lag, "block let publishers past max_lag"
 
     def check_ticked(self, stalled):
