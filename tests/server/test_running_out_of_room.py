@@ -135,7 +135,8 @@ def test_a_pattern_hears_a_topic_again_after_it_was_evicted(small_node):
 
         def fills_until_topics_give_way():
             with contextlib.suppress(redis.OutOfMemoryError):
-                client.mset({secrets.token_hex(): VALUE for _ in range(10)})
+                for _ in range(10):  # singly, since Valkey may fill up between the partitions of one MSET
+                    client.set(secrets.token_hex(), VALUE)
             return counts(small_node)["evicted_topics"] > 100
 
         wait_until(fills_until_topics_give_way)
