@@ -79,10 +79,11 @@ def test_large_replies_do_not_pile_up_within_a_turn(start_node):
 
 
 async def test_only_so_many_replies_wait():
-    class Session(list):
-        answer = list.extend
+    class Session(turns.Answerer):
+        def answer(self, frames):
+            answered.extend(frames)
 
-    waiting, session = turns.Burst(), Session()
+    waiting, session, answered = turns.Burst(), Session(), []
     for number in range(turns.MAX_WAITING + 1):
         waiting.add(session, [number])
-    assert session == list(range(turns.MAX_WAITING))
+    assert answered == list(range(turns.MAX_WAITING))

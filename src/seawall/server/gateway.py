@@ -102,7 +102,8 @@ class Batch:
         """Raises `Denied`, and adds nothing, if the caller lacks the right to any of the plan's operations."""
         if self.gateway.checks:
             self.gateway.check(plan)
-        self.ops += plan.ops
+        for op in plan.ops:
+            self.ops.append(op)
 
     def submit(self, read: Done, written: Done, timeout_s: float) -> None:
         """Sends the batch as a write if any of its operations writes, and otherwise as a read.

@@ -194,7 +194,7 @@ class BufferedSocket:
         """
         if self._direct:
             frames = self._send_raw(frames)
-            if not frames:
+            if frames is _NOTHING or not frames:
                 return not self.blocked
         if not self.open:
             return True

@@ -14,6 +14,7 @@ from seawall.server.resp import replies
 from seawall.server.resp.arguments import Refusal
 from seawall.server.resp.connection import REPLY_CHUNK_BYTES, Connection, Session
 from seawall.server.resp.replies import Reply
+from seawall.server.resp.turns import Answerer
 from seawall.wire import resp
 
 COPIED_BYTES: Final = 64 * 1024
@@ -22,7 +23,7 @@ COPIED_BYTES: Final = 64 * 1024
 _FAULT = "the node failed on one of its commands: see the log"
 
 
-class Pipeline(Session):
+class Pipeline(Session, Answerer):
     """The commands that a Redis connection has taken and not yet answered.
 
     Each command adds its reply with `say`, a plan to `batch` and `pending`, or a coroutine with `wait_for`. Only one

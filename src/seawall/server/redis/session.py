@@ -44,7 +44,7 @@ class RedisSession(RedisClient):
             self.say(replies.failure(Overloaded("the node is stopping", retry_after=1)) * len(commands))
         else:
             self._plan_all(commands)
-        if not self._task:
+        if self._task is None:
             self.batch.submit(self._finish, self._finish_writes, TIMEOUT_S)
 
     def _apply_rate_limits(self, commands: list[Command]) -> list[Command]:
@@ -89,7 +89,12 @@ class RedisSession(RedisClient):
             while start < stop:
                 taken = len(self.batch.ops) < MAX_BATCH_OPS and self._plan(commands[start])
                 start += taken
-                if not taken or self._task or self.connection.session is not self or not self.connection.open:
+                if (
+                    not taken
+                    or self._task is not None
+                    or self.connection.session is not self
+                    or not self.connection.open
+                ):
                     self._put_back(commands[start:])
                     return
 
@@ -125,12 +130,11 @@ class RedisSession(RedisClient):
         transaction = self.transaction
         try:
             spec = look_up(command)
-            traits = spec.traits
-            if traits is not Trait.NONE and Trait.ALONE in traits and self.pending:
+            if not spec.ordinary and Trait.ALONE in spec.traits and self.pending:
                 return False
             if not self._unrestricted:
                 self._check_mode(spec)
-            if transaction and Trait.NOT_QUEUED not in traits:
+            if transaction is not None and Trait.NOT_QUEUED not in spec.traits:
                 transactions.queue(self, transaction, spec, command)
                 return True
         except Refusal as refusal:
@@ -139,7 +143,7 @@ class RedisSession(RedisClient):
         if self._subscriber and not self.pending:
             self._subscriber.catch_up()
         self.run(spec.handler, command)
-        if traits is not Trait.NONE:
+        if not spec.ordinary:
             self._note_mode()
         return True
 

@@ -44,6 +44,7 @@ class Spec:
         self.arity = arity
         """The number of words, with the name. As in Redis, a negative arity means at least that many."""
         self.handler, self.traits, self.run = handler, traits, run
+        self.ordinary = traits is Trait.NONE
 
 
 @final

@@ -23,7 +23,9 @@ def _help(client: RedisClient, command: Command) -> None:
 
 
 _BY_NAME: Final = {spec.name.encode(): spec for spec in TABLE.specs}
-COMMON: Final = {name: spec for lower, spec in _BY_NAME.items() if b"|" not in lower for name in (lower, lower.upper())}
+COMMON: Final[dict[bytes, Spec]] = {
+    name: spec for lower, spec in _BY_NAME.items() if b"|" not in lower for name in (lower, lower.upper())
+}
 """The commands that have no subcommands, by their names as clients send them: in lower or upper case."""
 
 

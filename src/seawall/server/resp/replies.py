@@ -41,6 +41,8 @@ def values(found: Column, null: bytes, before: bytes = b"") -> Reply:
         for value in found:
             frames += [null] if value is None else [resp.bulk_header(len(value)), value, b"\r\n"]
         return frames
+    if len(found) == 1 and not len(before):
+        return null if (only := found[0]) is None else resp.bulk(only)
     out = BytesWriter()
     out.write(before)
     for value in found:

@@ -3,8 +3,11 @@
 # mypyc: compile
 
 import asyncio
+from abc import abstractmethod
 from time import monotonic
-from typing import Final, Protocol, final
+from typing import Final, final
+
+from mypy_extensions import mypyc_attr, trait
 
 from seawall.admission.concurrency.loop_lag import LoopLag
 
@@ -39,7 +42,12 @@ class Turns:
         self._loop_lag.turned(monotonic() - began, self.requests)
 
 
-class Answerer(Protocol):
+@mypyc_attr(allow_interpreted_subclasses=True)
+@trait
+class Answerer:
+    __slots__ = ()
+
+    @abstractmethod
     def answer(self, frames: list[bytes]) -> None: ...
 
 
@@ -52,16 +60,20 @@ class Burst:
     """
 
     def __init__(self) -> None:
-        self._due: list[tuple[Answerer, list[bytes]]] = []
+        self._call_soon = asyncio.get_running_loop().call_soon
+        self._sessions: list[Answerer] = []
+        self._replies: list[list[bytes]] = []
 
     def add(self, session: Answerer, frames: list[bytes]) -> None:
-        self._due.append((session, frames))
-        if (waiting := len(self._due)) == 1:
-            asyncio.get_running_loop().call_soon(self._send)
+        self._sessions.append(session)
+        self._replies.append(frames)
+        if (waiting := len(self._sessions)) == 1:
+            self._call_soon(self._send)
         elif waiting == MAX_WAITING:
             self._send()
 
     def _send(self) -> None:
-        due, self._due = self._due, []
-        for session, frames in due:
-            session.answer(frames)
+        sessions, replies = self._sessions, self._replies
+        self._sessions, self._replies = [], []
+        for at, session in enumerate(sessions):
+            session.answer(replies[at])
