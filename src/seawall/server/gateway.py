@@ -15,6 +15,8 @@ protocol that never takes that step fails in `Gateway.check`.
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar, final
 
+from mypy_extensions import mypyc_attr
+
 from seawall.engine.contract import Done, Early, Op
 from seawall.node.backpressure.wait_queues import Waiter
 from seawall.node.calls import call
@@ -27,6 +29,7 @@ R = TypeVar("R", covariant=True)
 
 
 @final
+@mypyc_attr(free_list_len=1)
 class Plan(Generic[R]):
     """The operations that carry out a request, and the function that encodes their results as its reply.
 

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final, Literal, NamedTuple, TypeVar, final
 
+from mypy_extensions import mypyc_attr
+
 from seawall.base.limits import DATABASES, KIB, MIB
 from seawall.base.records import Gap, Page, Record
 from seawall.engine.contract.declarations import LogId, Op, R, Traits
@@ -70,6 +72,7 @@ class KeyPage:
 
 
 @final
+@mypyc_attr(free_list_len=1)
 class Get(Op[list[bytes | None]]):
     """Returns each key's value, or `None` where the key is absent."""
 

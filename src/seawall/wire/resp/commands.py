@@ -2,17 +2,22 @@
 
 A command is an array of bulk strings, or an inline command. Each header is checked against the limits as soon as it is
 read, and nothing is allocated on a header's word. The result does not depend on how the bytes are cut into reads.
+
+The commands of a pipeline mostly begin alike: with one name, and often with one topic. Such a beginning is parsed once,
+and after that only compared.
 """
 
 # mypyc: compile
 
 from typing import Final, final
 
+from librt.strings import BytesWriter
 from mypy_extensions import i64
 
 from seawall.base.limits import MAX_ARGUMENTS, MAX_INLINE_BYTES, MAX_REQUEST_BYTES, MAX_VALUE_BYTES
 from seawall.base.quantities import format_size
 from seawall.errors import ProtocolError
+from seawall.wire.resp.encoding import write_bulk, write_header
 from seawall.wire.resp.inline import split_line
 
 Command = list[bytes]
@@ -27,6 +32,7 @@ _ZERO: Final = 0x30
 _CR: Final = 0x0D
 _LF: Final = 0x0A
 _MAX_DIGITS: Final = 18  # so that a number fits in 64 bits
+_MAX_SHARED_BYTES: Final = 256
 _INCOMPLETE: Final = -1
 _BAD_COUNT: Final = "invalid multibulk length"
 _BAD_LENGTH: Final = "invalid bulk length"
@@ -89,7 +95,8 @@ class CommandReader:
         self.read_again = False
         try:
             while self._parsed < len(data) and self._next(data, commands):
-                pass
+                if len(commands) > 1 and len(commands[-1]) == len(commands[-2]) and commands[-1][0] == commands[-2][0]:
+                    self._like_the_last(data, commands)
         except ProtocolError as failure:
             # An AUTH among the commands before it may lift the limit that this one broke.
             self.read_again = bool(commands) and self.max_request != MAX_REQUEST_BYTES
@@ -125,6 +132,28 @@ class CommandReader:
         commands.append(command)
         self._command = None
         return True
+
+    def _like_the_last(self, data: bytes, commands: list[Command]) -> None:
+        """Parses the next commands for as long as they begin with the words that the last two have in common."""
+        last, before = commands[-1], commands[-2]
+        beginning = BytesWriter()
+        write_header(beginning, b"*", len(last))
+        words = 0
+        while words < len(last) - 1 and last[words] == before[words]:
+            if len(beginning) + len(last[words]) > min(_MAX_SHARED_BYTES, self.max_request // 2):
+                break
+            write_bulk(beginning, last[words])
+            words += 1
+        expected, shared = beginning.getvalue(), last[:words]
+        size: i64 = len(expected)
+        while data[self._parsed : self._parsed + size] == expected:
+            command = self._command = shared.copy()
+            self._parsed += size
+            self._left, self._size = len(last) - words, size
+            if not self._arguments(data, command):
+                return
+            commands.append(command)
+            self._command = None
 
     def _arguments(self, data: bytes, command: Command) -> bool:
         """Adds to `command` its arguments that have arrived. Returns whether that is all of them."""
