@@ -1,5 +1,6 @@
 """Replies to reads are put off to the end of the turn, where that can do no harm."""
 
+import asyncio
 import contextlib
 import signal
 import socket
@@ -10,6 +11,8 @@ import pytest
 import trustme
 
 from seawall.server.resp import turns
+from seawall.wire import resp
+from tests.support.in_process import serving
 from tests.support.raw import Raw, packed
 from tests.support.waiting import wait_until
 
@@ -78,12 +81,13 @@ def test_large_replies_do_not_pile_up_within_a_turn(start_node):
         assert node.peak_mb < before + 20  # all at once, they take 50
 
 
-async def test_only_so_many_replies_wait():
-    class Session(turns.Answerer):
-        def answer(self, frames):
-            answered.extend(frames)
-
-    waiting, session, answered = turns.Burst(), Session(), []
-    for number in range(turns.MAX_WAITING + 1):
-        waiting.add(session, [number])
-    assert answered == list(range(turns.MAX_WAITING))
+async def test_only_so_many_replies_wait(tmp_path):
+    async with serving(tmp_path) as server:
+        with Raw(server.port.number) as raw:
+            await asyncio.to_thread(raw.call, "PING")
+            (connection,) = server.port.connections
+            for number in range(turns.MAX_WAITING + 1):
+                server.port.burst.add(connection.session, [resp.integer(number)])
+            connection.write(resp.OK)  # before the turn ends
+            assert [raw.reply() for _ in range(turns.MAX_WAITING + 1)] == [*range(turns.MAX_WAITING), b"OK"]
+            assert await asyncio.to_thread(raw.reply) == turns.MAX_WAITING
