@@ -10,7 +10,7 @@ from librt.strings import BytesWriter
 from librt.vecs import append, vec
 from mypy_extensions import i64, mypyc_attr
 
-from seawall.base.records import EVENT_OVERHEAD_BYTES, Record
+from seawall.base.records import Record, weights
 from seawall.feeds.budget import Budget
 from seawall.wire.resp.framing import Framing
 
@@ -153,8 +153,8 @@ class Batch:
             record = self.record
             offset = record.offset
             offsets = vec[i64]([offset], capacity=self.count + 1)
-            for index, value in enumerate(record.values):
-                offset += len(record.keys[index] or b"") + len(value or b"") + EVENT_OVERHEAD_BYTES
+            for weight in weights(record.keys, record.values):
+                offset += weight
                 offsets = append(offsets, offset)
             self._offsets = offsets
         return self._offsets

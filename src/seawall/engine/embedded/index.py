@@ -39,13 +39,17 @@ class Index:
         """The key's slot, or `NO_SLOT`."""
         code: i64 = hash(key)
         cells = self._shards[code & (_SHARDS - 1)]
+        return (cells[self._probe(cells, code, key)] & _SLOT) - 1
+
+    def _probe(self, cells: vec[i64], code: i64, key: bytes) -> i64:
+        """The place of the key's cell in its shard, or else of the empty cell that it would take."""
         mask: i64 = len(cells) - 1
         at = code >> 32 & mask
         while cell := cells[at]:
             if not (cell ^ code) & _TAG and self.holds((cell & _SLOT) - 1, key):
-                return (cell & _SLOT) - 1
+                break
             at = (at + 1) & mask
-        return NO_SLOT
+        return at
 
     def guess(self, keys: list[bytes]) -> vec[i64]:
         """For each key, the first slot with its hash, or `NO_SLOT` if it is certainly absent. A guess is rarely wrong.
@@ -72,12 +76,9 @@ class Index:
         cells, count = self._shards[shard], self._counts[shard] + 1
         if 4 * count > 3 * len(cells):
             cells = self._shards[shard] = _rehashed(cells, 2 * len(cells))
-        mask: i64 = len(cells) - 1
-        at = code >> 32 & mask
-        while cell := cells[at]:
-            if not (cell ^ code) & _TAG and self.holds((cell & _SLOT) - 1, key):
-                return (cell & _SLOT) - 1
-            at = (at + 1) & mask
+        at = self._probe(cells, code, key)
+        if cell := cells[at]:
+            return (cell & _SLOT) - 1
         cells[at] = code & _TAG | (free_slot + 1)
         self._counts[shard] = count
         return free_slot

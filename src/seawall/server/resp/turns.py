@@ -7,7 +7,7 @@ from abc import abstractmethod
 from time import monotonic
 from typing import Final, final
 
-from mypy_extensions import mypyc_attr, trait
+from mypy_extensions import trait
 
 from seawall.admission.concurrency.loop_lag import LoopLag
 
@@ -42,9 +42,10 @@ class Turns:
         self._loop_lag.turned(monotonic() - began, self.requests)
 
 
-@mypyc_attr(allow_interpreted_subclasses=True)
 @trait
 class Answerer:
+    """A session whose replies a `Burst` can hold."""
+
     __slots__ = ()
 
     @abstractmethod
